@@ -8,4 +8,5 @@
     clippy::indexing_slicing
 )]
 
+pub mod inspect;
 pub mod prompt;

@@ -1,0 +1,308 @@
+//! Cuts the fields of a prompt into pieces.
+//!
+//! Every API's messages, content parts and tool results have one form, here called an item: an
+//! object with a *body*, which is text or more items, and other fields, which make up its *label*.
+//! The body is cut into blocks as it is read, so texts that start alike share their first blocks.
+//! The label (role, name, tool calls, media) is hashed whole and put in front when the item ends.
+//! A field is known by its key alone, since `type` may come last.
+
+use super::digest::{Digest, Keys};
+use super::json::{Kind, Reader};
+use super::section::{Mark, Section, sum};
+use super::{BLOCK_WEIGHT, Result, hash};
+use crate::prompt::{Size, TOKEN_ID_WEIGHT};
+
+const BLOCK_TOKEN_IDS: u32 = BLOCK_WEIGHT / TOKEN_ID_WEIGHT;
+/// Claude Code opens its system prompt with a block that starts so and differs in every request.
+/// Engines drop it.
+const BILLING_HEADER: &[u8] = b"x-anthropic-billing-header";
+
+const NO_SIZE: Size = Size {
+    text_bytes: 0,
+    token_ids: 0,
+    media_items: 0,
+};
+const MEDIA_ITEM: Size = Size {
+    media_items: 1,
+    ..NO_SIZE
+};
+
+/// What a value should hold. Null, which holds nothing, suits every shape.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    /// A list of tool definitions.
+    Tools,
+    /// One tool definition.
+    Tool,
+    /// A list of items.
+    Messages,
+    /// One item.
+    Message,
+    /// A list of items, or a string that stands for a message from the user.
+    ResponsesInput,
+    /// A string, an item, or a list of those.
+    Content,
+    /// Content in which a block may be the billing header.
+    AnthropicSystem,
+    /// The text of such a block.
+    AnthropicSystemText,
+    /// A string, token ids, or a list of those.
+    Batch,
+    /// An image, sound or video in any encoding, or a list of those.
+    Media,
+}
+
+/// Consumes a value into `section`, which is rejected if the value does not have that shape.
+pub fn read(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()> {
+    use Shape::*;
+    match (shape, json.peek()?) {
+        (_, Kind::Null) => json.skip(),
+
+        (Tools, Kind::Array) => list(json, Tool, section),
+        (Messages | ResponsesInput, Kind::Array) => list(json, Message, section),
+        (Content | AnthropicSystem | Media, Kind::Array) => list(json, shape, section),
+        (Batch, Kind::Array) => batch(json, section),
+
+        (Content | AnthropicSystem | Batch, Kind::String) => text(json, section),
+        (AnthropicSystemText, Kind::String) => text_unless_billing_header(json, section),
+        (ResponsesInput, Kind::String) => user_message(json, section),
+
+        (Message | Content, Kind::Object) => item(json, Content, section),
+        (AnthropicSystem, Kind::Object) => item(json, AnthropicSystemText, section),
+
+        (Tool, Kind::Object) => {
+            let tool = Digest::of_field(json, Keys::Protocol)?;
+            section.push(tool.hash, text_size(tool));
+            Ok(())
+        }
+        (Media, Kind::String | Kind::Object) => {
+            section.push(Digest::of_field(json, Keys::Protocol)?.hash, MEDIA_ITEM);
+            Ok(())
+        }
+        _ => {
+            section.reject();
+            json.skip()
+        }
+    }
+}
+
+fn list(json: &mut Reader, element: Shape, section: &mut Section) -> Result<()> {
+    json.enter()?;
+    while json.next_element()? {
+        read(json, element, section)?;
+    }
+    Ok(())
+}
+
+fn text(json: &mut Reader, section: &mut Section) -> Result<()> {
+    let tail = json.string(|page| push_text(section, page))?;
+    push_text(section, tail);
+    Ok(())
+}
+
+fn text_unless_billing_header(json: &mut Reader, section: &mut Section) -> Result<()> {
+    let mut is_header = None;
+    let mut push = |text: &[u8]| {
+        if !*is_header.get_or_insert_with(|| text.starts_with(BILLING_HEADER)) {
+            push_text(section, text);
+        }
+    };
+    let tail = json.string(&mut push)?;
+    push(tail);
+    Ok(())
+}
+
+fn push_text(section: &mut Section, text: &[u8]) {
+    for block in text.chunks(BLOCK_WEIGHT as usize).map(Digest::of_bytes) {
+        section.push(block.hash, text_size(block));
+    }
+}
+
+fn text_size(text: Digest) -> Size {
+    Size {
+        text_bytes: text.bytes,
+        ..NO_SIZE
+    }
+}
+
+/// Reads a string as the message that it will be in the next turn's list of items.
+fn user_message(json: &mut Reader, section: &mut Section) -> Result<()> {
+    let start = section.mark();
+    text(json, section)?;
+    let mut label = Label::default();
+    label.add_text(hash::bytes(b"role"), Digest::of_bytes(b"user"));
+    label.put_at(start, section);
+    Ok(())
+}
+
+/// Reads a list of token ids, or of prompts.
+fn batch(json: &mut Reader, section: &mut Section) -> Result<()> {
+    json.enter()?;
+    if !json.next_element()? {
+        return Ok(());
+    }
+    if json.peek()? == Kind::Number {
+        return token_ids(json, section);
+    }
+    loop {
+        read(json, Shape::Batch, section)?;
+        if !json.next_element()? {
+            return Ok(());
+        }
+    }
+}
+
+/// Reads a list of token ids, from its first element on.
+fn token_ids(json: &mut Reader, section: &mut Section) -> Result<()> {
+    let (mut hash, mut token_ids) = (0, 0);
+    loop {
+        let id = match json.peek()? {
+            Kind::Number => json.token_id()?,
+            _ => json.skip().map(|()| None)?,
+        };
+        match id {
+            Some(id) => (hash, token_ids) = (hash::chain(hash, id), token_ids + 1),
+            None => section.reject(),
+        }
+        let more = json.next_element()?;
+        if token_ids == BLOCK_TOKEN_IDS || !more {
+            section.push(
+                hash,
+                Size {
+                    token_ids,
+                    ..NO_SIZE
+                },
+            );
+            (hash, token_ids) = (0, 0);
+        }
+        if !more {
+            return Ok(());
+        }
+    }
+}
+
+/// The keys that can hold an item's body. Of several, the greatest does.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Body {
+    Output,
+    Text,
+    Content,
+}
+
+/// What one of an item's fields is.
+enum Field {
+    Body(Body),
+    Type,
+    Media,
+    /// Media in Anthropic's images and documents, but a mere string in its search results.
+    Source,
+    Other(Keys),
+    Unseen,
+}
+
+impl Field {
+    fn named(name: &[u8]) -> Self {
+        match name {
+            b"content" => Self::Body(Body::Content),
+            b"text" => Self::Body(Body::Text),
+            b"output" => Self::Body(Body::Output),
+            b"type" => Self::Type,
+            b"source" => Self::Source,
+            b"image" | b"image_url" | b"image_embeds" | b"video" | b"video_url" | b"audio"
+            | b"audio_url" | b"audio_embeds" | b"input_audio" | b"file" | b"file_data"
+            | b"file_id" | b"file_url" => Self::Media,
+            _ => Keys::inside(name).map_or(Self::Unseen, Self::Other),
+        }
+    }
+}
+
+/// Reads a message or a part, whose `text` field has the shape `text_shape`.
+fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<()> {
+    let start = section.mark();
+    let mut label = Label::default();
+    let mut body: Option<Body> = None;
+
+    json.enter()?;
+    while let Some(key) = json.next_key()? {
+        let (field, key) = (Field::named(key.name), key.digest.hash);
+        match (field, json.peek()?) {
+            (Field::Unseen, _) | (_, Kind::Null) => json.skip()?,
+            (Field::Body(new), _) => {
+                if let Some(old) = body.take_if(|old| *old < new) {
+                    label.add_body(old, section.take(start));
+                }
+                let mark = section.mark();
+                let shape = if new == Body::Text {
+                    text_shape
+                } else {
+                    Shape::Content
+                };
+                read(json, shape, section)?;
+                match body {
+                    Some(_) => label.add_body(new, section.take(mark)),
+                    None => body = Some(new),
+                }
+            }
+            (Field::Type, Kind::String) => {
+                let kind = json.word()?;
+                // These say no more than a bare string does.
+                if !matches!(
+                    kind.name,
+                    b"text" | b"input_text" | b"output_text" | b"message"
+                ) {
+                    label.add(key, kind.digest.hash, NO_SIZE);
+                }
+            }
+            (Field::Media, _) | (Field::Source, Kind::Object) => {
+                label.add_media(key, Digest::of_field(json, Keys::Protocol)?);
+            }
+            (Field::Type | Field::Source, _) => {
+                label.add_text(key, Digest::of_field(json, Keys::Protocol)?);
+            }
+            (Field::Other(keys), _) => label.add_text(key, Digest::of_field(json, keys)?),
+        }
+    }
+    label.put_at(start, section);
+    Ok(())
+}
+
+/// All of an item but its body, as a set of fields.
+#[derive(Default)]
+struct Label {
+    /// The sum of the fields' hashes, if there are any.
+    hash: Option<u64>,
+    size: Size,
+    /// An item is one medium, however many of its fields describe it.
+    is_media: bool,
+}
+
+impl Label {
+    fn add(&mut self, key: u64, value: u64, size: Size) {
+        self.hash = Some(hash::chain(key, value).wrapping_add(self.hash.unwrap_or(0)));
+        self.size = sum(self.size, size);
+    }
+
+    /// Clients echo `"tool_calls": []` and the like, or not, so a blank field counts as absent.
+    fn add_text(&mut self, key: u64, value: Digest) {
+        if !value.is_blank() {
+            self.add(key, value.hash, text_size(value));
+        }
+    }
+
+    fn add_media(&mut self, key: u64, value: Digest) {
+        self.add(key, value.hash, NO_SIZE);
+        self.is_media = true;
+    }
+
+    /// Adds a body that lost its place to a greater one.
+    fn add_body(&mut self, key: Body, (hash, size): (u64, Size)) {
+        self.add(key as u64, hash, size);
+    }
+
+    fn put_at(self, start: Mark, section: &mut Section) {
+        if let Some(hash) = self.hash {
+            let media = if self.is_media { MEDIA_ITEM } else { NO_SIZE };
+            section.prepend(start, hash, sum(self.size, media));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Reduces a JSON value to a hash and a length, for things that match whole or not at all: a role,
+//! a tool definition, a tool call, an image.
+//!
+//! An object's hash is the sum of its members' hashes, so key order drops out with no sorting.
+
+use super::json::{Kind, Reader};
+use super::{Result, hash};
+
+// These keep `1` from `"1"`, and `[]` from `{}`.
+const LITERAL: u64 = 1;
+const ARRAY: u64 = 2;
+const OBJECT: u64 = 3;
+
+/// The identity and the length of a value.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Digest {
+    pub hash: u64,
+    /// Bytes of keys, strings and literals, without punctuation.
+    pub bytes: u32,
+}
+
+/// Who chose a value's keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keys {
+    /// The API did. Nulls and cache markers never reach the model.
+    Protocol,
+    /// The user did, as in a schema or a tool's arguments. The model sees every member.
+    Data,
+}
+
+impl Keys {
+    /// Who chose the keys inside the protocol field `name`. `None` if the model never sees it.
+    pub fn inside(name: &[u8]) -> Option<Self> {
+        match name {
+            b"cache_control" => None,
+            b"parameters" | b"input_schema" | b"input" | b"arguments" => Some(Self::Data),
+            _ => Some(Self::Protocol),
+        }
+    }
+}
+
+impl Digest {
+    #[inline]
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        Self {
+            hash: hash::bytes(bytes),
+            bytes: u32::try_from(bytes.len()).unwrap_or(u32::MAX),
+        }
+    }
+
+    /// Consumes the value of a field, in which null is as good as absent.
+    pub fn of_field(json: &mut Reader, keys: Keys) -> Result<Self> {
+        match json.peek()? {
+            Kind::Null => json.skip().map(|()| Self::default()),
+            _ => Self::of_value(json, keys),
+        }
+    }
+
+    /// Consumes any value.
+    fn of_value(json: &mut Reader, keys: Keys) -> Result<Self> {
+        match json.peek()? {
+            Kind::String => Ok(json.word()?.digest),
+            Kind::Array => Self::of_array(json, keys),
+            Kind::Object => Self::of_object(json, keys),
+            Kind::Null | Kind::True | Kind::False | Kind::Number => {
+                Ok(Self::of_bytes(json.literal()?).under(LITERAL))
+            }
+        }
+    }
+
+    fn of_array(json: &mut Reader, keys: Keys) -> Result<Self> {
+        let mut elements = Self::default();
+        json.enter()?;
+        while json.next_element()? {
+            elements = elements.then(Self::of_value(json, keys)?);
+        }
+        Ok(elements.under(ARRAY))
+    }
+
+    fn of_object(json: &mut Reader, keys: Keys) -> Result<Self> {
+        let mut members = Self::default();
+        json.enter()?;
+        while let Some(key) = json.next_key()? {
+            let name = key.digest;
+            let inside = match keys {
+                Keys::Protocol => Keys::inside(key.name),
+                Keys::Data => Some(Keys::Data),
+            };
+            match inside {
+                Some(inside) if keys == Keys::Data || json.peek()? != Kind::Null => {
+                    members.include(name.then(Self::of_value(json, inside)?));
+                }
+                _ => json.skip()?,
+            }
+        }
+        Ok(members.under(OBJECT))
+    }
+
+    /// Whether there is nothing in it for a model to read.
+    pub fn is_blank(self) -> bool {
+        self.bytes == 0
+    }
+
+    /// This, followed by `next`.
+    pub fn then(self, next: Self) -> Self {
+        Self {
+            hash: hash::chain(self.hash, next.hash),
+            bytes: self.bytes.saturating_add(next.bytes),
+        }
+    }
+
+    /// This, marked with a tag that adds no length.
+    pub fn under(self, tag: u64) -> Self {
+        Self {
+            hash: hash::chain(tag, self.hash),
+            ..self
+        }
+    }
+
+    /// Adds a member to a set, whose order does not matter.
+    pub fn include(&mut self, member: Self) {
+        self.hash = self.hash.wrapping_add(member.hash);
+        self.bytes = self.bytes.saturating_add(member.bytes);
+    }
+}

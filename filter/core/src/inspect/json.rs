@@ -1,0 +1,257 @@
+//! A pull reader for JSON that checks the syntax as it goes and keeps nothing.
+//!
+//! Callers [`peek`](Reader::peek) at each value and then consume it, with the method for its kind
+//! or with [`skip`](Reader::skip). The reader counts depth, which bounds their recursion too.
+
+use super::digest::Digest;
+use super::string::{self, Page};
+use super::{MAX_DEPTH, Result, Unreadable};
+
+/// What the next value is, going by its first byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Null,
+    True,
+    False,
+    Number,
+    String,
+    Array,
+    Object,
+}
+
+/// A string that is compared with known names, such as a key.
+pub struct Word<'a> {
+    /// The decoded text, or nothing if it is longer than a page and so than any known name.
+    pub name: &'a [u8],
+    /// Covers all of the text.
+    pub digest: Digest,
+}
+
+/// A position in a JSON document.
+pub struct Reader<'a> {
+    rest: &'a [u8],
+    page: &'a mut Page,
+    depth: usize,
+    /// An array or object has just opened, so no comma is due.
+    opened: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(document: &'a [u8], page: &'a mut Page) -> Self {
+        Self {
+            rest: document,
+            page,
+            depth: 0,
+            opened: false,
+        }
+    }
+
+    /// Whether only whitespace is left.
+    pub fn at_end(&mut self) -> bool {
+        skip_whitespace(&mut self.rest);
+        self.rest.is_empty()
+    }
+
+    /// Checks that nothing follows the document's one value.
+    pub fn finish(&mut self) -> Result<()> {
+        require(self.at_end())
+    }
+
+    /// Moves to the start of the next value.
+    #[inline]
+    pub fn peek(&mut self) -> Result<Kind> {
+        skip_whitespace(&mut self.rest);
+        match self.rest.first() {
+            Some(b'"') => Ok(Kind::String),
+            Some(b'{') => Ok(Kind::Object),
+            Some(b'[') => Ok(Kind::Array),
+            Some(b'-' | b'0'..=b'9') => Ok(Kind::Number),
+            Some(b'n') => Ok(Kind::Null),
+            Some(b't') => Ok(Kind::True),
+            Some(b'f') => Ok(Kind::False),
+            _ => Err(Unreadable::NotJson),
+        }
+    }
+
+    /// Steps into an array or object. Call [`next_element`](Self::next_element) or
+    /// [`next_key`](Self::next_key) until it ends.
+    #[inline]
+    pub fn enter(&mut self) -> Result<()> {
+        if self.depth == MAX_DEPTH {
+            return Err(Unreadable::TooDeep);
+        }
+        self.depth += 1;
+        self.opened = true;
+        self.rest.split_off_first();
+        Ok(())
+    }
+
+    /// Whether the array has another element. If not, steps out of it.
+    #[inline]
+    pub fn next_element(&mut self) -> Result<bool> {
+        self.next_before(b']')
+    }
+
+    /// The object's next key. If there is none, steps out of it.
+    pub fn next_key(&mut self) -> Result<Option<Word<'_>>> {
+        if !self.next_before(b'}')? {
+            return Ok(None);
+        }
+        let key = word(&mut self.rest, self.page)?;
+        require(eat(&mut self.rest, b':'))?;
+        Ok(Some(key))
+    }
+
+    #[inline]
+    fn next_before(&mut self, closer: u8) -> Result<bool> {
+        let first = std::mem::take(&mut self.opened);
+        if !first && eat(&mut self.rest, b',') {
+            return Ok(true);
+        }
+        if eat(&mut self.rest, closer) {
+            self.depth -= 1;
+            return Ok(false);
+        }
+        require(first).map(|()| true)
+    }
+
+    /// Decodes a string. Passes each full page of it to `on_page` and returns the remainder.
+    pub fn string(&mut self, on_page: impl FnMut(&[u8])) -> Result<&[u8]> {
+        require(eat(&mut self.rest, b'"'))?;
+        string::decode(&mut self.rest, self.page, on_page)
+    }
+
+    /// Decodes and hashes a string.
+    pub fn word(&mut self) -> Result<Word<'_>> {
+        word(&mut self.rest, self.page)
+    }
+
+    /// Consumes a number, `true`, `false` or `null`, and returns it as written.
+    pub fn literal(&mut self) -> Result<&'a [u8]> {
+        let start = self.rest;
+        self.rest = match start {
+            [b'n', b'u', b'l', b'l', rest @ ..]
+            | [b't', b'r', b'u', b'e', rest @ ..]
+            | [b'f', b'a', b'l', b's', b'e', rest @ ..] => rest,
+            _ => after_number(start).ok_or(Unreadable::NotJson)?,
+        };
+        start
+            .get(..start.len() - self.rest.len())
+            .ok_or(Unreadable::NotJson)
+    }
+
+    /// Consumes a number. If it is all digits, returns a value that identifies it.
+    #[inline]
+    pub fn token_id(&mut self) -> Result<Option<u64>> {
+        if let Some((id, rest)) = short_integer(self.rest) {
+            self.rest = rest;
+            return Ok(Some(id));
+        }
+        let literal = self.literal()?;
+        let pack = |id: u64, digit: &u8| id.rotate_left(8) ^ u64::from(digit.wrapping_sub(b'0'));
+        Ok(literal
+            .iter()
+            .all(u8::is_ascii_digit)
+            .then(|| literal.iter().fold(0, pack)))
+    }
+
+    /// Consumes a value of any kind.
+    pub fn skip(&mut self) -> Result<()> {
+        match self.peek()? {
+            Kind::String => _ = self.string(|_| ())?,
+            Kind::Array => {
+                self.enter()?;
+                while self.next_element()? {
+                    self.skip()?;
+                }
+            }
+            Kind::Object => {
+                self.enter()?;
+                while self.next_key()?.is_some() {
+                    self.skip()?;
+                }
+            }
+            Kind::Null | Kind::True | Kind::False | Kind::Number => _ = self.literal()?,
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn word<'text, 'body: 'text>(rest: &mut &'body [u8], page: &'text mut Page) -> Result<Word<'text>> {
+    require(eat(rest, b'"'))?;
+    let mut pages = Digest::default();
+    let tail = string::decode(rest, page, |page| {
+        pages = pages.then(Digest::of_bytes(page))
+    })?;
+    let digest = Digest::of_bytes(tail);
+    Ok(match pages.is_blank() {
+        true => Word { name: tail, digest },
+        false => Word {
+            name: &[],
+            digest: pages.then(digest),
+        },
+    })
+}
+
+#[inline]
+fn require(valid: bool) -> Result<()> {
+    valid.then_some(()).ok_or(Unreadable::NotJson)
+}
+
+#[inline]
+fn skip_whitespace(input: &mut &[u8]) {
+    while let [b' ' | b'\n' | b'\r' | b'\t', rest @ ..] = *input {
+        *input = rest;
+    }
+}
+
+/// Consumes `punctuation` if it comes next.
+#[inline]
+fn eat(input: &mut &[u8], punctuation: u8) -> bool {
+    skip_whitespace(input);
+    match *input {
+        [first, rest @ ..] if *first == punctuation => {
+            *input = rest;
+            true
+        }
+        _ => false,
+    }
+}
+
+/// Splits off up to seven digits that a comma follows, packed a digit to a byte, last digit lowest.
+///
+/// Token ids vary in length at random, so a loop over their digits would mispredict on most.
+#[inline]
+fn short_integer(input: &[u8]) -> Option<(u64, &[u8])> {
+    const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+    let values = u64::from_le_bytes(*input.first_chunk()?) ^ (EACH_BYTE * u64::from(b'0'));
+    let above_nine = (values | values.wrapping_add(EACH_BYTE * 6)) & (EACH_BYTE * 0xf0);
+    let digits = above_nine.trailing_zeros() / 8;
+    let rest = input.get(digits as usize..)?;
+    let leading_zero = values & 0xff == 0 && digits > 1;
+    ((1..8).contains(&digits) && !leading_zero && rest.first() == Some(&b','))
+        .then(|| (values.swap_bytes() >> (64 - 8 * digits), rest))
+}
+
+fn after_number(input: &[u8]) -> Option<&[u8]> {
+    let mut rest = match input.strip_prefix(b"-").unwrap_or(input) {
+        [b'0', rest @ ..] => rest,
+        unsigned => after_digits(unsigned)?,
+    };
+    if let [b'.', fraction @ ..] = rest {
+        rest = after_digits(fraction)?;
+    }
+    if let [b'e' | b'E', b'+' | b'-', exponent @ ..] | [b'e' | b'E', exponent @ ..] = rest {
+        rest = after_digits(exponent)?;
+    }
+    Some(rest)
+}
+
+fn after_digits(input: &[u8]) -> Option<&[u8]> {
+    let digits = input
+        .iter()
+        .take_while(|byte| byte.is_ascii_digit())
+        .count();
+    input.get(digits..).filter(|_| digits > 0)
+}
