@@ -1,4 +1,14 @@
-//! Warmpath's routing logic.
+//! Warmpath's routing logic, with no I/O, clock or randomness of its own.
+//!
+//! The filter, the shim and simulations all use this one copy. A request takes this way:
+//!
+//! 1. [`route`] reads its path, and [`inspect`] turns its body into a [`prompt::Prompt`].
+//! 2. The [`Router`] looks the prompt up in the prefix index and reads the replicas' loads from the
+//!    ledger. Both live in the [`store`] that all workers share.
+//! 3. [`decide()`] narrows the candidates and lets a [`policy`] pick.
+//! 4. The router books the choice, and settles the booking when the reply ends.
+//!
+//! The shim and the routers tell each other what they know over the [`link`].
 
 // A panic inside Envoy strands every request that the VM has paused.
 #![deny(
@@ -8,5 +18,34 @@
     clippy::indexing_slicing
 )]
 
+mod attempt;
+pub mod config;
+mod decide;
+pub mod fleet;
+pub mod gate;
+mod index;
 pub mod inspect;
+mod ledger;
+pub mod link;
+pub mod policy;
 pub mod prompt;
+mod refusal;
+pub mod reply;
+mod request;
+pub mod route;
+mod router;
+mod scheduler;
+pub mod session;
+pub mod store;
+mod time;
+
+pub use self::attempt::Attempt;
+pub use self::decide::{Cause, Decision, Leg, MAX_ATTEMPTS, Plan, Supply, View, decide};
+pub use self::ledger::{End, Owner};
+pub use self::refusal::{Dialect, Refusal};
+pub use self::request::{Delivery, Request, RequestId};
+pub use self::router::{Forward, MAX_WAIT, Outcome, Router, TICK};
+pub use self::time::Time;
+
+/// The source of all randomness. One seed gives the same choices natively and in wasm.
+pub type Rng = rand::rngs::Xoshiro256PlusPlus;

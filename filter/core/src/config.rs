@@ -1,0 +1,194 @@
+//! The configuration document: YAML or JSON, the same for the filter and the shim.
+
+mod document;
+mod protobuf_struct;
+mod replica;
+
+use std::net::SocketAddr;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde_json::Value;
+
+pub use self::document::{ConfigError, MAX_DOCUMENT_BYTES, parse_document};
+pub use self::replica::{ReplicaConfig, ReplicaUrl, Secret};
+use crate::fleet::MAX_REPLICAS;
+use crate::policy::PolicyName;
+use crate::route::AllowedControlRoutes;
+
+/// The pool whose keys stand at the top level of the document.
+pub const DEFAULT_POOL: &str = "default";
+
+const MAX_BODY_LIMIT: ByteSize = ByteSize::gib(1);
+const POLL_INTERVALS: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(600);
+
+/// A validated document.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The pools of replicas. A request goes to the first that knows its model.
+    pub pools: Vec<PoolConfig>,
+    /// The largest body that is inspected. Each request in flight may hold this much in Envoy.
+    pub max_body_bytes: usize,
+    /// The engines' control routes that clients may call.
+    pub allow_control_routes: AllowedControlRoutes,
+    /// A PEM file of the authorities that sign https replicas, in place of the system's.
+    pub ca_file: Option<String>,
+    /// How the filter is wired into Envoy.
+    pub envoy: Wiring,
+}
+
+/// A set of replicas and the way that requests are spread over it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// Keys the pool's shared data, and names its EDS service.
+    pub name: String,
+    /// The replicas, with the pool's defaults filled in.
+    pub replicas: Vec<ReplicaConfig>,
+    /// What picks among them.
+    pub policy: PolicyName,
+    /// Models that exist even while no replica lists them.
+    pub models: Vec<String>,
+    /// How often the shim reads each replica's metrics. Each read costs the engine about 10 ms.
+    pub poll_interval: Duration,
+}
+
+/// The names and addresses that the Envoy configuration and the filter must agree on.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Wiring {
+    /// The static cluster that leads to the shim.
+    pub shim_cluster: String,
+    /// The loopback listener on which refused requests come back to the filter.
+    pub reentry_address: SocketAddr,
+}
+
+impl Default for Wiring {
+    fn default() -> Self {
+        Self {
+            shim_cluster: "warmpath-shim".into(),
+            reentry_address: ([127, 0, 0, 1], 9191).into(),
+        }
+    }
+}
+
+/// The document as users write it.
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a map of settings")]
+struct Written {
+    replicas: Vec<replica::Written>,
+    policy: PolicyName,
+    models: Vec<String>,
+    cache_tokens: Option<NonZeroU64>,
+    api_key: Option<Secret>,
+    #[serde(with = "humantime_serde")]
+    poll_interval: Duration,
+    max_body_bytes: ByteSize,
+    allow_control_routes: AllowedControlRoutes,
+    ca_file: Option<String>,
+    envoy: Wiring,
+}
+
+impl Default for Written {
+    fn default() -> Self {
+        Self {
+            replicas: Vec::new(),
+            policy: PolicyName::default(),
+            models: Vec::new(),
+            cache_tokens: None,
+            api_key: None,
+            poll_interval: Duration::from_secs(1),
+            max_body_bytes: ByteSize::mib(32),
+            allow_control_routes: AllowedControlRoutes::default(),
+            ca_file: None,
+            envoy: Wiring::default(),
+        }
+    }
+}
+
+impl Config {
+    /// Reads a document as a file holds it or as Envoy hands it over.
+    pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
+        let document = match protobuf_struct::decode(bytes) {
+            Some(document) => document,
+            None => parse_document(bytes)?,
+        };
+        Self::from_document(&document)
+    }
+
+    /// Validates a parsed document.
+    pub fn from_document(document: &Value) -> Result<Self, ConfigError> {
+        let written: Written = document::deserialize(document)?;
+        written.validate()?;
+        let replicas = written
+            .replicas
+            .into_iter()
+            .map(|replica::Written(mut replica)| {
+                replica.cache_tokens = replica.cache_tokens.or(written.cache_tokens);
+                replica.api_key = replica.api_key.or_else(|| written.api_key.clone());
+                replica
+            });
+        Ok(Self {
+            pools: vec![PoolConfig {
+                name: DEFAULT_POOL.into(),
+                replicas: replicas.collect(),
+                policy: written.policy,
+                models: written.models,
+                poll_interval: written.poll_interval,
+            }],
+            max_body_bytes: written.max_body_bytes.as_u64() as usize,
+            allow_control_routes: written.allow_control_routes,
+            ca_file: written.ca_file,
+            envoy: written.envoy,
+        })
+    }
+}
+
+impl Written {
+    fn validate(&self) -> Result<(), ConfigError> {
+        self.validate_replicas()?;
+        if !(ByteSize::b(1)..=MAX_BODY_LIMIT).contains(&self.max_body_bytes) {
+            let cure = format!("must be between 1 B and {MAX_BODY_LIMIT}");
+            return Err(ConfigError::at("max_body_bytes", cure));
+        }
+        if !POLL_INTERVALS.contains(&self.poll_interval) {
+            return Err(ConfigError::at(
+                "poll_interval",
+                "must be between 10ms and 10m",
+            ));
+        }
+        let reentry = self.envoy.reentry_address;
+        if !reentry.ip().is_loopback() || reentry.port() == 0 {
+            let cure = "must be a loopback address with a port, such as 127.0.0.1:9191";
+            return Err(ConfigError::at("envoy.reentry_address", cure));
+        }
+        Ok(())
+    }
+
+    fn validate_replicas(&self) -> Result<(), ConfigError> {
+        if self.replicas.is_empty() {
+            let cure = "none given; list at least one, such as http://gpu-1:8000";
+            return Err(ConfigError::at("replicas", cure));
+        }
+        if self.replicas.len() > MAX_REPLICAS {
+            let cause = format!(
+                "{} given, but a pool holds {MAX_REPLICAS}",
+                self.replicas.len()
+            );
+            return Err(ConfigError::at("replicas", cause));
+        }
+        let mut seen = hashbrown::HashSet::new();
+        for (index, replica::Written(replica)) in self.replicas.iter().enumerate() {
+            if !seen.insert(&replica.url) {
+                let cause = format!("{} is listed twice; remove one", replica.url);
+                return Err(ConfigError::at(format!("replicas[{index}]"), cause));
+            }
+        }
+        Ok(())
+    }
+}

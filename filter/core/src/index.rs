@@ -1,0 +1,211 @@
+//! The prefix snapshot: which replicas hold the start of a prompt.
+//!
+//! It is a path-compressed radix tree. An edge is a *run* of blocks, stored under the chained hash
+//! of its first block, with the replicas that hold it and how far each reaches. A prompt that
+//! leaves a run midway carries on in the run named by its next block, so runs are never split.
+//! They are spread over a fixed number of shards: a lookup costs one read for each branch on the
+//! prompt's way, whatever the size of the index.
+//!
+//! Nothing is ever evicted from here. A holder counts while its stamp is above its replica's
+//! horizon in the ledger, and whoever next writes a shard drops the others.
+
+mod popularity;
+mod shard;
+
+pub(crate) use self::popularity::Popularity;
+use self::shard::{Hold, Holder, Run};
+use crate::fleet::Slot;
+use crate::ledger::{Reuse, Stamp};
+use crate::request::Request;
+use crate::store::{self, Entry, Store};
+
+const SHARDS: u64 = 8192;
+/// The most runs followed for one prompt. The rest of it counts as uncached.
+const MAX_PATH_RUNS: usize = 128;
+
+/// One worker's handle on a pool's prefix snapshot.
+#[derive(Debug)]
+pub(crate) struct Index {
+    /// Every shard's key starts with this.
+    stem: String,
+}
+
+/// A prompt's way through the tree, with the shards as they were read.
+#[derive(Debug, Default)]
+pub(crate) struct Path {
+    steps: Vec<Step>,
+    /// The shard in which a run for the unmatched rest would go.
+    frontier: Option<Entry>,
+}
+
+#[derive(Debug)]
+struct Step {
+    /// The prompt's blocks that this run matches.
+    blocks: std::ops::Range<usize>,
+    key: u64,
+    shard: Entry,
+}
+
+/// A stretch of the prompt that one replica holds, in tokens.
+struct Stretch {
+    slot: Slot,
+    start: u32,
+    end: u32,
+    /// The stamp of the token at `start`.
+    stamp: Stamp,
+}
+
+impl Index {
+    pub fn new(pool: &str) -> Self {
+        Self {
+            stem: store::key(pool, "prefix/"),
+        }
+    }
+
+    pub fn look_up(&self, store: &dyn Store, request: &Request) -> Path {
+        let mut path = Path::default();
+        let mut start = 0;
+        while let Some(rest @ [first, ..]) = request.prompt.blocks.get(start..)
+            && path.steps.len() < MAX_PATH_RUNS
+        {
+            let shard = store.get(&self.shard_key(first.hash));
+            let matched = Run::find(&shard.bytes, first.hash).map_or(0, |run| run.matching(rest));
+            if matched == 0 {
+                path.frontier = Some(shard);
+                break;
+            }
+            path.steps.push(Step {
+                blocks: start..start + matched,
+                key: first.hash,
+                shard,
+            });
+            start += matched;
+        }
+        path
+    }
+
+    /// Notes that `slot`'s replica holds the prompt, whose head got `stamp`.
+    pub fn record(
+        &self,
+        store: &dyn Store,
+        request: &Request,
+        path: Path,
+        (slot, stamp): (Slot, Stamp),
+        horizon: impl Fn(Slot) -> Stamp,
+    ) {
+        let known_runs = path.steps.len();
+        let frontier = path
+            .frontier
+            .map(|shard| (path.steps.last().map_or(0, |step| step.blocks.end), shard));
+        let mut already_read = path
+            .steps
+            .into_iter()
+            .map(|step| (step.blocks.start, step.shard))
+            .chain(frontier);
+        let mut start = 0;
+        for depth in 1..=MAX_PATH_RUNS {
+            let Some(blocks @ [first, ..]) = request.prompt.blocks.get(start..) else {
+                return;
+            };
+            let key = self.shard_key(first.hash);
+            let shard = match already_read.next() {
+                Some((read_for, shard)) if read_for == start => shard,
+                _ => store.get(&key),
+            };
+            let stamp = stamp.saturating_sub(request.tokens_in(start).into());
+            let hold = Hold {
+                blocks,
+                slot,
+                stamp,
+                may_grow: depth >= known_runs,
+            };
+            start += store::update(store, &key, shard, |bytes| hold.apply(bytes, &horizon));
+        }
+    }
+
+    fn shard_key(&self, hash: u64) -> String {
+        let shard = hash % SHARDS;
+        let mut key = String::with_capacity(self.stem.len() + 4);
+        key.push_str(&self.stem);
+        // `format!` would cost as much as the read that follows.
+        key.extend(
+            [12, 8, 4, 0]
+                .into_iter()
+                .filter_map(|shift| char::from_digit((shard >> shift) as u32 & 15, 16)),
+        );
+        key
+    }
+}
+
+impl Path {
+    /// The depths, in blocks, at which the prompt leaves a run.
+    pub fn junctions(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().map(|step| step.blocks.end)
+    }
+
+    /// Sets `cached[slot]` to the leading tokens that each replica holds. It must start at zero.
+    pub fn cached_tokens(
+        &self,
+        request: &Request,
+        horizon: impl Fn(Slot) -> Stamp,
+        cached: &mut [u32],
+    ) {
+        for stretch in self.stretches(request, &horizon) {
+            // An engine can use a block only if it has all that come before.
+            if let Some(reach) = cached.get_mut(usize::from(stretch.slot))
+                && *reach >= stretch.start
+            {
+                *reach = stretch.end.max(*reach);
+            }
+        }
+    }
+
+    /// The tokens in `slot`'s cache that this prompt would use again.
+    pub fn reuse(&self, request: &Request, slot: Slot, horizon: Stamp) -> Vec<Reuse> {
+        let only_this_slot = |other: Slot| if other == slot { horizon } else { Stamp::MAX };
+        let mut covered = 0;
+        let mut reused = Vec::new();
+        for stretch in self.stretches(request, &only_this_slot) {
+            let start = stretch.start.max(covered);
+            if start < stretch.end {
+                let stamp = stretch.stamp - u64::from(start - stretch.start);
+                reused.push(Reuse {
+                    stamp,
+                    tokens: stretch.end - start,
+                });
+                covered = stretch.end;
+            }
+        }
+        reused
+    }
+
+    fn stretches(
+        &self,
+        request: &Request,
+        horizon: &impl Fn(Slot) -> Stamp,
+    ) -> impl Iterator<Item = Stretch> {
+        self.steps.iter().flat_map(move |step| {
+            let start = request.tokens_in(step.blocks.start);
+            let holders = Run::find(&step.shard.bytes, step.key)
+                .unwrap_or_default()
+                .holders;
+            holders
+                .iter()
+                .filter_map(move |&Holder { stamp, slot, reach }| {
+                    // Stamps fall by one a token, so this many tokens are still above the horizon.
+                    let surviving = stamp
+                        .checked_sub(horizon(slot))
+                        .filter(|tokens| *tokens > 0)?;
+                    let sent = request
+                        .tokens_in(step.blocks.end.min(step.blocks.start + usize::from(reach)));
+                    let end = u64::from(sent).min(surviving.saturating_add(start.into())) as u32;
+                    Some(Stretch {
+                        slot,
+                        start,
+                        end,
+                        stamp,
+                    })
+                })
+        })
+    }
+}

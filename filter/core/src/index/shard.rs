@@ -1,0 +1,171 @@
+//! One value of the prefix index: a few runs, the least recently written first.
+//!
+//! ```text
+//! run:    key u64 | holders u16 | blocks u16 | holder… | fingerprint u32…
+//! holder: stamp u64 | slot u16 | reach u16
+//! ```
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::fleet::Slot;
+use crate::ledger::Stamp;
+use crate::prompt::Block;
+
+/// Past this a shard drops its oldest runs, though replicas may still hold them.
+const MAX_SHARD_BYTES: usize = 32 << 10;
+/// Longer prompts take several runs, which keeps shards small.
+pub(super) const MAX_RUN_BLOCKS: usize = 512;
+/// How many different depths of one run are remembered for one replica.
+const MAX_DEPTHS: usize = 4;
+
+type Fingerprint = [u8; 4];
+
+fn fingerprint(block: &Block) -> Fingerprint {
+    ((block.hash >> 32) as u32).to_le_bytes()
+}
+
+/// A replica was sent the first `reach` blocks of a run, and the first of them got `stamp`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, packed)]
+pub(super) struct Holder {
+    pub stamp: Stamp,
+    pub slot: Slot,
+    pub reach: u16,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct Header {
+    key: u64,
+    holders: u16,
+    blocks: u16,
+}
+
+/// Consecutive blocks, found by the hash of the first.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Run<'a> {
+    key: u64,
+    /// One replica's entries stand in order of rising reach, and so of falling stamp.
+    pub holders: &'a [Holder],
+    fingerprints: &'a [Fingerprint],
+    encoded: &'a [u8],
+}
+
+impl<'a> Run<'a> {
+    pub fn find(shard: &'a [u8], key: u64) -> Option<Self> {
+        runs(shard).find(|run| run.key == key)
+    }
+
+    /// How many of `blocks` this run starts with.
+    pub fn matching(&self, blocks: &[Block]) -> usize {
+        self.fingerprints
+            .iter()
+            .zip(blocks)
+            .take_while(|(stored, block)| **stored == fingerprint(block))
+            .count()
+    }
+
+    /// Whether a prompt that matches `matched` blocks can be added to the end.
+    pub fn can_grow_from(&self, matched: usize) -> bool {
+        matched == self.fingerprints.len() && matched < MAX_RUN_BLOCKS
+    }
+
+    fn split_first(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (header, rest) = bytes.split_at_checked(size_of::<Header>())?;
+        let header: &Header = bytemuck::try_from_bytes(header).ok()?;
+        let (holders, rest) =
+            rest.split_at_checked(usize::from(header.holders) * size_of::<Holder>())?;
+        let (fingerprints, rest) =
+            rest.split_at_checked(usize::from(header.blocks) * size_of::<Fingerprint>())?;
+        let run = Self {
+            key: header.key,
+            holders: bytemuck::try_cast_slice(holders).ok()?,
+            fingerprints: fingerprints.as_chunks().0,
+            encoded: bytes.get(..bytes.len() - rest.len())?,
+        };
+        Some((run, rest))
+    }
+}
+
+fn runs(mut shard: &[u8]) -> impl Iterator<Item = Run<'_>> {
+    std::iter::from_fn(move || {
+        let (run, rest) = Run::split_first(shard)?;
+        shard = rest;
+        Some(run)
+    })
+}
+
+/// The one operation that changes the index: a replica now holds these blocks.
+pub(super) struct Hold<'a> {
+    /// From the run's first block to the prompt's last.
+    pub blocks: &'a [Block],
+    pub slot: Slot,
+    pub stamp: Stamp,
+    /// False when another run carries the prompt on, which growing this one would hide.
+    pub may_grow: bool,
+}
+
+impl Hold<'_> {
+    /// The new shard, without what has been evicted, and how many of the blocks its run covers.
+    pub fn apply(&self, shard: &[u8], horizon: &impl Fn(Slot) -> Stamp) -> (Vec<u8>, usize) {
+        let key = self.blocks.first().map_or(0, |block| block.hash);
+        let is_live = |holder: &Holder| holder.stamp > horizon(holder.slot);
+        let mut bytes =
+            Vec::with_capacity(shard.len() + 64 + 4 * self.blocks.len().min(MAX_RUN_BLOCKS));
+        let mut run = Run::default();
+        let mut unread = shard.len();
+        for stored in runs(shard) {
+            if stored.key == key {
+                run = stored;
+            } else if unread <= MAX_SHARD_BYTES && stored.holders.iter().any(is_live) {
+                bytes.extend_from_slice(stored.encoded);
+            }
+            unread -= stored.encoded.len();
+        }
+
+        let matched = run.matching(self.blocks);
+        let grows = run.can_grow_from(matched) && (self.may_grow || matched == 0);
+        let reach = if grows {
+            self.blocks.len().min(MAX_RUN_BLOCKS)
+        } else {
+            matched
+        };
+        let holders = self.holders(run.holders.iter().copied().filter(is_live), reach as u16);
+        // A tail that no replica holds any more is cut off.
+        let blocks = holders.iter().map(|holder| holder.reach).max().unwrap_or(0);
+
+        bytes.extend_from_slice(bytemuck::bytes_of(&Header {
+            key,
+            holders: holders.len() as u16,
+            blocks,
+        }));
+        bytes.extend_from_slice(bytemuck::cast_slice(&holders));
+        bytes.extend_from_slice(
+            run.fingerprints
+                .get(..blocks.into())
+                .unwrap_or(run.fingerprints)
+                .as_flattened(),
+        );
+        for block in self.blocks.get(matched..reach).unwrap_or_default() {
+            bytes.extend_from_slice(&fingerprint(block));
+        }
+        (bytes, reach)
+    }
+
+    /// The new entry replaces this replica's shorter ones. Its longer ones keep their older stamps.
+    fn holders(&self, live: impl Iterator<Item = Holder>, reach: u16) -> Vec<Holder> {
+        let mut holders = vec![Holder {
+            stamp: self.stamp,
+            slot: self.slot,
+            reach,
+        }];
+        holders.extend(live.filter(|holder| holder.slot != self.slot || holder.reach > reach));
+        let is_own = |holder: &Holder| holder.slot == self.slot;
+        if holders.iter().filter(|holder| is_own(holder)).count() > MAX_DEPTHS
+            && let Some(next) = holders.iter().skip(1).position(is_own)
+        {
+            holders.remove(next + 1);
+        }
+        holders
+    }
+}

@@ -1,0 +1,438 @@
+//! The load table: what every worker has booked on every replica.
+//!
+//! Shared data is the authority. It is cut into pages, so that a decision reads only the replicas
+//! that it weighs. Each owner writes its own share as an absolute figure. That makes every write
+//! safe to repeat, lets any worker reap a dead owner, and lets one that was reaped in error put
+//! its share back.
+
+mod pace;
+mod page;
+mod residency;
+mod roster;
+
+use hashbrown::HashMap;
+
+use self::pace::{Place, PoolRate};
+use self::page::{Page, ROWS, Row, Tally, page_of};
+pub(crate) use self::residency::{Reuse, Stamp};
+pub use self::roster::Owner;
+pub(crate) use self::roster::Roster;
+use crate::decide::Leg;
+use crate::fleet::{Fleet, ReplicaId, Slot};
+use crate::link::{Member, PageLoad, ReplicaLoad};
+use crate::policy::Candidate;
+use crate::store::{self, Store};
+use crate::time::Time;
+
+/// One request's hold on one replica. [`Ledger::settle`] consumes it, so it ends only once.
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Booking {
+    replica: ReplicaId,
+    tally: Tally,
+    /// `None` once its prefill is known to be over.
+    place: Option<Place>,
+    /// The stamp of the prompt's head.
+    pub stamp: Stamp,
+}
+
+impl Booking {
+    pub fn replica(&self) -> ReplicaId {
+        self.replica
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        self.place.is_some()
+    }
+}
+
+/// What a booking asks of the ledger.
+pub(crate) struct Claim<'a> {
+    pub leg: &'a Leg,
+    /// Whether the reply will show when the prefill ends.
+    pub signals_first_token: bool,
+    pub touch: Option<Touch<'a>>,
+    /// Book even if another worker has chosen the same replica since the decision.
+    pub insist: bool,
+}
+
+/// Tokens that pass through a replica's cache.
+#[derive(Clone, Copy)]
+pub(crate) struct Touch<'a> {
+    pub tokens: u32,
+    pub reused: &'a [Reuse],
+    pub cache_tokens: u64,
+}
+
+impl Touch<'_> {
+    fn apply(self, row: &mut Row) -> Stamp {
+        row.residency
+            .touch(self.tokens, self.reused, self.cache_tokens)
+    }
+}
+
+/// The replica's load changed under the decision, so it should be made again.
+#[derive(Debug)]
+pub(crate) struct Outdated;
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// The engine did the work.
+    Answered {
+        /// About how many tokens it generated, if that is known.
+        output_tokens: Option<u32>,
+    },
+    /// The client left, or the engine did not do the work.
+    Cut,
+}
+
+/// One worker's handle on a pool's load table.
+#[derive(Debug)]
+pub(crate) struct Ledger {
+    pool: String,
+    owner: Owner,
+    /// The truth about this owner's shares.
+    mine: HashMap<ReplicaId, Tally>,
+    copies: Vec<PageCopy>,
+    pool_rate: PoolRate,
+}
+
+/// A page as this worker last saw it.
+#[derive(Debug)]
+struct PageCopy {
+    key: String,
+    page: Page,
+    /// The store's version of `page`, until a write makes it unknown.
+    read_at: Option<Option<u32>>,
+    reported: Option<u64>,
+}
+
+impl PageCopy {
+    fn read(&mut self, store: &dyn Store) -> Option<u32> {
+        let entry = store.get(&self.key);
+        self.page.load(&entry.bytes);
+        self.read_at = Some(entry.version);
+        entry.version
+    }
+
+    /// Applies `change` under compare-and-swap. Nothing is written if it fails.
+    fn try_update<T, E>(
+        &mut self,
+        store: &dyn Store,
+        mut change: impl FnMut(&mut Page) -> Result<T, E>,
+    ) -> Result<T, E> {
+        loop {
+            let seen = self.read_at.unwrap_or_else(|| self.read(store));
+            self.read_at = None;
+            let result = change(&mut self.page)?;
+            if store.swap(&self.key, &self.page.save(), seen).is_ok() {
+                return Ok(result);
+            }
+        }
+    }
+
+    fn update<T>(&mut self, store: &dyn Store, mut change: impl FnMut(&mut Page) -> T) -> T {
+        let Ok(result) = self.try_update(store, |page| {
+            Ok::<_, std::convert::Infallible>(change(page))
+        });
+        result
+    }
+}
+
+impl Ledger {
+    pub fn new(pool: &str, owner: Owner) -> Self {
+        Self {
+            pool: pool.to_owned(),
+            owner,
+            mine: HashMap::new(),
+            copies: Vec::new(),
+            pool_rate: PoolRate::default(),
+        }
+    }
+
+    /// Reads the pages of `slots` anew. Slots of one page must be adjacent.
+    pub fn refresh(&mut self, store: &dyn Store, slots: &[Slot]) {
+        for same_page in slots.chunk_by(|a, b| page_of(*a) == page_of(*b)) {
+            if let Some(slot) = same_page.first() {
+                self.copy(*slot).read(store);
+            }
+        }
+    }
+
+    /// `member` as last read, holding none of the prompt.
+    pub fn candidate(&self, member: &Member, now: Time) -> Candidate {
+        let id = member.id();
+        let page = self.copies.get(page_of(id.slot)).map(|copy| &copy.page);
+        let blank = Row::default();
+        let row = page
+            .map(|page| page.row(id.slot))
+            .filter(|row| row.generation == id.generation)
+            .unwrap_or(&blank);
+        let total = page.map(|page| page.total(id)).unwrap_or_default();
+        let prefill_rate = row.pace.rate(self.pool_rate, now);
+        Candidate {
+            id,
+            cached_tokens: 0,
+            requests: total.requests as u32,
+            backlog_tokens: row.pace.backlog(prefill_rate, total.awaited_tokens, now),
+            prefill_rate,
+            pinned_tokens: total.pinned_tokens,
+            cache_tokens: member.cache_tokens.max(1),
+            last_booked: row.last_booked,
+            reachable: member.reachable,
+            shunned_until: row.shunned_until,
+        }
+    }
+
+    /// The stamp at or below which `slot`'s replica has evicted, as last read.
+    pub fn horizon(&self, slot: Slot) -> Stamp {
+        self.row(slot).map_or(0, |row| row.residency.horizon())
+    }
+
+    /// The latest stamp on `slot`'s replica, as last read.
+    pub fn clock(&self, slot: Slot) -> Stamp {
+        self.row(slot).map_or(0, |row| row.residency.clock())
+    }
+
+    pub fn book(
+        &mut self,
+        store: &dyn Store,
+        claim: &Claim<'_>,
+        now: Time,
+    ) -> Result<Booking, Outdated> {
+        let Claim { leg, touch, .. } = *claim;
+        let (replica, owner, pool_rate) = (leg.replica, self.owner, self.pool_rate);
+        let tally = Tally {
+            requests: 1,
+            awaited_tokens: if claim.signals_first_token {
+                leg.uncached_tokens.into()
+            } else {
+                0
+            },
+            pinned_tokens: leg.pinned_tokens.into(),
+        };
+        let share = self.share(replica).plus(tally);
+        let booking = self.copy(replica.slot).try_update(store, |page| {
+            if page.row(replica.slot).last_booked != leg.last_booked && !claim.insist {
+                return Err(Outdated);
+            }
+            page.set_share(owner, replica, share);
+            // Envoy's clock counts microseconds, and turns must differ even within one.
+            let latest = page
+                .rows()
+                .iter()
+                .map(|row| row.last_booked)
+                .max()
+                .unwrap_or_default();
+            let row = page.row_mut(replica.slot);
+            row.last_booked = now.max(latest + std::time::Duration::from_nanos(1));
+            let place = row.pace.join(leg.uncached_tokens, pool_rate, now);
+            let stamp = touch.map_or(0, |touch| touch.apply(row));
+            Ok(Booking {
+                replica,
+                tally,
+                place: Some(place),
+                stamp,
+            })
+        })?;
+        self.mine.insert(replica, share);
+        Ok(booking)
+    }
+
+    /// Ends a booking's prefill.
+    pub fn first_token(&mut self, store: &dyn Store, booking: &mut Booking, now: Time) {
+        let Some(place) = booking.place.take() else {
+            return;
+        };
+        let awaited_tokens = std::mem::take(&mut booking.tally.awaited_tokens);
+        let pool_rate = self.pool_rate;
+        self.release(
+            store,
+            booking.replica,
+            Tally {
+                awaited_tokens,
+                ..Tally::default()
+            },
+            |row, left| {
+                row.pace
+                    .first_token(&place, left.awaited_tokens, pool_rate, now);
+            },
+        );
+    }
+
+    /// Ends a booking, and returns the stamp of the head of `touch`.
+    pub fn settle(
+        &mut self,
+        store: &dyn Store,
+        booking: Booking,
+        end: End,
+        touch: Option<Touch<'_>>,
+        now: Time,
+    ) -> Option<Stamp> {
+        let pool_rate = self.pool_rate;
+        self.release(store, booking.replica, booking.tally, |row, left| {
+            match (&booking.place, end) {
+                (None, _) => {}
+                (Some(place), End::Cut) => row.pace.leave(place, pool_rate, now),
+                (Some(place), End::Answered { output_tokens }) => {
+                    row.pace.whole_reply(place, output_tokens, pool_rate, now);
+                }
+            }
+            if left.requests == 0 {
+                row.pace.idle();
+            }
+            touch.map(|touch| touch.apply(row))
+        })?
+    }
+
+    /// Has every worker pass `slot`'s replica over until `until`.
+    pub fn shun(&mut self, store: &dyn Store, slot: Slot, until: Time) {
+        self.copy(slot)
+            .update(store, |page| page.row_mut(slot).shunned_until = until);
+    }
+
+    /// Brings the rows in line with a new membership.
+    pub fn follow(&mut self, store: &dyn Store, members: &[Member]) {
+        for same_page in members.chunk_by(|a, b| page_of(a.id().slot) == page_of(b.id().slot)) {
+            let Some(first) = same_page.first() else {
+                continue;
+            };
+            self.copy(first.id().slot).update(store, |page| {
+                for member in same_page {
+                    page.row_mut(member.id().slot).follow(member);
+                }
+            });
+        }
+    }
+
+    /// Reads every page, reaps the dead owners' shares and restores any of this owner's.
+    pub fn audit(&mut self, store: &dyn Store, roster: &Roster) {
+        let owner = self.owner;
+        for (number, copy) in self.copies.iter_mut().enumerate() {
+            copy.read(store);
+            let mine = || {
+                self.mine
+                    .iter()
+                    .filter(|(replica, _)| page_of(replica.slot) == number)
+            };
+            let is_whole =
+                copy.page.owners().filter(|other| *other == owner).count() == mine().count();
+            if !is_whole || copy.page.owners().any(|other| roster.is_dead(other)) {
+                copy.update(store, |page| {
+                    page.evict_owners(|other| roster.is_dead(other));
+                    mine().for_each(|(replica, share)| page.set_share(owner, *replica, *share));
+                });
+            }
+        }
+    }
+
+    /// Takes the pool's typical speed from the rows as last read.
+    pub fn review_speed(&mut self, fleet: &Fleet) {
+        let slots = fleet.serving(None).unwrap_or_default();
+        self.pool_rate = PoolRate::of(
+            slots
+                .iter()
+                .filter_map(|slot| self.row(*slot))
+                .map(|row| &row.pace),
+        );
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.copies
+            .iter()
+            .any(|copy| copy.reported != Some(copy.page.version()))
+    }
+
+    /// The pages that changed since this was last called.
+    pub fn take_changes(&mut self, now: Time) -> Vec<PageLoad> {
+        let mut changes = Vec::new();
+        for (number, PageCopy { page, reported, .. }) in self.copies.iter_mut().enumerate() {
+            if reported.replace(page.version()) == Some(page.version()) {
+                continue;
+            }
+            let used = page
+                .rows()
+                .iter()
+                .zip(number * ROWS..)
+                .filter(|(row, _)| row.generation > 0);
+            let replicas = used.map(|(row, slot)| {
+                let total = page.total(ReplicaId {
+                    slot: slot as Slot,
+                    generation: row.generation,
+                });
+                ReplicaLoad {
+                    slot: slot as u32,
+                    generation: row.generation,
+                    requests: total.requests,
+                    prefill_tokens: total.awaited_tokens,
+                    pinned_tokens: total.pinned_tokens,
+                    indexed_tokens: row.residency.tokens(),
+                    prefill_rate: row.pace.rate(self.pool_rate, now),
+                }
+            });
+            changes.push(PageLoad {
+                page: number as u32,
+                version: page.version(),
+                replicas: replicas.collect(),
+            });
+        }
+        changes
+    }
+
+    /// Makes every page count as changed, for a shim that knows nothing yet.
+    pub fn forget_reports(&mut self) {
+        self.copies.iter_mut().for_each(|copy| copy.reported = None);
+    }
+
+    /// Takes `tally` off this owner's share. `change` sees the row and the load that is left,
+    /// unless the slot has a new occupant.
+    fn release<T>(
+        &mut self,
+        store: &dyn Store,
+        replica: ReplicaId,
+        tally: Tally,
+        change: impl Fn(&mut Row, Tally) -> T,
+    ) -> Option<T> {
+        let (owner, share) = (self.owner, self.share(replica).minus(tally));
+        if share.requests == 0 {
+            self.mine.remove(&replica);
+        } else {
+            self.mine.insert(replica, share);
+        }
+        self.copy(replica.slot).update(store, |page| {
+            page.set_share(owner, replica, share);
+            let left = page.total(replica);
+            let row = page.row_mut(replica.slot);
+            (row.generation == replica.generation).then(|| change(row, left))
+        })
+    }
+
+    fn share(&self, replica: ReplicaId) -> Tally {
+        self.mine.get(&replica).copied().unwrap_or_default()
+    }
+
+    fn row(&self, slot: Slot) -> Option<&Row> {
+        self.copies
+            .get(page_of(slot))
+            .map(|copy| copy.page.row(slot))
+    }
+
+    #[expect(
+        clippy::indexing_slicing,
+        reason = "the list is grown to hold the index"
+    )]
+    fn copy(&mut self, slot: Slot) -> &mut PageCopy {
+        while self.copies.len() <= page_of(slot) {
+            let key = store::key(&self.pool, format_args!("load/{}", self.copies.len()));
+            self.copies.push(PageCopy {
+                key,
+                page: Page::default(),
+                read_at: None,
+                reported: None,
+            });
+        }
+        &mut self.copies[page_of(slot)]
+    }
+}

@@ -1,0 +1,180 @@
+//! One value of the load table: a row for each of a few replicas, and each owner's share of them.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Owner;
+use super::pace::Pace;
+use super::residency::Residency;
+use crate::fleet::{ReplicaId, Slot};
+use crate::link::Member;
+use crate::time::Time;
+
+pub(super) const ROWS: usize = 8;
+
+pub(super) fn page_of(slot: Slot) -> usize {
+    usize::from(slot) / ROWS
+}
+
+/// What all workers know of one replica.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Row {
+    pub generation: u32,
+    cache_epoch: u32,
+    pub last_booked: Time,
+    pub shunned_until: Time,
+    pub pace: Pace,
+    pub residency: Residency,
+}
+
+impl Row {
+    /// Drops what belongs to the slot's earlier occupant, or to the engine before its restart.
+    pub fn follow(&mut self, member: &Member) {
+        if member.generation > self.generation {
+            *self = Self {
+                generation: member.generation,
+                residency: self.residency,
+                ..Self::default()
+            };
+            self.residency.clear();
+        }
+        if member.generation == self.generation && member.cache_epoch > self.cache_epoch {
+            self.cache_epoch = member.cache_epoch;
+            self.residency.clear();
+        }
+    }
+}
+
+/// A sum of bookings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Tally {
+    pub requests: u64,
+    pub awaited_tokens: u64,
+    pub pinned_tokens: u64,
+}
+
+impl Tally {
+    pub fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+
+    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            requests: with(self.requests, other.requests),
+            awaited_tokens: with(self.awaited_tokens, other.awaited_tokens),
+            pinned_tokens: with(self.pinned_tokens, other.pinned_tokens),
+        }
+    }
+}
+
+/// One owner's bookings on one replica.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+struct Share {
+    owner: Owner,
+    slot: u32,
+    generation: u32,
+    tally: Tally,
+}
+
+impl Share {
+    fn replica(&self) -> ReplicaId {
+        ReplicaId {
+            slot: self.slot as Slot,
+            generation: self.generation,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Head {
+    version: u64,
+    rows: [Row; ROWS],
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Page {
+    head: Head,
+    shares: Vec<Share>,
+}
+
+impl Page {
+    /// Replaces the contents with a stored value. One that was never written is an empty page.
+    pub fn load(&mut self, bytes: &[u8]) {
+        self.shares.clear();
+        let Some((head, shares)) = bytes.split_at_checked(size_of::<Head>()) else {
+            self.head = Head::default();
+            return;
+        };
+        bytemuck::bytes_of_mut(&mut self.head).copy_from_slice(head);
+        self.shares.extend(
+            shares
+                .chunks_exact(size_of::<Share>())
+                .map(bytemuck::pod_read_unaligned::<Share>),
+        );
+    }
+
+    /// The bytes of the next version.
+    pub fn save(&mut self) -> Vec<u8> {
+        self.head.version += 1;
+        [
+            bytemuck::bytes_of(&self.head),
+            bytemuck::cast_slice(&self.shares),
+        ]
+        .concat()
+    }
+
+    pub fn version(&self) -> u64 {
+        self.head.version
+    }
+
+    pub fn rows(&self) -> &[Row; ROWS] {
+        &self.head.rows
+    }
+
+    #[expect(clippy::indexing_slicing, reason = "a remainder is in range")]
+    pub fn row(&self, slot: Slot) -> &Row {
+        &self.head.rows[usize::from(slot) % ROWS]
+    }
+
+    #[expect(clippy::indexing_slicing, reason = "a remainder is in range")]
+    pub fn row_mut(&mut self, slot: Slot) -> &mut Row {
+        &mut self.head.rows[usize::from(slot) % ROWS]
+    }
+
+    /// All owners' bookings on `replica`.
+    pub fn total(&self, replica: ReplicaId) -> Tally {
+        let shares = self
+            .shares
+            .iter()
+            .filter(|share| share.replica() == replica);
+        shares.fold(Tally::default(), |total, share| total.plus(share.tally))
+    }
+
+    pub fn set_share(&mut self, owner: Owner, replica: ReplicaId, tally: Tally) {
+        self.shares
+            .retain(|share| share.owner != owner || share.replica() != replica);
+        if tally != Tally::default() {
+            self.shares.push(Share {
+                owner,
+                slot: replica.slot.into(),
+                generation: replica.generation,
+                tally,
+            });
+        }
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = Owner> {
+        self.shares.iter().map(|share| share.owner)
+    }
+
+    pub fn evict_owners(&mut self, is_dead: impl Fn(Owner) -> bool) {
+        self.shares.retain(|share| !is_dead(share.owner));
+    }
+}

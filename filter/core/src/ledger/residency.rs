@@ -1,0 +1,108 @@
+//! What a replica's cache still holds, as one number: its *horizon*.
+//!
+//! Each replica has a clock that counts the tokens of the prompts sent to it. A prompt's tokens are
+//! stamped with the readings that it spans, its head last. An LRU cache that evicts tails first
+//! then holds exactly the tokens whose latest stamp is above some horizon. To place the horizon it
+//! is enough to know how many latest stamps fall in each of a few spans of the clock.
+//!
+//! So eviction touches no entry of the prefix index, and needs no shim.
+
+use bytemuck::{Pod, Zeroable};
+
+const SPANS: usize = 16;
+/// A span is closed when it holds this fraction of the cache, which bounds the horizon's error.
+const SPANS_PER_CACHE: u64 = 12;
+
+/// A reading of a replica's clock.
+pub(crate) type Stamp = u64;
+
+/// Cached tokens that a prompt uses again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Reuse {
+    /// The stamp of the first of them.
+    pub stamp: Stamp,
+    pub tokens: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Residency {
+    horizon: Stamp,
+    /// Oldest first; the last is open and ends at the clock's reading. Unused ones are empty.
+    ends: [Stamp; SPANS],
+    tokens: [u32; SPANS],
+}
+
+impl Residency {
+    /// Tokens stamped at or below this have been evicted.
+    pub fn horizon(&self) -> Stamp {
+        self.horizon
+    }
+
+    pub fn clock(&self) -> Stamp {
+        self.ends[SPANS - 1]
+    }
+
+    pub fn tokens(&self) -> u64 {
+        self.tokens.iter().copied().map(u64::from).sum()
+    }
+
+    /// Forgets everything. The clock runs on, so old stamps stay below the horizon.
+    pub fn clear(&mut self) {
+        self.horizon = self.clock();
+        self.ends = [self.horizon; SPANS];
+        self.tokens = [0; SPANS];
+    }
+
+    /// Passes `tokens` through the cache and returns the stamp of their head.
+    pub fn touch(&mut self, tokens: u32, reused: &[Reuse], capacity: u64) -> Stamp {
+        for reuse in reused.iter().filter(|reuse| reuse.stamp > self.horizon) {
+            let span = self.ends.partition_point(|end| *end < reuse.stamp);
+            if let Some(held) = self.tokens.get_mut(span) {
+                *held = held.saturating_sub(reuse.tokens);
+            }
+        }
+        if u64::from(self.tokens[SPANS - 1]) >= capacity / SPANS_PER_CACHE {
+            self.open_span();
+        }
+        self.ends[SPANS - 1] += u64::from(tokens);
+        self.tokens[SPANS - 1] = self.tokens[SPANS - 1].saturating_add(tokens);
+        self.evict(self.tokens().saturating_sub(capacity));
+        self.clock()
+    }
+
+    /// Makes room for a new span by merging the two neighbours that hold least.
+    fn open_span(&mut self) {
+        let pairs = self
+            .tokens
+            .array_windows()
+            .map(|[older, newer]| older.saturating_add(*newer));
+        let Some((older, merged)) = pairs.enumerate().min_by_key(|(_, held)| *held) else {
+            return;
+        };
+        self.ends.copy_within(older + 1.., older);
+        self.tokens.copy_within(older + 1.., older);
+        if let Some(held) = self.tokens.get_mut(older) {
+            *held = merged;
+        }
+        self.tokens[SPANS - 1] = 0;
+    }
+
+    fn evict(&mut self, mut excess: u64) {
+        for (end, held) in self.ends.iter().zip(&mut self.tokens) {
+            if excess == 0 {
+                return;
+            }
+            let evicted = excess.min(u64::from(*held));
+            // Within a span, take the tokens to be spread evenly.
+            let share = if *held == 0 {
+                1.0
+            } else {
+                evicted as f64 / f64::from(*held)
+            };
+            self.horizon += (end.saturating_sub(self.horizon) as f64 * share) as u64;
+            *held -= evicted as u32;
+            excess -= evicted;
+        }
+    }
+}

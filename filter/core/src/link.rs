@@ -1,0 +1,249 @@
+//! The messages on the gRPC stream between each filter VM and the shim.
+//!
+//! They are protocol buffers, so a field can be added without a new [`VERSION`]. Loads are
+//! absolute and versioned: streams have no order between them, and a skipped report loses nothing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use prost::{Message, Oneof};
+
+/// Changes when a filter and a shim could misread each other.
+pub const VERSION: u32 = 1;
+/// The gRPC service.
+pub const SERVICE: &str = "warmpath.Link";
+/// Its one bidirectional method.
+pub const METHOD: &str = "Attach";
+/// A filter reports at least this often, and the shim acknowledges every report.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// A shim that is silent for this long is taken to be frozen.
+pub const SILENCE: Duration = Duration::from_secs(5);
+
+/// From a filter to the shim.
+#[derive(Clone, PartialEq, Message)]
+pub struct Up {
+    /// `None` for a kind that this version does not know.
+    #[prost(oneof = "UpKind", tags = "1, 2")]
+    pub kind: Option<UpKind>,
+}
+
+/// What a filter can say.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum UpKind {
+    /// The first message of a stream.
+    #[prost(message, tag = "1")]
+    Hello(Hello),
+    /// Every later one.
+    #[prost(message, tag = "2")]
+    Report(Report),
+}
+
+/// From the shim to a filter.
+#[derive(Clone, PartialEq, Message)]
+pub struct Down {
+    /// `None` for a kind that this version does not know.
+    #[prost(oneof = "DownKind", tags = "1, 2, 3")]
+    pub kind: Option<DownKind>,
+}
+
+/// What the shim can say.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum DownKind {
+    /// How many reports the shim has read on this stream.
+    #[prost(uint64, tag = "1")]
+    Acknowledged(u64),
+    /// A pool's replicas changed.
+    #[prost(message, tag = "2")]
+    Membership(Membership),
+    /// What the engines report changed.
+    #[prost(message, tag = "3")]
+    Readings(Readings),
+}
+
+/// Introduces a filter, with all that a restarted shim needs to carry on.
+#[derive(Clone, PartialEq, Message)]
+pub struct Hello {
+    /// The filter's link [`VERSION`].
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    /// Names the shared data. Two Envoys overlap during a hot restart, each with its own.
+    #[prost(uint64, tag = "2")]
+    pub table: u64,
+    /// The configuration document, as Envoy handed it over.
+    #[prost(bytes = "vec", tag = "3")]
+    pub configuration: Vec<u8>,
+    /// When that was, in nanoseconds. Of several configurations the newest wins.
+    #[prost(uint64, tag = "4")]
+    pub configured_at: u64,
+    /// The memberships that the filter routes on.
+    #[prost(message, repeated, tag = "5")]
+    pub memberships: Vec<Membership>,
+}
+
+/// What happened since a filter's last report.
+#[derive(Clone, PartialEq, Message)]
+pub struct Report {
+    /// By pool, for those with news.
+    #[prost(btree_map = "string, message", tag = "1")]
+    pub pools: BTreeMap<String, PoolReport>,
+    /// Refused requests, by the refusal's code.
+    #[prost(btree_map = "string, uint64", tag = "2")]
+    pub refusals: BTreeMap<String, u64>,
+    /// The requests that this filter holds now.
+    #[prost(uint32, tag = "3")]
+    pub waiting: u32,
+}
+
+/// A report's part for one pool.
+#[derive(Clone, PartialEq, Message)]
+pub struct PoolReport {
+    /// The ledger's pages that changed.
+    #[prost(message, repeated, tag = "1")]
+    pub pages: Vec<PageLoad>,
+    /// By slot.
+    #[prost(btree_map = "uint32, message", tag = "2")]
+    pub traffic: BTreeMap<u32, Traffic>,
+}
+
+/// One page of the ledger, summed over all workers.
+#[derive(Clone, PartialEq, Message)]
+pub struct PageLoad {
+    /// Which page.
+    #[prost(uint32, tag = "1")]
+    pub page: u32,
+    /// Rises with each write.
+    #[prost(uint64, tag = "2")]
+    pub version: u64,
+    /// Its replicas.
+    #[prost(message, repeated, tag = "3")]
+    pub replicas: Vec<ReplicaLoad>,
+}
+
+/// What is booked on one replica, and what was learned of it.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct ReplicaLoad {
+    /// Its place in the pool's tables.
+    #[prost(uint32, tag = "1")]
+    pub slot: u32,
+    /// Tells it from the slot's other occupants.
+    #[prost(uint32, tag = "2")]
+    pub generation: u32,
+    /// Requests in flight.
+    #[prost(uint64, tag = "3")]
+    pub requests: u64,
+    /// Uncached tokens of the streams that await their first token.
+    #[prost(uint64, tag = "4")]
+    pub prefill_tokens: u64,
+    /// Cache that the requests in flight pin.
+    #[prost(uint64, tag = "5")]
+    pub pinned_tokens: u64,
+    /// Tokens believed to be in its cache.
+    #[prost(uint64, tag = "6")]
+    pub indexed_tokens: u64,
+    /// Its learned prefill speed, in tokens a second.
+    #[prost(double, tag = "7")]
+    pub prefill_rate: f64,
+}
+
+/// What a filter sent to one replica.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Traffic {
+    /// Requests booked.
+    #[prost(uint64, tag = "1")]
+    pub requests: u64,
+    /// Their estimated prompt tokens.
+    #[prost(uint64, tag = "2")]
+    pub prompt_tokens: u64,
+    /// The part of those that was predicted to be cached.
+    #[prost(uint64, tag = "3")]
+    pub cached_tokens: u64,
+    /// Requests that came back because the connection failed.
+    #[prost(uint64, tag = "4")]
+    pub connection_failures: u64,
+    /// Prompts that the engine is known to have prefilled.
+    #[prost(uint64, tag = "5")]
+    pub prefilled_prompts: u64,
+    /// The bytes of text in those.
+    #[prost(uint64, tag = "6")]
+    pub prefilled_text_bytes: u64,
+    /// The tokens in those that were not text.
+    #[prost(uint64, tag = "7")]
+    pub prefilled_known_tokens: u64,
+}
+
+/// A pool's replicas. Each is already in Envoy's cluster.
+#[derive(Clone, PartialEq, Message)]
+pub struct Membership {
+    /// The pool's name.
+    #[prost(string, tag = "1")]
+    pub pool: String,
+    /// Rises with each change, also across restarts of the shim.
+    #[prost(uint64, tag = "2")]
+    pub version: u64,
+    /// In no order.
+    #[prost(message, repeated, tag = "3")]
+    pub members: Vec<Member>,
+    /// Every model that the pool declares or has served.
+    #[prost(string, repeated, tag = "4")]
+    pub models: Vec<String>,
+}
+
+/// One replica, as the shim knows it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Member {
+    /// Its place in the pool's tables.
+    #[prost(uint32, tag = "1")]
+    pub slot: u32,
+    /// Rises each time that the slot gets a new replica.
+    #[prost(uint32, tag = "2")]
+    pub generation: u32,
+    /// Rises each time that the engine loses its cache.
+    #[prost(uint32, tag = "3")]
+    pub cache_epoch: u32,
+    /// As configured.
+    #[prost(string, tag = "4")]
+    pub url: String,
+    /// `ip:port`, as Envoy spells it.
+    #[prost(string, tag = "5")]
+    pub address: String,
+    /// Whether it answered the shim's last call.
+    #[prost(bool, tag = "6")]
+    pub reachable: bool,
+    /// The models that it serves.
+    #[prost(string, repeated, tag = "7")]
+    pub models: Vec<String>,
+    /// It lists no models, so it is offered all.
+    #[prost(bool, tag = "8")]
+    pub serves_any_model: bool,
+    /// The size of its KV cache.
+    #[prost(uint64, tag = "9")]
+    pub cache_tokens: u64,
+}
+
+/// What the engines' metrics add to the ledger.
+#[derive(Clone, PartialEq, Message)]
+pub struct Readings {
+    /// The pool's name.
+    #[prost(string, tag = "1")]
+    pub pool: String,
+    /// By slot, for the replicas that have any.
+    #[prost(btree_map = "uint32, message", tag = "2")]
+    pub foreign: BTreeMap<u32, ForeignLoad>,
+    /// By model, for those where it has been learned.
+    #[prost(btree_map = "string, double", tag = "3")]
+    pub bytes_per_token: BTreeMap<String, f64>,
+}
+
+/// Load on a replica that did not come through this proxy.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct ForeignLoad {
+    /// Requests running or waiting.
+    #[prost(uint32, tag = "1")]
+    pub requests: u32,
+    /// Those of them that are waiting.
+    #[prost(uint32, tag = "2")]
+    pub waiting: u32,
+    /// The cache that they pin.
+    #[prost(uint64, tag = "3")]
+    pub pinned_tokens: u64,
+}

@@ -1,0 +1,79 @@
+//! A request as routing sees it.
+
+use crate::fleet::Slot;
+use crate::inspect::{Api, Inspection};
+use crate::prompt::Prompt;
+
+/// Names a request among those of one worker.
+pub type RequestId = u32;
+
+/// What the router needs to know of a request. The default is one that was not understood.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Request {
+    /// The model that it names.
+    pub model: Option<String>,
+    /// What the engine must prefill.
+    pub prompt: Prompt,
+    /// The most tokens that it asks for.
+    pub max_tokens: Option<u32>,
+    /// How its reply arrives.
+    pub delivery: Delivery,
+    /// The replicas that have already failed to take it.
+    pub tried: Vec<Slot>,
+    /// The prompt's estimated length. The router fills it in.
+    pub tokens: u32,
+    /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
+    pub popular_tokens: u32,
+}
+
+/// What a reply's first bytes tell about the engine's progress.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Delivery {
+    /// They come when all is done.
+    #[default]
+    Whole,
+    /// They come with the first token.
+    Stream,
+    /// They may announce the reply ahead of any token, and the first delta marks that.
+    AnnouncedStream,
+}
+
+impl Request {
+    /// The request that a body sent to `api` makes.
+    pub fn new(api: Api, inspection: Inspection) -> Self {
+        let delivery = match (inspection.stream, api) {
+            (false, _) => Delivery::Whole,
+            (true, Api::Responses | Api::Messages) => Delivery::AnnouncedStream,
+            (true, _) => Delivery::Stream,
+        };
+        Self {
+            model: inspection.model,
+            prompt: inspection.prompt,
+            max_tokens: if api == Api::Embeddings {
+                Some(0)
+            } else {
+                inspection.max_tokens
+            },
+            delivery,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn estimate_tokens(&mut self, bytes_per_token: f64) {
+        let size = self.prompt.size;
+        let text_tokens = (f64::from(size.text_bytes) / bytes_per_token).ceil() as u32;
+        self.tokens = text_tokens.saturating_add(size.known_tokens());
+    }
+
+    /// The tokens in the first `blocks` blocks.
+    pub(crate) fn tokens_in(&self, blocks: usize) -> u32 {
+        let last = blocks
+            .checked_sub(1)
+            .and_then(|last| self.prompt.blocks.get(last));
+        let weight = u64::from(self.prompt.size.weight()).max(1);
+        last.map_or(0, |block| {
+            (u64::from(block.end) * u64::from(self.tokens) / weight) as u32
+        })
+    }
+}

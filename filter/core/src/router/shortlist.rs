@@ -1,0 +1,49 @@
+//! Which replicas a decision weighs, so that its cost does not grow with the pool.
+
+use crate::fleet::Slot;
+
+/// Up to this many replicas are all weighed.
+pub(super) const WEIGH_ALL: usize = 32;
+/// Otherwise this many neighbours are, which take up few pages of the ledger…
+const NEIGHBOURS: usize = 16;
+/// …and this many of those that hold most of the prompt.
+const HOLDERS: usize = 8;
+
+#[derive(Debug, Default)]
+pub(super) struct Shortlist {
+    /// Moves on with each decision, so that every replica gets its turn.
+    cursor: usize,
+}
+
+impl Shortlist {
+    /// Picks from `serving`, in order of slot. `cached` is indexed by slot.
+    pub fn draw(
+        &mut self,
+        serving: &[Slot],
+        cached: &[u32],
+        is_promising: impl Fn(Slot) -> bool,
+    ) -> Vec<Slot> {
+        self.cursor = self.cursor.wrapping_add(NEIGHBOURS);
+        let (before, after) = serving.split_at(self.cursor % serving.len().max(1));
+        let in_turn = || after.iter().chain(before).copied();
+
+        let mut slots: Vec<Slot> = in_turn()
+            .filter(|slot| is_promising(*slot))
+            .take(NEIGHBOURS)
+            .collect();
+        if slots.is_empty() {
+            slots.extend(in_turn().take(NEIGHBOURS));
+        }
+        // A holder matters only if it has more of the prompt than a neighbour has.
+        let held = |slot: Slot| cached.get(usize::from(slot)).copied().unwrap_or(0);
+        let common = slots.iter().copied().map(held).min().unwrap_or(0);
+        let mut holders: Vec<Slot> = in_turn()
+            .filter(|slot| held(*slot) > common && is_promising(*slot))
+            .collect();
+        holders.sort_by_key(|slot| std::cmp::Reverse(held(*slot)));
+        slots.extend(holders.into_iter().take(HOLDERS));
+        slots.sort_unstable();
+        slots.dedup();
+        slots
+    }
+}

@@ -1,0 +1,88 @@
+//! The key-value store that all of Envoy's workers share.
+//!
+//! Envoy's shared data copies a whole value on every access, under one lock, and offers
+//! compare-and-swap but no delete. Everything built on it keeps its values small and its keys few.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+
+/// Starts every key. A new module inherits the old one's data, so change it with any layout.
+const LAYOUT: &str = "warmpath/1";
+
+/// A value as it was read.
+#[derive(Clone, Debug, Default)]
+pub struct Entry {
+    /// Empty when the key has never been written.
+    pub bytes: Vec<u8>,
+    /// What [`Store::swap`] compares. `None` when the key has never been written.
+    pub version: Option<u32>,
+}
+
+/// Another worker wrote the key first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conflict;
+
+/// Shared data with compare-and-swap.
+pub trait Store {
+    /// Copies a value out.
+    fn get(&self, key: &str) -> Entry;
+
+    /// Replaces a value, if its version is still `seen`.
+    fn swap(&self, key: &str, bytes: &[u8], seen: Option<u32>) -> Result<(), Conflict>;
+}
+
+pub(crate) fn key(pool: &str, name: impl std::fmt::Display) -> String {
+    format!("{LAYOUT}/{pool}/{name}")
+}
+
+/// Rewrites a value, starting from `entry` and reading again after each conflict.
+///
+/// A conflict means that another worker made progress, so the loop is lock-free.
+pub(crate) fn update<T>(
+    store: &dyn Store,
+    key: &str,
+    mut entry: Entry,
+    mut rewrite: impl FnMut(&[u8]) -> (Vec<u8>, T),
+) -> T {
+    loop {
+        let (bytes, result) = rewrite(&entry.bytes);
+        if bytes == entry.bytes || store.swap(key, &bytes, entry.version).is_ok() {
+            return result;
+        }
+        entry = store.get(key);
+    }
+}
+
+/// A store for simulations and tests. Its clones share their contents, as Envoy's workers do.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryStore(Rc<RefCell<HashMap<String, Entry>>>);
+
+impl MemoryStore {
+    /// The total size of the values.
+    pub fn bytes(&self) -> usize {
+        self.0
+            .borrow()
+            .values()
+            .map(|entry| entry.bytes.len())
+            .sum()
+    }
+}
+
+impl Store for MemoryStore {
+    fn get(&self, key: &str) -> Entry {
+        self.0.borrow().get(key).cloned().unwrap_or_default()
+    }
+
+    fn swap(&self, key: &str, bytes: &[u8], seen: Option<u32>) -> Result<(), Conflict> {
+        let mut entries = self.0.borrow_mut();
+        let entry = entries.entry_ref(key).or_default();
+        if entry.version != seen {
+            return Err(Conflict);
+        }
+        entry.bytes = bytes.to_vec();
+        entry.version = Some(seen.map_or(1, |version| version.wrapping_add(1)));
+        Ok(())
+    }
+}

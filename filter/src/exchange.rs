@@ -1,0 +1,251 @@
+//! One request and its reply.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use proxy_wasm::hostcalls;
+use proxy_wasm::traits::{Context, HttpContext};
+use proxy_wasm::types::{Action, BufferType};
+use warmpath_core::inspect::Api;
+use warmpath_core::reply::{self, TAIL_BYTES};
+use warmpath_core::route::{self, Path};
+use warmpath_core::{Attempt, Delivery, Dialect, End, Refusal, Request, RequestId};
+
+use crate::host;
+use crate::worker::Worker;
+
+pub struct Exchange {
+    id: RequestId,
+    worker: Rc<RefCell<Worker>>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    New,
+    /// The headers are paused while Envoy buffers the body.
+    Buffering {
+        api: Api,
+        bytes: usize,
+    },
+    /// The router keeps it paused, and resumes it from the root context.
+    Held(Expect),
+    Sent(Expect),
+    /// The engine has accepted the work.
+    Accepted(Expect),
+    Streaming {
+        chunks: u32,
+    },
+    /// Nothing more can be learned from it.
+    Over(End),
+}
+
+/// What to look for in a reply.
+#[derive(Clone, Copy)]
+enum Expect {
+    /// An unstreamed reply, and the usage at its end.
+    Usage,
+    FirstChunk,
+    FirstDelta,
+    /// A reply that generates no tokens.
+    NoOutput,
+    /// The prompt is unknown, so the reply teaches nothing.
+    Nothing,
+}
+
+impl Expect {
+    fn of(request: &Request) -> Self {
+        match request.delivery {
+            _ if request.prompt.blocks.is_empty() => Self::Nothing,
+            Delivery::Whole if request.max_tokens == Some(0) => Self::NoOutput,
+            Delivery::Whole => Self::Usage,
+            Delivery::Stream => Self::FirstChunk,
+            Delivery::AnnouncedStream => Self::FirstDelta,
+        }
+    }
+}
+
+impl Exchange {
+    pub fn new(id: RequestId, worker: Rc<RefCell<Worker>>) -> Self {
+        Self {
+            id,
+            worker,
+            stage: Stage::New,
+        }
+    }
+
+    fn route(&mut self, mut request: Request) -> Action {
+        if let Some(failed) = failed_attempt() {
+            let _ = hostcalls::enqueue_shared_queue(
+                failed.mailbox,
+                Some(failed.to_string().as_bytes()),
+            );
+            request.tried = failed.tried;
+        }
+        let expect = Expect::of(&request);
+        let mut worker = self.worker.borrow_mut();
+        let outcome = worker.router().route(self.id, request, host::now());
+        if worker.carry_out(self.id, outcome, dialect) {
+            self.stage = Stage::Sent(expect);
+            return Action::Continue;
+        }
+        self.stage = if worker.holds(self.id) {
+            Stage::Held(expect)
+        } else {
+            Stage::Over(End::Cut)
+        };
+        Action::Pause
+    }
+
+    fn refuse(&mut self, refusal: Refusal) -> Action {
+        let mut worker = self.worker.borrow_mut();
+        let outcome = worker.router().refuse(refusal);
+        worker.carry_out(self.id, outcome, dialect);
+        self.stage = Stage::Over(End::Cut);
+        Action::Pause
+    }
+
+    fn refuse_if_too_large(&mut self, bytes: u64) -> Option<Action> {
+        let limit = self.worker.borrow().config.max_body_bytes;
+        (bytes > limit as u64).then(|| self.refuse(Refusal::BodyTooLarge { limit }))
+    }
+
+    fn inspect(&mut self, api: Api, bytes: usize) -> Action {
+        let body = host::buffer(BufferType::HttpRequestBody, 0, bytes);
+        // A body that cannot be read is routed by load, and left for the engine to judge.
+        let inspection = self
+            .worker
+            .borrow_mut()
+            .inspector
+            .inspect(api, &body)
+            .unwrap_or_default();
+        self.route(Request::new(api, inspection))
+    }
+
+    /// For the later parts of a request that was routed on its headers.
+    fn pass_unless_held(&self) -> Action {
+        match self.stage {
+            Stage::Held(_) if self.worker.borrow().holds(self.id) => Action::Pause,
+            _ => Action::Continue,
+        }
+    }
+
+    fn first_token(&mut self) {
+        self.worker
+            .borrow_mut()
+            .router()
+            .first_token(self.id, host::now());
+        self.stage = Stage::Streaming { chunks: 1 };
+    }
+}
+
+impl HttpContext for Exchange {
+    fn on_http_request_headers(&mut self, _: usize, end_of_stream: bool) -> Action {
+        let target = host::request_header(":path").unwrap_or_default();
+        let path = Path::new(&target);
+        if path.is_closed(&self.worker.borrow().config.allow_control_routes) {
+            return self.refuse(Refusal::ControlRoute);
+        }
+        let api = path.api();
+        if end_of_stream || !route::has_readable_body(api, host::request_header) {
+            return self.route(Request::default());
+        }
+        self.stage = Stage::Buffering { api, bytes: 0 };
+        let announced = host::request_header("content-length");
+        let announced = announced.and_then(|length| str::from_utf8(&length).ok()?.parse().ok());
+        self.refuse_if_too_large(announced.unwrap_or(0))
+            .unwrap_or(Action::Pause)
+    }
+
+    fn on_http_request_body(&mut self, bytes: usize, end_of_stream: bool) -> Action {
+        let Stage::Buffering { api, .. } = self.stage else {
+            return self.pass_unless_held();
+        };
+        self.stage = Stage::Buffering { api, bytes };
+        match self.refuse_if_too_large(bytes as u64) {
+            Some(refused) => refused,
+            None if end_of_stream => self.inspect(api, bytes),
+            None => Action::Pause,
+        }
+    }
+
+    fn on_http_request_trailers(&mut self, _: usize) -> Action {
+        match self.stage {
+            Stage::Buffering { api, bytes } => self.inspect(api, bytes),
+            _ => self.pass_unless_held(),
+        }
+    }
+
+    fn on_http_response_headers(&mut self, _: usize, _: bool) -> Action {
+        if let Stage::Sent(expect) | Stage::Held(expect) = self.stage {
+            self.stage = match expect {
+                Expect::Nothing => Stage::Over(End::Cut),
+                _ if !host::response_is_success() => Stage::Over(End::Cut),
+                Expect::NoOutput => Stage::Over(End::Answered {
+                    output_tokens: Some(0),
+                }),
+                _ => Stage::Accepted(expect),
+            };
+        }
+        Action::Continue
+    }
+
+    fn on_http_response_body(&mut self, bytes: usize, _: bool) -> Action {
+        let tail = || {
+            host::buffer(
+                BufferType::HttpResponseBody,
+                bytes.saturating_sub(TAIL_BYTES),
+                TAIL_BYTES,
+            )
+        };
+        match &mut self.stage {
+            // Every token passes here: no host call, no borrow.
+            Stage::Streaming { chunks } => *chunks = chunks.saturating_add(1),
+            _ if bytes == 0 => {}
+            Stage::Accepted(Expect::FirstChunk) => self.first_token(),
+            Stage::Accepted(Expect::FirstDelta) if reply::carries_token(&tail()) => {
+                self.first_token()
+            }
+            Stage::Accepted(Expect::Usage) => {
+                if let output_tokens @ Some(_) = reply::output_tokens(&tail()) {
+                    self.stage = Stage::Over(End::Answered { output_tokens });
+                }
+            }
+            _ => {}
+        }
+        Action::Continue
+    }
+}
+
+impl Context for Exchange {
+    /// Envoy calls this however the stream ended.
+    fn on_done(&mut self) -> bool {
+        let end = match self.stage {
+            Stage::Over(end) => end,
+            Stage::Streaming { chunks } => End::Answered {
+                output_tokens: Some(chunks),
+            },
+            Stage::Accepted(Expect::Usage) => End::Answered {
+                output_tokens: None,
+            },
+            _ => End::Cut,
+        };
+        self.worker.borrow_mut().finish(self.id, end);
+        true
+    }
+}
+
+/// The attempt that Envoy's retry brought back. On any other route the header is a client's.
+fn failed_attempt() -> Option<Attempt> {
+    let attempt = Attempt::parse(&host::request_header(Attempt::HEADER)?)?;
+    (host::route_name() == Attempt::ROUTE.as_bytes()).then_some(attempt)
+}
+
+fn dialect() -> Dialect {
+    let target = host::request_header(":path").unwrap_or_default();
+    if Path::new(&target).is_anthropic() || host::request_header("anthropic-version").is_some() {
+        Dialect::Anthropic
+    } else {
+        Dialect::OpenAi
+    }
+}

@@ -1,0 +1,22 @@
+//! The proxy-wasm adapter: turns Envoy's callbacks into calls on the core's [`Router`].
+//!
+//! [`Router`]: warmpath_core::Router
+
+#![cfg(target_arch = "wasm32")]
+// A panic strands every request that this VM has paused.
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::indexing_slicing
+)]
+
+mod exchange;
+mod host;
+mod root;
+mod worker;
+
+proxy_wasm::main! {{
+    proxy_wasm::set_log_level(proxy_wasm::types::LogLevel::Info);
+    proxy_wasm::set_root_context(|id| Box::new(root::Root::new(id)));
+}}

@@ -1,0 +1,212 @@
+//! What the requests of one worker thread share: the router, and the stream to the shim.
+
+use std::collections::HashMap;
+
+use prost::Message;
+use proxy_wasm::hostcalls;
+use warmpath_core::config::Config;
+use warmpath_core::inspect::Inspector;
+use warmpath_core::link::{self, Down, DownKind, Hello, Up, UpKind};
+use warmpath_core::session::{Session, Step};
+use warmpath_core::{Attempt, Dialect, End, Outcome, RequestId, Router, Time};
+
+use crate::host::{self, SharedData};
+
+const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+/// The gRPC statuses with which the shim turns a filter away: a wrong version, a wrong token.
+const REJECTIONS: [u32; 2] = [9, 16];
+
+pub struct Worker {
+    pub config: Config,
+    pub inspector: Inspector,
+    root_id: u32,
+    document: Vec<u8>,
+    configured_at: Time,
+    /// Ends every destination list, so that Envoy's retry comes back to the filter.
+    reentry_suffix: String,
+    /// Made on first use: Envoy also configures throwaway VMs, which must write no shared data.
+    router: Option<Router>,
+    /// The shared queue on which other workers report this one's failed attempts.
+    mailbox: u32,
+    session: Session<u32>,
+    was_rejected: bool,
+    /// The paused requests, with the dialect in which to refuse each.
+    held: HashMap<RequestId, Dialect>,
+}
+
+impl Worker {
+    pub fn new(root_id: u32, config: Config, document: Vec<u8>) -> Self {
+        Self {
+            reentry_suffix: format!(",{}", config.envoy.reentry_address),
+            config,
+            inspector: Inspector::default(),
+            root_id,
+            document,
+            configured_at: host::now(),
+            router: None,
+            mailbox: 0,
+            session: Session::default(),
+            was_rejected: false,
+            held: HashMap::new(),
+        }
+    }
+
+    pub fn router(&mut self) -> &mut Router {
+        self.router.get_or_insert_with(|| {
+            let now = host::now();
+            let router = Router::new(&self.config, SharedData, now.as_nanos(), now);
+            let name = format!("warmpath/{}/{:?}", router.table(), router.owner());
+            self.mailbox = hostcalls::register_shared_queue(&name).unwrap_or_default();
+            router
+        })
+    }
+
+    /// Acts on the current request's outcome, and tells whether it goes upstream.
+    pub fn carry_out(
+        &mut self,
+        id: RequestId,
+        outcome: Outcome,
+        dialect: impl FnOnce() -> Dialect,
+    ) -> bool {
+        match outcome {
+            Outcome::Forward(forward) => {
+                let owner = self.router().owner();
+                let attempt = Attempt {
+                    mailbox: self.mailbox,
+                    owner,
+                    request: id,
+                    tried: forward.tried,
+                };
+                host::set_request_header(
+                    DESTINATION_HEADER,
+                    &(forward.address + &self.reentry_suffix),
+                );
+                host::set_request_header(Attempt::HEADER, &attempt.to_string());
+                return true;
+            }
+            Outcome::Hold => drop(self.held.insert(id, dialect())),
+            Outcome::Refuse(refusal) => {
+                let headers = refusal.headers();
+                let headers = headers
+                    .iter()
+                    .map(|(name, value)| (*name, value.as_str()))
+                    .collect();
+                let body = refusal.body(dialect());
+                let _ = hostcalls::send_http_response(
+                    refusal.status().into(),
+                    headers,
+                    Some(body.as_bytes()),
+                );
+            }
+        }
+        false
+    }
+
+    /// Whether the router has yet to release a request that it held.
+    pub fn holds(&self, id: RequestId) -> bool {
+        self.held.contains_key(&id)
+    }
+
+    pub fn finish(&mut self, id: RequestId, end: End) {
+        self.held.remove(&id);
+        self.router().finish(id, end, host::now());
+    }
+
+    pub fn tick(&mut self) {
+        let now = host::now();
+        let released = self.router().tick(now);
+        self.release(released);
+        let has_news = self.router().has_news();
+        match self.session.poll(has_news, now) {
+            Some(Step::Connect) => self.connect(now),
+            Some(Step::Report(stream)) => {
+                let report = self.router().take_report(now);
+                self.send(stream, UpKind::Report(report), now);
+            }
+            Some(Step::Abandon(stream)) => {
+                log::warn!("the shim is silent; routing on its last word");
+                let _ = hostcalls::cancel_grpc_stream(stream);
+            }
+            None => {}
+        }
+    }
+
+    pub fn receive(&mut self, message: &[u8]) {
+        let Ok(Down {
+            kind: Some(message),
+        }) = Down::decode(message)
+        else {
+            return;
+        };
+        let now = host::now();
+        if let DownKind::Acknowledged(reports) = message {
+            self.session.acknowledged(reports, now);
+            self.was_rejected = false;
+        }
+        let released = self.router().receive(message, now);
+        self.release(released);
+    }
+
+    pub fn read_mail(&mut self) {
+        while let Ok(Some(note)) = hostcalls::dequeue_shared_queue(self.mailbox) {
+            if let Some(attempt) = Attempt::parse(&note) {
+                self.router().void(&attempt, host::now());
+            }
+        }
+    }
+
+    pub fn link_closed(&mut self, stream: u32, status: u32) {
+        if REJECTIONS.contains(&status) && !std::mem::replace(&mut self.was_rejected, true) {
+            log::error!("the shim rejects this filter (gRPC status {status}); its log says why");
+        }
+        self.session.closed(stream, host::now());
+    }
+
+    /// Envoy is dropping this configuration, whose requests have all ended.
+    pub fn retire(&mut self) {
+        if let Some(stream) = self.session.handle() {
+            let _ = hostcalls::cancel_grpc_stream(stream);
+        }
+    }
+
+    fn connect(&mut self, now: Time) {
+        let cluster = &self.config.envoy.shim_cluster;
+        let Ok(stream) =
+            hostcalls::open_grpc_stream(cluster, link::SERVICE, link::METHOD, Vec::new())
+        else {
+            return;
+        };
+        self.session.opened(stream, now);
+        let hello = Hello {
+            version: link::VERSION,
+            table: self.router().table(),
+            configuration: self.document.clone(),
+            configured_at: self.configured_at.as_nanos(),
+            memberships: self.router().greet(),
+        };
+        self.send(stream, UpKind::Hello(hello), now);
+    }
+
+    fn send(&mut self, stream: u32, message: UpKind, now: Time) {
+        let message = Up {
+            kind: Some(message),
+        }
+        .encode_to_vec();
+        if hostcalls::send_grpc_stream_message(stream, Some(&message), false).is_err() {
+            self.session.closed(stream, now);
+        }
+    }
+
+    /// Acts for held requests from the root context.
+    fn release(&mut self, released: Vec<(RequestId, Outcome)>) {
+        for (id, outcome) in released {
+            let dialect = self.held.remove(&id).unwrap_or_default();
+            if hostcalls::set_effective_context(id).is_ok()
+                && self.carry_out(id, outcome, || dialect)
+            {
+                let _ = hostcalls::resume_http_request();
+            }
+            let _ = hostcalls::set_effective_context(self.root_id);
+        }
+    }
+}
