@@ -1,0 +1,119 @@
+//! One module for each command, and the flags that several share.
+
+pub mod check;
+pub mod envoy_config;
+pub mod shim;
+pub mod up;
+pub mod wasm;
+
+use std::fs::File;
+use std::io::Read;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Map, Value};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use warmpath_core::config::{MAX_DOCUMENT_BYTES, parse_document};
+
+use crate::{envoy, net};
+
+const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
+const DEFAULT_ADMIN_PORT: u16 = 9190;
+
+/// The configuration document: a file, with flags added to it.
+#[derive(clap::Args)]
+pub struct DocumentArgs {
+    /// A replica, such as http://gpu-1:8000. Repeat it for each.
+    #[arg(long = "replica", value_name = "URL", num_args = 1..)]
+    replicas: Vec<String>,
+    /// A Warmpath document, in YAML or JSON.
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// eta (the default), power-of-two, least-request or round-robin.
+    #[arg(long, value_name = "NAME")]
+    policy: Option<String>,
+}
+
+impl DocumentArgs {
+    fn has_source(&self) -> bool {
+        self.config.is_some() || !self.replicas.is_empty()
+    }
+
+    fn load(&self) -> Result<Value> {
+        let mut document = self
+            .config
+            .as_deref()
+            .map_or(Ok(Map::new().into()), read_document)?;
+        if envoy::is_bootstrap(&document) {
+            bail!(
+                "--config takes a Warmpath document, not Envoy's YAML; run that in your Envoy, beside `warmpath shim`"
+            );
+        }
+        // Anything but a map is left for validation to name.
+        let Some(settings) = document.as_object_mut() else {
+            return Ok(document);
+        };
+        if let Some(policy) = &self.policy {
+            settings.insert("policy".into(), policy.clone().into());
+        }
+        let replicas = settings.entry("replicas").or_insert(Value::Null);
+        if replicas.is_null() {
+            *replicas = Value::Array(Vec::new());
+        }
+        if let Some(replicas) = replicas.as_array_mut() {
+            replicas.extend(self.replicas.iter().cloned().map(Value::from));
+        }
+        Ok(document)
+    }
+}
+
+#[derive(clap::Args, Default)]
+pub struct AdminArgs {
+    /// Where /ready, /metrics and /state are served [default: 127.0.0.1:9190, or a free port]
+    #[arg(long, value_name = "HOST:PORT", value_parser = net::parse_address)]
+    admin: Option<SocketAddr>,
+}
+
+impl AdminArgs {
+    fn listen(&self) -> Result<TcpListener> {
+        let on_loopback = |port| net::listen((Ipv4Addr::LOCALHOST, port).into(), "--admin");
+        match self.admin {
+            Some(address) => net::listen(address, "--admin"),
+            // Several proxies may run on one machine.
+            None => on_loopback(DEFAULT_ADMIN_PORT).or_else(|_| on_loopback(0)),
+        }
+    }
+}
+
+fn read_document(path: &Path) -> Result<Value> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| {
+            file.take(MAX_DOCUMENT_BYTES as u64 + 1)
+                .read_to_end(&mut bytes)
+        })
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    parse_document(&bytes).with_context(|| path.display().to_string())
+}
+
+/// The signals that ask a process to stop. They are caught from the moment that this exists.
+struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    fn new() -> Result<Self> {
+        Ok(Self([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! `warmpath check`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use warmpath_core::config::Config;
+
+use super::read_document;
+use crate::envoy;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Warmpath document, or an Envoy YAML that holds one.
+    file: PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let file = read_document(&args.file)?;
+    let name = args.file.display();
+    let checked = if envoy::is_bootstrap(&file) {
+        envoy::lint(&file)
+    } else {
+        Config::from_document(&file)
+            .map(|config| (config, Vec::new()))
+            .map_err(Into::into)
+    };
+    let (config, warnings) = checked.with_context(|| name.to_string())?;
+    for warning in warnings {
+        eprintln!("warning: {warning}");
+    }
+    for pool in &config.pools {
+        let plural = if pool.replicas.len() == 1 { "" } else { "s" };
+        println!(
+            "valid: {} replica{plural}, policy {}",
+            pool.replicas.len(),
+            pool.policy.as_str()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! `warmpath envoy-config`
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use warmpath_core::config::Config;
+
+use super::{DEFAULT_LISTEN, DocumentArgs};
+use crate::envoy::Bootstrap;
+use crate::net;
+use crate::shim::{DEFAULT_LINK, LinkAddress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    document: DocumentArgs,
+    /// Where clients connect.
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
+    listen: SocketAddr,
+    /// Where the shim listens: a Unix socket, or HOST:PORT.
+    #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LINK)]
+    link: LinkAddress,
+    /// Where Envoy finds the module that `warmpath wasm` writes.
+    #[arg(long, value_name = "FILE", default_value = "warmpath.wasm")]
+    wasm: PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut document = args.document.load()?;
+    if !args.document.has_source() {
+        document["replicas"] = ["http://127.0.0.1:8000", "http://127.0.0.1:8001"].into();
+    }
+    let config = Config::from_document(&document)?;
+    let bootstrap = Bootstrap {
+        document: &document,
+        config: &config,
+        listen: args.listen,
+        link: &args.link,
+        module: &args.wasm,
+        admin_socket: None,
+    };
+    Ok(std::io::stdout().write_all(bootstrap.render()?.as_bytes())?)
+}

@@ -1,0 +1,67 @@
+//! `warmpath up`
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, StopSignals};
+use crate::net;
+use crate::proxy::Proxy;
+
+/// One worker carries thousands of requests a second, and each more costs a VM.
+const MAX_DEFAULT_WORKERS: u32 = 4;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    document: DocumentArgs,
+    /// Where clients connect.
+    #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
+    listen: SocketAddr,
+    #[command(flatten)]
+    admin: AdminArgs,
+    /// Envoy's worker threads [default: one for each core, up to 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
+    workers: Option<u32>,
+    /// How long SIGTERM waits for the requests in flight.
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+    drain_timeout: Duration,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut signals = StopSignals::new()?;
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    let workers = args.workers.unwrap_or(cores.min(MAX_DEFAULT_WORKERS));
+    let proxy = tokio::select! {
+        proxy = Proxy::start(args.document.load()?, args.listen, args.admin.listen()?, workers) => proxy?,
+        () = signals.next() => return Ok(()),
+    };
+    tracing::info!(
+        "listening on http://{}; admin on http://{}",
+        proxy.listen,
+        proxy.admin
+    );
+    serve(proxy, signals, args.drain_timeout).await
+}
+
+/// Runs until a signal, then drains. A second signal stops at once.
+pub(super) async fn serve(
+    mut proxy: Proxy,
+    mut signals: StopSignals,
+    drain_timeout: Duration,
+) -> Result<()> {
+    tokio::select! {
+        cause = proxy.envoy.exited() => return Err(cause),
+        () = signals.next() => {}
+    }
+    tracing::info!("draining; signal again to stop at once");
+    proxy.shim.set_in_service(false);
+    tokio::select! {
+        () = proxy.envoy.drain() => {}
+        () = tokio::time::sleep(drain_timeout) => tracing::warn!("cutting off the requests that outlasted --drain-timeout"),
+        () = signals.next() => {}
+    }
+    proxy.envoy.stop().await;
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! The few figures that routing needs from an engine's `/metrics`, under vLLM's or SGLang's names.
+
+use std::collections::BTreeMap;
+
+use nom_openmetrics::{Sample, parser};
+
+/// One scrape. A port with several data-parallel ranks counts as one engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Metrics {
+    pub running: u64,
+    pub waiting: u64,
+    /// The share of the cache that running requests pin.
+    pub cache_usage: f64,
+    pub cache_tokens: Option<u64>,
+    /// Prompts prefilled since the engine started, and their tokens.
+    pub prompts: u64,
+    pub prompt_tokens: u64,
+    /// When the process started, in Unix seconds.
+    pub started: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Figure {
+    Running,
+    Waiting,
+    CacheUsage,
+    CacheConfig,
+    CacheTokens,
+    FirstTokens,
+    FinishedRequests,
+    PromptTokens,
+    Started,
+}
+
+fn figure(name: &str) -> Option<Figure> {
+    Some(match name {
+        "vllm:num_requests_running" | "sglang:num_running_reqs" => Figure::Running,
+        "vllm:num_requests_waiting" | "sglang:num_queue_reqs" => Figure::Waiting,
+        "vllm:kv_cache_usage_perc" | "vllm:gpu_cache_usage_perc" | "sglang:token_usage" => {
+            Figure::CacheUsage
+        }
+        "vllm:cache_config_info" | "sglang:cache_config_info" => Figure::CacheConfig,
+        "sglang:max_total_num_tokens" => Figure::CacheTokens,
+        "vllm:time_to_first_token_seconds_count" | "sglang:time_to_first_token_seconds_count" => {
+            Figure::FirstTokens
+        }
+        "sglang:num_requests_total" => Figure::FinishedRequests,
+        "vllm:prompt_tokens_total" | "sglang:prompt_tokens_total" => Figure::PromptTokens,
+        "process_start_time_seconds" => Figure::Started,
+        _ => return None,
+    })
+}
+
+impl Metrics {
+    /// Reads a Prometheus text. `None` if it holds no engine's figures.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut series = Series::default();
+        // A scrape has hundreds of lines; only the wanted ones are parsed.
+        for line in text.lines() {
+            let Some(figure) = line.split(['{', ' ']).next().and_then(figure) else {
+                continue;
+            };
+            if let Ok((_, family)) = parser::family(&format!("{line}\n")) {
+                family
+                    .samples
+                    .iter()
+                    .for_each(|sample| series.add(figure, sample));
+            }
+        }
+        if series.0.is_empty() {
+            return None;
+        }
+        let count = |figure| series.sum(figure).unwrap_or(0.0) as u64;
+        let cache_tokens = series
+            .sum(Figure::CacheConfig)
+            .or(series.sum(Figure::CacheTokens));
+        // SGLang counts a prompt's tokens when its request finishes, vLLM at its first token.
+        let prompts = series
+            .sum(Figure::FinishedRequests)
+            .or(series.sum(Figure::FirstTokens));
+        Some(Self {
+            running: count(Figure::Running),
+            waiting: count(Figure::Waiting),
+            cache_usage: series.mean(Figure::CacheUsage).unwrap_or(0.0).min(1.0),
+            cache_tokens: cache_tokens
+                .map(|tokens| tokens as u64)
+                .filter(|tokens| *tokens > 0),
+            prompts: prompts.unwrap_or(0.0) as u64,
+            prompt_tokens: count(Figure::PromptTokens),
+            started: series.mean(Figure::Started),
+        })
+    }
+}
+
+/// Each figure's value on each data-parallel rank.
+#[derive(Default)]
+struct Series(BTreeMap<Figure, BTreeMap<String, f64>>);
+
+impl Series {
+    fn add(&mut self, figure: Figure, sample: &Sample<'_>) {
+        let label = |name: &str| {
+            sample
+                .labels()
+                .iter()
+                .find(|label| label.name == name)
+                .map(|label| &label.value)
+        };
+        let number = |name: &str| label(name)?.parse::<f64>().ok();
+        let value = match figure {
+            Figure::CacheConfig => number("kv_cache_size_tokens")
+                .or_else(|| Some(number("block_size")? * number("num_gpu_blocks")?))
+                .or_else(|| Some(number("page_size")? * number("num_pages")?)),
+            _ => Some(sample.number()),
+        };
+        let Some(value) = value.filter(|value| value.is_finite() && *value >= 0.0) else {
+            return;
+        };
+        let rank = label("engine")
+            .or(label("dp_rank"))
+            .cloned()
+            .unwrap_or_default();
+        let known = self.0.entry(figure).or_default().entry(rank).or_default();
+        *known = match figure {
+            Figure::FirstTokens | Figure::FinishedRequests | Figure::PromptTokens => *known + value,
+            // Tensor-parallel ranks each repeat their group's gauges.
+            _ => known.max(value),
+        };
+    }
+
+    fn sum(&self, figure: Figure) -> Option<f64> {
+        self.0.get(&figure).map(|ranks| ranks.values().sum())
+    }
+
+    fn mean(&self, figure: Figure) -> Option<f64> {
+        Some(self.sum(figure)? / self.0.get(&figure)?.len() as f64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_recorded_vllm_scrape() {
+        let expected = Metrics {
+            cache_tokens: Some(2560),
+            prompts: 27,
+            prompt_tokens: 14678,
+            started: Some(1_798_184_603.23),
+            ..Metrics::default()
+        };
+        assert_eq!(
+            Metrics::parse(include_str!(
+                "../../../tests/fixtures/vllm-metrics-idle.txt"
+            )),
+            Some(expected)
+        );
+    }
+
+    #[test]
+    fn waiting_by_reason_is_not_counted_again() {
+        let metrics = Metrics::parse(include_str!(
+            "../../../tests/fixtures/vllm-metrics-busy.txt"
+        ))
+        .unwrap();
+        assert_eq!((metrics.running, metrics.waiting), (2, 2));
+        assert!((metrics.cache_usage - 0.734).abs() < 0.001);
+    }
+
+    #[test]
+    fn data_parallel_ranks_add_up_and_tensor_parallel_ranks_do_not() {
+        let text = r#"sglang:num_running_reqs{dp_rank="0",tp_rank="0"} 3.0
+sglang:num_running_reqs{dp_rank="0",tp_rank="1"} 3.0
+sglang:num_running_reqs{dp_rank="1",tp_rank="2"} 4.0
+sglang:token_usage{dp_rank="0"} 0.25
+sglang:token_usage{dp_rank="1"} 0.75
+sglang:max_total_num_tokens{dp_rank="0"} 1e+05
+sglang:max_total_num_tokens{dp_rank="1"} 1e+05"#;
+        let metrics = Metrics::parse(text).unwrap();
+        assert_eq!(
+            (metrics.running, metrics.cache_usage, metrics.cache_tokens),
+            (7, 0.5, Some(200_000))
+        );
+    }
+
+    #[test]
+    fn capacity_falls_back_to_blocks_or_pages() {
+        for line in [
+            r#"vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",skip="['a', 'b']",num_gpu_blocks="100"} 1.0"#,
+            "sglang:cache_config_info{num_pages=\"25\",page_size=\"64\"} 1\r\n",
+        ] {
+            assert_eq!(
+                Metrics::parse(line).unwrap().cache_tokens,
+                Some(1600),
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn nonsense_is_no_reading() {
+        for text in [
+            "",
+            "<html>",
+            "vllm:num_requests_running NaN",
+            "vllm:num_requests_running{ 1",
+            "vllm:num_requests_waiting -1",
+        ] {
+            assert_eq!(Metrics::parse(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Polls one replica, gently: one call at a time, and rarely for what it does not offer.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::client::{Access, CONNECT_TIMEOUT, Client, Reply};
+use super::{Metrics, Observation};
+
+/// The models are read on one poll in this many, and so are metrics that were missing.
+const SLOW_POLLS: u32 = 5;
+/// A replica that is down is asked at least this often.
+const DOWN_INTERVAL: Duration = Duration::from_millis(500);
+/// The least time between polls, however often filters report failures.
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_MODELS: usize = 10_000;
+
+/// Reports an observation every `interval`, and at once when `alarm` rings.
+pub async fn watch(
+    access: Access,
+    interval: Duration,
+    alarm: &Notify,
+    report: impl Fn(Observation),
+) {
+    let mut watcher = Watcher::new(access);
+    // Replicas that were added together must not all be polled together.
+    let mut pause = interval.mul_f64(RandomState::new().hash_one(()) as f64 / u64::MAX as f64);
+    loop {
+        let observation = watcher.poll().await;
+        if !matches!(observation, Observation::Answered { .. }) {
+            pause = pause.min(DOWN_INTERVAL);
+        }
+        report(observation);
+        tokio::select! {
+            () = sleep(pause) => {}
+            _ = async { tokio::join!(alarm.notified(), sleep(MIN_INTERVAL)) } => watcher.polls = 0,
+        }
+        pause = interval;
+    }
+}
+
+struct Watcher {
+    access: Access,
+    client: Option<Client>,
+    resolve_at: Instant,
+    /// Since it last failed. The first poll asks for everything.
+    polls: u32,
+    has_metrics: bool,
+    /// Why its models are unknown, as last logged.
+    complaint: Option<String>,
+}
+
+impl Watcher {
+    fn new(access: Access) -> Self {
+        Self {
+            access,
+            client: None,
+            resolve_at: Instant::now(),
+            polls: 0,
+            has_metrics: false,
+            complaint: None,
+        }
+    }
+
+    async fn poll(&mut self) -> Observation {
+        let resolved = if Instant::now() >= self.resolve_at {
+            self.resolve().await
+        } else {
+            Ok(())
+        };
+        // While a name does not resolve, its last address is the best guess.
+        let Some(client) = self.client.take() else {
+            let cause = resolved
+                .err()
+                .map(|error| format!("{error:#}"))
+                .unwrap_or_default();
+            return Observation::Unresolved { cause };
+        };
+        let observation = self.ask(&client).await;
+        self.client = Some(client);
+        if let Observation::Answered { .. } = observation {
+            self.polls += 1;
+        } else {
+            self.polls = 0;
+            self.resolve_at = Instant::now();
+        }
+        observation
+    }
+
+    async fn ask(&mut self, client: &Client) -> Observation {
+        let address = client.address;
+        let asks_all = self.polls.is_multiple_of(SLOW_POLLS);
+        let mut metrics = None;
+        let mut answered = !asks_all;
+        if asks_all || self.has_metrics {
+            let reply = client.get("/metrics").await;
+            answered = matches!(reply, Reply::Body(_) | Reply::Unusable(_));
+            if let Reply::Body(text) = reply {
+                metrics = Metrics::parse(&text);
+            }
+            self.has_metrics = metrics.is_some();
+        }
+        if answered && !asks_all {
+            return Observation::Answered {
+                address,
+                metrics,
+                models: None,
+            };
+        }
+        let models = match client.get("/v1/models").await {
+            Reply::Body(text) => parse_models(&text),
+            Reply::Failed(cause) if answered => Err(cause),
+            Reply::Unusable(cause) => Err(cause),
+            Reply::TimedOut if answered => Err("it does not answer in time".into()),
+            Reply::TimedOut => return Observation::Silent { address },
+            Reply::Failed(cause) => return Observation::Unreachable { address, cause },
+        };
+        let complaint = models.as_ref().err().cloned();
+        if let Some(cause) = complaint.as_ref().filter(|_| complaint != self.complaint) {
+            tracing::warn!("cannot read {}/v1/models: {cause}", self.access.url);
+        }
+        self.complaint = complaint;
+        Observation::Answered {
+            address,
+            metrics,
+            models: models.ok(),
+        }
+    }
+
+    /// Keeps the current address while it works and the name still has it.
+    async fn resolve(&mut self) -> Result<()> {
+        let url = &self.access.url;
+        let lookup = timeout(CONNECT_TIMEOUT, lookup_host((url.host(), url.port())));
+        let addresses: Vec<SocketAddr> = lookup
+            .await
+            .context("its name does not resolve in time")??
+            .collect();
+        let current = self
+            .client
+            .as_ref()
+            .map(|client| client.address)
+            .filter(|address| addresses.contains(address));
+        let accepting = match addresses.len() {
+            // `localhost` has two addresses, and an engine may listen on either.
+            2.. if current.is_none() || self.polls == 0 => {
+                first_accepting(current.iter().chain(&addresses)).await
+            }
+            _ => None,
+        };
+        let address = accepting
+            .or(current)
+            .or(addresses.first().copied())
+            .context("its name has no address")?;
+        if Some(address) != current {
+            self.client = Some(Client::new(&self.access, address)?);
+            self.polls = 0;
+        }
+        self.resolve_at = Instant::now() + RESOLVE_INTERVAL;
+        Ok(())
+    }
+}
+
+async fn first_accepting(addresses: impl Iterator<Item = &SocketAddr>) -> Option<SocketAddr> {
+    for address in addresses {
+        if let Ok(Ok(_)) = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
+            return Some(*address);
+        }
+    }
+    None
+}
+
+fn parse_models(text: &str) -> Result<Vec<String>, String> {
+    #[derive(Deserialize)]
+    struct List {
+        data: Vec<Model>,
+    }
+    #[derive(Deserialize)]
+    struct Model {
+        id: String,
+    }
+    match serde_json::from_str::<List>(text) {
+        Ok(list) if list.data.is_empty() => Err("it lists none".into()),
+        Ok(list) => Ok(list
+            .data
+            .into_iter()
+            .take(MAX_MODELS)
+            .map(|model| model.id)
+            .collect()),
+        Err(_) => Err("its answer is not a list of models".into()),
+    }
+}

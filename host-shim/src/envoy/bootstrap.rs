@@ -1,0 +1,86 @@
+//! The Envoy YAML. `envoy/envoy.yaml` is this template with the defaults filled in.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::Result;
+use minijinja::{Environment, UndefinedBehavior, context};
+use serde_json::{Value, json};
+use warmpath_core::Attempt;
+use warmpath_core::config::{Config, DEFAULT_POOL};
+
+use crate::shim::{LinkAddress, TOKEN_VARIABLE};
+
+const TEMPLATE: &str = include_str!("bootstrap.yaml.jinja");
+/// Where distributions keep their authorities. The first is also that of Envoy's own images.
+const SYSTEM_CA_FILES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+/// Envoy may buffer this much beyond the body limit, so that the filter is the one to refuse.
+const BUFFER_MARGIN: usize = 2 << 20;
+
+/// What varies between one Envoy and another.
+pub struct Bootstrap<'a> {
+    pub document: &'a Value,
+    pub config: &'a Config,
+    pub listen: SocketAddr,
+    pub link: &'a LinkAddress,
+    pub module: &'a Path,
+    /// For an Envoy that runs on this machine under `warmpath up`.
+    pub admin_socket: Option<&'a Path>,
+}
+
+impl Bootstrap<'_> {
+    pub fn render(&self) -> Result<String> {
+        let link = match self.link {
+            LinkAddress::Unix(path) => context! { path },
+            LinkAddress::Tcp(address) => {
+                context! { tcp => socket(*address), token_variable => TOKEN_VARIABLE }
+            }
+        };
+        let mut templates = Environment::new();
+        templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        templates.set_trim_blocks(true);
+        templates.set_lstrip_blocks(true);
+        templates.set_keep_trailing_newline(true);
+        let values = context! {
+            document => serde_saphyr::to_string(self.document)?.trim_end(),
+            listen => socket(self.listen),
+            reentry => socket(self.config.envoy.reentry_address),
+            reentry_route => Attempt::ROUTE,
+            attempt_header => Attempt::HEADER,
+            pool => DEFAULT_POOL,
+            shim_cluster => self.config.envoy.shim_cluster,
+            link,
+            module => self.module,
+            admin_socket => self.admin_socket,
+            ca_file => self.ca_file(),
+            buffer_limit => self.config.max_body_bytes + BUFFER_MARGIN,
+        };
+        Ok(templates.render_str(TEMPLATE, values)?)
+    }
+
+    /// A user's Envoy runs elsewhere and may be given https replicas later, so it always gets one.
+    fn ca_file(&self) -> Option<&str> {
+        let mut replicas = self.config.pools.iter().flat_map(|pool| &pool.replicas);
+        let runs_here = self.admin_socket.is_some();
+        if runs_here && !replicas.any(|replica| replica.url.is_tls()) {
+            return None;
+        }
+        let found = SYSTEM_CA_FILES
+            .into_iter()
+            .find(|path| runs_here && Path::new(path).exists());
+        self.config
+            .ca_file
+            .as_deref()
+            .or(found)
+            .or(Some(SYSTEM_CA_FILES[0]))
+    }
+}
+
+fn socket(address: SocketAddr) -> Value {
+    json!({"ip": address.ip(), "port": address.port()})
+}

@@ -1,0 +1,117 @@
+//! The clusters of the replicas and of the shim.
+
+use anyhow::{Result, ensure};
+use warmpath_core::config::Config;
+
+use super::{Node, OPEN_STREAMS};
+
+const HTTP_OPTIONS: &str =
+    "typed_extension_protocol_options/envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
+/// Seconds after which vLLM's and SGLang's server closes an idle connection.
+const UVICORN_KEEP_ALIVE: f64 = 5.0;
+/// Envoy's circuit breakers, with their defaults.
+const BREAKERS: [(&str, f64); 4] = [
+    ("max_connections", 1024.0),
+    ("max_pending_requests", 1024.0),
+    ("max_requests", 1024.0),
+    ("max_retries", 3.0),
+];
+
+/// Checks the shim's cluster, and those named in `targets`.
+pub fn lint(
+    bootstrap: Node<'_>,
+    targets: &[&str],
+    config: &Config,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let named = |name: &str| {
+        bootstrap
+            .get("static_resources/clusters")
+            .items()
+            .find(|cluster| cluster.get("name").text() == Some(name))
+    };
+    let shim = &config.envoy.shim_cluster;
+    ensure!(
+        named(shim).is_some_and(|cluster| cluster.mentions("http2")),
+        "the filter cannot reach the shim; add a static HTTP/2 cluster named {shim}, or set envoy.shim_cluster"
+    );
+    for name in targets {
+        if let Some(cluster) = named(name) {
+            lint_replicas(cluster, config, |message| {
+                warnings.push(format!("cluster {name}: {message}"))
+            });
+        }
+    }
+    Ok(())
+}
+
+fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String)) {
+    if !cluster
+        .get("load_balancing_policy")
+        .mentions("x-gateway-destination-endpoint")
+    {
+        warn("it ignores the filter's choice; use the override_host policy with the header x-gateway-destination-endpoint".into());
+    }
+    let eds = cluster.get("eds_cluster_config");
+    let service = eds
+        .get("service_name")
+        .text()
+        .or(cluster.get("name").text());
+    if !eds.mentions(&config.envoy.shim_cluster)
+        || config.pools.iter().all(|pool| service != Some(&pool.name))
+    {
+        let pool = config.pools.first().map_or("", |pool| &pool.name);
+        warn(format!(
+            "its endpoints must come from the shim; use EDS from {} with service_name: {pool}",
+            config.envoy.shim_cluster
+        ));
+    } else if eds
+        .get("eds_config/initial_fetch_timeout")
+        .timeout()
+        .unwrap_or(15.0)
+        > 5.0
+    {
+        warn("Envoy starts slowly while the shim is away; set initial_fetch_timeout: 1s".into());
+    }
+
+    let is_default =
+        |threshold: &Node<'_>| matches!(threshold.get("priority").text(), None | Some("DEFAULT"));
+    let thresholds = cluster
+        .get("circuit_breakers/thresholds")
+        .items()
+        .find(is_default);
+    for (breaker, default) in BREAKERS {
+        let limit = thresholds
+            .and_then(|thresholds| thresholds.get(breaker).number())
+            .unwrap_or(default);
+        if limit < OPEN_STREAMS {
+            warn(format!(
+                "circuit_breakers allows only {limit} for {breaker}; raise it to {OPEN_STREAMS} or more"
+            ));
+        }
+    }
+
+    let idle = [cluster.get(HTTP_OPTIONS), cluster]
+        .into_iter()
+        .find_map(|node| {
+            node.get("common_http_protocol_options/idle_timeout")
+                .timeout()
+        });
+    if idle.unwrap_or(3600.0) >= UVICORN_KEEP_ALIVE {
+        warn("engines close idle connections after 5 s, which fails a request now and then; set idle_timeout: 4s in common_http_protocol_options".into());
+    }
+    let has_tls = config
+        .pools
+        .iter()
+        .flat_map(|pool| &pool.replicas)
+        .any(|replica| replica.url.is_tls());
+    if has_tls
+        && cluster.get("transport_socket_matches").is_absent()
+        && cluster.get("transport_socket").is_absent()
+    {
+        warn(
+            "https replicas need the transport_socket_matches that `warmpath envoy-config` prints"
+                .into(),
+        );
+    }
+}

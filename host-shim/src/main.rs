@@ -1,0 +1,55 @@
+//! The `warmpath` binary: the shim, and the commands around it.
+
+mod commands;
+mod engine;
+mod envoy;
+mod net;
+mod proxy;
+mod shim;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// An LLM request router that lives inside Envoy.
+#[derive(Parser)]
+#[command(name = "warmpath", version)]
+enum Command {
+    /// Run Envoy and the shim together, in the foreground.
+    Up(commands::up::Args),
+    /// Run the shim alone, beside your own Envoy.
+    Shim(commands::shim::Args),
+    /// Print the Envoy YAML.
+    EnvoyConfig(commands::envoy_config::Args),
+    /// Write the filter's wasm module.
+    Wasm(commands::wasm::Args),
+    /// Validate a Warmpath document, or an Envoy YAML that holds one.
+    Check(commands::check::Args),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false);
+    log.with_ansi(std::io::stderr().is_terminal()).init();
+    match run(Command::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Up(args) => commands::up::run(args).await,
+        Command::Shim(args) => commands::shim::run(args).await,
+        Command::EnvoyConfig(args) => commands::envoy_config::run(&args),
+        Command::Wasm(args) => commands::wasm::run(&args),
+        Command::Check(args) => commands::check::run(&args),
+    }
+}

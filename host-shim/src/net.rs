@@ -1,0 +1,67 @@
+//! Listening addresses, with errors that name the flag to change.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use anyhow::{Context, Result, anyhow};
+use tokio::net::{TcpListener, TcpSocket};
+
+/// Reads `HOST:PORT`. Of a name's addresses, IPv4 is preferred.
+pub fn parse_address(text: &str) -> Result<SocketAddr> {
+    let addresses = text
+        .to_socket_addrs()
+        .ok()
+        .context("write HOST:PORT, such as 127.0.0.1:8080")?;
+    addresses
+        .min_by_key(SocketAddr::is_ipv6)
+        .context("the name has no address")
+}
+
+pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    bind(address)
+        .and_then(|socket| socket.listen(1024))
+        .map_err(|error| explain(&error, address, flag))
+}
+
+/// A port kept for Envoy, which can bind it while this is held.
+///
+/// Envoy would share a taken port with another Envoy in silence, so the shim binds it first.
+pub struct Reservation {
+    pub address: SocketAddr,
+    _socket: TcpSocket,
+}
+
+impl Reservation {
+    pub fn new(address: SocketAddr, flag: &str) -> Result<Self> {
+        let reserve = || {
+            let socket = bind(address)?;
+            socket.set_reuseport(true)?;
+            Ok(Self {
+                address: socket.local_addr()?,
+                _socket: socket,
+            })
+        };
+        reserve().map_err(|error| explain(&error, address, flag))
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
+    // For a restart on the same port. On a port that the kernel picks it would allow a shared one.
+    socket.set_reuseaddr(address.port() != 0)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+fn explain(error: &io::Error, address: SocketAddr, flag: &str) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!(
+            "{address} is already in use; stop what listens there, or choose another {flag}"
+        ),
+        _ => anyhow!("cannot listen on {address}: {error}; choose another {flag}"),
+    }
+}

@@ -1,0 +1,97 @@
+//! Envoy and the shim together, as `up` and `demo` run them.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+use warmpath_core::config::Config;
+
+use crate::engine::Access;
+use crate::envoy::{self, Bootstrap, Process};
+use crate::net::Reservation;
+use crate::shim::{LinkAddress, LinkSocket, Shim};
+
+/// A Unix socket's path holds about a hundred bytes.
+const MAX_DIRECTORY_BYTES: usize = 64;
+
+pub struct Proxy {
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub envoy: Process,
+    pub shim: Shim,
+    /// The module, the YAML and the sockets.
+    _directory: TempDir,
+}
+
+impl Proxy {
+    /// Returns once Envoy takes requests.
+    pub async fn start(
+        mut document: Value,
+        listen: SocketAddr,
+        admin: TcpListener,
+        workers: u32,
+    ) -> Result<Self> {
+        let mut config = Config::from_document(&document)?;
+        for replica in config.pools.iter().flat_map(|pool| &pool.replicas) {
+            Access::new(replica, config.ca_file.as_deref()).verify()?;
+        }
+        let listen = Reservation::new(listen, "--listen")?;
+        let reentry = match document["envoy"]["reentry_address"] {
+            Value::Null => (Ipv4Addr::LOCALHOST, 0).into(),
+            _ => config.envoy.reentry_address,
+        };
+        let reentry = Reservation::new(reentry, "envoy.reentry_address")?;
+        document["envoy"]["reentry_address"] = reentry.address.to_string().into();
+        config.envoy.reentry_address = reentry.address;
+        let binary = envoy::locate()?;
+
+        let directory = private_directory()?;
+        let [module, yaml, link, admin_socket] =
+            ["warmpath.wasm", "envoy.yaml", "link.sock", "admin.sock"]
+                .map(|name| directory.path().join(name));
+        let link = LinkAddress::Unix(link);
+        let bootstrap = Bootstrap {
+            document: &document,
+            config: &config,
+            listen: listen.address,
+            link: &link,
+            module: &module,
+            admin_socket: Some(&admin_socket),
+        };
+        fs::write(&yaml, bootstrap.render()?)?;
+        fs::write(&module, envoy::MODULE)?;
+
+        let admin_address = admin.local_addr()?;
+        let shim = Shim::start(LinkSocket::bind(&link)?, admin);
+        let mut envoy = Process::spawn(&binary, &yaml, &admin_socket, workers)?;
+        envoy.started().await?;
+        shim.set_in_service(true);
+        Ok(Self {
+            listen: listen.address,
+            admin: admin_address,
+            envoy,
+            shim,
+            _directory: directory,
+        })
+    }
+}
+
+fn private_directory() -> Result<TempDir> {
+    use std::os::unix::fs::PermissionsExt;
+    let parent =
+        Some(std::env::temp_dir()).filter(|path| path.as_os_str().len() <= MAX_DIRECTORY_BYTES);
+    let parent = parent.unwrap_or_else(|| "/tmp".into());
+    tempfile::Builder::new()
+        .prefix("warmpath-")
+        .permissions(fs::Permissions::from_mode(0o700))
+        .tempdir_in(&parent)
+        .with_context(|| {
+            format!(
+                "cannot write in {}; set TMPDIR to a writable directory",
+                parent.display()
+            )
+        })
+}

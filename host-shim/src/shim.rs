@@ -1,0 +1,152 @@
+//! The native half of Warmpath. It watches the replicas, serves them to Envoy by EDS, and tells
+//! the filters what it has learned. No request waits on it.
+//!
+//! [`State`] holds all of its knowledge and does no I/O. The other modules drive it.
+
+mod admin;
+mod eds;
+mod endpoints;
+mod grpc;
+mod link;
+mod metrics;
+mod mirror;
+mod pool;
+mod replica;
+mod snapshot;
+mod socket;
+mod state;
+mod token_ratio;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use warmpath_core::Time;
+
+pub use self::socket::{DEFAULT_LINK, LinkAddress, LinkSocket, TOKEN_VARIABLE};
+use self::state::{Publication, State};
+use crate::engine::{self, Access};
+
+/// How often readings go out. Changes of membership go out at once.
+const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
+/// Changes that come together are published together.
+const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
+
+/// A running shim. Dropping it stops it.
+pub struct Shim {
+    shared: Arc<Shared>,
+    _tasks: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Notify,
+    published: watch::Sender<Arc<Publication>>,
+    /// False while the process's owner wants no traffic.
+    in_service: AtomicBool,
+}
+
+impl Shim {
+    /// Serves filters and EDS on `link`, and operators on `admin`. It starts out of service.
+    pub fn start(link: LinkSocket, admin: TcpListener) -> Self {
+        let shared = Arc::new(Shared::default());
+        let mut tasks = JoinSet::new();
+        tasks.spawn(link.serve(link::routes(&shared).merge(eds::routes(&shared))));
+        tasks.spawn(admin::serve(admin, shared.clone()));
+        tasks.spawn(publish(shared.clone()));
+        Self {
+            shared,
+            _tasks: tasks,
+        }
+    }
+
+    /// Sets whether `/ready` may succeed.
+    pub fn set_in_service(&self, in_service: bool) {
+        self.shared.in_service.store(in_service, Ordering::Relaxed);
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the state in a way that Envoy or the filters may need to hear of.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.state());
+        self.changed.notify_one();
+        result
+    }
+
+    fn is_ready(&self) -> bool {
+        self.in_service.load(Ordering::Relaxed) && self.state().is_routing()
+    }
+}
+
+fn now() -> Time {
+    Time::after_origin(
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default(),
+    )
+}
+
+/// Keeps the watchers in line with the configuration, and the publication with the state.
+async fn publish(shared: Arc<Shared>) {
+    let mut watched = None;
+    let mut _watchers = JoinSet::new();
+    loop {
+        let publication = {
+            let mut state = shared.state();
+            if state.config.as_ref().map(Arc::as_ptr) != watched.as_ref().map(Arc::as_ptr) {
+                watched = state.config.clone();
+                _watchers = spawn_watchers(&shared, &state);
+            }
+            state.publish(now())
+        };
+        if **shared.published.borrow() != publication {
+            shared.published.send_replace(Arc::new(publication));
+        }
+        let _ = tokio::time::timeout(PUBLISH_INTERVAL, shared.changed.notified()).await;
+        tokio::time::sleep(PUBLISH_PAUSE).await;
+    }
+}
+
+fn spawn_watchers(shared: &Arc<Shared>, state: &State) -> JoinSet<()> {
+    let mut watchers = JoinSet::new();
+    let ca_file = state
+        .config
+        .as_ref()
+        .and_then(|config| config.ca_file.as_deref());
+    for (name, pool) in &state.pools {
+        for replica in pool.replicas.values() {
+            let access = Access::new(&replica.config, ca_file);
+            if let Err(error) = access.verify() {
+                tracing::error!("{}: {error:#}", access.url);
+            }
+            let (shared, name, id, alarm) = (
+                shared.clone(),
+                name.clone(),
+                replica.id,
+                replica.alarm.clone(),
+            );
+            let report = move |observation| {
+                if shared
+                    .state()
+                    .pools
+                    .get_mut(&name)
+                    .is_some_and(|pool| pool.observe(id, observation))
+                {
+                    shared.changed.notify_one();
+                }
+            };
+            let interval = pool.config.poll_interval;
+            watchers.spawn(async move { engine::watch(access, interval, &alarm, report).await });
+        }
+    }
+    watchers
+}

@@ -1,0 +1,139 @@
+//! Envoy's endpoint discovery service: each pool's replicas, and the re-entry listener below them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use envoy_types::pb::envoy::config::core::v3::{
+    Address, Metadata, SocketAddress, address, socket_address,
+};
+use envoy_types::pb::envoy::config::endpoint::v3::{
+    ClusterLoadAssignment, Endpoint, LbEndpoint, LocalityLbEndpoints, lb_endpoint,
+};
+use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
+use envoy_types::pb::google::protobuf::{Any, Struct, Value, value};
+use prost::Message;
+use tonic::Streaming;
+use warmpath_core::config::ReplicaUrl;
+
+use super::Shared;
+use super::endpoints::Assignment;
+use super::grpc::{self, Outbox};
+
+const METHOD: &str = "/envoy.service.endpoint.v3.EndpointDiscoveryService/StreamEndpoints";
+const RESOURCE_TYPE: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
+
+pub fn routes(shared: &Arc<Shared>) -> Router {
+    grpc::route(METHOD, shared, serve)
+}
+
+async fn serve(
+    shared: Arc<Shared>,
+    mut inbox: Streaming<DiscoveryRequest>,
+    outbox: Outbox<DiscoveryResponse>,
+) {
+    let stream = shared.state().next_stream();
+    shared.change(|state| state.endpoints.accept(stream, 0));
+    converse(&shared, stream, &mut inbox, &outbox).await;
+    shared.change(|state| state.endpoints.close(stream));
+}
+
+async fn converse(
+    shared: &Shared,
+    stream: u64,
+    inbox: &mut Streaming<DiscoveryRequest>,
+    outbox: &Outbox<DiscoveryResponse>,
+) -> Option<()> {
+    let mut published = shared.published.subscribe();
+    let mut pools = Vec::new();
+    let mut sent = 0;
+    loop {
+        tokio::select! {
+            request = inbox.message() => {
+                let request = request.ok()??;
+                match (request.error_detail, request.response_nonce.parse()) {
+                    (Some(error), _) => tracing::error!("Envoy rejects the replicas: {}", error.message),
+                    // A nonce may be left from a stream to an earlier shim.
+                    (None, Ok(version)) if version <= sent => shared.change(|state| state.endpoints.accept(stream, version)),
+                    _ => {}
+                }
+                if request.resource_names != pools {
+                    pools = request.resource_names;
+                    sent = 0;
+                }
+            }
+            Ok(()) = published.changed() => {}
+        }
+        let publication = published.borrow_and_update().clone();
+        let assignment = &publication.assignment;
+        if assignment.version > sent && !pools.is_empty() {
+            sent = assignment.version;
+            outbox.send(Ok(response(assignment, &pools))).await.ok()?;
+        }
+    }
+}
+
+fn response(assignment: &Assignment, pools: &[String]) -> DiscoveryResponse {
+    let resources = pools.iter().filter_map(|pool| {
+        let Some(hosts) = assignment.pools.get(pool) else {
+            tracing::error!("Envoy asks for the pool `{pool}`, which does not exist; correct the cluster's eds service_name");
+            return None;
+        };
+        let replicas = hosts.iter().map(|(address, url)| endpoint(*address, Some(url))).collect();
+        let reentry = assignment.reentry.iter().map(|address| endpoint(*address, None)).collect();
+        let tier = |priority, lb_endpoints| LocalityLbEndpoints { priority, lb_endpoints, ..Default::default() };
+        let cluster = ClusterLoadAssignment {
+            cluster_name: pool.clone(),
+            endpoints: vec![tier(0, replicas), tier(1, reentry)],
+            ..Default::default()
+        };
+        Some(Any { type_url: RESOURCE_TYPE.into(), value: cluster.encode_to_vec() })
+    });
+    DiscoveryResponse {
+        version_info: assignment.version.to_string(),
+        nonce: assignment.version.to_string(),
+        type_url: RESOURCE_TYPE.into(),
+        resources: resources.collect(),
+        ..Default::default()
+    }
+}
+
+fn endpoint(address: SocketAddr, url: Option<&ReplicaUrl>) -> LbEndpoint {
+    let socket = SocketAddress {
+        address: address.ip().to_string(),
+        port_specifier: Some(socket_address::PortSpecifier::PortValue(
+            address.port().into(),
+        )),
+        ..Default::default()
+    };
+    let endpoint = Endpoint {
+        address: Some(Address {
+            address: Some(address::Address::SocketAddress(socket)),
+        }),
+        // Envoy makes it the Host header, and with TLS also the server name, which has no port.
+        hostname: match url {
+            Some(url) if url.is_tls() => url.host().into(),
+            Some(url) => url.authority(),
+            None => String::new(),
+        },
+        ..Default::default()
+    };
+    let tls = Struct {
+        fields: [(
+            "tls".into(),
+            Value {
+                kind: Some(value::Kind::BoolValue(true)),
+            },
+        )]
+        .into(),
+    };
+    let tls = Metadata {
+        filter_metadata: [("envoy.transport_socket_match".into(), tls)].into(),
+        ..Default::default()
+    };
+    LbEndpoint {
+        host_identifier: Some(lb_endpoint::HostIdentifier::Endpoint(endpoint)),
+        metadata: url.is_some_and(ReplicaUrl::is_tls).then_some(tls),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,155 @@
+//! The hosts that Envoy's clusters must hold, and whether they do yet.
+//!
+//! Envoy silently balances a request whose chosen host it does not have. So a host joins the
+//! cluster before the filters hear of it, and leaves only after they have forgotten it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use warmpath_core::Time;
+use warmpath_core::config::ReplicaUrl;
+use warmpath_core::link::Membership;
+
+/// How long a host outlives its membership.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// One version of all pools' hosts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Assignment {
+    pub version: u64,
+    pub pools: BTreeMap<String, BTreeMap<SocketAddr, ReplicaUrl>>,
+    pub reentry: Option<SocketAddr>,
+}
+
+#[derive(Debug, Default)]
+pub struct Endpoints {
+    assignment: Assignment,
+    /// When each host was last in a membership that filters may have had.
+    needed_at: HashMap<(String, SocketAddr), Time>,
+    /// For each EDS stream, the version that its Envoy has accepted.
+    accepted: HashMap<u64, u64>,
+    /// The version that last brought a new host.
+    required: u64,
+}
+
+impl Endpoints {
+    pub fn assignment(&self) -> &Assignment {
+        &self.assignment
+    }
+
+    /// Whether every Envoy has every member's host.
+    pub fn are_settled(&self) -> bool {
+        self.required > 0
+            && self
+                .accepted
+                .values()
+                .min()
+                .is_some_and(|accepted| *accepted >= self.required)
+    }
+
+    pub fn accept(&mut self, stream: u64, version: u64) {
+        self.accepted.insert(stream, version);
+    }
+
+    pub fn close(&mut self, stream: u64) {
+        self.accepted.remove(&stream);
+    }
+
+    pub fn follow(&mut self, memberships: &[&Membership], reentry: SocketAddr, now: Time) {
+        if memberships.is_empty() {
+            return;
+        }
+        let mut next = Assignment {
+            reentry: Some(reentry),
+            ..self.assignment.clone()
+        };
+        for membership in memberships {
+            let hosts = next.pools.entry(membership.pool.clone()).or_default();
+            for member in &membership.members {
+                if let (Ok(address), Ok(url)) = (member.address.parse(), member.url.parse()) {
+                    hosts.insert(address, url);
+                    self.needed_at
+                        .insert((membership.pool.clone(), address), now);
+                }
+            }
+        }
+        if next != self.assignment {
+            self.required = next.version + 1;
+        }
+        if !self.are_settled() {
+            // Filters still route on an older membership.
+            self.needed_at
+                .values_mut()
+                .for_each(|needed_at| *needed_at = now);
+        }
+        for ((pool, address), _) in self
+            .needed_at
+            .extract_if(|_, needed_at| now.since(*needed_at) > LINGER)
+        {
+            next.pools.entry(pool).or_default().remove(&address);
+        }
+        if next != self.assignment {
+            next.version += 1;
+            self.assignment = next;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use warmpath_core::link::Member;
+
+    use super::*;
+
+    fn follow(endpoints: &mut Endpoints, address: &str, second: u64) -> usize {
+        let member = Member {
+            address: address.into(),
+            url: format!("http://{address}"),
+            ..Member::default()
+        };
+        let membership = Membership {
+            pool: "default".into(),
+            members: vec![member],
+            ..Membership::default()
+        };
+        endpoints.follow(
+            &[&membership],
+            ([127, 0, 0, 1], 9).into(),
+            Time::after_origin(Duration::from_secs(second)),
+        );
+        endpoints.assignment().pools["default"].len()
+    }
+
+    #[test]
+    fn a_host_joins_before_filters_hear_of_it_and_leaves_after_they_forget_it() {
+        let mut endpoints = Endpoints::default();
+        follow(&mut endpoints, "127.0.0.1:1", 0);
+        assert!(!endpoints.are_settled());
+        endpoints.accept(1, 1);
+        assert!(endpoints.are_settled());
+
+        assert_eq!(follow(&mut endpoints, "127.0.0.1:2", 1), 2);
+        assert_eq!(
+            follow(&mut endpoints, "127.0.0.1:2", 60),
+            2,
+            "Envoy has not accepted the new host"
+        );
+        assert!(!endpoints.are_settled());
+        endpoints.accept(1, 2);
+        assert_eq!(follow(&mut endpoints, "127.0.0.1:2", 61), 2);
+        assert_eq!(follow(&mut endpoints, "127.0.0.1:2", 63), 1);
+        assert!(endpoints.are_settled());
+    }
+
+    #[test]
+    fn a_second_envoy_must_accept_too() {
+        let mut endpoints = Endpoints::default();
+        follow(&mut endpoints, "127.0.0.1:1", 0);
+        endpoints.accept(1, 1);
+        endpoints.accept(2, 0);
+        assert!(!endpoints.are_settled());
+        endpoints.close(2);
+        assert!(endpoints.are_settled());
+    }
+}

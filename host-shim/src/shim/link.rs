@@ -1,0 +1,126 @@
+//! The shim's end of each filter's gRPC stream.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::Router;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tonic::{Status, Streaming};
+use warmpath_core::config::Config;
+use warmpath_core::link::{self, Down, DownKind, Hello, Readings, SILENCE, Up, UpKind};
+
+use super::grpc::{self, Outbox};
+use super::state::Publication;
+use super::{Shared, now};
+
+pub fn routes(shared: &Arc<Shared>) -> Router {
+    grpc::route(
+        &format!("/{}/{}", link::SERVICE, link::METHOD),
+        shared,
+        serve,
+    )
+}
+
+async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Down>) {
+    let Ok(Ok(Some(Up {
+        kind: Some(UpKind::Hello(hello)),
+    }))) = timeout(SILENCE, inbox.message()).await
+    else {
+        return;
+    };
+    let config = match vet(&hello) {
+        Ok(config) => config,
+        Err(cause) => {
+            tracing::error!("{cause}");
+            // The filter retries as soon as it is turned away, so the pause keeps the log readable.
+            sleep(SILENCE / 2).await;
+            let _ = outbox.send(Err(Status::failed_precondition(cause))).await;
+            return;
+        }
+    };
+    let stream = shared.state().next_stream();
+    shared.change(|state| state.attach(stream, &hello, config, now()));
+    drop(hello);
+    converse(&shared, stream, &mut inbox, &outbox).await;
+    shared.change(|state| state.detach(stream));
+}
+
+fn vet(hello: &Hello) -> Result<Config, String> {
+    if hello.version != link::VERSION {
+        return Err(format!(
+            "a filter speaks link version {}, and this shim version {}; load the module from `warmpath wasm`",
+            hello.version,
+            link::VERSION
+        ));
+    }
+    Config::parse(&hello.configuration)
+        .map_err(|error| format!("a filter's configuration is beyond this shim ({error}); run the shim of the filter's release"))
+}
+
+/// Runs until the filter leaves or falls silent.
+async fn converse(
+    shared: &Shared,
+    stream: u64,
+    inbox: &mut Streaming<Up>,
+    outbox: &Outbox<Down>,
+) -> Option<()> {
+    let mut published = shared.published.subscribe();
+    published.mark_changed();
+    let mut told = Told::default();
+    let mut heard = Instant::now();
+    let mut reports = 0;
+    loop {
+        let replies = tokio::select! {
+            // After a stall of its own, the shim must read before it judges the filter's silence.
+            biased;
+            message = inbox.message() => {
+                heard = Instant::now();
+                let Some(UpKind::Report(report)) = message.ok()??.kind else { continue };
+                shared.state().report(stream, report);
+                reports += 1;
+                vec![DownKind::Acknowledged(reports)]
+            }
+            Ok(()) = published.changed() => told.news(&published.borrow_and_update()),
+            () = sleep_until(heard + 2 * SILENCE) => return None,
+        };
+        for reply in replies {
+            timeout(SILENCE, outbox.send(Ok(Down { kind: Some(reply) })))
+                .await
+                .ok()?
+                .ok()?;
+        }
+    }
+}
+
+/// What one filter has been sent, by pool.
+#[derive(Default)]
+struct Told {
+    memberships: HashMap<String, u64>,
+    readings: HashMap<String, Readings>,
+}
+
+impl Told {
+    fn news(&mut self, publication: &Publication) -> Vec<DownKind> {
+        let mut news = Vec::new();
+        for membership in &publication.memberships {
+            if self
+                .memberships
+                .insert(membership.pool.clone(), membership.version)
+                != Some(membership.version)
+            {
+                news.push(DownKind::Membership(membership.clone()));
+            }
+        }
+        for readings in &publication.readings {
+            if self
+                .readings
+                .insert(readings.pool.clone(), readings.clone())
+                .as_ref()
+                != Some(readings)
+            {
+                news.push(DownKind::Readings(readings.clone()));
+            }
+        }
+        news
+    }
+}

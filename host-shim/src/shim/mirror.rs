@@ -1,0 +1,92 @@
+//! The shim's copy of a pool's ledger, pieced together from the filters' reports.
+
+use std::collections::HashMap;
+
+use warmpath_core::fleet::ReplicaId;
+use warmpath_core::link::{PageLoad, ReplicaLoad};
+
+/// One table for each Envoy process. There are two during a hot restart.
+#[derive(Debug, Default)]
+pub struct Mirror(HashMap<u64, Table>);
+
+#[derive(Debug, Default)]
+struct Table {
+    versions: HashMap<u32, u64>,
+    loads: HashMap<u32, ReplicaLoad>,
+}
+
+impl Mirror {
+    /// Takes a page, unless another stream has already brought a later version.
+    pub fn update(&mut self, table: u64, page: &PageLoad) {
+        let table = self.0.entry(table).or_default();
+        let version = table.versions.entry(page.page).or_default();
+        if page.version >= *version {
+            *version = page.version;
+            table
+                .loads
+                .extend(page.replicas.iter().map(|load| (load.slot, *load)));
+        }
+    }
+
+    pub fn forget(&mut self, table: u64) {
+        self.0.remove(&table);
+    }
+
+    pub fn load(&self, replica: ReplicaId) -> ReplicaLoad {
+        let loads = self
+            .0
+            .values()
+            .filter_map(|table| table.loads.get(&replica.slot.into()));
+        loads
+            .filter(|load| load.generation == replica.generation)
+            .fold(ReplicaLoad::default(), |sum, load| ReplicaLoad {
+                requests: sum.requests + load.requests,
+                prefill_tokens: sum.prefill_tokens + load.prefill_tokens,
+                pinned_tokens: sum.pinned_tokens + load.pinned_tokens,
+                indexed_tokens: sum.indexed_tokens.max(load.indexed_tokens),
+                ..*load
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REPLICA: ReplicaId = ReplicaId {
+        slot: 3,
+        generation: 7,
+    };
+
+    fn page(version: u64, requests: u64) -> PageLoad {
+        let load = ReplicaLoad {
+            slot: 3,
+            generation: 7,
+            requests,
+            ..ReplicaLoad::default()
+        };
+        PageLoad {
+            page: 0,
+            version,
+            replicas: vec![load],
+        }
+    }
+
+    #[test]
+    fn a_late_report_does_not_undo_a_newer_one() {
+        let mut mirror = Mirror::default();
+        mirror.update(1, &page(9, 0));
+        mirror.update(1, &page(8, 5));
+        assert_eq!(mirror.load(REPLICA).requests, 0);
+    }
+
+    #[test]
+    fn two_envoys_add_up_until_one_leaves() {
+        let mut mirror = Mirror::default();
+        mirror.update(1, &page(900, 2));
+        mirror.update(2, &page(1, 3));
+        assert_eq!(mirror.load(REPLICA).requests, 5);
+        mirror.forget(1);
+        assert_eq!(mirror.load(REPLICA).requests, 3);
+    }
+}

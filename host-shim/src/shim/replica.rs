@@ -1,0 +1,247 @@
+//! All that the shim knows of one replica, folded from its polls and the filters' reports.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+use warmpath_core::config::ReplicaConfig;
+use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId};
+use warmpath_core::link::{ForeignLoad, Member, Traffic};
+
+use super::token_ratio::PromptCounts;
+use crate::engine::{Metrics, Observation};
+
+#[derive(Debug)]
+pub struct Replica {
+    pub config: ReplicaConfig,
+    pub id: ReplicaId,
+    /// Rings to have the replica polled now.
+    pub alarm: Arc<Notify>,
+    pub address: Option<SocketAddr>,
+    pub contact: Contact,
+    /// Totals since the shim started.
+    pub traffic: Traffic,
+    pub restarts: u64,
+    pub foreign: ForeignLoad,
+    pub prompts: PromptCounts,
+    listed: Listed,
+    cache_epoch: u32,
+    reported_cache_tokens: Option<u64>,
+    metrics: Option<Metrics>,
+    /// The most requests booked on it at once since the last poll.
+    peak_booked: u64,
+    /// What the last poll found beyond those.
+    last_excess: u64,
+}
+
+/// How the last poll went.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contact {
+    NotYet,
+    Reachable,
+    Lost { cause: String },
+}
+
+/// What `/v1/models` has said.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Listed {
+    NeverAnswered,
+    Nothing,
+    Models(Vec<String>),
+}
+
+impl Replica {
+    pub fn new(config: ReplicaConfig, id: ReplicaId) -> Self {
+        Self {
+            config,
+            id,
+            alarm: Arc::default(),
+            address: None,
+            contact: Contact::NotYet,
+            traffic: Traffic::default(),
+            restarts: 0,
+            foreign: ForeignLoad::default(),
+            prompts: PromptCounts::default(),
+            listed: Listed::NeverAnswered,
+            cache_epoch: 0,
+            reported_cache_tokens: None,
+            metrics: None,
+            peak_booked: 0,
+            last_excess: 0,
+        }
+    }
+
+    /// Carries on from what an earlier shim told the filters.
+    pub fn inherit(config: ReplicaConfig, member: &Member) -> Self {
+        Self {
+            address: member.address.parse().ok(),
+            contact: match member.reachable {
+                true => Contact::Reachable,
+                false => Contact::Lost {
+                    cause: "it was down when the shim started".into(),
+                },
+            },
+            listed: match &member.models[..] {
+                [] if member.reachable => Listed::Nothing,
+                [] => Listed::NeverAnswered,
+                models => Listed::Models(models.to_vec()),
+            },
+            cache_epoch: member.cache_epoch,
+            reported_cache_tokens: Some(member.cache_tokens),
+            ..Self::new(config, member.id())
+        }
+    }
+
+    /// The models that it is configured with or lists.
+    pub fn models(&self) -> Option<&[String]> {
+        match (&self.config.models, &self.listed) {
+            (Some(models), _) | (None, Listed::Models(models)) => Some(models),
+            _ => None,
+        }
+    }
+
+    pub fn cache_tokens(&self) -> u64 {
+        self.config
+            .cache_tokens
+            .map(u64::from)
+            .or(self.reported_cache_tokens)
+            .unwrap_or(DEFAULT_CACHE_TOKENS)
+    }
+
+    /// Its entry in the membership. One that lists no models serves those that the pool `declared`,
+    /// or any. One that never answered is offered requests only while no model at all is known.
+    pub fn member(&self, declared: &[String], any_model_is_known: bool) -> Option<Member> {
+        let is_unlisted =
+            self.models().is_none() && (self.listed == Listed::Nothing || !any_model_is_known);
+        Some(Member {
+            slot: self.id.slot.into(),
+            generation: self.id.generation,
+            cache_epoch: self.cache_epoch,
+            url: self.config.url.to_string(),
+            address: self.address?.to_string(),
+            reachable: self.contact == Contact::Reachable,
+            models: if is_unlisted {
+                declared
+            } else {
+                self.models().unwrap_or_default()
+            }
+            .to_vec(),
+            serves_any_model: is_unlisted && declared.is_empty(),
+            cache_tokens: self.cache_tokens(),
+        })
+    }
+
+    pub fn sent(&mut self, traffic: &Traffic) {
+        self.traffic.requests += traffic.requests;
+        self.traffic.prompt_tokens += traffic.prompt_tokens;
+        self.traffic.cached_tokens += traffic.cached_tokens;
+        self.traffic.connection_failures += traffic.connection_failures;
+        self.prompts.sent(traffic);
+        if traffic.connection_failures > 0 && self.contact == Contact::Reachable {
+            self.alarm.notify_one();
+        }
+    }
+
+    pub fn booked(&mut self, requests: u64) {
+        self.peak_booked = self.peak_booked.max(requests);
+    }
+
+    /// Takes a poll's result, with the requests that are `booked` on it now.
+    pub fn observe(&mut self, observation: Observation, booked: u64) {
+        let (address, contact) = match &observation {
+            Observation::Unresolved { cause } => (
+                self.address,
+                Contact::Lost {
+                    cause: cause.clone(),
+                },
+            ),
+            Observation::Unreachable { address, cause } => (
+                Some(*address),
+                Contact::Lost {
+                    cause: cause.clone(),
+                },
+            ),
+            Observation::Silent { address } if self.contact == Contact::Reachable => {
+                (Some(*address), Contact::Reachable)
+            }
+            Observation::Silent { address } => (
+                Some(*address),
+                Contact::Lost {
+                    cause: "it does not answer".into(),
+                },
+            ),
+            Observation::Answered { address, .. } => (Some(*address), Contact::Reachable),
+        };
+        if self.address.is_some() && self.address != address {
+            self.restarted();
+        }
+        self.address = address;
+        let was_lost = matches!(self.contact, Contact::Lost { .. });
+        match &contact {
+            Contact::Lost { cause } if !was_lost => {
+                tracing::warn!("{} is left out until it answers: {cause}", self.config.url)
+            }
+            Contact::Reachable if was_lost => tracing::info!("{} answers", self.config.url),
+            _ => {}
+        }
+        self.contact = contact;
+
+        let mut fresh = None;
+        if let Observation::Answered {
+            metrics, models, ..
+        } = observation
+        {
+            if was_lost && metrics.is_none() && self.listed != Listed::NeverAnswered {
+                // With no counters to say otherwise, a replica that was gone has restarted.
+                self.restarted();
+            }
+            match models {
+                Some(models) => self.listed = Listed::Models(models),
+                None if self.listed == Listed::NeverAnswered => self.listed = Listed::Nothing,
+                None => {}
+            }
+            fresh = metrics.inspect(|metrics| self.read(metrics));
+        }
+        self.estimate_foreign_load(fresh.unwrap_or_default(), booked);
+    }
+
+    fn read(&mut self, metrics: &Metrics) {
+        self.reported_cache_tokens = metrics.cache_tokens.or(self.reported_cache_tokens);
+        match self.metrics {
+            Some(last)
+                if last.started != metrics.started
+                    || last.prompt_tokens > metrics.prompt_tokens =>
+            {
+                self.restarted()
+            }
+            Some(last) => self.prompts.prefilled(
+                metrics.prompts.saturating_sub(last.prompts),
+                metrics.prompt_tokens - last.prompt_tokens,
+            ),
+            None => self.prompts = PromptCounts::default(),
+        }
+        self.metrics = Some(*metrics);
+    }
+
+    fn restarted(&mut self) {
+        tracing::info!("{} has restarted; its cache is forgotten", self.config.url);
+        self.restarts += 1;
+        self.cache_epoch += 1;
+        self.metrics = None;
+        self.prompts = PromptCounts::default();
+    }
+
+    /// The ledger's mirror lags the engine a little, so only an excess that lasts is believed.
+    fn estimate_foreign_load(&mut self, metrics: Metrics, booked: u64) {
+        let in_engine = metrics.running.saturating_add(metrics.waiting);
+        let excess =
+            in_engine.saturating_sub(std::mem::replace(&mut self.peak_booked, booked).max(booked));
+        let requests = excess.min(std::mem::replace(&mut self.last_excess, excess));
+        let share = requests as f64 / in_engine.max(1) as f64;
+        self.foreign = ForeignLoad {
+            requests: u32::try_from(requests).unwrap_or(u32::MAX),
+            waiting: (metrics.waiting as f64 * share) as u32,
+            pinned_tokens: (metrics.cache_usage * self.cache_tokens() as f64 * share) as u64,
+        };
+    }
+}
