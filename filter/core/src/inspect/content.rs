@@ -155,29 +155,24 @@ fn batch(json: &mut Reader, section: &mut Section) -> Result<()> {
 /// Reads a list of token ids, from its first element on.
 fn token_ids(json: &mut Reader, section: &mut Section) -> Result<()> {
     let (mut hash, mut token_ids) = (0, 0);
-    loop {
-        let id = match json.peek()? {
-            Kind::Number => json.token_id()?,
-            _ => json.skip().map(|()| None)?,
-        };
-        match id {
-            Some(id) => (hash, token_ids) = (hash::chain(hash, id), token_ids + 1),
-            None => section.reject(),
-        }
-        let more = json.next_element()?;
-        if token_ids == BLOCK_TOKEN_IDS || !more {
-            section.push(
-                hash,
-                Size {
-                    token_ids,
-                    ..NO_SIZE
-                },
-            );
+    let only_ids = json.token_ids(|id| {
+        (hash, token_ids) = (hash::chain(hash, id), token_ids + 1);
+        if token_ids == BLOCK_TOKEN_IDS {
+            section.push(hash, ids_size(token_ids));
             (hash, token_ids) = (0, 0);
         }
-        if !more {
-            return Ok(());
-        }
+    })?;
+    section.push(hash, ids_size(token_ids));
+    if !only_ids {
+        section.reject();
+    }
+    Ok(())
+}
+
+fn ids_size(token_ids: u32) -> Size {
+    Size {
+        token_ids,
+        ..NO_SIZE
     }
 }
 
@@ -250,7 +245,7 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
                     kind.name,
                     b"text" | b"input_text" | b"output_text" | b"message"
                 ) {
-                    label.add(key, kind.digest.hash, NO_SIZE);
+                    label.add_type(key, kind.digest);
                 }
             }
             (Field::Media, _) | (Field::Source, Kind::Object) => {
@@ -274,6 +269,8 @@ struct Label {
     size: Size,
     /// An item is one medium, however many of its fields describe it.
     is_media: bool,
+    /// The size of its `type`, which stands for a marker in the chat template.
+    marker: Size,
 }
 
 impl Label {
@@ -289,6 +286,11 @@ impl Label {
         }
     }
 
+    fn add_type(&mut self, key: u64, value: Digest) {
+        self.add(key, value.hash, NO_SIZE);
+        self.marker = text_size(value);
+    }
+
     fn add_media(&mut self, key: u64, value: Digest) {
         self.add(key, value.hash, NO_SIZE);
         self.is_media = true;
@@ -301,8 +303,12 @@ impl Label {
 
     fn put_at(self, start: Mark, section: &mut Section) {
         if let Some(hash) = self.hash {
-            let media = if self.is_media { MEDIA_ITEM } else { NO_SIZE };
-            section.prepend(start, hash, sum(self.size, media));
+            let own = if self.is_media {
+                MEDIA_ITEM
+            } else {
+                self.marker
+            };
+            section.prepend(start, hash, sum(self.size, own));
         }
     }
 }

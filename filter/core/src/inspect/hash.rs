@@ -3,10 +3,18 @@
 //! They give the same results on every target, since filter and shim compare them. They are not
 //! keyed: a forged collision can only send a request to a replica with a colder cache.
 
+use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh64::xxh64;
+
 /// Hashes a run of bytes.
 #[inline]
 pub fn bytes(bytes: &[u8]) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(bytes)
+    // XXH3 is the quicker on keys and roles. On longer input it needs 128-bit products, which wasm
+    // has to emulate.
+    match bytes.len() {
+        ..=16 => xxh3_64(bytes),
+        _ => xxh64(bytes, 0),
+    }
 }
 
 /// Hashes `next` onto what came before. Order matters, and every bit in affects every bit out.

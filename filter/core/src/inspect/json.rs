@@ -58,7 +58,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Moves to the start of the next value.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Kind> {
         skip_whitespace(&mut self.rest);
         match self.rest.first() {
@@ -75,7 +75,7 @@ impl<'a> Reader<'a> {
 
     /// Steps into an array or object. Call [`next_element`](Self::next_element) or
     /// [`next_key`](Self::next_key) until it ends.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self) -> Result<()> {
         if self.depth == MAX_DEPTH {
             return Err(Unreadable::TooDeep);
@@ -87,12 +87,13 @@ impl<'a> Reader<'a> {
     }
 
     /// Whether the array has another element. If not, steps out of it.
-    #[inline]
+    #[inline(always)]
     pub fn next_element(&mut self) -> Result<bool> {
         self.next_before(b']')
     }
 
     /// The object's next key. If there is none, steps out of it.
+    #[inline(always)]
     pub fn next_key(&mut self) -> Result<Option<Word<'_>>> {
         if !self.next_before(b'}')? {
             return Ok(None);
@@ -102,7 +103,7 @@ impl<'a> Reader<'a> {
         Ok(Some(key))
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_before(&mut self, closer: u8) -> Result<bool> {
         let first = std::mem::take(&mut self.opened);
         if !first && eat(&mut self.rest, b',') {
@@ -140,19 +141,31 @@ impl<'a> Reader<'a> {
             .ok_or(Unreadable::NotJson)
     }
 
-    /// Consumes a number. If it is all digits, returns a value that identifies it.
-    #[inline]
-    pub fn token_id(&mut self) -> Result<Option<u64>> {
-        if let Some((id, rest)) = short_integer(self.rest) {
+    /// Consumes an array's elements, from the current one on. Passes `on_id` a value that
+    /// identifies each token id, and returns whether there was nothing else.
+    pub fn token_ids(&mut self, mut on_id: impl FnMut(u64)) -> Result<bool> {
+        let mut only_ids = true;
+        loop {
+            let mut rest = self.rest;
+            while let Some((id, after)) = short_id(rest) {
+                on_id(id);
+                rest = after;
+            }
             self.rest = rest;
-            return Ok(Some(id));
+
+            let digits = match self.peek()? {
+                Kind::Number => Some(self.literal()?),
+                _ => self.skip().map(|()| None)?,
+            };
+            match digits.filter(|digits| digits.iter().all(u8::is_ascii_digit)) {
+                Some(digits) => on_id(digits.iter().fold(0, pack_digit)),
+                None => only_ids = false,
+            }
+            if !self.next_element()? {
+                return Ok(only_ids);
+            }
+            skip_whitespace(&mut self.rest);
         }
-        let literal = self.literal()?;
-        let pack = |id: u64, digit: &u8| id.rotate_left(8) ^ u64::from(digit.wrapping_sub(b'0'));
-        Ok(literal
-            .iter()
-            .all(u8::is_ascii_digit)
-            .then(|| literal.iter().fold(0, pack)))
     }
 
     /// Consumes a value of any kind.
@@ -177,7 +190,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn word<'text, 'body: 'text>(rest: &mut &'body [u8], page: &'text mut Page) -> Result<Word<'text>> {
     require(eat(rest, b'"'))?;
     let mut pages = Digest::default();
@@ -194,12 +207,12 @@ fn word<'text, 'body: 'text>(rest: &mut &'body [u8], page: &'text mut Page) -> R
     })
 }
 
-#[inline]
+#[inline(always)]
 fn require(valid: bool) -> Result<()> {
     valid.then_some(()).ok_or(Unreadable::NotJson)
 }
 
-#[inline]
+#[inline(always)]
 fn skip_whitespace(input: &mut &[u8]) {
     while let [b' ' | b'\n' | b'\r' | b'\t', rest @ ..] = *input {
         *input = rest;
@@ -207,7 +220,7 @@ fn skip_whitespace(input: &mut &[u8]) {
 }
 
 /// Consumes `punctuation` if it comes next.
-#[inline]
+#[inline(always)]
 fn eat(input: &mut &[u8], punctuation: u8) -> bool {
     skip_whitespace(input);
     match *input {
@@ -219,19 +232,28 @@ fn eat(input: &mut &[u8], punctuation: u8) -> bool {
     }
 }
 
-/// Splits off up to seven digits that a comma follows, packed a digit to a byte, last digit lowest.
+/// Ids need only be told apart, so they stay in decimal: a digit to a byte, the last one lowest.
+fn pack_digit(id: u64, digit: &u8) -> u64 {
+    id.rotate_left(8) ^ u64::from(digit ^ b'0')
+}
+
+/// Splits off an id of up to seven digits and the separator after it, packed as by [`pack_digit`].
 ///
-/// Token ids vary in length at random, so a loop over their digits would mispredict on most.
-#[inline]
-fn short_integer(input: &[u8]) -> Option<(u64, &[u8])> {
+/// Ids vary in length at random, so a loop over their digits would mispredict on most of them.
+#[inline(always)]
+fn short_id(input: &[u8]) -> Option<(u64, &[u8])> {
     const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
-    let values = u64::from_le_bytes(*input.first_chunk()?) ^ (EACH_BYTE * u64::from(b'0'));
+    let view = input.first_chunk::<16>()?;
+    let values = u64::from_le_bytes(*view.first_chunk()?) ^ (EACH_BYTE * u64::from(b'0'));
     let above_nine = (values | values.wrapping_add(EACH_BYTE * 6)) & (EACH_BYTE * 0xf0);
-    let digits = above_nine.trailing_zeros() / 8;
-    let rest = input.get(digits as usize..)?;
-    let leading_zero = values & 0xff == 0 && digits > 1;
-    ((1..8).contains(&digits) && !leading_zero && rest.first() == Some(&b','))
-        .then(|| (values.swap_bytes() >> (64 - 8 * digits), rest))
+    let digits = above_nine.trailing_zeros() as usize / 8;
+    if !(1..8).contains(&digits) || matches!(view, [b'0', b'0'..=b'9', ..]) {
+        return None;
+    }
+    let ([b',', b' ', rest @ ..] | [b',', rest @ ..]) = input.get(digits..)? else {
+        return None;
+    };
+    Some((values.swap_bytes() >> (64 - 8 * digits), rest))
 }
 
 fn after_number(input: &[u8]) -> Option<&[u8]> {

@@ -7,7 +7,9 @@
 //!
 //! Bytes beyond ASCII pass through unchecked; whether they are UTF-8 is for the engine to judge.
 
-use wide::u8x16;
+use std::hint::black_box;
+
+use wide::{i8x16, u8x16};
 
 use super::{BLOCK_WEIGHT, Result, Unreadable};
 
@@ -15,6 +17,10 @@ use super::{BLOCK_WEIGHT, Result, Unreadable};
 const PAGE_BYTES: usize = 16 * BLOCK_WEIGHT as usize;
 const WINDOW_BYTES: usize = 64;
 const VECTOR_BYTES: usize = 16;
+const WINDOW_VECTORS: usize = WINDOW_BYTES / VECTOR_BYTES;
+
+/// A window and the one after it, so that a window's worth can be copied from anywhere in the first.
+type View = [u8; 2 * WINDOW_BYTES];
 
 /// Room for a page of decoded text, and for the step that overruns it.
 pub struct Page([u8; PAGE_BYTES + 2 * WINDOW_BYTES]);
@@ -28,7 +34,7 @@ impl Default for Page {
 /// Decodes the string whose opening quote came just before `input`, and steps past its end.
 ///
 /// Passes each full page of text to `on_page` and returns the remainder.
-#[inline]
+#[inline(always)]
 pub fn decode<'text, 'body: 'text>(
     input: &mut &'body [u8],
     page: &'text mut Page,
@@ -36,7 +42,7 @@ pub fn decode<'text, 'body: 'text>(
 ) -> Result<&'text [u8]> {
     // Keys and roles are short and plain, and need no copy.
     if let Some(vector) = input.first_chunk()
-        && let plain = special_bytes(vector).trailing_zeros() as usize
+        && let plain = Specials::VECTORS.find(vector).trailing_zeros() as usize
         && let Some((text, [b'"', rest @ ..])) = input.split_at_checked(plain)
         && plain < VECTOR_BYTES
     {
@@ -68,48 +74,98 @@ impl Page {
     /// new length, and whether it ended.
     fn fill(&mut self, mut len: usize, input: &mut &[u8]) -> Result<(usize, bool)> {
         let mut rest = *input;
+        // V8 rebuilds a constant vector at every use, but keeps a loaded one in a register.
+        let specials = *black_box(&Specials::VECTORS);
         while len < PAGE_BYTES {
-            let plain = match rest.first_chunk() {
-                Some(window) => self.copy_plain(len, window),
-                None => self.copy_plain(len, &padded(rest)),
+            let read;
+            (len, read) = match rest.first_chunk() {
+                Some(view) => self.unescape_window(len, view, specials),
+                None => self.unescape_last_window(len, rest),
             };
-            len += plain;
-            rest = rest.get(plain..).unwrap_or_default();
-            if plain == WINDOW_BYTES {
+            rest = rest.get(read..).unwrap_or_default();
+            if read >= WINDOW_BYTES {
                 continue;
             }
             match rest {
-                [b'\\', b'u', ..] => (len, rest) = self.unescape_unicode(len, rest)?,
-                [b'\\', letter, after @ ..] => {
-                    let byte = look_up(&UNESCAPED, *letter);
-                    if byte == INVALID {
-                        return Err(Unreadable::NotJson);
-                    }
-                    self.write(len, [byte]);
-                    len += 1;
-                    rest = after;
-                }
                 [b'"', after @ ..] => {
                     *input = after;
                     return Ok((len, true));
                 }
-                _ => return Err(Unreadable::NotJson),
+                _ => (len, rest) = self.unescape_unicode(len, rest)?,
             }
         }
         *input = rest;
         Ok((len, false))
     }
 
-    /// Copies all of `window` to `at`, and counts its leading bytes that stand for themselves.
+    /// Appends a window's plain text and two-byte escapes, as far as anything else. Returns the
+    /// new length and the number of bytes read.
     #[inline(always)]
-    fn copy_plain(&mut self, at: usize, window: &[u8; WINDOW_BYTES]) -> usize {
+    fn unescape_window(
+        &mut self,
+        mut len: usize,
+        view: &View,
+        specials: Specials,
+    ) -> (usize, usize) {
         let mut special = 0;
-        for (index, vector) in window.as_chunks().0.iter().enumerate() {
-            let offset = index * VECTOR_BYTES;
-            special |= u64::from(special_bytes(vector)) << offset;
-            self.write(at + offset, *vector);
+        for (index, vector) in view.as_chunks().0.iter().take(WINDOW_VECTORS).enumerate() {
+            special |= u64::from(specials.find(vector)) << (index * VECTOR_BYTES);
         }
-        special.trailing_zeros() as usize
+        self.copy_window(len, view, 0);
+        let mut read = 0;
+        while special != 0 {
+            let at = special.trailing_zeros() as usize;
+            len += at - read;
+            let byte = match view.get(at..) {
+                Some([b'\\', letter, ..]) => look_up(&UNESCAPED, *letter),
+                _ => INVALID,
+            };
+            if byte == INVALID {
+                return (len, at);
+            }
+            self.write(len, [byte]);
+            len += 1;
+            read = at + 2;
+            if read >= WINDOW_BYTES {
+                return (len, read);
+            }
+            self.copy_window(len, view, read);
+            special &= !(0b11 << at);
+        }
+        (len + WINDOW_BYTES - read, WINDOW_BYTES)
+    }
+
+    /// Pads the end of the body with zeros. They are control characters, so a scan stops at them.
+    #[cold]
+    #[inline(never)]
+    fn unescape_last_window(&mut self, len: usize, rest: &[u8]) -> (usize, usize) {
+        let mut view = [0; _];
+        for (to, from) in view.iter_mut().zip(rest) {
+            *to = *from;
+        }
+        self.unescape_window(len, &view, Specials::VECTORS)
+    }
+
+    /// Copies a vector at a time: in wasm, one larger copy would be a call to the runtime.
+    #[inline(always)]
+    fn copy_window(&mut self, to: usize, view: &View, from: usize) {
+        let source = view
+            .get(from..)
+            .and_then(<[u8]>::first_chunk::<WINDOW_BYTES>);
+        let target = self
+            .0
+            .get_mut(to..)
+            .and_then(<[u8]>::first_chunk_mut::<WINDOW_BYTES>);
+        if let (Some(source), Some(target)) = (source, target) {
+            for (target, source) in target
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(source.as_chunks().0)
+            {
+                *target = u8x16::from_array(*source).to_array();
+            }
+        }
     }
 
     /// Decodes a run of `\uXXXX` escapes, which is how Python sends everything beyond ASCII.
@@ -148,25 +204,31 @@ impl Page {
     }
 }
 
-/// A bit for each quote, backslash and control character.
-#[inline(always)]
-fn special_bytes(bytes: &[u8; VECTOR_BYTES]) -> u32 {
-    let bytes = u8x16::from_array(*bytes);
-    // Flipping this bit moves the quote, 0x22, next to the control characters, 0x00 to 0x1f.
-    let flipped = bytes ^ u8x16::splat(0x02);
-    let quote_or_control = flipped.min(u8x16::splat(0x20)).simd_eq(flipped);
-    (quote_or_control | bytes.simd_eq(u8x16::splat(b'\\'))).to_bitmask()
+/// Finds the bytes that do not stand for themselves: quotes, backslashes and control characters.
+#[derive(Clone, Copy)]
+struct Specials {
+    backslash: i8x16,
+    flip: i8x16,
+    lowest_plain: i8x16,
 }
 
-/// The body's last bytes as a window. Zeros are control characters, so a scan stops at them.
-#[cold]
-fn padded(rest: &[u8]) -> [u8; WINDOW_BYTES] {
-    let mut window = [0; WINDOW_BYTES];
-    window
-        .iter_mut()
-        .zip(rest)
-        .for_each(|(to, from)| *to = *from);
-    window
+impl Specials {
+    /// Flipping 0x02 puts the quote, 0x22, next to the control characters, 0x00 to 0x1f. Flipping
+    /// 0x80 lets a signed comparison, the only kind that x86 has, find them all.
+    const FLIP: u8 = 0x82;
+    const VECTORS: Self = Self {
+        backslash: i8x16::splat(b'\\'.cast_signed()),
+        flip: i8x16::splat(Self::FLIP.cast_signed()),
+        lowest_plain: i8x16::splat((b'#' ^ Self::FLIP).cast_signed()),
+    };
+
+    /// A bit for each special byte.
+    #[inline(always)]
+    fn find(self, bytes: &[u8; VECTOR_BYTES]) -> u32 {
+        let bytes = u8x16::from_array(*bytes).cast_signed();
+        let quote_or_control = (bytes ^ self.flip).simd_lt(self.lowest_plain);
+        (quote_or_control | bytes.simd_eq(self.backslash)).to_bitmask()
+    }
 }
 
 /// Splits off a leading `\uXXXX`.
