@@ -103,7 +103,7 @@ pub enum Unreadable {
 
 type Result<T, E = Unreadable> = std::result::Result<T, E>;
 
-/// Inspects one body after another, reusing its buffers. They never exceed 2 MiB in all.
+/// Inspects one body after another, reusing its buffers, which grow to about 2 MiB at most.
 #[derive(Default)]
 pub struct Inspector {
     page: Box<Page>,

@@ -1,9 +1,11 @@
 //! Decodes JSON strings, which hold nearly all of a request's bytes.
 //!
-//! Each step copies a whole window of input to the output, and finds with SIMD how much of it was
-//! plain text. The next step overwrites the rest, so no copy has a variable length. Output goes to
-//! one small page that is handed over whenever it fills: it stays in the CPU's first-level cache,
-//! and a string of any length needs no more memory.
+//! SIMD finds all the escapes in a 64-byte window at once. The window is copied to the output
+//! whole, and again from after each escape, overwriting what was copied too far. So no copy has a
+//! variable length, and where the next window starts seldom depends on what this one held.
+//!
+//! Output goes to one small page that is handed over whenever it fills: it stays in the CPU's
+//! first-level cache, and a string of any length needs no more memory.
 //!
 //! Bytes beyond ASCII pass through unchecked; whether they are UTF-8 is for the engine to judge.
 
@@ -19,7 +21,7 @@ const WINDOW_BYTES: usize = 64;
 const VECTOR_BYTES: usize = 16;
 const WINDOW_VECTORS: usize = WINDOW_BYTES / VECTOR_BYTES;
 
-/// A window and the one after it, so that a window's worth can be copied from anywhere in the first.
+/// A window and the next, so that a window's worth can be copied from anywhere in the first.
 type View = [u8; 2 * WINDOW_BYTES];
 
 /// Room for a page of decoded text, and for the step that overruns it.
@@ -149,20 +151,11 @@ impl Page {
     /// Copies a vector at a time: in wasm, one larger copy would be a call to the runtime.
     #[inline(always)]
     fn copy_window(&mut self, to: usize, view: &View, from: usize) {
-        let source = view
-            .get(from..)
-            .and_then(<[u8]>::first_chunk::<WINDOW_BYTES>);
-        let target = self
-            .0
-            .get_mut(to..)
-            .and_then(<[u8]>::first_chunk_mut::<WINDOW_BYTES>);
+        let source = view.get(from..from + WINDOW_BYTES);
+        let target = self.0.get_mut(to..to + WINDOW_BYTES);
         if let (Some(source), Some(target)) = (source, target) {
-            for (target, source) in target
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(source.as_chunks().0)
-            {
+            let targets = target.as_chunks_mut().0.iter_mut();
+            for (target, source) in targets.zip(source.as_chunks().0) {
                 *target = u8x16::from_array(*source).to_array();
             }
         }
