@@ -1,0 +1,63 @@
+//! Anthropic's `/v1/messages`.
+
+use serde_json::{Value, json};
+
+use super::{Dialect, Envelope, named_event, text};
+use crate::driver::Usage;
+
+pub(super) struct Messages(pub Envelope);
+
+/// In this API, `input_tokens` leaves out those read from the cache.
+fn counts(usage: Usage) -> Value {
+    json!({
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_read_input_tokens": usage.cached,
+        "output_tokens": usage.generated,
+    })
+}
+
+impl Dialect for Messages {
+    fn whole(&self, usage: Usage) -> Value {
+        json!({
+            "id": self.0.id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.0.model,
+            "content": [{"type": "text", "text": text(0..usage.generated)}],
+            "stop_reason": "max_tokens",
+            "stop_sequence": null,
+            "usage": counts(usage),
+        })
+    }
+
+    fn prefilled(&mut self, usage: Usage, out: &mut String) {
+        let mut message = self.whole(Usage {
+            generated: 0,
+            ..usage
+        });
+        message["content"] = json!([]);
+        message["stop_reason"] = Value::Null;
+        named_event(out, &json!({"type": "message_start", "message": message}));
+        let block = json!({"type": "text", "text": ""});
+        let start = json!({"type": "content_block_start", "index": 0, "content_block": block});
+        named_event(out, &start);
+    }
+
+    fn delta(&mut self, sent: u32, usage: Usage, out: &mut String) {
+        let delta = json!({"type": "text_delta", "text": text(sent..usage.generated)});
+        named_event(
+            out,
+            &json!({"type": "content_block_delta", "index": 0, "delta": delta}),
+        );
+    }
+
+    fn finished(&mut self, usage: Usage, out: &mut String) {
+        named_event(out, &json!({"type": "content_block_stop", "index": 0}));
+        let delta = json!({"stop_reason": "max_tokens", "stop_sequence": null});
+        named_event(
+            out,
+            &json!({"type": "message_delta", "delta": delta, "usage": counts(usage)}),
+        );
+        named_event(out, &json!({"type": "message_stop"}));
+    }
+}

@@ -1,0 +1,113 @@
+//! Errors, in vLLM's shape and where it matters in its words.
+
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde_json::json;
+
+use crate::engine::Rejection;
+
+#[derive(Debug)]
+pub(super) struct ApiError {
+    status: StatusCode,
+    kind: &'static str,
+    param: Option<&'static str>,
+    message: String,
+}
+
+impl ApiError {
+    pub fn bad_request(param: &'static str, message: impl Into<String>) -> Self {
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            kind: "BadRequestError",
+            param: Some(param),
+            message: message.into(),
+        }
+    }
+
+    pub fn unknown_model(asked: &str, served: &str) -> Self {
+        Self {
+            status: StatusCode::NOT_FOUND,
+            kind: "NotFoundError",
+            param: Some("model"),
+            message: format!("The model `{asked}` does not exist. Valid aliases: {served}."),
+        }
+    }
+
+    pub fn fault(status: u16) -> Self {
+        let valid = StatusCode::from_u16(status)
+            .ok()
+            .filter(|_| (200..600).contains(&status));
+        let status = valid.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        Self {
+            status,
+            kind: status.canonical_reason().unwrap_or("Error"),
+            param: None,
+            message: "A simulated fault refused this request.".to_owned(),
+        }
+    }
+
+    pub fn rejected(rejection: Rejection, prompt: u32, output: u32) -> Self {
+        let Rejection::TooLong { limit } = rejection else {
+            let param = if rejection == Rejection::NoOutput {
+                "max_tokens"
+            } else {
+                "prompt"
+            };
+            return Self::bad_request(param, rejection.to_string());
+        };
+        let context = format!("This model's maximum context length is {limit} tokens. However,");
+        let (param, value, problem) = if output > limit {
+            let problem = format!(
+                "max_tokens={output} cannot be greater than max_model_len={limit}. \
+                 Please request fewer output tokens."
+            );
+            ("max_tokens", output, problem)
+        } else if prompt > limit {
+            // vLLM stops tokenising one token past the limit.
+            let seen = limit + 1;
+            let problem = format!(
+                "{context} your prompt contains at least {seen} input tokens, which exceeds this \
+                 limit even without any output tokens. Please reduce the length of the input \
+                 prompt."
+            );
+            ("input_tokens", seen, problem)
+        } else {
+            let problem = format!(
+                "{context} you requested {output} output tokens and your prompt contains \
+                 {prompt} input tokens. Please reduce one or the other."
+            );
+            ("input_tokens", prompt, problem)
+        };
+        Self::bad_request(
+            param,
+            format!("{problem} (parameter={param}, value={value})"),
+        )
+    }
+}
+
+impl From<serde_json::Error> for ApiError {
+    fn from(error: serde_json::Error) -> Self {
+        let message = format!("1 validation error:\n  JSON decode error: {error}");
+        Self {
+            kind: "Bad Request",
+            ..Self::bad_request("body", message)
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let Self {
+            status,
+            kind,
+            param,
+            message,
+        } = self;
+        let error =
+            json!({"message": message, "type": kind, "param": param, "code": status.as_u16()});
+        (status, Json(json!({"error": error}))).into_response()
+    }
+}

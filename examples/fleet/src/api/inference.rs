@@ -1,0 +1,142 @@
+//! The path that every inference request takes: fault, parse, submit, reply.
+
+use axum::{
+    Json,
+    http::{HeaderMap, HeaderValue},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    dialect::{self, Dialect, Envelope},
+    error::ApiError,
+    request::{Body, Route},
+    stream,
+};
+use crate::{
+    Fault,
+    driver::{Generation, Usage},
+    engine::Prompt,
+    process::{Process, unix_time},
+};
+
+const EMBEDDING_DIMENSIONS: u64 = 8;
+
+pub(super) async fn handle(
+    process: &Process,
+    route: Route,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<Response, ApiError> {
+    let serial = process.count_request();
+    let cut_after = match outlast_hang(process).await {
+        Some(Fault::Status(status)) => return Err(ApiError::fault(status)),
+        Some(Fault::Disconnect { after_tokens }) => Some(after_tokens),
+        Some(Fault::Hang) | None => None,
+    };
+    let (mut generation, reply) = submit(process, route, serial, body)?;
+    let whole = match (reply, cut_after) {
+        (Reply::Streamed(dialect), _) => {
+            let interval = process.config.engine.stream_interval.get();
+            return Ok(stream::events(generation, dialect, interval, cut_after));
+        }
+        (_, Some(tokens)) => {
+            generation.reach(tokens).await;
+            return Ok(stream::truncated_json());
+        }
+        (Reply::Whole(dialect), None) => dialect.whole(generation.reach(u32::MAX).await),
+        (Reply::Embeddings(envelope, data), None) => {
+            embeddings(&envelope, data, generation.reach(u32::MAX).await)
+        }
+    };
+    let mut response = Json(whole).into_response();
+    if let Some(report) = load_report(process, headers) {
+        response
+            .headers_mut()
+            .insert("endpoint-load-metrics", report);
+    }
+    Ok(response)
+}
+
+enum Reply {
+    Streamed(Box<dyn Dialect>),
+    Whole(Box<dyn Dialect>),
+    Embeddings(Envelope, Vec<Value>),
+}
+
+async fn outlast_hang(process: &Process) -> Option<Fault> {
+    *process
+        .fault
+        .subscribe()
+        .wait_for(|fault| *fault != Some(Fault::Hang))
+        .await
+        .ok()?
+}
+
+/// Takes the body by value, so that a request holds no text while it waits.
+fn submit(
+    process: &Process,
+    route: Route,
+    serial: u64,
+    body: Bytes,
+) -> Result<(Generation, Reply), ApiError> {
+    let config = &process.config;
+    let body = Body::parse(&body, &config.model)?;
+    let prompts = body.prompts(route)?;
+    let envelope = Envelope {
+        id: xxh3_64_with_seed(&process.started.as_nanos().to_le_bytes(), serial),
+        created: unix_time().as_secs(),
+        model: config.model.clone(),
+        block_size: config.engine.block_size,
+        include_usage: body.include_usage(),
+    };
+    let (reply, output) = match dialect::of(route, envelope.clone()) {
+        Some(dialect) if body.streamed() => (Reply::Streamed(dialect), body.output_tokens()),
+        Some(dialect) => (Reply::Whole(dialect), body.output_tokens()),
+        None => (
+            Reply::Embeddings(envelope, prompts.iter().enumerate().map(embed).collect()),
+            1,
+        ),
+    };
+    let prompt = Prompt::from_tokens(&prompts.concat(), body.salt(), config.engine.block_size);
+    let prompt_tokens = prompt.tokens();
+    match process.driver.submit(prompt, output) {
+        Ok(generation) => Ok((generation, reply)),
+        Err(rejection) => Err(ApiError::rejected(rejection, prompt_tokens, output)),
+    }
+}
+
+/// A meaningless vector that is equal for equal input.
+fn embed((index, tokens): (usize, &Vec<u32>)) -> Value {
+    let bytes: Vec<u8> = tokens.iter().flat_map(|id| id.to_le_bytes()).collect();
+    let embedding: Vec<f64> = (0..EMBEDDING_DIMENSIONS)
+        .map(|dimension| f64::from(xxh3_64_with_seed(&bytes, dimension) as i8) / 128.0)
+        .collect();
+    json!({"index": index, "object": "embedding", "embedding": embedding})
+}
+
+fn embeddings(envelope: &Envelope, data: Vec<Value>, usage: Usage) -> Value {
+    json!({
+        "id": envelope.id("embd-"),
+        "object": "list",
+        "created": envelope.created,
+        "model": envelope.model,
+        "data": data,
+        "usage": {"prompt_tokens": usage.prompt, "total_tokens": usage.prompt},
+    })
+}
+
+fn load_report(process: &Process, request: &HeaderMap) -> Option<HeaderValue> {
+    request
+        .get("endpoint-load-metrics-format")
+        .filter(|&format| format == "TEXT")?;
+    let stats = process.driver.stats();
+    let report = format!(
+        "TEXT named_metrics.num_requests_waiting={}.0, named_metrics.kv_cache_usage_perc={:?}",
+        stats.waiting,
+        process.cache_usage(stats.pinned_blocks),
+    );
+    report.try_into().ok()
+}

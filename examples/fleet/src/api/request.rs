@@ -1,0 +1,157 @@
+//! Request bodies. One struct holds the fields of every route, and the route picks its prompt.
+
+use serde::Deserialize;
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::error::ApiError;
+use crate::tokenizer::Tokens;
+
+/// The output length of a request that sets none.
+const DEFAULT_OUTPUT_TOKENS: u32 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Route {
+    Chat,
+    Completions,
+    Embeddings,
+    Responses,
+    Messages,
+    Generate,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, expecting = "a JSON object")]
+pub(super) struct Body {
+    model: Option<String>,
+    cache_salt: Option<String>,
+    stream: Option<bool>,
+    stream_options: Value,
+
+    max_completion_tokens: Option<u32>,
+    max_tokens: Option<u32>,
+    max_output_tokens: Option<u32>,
+    sampling_params: Option<SamplingParams>,
+
+    tools: Value,
+    system: Value,
+    instructions: Value,
+    messages: Value,
+    input: Value,
+    prompt: Value,
+    text: Value,
+    input_ids: Value,
+}
+
+#[derive(Debug, Deserialize)]
+struct SamplingParams {
+    max_new_tokens: Option<u32>,
+}
+
+impl Body {
+    pub fn parse(bytes: &[u8], served_model: &str) -> Result<Self, ApiError> {
+        let body: Self = serde_json::from_slice(bytes)?;
+        match &body.model {
+            Some(model) if model != served_model => {
+                Err(ApiError::unknown_model(model, served_model))
+            }
+            _ => Ok(body),
+        }
+    }
+
+    pub fn has_messages(&self) -> bool {
+        !self.messages.is_null()
+    }
+
+    pub fn streamed(&self) -> bool {
+        self.stream == Some(true)
+    }
+
+    pub fn include_usage(&self) -> bool {
+        self.stream_options["include_usage"] == true
+    }
+
+    pub fn salt(&self) -> u64 {
+        self.cache_salt
+            .as_ref()
+            .map_or(0, |salt| xxh3_64(salt.as_bytes()))
+    }
+
+    pub fn output_tokens(&self) -> u32 {
+        self.max_completion_tokens
+            .or(self.max_tokens)
+            .or(self.max_output_tokens)
+            .or(self
+                .sampling_params
+                .as_ref()
+                .and_then(|params| params.max_new_tokens))
+            .unwrap_or(DEFAULT_OUTPUT_TOKENS)
+    }
+
+    /// The token ids of each prompt. Only a batch has more than one.
+    pub fn prompts(&self, route: Route) -> Result<Vec<Vec<u32>>, ApiError> {
+        match route {
+            Route::Chat | Route::Messages => self.conversation("messages", &self.messages),
+            Route::Responses if self.input.is_string() => {
+                Ok(vec![self.template(std::slice::from_ref(&self.input))])
+            }
+            Route::Responses => self.conversation("input", &self.input),
+            Route::Completions => batch("prompt", &self.prompt),
+            Route::Embeddings if self.has_messages() => self.prompts(Route::Chat),
+            Route::Embeddings => batch("input", &self.input),
+            Route::Generate if self.text.is_null() => batch("input_ids", &self.input_ids),
+            Route::Generate => batch("text", &self.text),
+        }
+    }
+
+    fn conversation(&self, param: &'static str, turns: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
+        match turns.as_array() {
+            Some(turns) if !turns.is_empty() && turns.iter().all(Value::is_object) => {
+                Ok(vec![self.template(turns)])
+            }
+            _ => Err(ApiError::bad_request(
+                param,
+                format!("{param} must be a list of messages"),
+            )),
+        }
+    }
+
+    fn template(&self, turns: &[Value]) -> Vec<u32> {
+        let mut tokens = Tokens::default();
+        let preamble = [&self.tools, &self.system, &self.instructions];
+        if preamble.iter().any(|part| !part.is_null()) {
+            tokens.turn("system", preamble);
+        }
+        for turn in turns {
+            tokens.turn(turn["role"].as_str().unwrap_or("user"), [turn]);
+        }
+        tokens.open_turn("assistant");
+        tokens.0
+    }
+}
+
+fn batch(param: &'static str, value: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
+    let prompts = match plain_prompt(value) {
+        Some(prompt) => Some(vec![prompt]),
+        None => value
+            .as_array()
+            .and_then(|prompts| prompts.iter().map(plain_prompt).collect()),
+    };
+    prompts.ok_or_else(|| {
+        let message = format!("{param} must be a string, token ids, or a list of either");
+        ApiError::bad_request(param, message)
+    })
+}
+
+fn plain_prompt(value: &Value) -> Option<Vec<u32>> {
+    if let Some(text) = value.as_str() {
+        let mut tokens = Tokens::default();
+        tokens.text(text);
+        return Some(tokens.0);
+    }
+    value
+        .as_array()?
+        .iter()
+        .map(|id| id.as_u64()?.try_into().ok())
+        .collect()
+}

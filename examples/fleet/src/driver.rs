@@ -1,0 +1,175 @@
+//! Runs an [`Engine`] against the real clock, sped up by the time scale.
+//!
+//! The engine keeps its own time and catches up whenever it is touched. A timer that fires late
+//! therefore delays the news of a token, but never the tokens after it.
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use hashbrown::HashMap;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout_at},
+};
+
+use crate::engine::{Engine, EngineStats, EventKind, Prompt, Rejection, RequestId};
+
+/// A request's token counts so far.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Usage {
+    pub prompt: u32,
+    pub cached: u32,
+    pub generated: u32,
+    /// What `generated` will reach.
+    pub output: u32,
+}
+
+impl Usage {
+    pub fn is_final(&self) -> bool {
+        self.generated == self.output
+    }
+
+    pub fn total(&self) -> u32 {
+        self.prompt + self.generated
+    }
+}
+
+#[derive(Debug)]
+struct State {
+    engine: Engine,
+    watchers: HashMap<RequestId, watch::Sender<Usage>>,
+    next_id: RequestId,
+}
+
+impl State {
+    fn deliver_events(&mut self) {
+        while let Some(event) = self.engine.poll_event() {
+            let Some(watcher) = self.watchers.get(&event.request) else {
+                continue;
+            };
+            watcher.send_modify(|usage| match event.kind {
+                EventKind::FirstToken { cached_tokens } => {
+                    usage.cached = cached_tokens;
+                    usage.generated = 1;
+                }
+                EventKind::Progress { generated } => usage.generated = generated,
+                EventKind::Finished => usage.generated = usage.output,
+            });
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Driver {
+    state: Mutex<State>,
+    submitted: Notify,
+    origin: Instant,
+    time_scale: f64,
+}
+
+impl Driver {
+    pub fn new(engine: Engine, time_scale: f64) -> Self {
+        Self {
+            state: Mutex::new(State {
+                engine,
+                watchers: HashMap::new(),
+                next_id: 0,
+            }),
+            submitted: Notify::new(),
+            origin: Instant::now(),
+            time_scale,
+        }
+    }
+
+    /// Wakes the engine at the end of each step, for ever.
+    pub async fn keep_time(&self) {
+        loop {
+            let submitted = self.submitted.notified();
+            match self.with_state(|state, _| state.engine.next_deadline()) {
+                Some(deadline) => {
+                    let due = self.origin + deadline.div_f64(self.time_scale);
+                    // Either way it is time to look again.
+                    let _ = timeout_at(due, submitted).await;
+                }
+                None => submitted.await,
+            }
+        }
+    }
+
+    pub fn submit(self: &Arc<Self>, prompt: Prompt, output: u32) -> Result<Generation, Rejection> {
+        let (watcher, usage) = watch::channel(Usage {
+            prompt: prompt.tokens(),
+            cached: 0,
+            generated: 0,
+            output,
+        });
+        let id = self.with_state(|state, now| {
+            let id = state.next_id;
+            state.engine.submit(now, id, prompt, output)?;
+            state.watchers.insert(id, watcher);
+            state.next_id += 1;
+            Ok(id)
+        })?;
+        self.submitted.notify_one();
+        Ok(Generation {
+            driver: Arc::clone(self),
+            id,
+            usage,
+        })
+    }
+
+    pub fn stats(&self) -> EngineStats {
+        self.with_state(|state, _| state.engine.stats())
+    }
+
+    pub fn reset_prefix_cache(&self) -> bool {
+        self.with_state(|state, _| state.engine.reset_prefix_cache())
+    }
+
+    fn with_state<T>(&self, act: impl FnOnce(&mut State, Duration) -> T) -> T {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = self.origin.elapsed().mul_f64(self.time_scale);
+        state.engine.advance(now);
+        let result = act(&mut state, now);
+        state.deliver_events();
+        result
+    }
+}
+
+/// A request in the engine. Dropping it aborts whatever is left of the work.
+#[derive(Debug)]
+pub(crate) struct Generation {
+    driver: Arc<Driver>,
+    id: RequestId,
+    usage: watch::Receiver<Usage>,
+}
+
+impl Generation {
+    pub fn usage(&self) -> Usage {
+        *self.usage.borrow()
+    }
+
+    /// Waits until at least `tokens` are out, or all of them.
+    pub async fn reach(&mut self, tokens: u32) -> Usage {
+        let reached = self
+            .usage
+            .wait_for(|usage| usage.generated >= tokens.min(usage.output));
+        *reached
+            .await
+            .expect("the driver keeps the sender until this is dropped")
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let finished = self.usage().is_final();
+        self.driver.with_state(|state, now| {
+            state.watchers.remove(&self.id);
+            if !finished {
+                state.engine.abort(now, self.id);
+            }
+        });
+    }
+}

@@ -1,0 +1,377 @@
+//! An inference engine as a state machine: requests and the time go in, events come out.
+//!
+//! Like vLLM, the engine works in steps. Each step has a token budget. Every decoding request
+//! takes one token of it, and the rest goes to prefill, first come first served. A step lasts
+//! longer the more it holds, so a long prompt stalls the decoding that shares its steps.
+//!
+//! One rule is simpler than vLLM's: a request reserves the blocks for its whole output when it
+//! starts, so nothing is ever preempted.
+//!
+//! ```
+//! use std::time::Duration;
+//! use warmpath_fleet::engine::{Engine, EngineConfig, EventKind, Prompt};
+//!
+//! let config = EngineConfig::default();
+//! let mut engine = Engine::new(config)?;
+//! let prompt = Prompt::from_segments([(7, 4_000)], config.block_size);
+//! engine.submit(Duration::ZERO, 1, prompt, 50)?;
+//! while let Some(deadline) = engine.next_deadline() {
+//!     engine.advance(deadline);
+//! }
+//! let first = engine.poll_event().unwrap();
+//! assert_eq!(first.kind, EventKind::FirstToken { cached_tokens: 0 });
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod cache;
+mod config;
+mod prompt;
+
+use std::{collections::VecDeque, time::Duration};
+
+use cache::{BlockCache, Lease};
+use config::Batch;
+pub(crate) use config::check_factor;
+pub use config::{EngineConfig, InvalidConfig};
+pub use prompt::Prompt;
+
+/// The caller's name for a request, unique among those in one engine.
+pub type RequestId = u64;
+
+/// Something that happened to a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// When it happened, which may be before the call that revealed it.
+    pub at: Duration,
+    /// The request that it happened to.
+    pub request: RequestId,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// A request yields one `FirstToken`, any number of `Progress`, then one `Finished`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// Prefill has ended.
+    FirstToken {
+        /// Prompt tokens that were found in the cache.
+        cached_tokens: u32,
+    },
+    /// Another [`EngineConfig::stream_interval`] tokens are out, and more will follow.
+    Progress {
+        /// Output tokens so far.
+        generated: u32,
+    },
+    /// The last token is out.
+    Finished,
+}
+
+/// Why a request can never run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Rejection {
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error("the output must be at least one token long")]
+    NoOutput,
+    #[error("prompt and output together exceed the context of {limit} tokens")]
+    TooLong { limit: u32 },
+    #[error("the prompt was hashed for another block size than the engine's {expected}")]
+    WrongBlockSize { expected: u32 },
+}
+
+/// An engine's present load, and its totals since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EngineStats {
+    /// Requests in prefill or decoding.
+    pub running: usize,
+    /// Requests that have not started.
+    pub waiting: usize,
+    /// Blocks held by running requests.
+    pub pinned_blocks: usize,
+    /// Blocks kept only in case they are wanted again.
+    pub evictable_blocks: usize,
+    /// Requests that produced their last token.
+    pub completed: u64,
+    /// Requests that were withdrawn before it.
+    pub aborted: u64,
+    /// Requests that produced their first token. The next three totals cover these.
+    pub first_tokens: u64,
+    /// The sum of their times from arrival to first token.
+    pub first_token_time: Duration,
+    /// Their prompt tokens, cached or not.
+    pub prompt_tokens: u64,
+    /// Their prompt tokens that were found in the cache.
+    pub cached_tokens: u64,
+    /// Output tokens.
+    pub generated_tokens: u64,
+}
+
+#[derive(Debug)]
+struct Request {
+    id: RequestId,
+    arrived: Duration,
+    prompt: Prompt,
+    output_tokens: u32,
+}
+
+#[derive(Debug)]
+struct Running {
+    request: Request,
+    lease: Lease,
+    cached_tokens: u32,
+    /// Prompt tokens that will be done when the current step ends.
+    prefilled: u32,
+    generated: u32,
+}
+
+impl Running {
+    /// Adds this request's next work to a batch that has budget left.
+    fn join(&mut self, batch: &mut Batch, cache: &mut BlockCache) {
+        let prompt = &self.request.prompt;
+        if self.prefilled == prompt.tokens() {
+            batch.decoding += 1;
+        } else {
+            let chunk = (prompt.tokens() - self.prefilled).min(batch.budget_left());
+            batch.prefill_tokens += chunk;
+            self.prefilled += chunk;
+            // As in vLLM, a later request of the same step can already use these blocks.
+            cache.publish(&mut self.lease, prompt.blocks_within(self.prefilled));
+        }
+        batch.context_tokens += u64::from(self.prefilled + self.generated);
+    }
+}
+
+/// One simulated engine. Time is a [`Duration`] since any fixed origin.
+#[derive(Debug)]
+pub struct Engine {
+    config: EngineConfig,
+    cache: BlockCache,
+    waiting: VecDeque<Request>,
+    /// In order of arrival, so only the last can be short of its first token between steps.
+    running: Vec<Running>,
+    /// The first waiter did not fit in the cache, and will not until some request leaves.
+    cache_full: bool,
+    now: Duration,
+    step_ends: Option<Duration>,
+    events: VecDeque<Event>,
+    totals: EngineStats,
+}
+
+impl Engine {
+    /// An idle engine with an empty cache.
+    pub fn new(config: EngineConfig) -> Result<Self, InvalidConfig> {
+        config.validate()?;
+        Ok(Self {
+            config,
+            cache: BlockCache::new(config.cache_blocks()),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            cache_full: false,
+            now: Duration::ZERO,
+            step_ends: None,
+            events: VecDeque::new(),
+            totals: EngineStats::default(),
+        })
+    }
+
+    /// Advances to `now`, then queues a request for exactly `output_tokens` tokens.
+    pub fn submit(
+        &mut self,
+        now: Duration,
+        id: RequestId,
+        prompt: Prompt,
+        output_tokens: u32,
+    ) -> Result<(), Rejection> {
+        self.advance(now);
+        self.check(&prompt, output_tokens)?;
+        self.waiting.push_back(Request {
+            id,
+            arrived: self.now,
+            prompt,
+            output_tokens,
+        });
+        if self.step_ends.is_none() {
+            self.begin_step(self.now);
+        }
+        Ok(())
+    }
+
+    /// Advances to `now`, then withdraws a request. Returns whether it was still unfinished.
+    pub fn abort(&mut self, now: Duration, id: RequestId) -> bool {
+        self.advance(now);
+        if let Some(index) = self
+            .running
+            .iter()
+            .position(|running| running.request.id == id)
+        {
+            self.cache.release(self.running.remove(index).lease);
+        } else if let Some(index) = self.waiting.iter().position(|request| request.id == id) {
+            self.waiting.remove(index);
+        } else {
+            return false;
+        }
+        self.cache_full = false;
+        self.totals.aborted += 1;
+        true
+    }
+
+    /// Runs every step that ends by `now`. A late call catches up and loses no time.
+    pub fn advance(&mut self, now: Duration) {
+        self.now = self.now.max(now);
+        while let Some(end) = self.step_ends.filter(|&end| end <= self.now) {
+            self.end_step(end);
+            self.begin_step(end);
+        }
+    }
+
+    /// When the current step ends, or `None` if the engine is idle.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.step_ends
+    }
+
+    /// Takes the oldest event. Events pile up until they are taken.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// Empties the cache. Like vLLM, declines and returns `false` while requests are running.
+    pub fn reset_prefix_cache(&mut self) -> bool {
+        if self.running.is_empty() {
+            self.cache = BlockCache::new(self.config.cache_blocks());
+        }
+        self.running.is_empty()
+    }
+
+    /// The load and totals as of the latest time that the engine was told.
+    pub fn stats(&self) -> EngineStats {
+        EngineStats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pinned_blocks: self.cache.pinned(),
+            evictable_blocks: self.cache.evictable(),
+            ..self.totals
+        }
+    }
+
+    fn check(&self, prompt: &Prompt, output_tokens: u32) -> Result<(), Rejection> {
+        let EngineConfig {
+            block_size,
+            max_model_len,
+            ..
+        } = self.config;
+        if prompt.tokens() == 0 {
+            Err(Rejection::EmptyPrompt)
+        } else if output_tokens == 0 {
+            Err(Rejection::NoOutput)
+        } else if prompt
+            .tokens()
+            .checked_add(output_tokens)
+            .is_none_or(|sum| sum > max_model_len)
+        {
+            Err(Rejection::TooLong {
+                limit: max_model_len,
+            })
+        } else if prompt.block_size() != block_size {
+            Err(Rejection::WrongBlockSize {
+                expected: block_size.get(),
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn begin_step(&mut self, at: Duration) {
+        let mut batch = Batch::new(self.config.max_num_batched_tokens);
+        for running in &mut self.running {
+            running.join(&mut batch, &mut self.cache);
+        }
+        while batch.budget_left() > 0
+            && let Some(mut running) = self.admit()
+        {
+            running.join(&mut batch, &mut self.cache);
+            self.running.push(running);
+        }
+        self.step_ends = (!self.running.is_empty()).then(|| at + self.config.step_time(&batch));
+    }
+
+    /// Starts the first waiter, if there is room for it. No one overtakes it.
+    fn admit(&mut self) -> Option<Running> {
+        if self.cache_full || self.running.len() >= self.config.max_num_seqs as usize {
+            return None;
+        }
+        let Request {
+            prompt,
+            output_tokens,
+            ..
+        } = self.waiting.front()?;
+        let block_size = self.config.block_size.get();
+        let blocks = (prompt.tokens() + output_tokens).div_ceil(block_size) as usize;
+        // The last prompt token is always computed: the first output token comes from it.
+        let reusable = prompt.blocks_within(prompt.tokens() - 1);
+        let Some(lease) = self.cache.lease(reusable, blocks) else {
+            self.cache_full = true;
+            return None;
+        };
+        let cached_tokens = lease.shared_blocks() as u32 * block_size;
+        let request = self.waiting.pop_front()?;
+        Some(Running {
+            request,
+            lease,
+            cached_tokens,
+            prefilled: cached_tokens,
+            generated: 0,
+        })
+    }
+
+    fn end_step(&mut self, at: Duration) {
+        let Self {
+            running,
+            events,
+            totals,
+            ..
+        } = self;
+        let prefilled = running
+            .iter_mut()
+            .filter(|r| r.prefilled == r.request.prompt.tokens());
+        for Running {
+            request,
+            generated,
+            cached_tokens,
+            ..
+        } in prefilled
+        {
+            let mut emit = |kind| {
+                events.push_back(Event {
+                    at,
+                    request: request.id,
+                    kind,
+                })
+            };
+            *generated += 1;
+            totals.generated_tokens += 1;
+            if *generated == 1 {
+                totals.first_tokens += 1;
+                totals.first_token_time += at - request.arrived;
+                totals.prompt_tokens += u64::from(request.prompt.tokens());
+                totals.cached_tokens += u64::from(*cached_tokens);
+                emit(EventKind::FirstToken {
+                    cached_tokens: *cached_tokens,
+                });
+            }
+            if *generated == request.output_tokens {
+                emit(EventKind::Finished);
+            } else if *generated > 1 && (*generated - 1) % self.config.stream_interval == 0 {
+                emit(EventKind::Progress {
+                    generated: *generated,
+                });
+            }
+        }
+        for finished in running.extract_if(.., |r| r.generated == r.request.output_tokens) {
+            self.cache.release(finished.lease);
+            self.cache_full = false;
+            totals.completed += 1;
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The block cache: finite, shared by prefix, and evicted least recently used first.
+//!
+//! A running request holds a [`Lease`] on all the blocks that it will need. Those that have a hash
+//! are *shared*: other requests can find them, and they outlive the lease. The rest (prompt not
+//! yet computed, its partial last block, the output) are *private*, and need only be counted.
+//!
+//! Shared blocks that no lease pins form a ring, in the order that they will be evicted.
+
+use hashbrown::{HashMap, hash_map::Entry};
+
+/// An index into [`BlockCache::blocks`].
+type Slot = u32;
+
+/// The slot that closes the ring: its `next` is the oldest block, its `previous` the newest.
+const ANCHOR: Slot = 0;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Block {
+    hash: u64,
+    pins: u32,
+    previous: Slot,
+    next: Slot,
+}
+
+/// The blocks of one running request, until [`BlockCache::release`].
+#[derive(Debug)]
+pub(super) struct Lease {
+    shared: Vec<Slot>,
+    private: usize,
+}
+
+impl Lease {
+    pub fn shared_blocks(&self) -> usize {
+        self.shared.len()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct BlockCache {
+    capacity: usize,
+    by_hash: HashMap<u64, Slot>,
+    blocks: Vec<Block>,
+    vacant: Vec<Slot>,
+    private: usize,
+    evictable: usize,
+}
+
+impl BlockCache {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            by_hash: HashMap::new(),
+            blocks: vec![Block::default()],
+            vacant: Vec::new(),
+            private: 0,
+            evictable: 0,
+        }
+    }
+
+    pub fn pinned(&self) -> usize {
+        self.private + self.by_hash.len() - self.evictable
+    }
+
+    pub fn evictable(&self) -> usize {
+        self.evictable
+    }
+
+    /// Leases `total` blocks, starting with as much of `prefix` as is cached, if they fit.
+    pub fn lease(&mut self, prefix: &[u64], total: usize) -> Option<Lease> {
+        let shared: Vec<Slot> = prefix
+            .iter()
+            .map_while(|hash| self.by_hash.get(hash).copied())
+            .collect();
+        let already_pinned = shared
+            .iter()
+            .filter(|&&slot| self.blocks[slot as usize].pins > 0);
+        if self.pinned() + total - already_pinned.count() > self.capacity {
+            return None;
+        }
+        for &slot in &shared {
+            self.pin(slot);
+        }
+        let private = total - shared.len();
+        self.private += private;
+        while self.private + self.by_hash.len() > self.capacity {
+            self.evict_oldest();
+        }
+        Some(Lease { shared, private })
+    }
+
+    /// Shares the lease's private blocks until its shared ones are all of `computed`.
+    pub fn publish(&mut self, lease: &mut Lease, computed: &[u64]) {
+        for &hash in &computed[lease.shared.len()..] {
+            let slot = match self.by_hash.entry(hash) {
+                Entry::Occupied(entry) => {
+                    let slot = *entry.get();
+                    self.pin(slot);
+                    slot
+                }
+                Entry::Vacant(entry) => {
+                    let slot = self.vacant.pop().unwrap_or_else(|| {
+                        self.blocks.push(Block::default());
+                        (self.blocks.len() - 1) as Slot
+                    });
+                    self.blocks[slot as usize] = Block {
+                        hash,
+                        pins: 1,
+                        ..Block::default()
+                    };
+                    *entry.insert(slot)
+                }
+            };
+            lease.shared.push(slot);
+            lease.private -= 1;
+            self.private -= 1;
+        }
+    }
+
+    pub fn release(&mut self, lease: Lease) {
+        self.private -= lease.private;
+        // Tail first, so that a prefix outlasts everything that extends it.
+        for &slot in lease.shared.iter().rev() {
+            self.block(slot).pins -= 1;
+            if self.block(slot).pins == 0 {
+                self.link_as_newest(slot);
+            }
+        }
+    }
+
+    fn pin(&mut self, slot: Slot) {
+        if self.block(slot).pins == 0 {
+            self.unlink(slot);
+        }
+        self.block(slot).pins += 1;
+    }
+
+    fn evict_oldest(&mut self) {
+        let slot = self.block(ANCHOR).next;
+        self.unlink(slot);
+        self.by_hash.remove(&self.blocks[slot as usize].hash);
+        self.vacant.push(slot);
+    }
+
+    fn link_as_newest(&mut self, slot: Slot) {
+        let newest = self.block(ANCHOR).previous;
+        self.join(newest, slot);
+        self.join(slot, ANCHOR);
+        self.evictable += 1;
+    }
+
+    fn unlink(&mut self, slot: Slot) {
+        let Block { previous, next, .. } = *self.block(slot);
+        self.join(previous, next);
+        self.evictable -= 1;
+    }
+
+    fn join(&mut self, previous: Slot, next: Slot) {
+        self.block(previous).next = next;
+        self.block(next).previous = previous;
+    }
+
+    fn block(&mut self, slot: Slot) -> &mut Block {
+        &mut self.blocks[slot as usize]
+    }
+}

@@ -1,0 +1,85 @@
+//! A prompt as the cache sees it: a length, and one hash for each whole block.
+//!
+//! Each hash covers the one before it, so equal hashes mean equal prompts up to that block.
+
+use std::num::NonZeroU32;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// A token count and a chain of block hashes. Prompts share blocks only if built the same way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prompt {
+    tokens: u32,
+    block_size: NonZeroU32,
+    blocks: Vec<u64>,
+}
+
+impl Prompt {
+    /// Hashes token ids. Prompts with different `salt`s share nothing.
+    pub fn from_tokens(ids: &[u32], salt: u64, block_size: NonZeroU32) -> Self {
+        let mut hash = salt;
+        let mut bytes = Vec::new();
+        let blocks = ids.chunks_exact(block_size.get() as usize).map(|block| {
+            bytes.clear();
+            bytes.extend(block.iter().flat_map(|id| id.to_le_bytes()));
+            hash = xxh3_64_with_seed(&bytes, hash);
+            hash
+        });
+        let tokens = u32::try_from(ids.len()).unwrap_or(u32::MAX);
+        Self {
+            tokens,
+            block_size,
+            blocks: blocks.collect(),
+        }
+    }
+
+    /// Hashes `(segment id, token count)` runs, without making any tokens.
+    ///
+    /// An id stands for an endless text unlike any other, and a run for the start of that text.
+    pub fn from_segments(
+        runs: impl IntoIterator<Item = (u64, u32)>,
+        block_size: NonZeroU32,
+    ) -> Self {
+        let mut prompt = Self {
+            tokens: 0,
+            block_size,
+            blocks: Vec::new(),
+        };
+        let mut hash = 0;
+        for (id, tokens) in runs {
+            let mut left = tokens.min(u32::MAX - prompt.tokens);
+            prompt.blocks.reserve((left / block_size) as usize);
+            while left > 0 {
+                let room = block_size.get() - prompt.tokens % block_size;
+                let taken = left.min(room);
+                let piece = u128::from(id) << 32 | u128::from(taken);
+                hash = xxh3_64_with_seed(&piece.to_le_bytes(), hash);
+                if taken == room {
+                    prompt.blocks.push(hash);
+                }
+                prompt.tokens += taken;
+                left -= taken;
+            }
+        }
+        prompt
+    }
+
+    /// The length in tokens.
+    pub fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    /// The hash of each whole block.
+    pub fn blocks(&self) -> &[u64] {
+        &self.blocks
+    }
+
+    pub(super) fn block_size(&self) -> NonZeroU32 {
+        self.block_size
+    }
+
+    /// The whole blocks among the first `tokens` tokens.
+    pub(super) fn blocks_within(&self, tokens: u32) -> &[u64] {
+        &self.blocks[..(tokens / self.block_size) as usize]
+    }
+}
