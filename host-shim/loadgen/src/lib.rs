@@ -1,0 +1,31 @@
+//! Workloads of LLM requests, and their replay against an OpenAI-style server.
+//!
+//! A [`Workload`] says when each request arrives and what it shares with the others, but holds no
+//! text, so a simulation can use it as it is. [`replay`] writes the text, sends each request on
+//! time whatever the server does, and returns a [`Report`].
+//!
+//! ```no_run
+//! use warmpath_loadgen::{Length, ReplayOptions, Shape, Table, Workload, replay};
+//!
+//! # async fn example() -> anyhow::Result<()> {
+//! let workload = Workload::generate(Shape::Chat, 10.0, Length::Requests(500), 1)?;
+//! let report = replay(&workload, &ReplayOptions::new("http://127.0.0.1:8000")).await?;
+//! print!("{}", Table::new([("chat", &report)]));
+//! # Ok(()) }
+//! ```
+
+pub mod cli;
+mod error;
+mod generate;
+mod replay;
+mod report;
+mod text;
+mod trace;
+mod workload;
+
+pub use error::Error;
+pub use generate::{Length, Shape};
+pub use replay::{ReplayOptions, replay};
+pub use report::{Failures, Latency, Report, Table};
+pub use trace::MOONCAKE_BLOCK_SIZE;
+pub use workload::{Message, Request, Role, Segment, Workload};

@@ -1,0 +1,197 @@
+//! The HTTP side of a replay: find the model, write a body, send it.
+
+use std::time::{Duration, Instant};
+
+use reqwest::{
+    StatusCode, Url,
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue},
+};
+use serde_json::{Value, json};
+
+use super::reply::{Answer, Failure, Reader};
+use crate::{Error, ReplayOptions, Request, error::root_cause};
+
+/// How long the first contact may take before the server counts as unreachable.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Under uvicorn's five seconds, so that no request is sent on a connection as it closes.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub(super) struct Client {
+    http: reqwest::Client,
+    completions: Url,
+    model: String,
+    options: ReplayOptions,
+}
+
+impl Client {
+    /// Makes sure that the server answers, and settles which model to ask for.
+    pub async fn connect(options: &ReplayOptions) -> Result<Self, Error> {
+        let models = endpoint(&options.url, "models")?;
+        let completions = endpoint(&options.url, "chat/completions")?;
+        let mut shown = models.clone();
+        // This fails only for a URL without a host, which has no password either.
+        let _ = shown.set_password(None);
+        let url = shown.to_string();
+        let unreachable = |error| Error::Unreachable {
+            url: url.clone(),
+            cause: root_cause(&error),
+        };
+
+        let http = reqwest::Client::builder()
+            .default_headers(headers(options.api_key.as_deref())?)
+            // HTTP/2's limit on streams would queue requests here, and a proxy would be measured.
+            .http1_only()
+            .no_proxy()
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .build()
+            .map_err(unreachable)?;
+        let response = http
+            .get(models)
+            .timeout(PROBE_TIMEOUT)
+            .send()
+            .await
+            .map_err(unreachable)?;
+        let model = match (&options.model, response.status()) {
+            (Some(model), _) => model.clone(),
+            (None, status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) => {
+                return Err(Error::Unauthorized {
+                    url,
+                    status: status.as_u16(),
+                });
+            }
+            (None, _) => first_model(response)
+                .await
+                .map_err(|cause| Error::NoModel { url, cause })?,
+        };
+        Ok(Self {
+            http,
+            completions,
+            model,
+            options: options.clone(),
+        })
+    }
+
+    pub fn encode(&self, request: &Request) -> Vec<u8> {
+        let messages = request.messages.iter().map(|message| {
+            let mut content = String::new();
+            message
+                .segments
+                .iter()
+                .for_each(|segment| segment.write_text(&mut content));
+            json!({"role": message.role, "content": content})
+        });
+        let mut body = json!({
+            "model": self.model,
+            "max_tokens": request.output_tokens,
+            "stream": self.options.stream,
+        });
+        body["messages"] = messages.collect();
+        if self.options.stream {
+            body["stream_options"] = json!({"include_usage": true});
+        }
+        if self.options.ignore_eos {
+            body["ignore_eos"] = true.into();
+        }
+        body.to_string().into_bytes()
+    }
+
+    pub async fn complete(&self, body: Vec<u8>) -> Result<Answer, Failure> {
+        let timeout = self.options.timeout;
+        match tokio::time::timeout(timeout, self.exchange(body)).await {
+            Ok(result) => result,
+            Err(_) => Err(Failure::new(
+                "timeout",
+                format!("unfinished after {timeout:?}"),
+            )),
+        }
+    }
+
+    async fn exchange(&self, body: Vec<u8>) -> Result<Answer, Failure> {
+        let mut response = self
+            .http
+            .post(self.completions.clone())
+            .body(body)
+            .send()
+            .await?;
+        let status = response.status();
+        if !status.is_success() {
+            let body = response.bytes().await.unwrap_or_default();
+            return Err(Failure::from_body(
+                format!("HTTP {}", status.as_u16()),
+                &body,
+            ));
+        }
+        if !self.options.stream {
+            return Reader::whole(&response.bytes().await?);
+        }
+        let mut reader = Reader::default();
+        while let Some(chunk) = response.chunk().await? {
+            reader.feed(&chunk, Instant::now())?;
+        }
+        reader.finish(Instant::now())
+    }
+}
+
+fn endpoint(base: &str, route: &str) -> Result<Url, Error> {
+    let url = Url::parse(base)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"));
+    let mut url = url.ok_or_else(|| {
+        Error::InvalidSetting(format!("`{base}` is not a URL like http://127.0.0.1:8000"))
+    })?;
+    let prefix = url
+        .path()
+        .trim_end_matches('/')
+        .trim_end_matches("/chat/completions");
+    let path = format!(
+        "{}/v1/{route}",
+        prefix.strip_suffix("/v1").unwrap_or(prefix)
+    );
+    url.set_path(&path);
+    Ok(url)
+}
+
+fn headers(api_key: Option<&str>) -> Result<HeaderMap, Error> {
+    let mut headers = HeaderMap::new();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    if let Some(key) = api_key.map(str::trim).filter(|key| !key.is_empty()) {
+        let mut value = HeaderValue::try_from(format!("Bearer {key}")).map_err(|_| {
+            Error::InvalidSetting("the API key holds a control character".to_owned())
+        })?;
+        value.set_sensitive(true);
+        headers.insert(AUTHORIZATION, value);
+    }
+    Ok(headers)
+}
+
+async fn first_model(response: reqwest::Response) -> Result<String, String> {
+    if !response.status().is_success() {
+        return Err(format!("answered {}", response.status()));
+    }
+    let list: Value = response.json().await.unwrap_or_default();
+    let id = list["data"][0]["id"].as_str();
+    id.map(str::to_owned)
+        .ok_or_else(|| "lists no model".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_base_url_may_have_a_prefix_and_v1() {
+        for (base, expected) in [
+            ("http://gpu:8000", "http://gpu:8000/v1/models"),
+            ("http://[::1]:8000/v1/", "http://[::1]:8000/v1/models"),
+            (
+                "https://gpu/llm/v1?team=a",
+                "https://gpu/llm/v1/models?team=a",
+            ),
+            ("http://gpu/v1/chat/completions", "http://gpu/v1/models"),
+        ] {
+            assert_eq!(endpoint(base, "models").unwrap().as_str(), expected);
+        }
+        assert!(endpoint("gpu:8000", "models").is_err());
+    }
+}

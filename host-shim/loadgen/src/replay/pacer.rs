@@ -1,0 +1,41 @@
+//! Releases each request's body at its arrival time.
+//!
+//! One thread writes bodies ahead of need. Another sleeps until each is due: Tokio's timer is a
+//! millisecond coarse, and a time scale of 20 would report that as 20 ms of latency.
+
+use std::{sync::mpsc::sync_channel, thread, time::Instant};
+
+use tokio::sync::mpsc;
+
+use crate::{Request, Workload};
+
+/// Bodies kept ready. It covers a burst, and bounds the memory that text takes.
+const LOOKAHEAD: usize = 256;
+
+/// Yields each body with the time that it was due. The threads end once the receiver is dropped.
+pub(super) fn start(
+    workload: Workload,
+    pace: f64,
+    encode: impl Fn(&Request) -> Vec<u8> + Send + 'static,
+) -> mpsc::UnboundedReceiver<(Instant, Vec<u8>)> {
+    let (departures, receiver) = mpsc::unbounded_channel();
+    thread::spawn(move || {
+        let (prepared, ready) = sync_channel(LOOKAHEAD);
+        let prepare = move |request: &Request| prepared.send((request.arrival, encode(request)));
+        let requests = workload.requests();
+        let (early, later) = requests.split_at(requests.len().min(LOOKAHEAD));
+        // Sending fails only when the run has been abandoned, which ends each loop.
+        let _ = early.iter().try_for_each(&prepare);
+
+        thread::scope(|scope| {
+            scope.spawn(move || later.iter().try_for_each(prepare));
+            let origin = Instant::now();
+            let _ = ready.into_iter().try_for_each(|(arrival, body)| {
+                let due = origin + arrival.div_f64(pace);
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                departures.send((due, body))
+            });
+        });
+    });
+    receiver
+}

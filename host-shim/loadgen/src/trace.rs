@@ -1,0 +1,171 @@
+//! Traces in Mooncake's format: one JSON object a line, with an id for each block of the prompt.
+
+use std::{fs::File, io::Read, num::NonZeroU32, path::Path, time::Duration};
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Message, Request, Role, Segment, Workload, workload::MAX_REQUESTS};
+
+/// Tokens for each id in the traces that Mooncake published.
+pub const MOONCAKE_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(512).unwrap();
+
+const MAX_FILE_MIB: u64 = 512;
+const MAX_TOKENS: u32 = 2_000_000;
+/// Well past any Unix time in milliseconds, and short of one in microseconds.
+const MAX_TIMESTAMP: f64 = 1e14;
+
+impl Workload {
+    /// Reads a Mooncake-format trace whose ids each stand for `block_size` tokens.
+    ///
+    /// The earliest request arrives at time zero. Each prompt is one user message.
+    pub fn read_trace(path: &Path, block_size: NonZeroU32) -> Result<Self, Error> {
+        let in_file = |cause| Error::Trace {
+            path: path.to_owned(),
+            cause,
+        };
+        let text = read_text(path).map_err(in_file)?;
+        let mut requests = Vec::new();
+        for (line, record) in (1..).zip(text.lines()) {
+            // Files that were joined together have a byte-order mark at each seam.
+            let record = record.trim_start_matches('\u{feff}').trim();
+            if record.is_empty() {
+                continue;
+            }
+            if requests.len() == MAX_REQUESTS {
+                return Err(in_file(format!(
+                    "more than {MAX_REQUESTS} requests; split the trace"
+                )));
+            }
+            let in_line = |cause| Error::TraceLine {
+                path: path.to_owned(),
+                line,
+                cause,
+            };
+            requests.push(parse_request(record, line, block_size).map_err(in_line)?);
+        }
+        let start = requests.iter().map(|request| request.arrival).min();
+        let start = start.ok_or_else(|| in_file("the trace holds no requests".to_owned()))?;
+        for request in &mut requests {
+            request.arrival -= start;
+        }
+        Ok(Self::new(requests))
+    }
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let limit = MAX_FILE_MIB << 20;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > limit {
+        return Err(format!("larger than {MAX_FILE_MIB} MiB; split the trace"));
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units = char::decode_utf16(bytes.as_chunks().0.iter().map(|&pair| unit(pair)));
+        units
+            .map(|char| char.unwrap_or(char::REPLACEMENT_CHARACTER))
+            .collect()
+    };
+    // Only ASCII matters in a trace, so stray bytes in keys that we ignore do no harm.
+    Ok(match bytes[..] {
+        [0x1f, 0x8b, ..] => return Err("compressed with gzip; unpack it first".to_owned()),
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(&bytes).into_owned(),
+    })
+}
+
+fn parse_request(text: &str, line: usize, block_size: NonZeroU32) -> Result<Request, String> {
+    let record = Record::parse(text)?;
+    let millis = record.number("timestamp", "milliseconds, from 0 to 1e14", |millis| {
+        (0.0..=MAX_TIMESTAMP).contains(&millis)
+    })?;
+    let input_tokens = record.tokens("input_length", 1)?;
+    // No server can be asked for nothing.
+    let output_tokens = record.tokens("output_length", 0)?.max(1);
+
+    let mut ids = record.hash_ids()?;
+    let blocks = input_tokens.div_ceil(block_size.get());
+    if ids.len() != blocks as usize {
+        if ids.len() != (input_tokens / block_size) as usize {
+            return Err(format!(
+                "`hash_ids` has {} ids, but {input_tokens} tokens make {blocks} blocks of \
+                 {block_size}; if the trace uses another size, give it with --trace-block-size",
+                ids.len(),
+            ));
+        }
+        // Some traces give the partial last block no id. It is then shared with nothing.
+        ids.push((1 << 63) + line as u64);
+    }
+    let starts = (0..input_tokens).step_by(block_size.get() as usize);
+    let segments = ids.into_iter().zip(starts).map(|(id, start)| Segment {
+        id,
+        tokens: (input_tokens - start).min(block_size.get()),
+    });
+    Ok(Request {
+        arrival: Duration::from_secs_f64(millis / 1e3),
+        messages: vec![Message {
+            role: Role::User,
+            segments: segments.collect(),
+        }],
+        output_tokens,
+    })
+}
+
+struct Record(Map<String, Value>);
+
+impl Record {
+    fn parse(text: &str) -> Result<Self, String> {
+        serde_json::from_str(text).map(Self).map_err(|error| {
+            // The parser saw one line, so the line number that it adds would mislead.
+            let cause = error.to_string().replace(" line 1 column", " column");
+            format!("expected one JSON object a line: {cause}")
+        })
+    }
+
+    fn field(&self, key: &str) -> Result<&Value, String> {
+        self.0.get(key).ok_or_else(|| format!("`{key}` is missing"))
+    }
+
+    fn number(&self, key: &str, wanted: &str, valid: impl Fn(f64) -> bool) -> Result<f64, String> {
+        let value = self.field(key)?;
+        value
+            .as_f64()
+            .filter(|&number| valid(number))
+            .ok_or_else(|| mismatch(key, value, wanted))
+    }
+
+    fn tokens(&self, key: &str, least: u32) -> Result<u32, String> {
+        let range = f64::from(least)..=f64::from(MAX_TOKENS);
+        let wanted = format!("a whole number from {least} to {MAX_TOKENS}");
+        Ok(self.number(key, &wanted, |count| {
+            range.contains(&count) && count.fract() == 0.0
+        })? as u32)
+    }
+
+    fn hash_ids(&self) -> Result<Vec<u64>, String> {
+        let value = self.field("hash_ids")?;
+        let ids = value
+            .as_array()
+            .and_then(|ids| ids.iter().map(hash_id).collect());
+        ids.ok_or_else(|| mismatch("hash_ids", value, "a list of 64-bit integers"))
+    }
+}
+
+fn hash_id(value: &Value) -> Option<u64> {
+    // A larger float has lost digits, and distinct ids could have become equal.
+    let exact = |id: &f64| id.fract() == 0.0 && id.abs() < 2f64.powi(53);
+    let signed = || {
+        value
+            .as_i64()
+            .or(value.as_f64().filter(exact).map(|id| id as i64))
+    };
+    value.as_u64().or_else(|| signed().map(i64::cast_unsigned))
+}
+
+fn mismatch(key: &str, value: &Value, wanted: &str) -> String {
+    let text = value.to_string();
+    let ellipsis = if text.chars().count() > 40 { "..." } else { "" };
+    format!("`{key}` is {text:.40}{ellipsis}; it must be {wanted}")
+}
