@@ -1,5 +1,7 @@
 //! `warmpath bench` on its own, without building the router.
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 #[derive(Parser)]
@@ -9,6 +11,12 @@ struct Command {
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    warmpath_loadgen::cli::run(Command::parse().args).await
+async fn main() -> ExitCode {
+    match warmpath_loadgen::cli::run(Command::parse().args).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

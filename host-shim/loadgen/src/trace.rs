@@ -1,6 +1,6 @@
 //! Traces in Mooncake's format: one JSON object a line, with an id for each block of the prompt.
 
-use std::{fs::File, io::Read, num::NonZeroU32, path::Path, time::Duration};
+use std::{fs::File, io::Read, num::NonZeroU32, path::Path, str::FromStr, time::Duration};
 
 use serde_json::{Map, Value};
 
@@ -25,7 +25,10 @@ impl Workload {
         };
         let text = read_text(path).map_err(in_file)?;
         let mut requests = Vec::new();
-        for (line, record) in (1..).zip(text.lines()) {
+        let lines = text
+            .lines()
+            .flat_map(|line| line.trim_end_matches('\r').split('\r'));
+        for (line, record) in (1..).zip(lines) {
             // Files that were joined together have a byte-order mark at each seam.
             let record = record.trim_start_matches('\u{feff}').trim();
             if record.is_empty() {
@@ -132,6 +135,7 @@ impl Record {
         let value = self.field(key)?;
         value
             .as_f64()
+            .or_else(|| quoted(value))
             .filter(|&number| valid(number))
             .ok_or_else(|| mismatch(key, value, wanted))
     }
@@ -156,12 +160,17 @@ impl Record {
 fn hash_id(value: &Value) -> Option<u64> {
     // A larger float has lost digits, and distinct ids could have become equal.
     let exact = |id: &f64| id.fract() == 0.0 && id.abs() < 2f64.powi(53);
-    let signed = || {
-        value
-            .as_i64()
-            .or(value.as_f64().filter(exact).map(|id| id as i64))
-    };
-    value.as_u64().or_else(|| signed().map(i64::cast_unsigned))
+    let float = || value.as_f64().filter(exact).map(|id| id as i64);
+    let signed = || value.as_i64().or_else(float).or_else(|| quoted(value));
+    value
+        .as_u64()
+        .or_else(|| quoted(value))
+        .or_else(|| signed().map(i64::cast_unsigned))
+}
+
+/// A number in a string, which is how many exporters write 64-bit integers.
+fn quoted<T: FromStr>(value: &Value) -> Option<T> {
+    value.as_str()?.parse().ok()
 }
 
 fn mismatch(key: &str, value: &Value, wanted: &str) -> String {

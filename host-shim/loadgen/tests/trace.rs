@@ -37,6 +37,11 @@ fn the_way_a_trace_was_saved_changes_nothing() {
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         plain.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         plain.replace('\n', "\r\n \r\n").into_bytes(),
+        plain.replace('\n', "\r").into_bytes(),
+        plain
+            .replace("512", "\"512\"")
+            .replace("[0]", "[\"0\"]")
+            .into_bytes(),
         format!("{SECOND}\n{FIRST}").into_bytes(),
         plain.replace('{', r#"{"user": "é", "#).into_bytes(),
         plain
@@ -67,7 +72,7 @@ fn errors_name_the_file_the_line_and_the_cause() {
         ("}", "", "expected one JSON object a line"),
         ("timestamp", "time", "`timestamp` is missing"),
         ("3500", "-1", "`timestamp` is -1"),
-        ("512", "\"512\"", "`input_length` is \"512\""),
+        ("512", "\"N/A\"", "`input_length` is \"N/A\""),
         ("512", "1e12", "from 1 to 2000000"),
         ("9", "9.5", "`output_length` is 9.5"),
         ("[0]", "[null]", "`hash_ids` is [null]"),
