@@ -1,6 +1,7 @@
 //! One module for each command, and the flags that several share.
 
 pub mod check;
+pub mod demo;
 pub mod envoy_config;
 pub mod shim;
 pub mod up;

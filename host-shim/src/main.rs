@@ -27,6 +27,12 @@ enum Command {
     Wasm(commands::wasm::Args),
     /// Validate a Warmpath document, or an Envoy YAML that holds one.
     Check(commands::check::Args),
+    /// Compare Warmpath with round robin on a simulated fleet.
+    Demo(commands::demo::Args),
+    /// Replay a trace or a generated workload against any URL.
+    Bench(warmpath_loadgen::cli::Args),
+    /// Serve simulated vLLM replicas.
+    Fleet(warmpath_fleet::cli::Args),
 }
 
 #[tokio::main]
@@ -35,6 +41,7 @@ async fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .with_target(false);
     log.with_ansi(std::io::stderr().is_terminal()).init();
+    net::raise_descriptor_limit();
     match run(Command::parse()).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -51,5 +58,8 @@ async fn run(command: Command) -> Result<()> {
         Command::EnvoyConfig(args) => commands::envoy_config::run(&args),
         Command::Wasm(args) => commands::wasm::run(&args),
         Command::Check(args) => commands::check::run(&args),
+        Command::Demo(args) => commands::demo::run(args).await,
+        Command::Bench(args) => warmpath_loadgen::cli::run(args).await,
+        Command::Fleet(args) => warmpath_fleet::cli::run(args).await,
     }
 }

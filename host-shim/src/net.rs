@@ -4,7 +4,20 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
+
+/// The usual soft limit is 1,024, and each stream takes two in Envoy, which inherits this.
+pub fn raise_descriptor_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+}
 
 /// Reads `HOST:PORT`. Of a name's addresses, IPv4 is preferred.
 pub fn parse_address(text: &str) -> Result<SocketAddr> {
