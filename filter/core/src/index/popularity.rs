@@ -12,19 +12,21 @@ const COUNTERS: usize = 4096;
 const WINDOW_PER_REPLICA: f32 = 16.0;
 /// A prefix is popular when it draws this part of one replica's fair share of the requests.
 const POPULAR_SHARE: f32 = 0.5;
+/// While the window is still filling, fewer visits than this are chance.
+const MIN_VISITS: f32 = 2.5;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Counter {
     junction: u64,
     visits: f32,
     /// The number of the request that last visited.
-    as_of: u32,
+    as_of: u64,
 }
 
 #[derive(Debug)]
 pub(crate) struct Popularity {
     counters: Vec<Counter>,
-    requests: u32,
+    requests: u64,
 }
 
 impl Default for Popularity {
@@ -39,9 +41,11 @@ impl Default for Popularity {
 impl Popularity {
     /// Counts a request, and returns the length in tokens of its longest popular prefix.
     pub fn observe(&mut self, request: &Request, path: &Path, replicas: usize) -> u32 {
-        self.requests = self.requests.wrapping_add(1);
+        self.requests += 1;
         let replicas = replicas.max(1) as f32;
         let window = WINDOW_PER_REPLICA * replicas;
+        let filled = 1.0 - (-(self.requests as f32) / window).exp();
+        let threshold = (POPULAR_SHARE * WINDOW_PER_REPLICA * filled).max(MIN_VISITS);
         let mut popular_blocks = 0;
         for depth in path.junctions() {
             let Some(block) = request.prompt.blocks.get(depth - 1) else {
@@ -50,8 +54,8 @@ impl Popularity {
             let Some(counter) = self.counters.get_mut(block.hash as usize % COUNTERS) else {
                 continue;
             };
-            let visits = counter.visits
-                * (-(self.requests.wrapping_sub(counter.as_of) as f32) / window).exp();
+            let visits =
+                counter.visits * (-((self.requests - counter.as_of) as f32) / window).exp();
             // A stranger wears a counter down before taking it, so one-off prompts displace nothing.
             *counter = if counter.junction == block.hash {
                 Counter {
@@ -72,9 +76,7 @@ impl Popularity {
                     as_of: self.requests,
                 }
             };
-            if counter.junction == block.hash
-                && counter.visits >= POPULAR_SHARE * WINDOW_PER_REPLICA
-            {
+            if counter.junction == block.hash && counter.visits >= threshold {
                 popular_blocks = depth;
             }
         }

@@ -25,7 +25,7 @@ const DECODE_TOKEN_COST: f64 = 200.0;
 /// What an unstreamed reply teaches is a guess, so first tokens outweigh it.
 const WHOLE_REPLY_WEIGHT: f64 = 0.25;
 /// The part of the awaited prefill that counts as ahead however late it is.
-const OVERDUE_SHARE: f64 = 0.25;
+const OVERDUE_SHARE: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -36,6 +36,8 @@ pub(super) struct Pace {
     /// The position that the last first token proved, and when.
     proved: f64,
     proved_at: Time,
+    /// The tokens of all requests that have shown a first token or a whole reply.
+    answered: f64,
     evidence: Evidence,
 }
 
@@ -56,6 +58,8 @@ pub(super) struct Place {
     position: f64,
     /// The backlog when it joined.
     ahead: f64,
+    /// `answered` when it joined.
+    answered: f64,
     joined: Time,
 }
 
@@ -121,6 +125,7 @@ impl Pace {
             tokens: f64::from(tokens),
             position: self.booked,
             ahead,
+            answered: self.answered,
             joined: now,
         }
     }
@@ -144,6 +149,7 @@ impl Pace {
         }
         self.proved = self.proved.max(place.position);
         self.proved_at = now;
+        self.answered += place.tokens;
         self.done = self
             .done
             .max(place.position)
@@ -160,11 +166,13 @@ impl Pace {
     ) {
         self.advance(pool, now);
         self.done = self.done.max(place.position);
+        self.answered += place.tokens;
         if let Some(output_tokens) = output_tokens {
-            let prefill = place.ahead + place.tokens;
-            let work = prefill + DECODE_TOKEN_COST * f64::from(output_tokens);
-            let seconds = now.seconds_since(place.joined) * prefill / work.max(1.0);
-            self.learn(prefill, seconds, WHOLE_REPLY_WEIGHT, pool, now);
+            // While it ran, the engine also prefilled for others, which stalled its decoding.
+            let work =
+                self.answered - place.answered + DECODE_TOKEN_COST * f64::from(output_tokens);
+            let seconds = now.seconds_since(place.joined) * place.tokens / work.max(1.0);
+            self.learn(place.tokens, seconds, WHOLE_REPLY_WEIGHT, pool, now);
         }
     }
 

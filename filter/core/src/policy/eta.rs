@@ -1,29 +1,111 @@
-//! The default policy.
+//! The default policy: the replica on which the first token comes soonest, counting what the
+//! request costs everyone else.
+//!
+//! A replica's cost is a time: the prefill ahead of the request and its own, at that replica's
+//! speed, plus charges for the decoding that it stalls, the cache that is pinned, and prefill that
+//! another replica would not have to repeat. The estimate is no finer than an engine's step, so
+//! replicas within a step of the best take turns, which spreads both work and cache evenly.
 
 use super::{Candidate, Pick, Policy, cheapest};
 use crate::Rng;
 use crate::request::Request;
 
+/// Prefill that is repeated delays all who come after, and evicts someone else's prefix.
+const REPEAT_CHARGE: f64 = 4.0;
+/// The share of this request's prefill that is charged for each request whose decoding it stalls.
+const STALL_CHARGE: f64 = 0.06;
+/// What a running request, and each token that it pins, add to an engine's step, in tokens.
+const REQUEST_CHARGE: f64 = 2.0;
+const PINNED_CHARGE: f64 = 0.005;
+/// Past this share of pinned cache, an engine soon has to queue or preempt.
+const CROWDED: f64 = 0.8;
+/// The charge for each token beyond that.
+const CROWDING_CHARGE: f64 = 0.3;
+/// About an engine's step, in tokens of prefill.
+const STEP_TOKENS: f64 = 128.0;
+/// A match shorter than this fraction of the prompt is no reason to prefer a replica.
+const NEGLIGIBLE_FRACTION: u32 = 32;
+
 pub(super) struct Eta;
 
 impl Policy for Eta {
     fn pick(&self, request: &Request, candidates: &[Candidate], _: &mut Rng) -> Pick {
-        cheapest(candidates, |candidate| cost(request, candidate))
+        let total_rate: f64 = candidates
+            .iter()
+            .map(|candidate| candidate.prefill_rate)
+            .sum();
+        let estimate = Estimate {
+            request,
+            mean_rate: total_rate / candidates.len() as f64,
+        };
+        let pick = cheapest(candidates, |candidate| estimate.cost(candidate));
+        let Some(best) = candidates.get(pick.0) else {
+            return pick;
+        };
+
+        let bound = estimate.cost(best) + STEP_TOKENS / best.prefill_rate;
+        let is_as_good = |other: &Candidate| {
+            estimate.held(other) >= estimate.held(best)
+                // The first token hardly feels a longer batch, but the rest of the answer does.
+                && other.requests <= best.requests.saturating_add(best.requests / 4 + 2)
+                && estimate.cost(other) <= bound
+        };
+        cheapest(
+            candidates,
+            |other| if is_as_good(other) { 0.0 } else { 1.0 },
+        )
     }
 }
 
-fn cost(request: &Request, candidate: &Candidate) -> f64 {
-    let uncached = f64::from(
-        request
-            .tokens
-            .saturating_sub(candidate.cached_tokens.max(request.popular_tokens)),
-    );
-    let requests = f64::from(candidate.requests);
-    let pinned = (candidate.pinned_tokens as f64 + f64::from(request.tokens))
-        / candidate.cache_tokens as f64;
-    let work = candidate.backlog_tokens
-        + uncached * (4.0 + 0.05 * requests)
-        + 20.0 * requests
-        + (pinned - 0.8).max(0.0) * candidate.cache_tokens as f64;
-    work / candidate.prefill_rate
+struct Estimate<'a> {
+    request: &'a Request,
+    mean_rate: f64,
+}
+
+impl Estimate<'_> {
+    /// In seconds.
+    fn cost(&self, candidate: &Candidate) -> f64 {
+        let Request {
+            tokens,
+            popular_tokens,
+            ..
+        } = *self.request;
+        let held = self.held(candidate);
+        // A popular prefix counts as cached everywhere, or it would be trapped where it began.
+        let uncached = f64::from(tokens.saturating_sub(held.max(popular_tokens)));
+        // Still, it spreads only under load: of two idle replicas the warm one wins.
+        let tie_break = if held < popular_tokens { 1.0 } else { 0.0 };
+
+        let requests = f64::from(candidate.requests);
+        let pinned = candidate.pinned_tokens as f64;
+        let crowding =
+            (pinned + f64::from(tokens) - CROWDED * candidate.cache_tokens as f64).max(0.0);
+        let work = candidate.backlog_tokens
+            + uncached * (1.0 + STALL_CHARGE * requests)
+            + REQUEST_CHARGE * requests
+            + PINNED_CHARGE * pinned
+            + CROWDING_CHARGE * crowding
+            + tie_break;
+        // At the pool's speed, so that a slow replica is not robbed of the conversations it holds.
+        work / candidate.prefill_rate + REPEAT_CHARGE * uncached / self.mean_rate
+    }
+
+    /// The tokens that `candidate` holds. A prompt that only opens like many others is cold
+    /// traffic, so all replicas count as holding that opening.
+    fn held(&self, candidate: &Candidate) -> u32 {
+        let Request {
+            tokens,
+            popular_tokens,
+            ..
+        } = *self.request;
+        let opening = if popular_tokens <= tokens / 2 {
+            popular_tokens
+        } else {
+            0
+        };
+        candidate
+            .cached_tokens
+            .max(opening)
+            .max(tokens / NEGLIGIBLE_FRACTION)
+    }
 }
