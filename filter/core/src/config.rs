@@ -123,6 +123,10 @@ impl Config {
 
     /// Validates a parsed document.
     pub fn from_document(document: &Value) -> Result<Self, ConfigError> {
+        // Serde would fill a struct from a list, by position.
+        if document.get("envoy").is_some_and(Value::is_array) {
+            return Err(ConfigError::at("envoy", "must be a map of settings"));
+        }
         let written: Written = document::deserialize(document)?;
         written.validate()?;
         let replicas = written

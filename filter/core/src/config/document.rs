@@ -72,12 +72,14 @@ fn decode_text(bytes: &[u8]) -> Option<Cow<'_, str>> {
 
 pub(super) fn deserialize<T: DeserializeOwned>(document: &Value) -> Result<T, ConfigError> {
     // Serde would fill a struct from a list, by position.
-    if !document.is_object() {
+    let Value::Object(mut settings) = document.clone() else {
         let cure =
             "the document must be a map of settings, such as `replicas: [http://gpu-1:8000]`";
         return Err(ConfigError::Syntax(cure.into()));
-    }
-    serde_path_to_error::deserialize(document).map_err(|error| {
+    };
+    // A list whose items are all commented out is null.
+    settings.retain(|_, value| !value.is_null());
+    serde_path_to_error::deserialize(Value::Object(settings)).map_err(|error| {
         let cause = error.inner().to_string();
         let cause = suggest(&cause).unwrap_or(cause);
         ConfigError::at(

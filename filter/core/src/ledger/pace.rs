@@ -79,7 +79,9 @@ impl PoolRate {
         let measured = paces
             .map(|pace| pace.evidence)
             .filter(|seen| seen.tokens > 0.0 && seen.seconds > 0.0);
-        let mut rates: Vec<f64> = measured.map(|seen| seen.tokens / seen.seconds).collect();
+        let mut rates: Vec<f64> = measured
+            .map(|seen| seen.rate(DEFAULT_RATE, SMALL_SAMPLE_TOKENS))
+            .collect();
         if rates.is_empty() {
             return Self::default();
         }
@@ -89,8 +91,13 @@ impl PoolRate {
 }
 
 impl Evidence {
+    /// The measured rate, drawn towards `prior` as if that were `prior_tokens` more evidence.
+    fn rate(self, prior: f64, prior_tokens: f64) -> f64 {
+        (self.tokens + prior_tokens) / (self.seconds + prior_tokens / prior)
+    }
+
     fn faded(self, now: Time) -> Self {
-        let kept = MEMORY_SECONDS / (MEMORY_SECONDS + now.seconds_since(self.as_of));
+        let kept = (-now.seconds_since(self.as_of) / MEMORY_SECONDS).exp();
         Self {
             tokens: self.tokens * kept,
             seconds: self.seconds * kept,
@@ -102,8 +109,7 @@ impl Evidence {
 impl Pace {
     /// Tokens a second.
     pub fn rate(&self, PoolRate(pool): PoolRate, now: Time) -> f64 {
-        let seen = self.evidence.faded(now);
-        let rate = (seen.tokens + PRIOR_TOKENS) / (seen.seconds + PRIOR_TOKENS / pool);
+        let rate = self.evidence.faded(now).rate(pool, PRIOR_TOKENS);
         if (pool / SAME_SPEED..pool * SAME_SPEED).contains(&rate) {
             pool
         } else {

@@ -1,0 +1,160 @@
+//! Which replicas may take a request, and what happens when none does.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use warmpath_core::fleet::Slot;
+use warmpath_core::gate::{Gate, Permit, Verdict};
+use warmpath_core::{End, MAX_ATTEMPTS, MAX_WAIT, Outcome, Refusal, Request, RequestId, Time};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::rig::{Rig, for_model};
+
+fn used(rig: &mut Rig, model: &str) -> HashSet<Slot> {
+    (0..12).map(|_| rig.ask(for_model(model))).collect()
+}
+
+fn after_trying(tried: impl IntoIterator<Item = Slot>) -> Request {
+    let mut request = Request::default();
+    request.tried = tried.into_iter().collect();
+    request
+}
+
+fn forwarded(released: Vec<(RequestId, Outcome)>) -> Vec<RequestId> {
+    released
+        .into_iter()
+        .filter(|(_, outcome)| matches!(outcome, Outcome::Forward(_)))
+        .map(|(id, _)| id)
+        .collect()
+}
+
+#[test]
+fn a_request_goes_only_to_replicas_of_its_model() {
+    let mut rig = Rig::new("round-robin", 3);
+    rig.publish(|members| members[1].models = vec!["other".into()]);
+    assert_eq!(used(&mut rig, "m"), [0, 2].into());
+    assert_eq!(used(&mut rig, "other"), [1].into());
+    assert_eq!(used(&mut rig, "other:adapter"), [1].into());
+    assert_eq!(
+        rig.outcome(for_model("M")),
+        Outcome::Refuse(Refusal::UnknownModel("M".into()))
+    );
+}
+
+#[test]
+fn a_replica_that_lists_nothing_is_offered_every_model() {
+    let mut rig = Rig::new("round-robin", 2);
+    rig.publish(|members| (members[1].models, members[1].serves_any_model) = (Vec::new(), true));
+    assert_eq!(used(&mut rig, "m"), [0, 1].into());
+    assert_eq!(used(&mut rig, "other"), [1].into());
+}
+
+#[test]
+fn a_model_that_was_served_is_unavailable_and_not_unknown() {
+    let mut rig = Rig::new("eta", 1);
+    rig.publish(|members| members[0].models = vec!["other".into()]);
+    assert_eq!(
+        rig.outcome(for_model("m")),
+        Outcome::Refuse(Refusal::NoReplica)
+    );
+}
+
+#[test]
+fn a_dead_replica_is_left_out_while_any_other_lives() {
+    for replicas in [2, 100] {
+        let mut rig = Rig::new("round-robin", replicas);
+        rig.publish(|members| {
+            members
+                .iter_mut()
+                .for_each(|member| member.reachable = member.slot == 1)
+        });
+        assert_eq!(used(&mut rig, "m"), [1].into());
+        rig.publish(|members| members[1].reachable = false);
+        assert!(used(&mut rig, "m").len() > 1);
+    }
+}
+
+#[test]
+fn a_refused_connection_turns_every_worker_away_for_a_while() {
+    let mut rig = Rig::new("round-robin", 2);
+    assert_eq!(rig.ask(after_trying([0])), 1);
+    assert_eq!(used(&mut rig, "m"), [1].into());
+    rig.wait(3);
+    assert_eq!(used(&mut rig, "m"), [0, 1].into());
+}
+
+#[test]
+fn a_silent_shims_verdict_does_not_bar_a_replica_for_ever() {
+    let mut rig = Rig::new("round-robin", 2);
+    rig.publish(|members| members[0].reachable = false);
+    rig.wait(6);
+    assert_eq!(used(&mut rig, "m"), [0, 1].into());
+}
+
+#[test]
+fn attempts_are_bounded() {
+    let refused = Outcome::Refuse(Refusal::NoReplica);
+    assert_eq!(Rig::new("eta", 2).outcome(after_trying([0, 1])), refused);
+    assert_eq!(
+        Rig::new("eta", 20).outcome(after_trying(0..MAX_ATTEMPTS as Slot)),
+        refused
+    );
+}
+
+#[test]
+fn requests_that_come_before_the_shim_start_in_order_when_it_speaks() {
+    let mut rig = Rig::without_shim("eta", 2);
+    rig.workers.truncate(1);
+    for _ in 1..=3 {
+        assert_eq!(rig.outcome(for_model("m")), Outcome::Hold);
+    }
+    rig.workers[0].finish(2, End::Cut, rig.now);
+    assert_eq!(rig.workers[0].take_report(rig.now).waiting, 2);
+    assert_eq!(forwarded(rig.publish(|_| {})), [1, 3]);
+    assert_eq!(rig.workers[0].take_report(rig.now).waiting, 0);
+}
+
+#[test]
+fn a_wait_ends_at_its_deadline() {
+    let mut rig = Rig::without_shim("eta", 2);
+    rig.outcome(for_model("m"));
+    assert_eq!(rig.wait(MAX_WAIT.as_secs() - 1), []);
+    assert_eq!(rig.wait(2), [(1, Outcome::Refuse(Refusal::FleetUnknown))]);
+}
+
+#[test]
+fn a_worker_that_starts_without_the_shim_routes_on_the_last_membership() {
+    let mut rig = Rig::new("round-robin", 2);
+    rig.workers = vec![rig.worker(rig.store.clone())];
+    assert_eq!(used(&mut rig, "m"), [0, 1].into());
+}
+
+struct OneAtATime(Rc<Cell<bool>>);
+
+impl Gate for OneAtATime {
+    fn admit(&mut self, _: &Request, _: Time) -> Verdict {
+        if self.0.replace(true) {
+            return Verdict::Wait;
+        }
+        let taken = Rc::clone(&self.0);
+        Verdict::Continue(Permit::new(move || taken.set(false)))
+    }
+}
+
+#[test]
+fn a_gates_permit_comes_back_however_the_request_ends() {
+    let mut rig = Rig::new("eta", 1);
+    rig.workers.truncate(1);
+    rig.workers[0].add_gate(OneAtATime(Rc::default()));
+    assert!(matches!(
+        rig.outcome(for_model("unknown")),
+        Outcome::Refuse(_)
+    ));
+    let running = rig.send(for_model("m"));
+    let (_, waiter, outcome) = rig.route(for_model("m"));
+    assert_eq!((outcome, rig.wait(1)), (Outcome::Hold, vec![]));
+    rig.finish(running);
+    assert_eq!(forwarded(rig.wait(1)), [waiter]);
+}

@@ -1,0 +1,162 @@
+//! Paths, headers, replies and the link: what the filter reads and says.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use warmpath_core::inspect::Api;
+use warmpath_core::route::{AllowedControlRoutes, Path, has_readable_body};
+use warmpath_core::session::{Session, Step};
+use warmpath_core::{Attempt, Dialect, Refusal, Time, reply};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+#[test]
+fn apis_match_by_whole_segments_under_any_prefix() {
+    for (target, api) in [
+        ("/v1/chat/completions", Api::Chat),
+        ("/team/a/v1/chat/completions/?x=/generate", Api::Chat),
+        ("/groupchat/completions", Api::Completions),
+        ("/v1/responses", Api::Responses),
+        ("/v1/responses/resp_1/cancel", Api::Other),
+        ("/v1/embeddings", Api::Embeddings),
+        ("/v1/messages?beta=true", Api::Messages),
+        ("/v1/messages/count_tokens", Api::Other),
+        ("/generate", Api::Generate),
+        ("/health_generate", Api::Other),
+    ] {
+        assert_eq!(Path::new(target.as_bytes()).api(), api, "{target}");
+    }
+}
+
+#[test]
+fn control_routes_are_closed_however_they_are_spelled() {
+    let is_closed = |target: &str, allowed: Value| {
+        Path::new(target.as_bytes()).is_closed(&AllowedControlRoutes::try_from(allowed).unwrap())
+    };
+    for target in [
+        "/sleep?level=2",
+        "/x/sleep/",
+        "/%73leep",
+        "/x%2Fsleep",
+        "//sleep/.",
+        "/sleep/x/..",
+        "/v1/load_lora_adapter",
+        "/update_weights_from_disk",
+    ] {
+        assert!(is_closed(target, json!(false)), "{target}");
+        assert!(is_closed(target, json!(["/flush_cache"])), "{target}");
+        assert!(!is_closed(target, json!(true)), "{target}");
+    }
+    assert!(!is_closed("/a/flush_cache/", json!(["/flush_cache"])));
+    for target in [
+        "/is_sleeping",
+        "/v1/models/sleep",
+        "/v1/models?x=/sleep",
+        "/asleep",
+    ] {
+        assert!(!is_closed(target, json!(false)), "{target}");
+    }
+}
+
+#[test]
+fn only_bodies_that_may_be_json_are_buffered() {
+    for (api, method, content_type, encoding, expected) in [
+        (
+            Api::Chat,
+            "POST",
+            "application/x-www-form-urlencoded",
+            None,
+            true,
+        ),
+        (Api::Chat, "POST", "application/json", Some("gzip"), false),
+        (
+            Api::Chat,
+            "POST",
+            "multipart/form-data; boundary=json",
+            None,
+            false,
+        ),
+        (Api::Responses, "GET", "", None, false),
+        (
+            Api::Other,
+            "POST",
+            "Application/JSON; charset=utf-8",
+            Some("identity"),
+            true,
+        ),
+        (Api::Other, "POST", "audio/wav", None, false),
+    ] {
+        let header = |name: &str| match name {
+            ":method" => Some(method.into()),
+            "content-type" => Some(content_type.into()),
+            _ => encoding.map(Into::into),
+        };
+        assert_eq!(has_readable_body(api, header), expected, "{content_type}");
+    }
+}
+
+#[test]
+fn a_models_name_stays_text_in_either_dialect() {
+    let refusal = Refusal::UnknownModel("a\"b\n".into());
+    let body = |dialect| serde_json::from_str::<Value>(&refusal.body(dialect)).unwrap();
+    let message = "The model `a\"b\n` does not exist.";
+    let error = json!({"message": message, "type": "invalid_request_error", "param": "model", "code": "model_not_found"});
+    assert_eq!(body(Dialect::OpenAi), json!({"error": error}));
+    assert_eq!(
+        body(Dialect::Anthropic),
+        json!({"type": "error", "error": {"type": "not_found_error", "message": message}})
+    );
+}
+
+#[test]
+fn usage_is_found_at_the_end_of_a_reply() {
+    for (tail, tokens) in [
+        (
+            r#""usage":{"prompt_tokens":128,"completion_tokens":4,"prompt_tokens_details":{"cached_tokens":96},"completion_tokens_details":null}}"#,
+            Some(4),
+        ),
+        (
+            r#""max_output_tokens":900,"usage": {"output_tokens": 17, "details": {"tool_output_tokens": 0}}}"#,
+            Some(17),
+        ),
+        (r#""content":"say \"completion_tokens\": 5"}"#, None),
+    ] {
+        assert_eq!(reply::output_tokens(tail.as_bytes()), tokens, "{tail}");
+    }
+}
+
+#[test]
+fn an_attempt_survives_its_header() {
+    assert_eq!(
+        Attempt::parse(b"3.9.77.0.4095").unwrap().to_string(),
+        "3.9.77.0.4095"
+    );
+    for garbled in [&b""[..], b"3.9", b"3.9.77.x", b"3.9.77.70000", b"\xff"] {
+        assert_eq!(Attempt::parse(garbled), None);
+    }
+}
+
+#[test]
+fn a_frozen_shim_gets_a_bounded_number_of_reports_and_is_then_given_up() {
+    let at = |millis| Time::after_origin(Duration::from_millis(millis));
+    let mut session = Session::default();
+    assert_eq!(session.poll(true, at(0)), Some(Step::Connect));
+    session.opened(7, at(0));
+    let reports = (1..40)
+        .filter_map(|tick| session.poll(true, at(tick * 100)))
+        .count();
+    assert_eq!(reports, 8);
+    session.acknowledged(1, at(4000));
+    assert_eq!(session.poll(true, at(4100)), Some(Step::Report(7)));
+    assert_eq!(session.poll(true, at(8900)), None);
+    assert_eq!(session.poll(true, at(9000)), Some(Step::Abandon(7)));
+
+    assert_eq!(session.poll(true, at(9500)), Some(Step::Connect));
+    session.opened(8, at(9500));
+    session.closed(7, at(9600));
+    assert_eq!(
+        session.handle(),
+        Some(8),
+        "news of the old stream must not end the new one"
+    );
+}
