@@ -1,0 +1,109 @@
+//! Each router in turn in front of a fresh simulated fleet, replaying the same requests.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use warmpath_fleet::engine::EngineConfig;
+use warmpath_fleet::{Fleet, ReplicaConfig};
+use warmpath_loadgen::{
+    Length, MOONCAKE_BLOCK_SIZE, ReplayOptions, Report, Shape, Table, Workload, replay,
+};
+
+use crate::routers::{MODEL, Router};
+
+const REPLICAS: usize = 8;
+/// Fewer chunks leave the cores to the routers.
+const TOKENS_PER_CHUNK: NonZeroU32 = NonZeroU32::new(32).unwrap();
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A trace in Mooncake's format, by its absolute path.
+    #[arg(long, required_unless_present = "workload")]
+    trace: Option<PathBuf>,
+    /// Multiplies the trace's arrival rate.
+    #[arg(long, default_value_t = 1.0)]
+    speed: f64,
+    /// A generated workload instead.
+    #[arg(long, conflicts_with = "trace")]
+    workload: Option<Shape>,
+    /// Its requests a second.
+    #[arg(long, default_value_t = 10.0)]
+    rate: f64,
+    /// How many requests to generate, or to take from the trace.
+    #[arg(long, default_value_t = 3000)]
+    requests: usize,
+    /// How many times faster than real time the fleet runs.
+    #[arg(long, default_value_t = 8.0)]
+    time_scale: f64,
+    /// Warmpath is compared with these.
+    #[arg(long, value_delimiter = ',', default_value = "round-robin,sglang,vllm")]
+    peers: Vec<Router>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let workload = match (&args.trace, args.workload) {
+        (Some(path), _) => Workload::read_trace(path, MOONCAKE_BLOCK_SIZE)?.first(args.requests),
+        (None, shape) => Workload::generate(
+            shape.unwrap_or(Shape::Chat),
+            args.rate,
+            Length::Requests(args.requests),
+            1,
+        )?,
+    };
+    let ours = measure(Router::Warmpath, &workload, &args).await?;
+    let mut peers = Vec::new();
+    for peer in &args.peers {
+        peers.push((peer.name(), measure(*peer, &workload, &args).await?));
+    }
+    let columns = peers.iter().map(|(name, report)| (*name, report));
+    println!(
+        "{}",
+        Table::new(columns.chain([(Router::Warmpath.name(), &ours)]))
+    );
+    let mean = |report: &Report| {
+        report
+            .first_token
+            .as_ref()
+            .map_or(f64::NAN, |latency| latency.mean)
+    };
+    for (name, report) in &peers {
+        println!(
+            "Mean first token, Warmpath over {name}: {:.3}",
+            mean(&ours) / mean(report)
+        );
+    }
+    Ok(())
+}
+
+async fn measure(router: Router, workload: &Workload, args: &Args) -> Result<Report> {
+    eprintln!("{}", router.name());
+    let engine = EngineConfig {
+        stream_interval: TOKENS_PER_CHUNK,
+        ..EngineConfig::default()
+    };
+    let fleet = Fleet::start(
+        REPLICAS,
+        ReplicaConfig {
+            time_scale: args.time_scale,
+            engine,
+            ..ReplicaConfig::default()
+        },
+    )
+    .await?;
+    let running = router.start(&fleet.urls(), args.time_scale).await?;
+    let mut options = ReplayOptions::new(&running.url);
+    options.model = Some(MODEL.into());
+    options.speed = args.speed;
+    options.time_scale = args.time_scale;
+    let report = replay(workload, &options).await?;
+    let received: Vec<_> = fleet
+        .iter()
+        .map(|replica| replica.stats().received)
+        .collect();
+    eprintln!("  requests by replica: {received:?}");
+    if let Some(warning) = report.lateness_warning() {
+        eprintln!("  {warning}");
+    }
+    Ok(report)
+}

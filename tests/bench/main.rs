@@ -1,0 +1,35 @@
+//! Warmpath beside its peers, on the same fleet and the same requests, in one run.
+//!
+//! `docs/benchmarks.md` has the method and the figures.
+
+mod cpu;
+mod first_token;
+mod routers;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+struct Args {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// Passed by `cargo bench`.
+    #[arg(long, global = true, hide = true)]
+    bench: bool,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Time to the first token on a simulated fleet.
+    FirstToken(first_token::Args),
+    /// The router's CPU time for each request.
+    Cpu(cpu::Args),
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    match Args::parse().benchmark {
+        Benchmark::FirstToken(args) => first_token::run(args).await,
+        Benchmark::Cpu(args) => cpu::run(args).await,
+    }
+}
