@@ -80,7 +80,13 @@ static_resources:
                 # Envoy's own errors, in a shape that OpenAI's and Anthropic's clients both read.
                 local_reply_config: &errors
                   mappers:
-                    - filter: {response_flag_filter: {}}
+                    - filter:
+                        extension_filter:
+                          name: envoy.access_loggers.extension_filters.cel
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                            # A filter's own reply has a type, and is left alone.
+                            expression: "!('content-type' in response.headers)"
                       body_format_override:
                         json_format:
                           type: error

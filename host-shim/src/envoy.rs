@@ -6,7 +6,7 @@ mod lint;
 mod process;
 
 pub use self::binary::locate;
-pub use self::bootstrap::Bootstrap;
+pub use self::bootstrap::{Bootstrap, tls_ip};
 pub use self::lint::{is_bootstrap, lint};
 pub use self::process::Process;
 

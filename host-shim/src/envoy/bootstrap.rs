@@ -1,13 +1,14 @@
 //! The Envoy YAML. `envoy/envoy.yaml` is this template with the defaults filled in.
 
-use std::net::SocketAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, context};
 use serde_json::{Value, json};
 use warmpath_core::Attempt;
-use warmpath_core::config::{Config, DEFAULT_POOL};
+use warmpath_core::config::{Config, DEFAULT_POOL, ReplicaUrl};
 
 use crate::shim::{LinkAddress, TOKEN_VARIABLE};
 
@@ -58,6 +59,7 @@ impl Bootstrap<'_> {
             module => self.module,
             admin_socket => self.admin_socket,
             ca_file => self.ca_file(),
+            tls_ips => tls_ips(self.config),
             buffer_limit => self.config.max_body_bytes + BUFFER_MARGIN,
         };
         Ok(templates.render_str(TEMPLATE, values)?)
@@ -79,6 +81,19 @@ impl Bootstrap<'_> {
             .or(found)
             .or(Some(SYSTEM_CA_FILES[0]))
     }
+}
+
+/// The address in an https URL that has no name.
+pub fn tls_ip(url: &ReplicaUrl) -> Option<IpAddr> {
+    url.host().parse().ok().filter(|_| url.is_tls())
+}
+
+/// Each of these needs a transport socket of its own.
+pub(super) fn tls_ips(config: &Config) -> BTreeSet<IpAddr> {
+    let replicas = config.pools.iter().flat_map(|pool| &pool.replicas);
+    replicas
+        .filter_map(|replica| tls_ip(&replica.url))
+        .collect()
 }
 
 fn socket(address: SocketAddr) -> Value {

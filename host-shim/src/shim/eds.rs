@@ -19,6 +19,7 @@ use warmpath_core::config::ReplicaUrl;
 use super::Shared;
 use super::endpoints::Assignment;
 use super::grpc::{self, Outbox};
+use crate::envoy::tls_ip;
 
 const METHOD: &str = "/envoy.service.endpoint.v3.EndpointDiscoveryService/StreamEndpoints";
 const RESOURCE_TYPE: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
@@ -112,28 +113,30 @@ fn endpoint(address: SocketAddr, url: Option<&ReplicaUrl>) -> LbEndpoint {
         }),
         // Envoy makes it the Host header, and with TLS also the server name, which has no port.
         hostname: match url {
-            Some(url) if url.is_tls() => url.host().into(),
+            Some(url) if url.is_tls() && tls_ip(url).is_none() => url.host().into(),
             Some(url) => url.authority(),
             None => String::new(),
         },
         ..Default::default()
     };
-    let tls = Struct {
-        fields: [(
-            "tls".into(),
-            Value {
-                kind: Some(value::Kind::BoolValue(true)),
-            },
-        )]
-        .into(),
-    };
-    let tls = Metadata {
-        filter_metadata: [("envoy.transport_socket_match".into(), tls)].into(),
-        ..Default::default()
-    };
     LbEndpoint {
         host_identifier: Some(lb_endpoint::HostIdentifier::Endpoint(endpoint)),
-        metadata: url.is_some_and(ReplicaUrl::is_tls).then_some(tls),
+        metadata: url.filter(|url| url.is_tls()).map(tls_marks),
+        ..Default::default()
+    }
+}
+
+/// What the cluster's `transport_socket_matches` know an https replica by.
+fn tls_marks(url: &ReplicaUrl) -> Metadata {
+    let ip = tls_ip(url).map(|ip| ("tls_ip", value::Kind::StringValue(ip.to_string())));
+    let marks = ip
+        .into_iter()
+        .chain([("tls", value::Kind::BoolValue(true))]);
+    let fields = marks
+        .map(|(key, kind)| (key.into(), Value { kind: Some(kind) }))
+        .collect();
+    Metadata {
+        filter_metadata: [("envoy.transport_socket_match".into(), Struct { fields })].into(),
         ..Default::default()
     }
 }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use warmpath_core::config::Config;
 
 use super::{Node, OPEN_STREAMS};
+use crate::envoy::bootstrap::tls_ips;
 
 const HTTP_OPTIONS: &str =
     "typed_extension_protocol_options/envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
@@ -113,5 +114,18 @@ fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String
             "https replicas need the transport_socket_matches that `warmpath envoy-config` prints"
                 .into(),
         );
+    }
+    for ip in tls_ips(config) {
+        let is_its_own =
+            |socket: Node<'_>| socket.get("match/tls_ip").text() == Some(&ip.to_string());
+        if !cluster
+            .get("transport_socket_matches")
+            .items()
+            .any(is_its_own)
+        {
+            warn(format!(
+                "https replicas at {ip} need their own entry in transport_socket_matches; `warmpath envoy-config` prints it"
+            ));
+        }
     }
 }
