@@ -13,7 +13,8 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 const ADMIN_POLL: Duration = Duration::from_millis(25);
-const ACTIVE_REQUESTS: &str = "http.warmpath.downstream_rq_active";
+/// Requests in flight, and the ends of replies that slow clients have yet to take.
+const UNFINISHED: &str = "http.warmpath.downstream_(rq_active|cx_tx_bytes_buffered)";
 
 /// A running Envoy. It is killed when this is dropped, and when the shim dies.
 pub struct Process {
@@ -109,7 +110,7 @@ impl Process {
         self.admin
             .call(http::Method::POST, "/drain_listeners?inboundonly&graceful")
             .await;
-        let query = format!("/stats?filter={ACTIVE_REQUESTS}");
+        let query = format!("/stats?filter={UNFINISHED}");
         // Twice, for a connection that was accepted but whose request is still on its way.
         for _ in 0..2 {
             sleep(ADMIN_POLL).await;
@@ -117,7 +118,7 @@ impl Process {
                 .admin
                 .call(http::Method::GET, &query)
                 .await
-                .is_some_and(|stat| !stat.trim_end().ends_with(": 0"))
+                .is_some_and(|stats| stats.lines().any(|stat| !stat.ends_with(": 0")))
             {
                 sleep(ADMIN_POLL).await;
             }
