@@ -42,7 +42,7 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
     shared.change(|state| state.attach(stream, &hello, config, now()));
     drop(hello);
     converse(&shared, stream, &mut inbox, &outbox).await;
-    shared.change(|state| state.detach(stream));
+    shared.change(|state| state.detach(stream, now()));
 }
 
 fn vet(hello: &Hello) -> Result<Config, String> {

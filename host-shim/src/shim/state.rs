@@ -12,7 +12,7 @@ use super::pool::Pool;
 
 #[derive(Debug, Default)]
 pub struct State {
-    /// The newest that a filter has brought.
+    /// The newest of the attached filters', or the last one if none is attached.
     pub config: Option<Arc<Config>>,
     pub pools: BTreeMap<String, Pool>,
     pub filters: HashMap<u64, Filter>,
@@ -59,7 +59,7 @@ impl State {
         self.follow_newest_config(&hello.memberships, now);
     }
 
-    pub fn detach(&mut self, stream: u64) {
+    pub fn detach(&mut self, stream: u64, now: Time) {
         let Some(gone) = self.filters.remove(&stream) else {
             return;
         };
@@ -72,6 +72,8 @@ impl State {
                 .values_mut()
                 .for_each(|pool| pool.mirror.forget(gone.table));
         }
+        // On a rollback Envoy reuses the filters that were still draining, with their old date.
+        self.follow_newest_config(&[], now);
     }
 
     pub fn report(&mut self, stream: u64, report: Report) {

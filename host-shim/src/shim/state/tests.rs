@@ -1,1 +1,173 @@
+use std::time::Duration;
 
+use serde_json::json;
+use warmpath_core::link::{Member, PageLoad, PoolReport, ReplicaLoad};
+
+use super::*;
+use crate::engine::{Metrics, Observation};
+
+const EDS_STREAM: u64 = 1000;
+
+fn at(second: u64) -> Time {
+    Time::after_origin(Duration::from_secs(second))
+}
+
+/// Attaches a filter that was configured at `second` with replicas on `ports`.
+fn attach(state: &mut State, stream: u64, second: u64, ports: &[u16], known: &[Membership]) {
+    let urls: Vec<String> = ports
+        .iter()
+        .map(|port| format!("http://127.0.0.1:{port}"))
+        .collect();
+    let config = Config::from_document(&json!({"replicas": urls})).unwrap();
+    let hello = Hello {
+        configured_at: second,
+        memberships: known.to_vec(),
+        ..Hello::default()
+    };
+    state.attach(stream, &hello, config, at(second));
+}
+
+fn ports(state: &State) -> Vec<u16> {
+    let replicas = state.pools["default"].replicas.values();
+    replicas.map(|replica| replica.config.url.port()).collect()
+}
+
+/// Every replica answers a poll with `metrics`.
+fn poll(state: &mut State, metrics: Metrics) {
+    let pool = state.pools.get_mut("default").unwrap();
+    let replicas = pool.replicas.values();
+    let replicas: Vec<_> = replicas
+        .map(|replica| (replica.id, replica.config.url.port()))
+        .collect();
+    for (id, port) in replicas {
+        let answer = Observation::Answered {
+            address: ([127, 0, 0, 1], port).into(),
+            metrics: Some(metrics),
+            models: Some(vec!["sim".into()]),
+        };
+        pool.observe(id, answer);
+    }
+}
+
+/// What goes out to an Envoy that accepts its hosts at once.
+fn publish(state: &mut State, second: u64) -> Publication {
+    let version = state.publish(at(second)).assignment.version;
+    state.endpoints.accept(EDS_STREAM, version);
+    state.publish(at(second))
+}
+
+fn members_after(state: &mut State, metrics: Metrics) -> Vec<Member> {
+    poll(state, metrics);
+    publish(state, 1).memberships.remove(0).members
+}
+
+#[test]
+fn the_newest_configuration_wins_in_whatever_order_filters_attach() {
+    let mut state = State::default();
+    attach(&mut state, 1, 10, &[1], &[]);
+    attach(&mut state, 2, 20, &[2], &[]);
+    attach(&mut state, 3, 10, &[1], &[]);
+    assert_eq!(ports(&state), [2]);
+}
+
+#[test]
+fn a_withdrawn_configuration_gives_way_to_the_one_that_remains() {
+    let mut state = State::default();
+    attach(&mut state, 1, 10, &[1], &[]);
+    attach(&mut state, 2, 20, &[2], &[]);
+    state.detach(2, at(30));
+    assert_eq!(ports(&state), [1]);
+    state.detach(1, at(40));
+    assert_eq!(ports(&state), [1]);
+}
+
+#[test]
+fn a_replica_keeps_its_id_and_a_reused_slot_gets_a_new_generation() {
+    let mut state = State::default();
+    attach(&mut state, 1, 1, &[1, 2], &[]);
+    let before = members_after(&mut state, Metrics::default());
+    attach(&mut state, 2, 2, &[2, 3], &[]);
+    let after = members_after(&mut state, Metrics::default());
+    assert_eq!(ports(&state), [3, 2]);
+    assert_eq!(after[1], before[1]);
+    assert_eq!(after[0].slot, before[0].slot);
+    assert!(after[0].generation > before[0].generation);
+}
+
+#[test]
+fn a_new_start_time_or_a_fallen_counter_is_a_restart() {
+    let mut state = State::default();
+    attach(&mut state, 1, 1, &[1], &[]);
+    let polls = [(1.0, 100), (1.0, 200), (2.0, 300), (2.0, 300), (2.0, 50)];
+    let epochs = polls.map(|(started, prompt_tokens)| {
+        let metrics = Metrics {
+            started: Some(started),
+            prompt_tokens,
+            ..Metrics::default()
+        };
+        members_after(&mut state, metrics)[0].cache_epoch
+    });
+    assert_eq!(epochs, [0, 0, 1, 1, 2]);
+}
+
+#[test]
+fn foreign_load_is_what_exceeds_the_bookings_on_two_polls_in_a_row() {
+    let mut state = State::default();
+    attach(&mut state, 1, 1, &[1], &[]);
+    let booked = ReplicaLoad {
+        generation: members_after(&mut state, Metrics::default())[0].generation,
+        requests: 2,
+        ..ReplicaLoad::default()
+    };
+    let page = PageLoad {
+        replicas: vec![booked],
+        ..PageLoad::default()
+    };
+    let pool = PoolReport {
+        pages: vec![page],
+        ..PoolReport::default()
+    };
+    let report = Report {
+        pools: [("default".into(), pool)].into(),
+        ..Report::default()
+    };
+    state.report(1, report);
+    let foreign = [9, 2, 7, 7, 2].map(|running| {
+        poll(
+            &mut state,
+            Metrics {
+                running,
+                ..Metrics::default()
+            },
+        );
+        let readings = publish(&mut state, 1).readings.remove(0);
+        readings.foreign.get(&0).map_or(0, |load| load.requests)
+    });
+    assert_eq!(foreign, [0, 0, 0, 5, 0]);
+}
+
+#[test]
+fn a_restarted_shim_publishes_no_fleet_that_it_has_not_confirmed() {
+    let mut first = State::default();
+    attach(&mut first, 1, 1, &[1, 2], &[]);
+    assert_eq!(
+        publish(&mut first, 1),
+        Publication {
+            readings: vec![Readings {
+                pool: "default".into(),
+                ..Readings::default()
+            }],
+            ..Publication::default()
+        }
+    );
+    poll(&mut first, Metrics::default());
+    let known = publish(&mut first, 1).memberships;
+
+    let mut second = State::default();
+    assert_eq!(publish(&mut second, 50), Publication::default());
+    attach(&mut second, 1, 1, &[1, 2], &known);
+    let carried_on = publish(&mut second, 50);
+    assert_eq!(carried_on.assignment.pools["default"].len(), 2);
+    assert_eq!(carried_on.memberships[0].members, known[0].members);
+    assert!(carried_on.memberships[0].version > known[0].version);
+}
