@@ -10,8 +10,9 @@ mod shim;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Parser;
+use clap::error::ErrorKind;
 
 /// An LLM request router that lives inside Envoy.
 #[derive(Parser)]
@@ -42,7 +43,7 @@ async fn main() -> ExitCode {
         .with_target(false);
     log.with_ansi(std::io::stderr().is_terminal()).init();
     net::raise_descriptor_limit();
-    match run(Command::parse()).await {
+    match run().await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -51,8 +52,20 @@ async fn main() -> ExitCode {
     }
 }
 
-async fn run(command: Command) -> Result<()> {
-    match command {
+/// A bad value is reported in one line, like a bad setting. Other mistakes get clap's usage text.
+fn parse() -> Result<Command> {
+    Command::try_parse().map_err(|error| {
+        if error.kind() != ErrorKind::ValueValidation {
+            error.exit();
+        }
+        let message = error.to_string();
+        let cause = message.lines().next().unwrap_or_default();
+        anyhow!("{}", cause.trim_start_matches("error: "))
+    })
+}
+
+async fn run() -> Result<()> {
+    match parse()? {
         Command::Up(args) => commands::up::run(args).await,
         Command::Shim(args) => commands::shim::run(args).await,
         Command::EnvoyConfig(args) => commands::envoy_config::run(&args),

@@ -59,15 +59,19 @@ impl Reservation {
 }
 
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() {
-        TcpSocket::new_v4()
-    } else {
-        TcpSocket::new_v6()
-    }?;
-    // For a restart on the same port. On a port that the kernel picks it would allow a shared one.
-    socket.set_reuseaddr(address.port() != 0)?;
-    socket.bind(address)?;
-    Ok(socket)
+    let attempt = |reuse| {
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(reuse)?;
+        socket.bind(address)?;
+        Ok(socket)
+    };
+    // A restart needs reuse while old connections linger. It comes second, since it also lets two
+    // processes bind a port on which neither listens yet.
+    attempt(false).or_else(|_: io::Error| attempt(true))
 }
 
 fn explain(error: &io::Error, address: SocketAddr, flag: &str) -> anyhow::Error {

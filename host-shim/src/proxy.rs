@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use warmpath_core::config::Config;
@@ -44,7 +44,10 @@ impl Proxy {
             _ => config.envoy.reentry_address,
         };
         let reentry = Reservation::new(reentry, "envoy.reentry_address")?;
-        document["envoy"]["reentry_address"] = reentry.address.to_string().into();
+        document["envoy"] = json!({
+            "shim_cluster": config.envoy.shim_cluster,
+            "reentry_address": reentry.address,
+        });
         config.envoy.reentry_address = reentry.address;
         let binary = envoy::locate()?;
 

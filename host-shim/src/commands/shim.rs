@@ -18,12 +18,14 @@ pub async fn run(args: Args) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let admin = args.admin.listen()?;
     let admin_address = admin.local_addr()?;
-    let shim = Shim::start(LinkSocket::bind(&args.link)?, admin);
+    let socket = LinkSocket::bind(&args.link)?;
+    let link = match &socket {
+        LinkSocket::Tcp { listener, .. } => LinkAddress::Tcp(listener.local_addr()?),
+        LinkSocket::Unix(_) => args.link,
+    };
+    let shim = Shim::start(socket, admin);
     shim.set_in_service(true);
-    tracing::info!(
-        "waiting for Envoy on {}; admin on http://{admin_address}",
-        args.link
-    );
+    tracing::info!("waiting for Envoy on {link}; admin on http://{admin_address}");
     signals.next().await;
     Ok(())
 }
