@@ -1,1 +1,20 @@
-//! End-to-end tests through a real Envoy.
+//! Warmpath as its users meet it: the built binary, a real Envoy, and replicas on loopback.
+//!
+//! Every port is the kernel's choice. No test asserts on time: each polls for what it expects,
+//! and fails at a deadline that a busy machine does not reach.
+
+mod addresses;
+mod admin;
+mod bodies;
+mod check;
+mod engines;
+mod failures;
+mod guards;
+mod harness;
+mod lifecycle;
+mod own_envoy;
+mod pass_through;
+mod routing;
+mod scale;
+mod shim_outage;
+mod start_up;

@@ -1,0 +1,147 @@
+//! Replicas by IPv6 address, by name, and over https.
+
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::json;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+
+use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+use warmpath_fleet::{Fault, Fleet, ReplicaConfig};
+
+use crate::harness::{CHAT, Mocks, Scratch, Up, chat, eventually, quick};
+
+struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    fn new(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, name);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    /// A server with this authority's certificate for `host`.
+    fn server(&self, host: &str) -> Option<TlsAcceptor> {
+        let key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new([host.to_owned()]).unwrap();
+        let certificate = params.signed_by(&key, &self.0).unwrap();
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+        #[allow(deprecated, reason = "it picks ring, as the shim's client does")]
+        let config = ServerConfig::builder()
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.der().clone()], key.into());
+        Some(Arc::new(config.unwrap()).into())
+    }
+}
+
+#[tokio::test]
+async fn replicas_are_reached_by_ipv6_address_and_by_name() {
+    let on_ipv6 = ReplicaConfig {
+        addr: (Ipv6Addr::LOCALHOST, 0).into(),
+        ..quick()
+    };
+    let fleet = Fleet::start_each([on_ipv6, quick(), quick()]).await;
+    let fleet = fleet.expect("this test needs IPv6 on loopback");
+    let replicas = [
+        format!("http://[0:0::1]:{}", fleet[0].addr().port()),
+        format!("http://LocalHost:{}/v1/", fleet[1].addr().port()),
+        fleet[2].url(),
+    ];
+    let up = Up::start(json!({"replicas": replicas, "policy": "least-request"})).await;
+    // A host that Envoy does not recognise would be balanced in silence, away from its booking.
+    let mut held = Vec::new();
+    for replica in 0..3 {
+        fleet[replica].set_fault(Fault::Hang);
+    }
+    for replica in [0, 1, 2, 0, 1, 2] {
+        let received = fleet[replica].stats().received;
+        held.push(up.client.begin(&chat("hello")));
+        eventually("the request at its replica", async || {
+            fleet[replica].stats().received > received
+        })
+        .await;
+    }
+    up.admin.metric_becomes("warmpath_requests_total", 6).await;
+    up.admin
+        .metric_becomes("warmpath_connection_failures_total", 0)
+        .await;
+}
+
+#[tokio::test]
+async fn https_replicas_get_their_own_name_beside_plain_ones() {
+    let authority = Authority::new("trusted");
+    let mut mocks = Mocks::start(1);
+    mocks.add(authority.server("localhost"));
+    mocks.add(authority.server("127.0.0.1"));
+    let [plain, named, numbered] = [0, 1, 2].map(|replica| mocks.addresses[replica].port());
+    let scratch = Scratch::new();
+    let up = Up::start(json!({
+        "replicas": [
+            format!("http://localhost:{plain}"),
+            format!("https://localhost:{named}"),
+            format!("https://127.0.0.1:{numbered}"),
+        ],
+        "ca_file": scratch.write("ca.pem", authority.0.pem()),
+        "policy": "round-robin",
+    }))
+    .await;
+    up.admin.column_becomes("reachable", [true; 3]).await;
+
+    let expected = [
+        (format!("localhost:{plain}"), None),
+        ("localhost".into(), Some("localhost")),
+        (format!("127.0.0.1:{numbered}"), None),
+    ];
+    for (replica, (host, server_name)) in expected.into_iter().enumerate() {
+        let reply = up.client.begin(&chat("hello"));
+        let call = mocks.next().await;
+        assert_eq!(call.replica, replica);
+        assert_eq!(call.request.headers()["host"], host);
+        assert_eq!(call.server_name.as_deref(), server_name);
+        call.answer("done");
+        assert_eq!(reply.await.unwrap().status(), 200);
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_certificate_is_not_trusted() {
+    let authority = Authority::new("trusted");
+    let mut mocks = Mocks::start(1);
+    mocks.add(Authority::new("unknown").server("localhost"));
+    mocks.add(authority.server("other.test"));
+    mocks.add(authority.server("127.0.0.2"));
+    // With a model of their own they are tried, though the shim holds them dead.
+    let doubtful = |replica: usize, host| {
+        let url = format!("https://{host}:{}", mocks.addresses[replica].port());
+        json!({"url": url, "models": ["private"]})
+    };
+    let scratch = Scratch::new();
+    let up = Up::start(json!({
+        "replicas": [
+            mocks.urls()[0],
+            doubtful(1, "localhost"),
+            doubtful(2, "localhost"),
+            doubtful(3, "127.0.0.1"),
+        ],
+        "ca_file": scratch.write("ca.pem", authority.0.pem()),
+    }))
+    .await;
+    up.admin
+        .column_becomes("reachable", [true, false, false, false])
+        .await;
+    let state = up.admin.state().await;
+    for replica in 1..4 {
+        let problem = state["pools"][0]["replicas"][replica]["problem"].to_string();
+        assert!(problem.contains("certificate"), "{problem}");
+    }
+
+    let reply = up.client.post(CHAT, &json!({"model": "private"})).await;
+    reply.assert_openai_error(503, "no_replica");
+    up.admin
+        .metric_becomes("warmpath_connection_failures_total", 3)
+        .await;
+    mocks.assert_no_call();
+}

@@ -1,0 +1,139 @@
+//! `warmpath check`, which reads files and contacts nothing.
+
+use crate::harness::{Outcome, SHIPPED_YAML, Scratch};
+
+async fn check(content: impl AsRef<[u8]>) -> Outcome {
+    let scratch = Scratch::new();
+    scratch.write("file", content);
+    scratch.run(&["check", "file"]).await
+}
+
+/// The shipped YAML with its first `old` replaced.
+fn mutated(old: &str, new: &str) -> String {
+    assert!(
+        SHIPPED_YAML.contains(old),
+        "the shipped YAML has no `{old}`"
+    );
+    SHIPPED_YAML.replacen(old, new, 1)
+}
+
+#[tokio::test]
+async fn a_document_loads_the_same_however_it_was_saved() {
+    let yaml = "replicas:\n  - http://gpu-1:8000\n  - url: https://gpu-2\npolicy: round-robin\n";
+    let json = "{\n\t\"replicas\": [\"http:\\/\\/gpu-1:8000\", {\"url\": \"https://gpu-2\"}],\n\t\"policy\": \"round-robin\"\n}";
+    for (text, policy) in [
+        (yaml, "round-robin"),
+        (json, "round-robin"),
+        (SHIPPED_YAML, "eta"),
+    ] {
+        let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
+        let saved: [Vec<u8>; 4] = [
+            text.into(),
+            windows.clone().into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ];
+        for content in saved {
+            let outcome = check(content).await;
+            assert_eq!((outcome.code, &*outcome.stderr), (Some(0), ""));
+            assert_eq!(
+                outcome.stdout,
+                format!("valid: 2 replicas, policy {policy}\n")
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn what_cannot_work_exits_2_with_its_cause() {
+    let cases = [
+        (String::new(), "replicas: none given"),
+        (
+            "replicas: [{ur: x}]".into(),
+            "replicas[0].ur: unknown key `ur`; did you mean `url`",
+        ),
+        (
+            "static_resources: {}".into(),
+            "no static listener has a wasm filter",
+        ),
+        (
+            mutated("  replicas:\n", "  replica:\n"),
+            "did you mean `replicas`",
+        ),
+        (
+            mutated("iteration: true", "iteration: false"),
+            "requests would hang",
+        ),
+        (
+            mutated("- name: \"warmpath-shim\"", "- name: other"),
+            "cannot reach the shim",
+        ),
+    ];
+    for (content, cause) in cases {
+        check(content).await.assert_stops_with(&["file", cause]);
+    }
+    check(b"\xff\x00\xfe")
+        .await
+        .assert_stops_with(&["save it as UTF-8"]);
+    let absent = Scratch::new().run(&["check", "absent"]).await;
+    absent.assert_stops_with(&["cannot read absent"]);
+}
+
+#[tokio::test]
+async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
+    #[rustfmt::skip]
+    let cases = [
+        ("FAIL_RELOAD", "FAIL_CLOSED", "set failure_policy"),
+        ("- remove: x-gateway-destination-endpoint", "", "clients choose a replica"),
+        ("timeout: 0s", "", "answers are cut off after 15 s"),
+        ("timeout: 0s", "timeout: 599s", "answers are cut off after 599 s"),
+        ("stream_idle_timeout: 1800s", "", "unstreamed answers are cut off after 300 s"),
+        ("stream_idle_timeout: 1800s", "stream_idle_timeout: 0s", "nothing ends a stuck request"),
+        ("request_body_buffer_limit: 35651584", "", "refuses bodies over 1048576 bytes"),
+        ("retry_on: connect-failure", "retry_on: connect-failure,5xx", "5xx replays work"),
+        ("retry_on: connect-failure", "", "set retry_policy"),
+        ("num_retries: 1", "num_retries: 3", "set num_retries: 1"),
+        ("  routes:\n                        - name: warmpath-reentry", "  routes:\n                        - name: other", "no listener on 127.0.0.1:9191"),
+        ("port_value: 9191", "port_value: 9192", "belongs on 127.0.0.1:9191"),
+        ("{header: x-gateway-destination-endpoint}", "{header: other}", "ignores the filter's choice"),
+        ("service_name: default", "service_name: other", "must come from the shim"),
+        ("initial_fetch_timeout: 1s", "", "starts slowly"),
+        ("max_connections: 100000, ", "", "only 1024 for max_connections"),
+        ("max_pending_requests: 100000, ", "", "only 1024 for max_pending_requests"),
+        ("max_requests: 100000, ", "max_requests: 10, ", "only 10 for max_requests"),
+        (", max_retries: 100000", "", "only 3 for max_retries"),
+        ("{idle_timeout: 4s}", "{}", "set idle_timeout: 4s"),
+    ];
+    let without_tls = mutated("transport_socket_matches:", "metadata:")
+        .replace("http://127.0.0.1:8000", "https://127.0.0.1:8000");
+    let own_filter = "http_filters: [{name: warmpath, typed_config: {config: {vm_config: {}, \
+        failure_policy: FAIL_RELOAD, allow_on_headers_stop_iteration: true, \
+        configuration: {value: 'replicas: [http://gpu-1]'}}}}]";
+    let whole_files = [
+        (without_tls, "https replicas need the"),
+        (
+            mutated("http://127.0.0.1:8000", "https://[::1]"),
+            "at ::1 need their own entry",
+        ),
+        (
+            mutated("http_filters: *filters", own_filter),
+            "differs from the first",
+        ),
+    ];
+    let cases = cases.map(|(old, new, warning)| (mutated(old, new), warning));
+    for (content, warning) in cases.into_iter().chain(whole_files) {
+        let outcome = check(content).await;
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        assert!(
+            outcome.stderr.contains(warning),
+            "no `{warning}` in {outcome:?}"
+        );
+        assert!(
+            outcome
+                .stderr
+                .lines()
+                .all(|line| line.starts_with("warning: "))
+        );
+    }
+}

@@ -1,0 +1,132 @@
+//! What a client cannot do, and how it is told.
+
+use http::{Method, StatusCode};
+use serde_json::json;
+
+use crate::harness::{CHAT, Mocks, Reply, Up, Wire, chat};
+
+#[tokio::test]
+async fn control_routes_are_closed_unless_allowed() {
+    let mut mocks = Mocks::start(1);
+    let document = json!({"replicas": mocks.urls(), "allow_control_routes": ["/flush_cache"]});
+    let up = Up::start(document).await;
+    for target in [
+        "/sleep",
+        "/sleep?level=2",
+        "/sleep/",
+        "//sleep",
+        "/%73leep",
+        "/team%2Fsleep",
+        "/team/v1/load_lora_adapter",
+        "/v1/models/../../pause",
+        "/reset_prefix_cache",
+        "/update_weights_from_disk",
+        "http://test/sleep",
+    ] {
+        for method in ["POST", "GET"] {
+            let mut wire = Wire::connect(up.client.address).await;
+            wire.send(format!("{method} {target} HTTP/1.1\r\nhost: test\r\n\r\n"))
+                .await;
+            wire.reply()
+                .await
+                .assert_openai_error(403, "control_route_closed");
+        }
+    }
+    let from_anthropic = up.client.labelled_json("/sleep", "{}");
+    let reply = Reply::to(from_anthropic.header("anthropic-version", "2023-06-01")).await;
+    reply.assert_anthropic_error(403, "permission_error");
+    mocks.assert_no_call();
+
+    for target in [
+        "/flush_cache",
+        "/team/flush_cache",
+        "/is_sleeping",
+        "/v1/models/sleep",
+    ] {
+        mocks.relay(up.client.request(Method::POST, target)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_clients_routing_headers_have_no_effect() {
+    let mut mocks = Mocks::start(2);
+    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let request = || up.client.labelled_json(CHAT, chat("hello").to_string());
+    let first = mocks.addresses[0].to_string();
+    for (name, value) in [
+        ("x-gateway-destination-endpoint", &*first),
+        ("x-envoy-original-dst-host", &*first),
+        ("x-warmpath-attempt", "1.1.2.0"),
+    ] {
+        for turn in 0..4 {
+            let twice = request().header(name, value).header(name, value);
+            let request = if turn < 2 {
+                request().header(name, value)
+            } else {
+                twice
+            };
+            assert_eq!(mocks.relay(request).await.0, turn % 2, "{name}");
+        }
+    }
+
+    let asks_for_retries = request()
+        .header("x-envoy-retry-on", "5xx")
+        .header("x-envoy-max-retries", "5")
+        .header("x-envoy-upstream-rq-timeout-ms", "1")
+        .header("x-envoy-internal", "true")
+        .header("x-forwarded-for", "127.0.0.1");
+    let reply = tokio::spawn(Reply::to(asks_for_retries));
+    let call = mocks.next().await;
+    up.admin.column_becomes("load/requests", [1, 0]).await;
+    call.answer(StatusCode::INTERNAL_SERVER_ERROR);
+    assert_eq!(reply.await.unwrap().status, 500);
+    mocks.assert_no_call();
+    up.admin
+        .metric_becomes("warmpath_connection_failures_total", 0)
+        .await;
+}
+
+#[tokio::test]
+async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
+    let mut mocks = Mocks::start(1);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    for status in [400, 404, 413, 429, 500, 503] {
+        let reply = up.client.begin(&chat("hello"));
+        let status = StatusCode::from_u16(status).unwrap();
+        mocks
+            .next()
+            .await
+            .answer((status, [("retry-after", "7")], "the engine's %WORDS%"));
+        let reply = Reply::read(reply.await.unwrap()).await;
+        assert_eq!(
+            (reply.status, &*reply.text()),
+            (status.as_u16(), "the engine's %WORDS%")
+        );
+        assert_eq!(reply.headers["content-type"], "text/plain; charset=utf-8");
+        assert_eq!(reply.headers["retry-after"], "7");
+    }
+
+    let reply = up.client.begin(&chat("hello"));
+    drop(mocks.next().await);
+    let reply = Reply::read(reply.await.unwrap()).await;
+    reply.assert_openai_error(503, "UpstreamConnectionTermination");
+    reply.assert_anthropic_error(503, "api_error");
+
+    let huge = format!("x-huge: {}", "a".repeat(70_000));
+    for (request, status) in [
+        (Wire::post(CHAT, &["content-length: many"]), 400),
+        (Wire::post(CHAT, &[&huge]), 431),
+        (
+            Wire::post(CHAT, &["connection: upgrade", "upgrade: other"]),
+            403,
+        ),
+        ("GET /v1/models HTTP/1.1\r\n\r\n".into(), 400),
+        ("GET /v1/models HTTP/1.0\r\n\r\n".into(), 426),
+    ] {
+        let mut wire = Wire::connect(up.client.address).await;
+        wire.send(request).await;
+        wire.reply()
+            .await
+            .assert_anthropic_error(status, "api_error");
+    }
+}

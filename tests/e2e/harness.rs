@@ -1,0 +1,97 @@
+//! What the tests share: processes, clients, replicas, and patience.
+
+mod admin;
+mod client;
+#[path = "../../host-shim/src/envoy/binary.rs"]
+mod envoy_binary;
+mod mock;
+mod own_envoy;
+mod process;
+mod up;
+mod wire;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use tokio::net::TcpSocket;
+use warmpath_fleet::{Fleet, ReplicaConfig};
+
+pub use self::admin::Admin;
+pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, text};
+pub use self::mock::{Call, Mocks};
+pub use self::own_envoy::{Deployment, filter_configurations};
+pub use self::process::{Outcome, Process, Scratch};
+pub use self::up::Up;
+pub use self::wire::Wire;
+
+pub const ANY_PORT: &str = "127.0.0.1:0";
+pub const SHIPPED_YAML: &str = include_str!("../../envoy/envoy.yaml");
+
+const DEADLINE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(20);
+
+/// Awaits `future`, and fails the test if it hangs.
+pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
+    let outcome = tokio::time::timeout(DEADLINE, future).await;
+    outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Polls until `holds`.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    in_time(what, async {
+        while !holds().await {
+            tokio::time::sleep(POLL).await;
+        }
+    })
+    .await;
+}
+
+/// Polls until `holds` ten times running: each of Envoy's workers hears news in its own time.
+pub async fn eventually_always(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let mut in_a_row = 0;
+    eventually(what, async || {
+        in_a_row = if holds().await { in_a_row + 1 } else { 0 };
+        in_a_row == 10
+    })
+    .await;
+}
+
+/// A simulated replica that answers a short request in about a millisecond.
+pub fn quick() -> ReplicaConfig {
+    ReplicaConfig {
+        time_scale: 50.0,
+        ..ReplicaConfig::default()
+    }
+}
+
+pub async fn quick_fleet(replicas: usize) -> Fleet {
+    Fleet::start(replicas, quick()).await.unwrap()
+}
+
+/// A fleet in real time, on which an [`endless_chat`] outlasts any test.
+pub async fn slow_fleet(replicas: usize) -> Fleet {
+    let fleet = Fleet::start(replicas, ReplicaConfig::default());
+    fleet.await.unwrap()
+}
+
+/// A port that refuses connections and that no other test gets. An Envoy may listen on it.
+pub struct Port {
+    pub address: SocketAddr,
+    _socket: TcpSocket,
+}
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        socket.set_reuseport(true).unwrap();
+        Self {
+            address: socket.local_addr().unwrap(),
+            _socket: socket,
+        }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+}

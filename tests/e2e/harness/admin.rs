@@ -1,0 +1,101 @@
+//! The shim's admin address, as an operator reads it.
+
+use std::net::SocketAddr;
+use std::sync::Mutex;
+
+use serde_json::Value;
+
+use super::{Client, eventually};
+
+pub struct Admin {
+    pub client: Client,
+    /// Shown if the test fails.
+    last_state: Mutex<Value>,
+}
+
+impl Admin {
+    pub fn new(address: SocketAddr) -> Self {
+        Self {
+            client: Client::new(address),
+            last_state: Mutex::default(),
+        }
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        self.client.get("/ready").await.status == 200
+    }
+
+    pub async fn ready(&self) {
+        self.state_shows("readiness", |state| state["ready"] == true)
+            .await;
+    }
+
+    pub async fn state(&self) -> Value {
+        let state = self.client.get("/state").await.json();
+        *self.last_state.lock().unwrap() = state.clone();
+        state
+    }
+
+    pub async fn state_shows(&self, what: &str, holds: impl Fn(&Value) -> bool) {
+        eventually(what, async || holds(&self.state().await)).await;
+    }
+
+    /// One field of every replica, by a path such as `load/requests`.
+    pub async fn column(&self, path: &str) -> Vec<Value> {
+        let state = self.state().await;
+        let replicas = state["pools"][0]["replicas"].as_array().into_iter();
+        let field = |replica: &Value| replica.pointer(&format!("/{path}")).unwrap().clone();
+        replicas.flatten().map(field).collect()
+    }
+
+    pub async fn column_becomes<T: Into<Value>>(
+        &self,
+        path: &str,
+        expected: impl IntoIterator<Item = T>,
+    ) {
+        let expected: Vec<Value> = expected.into_iter().map(Into::into).collect();
+        let what = format!("{path} to be {expected:?}");
+        eventually(&what, async || self.column(path).await == expected).await;
+    }
+
+    /// The names of the counters in `/state` that are not zero.
+    pub async fn busy_counters(&self) -> Vec<String> {
+        let state = self.state().await;
+        let replicas = state["pools"][0]["replicas"].as_array().unwrap().iter();
+        let loads = replicas.flat_map(|replica| replica["load"].as_object().unwrap());
+        loads
+            .map(|(name, value)| (name.as_str(), value))
+            .chain([("waiting", &state["waiting"])])
+            .filter(|(_, value)| **value != 0)
+            .map(|(name, _)| name.to_owned())
+            .collect()
+    }
+
+    pub async fn idle(&self) {
+        eventually("every counter to be zero", async || {
+            self.busy_counters().await.is_empty()
+        })
+        .await;
+    }
+
+    /// The sum of the series in `/metrics` that start with `prefix`.
+    pub async fn metric(&self, prefix: &str) -> u64 {
+        let text = self.client.get("/metrics").await.text();
+        let series = text.lines().filter(|line| line.starts_with(prefix));
+        let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
+        series.map(value).sum()
+    }
+
+    pub async fn metric_becomes(&self, prefix: &str, total: u64) {
+        let what = format!("{prefix} to be {total}");
+        eventually(&what, async || self.metric(prefix).await == total).await;
+    }
+}
+
+impl Drop for Admin {
+    fn drop(&mut self) {
+        if let (true, Ok(state)) = (std::thread::panicking(), self.last_state.lock()) {
+            eprintln!("--- last /state\n{state}");
+        }
+    }
+}

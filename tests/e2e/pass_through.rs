@@ -1,0 +1,109 @@
+//! What the filter does not read flows through as it comes, in both directions.
+
+use http::{Method, StatusCode};
+use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::harness::{CHAT, Mocks, Up, Wire, endless_chat, in_time, text};
+
+#[tokio::test]
+async fn uploads_and_compressed_bodies_are_neither_buffered_nor_limited() {
+    let mut mocks = Mocks::start(1);
+    let up = Up::start(json!({"replicas": mocks.urls(), "max_body_bytes": "1 KiB"})).await;
+    let rest = vec![7; 5 << 20];
+    for (path, headers) in [
+        (
+            "/v1/audio/transcriptions",
+            "content-type: multipart/form-data; boundary=x",
+        ),
+        (
+            CHAT,
+            "content-type: application/json\r\ncontent-encoding: gzip",
+        ),
+    ] {
+        let mut wire = Wire::connect(up.client.address).await;
+        let head = format!("POST {path} HTTP/1.1\r\nhost: test\r\n{headers}\r\n");
+        wire.send(head + "transfer-encoding: chunked\r\n\r\n").await;
+        wire.send_chunk(b"\x1f").await;
+        let mut call = mocks.next().await;
+        let first = in_time("the first byte", call.request.body_mut().frame()).await;
+        assert_eq!(first.unwrap().unwrap().into_data().unwrap(), "\x1f");
+
+        let send_rest = async {
+            wire.send_chunk(&rest).await;
+            wire.send_chunk(b"").await;
+        };
+        assert!(tokio::join!(call.body(), send_rest).0 == rest);
+        call.answer("done");
+        assert_eq!(wire.reply().await.status, 200);
+    }
+    let (_, arrived) = mocks
+        .relay(up.client.request(Method::GET, "/v1/models"))
+        .await;
+    assert_eq!(arrived.uri(), "/v1/models");
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn a_websocket_is_carried_also_through_re_entry() {
+    let mut mocks = Mocks::start(2);
+    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    mocks.refuse_connections(0).await;
+    for _ in 0..2 {
+        let mut wire = Wire::connect(up.client.address).await;
+        let upgrade = "connection: upgrade\r\nupgrade: websocket";
+        wire.send(format!(
+            "GET /v1/realtime HTTP/1.1\r\nhost: test\r\n{upgrade}\r\n\r\n"
+        ))
+        .await;
+        let mut call = mocks.next().await;
+        let upgraded = hyper::upgrade::on(&mut call.request);
+        let headers = [("connection", "upgrade"), ("upgrade", "websocket")];
+        call.answer((StatusCode::SWITCHING_PROTOCOLS, headers));
+        assert_eq!(wire.reply().await.status, 101);
+
+        let mut socket = TokioIo::new(upgraded.await.unwrap());
+        wire.send("?").await;
+        assert_eq!(in_time("a frame", socket.read_u8()).await.unwrap(), b'?');
+        socket.write_all(b"!").await.unwrap();
+        assert_eq!(wire.read(1).await, b"!");
+        up.admin.column_becomes("load/requests", [0, 1]).await;
+        drop(wire);
+        up.admin.idle().await;
+    }
+}
+
+#[tokio::test]
+async fn each_event_of_a_stream_arrives_before_the_next_is_sent() {
+    let mut mocks = Mocks::start(1);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    for (seed, client) in [(0, up.client.clone()), (1, up.client.http2())] {
+        let reply = client.begin(&endless_chat(&text(seed, 100)));
+        let stream = mocks.next().await.stream();
+        let mut reply = reply.await.unwrap();
+        assert_eq!(reply.headers()["content-type"], "text/event-stream");
+        let prefill = |state: &serde_json::Value| {
+            state["pools"][0]["replicas"][0]["load"]["prefill_tokens"] != 0
+        };
+        up.admin
+            .state_shows("a prefill after the headers", prefill)
+            .await;
+
+        for event in [
+            "data: {\"a\": 1}\n\n",
+            ": comment\n\n",
+            "data: [DO",
+            "NE]\n\n",
+        ] {
+            stream.send(event);
+            assert_eq!(reply.chunk().await.unwrap().unwrap(), event);
+        }
+        up.admin.column_becomes("load/prefill_tokens", [0]).await;
+        assert_eq!(up.admin.column("load/requests").await, [1]);
+        drop(stream);
+        assert_eq!(reply.bytes().await.unwrap(), "");
+        up.admin.idle().await;
+    }
+}
