@@ -170,6 +170,11 @@ async fn a_bad_document_is_explained() {
         outcome.assert_stops_with(phrases);
         assert!(!outcome.stderr.contains("hunter"));
     }
+    // Serde reads a struct from a list too, which must not end in a panic.
+    scratch.write("warmpath.yaml", "envoy: []");
+    let mut command = up(&scratch, &replica, &["--config", "warmpath.yaml"]);
+    let outcome = finish(command.env("ENVOY_BIN", "false")).await;
+    outcome.assert_stops_with(&[]);
 }
 
 #[tokio::test]
