@@ -31,6 +31,8 @@ struct Peer {
     version: &'static str,
     module: &'static str,
     eviction_seconds: f64,
+    /// The level at which it logs no line for a request.
+    quiet: &'static str,
 }
 
 const SGLANG: Peer = Peer {
@@ -38,12 +40,14 @@ const SGLANG: Peer = Peer {
     version: "0.3.2",
     module: "sglang_router.launch_router",
     eviction_seconds: 60.0,
+    quiet: "warn",
 };
 const VLLM: Peer = Peer {
     package: "vllm-router",
     version: "0.1.17",
     module: "vllm_router.launch_router",
     eviction_seconds: 120.0,
+    quiet: "warning",
 };
 const HEALTH_CHECK_SECONDS: f64 = 60.0;
 
@@ -77,7 +81,7 @@ impl Router {
         let log_path = Path::new(SCRATCH).join(format!("{self:?}.log"));
         let log = File::create(&log_path)?;
         let child = command.stdout(log.try_clone()?).stderr(log).spawn()?;
-        let running = Running {
+        let mut running = Running {
             child,
             url: format!("http://127.0.0.1:{port}"),
         };
@@ -114,7 +118,7 @@ impl Peer {
                 "--policy",
                 "cache_aware",
                 "--log-level",
-                "warn",
+                self.quiet,
             ])
             .args(["--host", "127.0.0.1", "--port", &port.to_string()])
             .args([
@@ -185,7 +189,7 @@ impl Running {
         Ok(CLOCK_TICK * ticks)
     }
 
-    async fn wait_until_it_routes(&self) -> Result<()> {
+    async fn wait_until_it_routes(&mut self) -> Result<()> {
         let client = reqwest::Client::builder().no_proxy().build()?;
         let hello = json!({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1});
         let started = Instant::now();
@@ -200,6 +204,7 @@ impl Running {
                 tokio::time::sleep(Duration::from_secs(3)).await;
                 return Ok(());
             }
+            ensure!(self.child.try_wait()?.is_none(), "the router exited");
             ensure!(
                 started.elapsed() < START_TIMEOUT,
                 "the router did not start"
