@@ -10,6 +10,7 @@
     clippy::panic,
     clippy::indexing_slicing
 )]
+#![allow(missing_docs, reason = "the SDK's macro exports an entry point")]
 
 mod exchange;
 mod host;

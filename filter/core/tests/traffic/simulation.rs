@@ -117,7 +117,7 @@ impl<'a> Simulation<'a> {
         let engines = setup
             .engines
             .iter()
-            .map(|config| Engine::new(config.clone()).expect("a valid engine"));
+            .map(|config| Engine::new(*config).expect("a valid engine"));
         let count = requests.len();
         let run = Run {
             cached_tokens: vec![0; count],
