@@ -72,9 +72,10 @@ static_resources:
                             timeout: 0s
                             auto_host_rewrite: true
                             # The retry goes to the re-entry listener. A request that a replica
-                            # may have read is never retried.
+                            # may have started on is never retried.
                             retry_policy:
-                              retry_on: connect-failure
+                              retry_on: connect-failure,retriable-status-codes
+                              retriable_status_codes: [429, 503]
                               num_retries: 1
                               retry_back_off: {base_interval: 0.001s}
                 # Envoy's own errors, in a shape that OpenAI's and Anthropic's clients both read.
@@ -92,7 +93,7 @@ static_resources:
                           type: error
                           error: {type: api_error, message: "%LOCAL_REPLY_BODY%", code: "%RESPONSE_FLAGS_LONG%"}
 
-    # A request whose replica refused the connection comes back here, to be decided again.
+    # A request that its replica refused comes back here, to be decided again.
     # Keep it on loopback: the filter believes this route's headers.
     - name: warmpath-reentry
       address:

@@ -75,26 +75,33 @@ impl Exchange {
     }
 
     fn route(&mut self, mut request: Request) -> Action {
-        if let Some(failed) = failed_attempt() {
-            let _ = hostcalls::enqueue_shared_queue(
-                failed.mailbox,
-                Some(failed.to_string().as_bytes()),
-            );
-            request.tried = failed.tried;
+        let failed = failed_attempt();
+        if let Some(failed) = &failed {
+            request.tried.clone_from(&failed.tried);
+            request.arrived = Some(failed.arrived);
         }
         let expect = Expect::of(&request);
         let mut worker = self.worker.borrow_mut();
-        let outcome = worker.router().route(self.id, request, host::now());
-        if worker.carry_out(self.id, outcome, dialect) {
-            self.stage = Stage::Sent(expect);
-            return Action::Continue;
+        let outcome = worker
+            .router()
+            .route(self.id, request, &host::request_header, host::now());
+        let is_sent = worker.carry_out(self.id, outcome, dialect);
+        if let Some(failed) = failed {
+            worker.void(failed, self.id);
         }
-        self.stage = if worker.holds(self.id) {
+        self.stage = if is_sent {
+            Stage::Sent(expect)
+        } else if worker.holds(self.id) {
             Stage::Held(expect)
         } else {
             Stage::Over(End::Cut)
         };
-        Action::Pause
+        worker.catch_up();
+        if is_sent {
+            Action::Continue
+        } else {
+            Action::Pause
+        }
     }
 
     fn refuse(&mut self, refusal: Refusal) -> Action {
@@ -119,7 +126,9 @@ impl Exchange {
             .inspector
             .inspect(api, &body)
             .unwrap_or_default();
-        self.route(Request::new(api, inspection))
+        let mut request = Request::new(api, inspection);
+        request.body_bytes = bytes as u64;
+        self.route(request)
     }
 
     /// For the later parts of a request that was routed on its headers.
@@ -131,10 +140,9 @@ impl Exchange {
     }
 
     fn first_token(&mut self) {
-        self.worker
-            .borrow_mut()
-            .router()
-            .first_token(self.id, host::now());
+        let mut worker = self.worker.borrow_mut();
+        worker.router().first_token(self.id, host::now());
+        worker.catch_up();
         self.stage = Stage::Streaming { chunks: 1 };
     }
 }
@@ -147,12 +155,15 @@ impl HttpContext for Exchange {
             return self.refuse(Refusal::ControlRoute);
         }
         let api = path.api();
-        if end_of_stream || !route::has_readable_body(api, host::request_header) {
-            return self.route(Request::default());
-        }
-        self.stage = Stage::Buffering { api, bytes: 0 };
         let announced = host::request_header("content-length");
         let announced = announced.and_then(|length| str::from_utf8(&length).ok()?.parse().ok());
+        if end_of_stream || !route::has_readable_body(api, host::request_header) {
+            let mut request = Request::default();
+            request.is_query = end_of_stream;
+            request.body_bytes = announced.unwrap_or(0);
+            return self.route(request);
+        }
+        self.stage = Stage::Buffering { api, bytes: 0 };
         self.refuse_if_too_large(announced.unwrap_or(0))
             .unwrap_or(Action::Pause)
     }

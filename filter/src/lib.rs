@@ -13,6 +13,7 @@
 #![allow(missing_docs, reason = "the SDK's macro exports an entry point")]
 
 mod exchange;
+mod failures;
 mod host;
 mod root;
 mod worker;

@@ -1,6 +1,7 @@
 //! What the requests of one worker thread share: the router, and the stream to the shim.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use prost::Message;
 use proxy_wasm::hostcalls;
@@ -10,11 +11,15 @@ use warmpath_core::link::{self, Down, DownKind, Hello, Up, UpKind};
 use warmpath_core::session::{Session, Step};
 use warmpath_core::{Attempt, Dialect, End, Outcome, RequestId, Router, Time};
 
+use crate::failures::Failures;
 use crate::host::{self, SharedData};
 
 const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 /// The gRPC statuses with which the shim turns a filter away: a wrong version, a wrong token.
 const REJECTIONS: [u32; 2] = [9, 16];
+/// A new worker expects the shim for this long. Giving up sooner would let its first waiters past
+/// their thresholds and limits.
+const FIRST_CONTACT: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     pub config: Config,
@@ -28,7 +33,9 @@ pub struct Worker {
     router: Option<Router>,
     /// The shared queue on which other workers report this one's failed attempts.
     mailbox: u32,
+    failures: Failures,
     session: Session<u32>,
+    shim_expected_until: Time,
     was_rejected: bool,
     /// The paused requests, with the dialect in which to refuse each.
     held: HashMap<RequestId, Dialect>,
@@ -45,7 +52,9 @@ impl Worker {
             configured_at: host::now(),
             router: None,
             mailbox: 0,
+            failures: Failures::default(),
             session: Session::default(),
+            shim_expected_until: Time::default(),
             was_rejected: false,
             held: HashMap::new(),
         }
@@ -54,7 +63,9 @@ impl Worker {
     pub fn router(&mut self) -> &mut Router {
         self.router.get_or_insert_with(|| {
             let now = host::now();
-            let router = Router::new(&self.config, SharedData, now.as_nanos(), now);
+            let mut router = Router::new(&self.config, SharedData, now.as_nanos(), now);
+            router.set_linked(true);
+            self.shim_expected_until = now + FIRST_CONTACT;
             let name = format!("warmpath/{}/{:?}", router.table(), router.owner());
             self.mailbox = hostcalls::register_shared_queue(&name).unwrap_or_default();
             router
@@ -75,6 +86,7 @@ impl Worker {
                     mailbox: self.mailbox,
                     owner,
                     request: id,
+                    arrived: forward.arrived,
                     tried: forward.tried,
                 };
                 host::set_request_header(
@@ -107,28 +119,46 @@ impl Worker {
         self.held.contains_key(&id)
     }
 
+    /// Has the booking of `attempt` ended, now that its request is back as `id`.
+    pub fn void(&mut self, attempt: Attempt, id: RequestId) {
+        if self.holds(id) && self.is_linked(host::now()) {
+            self.failures.withhold(attempt);
+        } else {
+            Failures::announce(&attempt);
+        }
+    }
+
     pub fn finish(&mut self, id: RequestId, end: End) {
         self.held.remove(&id);
         self.router().finish(id, end, host::now());
+        self.catch_up();
+    }
+
+    /// Resumes or answers the requests that the router released, and sends the news that cannot wait.
+    ///
+    /// This moves the effective context, so it comes last in a callback.
+    pub fn catch_up(&mut self) {
+        for (id, outcome) in self.router().take_released() {
+            let dialect = self.held.remove(&id).unwrap_or_default();
+            if hostcalls::set_effective_context(id).is_ok()
+                && self.carry_out(id, outcome, || dialect)
+            {
+                let _ = hostcalls::resume_http_request();
+            }
+            let _ = hostcalls::set_effective_context(self.root_id);
+        }
+        if self.session.handle().is_some() && self.router().has_urgent_news() {
+            self.speak(true, host::now());
+        }
     }
 
     pub fn tick(&mut self) {
         let now = host::now();
-        let released = self.router().tick(now);
-        self.release(released);
+        self.review_link(now);
+        self.router().tick(now);
         let has_news = self.router().has_news();
-        match self.session.poll(has_news, now) {
-            Some(Step::Connect) => self.connect(now),
-            Some(Step::Report(stream)) => {
-                let report = self.router().take_report(now);
-                self.send(stream, UpKind::Report(report), now);
-            }
-            Some(Step::Abandon(stream)) => {
-                log::warn!("the shim is silent; routing on its last word");
-                let _ = hostcalls::cancel_grpc_stream(stream);
-            }
-            None => {}
-        }
+        self.speak(has_news, now);
+        self.catch_up();
     }
 
     pub fn receive(&mut self, message: &[u8]) {
@@ -141,10 +171,13 @@ impl Worker {
         let now = host::now();
         if let DownKind::Acknowledged(reports) = message {
             self.session.acknowledged(reports, now);
+            self.failures.acknowledged(reports);
+            self.shim_expected_until = Time::default();
             self.was_rejected = false;
+            self.review_link(now);
         }
-        let released = self.router().receive(message, now);
-        self.release(released);
+        self.router().receive(message, now);
+        self.catch_up();
     }
 
     pub fn read_mail(&mut self) {
@@ -153,19 +186,53 @@ impl Worker {
                 self.router().void(&attempt, host::now());
             }
         }
+        self.catch_up();
     }
 
     pub fn link_closed(&mut self, stream: u32, status: u32) {
         if REJECTIONS.contains(&status) && !std::mem::replace(&mut self.was_rejected, true) {
             log::error!("the shim rejects this filter (gRPC status {status}); its log says why");
         }
-        self.session.closed(stream, host::now());
+        let now = host::now();
+        self.session.closed(stream, now);
+        self.review_link(now);
     }
 
     /// Envoy is dropping this configuration, whose requests have all ended.
     pub fn retire(&mut self) {
+        self.failures.announce_all();
         if let Some(stream) = self.session.handle() {
             let _ = hostcalls::cancel_grpc_stream(stream);
+        }
+    }
+
+    fn is_linked(&self, now: Time) -> bool {
+        self.session.is_answering(now) || now < self.shim_expected_until
+    }
+
+    fn review_link(&mut self, now: Time) {
+        // Making the router starts the wait for the first contact.
+        self.router();
+        let is_linked = self.is_linked(now);
+        self.router().set_linked(is_linked);
+        if !is_linked {
+            self.failures.announce_all();
+        }
+    }
+
+    fn speak(&mut self, has_news: bool, now: Time) {
+        match self.session.poll(has_news, now) {
+            Some(Step::Connect) => self.connect(now),
+            Some(Step::Report(stream)) => {
+                let report = self.router().take_report(now);
+                self.failures.report_sent();
+                self.send(stream, UpKind::Report(report), now);
+            }
+            Some(Step::Abandon(stream)) => {
+                log::warn!("the shim is silent; routing on its last word");
+                let _ = hostcalls::cancel_grpc_stream(stream);
+            }
+            None => {}
         }
     }
 
@@ -177,6 +244,7 @@ impl Worker {
             return;
         };
         self.session.opened(stream, now);
+        self.failures.stream_opened();
         let hello = Hello {
             version: link::VERSION,
             table: self.router().table(),
@@ -185,6 +253,8 @@ impl Worker {
             memberships: self.router().greet(),
         };
         self.send(stream, UpKind::Hello(hello), now);
+        // Its acknowledgement tells this worker that the shim is there.
+        self.speak(true, now);
     }
 
     fn send(&mut self, stream: u32, message: UpKind, now: Time) {
@@ -194,19 +264,6 @@ impl Worker {
         .encode_to_vec();
         if hostcalls::send_grpc_stream_message(stream, Some(&message), false).is_err() {
             self.session.closed(stream, now);
-        }
-    }
-
-    /// Acts for held requests from the root context.
-    fn release(&mut self, released: Vec<(RequestId, Outcome)>) {
-        for (id, outcome) in released {
-            let dialect = self.held.remove(&id).unwrap_or_default();
-            if hostcalls::set_effective_context(id).is_ok()
-                && self.carry_out(id, outcome, || dialect)
-            {
-                let _ = hostcalls::resume_http_request();
-            }
-            let _ = hostcalls::set_effective_context(self.root_id);
         }
     }
 }

@@ -32,9 +32,15 @@ pub struct DocumentArgs {
     /// A Warmpath document, in YAML or JSON.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// eta (the default), power-of-two, least-request or round-robin.
+    /// eta (the default), kv-cost, power-of-two, least-request or round-robin.
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
+    /// A file of policy classes, in Dynamo's format.
+    #[arg(long, value_name = "FILE")]
+    policy_config: Option<PathBuf>,
+    /// Let requests name their class, priority and replica.
+    #[arg(long)]
+    trust_hints: bool,
 }
 
 impl DocumentArgs {
@@ -58,6 +64,12 @@ impl DocumentArgs {
         };
         if let Some(policy) = &self.policy {
             settings.insert("policy".into(), policy.clone().into());
+        }
+        if let Some(path) = &self.policy_config {
+            settings.insert("policy_config".into(), read_document(path)?);
+        }
+        if self.trust_hints {
+            settings.insert("trust_hints".into(), true.into());
         }
         let replicas = settings.entry("replicas").or_insert(Value::Null);
         if replicas.is_null() {

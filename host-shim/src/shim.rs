@@ -11,20 +11,23 @@ mod link;
 mod metrics;
 mod mirror;
 mod pool;
+mod queue;
 mod replica;
 mod snapshot;
 mod socket;
 mod state;
 mod token_ratio;
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::net::TcpListener;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use warmpath_core::Time;
+use warmpath_core::link::DownKind;
 
 pub use self::socket::{DEFAULT_LINK, LinkAddress, LinkSocket, TOKEN_VARIABLE};
 use self::state::{Publication, State};
@@ -45,6 +48,10 @@ pub struct Shim {
 struct Shared {
     state: Mutex<State>,
     changed: Notify,
+    /// Rings when a scheduler's next deadline may have moved.
+    rescheduled: Notify,
+    /// Each filter's verdicts, by stream. A ticket has one at a time, which bounds them.
+    mailboxes: Mutex<HashMap<u64, mpsc::UnboundedSender<DownKind>>>,
     published: watch::Sender<Arc<Publication>>,
     /// False while the process's owner wants no traffic.
     in_service: AtomicBool,
@@ -58,6 +65,7 @@ impl Shim {
         tasks.spawn(link.serve(link::routes(&shared).merge(eds::routes(&shared))));
         tasks.spawn(admin::serve(admin, shared.clone()));
         tasks.spawn(publish(shared.clone()));
+        tasks.spawn(keep_time(shared.clone()));
         Self {
             shared,
             _tasks: tasks,
@@ -77,9 +85,35 @@ impl Shared {
 
     /// Changes the state in a way that Envoy or the filters may need to hear of.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let result = change(&mut self.state());
+        let result = self.schedule(change);
         self.changed.notify_one();
         result
+    }
+
+    /// Changes the state in a way that may end a wait, and passes the verdicts on.
+    fn schedule<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state();
+        let result = change(&mut state);
+        self.deliver(&mut state);
+        if state.has_tickets() {
+            self.rescheduled.notify_one();
+        }
+        result
+    }
+
+    /// Under the state's lock, so that verdicts keep their order.
+    fn deliver(&self, state: &mut State) {
+        for (stream, message) in state.take_mail(now()) {
+            if let Some(mailbox) = self.mailboxes().get(&stream) {
+                let _ = mailbox.send(message);
+            }
+        }
+    }
+
+    fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, mpsc::UnboundedSender<DownKind>>> {
+        self.mailboxes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn is_ready(&self) -> bool {
@@ -95,19 +129,33 @@ fn now() -> Time {
     )
 }
 
+/// Wakes the schedulers when a window opens, or a backoff or a wait for a warm replica ends.
+async fn keep_time(shared: Arc<Shared>) {
+    loop {
+        let delay = {
+            let (mut state, now) = (shared.state(), now());
+            state.advance(now);
+            shared.deliver(&mut state);
+            state
+                .next_deadline(now)
+                .map_or(Duration::MAX, |deadline| deadline.since(now))
+        };
+        let _ = tokio::time::timeout(delay, shared.rescheduled.notified()).await;
+    }
+}
+
 /// Keeps the watchers in line with the configuration, and the publication with the state.
 async fn publish(shared: Arc<Shared>) {
     let mut watched = None;
     let mut _watchers = JoinSet::new();
     loop {
-        let publication = {
-            let mut state = shared.state();
+        let publication = shared.schedule(|state| {
             if state.config.as_ref().map(Arc::as_ptr) != watched.as_ref().map(Arc::as_ptr) {
                 watched = state.config.clone();
-                _watchers = spawn_watchers(&shared, &state);
+                _watchers = spawn_watchers(&shared, state);
             }
             state.publish(now())
-        };
+        });
         if **shared.published.borrow() != publication {
             shared.published.send_replace(Arc::new(publication));
         }

@@ -1,15 +1,17 @@
 //! The note that a request carries upstream, in case Envoy's retry brings it back to the filter.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::decide::MAX_ATTEMPTS;
 use crate::fleet::Slot;
 use crate::ledger::Owner;
 use crate::request::RequestId;
+use crate::time::Time;
 
 /// Where a request was sent, and who holds its booking there.
 ///
-/// It reads `mailbox.owner.request.slot.slot…`. Only the re-entry listener may believe it.
+/// It reads `mailbox.owner.request.arrived.slot.slot…`. Only the re-entry listener may believe it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     /// The shared queue on which the owner hears that the attempt failed.
@@ -18,6 +20,8 @@ pub struct Attempt {
     pub owner: Owner,
     /// The request's id there.
     pub request: RequestId,
+    /// When the request first arrived, which is its place in any queue.
+    pub arrived: Time,
     /// The replicas tried so far, this attempt's last.
     pub tried: Vec<Slot>,
 }
@@ -35,6 +39,7 @@ impl Attempt {
             mailbox: fields.next()?.parse().ok()?,
             owner: Owner(fields.next()?.parse().ok()?),
             request: fields.next()?.parse().ok()?,
+            arrived: Time::after_origin(Duration::from_nanos(fields.next()?.parse().ok()?)),
             tried: fields
                 .take(MAX_ATTEMPTS)
                 .map(|slot| slot.parse().ok())
@@ -45,7 +50,14 @@ impl Attempt {
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.mailbox, self.owner.0, self.request)?;
+        write!(
+            f,
+            "{}.{}.{}.{}",
+            self.mailbox,
+            self.owner.0,
+            self.request,
+            self.arrived.as_nanos()
+        )?;
         self.tried.iter().try_for_each(|slot| write!(f, ".{slot}"))
     }
 }

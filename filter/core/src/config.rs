@@ -1,21 +1,25 @@
 //! The configuration document: YAML or JSON, the same for the filter and the shim.
 
+mod admission;
 mod document;
 mod protobuf_struct;
 mod replica;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub use self::admission::{Admission, Backoff, MAX_QUEUED_REQUESTS, Objective};
 pub use self::document::{ConfigError, MAX_DOCUMENT_BYTES, parse_document};
 pub use self::replica::{ReplicaConfig, ReplicaUrl, Secret};
+use crate::classes::Classes;
 use crate::fleet::MAX_REPLICAS;
-use crate::policy::PolicyName;
+use crate::policy::{KvCost, PolicyName};
 use crate::route::AllowedControlRoutes;
 
 /// The pool whose keys stand at the top level of the document.
@@ -51,6 +55,10 @@ pub struct PoolConfig {
     pub replicas: Vec<ReplicaConfig>,
     /// What picks among them.
     pub policy: PolicyName,
+    /// The settings of the policy `kv-cost`.
+    pub kv_cost: KvCost,
+    /// When requests wait, and when they are refused.
+    pub admission: Admission,
     /// Models that exist even while no replica lists them.
     pub models: Vec<String>,
     /// How often the shim reads each replica's metrics. Each read costs the engine about 10 ms.
@@ -86,6 +94,21 @@ struct Written {
     models: Vec<String>,
     cache_tokens: Option<NonZeroU64>,
     api_key: Option<Secret>,
+    kv_cost: KvCost,
+    policy_config: Option<Classes>,
+    late_binding: Option<bool>,
+    max_ongoing_requests: Option<NonZeroU32>,
+    max_num_batched_tokens: Option<NonZeroU64>,
+    max_queued_requests: i64,
+    max_queued_bytes: ByteSize,
+    #[serde(with = "humantime_serde")]
+    queue_timeout: Duration,
+    refusal_status: u16,
+    trust_hints: bool,
+    objectives: BTreeMap<String, Objective>,
+    initial_backoff_s: f64,
+    backoff_multiplier: f64,
+    max_backoff_s: f64,
     #[serde(with = "humantime_serde")]
     poll_interval: Duration,
     max_body_bytes: ByteSize,
@@ -102,6 +125,20 @@ impl Default for Written {
             models: Vec::new(),
             cache_tokens: None,
             api_key: None,
+            kv_cost: KvCost::default(),
+            policy_config: None,
+            late_binding: None,
+            max_ongoing_requests: None,
+            max_num_batched_tokens: None,
+            max_queued_requests: -1,
+            max_queued_bytes: ByteSize::gib(1),
+            queue_timeout: Duration::from_secs(60),
+            refusal_status: 429,
+            trust_hints: false,
+            objectives: BTreeMap::new(),
+            initial_backoff_s: 0.025,
+            backoff_multiplier: 2.0,
+            max_backoff_s: 0.5,
             poll_interval: Duration::from_secs(1),
             max_body_bytes: ByteSize::mib(32),
             allow_control_routes: AllowedControlRoutes::default(),
@@ -129,11 +166,18 @@ impl Config {
         }
         let written: Written = document::deserialize(document)?;
         written.validate()?;
+        let admission = Admission::of(&written)?;
         let replicas = written
             .replicas
             .into_iter()
             .map(|replica::Written(mut replica)| {
                 replica.cache_tokens = replica.cache_tokens.or(written.cache_tokens);
+                replica.max_ongoing_requests = replica
+                    .max_ongoing_requests
+                    .or(written.max_ongoing_requests);
+                replica.max_num_batched_tokens = replica
+                    .max_num_batched_tokens
+                    .or(written.max_num_batched_tokens);
                 replica.api_key = replica.api_key.or_else(|| written.api_key.clone());
                 replica
             });
@@ -142,6 +186,8 @@ impl Config {
                 name: DEFAULT_POOL.into(),
                 replicas: replicas.collect(),
                 policy: written.policy,
+                kv_cost: written.kv_cost,
+                admission,
                 models: written.models,
                 poll_interval: written.poll_interval,
             }],
@@ -150,6 +196,20 @@ impl Config {
             ca_file: written.ca_file,
             envoy: written.envoy,
         })
+    }
+
+    /// What is accepted but has no effect, or not the one that may be expected.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for PoolConfig { admission, .. } in &self.pools {
+            warnings.extend(admission.classes.warnings());
+            if !admission.trust_hints
+                && (admission.classes != Classes::default() || !admission.objectives.is_empty())
+            {
+                warnings.push("class, priority and objective hints are ignored; set trust_hints: true if clients may choose them".into());
+            }
+        }
+        warnings
     }
 }
 

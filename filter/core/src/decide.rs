@@ -1,15 +1,21 @@
 //! The one decision: go, wait or refuse.
 //!
-//! Candidates pass through ordered tiers, and the policy picks within the first that has any.
+//! Candidates pass through ordered tiers, and the policy picks among those that are left. A
+//! replica's hard limits say where a request may go. Its class says when: once any of those
+//! replicas is not busy, the policy may pick a busy one too.
+
+use std::time::Duration;
 
 use crate::Rng;
-use crate::fleet::ReplicaId;
+use crate::classes::{Class, ClassId};
+use crate::config::Admission;
+use crate::fleet::{ReplicaId, Slot};
 use crate::policy::{Candidate, Policy};
-use crate::refusal::Refusal;
+use crate::refusal::{Overload, Refusal};
 use crate::request::Request;
 use crate::time::Time;
 
-/// The most replicas that one request tries to connect to.
+/// The most times that one request is sent to a replica.
 pub const MAX_ATTEMPTS: usize = 8;
 
 /// All that a decision rests on.
@@ -19,6 +25,8 @@ pub struct View<'a> {
     pub supply: Supply<'a>,
     /// The pool's policy.
     pub policy: &'a dyn Policy,
+    /// Where the request stands among the waiters.
+    pub turn: Turn<'a>,
 }
 
 /// What a pool has to offer one request.
@@ -30,6 +38,53 @@ pub enum Supply<'a> {
     ModelUnknown,
     /// Replicas that serve the model: all of a small pool's, a shortlist of a large one's.
     Candidates(&'a [Candidate]),
+}
+
+/// Where a request stands among the waiters.
+#[derive(Clone, Copy, Debug)]
+pub enum Turn<'a> {
+    /// It has just come.
+    Arriving {
+        /// What makes a replica too busy for it.
+        threshold: Threshold<'a>,
+        /// Whether there are waiters that it may have to follow.
+        is_behind: bool,
+    },
+    /// It goes if any replica has room.
+    Granted,
+}
+
+/// What makes a replica too busy for one class.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Threshold<'a> {
+    /// The class, for its thresholds of active prefill.
+    pub class: Option<&'a Class>,
+    /// Whether a full window counts too.
+    pub binds_late: bool,
+}
+
+impl<'a> Threshold<'a> {
+    pub(crate) fn of(admission: &'a Admission, class: ClassId) -> Self {
+        let class = admission.classes.class(class);
+        Self {
+            class,
+            binds_late: class.is_some_and(|class| admission.binds_late(class)),
+        }
+    }
+
+    pub(crate) fn is_reached(self, candidate: &Candidate) -> bool {
+        let over = |class: &Class| {
+            class.is_busy(
+                candidate.active_prefill_tokens,
+                candidate.max_num_batched_tokens,
+            )
+        };
+        self.class.is_some_and(over) || (self.binds_late && !candidate.has_open_window())
+    }
+
+    pub(crate) fn exists(self) -> bool {
+        self.binds_late || self.class.is_some_and(Class::has_threshold)
+    }
 }
 
 /// What to do with a request.
@@ -75,46 +130,87 @@ pub enum Cause {
     FleetUnknown,
     /// A gate is shut.
     Gate,
-}
-
-impl Cause {
-    /// The answer for a request whose deadline passes while it waits for this cause.
-    pub(crate) fn expired(self) -> Refusal {
-        match self {
-            Self::FleetUnknown => Refusal::FleetUnknown,
-            Self::Gate => Refusal::NoReplica,
-        }
-    }
+    /// No replica serves its model now.
+    Empty,
+    /// Every replica is at its limit of requests, or backed off.
+    Full,
+    /// Every replica is too busy for its class.
+    Busy,
+    /// Others wait, and the scheduler must say who is first.
+    Behind,
+    /// The replica that holds its prefix is worth waiting for.
+    Warm {
+        /// That replica.
+        slot: Slot,
+        /// After this long, starting cold would have been better.
+        patience: Duration,
+    },
 }
 
 /// Decides where `request` goes.
 pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> Decision {
-    let candidates = match view.supply {
+    let mut tier = match view.supply {
         Supply::FleetUnknown => return Decision::Wait(Cause::FleetUnknown),
         Supply::ModelUnknown => {
             return Decision::Refuse(Refusal::UnknownModel(
                 request.model.clone().unwrap_or_default(),
             ));
         }
-        Supply::Candidates(_) if request.tried.len() >= MAX_ATTEMPTS => &[],
-        Supply::Candidates(candidates) => candidates,
+        Supply::Candidates([]) => return Decision::Wait(Cause::Empty),
+        Supply::Candidates(candidates) => candidates.to_vec(),
     };
-    let untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
-    let answering = |candidate: &Candidate| untried(candidate) && candidate.is_answering(now);
-    // A replica that is believed dead is still better than a refusal: it may have just come back.
-    let tiers: [&dyn Fn(&Candidate) -> bool; 2] = [&answering, &untried];
+    let is_untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
+    // A replica that is believed dead is still worth one try: it may have just come back.
+    let any_answers = prefer(&mut tier, |candidate| candidate.reachable);
+    if (!any_answers || request.is_query)
+        && (request.tried.len() >= MAX_ATTEMPTS || !prefer(&mut tier, is_untried))
+    {
+        return Decision::Refuse(Refusal::NoReplica);
+    }
+    if request.tried.len() >= MAX_ATTEMPTS {
+        return Decision::Refuse(Overload::Backpressure.into());
+    }
+    if !prefer(&mut tier, |candidate| candidate.has_room(now)) && !request.is_query {
+        return Decision::Wait(Cause::Full);
+    }
+    prefer(&mut tier, is_untried);
 
-    for admits in tiers {
-        let tier: Vec<Candidate> = candidates.iter().copied().filter(admits).collect();
-        if !tier.is_empty()
-            && let Some(chosen) = tier.get(view.policy.pick(request, &tier, rng).0)
+    let Some(chosen) = tier.get(view.policy.pick(request, &tier, rng).0) else {
+        return Decision::Refuse(Refusal::NoReplica);
+    };
+    if let Turn::Arriving {
+        threshold,
+        is_behind,
+    } = view.turn
+    {
+        if threshold.binds_late
+            && (is_behind || threshold.is_reached(chosen))
+            && let Some(patience) = view.policy.patience(request, chosen, &tier)
         {
-            return Decision::Go(Plan {
-                leg: Leg::on(chosen, request),
+            return Decision::Wait(Cause::Warm {
+                slot: chosen.id.slot,
+                patience,
             });
         }
+        if tier.iter().all(|candidate| threshold.is_reached(candidate)) {
+            return Decision::Wait(Cause::Busy);
+        }
+        if is_behind {
+            return Decision::Wait(Cause::Behind);
+        }
     }
-    Decision::Refuse(Refusal::NoReplica)
+    Decision::Go(Plan {
+        leg: Leg::on(chosen, request),
+    })
+}
+
+/// Narrows `tier` to those that `is_preferred`, and tells whether there are any. If not, all stay.
+fn prefer(tier: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) -> bool {
+    let any = tier.iter().any(&is_preferred);
+    if any {
+        tier.retain(is_preferred);
+    }
+    any
 }
 
 impl Leg {

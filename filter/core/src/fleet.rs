@@ -43,6 +43,7 @@ pub(crate) struct Fleet {
     serving_any: Vec<Slot>,
     serving: HashMap<String, Vec<Slot>>,
     readings: Readings,
+    has_request_limits: bool,
 }
 
 impl Fleet {
@@ -90,6 +91,9 @@ impl Fleet {
             slots.sort_unstable();
             slots.dedup();
         }
+        self.has_request_limits = members
+            .iter()
+            .any(|member| member.max_ongoing_requests.is_some());
         self.membership = membership;
         true
     }
@@ -106,6 +110,10 @@ impl Fleet {
     pub fn member(&self, slot: Slot) -> Option<&Member> {
         let position = (*self.positions.get(usize::from(slot))?)?;
         self.membership.members.get(position)
+    }
+
+    pub fn has_request_limits(&self) -> bool {
+        self.has_request_limits
     }
 
     /// One more than the highest slot in use.

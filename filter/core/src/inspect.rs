@@ -8,12 +8,14 @@
 mod content;
 mod digest;
 mod hash;
+mod hints;
 mod json;
 mod section;
 mod string;
 
 use self::content::Shape;
 use self::digest::{Digest, Keys};
+use self::hints::Hints;
 use self::json::{Kind, Reader};
 use self::section::{Sections, Slot};
 use self::string::Page;
@@ -80,6 +82,10 @@ pub struct Inspection {
     pub stream: bool,
     /// The most tokens that the reply may have.
     pub max_tokens: Option<u32>,
+    /// `nvext.agent_hints.priority`, if it is a whole number in range.
+    pub priority: Option<i32>,
+    /// `nvext.agent_hints.strict_priority`, likewise.
+    pub strict_priority: Option<u32>,
     /// The prompt. Empty if it is absent or has an unexpected type.
     pub prompt: Prompt,
 }
@@ -141,6 +147,7 @@ impl Inspector {
                 b"sampling_params" if api == Api::Generate => {
                     settings.max_new_tokens = max_new_tokens(json)?;
                 }
+                b"nvext" => settings.hints = Hints::read(json)?,
                 b"lora_path" => settings.adapter = Digest::of_field(json, Keys::Protocol)?,
                 b"cache_salt" => settings.cache_salt = Digest::of_field(json, Keys::Protocol)?,
                 b"extra_key" => settings.extra_key = Digest::of_field(json, Keys::Protocol)?,
@@ -153,6 +160,8 @@ impl Inspector {
             prompt: self.sections.chain(settings.seed()),
             max_tokens: settings.reply_limit(),
             stream: settings.stream,
+            priority: settings.hints.priority,
+            strict_priority: settings.hints.strict_priority,
             model: settings.model,
         })
     }
@@ -167,6 +176,7 @@ struct Settings {
     max_completion_tokens: Option<u32>,
     max_output_tokens: Option<u32>,
     max_new_tokens: Option<u32>,
+    hints: Hints,
     adapter: Digest,
     cache_salt: Digest,
     extra_key: Digest,
@@ -210,16 +220,22 @@ fn is_true(json: &mut Reader) -> Result<bool> {
     Ok(kind == Kind::True)
 }
 
-/// Reads a whole number that is not negative. Engines take `100.0` for 100, so this does too.
-fn count(json: &mut Reader) -> Result<Option<u32>> {
+/// Reads a whole number, saturating. Engines take `100.0` for 100, so this does too.
+fn integer(json: &mut Reader) -> Result<Option<i64>> {
     if json.peek()? != Kind::Number {
         return json.skip().map(|()| None);
     }
     let literal = str::from_utf8(json.literal()?).unwrap_or_default();
     let number = literal.parse::<f64>().ok();
     Ok(number
-        .filter(|number| *number >= 0.0 && number.fract() == 0.0)
-        .map(|number| number as u32))
+        .filter(|number| number.fract() == 0.0)
+        .map(|number| number as i64))
+}
+
+/// Reads a whole number that is not negative, saturating.
+fn count(json: &mut Reader) -> Result<Option<u32>> {
+    let number = integer(json)?.filter(|number| *number >= 0);
+    Ok(number.map(|number| number.try_into().unwrap_or(u32::MAX)))
 }
 
 /// Reads SGLang's `sampling_params`. A batch may have a list of them, whose largest limit counts.

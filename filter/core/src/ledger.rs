@@ -5,6 +5,7 @@
 //! safe to repeat, lets any worker reap a dead owner, and lets one that was reaped in error put
 //! its share back.
 
+mod headcount;
 mod pace;
 mod page;
 mod residency;
@@ -12,15 +13,18 @@ mod roster;
 
 use hashbrown::HashMap;
 
+pub(crate) use self::headcount::Headcount;
 use self::pace::{Place, PoolRate};
 use self::page::{Page, ROWS, Row, Tally, page_of};
 pub(crate) use self::residency::{Reuse, Stamp};
 pub use self::roster::Owner;
 pub(crate) use self::roster::Roster;
+use crate::config::Backoff;
 use crate::decide::Leg;
 use crate::fleet::{Fleet, ReplicaId, Slot};
 use crate::link::{Member, PageLoad, ReplicaLoad};
 use crate::policy::Candidate;
+use crate::request::{Delivery, Request};
 use crate::store::{self, Store};
 use crate::time::Time;
 
@@ -49,8 +53,8 @@ impl Booking {
 /// What a booking asks of the ledger.
 pub(crate) struct Claim<'a> {
     pub leg: &'a Leg,
-    /// Whether the reply will show when the prefill ends.
-    pub signals_first_token: bool,
+    pub request: &'a Request,
+    pub max_ongoing_requests: Option<u32>,
     pub touch: Option<Touch<'a>>,
     /// Book even if another worker has chosen the same replica since the decision.
     pub insist: bool,
@@ -71,7 +75,7 @@ impl Touch<'_> {
     }
 }
 
-/// The replica's load changed under the decision, so it should be made again.
+/// The replica's load changed under the decision, perhaps to its limit. Decide again.
 #[derive(Debug)]
 pub(crate) struct Outdated;
 
@@ -173,17 +177,20 @@ impl Ledger {
         let total = page.map(|page| page.total(id)).unwrap_or_default();
         let prefill_rate = row.pace.rate(self.pool_rate, now);
         Candidate {
-            id,
-            cached_tokens: 0,
-            requests: total.requests as u32,
             backlog_tokens: row.pace.backlog(prefill_rate, total.awaited_tokens, now),
+            headroom_tokens: row.pace.headroom(prefill_rate, total.awaited_tokens, now).0,
+            active_prefill_tokens: total.active_tokens,
             prefill_rate,
             pinned_tokens: total.pinned_tokens,
-            cache_tokens: member.cache_tokens.max(1),
             last_booked: row.last_booked,
-            reachable: member.reachable,
-            shunned_until: row.shunned_until,
+            backoff_until: row.backoff_until,
+            ..Candidate::of(member, total.requests)
         }
+    }
+
+    /// The speed of the pool's typical replica, in tokens a second.
+    pub fn pool_rate(&self) -> f64 {
+        self.pool_rate.tokens_per_second()
     }
 
     /// The stamp at or below which `slot`'s replica has evicted, as last read.
@@ -202,11 +209,17 @@ impl Ledger {
         claim: &Claim<'_>,
         now: Time,
     ) -> Result<Booking, Outdated> {
-        let Claim { leg, touch, .. } = *claim;
+        let Claim {
+            leg,
+            request,
+            touch,
+            ..
+        } = *claim;
         let (replica, owner, pool_rate) = (leg.replica, self.owner, self.pool_rate);
         let tally = Tally {
-            requests: 1,
-            awaited_tokens: if claim.signals_first_token {
+            requests: (!request.is_query).into(),
+            active_tokens: leg.uncached_tokens.into(),
+            awaited_tokens: if request.delivery != Delivery::Whole {
                 leg.uncached_tokens.into()
             } else {
                 0
@@ -215,7 +228,10 @@ impl Ledger {
         };
         let share = self.share(replica).plus(tally);
         let booking = self.copy(replica.slot).try_update(store, |page| {
-            if page.row(replica.slot).last_booked != leg.last_booked && !claim.insist {
+            let is_over =
+                |limit: u32| !request.is_query && page.total(replica).requests >= limit.into();
+            let was_taken = page.row(replica.slot).last_booked != leg.last_booked;
+            if claim.max_ongoing_requests.is_some_and(is_over) || (was_taken && !claim.insist) {
                 return Err(Outdated);
             }
             page.set_share(owner, replica, share);
@@ -237,7 +253,7 @@ impl Ledger {
                 stamp,
             })
         })?;
-        self.mine.insert(replica, share);
+        self.keep_share(replica, share);
         Ok(booking)
     }
 
@@ -246,20 +262,18 @@ impl Ledger {
         let Some(place) = booking.place.take() else {
             return;
         };
-        let awaited_tokens = std::mem::take(&mut booking.tally.awaited_tokens);
+        let prefill = Tally {
+            requests: 0,
+            pinned_tokens: 0,
+            ..booking.tally
+        };
+        booking.tally = booking.tally.minus(prefill);
         let pool_rate = self.pool_rate;
-        self.release(
-            store,
-            booking.replica,
-            Tally {
-                awaited_tokens,
-                ..Tally::default()
-            },
-            |row, left| {
-                row.pace
-                    .first_token(&place, left.awaited_tokens, pool_rate, now);
-            },
-        );
+        self.release(store, booking.replica, prefill, |row, left| {
+            row.refusals = 0;
+            row.pace
+                .first_token(&place, left.awaited_tokens, pool_rate, now);
+        });
     }
 
     /// Ends a booking, and returns the stamp of the head of `touch`.
@@ -277,6 +291,7 @@ impl Ledger {
                 (None, _) => {}
                 (Some(place), End::Cut) => row.pace.leave(place, pool_rate, now),
                 (Some(place), End::Answered { output_tokens }) => {
+                    row.refusals = 0;
                     row.pace.whole_reply(place, output_tokens, pool_rate, now);
                 }
             }
@@ -287,10 +302,16 @@ impl Ledger {
         })?
     }
 
-    /// Has every worker pass `slot`'s replica over until `until`.
-    pub fn shun(&mut self, store: &dyn Store, slot: Slot, until: Time) {
-        self.copy(slot)
-            .update(store, |page| page.row_mut(slot).shunned_until = until);
+    /// `slot`'s replica refused a request, so every worker leaves it alone for a while.
+    pub fn back_off(&mut self, store: &dyn Store, slot: Slot, backoff: Backoff, now: Time) {
+        self.copy(slot).update(store, |page| {
+            let row = page.row_mut(slot);
+            // Requests that were sent before the last refusal was known say nothing new.
+            if row.backoff_until <= now {
+                row.refusals += 1;
+                row.backoff_until = now + backoff.after(row.refusals);
+            }
+        });
     }
 
     /// Brings the rows in line with a new membership.
@@ -362,6 +383,9 @@ impl Ledger {
                     slot: slot as Slot,
                     generation: row.generation,
                 });
+                let prefill_rate = row.pace.rate(self.pool_rate, now);
+                let (headroom_tokens, max_headroom_tokens) =
+                    row.pace.headroom(prefill_rate, total.awaited_tokens, now);
                 ReplicaLoad {
                     slot: slot as u32,
                     generation: row.generation,
@@ -369,7 +393,11 @@ impl Ledger {
                     prefill_tokens: total.awaited_tokens,
                     pinned_tokens: total.pinned_tokens,
                     indexed_tokens: row.residency.tokens(),
-                    prefill_rate: row.pace.rate(self.pool_rate, now),
+                    prefill_rate,
+                    active_prefill_tokens: total.active_tokens,
+                    headroom_tokens,
+                    max_headroom_tokens,
+                    backoff_micros: row.backoff_until.since(now).as_nanos().div_ceil(1000) as u64,
                 }
             });
             changes.push(PageLoad {
@@ -396,17 +424,21 @@ impl Ledger {
         change: impl Fn(&mut Row, Tally) -> T,
     ) -> Option<T> {
         let (owner, share) = (self.owner, self.share(replica).minus(tally));
-        if share.requests == 0 {
-            self.mine.remove(&replica);
-        } else {
-            self.mine.insert(replica, share);
-        }
+        self.keep_share(replica, share);
         self.copy(replica.slot).update(store, |page| {
             page.set_share(owner, replica, share);
             let left = page.total(replica);
             let row = page.row_mut(replica.slot);
             (row.generation == replica.generation).then(|| change(row, left))
         })
+    }
+
+    fn keep_share(&mut self, replica: ReplicaId, share: Tally) {
+        if share.requests == 0 {
+            self.mine.remove(&replica);
+        } else {
+            self.mine.insert(replica, share);
+        }
     }
 
     fn share(&self, replica: ReplicaId) -> Tally {

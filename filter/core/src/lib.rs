@@ -6,7 +6,8 @@
 //! 2. The [`Router`] looks the prompt up in the prefix index and reads the replicas' loads from the
 //!    ledger. Both live in the [`store`] that all workers share.
 //! 3. [`decide()`] narrows the candidates and lets a [`policy`] pick.
-//! 4. The router books the choice, and settles the booking when the reply ends.
+//! 4. The router books the choice, and settles the booking when the reply ends. If no replica can
+//!    take the request yet, it waits for a grant from the shim's [`scheduler`].
 //!
 //! The shim and the routers tell each other what they know over the [`link`].
 
@@ -19,32 +20,38 @@
 )]
 
 mod attempt;
+pub mod classes;
 pub mod config;
 mod decide;
 pub mod fleet;
 pub mod gate;
+mod hints;
 mod index;
 pub mod inspect;
 mod ledger;
 pub mod link;
 pub mod policy;
 pub mod prompt;
+pub mod queue;
 mod refusal;
 pub mod reply;
 mod request;
 pub mod route;
 mod router;
-mod scheduler;
+pub mod scheduler;
 pub mod session;
 pub mod store;
 mod time;
 
 pub use self::attempt::Attempt;
-pub use self::decide::{Cause, Decision, Leg, MAX_ATTEMPTS, Plan, Supply, View, decide};
+pub use self::decide::{
+    Cause, Decision, Leg, MAX_ATTEMPTS, Plan, Supply, Threshold, Turn, View, decide,
+};
+pub use self::hints::Headers;
 pub use self::ledger::{End, Owner};
-pub use self::refusal::{Dialect, Refusal};
+pub use self::refusal::{Dialect, Overload, Refusal};
 pub use self::request::{Delivery, Request, RequestId};
-pub use self::router::{Forward, MAX_WAIT, Outcome, Router, TICK};
+pub use self::router::{FLEET_WAIT, Forward, Outcome, Router, TICK};
 pub use self::time::Time;
 
 /// The source of all randomness. One seed gives the same choices natively and in wasm.

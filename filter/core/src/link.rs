@@ -3,10 +3,14 @@
 //! They are protocol buffers, so a field can be added without a new [`VERSION`]. Loads are
 //! absolute and versioned: streams have no order between them, and a skipped report loses nothing.
 
+mod tickets;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::{Message, Oneof};
+
+pub use self::tickets::{ClassLimit, Grant, QueueReport, Rejection, Ticket, Verdicts};
 
 /// Changes when a filter and a shim could misread each other.
 pub const VERSION: u32 = 1;
@@ -42,7 +46,7 @@ pub enum UpKind {
 #[derive(Clone, PartialEq, Message)]
 pub struct Down {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "DownKind", tags = "1, 2, 3")]
+    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5")]
     pub kind: Option<DownKind>,
 }
 
@@ -58,6 +62,12 @@ pub enum DownKind {
     /// What the engines report changed.
     #[prost(message, tag = "3")]
     Readings(Readings),
+    /// Some waits are over.
+    #[prost(message, tag = "4")]
+    Verdicts(Verdicts),
+    /// Whether to report every change of load at once, which is so while anyone waits.
+    #[prost(bool, tag = "5")]
+    Eager(bool),
 }
 
 /// Introduces a filter, with all that a restarted shim needs to carry on.
@@ -103,6 +113,9 @@ pub struct PoolReport {
     /// By slot.
     #[prost(btree_map = "uint32, message", tag = "2")]
     pub traffic: BTreeMap<u32, Traffic>,
+    /// The waiters' news. The pages already hold the bookings of those that have started.
+    #[prost(message, required, tag = "3")]
+    pub queue: QueueReport,
 }
 
 /// One page of the ledger, summed over all workers.
@@ -143,6 +156,18 @@ pub struct ReplicaLoad {
     /// Its learned prefill speed, in tokens a second.
     #[prost(double, tag = "7")]
     pub prefill_rate: f64,
+    /// Uncached tokens of all requests that have shown no output yet, streamed or not.
+    #[prost(uint64, tag = "8")]
+    pub active_prefill_tokens: u64,
+    /// The room in its late-binding window, which grows at `prefill_rate`…
+    #[prost(double, tag = "9")]
+    pub headroom_tokens: f64,
+    /// …up to this, until a first token shows that the engine has moved.
+    #[prost(double, tag = "10")]
+    pub max_headroom_tokens: f64,
+    /// How much longer it is backed off.
+    #[prost(uint64, tag = "11")]
+    pub backoff_micros: u64,
 }
 
 /// What a filter sent to one replica.
@@ -157,9 +182,9 @@ pub struct Traffic {
     /// The part of those that was predicted to be cached.
     #[prost(uint64, tag = "3")]
     pub cached_tokens: u64,
-    /// Requests that came back because the connection failed.
+    /// Requests that came back because it refused the connection or the work.
     #[prost(uint64, tag = "4")]
-    pub connection_failures: u64,
+    pub reentries: u64,
     /// Prompts that the engine is known to have prefilled.
     #[prost(uint64, tag = "5")]
     pub prefilled_prompts: u64,
@@ -218,6 +243,12 @@ pub struct Member {
     /// The size of its KV cache.
     #[prost(uint64, tag = "9")]
     pub cache_tokens: u64,
+    /// The most requests that it is given at once.
+    #[prost(uint32, optional, tag = "10")]
+    pub max_ongoing_requests: Option<u32>,
+    /// The budget of one of its steps.
+    #[prost(uint64, optional, tag = "11")]
+    pub max_num_batched_tokens: Option<u64>,
 }
 
 /// What the engines' metrics add to the ledger.

@@ -1,13 +1,18 @@
 //! Policies pick one replica among those that may take a request.
 
 mod eta;
+mod kv_cost;
+
+use std::time::Duration;
 
 use rand::RngExt;
 use serde::Deserialize;
 
 use self::eta::Eta;
+pub use self::kv_cost::KvCost;
 use crate::Rng;
 use crate::fleet::ReplicaId;
+use crate::link::Member;
 use crate::request::Request;
 use crate::time::Time;
 
@@ -19,6 +24,16 @@ pub trait Policy {
     /// Whether it reads [`Candidate::cached_tokens`]. If not, the prefix index is not kept.
     fn uses_prefixes(&self) -> bool {
         true
+    }
+
+    /// How long the request should wait for `chosen`, which is busy, before it takes another.
+    fn patience(
+        &self,
+        _request: &Request,
+        _chosen: &Candidate,
+        _candidates: &[Candidate],
+    ) -> Option<Duration> {
+        None
     }
 }
 
@@ -34,6 +49,14 @@ pub struct Candidate {
     pub id: ReplicaId,
     /// The request's leading tokens that it is believed to hold.
     pub cached_tokens: u32,
+    /// The tokens after those that it holds in host memory.
+    pub host_tokens: u32,
+    /// The tokens after those that it holds on disk.
+    pub disk_tokens: u32,
+    /// The tokens beyond `cached_tokens` that it can fetch from a shared cache.
+    pub shared_tokens: u32,
+    /// The uncached tokens of its requests that await their first token.
+    pub active_prefill_tokens: u64,
     /// Requests in flight.
     pub requests: u32,
     /// The tokens that it must prefill before it gets to a new request.
@@ -48,13 +71,39 @@ pub struct Candidate {
     pub last_booked: Time,
     /// Whether it answered the shim's last call.
     pub reachable: bool,
-    /// It refused a connection, and is passed over until then.
-    pub shunned_until: Time,
+    /// It refused work, and is given none until then.
+    pub backoff_until: Time,
+    /// Whether it has its `max_ongoing_requests`.
+    pub is_full: bool,
+    /// The tokens that fit in its late-binding window. Not above zero when that is full.
+    pub headroom_tokens: f64,
+    /// The budget of one of its steps.
+    pub max_num_batched_tokens: Option<u64>,
 }
 
 impl Candidate {
-    pub(crate) fn is_answering(&self, now: Time) -> bool {
-        self.reachable && self.shunned_until <= now
+    /// `member` with this many requests booked on it, and no other load.
+    pub(crate) fn of(member: &Member, booked: u64) -> Self {
+        Self {
+            id: member.id(),
+            requests: u32::try_from(booked).unwrap_or(u32::MAX),
+            cache_tokens: member.cache_tokens.max(1),
+            reachable: member.reachable,
+            is_full: member
+                .max_ongoing_requests
+                .is_some_and(|limit| booked >= limit.into()),
+            max_num_batched_tokens: member.max_num_batched_tokens,
+            ..Self::default()
+        }
+    }
+
+    /// Whether its hard limits allow another request. Only one that answers can be backed off.
+    pub(crate) fn has_room(&self, now: Time) -> bool {
+        !self.is_full && (self.backoff_until <= now || !self.reachable)
+    }
+
+    pub(crate) fn has_open_window(&self) -> bool {
+        self.headroom_tokens > 0.0
     }
 }
 
@@ -72,6 +121,8 @@ pub enum PolicyName {
     LeastRequest,
     /// Each in turn.
     RoundRobin,
+    /// Dynamo's formula: the fewest blocks to prefill and to decode.
+    KvCost,
 }
 
 impl PolicyName {
@@ -82,16 +133,18 @@ impl PolicyName {
             Self::PowerOfTwo => "power-of-two",
             Self::LeastRequest => "least-request",
             Self::RoundRobin => "round-robin",
+            Self::KvCost => "kv-cost",
         }
     }
 
     /// The policy of this name.
-    pub fn build(self) -> Box<dyn Policy> {
+    pub fn build(self, kv_cost: &KvCost) -> Box<dyn Policy> {
         match self {
             Self::Eta => Box::new(Eta),
             Self::PowerOfTwo => Box::new(PowerOfTwo),
             Self::LeastRequest => Box::new(LeastRequest),
             Self::RoundRobin => Box::new(RoundRobin),
+            Self::KvCost => Box::new(kv_cost.clone()),
         }
     }
 }

@@ -1,6 +1,10 @@
 //! Every reply that Warmpath makes itself, in the shape that the caller's SDK expects.
 
-use serde_json::json;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::link::ClassLimit;
 
 /// Whose error format a client reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +40,99 @@ pub enum Refusal {
     /// The shim never told the filter its replicas.
     #[error("No replicas are known. Check that `warmpath shim` runs and that Envoy reaches it.")]
     FleetUnknown,
+    /// The pool has more work than it can take or queue.
+    #[error("{cause}")]
+    Overloaded {
+        /// Which limit was met.
+        cause: Overload,
+        /// The pool's `refusal_status`.
+        status: u16,
+        /// About when its queue will have cleared.
+        retry_after: Duration,
+    },
+}
+
+/// Why a request may not wait, or wait longer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Overload {
+    /// `max_queued_requests` already wait.
+    #[error("The queue is full: max_queued_requests reached (current={current}, limit={limit}).")]
+    QueueFull {
+        /// The requests that wait.
+        current: u64,
+        /// The most that may.
+        limit: u64,
+    },
+    /// Its body does not fit in `max_queued_bytes`.
+    #[error(
+        "The queue has no room for this body: max_queued_bytes reached (current={current}, limit={limit})."
+    )]
+    BytesFull {
+        /// The bytes that are held.
+        current: u64,
+        /// The most that may be.
+        limit: u64,
+    },
+    /// Its class is at one of its limits.
+    #[error("The policy class `{}` has reached its {} limit (current={}, limit={}).", .0.class, .0.kind, .0.current, .0.limit)]
+    ClassLimit(ClassLimit),
+    /// Its deadline passed.
+    #[error("The request waited for a replica until its deadline.")]
+    Expired,
+    /// It asked not to wait.
+    #[error("No replica can take the request now, and it may not wait.")]
+    Declined,
+    /// Replicas refused it again and again.
+    #[error("The replicas keep refusing this request.")]
+    Backpressure,
+}
+
+impl From<Overload> for Refusal {
+    fn from(cause: Overload) -> Self {
+        Self::Overloaded {
+            cause,
+            status: 429,
+            retry_after: Duration::from_secs(1),
+        }
+    }
+}
+
+impl Overload {
+    fn code(&self) -> &str {
+        match self {
+            Self::QueueFull { .. } => "queue_full",
+            Self::BytesFull { .. } => "queue_bytes_full",
+            Self::ClassLimit(limit) => &limit.reason,
+            Self::Expired => "queue_timeout",
+            Self::Declined => "queueing_declined",
+            Self::Backpressure => "replica_backpressure",
+        }
+    }
+
+    fn details(&self) -> Option<Value> {
+        let limit = |kind: &str, current, limit| json!({"limit_kind": kind, "current": current, "limit": limit});
+        match self {
+            Self::QueueFull {
+                current,
+                limit: most,
+            } => Some(limit("max_queued_requests", current, most)),
+            Self::BytesFull {
+                current,
+                limit: most,
+            } => Some(limit("max_queued_bytes", current, most)),
+            Self::ClassLimit(ClassLimit {
+                class,
+                kind,
+                current,
+                limit,
+                ..
+            }) => Some(
+                json!({"policy_class": class, "limit_kind": kind, "current": current, "limit": limit}),
+            ),
+            Self::Expired | Self::Declined | Self::Backpressure => None,
+        }
+    }
 }
 
 impl Refusal {
@@ -46,30 +143,37 @@ impl Refusal {
             Self::UnknownModel(_) => 404,
             Self::BodyTooLarge { .. } => 413,
             Self::NoReplica | Self::FleetUnknown => 503,
+            Self::Overloaded { status, .. } => *status,
         }
     }
 
     /// A stable name: the error's `code`, and the `reason` label in metrics.
-    pub fn code(&self) -> &'static str {
+    pub fn code(&self) -> &str {
         match self {
             Self::BodyTooLarge { .. } => "request_too_large",
             Self::ControlRoute => "control_route_closed",
             Self::UnknownModel(_) => "model_not_found",
             Self::NoReplica => "no_replica",
             Self::FleetUnknown => "fleet_unknown",
+            Self::Overloaded { cause, .. } => cause.code(),
         }
     }
 
     /// The reply's headers.
     pub fn headers(&self) -> Vec<(&'static str, String)> {
         let mut headers = vec![("content-type", "application/json".into())];
-        if self.status() == 503 {
-            headers.push(("retry-after", "1".into()));
-            headers.push((
-                "x-llm-d-request-dropped-reason",
-                "rejected-no-endpoints".into(),
-            ));
-        }
+        let (retry_after, reason) = match self {
+            Self::NoReplica | Self::FleetUnknown => (1, "rejected-no-endpoints"),
+            Self::Overloaded {
+                cause: Overload::Expired,
+                retry_after,
+                ..
+            } => (retry_after.as_secs(), "rejected-ttl-expired"),
+            Self::Overloaded { retry_after, .. } => (retry_after.as_secs(), "rejected-saturated"),
+            _ => return headers,
+        };
+        headers.push(("retry-after", retry_after.to_string()));
+        headers.push(("x-llm-d-request-dropped-reason", reason.into()));
         headers
     }
 
@@ -79,18 +183,32 @@ impl Refusal {
             403 => ("permission_error", "permission_error"),
             404 => ("invalid_request_error", "not_found_error"),
             413 => ("invalid_request_error", "request_too_large"),
+            429 => ("rate_limit_error", "rate_limit_error"),
+            _ if matches!(self, Self::Overloaded { .. }) => {
+                ("overloaded_error", "overloaded_error")
+            }
             _ => ("server_error", "api_error"),
         };
         let message = self.to_string();
         let param = matches!(self, Self::UnknownModel(_)).then_some("model");
-        match dialect {
-            Dialect::OpenAi => json!({
-                "error": {"message": message, "type": openai_type, "param": param, "code": self.code()}
-            }),
-            Dialect::Anthropic => json!({
-                "type": "error", "error": {"type": anthropic_type, "message": message}
-            }),
+        let mut error = match dialect {
+            Dialect::OpenAi => {
+                json!({"message": message, "type": openai_type, "param": param, "code": self.code()})
+            }
+            Dialect::Anthropic => json!({"type": anthropic_type, "message": message}),
+        };
+        let mut body = serde_json::Map::new();
+        if dialect == Dialect::Anthropic {
+            body.insert("type".into(), "error".into());
         }
-        .to_string()
+        if let (Self::Overloaded { cause, .. }, Some(error)) = (self, error.as_object_mut())
+            && let Some(details) = cause.details()
+        {
+            // OpenAI's SDK shows only `error`, and Dynamo's clients look at the top level.
+            error.insert("details".into(), details.clone());
+            body.insert("details".into(), details);
+        }
+        body.insert("error".into(), error);
+        Value::Object(body).to_string()
     }
 }

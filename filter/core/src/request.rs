@@ -3,6 +3,7 @@
 use crate::fleet::Slot;
 use crate::inspect::{Api, Inspection};
 use crate::prompt::Prompt;
+use crate::time::Time;
 
 /// Names a request among those of one worker.
 pub type RequestId = u32;
@@ -21,6 +22,16 @@ pub struct Request {
     pub delivery: Delivery,
     /// The replicas that have already failed to take it.
     pub tried: Vec<Slot>,
+    /// When it first arrived, if it is here again after those.
+    pub arrived: Option<Time>,
+    /// The size of its body, which Envoy holds while it waits.
+    pub body_bytes: u64,
+    /// It has no body, as when models are listed. It is no load, and waits for no room.
+    pub is_query: bool,
+    /// The priority that its body asks for.
+    pub priority: Option<i32>,
+    /// The strict priority that its body asks for.
+    pub strict_priority: Option<u32>,
     /// The prompt's estimated length. The router fills it in.
     pub tokens: u32,
     /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
@@ -56,6 +67,8 @@ impl Request {
                 inspection.max_tokens
             },
             delivery,
+            priority: inspection.priority,
+            strict_priority: inspection.strict_priority,
             ..Self::default()
         }
     }

@@ -1,10 +1,13 @@
 //! One worker's router: follows each request from its arrival to its end.
 //!
 //! Envoy runs one for each worker thread, all over the same [`Store`]. A simulation does the same
-//! on virtual time.
+//! on virtual time. After any call the driver collects [`Router::take_released`], and sends a report
+//! if [`Router::has_urgent_news`].
 
+mod admission;
 mod pool;
 mod shortlist;
+mod waiters;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,34 +15,30 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use rand::SeedableRng;
 
-use self::pool::{Pool, Unplaced};
+pub use self::admission::FLEET_WAIT;
+use self::pool::Pool;
 use crate::Rng;
 use crate::attempt::Attempt;
 use crate::config::Config;
-use crate::decide::Cause;
 use crate::fleet::{ReplicaId, Slot};
-use crate::gate::{Gate, Permit, Verdict};
+use crate::gate::{Gate, Permit};
+use crate::hints::Headers;
 use crate::ledger::{Booking, End, Owner, Roster};
 use crate::link::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
 use crate::refusal::Refusal;
 use crate::request::{Request, RequestId};
-use crate::scheduler::{Action, Event};
 use crate::store::Store;
 use crate::time::Time;
 
 /// How often the driver calls [`Router::tick`].
 pub const TICK: Duration = Duration::from_millis(100);
-/// The longest that a request is held.
-pub const MAX_WAIT: Duration = Duration::from_secs(10);
-/// The most requests that one worker holds.
-const MAX_WAITING: usize = 10_000;
 
 /// What the driver must do with a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     /// Send it.
     Forward(Forward),
-    /// Keep it paused. A later [`Router::tick`] or [`Router::receive`] returns its outcome.
+    /// Keep it paused until [`Router::take_released`] returns its outcome.
     Hold,
     /// Answer it.
     Refuse(Refusal),
@@ -55,20 +54,15 @@ pub struct Forward {
     pub address: String,
     /// The replicas tried so far, this one last.
     pub tried: Vec<Slot>,
+    /// When the request first arrived.
+    pub arrived: Time,
 }
 
-struct Open {
+struct Booked {
     pool: usize,
     request: Request,
-    stage: Stage,
-}
-
-enum Stage {
-    Waiting(Cause),
-    Booked {
-        booking: Booking,
-        _permits: Vec<Permit>,
-    },
+    booking: Booking,
+    _permits: Vec<Permit>,
 }
 
 /// Routes one worker's requests.
@@ -79,12 +73,16 @@ pub struct Router {
     table: u64,
     pools: Vec<Pool>,
     gates: Vec<Box<dyn Gate>>,
-    open: HashMap<RequestId, Open>,
-    waiting: usize,
-    reported_waiting: usize,
+    booked: HashMap<RequestId, Booked>,
+    released: Vec<(RequestId, Outcome)>,
+    reported_waiting: u32,
     refusals: BTreeMap<String, u64>,
     beat_at: Time,
     heard_shim_at: Time,
+    /// Whether a shim answers tickets. Without one, this worker serves its own waiters.
+    is_linked: bool,
+    /// Whether the shim wants every change of load at once, because someone waits.
+    is_eager: bool,
 }
 
 impl Router {
@@ -104,12 +102,14 @@ impl Router {
             table: roster.table(),
             pools,
             gates: Vec::new(),
-            open: HashMap::new(),
-            waiting: 0,
+            booked: HashMap::new(),
+            released: Vec::new(),
             reported_waiting: 0,
             refusals: BTreeMap::new(),
             beat_at: now,
             heard_shim_at: now,
+            is_linked: false,
+            is_eager: false,
         }
     }
 
@@ -129,7 +129,13 @@ impl Router {
     }
 
     /// Takes a new request. Unless it is refused, the driver must call [`Self::finish`] for it.
-    pub fn route(&mut self, id: RequestId, request: Request, now: Time) -> Outcome {
+    pub fn route(
+        &mut self,
+        id: RequestId,
+        request: Request,
+        headers: Headers<'_>,
+        now: Time,
+    ) -> Outcome {
         let model = request.model.as_deref();
         let pool = self
             .pools
@@ -137,29 +143,19 @@ impl Router {
             .position(|pool| pool.fleet.serving(model).is_some())
             .unwrap_or(0);
         if let (Some(failed), Some(pool)) = (request.tried.last(), self.pools.get_mut(pool)) {
-            pool.shun(&*self.store, *failed, now);
+            pool.back_off(&*self.store, *failed, request.is_query, now);
         }
-        let outcome = self.admit(id, pool, request, now);
-        if outcome == Outcome::Hold {
-            self.schedule(
-                pool,
-                Event::Arrived {
-                    id,
-                    deadline: now + MAX_WAIT,
-                },
-                now,
-            );
-        }
-        outcome
+        self.arrive(id, pool, request, headers, now)
     }
 
     /// The request's first token is on its way to the client.
     pub fn first_token(&mut self, id: RequestId, now: Time) {
-        if let Some(Open {
+        if let Some(Booked {
             pool,
             request,
-            stage: Stage::Booked { booking, .. },
-        }) = self.open.get_mut(&id)
+            booking,
+            ..
+        }) = self.booked.get_mut(&id)
             && let Some(pool) = self.pools.get_mut(*pool)
         {
             pool.first_token(&*self.store, request, booking, now);
@@ -168,18 +164,22 @@ impl Router {
 
     /// The request is over, for whatever reason. Calling this again changes nothing.
     pub fn finish(&mut self, id: RequestId, end: End, now: Time) {
-        match self.close(id) {
-            Some(Open {
-                pool,
-                request,
-                stage: Stage::Booked { booking, .. },
-            }) => {
-                if let Some(pool) = self.pools.get_mut(pool) {
-                    pool.settle(&*self.store, &request, booking, end, now);
-                }
-            }
-            Some(Open { pool, .. }) => drop(self.schedule(pool, Event::Left(id), now)),
-            None => {}
+        let Some(Booked {
+            pool,
+            request,
+            booking,
+            _permits,
+        }) = self.booked.remove(&id)
+        else {
+            (0..self.pools.len()).for_each(|pool| drop(self.dismiss(id, pool, None)));
+            return;
+        };
+        drop(_permits);
+        if let Some(pool) = self.pools.get_mut(pool) {
+            pool.settle(&*self.store, &request, booking, end, now);
+        }
+        if !self.is_linked {
+            self.wake(now);
         }
     }
 
@@ -196,24 +196,35 @@ impl Router {
         Outcome::Refuse(refusal)
     }
 
-    /// Does the periodic work, and returns the held requests whose wait is over.
-    pub fn tick(&mut self, now: Time) -> Vec<(RequestId, Outcome)> {
+    /// The held requests whose wait is over.
+    pub fn take_released(&mut self) -> Vec<(RequestId, Outcome)> {
+        std::mem::take(&mut self.released)
+    }
+
+    /// Does the periodic work.
+    pub fn tick(&mut self, now: Time) {
         // Also after the clock steps back, or others would reap this owner.
         if now.since(self.beat_at) >= HEARTBEAT || now < self.beat_at {
             self.beat(now);
         }
         self.pools.iter_mut().for_each(Pool::review_speed);
-        self.wake(now)
+        self.wake(now);
     }
 
-    /// Takes a message from the shim, and returns the held requests whose wait is over.
-    pub fn receive(&mut self, message: DownKind, now: Time) -> Vec<(RequestId, Outcome)> {
+    /// Says whether a shim is answering.
+    pub fn set_linked(&mut self, is_linked: bool) {
+        self.is_linked = is_linked;
+    }
+
+    /// Takes a message from the shim.
+    pub fn receive(&mut self, message: DownKind, now: Time) {
         self.heard_shim_at = now;
         self.pools
             .iter_mut()
             .for_each(|pool| pool.trusts_shim = true);
         match message {
-            DownKind::Acknowledged(_) => return Vec::new(),
+            DownKind::Acknowledged(_) => {}
+            DownKind::Eager(is_eager) => self.is_eager = is_eager,
             DownKind::Membership(membership) => {
                 if let Some(pool) = self
                     .pools
@@ -221,6 +232,7 @@ impl Router {
                     .find(|pool| pool.name == membership.pool)
                 {
                     pool.adopt(&*self.store, membership);
+                    self.wake(now);
                 }
             }
             DownKind::Readings(readings) => {
@@ -232,12 +244,21 @@ impl Router {
                     pool.fleet.set_readings(readings);
                 }
             }
+            DownKind::Verdicts(verdicts) => {
+                if let Some(pool) = self
+                    .pools
+                    .iter()
+                    .position(|pool| pool.name == verdicts.pool)
+                {
+                    self.obey(pool, verdicts, now);
+                }
+            }
         }
-        self.wake(now)
     }
 
     /// Starts reporting afresh, and returns the memberships to tell a shim that may know none.
     pub fn greet(&mut self) -> Vec<Membership> {
+        self.is_eager = false;
         self.pools.iter_mut().for_each(Pool::forget_reports);
         self.pools
             .iter()
@@ -247,126 +268,36 @@ impl Router {
 
     /// Whether a report would tell the shim anything.
     pub fn has_news(&self) -> bool {
-        self.waiting != self.reported_waiting
+        self.waiting() != self.reported_waiting
             || !self.refusals.is_empty()
             || self.pools.iter().any(Pool::has_news)
     }
 
+    /// Whether a waiter depends on that report.
+    pub fn has_urgent_news(&self) -> bool {
+        self.pools
+            .iter()
+            .any(|pool| pool.waiters.has_news() || (self.is_eager && pool.has_news()))
+    }
+
     /// What happened since the last report.
     pub fn take_report(&mut self, now: Time) -> Report {
-        self.reported_waiting = self.waiting;
+        self.reported_waiting = self.waiting();
         let with_news = self.pools.iter_mut().filter(|pool| pool.has_news());
         Report {
             pools: with_news
                 .map(|pool| (pool.name.clone(), pool.take_report(now)))
                 .collect(),
             refusals: std::mem::take(&mut self.refusals),
-            waiting: self.waiting as u32,
+            waiting: self.reported_waiting,
         }
     }
 
-    /// Passes the gates, then places the request or parks it.
-    fn admit(
-        &mut self,
-        id: RequestId,
-        pool_index: usize,
-        mut request: Request,
-        now: Time,
-    ) -> Outcome {
-        let Some(pool) = self.pools.get_mut(pool_index) else {
-            return self.refuse(Refusal::NoReplica);
-        };
-        let permits = self
-            .gates
-            .iter_mut()
-            .map(|gate| match gate.admit(&request, now) {
-                Verdict::Continue(permit) => Ok(permit),
-                Verdict::Wait => Err(Unplaced::Wait(Cause::Gate)),
-                Verdict::Refuse(refusal) => Err(Unplaced::Refuse(refusal)),
-            });
-        let placed = permits.collect::<Result<Vec<_>, _>>().and_then(|permits| {
-            Ok((
-                pool.place(&*self.store, &mut request, now, &mut self.rng)?,
-                permits,
-            ))
-        });
-        let (stage, outcome) = match placed {
-            Ok((booking, _permits)) => {
-                let replica = booking.replica();
-                let address = pool
-                    .fleet
-                    .member(replica.slot)
-                    .map(|member| member.address.clone())
-                    .unwrap_or_default();
-                let mut tried = std::mem::take(&mut request.tried);
-                tried.push(replica.slot);
-                (
-                    Stage::Booked { booking, _permits },
-                    Outcome::Forward(Forward {
-                        replica,
-                        address,
-                        tried,
-                    }),
-                )
-            }
-            Err(Unplaced::Wait(cause)) if self.waiting >= MAX_WAITING => {
-                return self.refuse(cause.expired());
-            }
-            Err(Unplaced::Wait(cause)) => {
-                self.waiting += 1;
-                (Stage::Waiting(cause), Outcome::Hold)
-            }
-            Err(Unplaced::Refuse(refusal)) => return self.refuse(refusal),
-        };
-        self.open.insert(
-            id,
-            Open {
-                pool: pool_index,
-                request,
-                stage,
-            },
-        );
-        outcome
-    }
-
-    fn close(&mut self, id: RequestId) -> Option<Open> {
-        let open = self.open.remove(&id)?;
-        self.waiting -= usize::from(matches!(open.stage, Stage::Waiting(_)));
-        Some(open)
-    }
-
-    fn wake(&mut self, now: Time) -> Vec<(RequestId, Outcome)> {
-        let mut outcomes = Vec::new();
-        for pool in 0..self.pools.len() {
-            for action in self.schedule(pool, Event::Changed, now) {
-                let (Action::Offer(id) | Action::Expire(id)) = action;
-                let Some(Open {
-                    request,
-                    stage: Stage::Waiting(cause),
-                    ..
-                }) = self.close(id)
-                else {
-                    continue;
-                };
-                let outcome = match action {
-                    Action::Offer(_) => self.admit(id, pool, request, now),
-                    Action::Expire(_) => self.refuse(cause.expired()),
-                };
-                if outcome != Outcome::Hold {
-                    self.schedule(pool, Event::Left(id), now);
-                    outcomes.push((id, outcome));
-                }
-            }
-        }
-        outcomes
-    }
-
-    fn schedule(&mut self, pool: usize, event: Event, now: Time) -> Vec<Action> {
-        let mut actions = Vec::new();
-        if let Some(pool) = self.pools.get_mut(pool) {
-            pool.scheduler.handle(now, event, &mut actions);
-        }
-        actions
+    fn waiting(&self) -> u32 {
+        self.pools
+            .iter()
+            .map(|pool| pool.waiters.len() as u32)
+            .sum()
     }
 
     fn beat(&mut self, now: Time) {

@@ -10,7 +10,9 @@ use crate::time::Time;
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 /// The most reports that may be unacknowledged.
-const WINDOW: u64 = 8;
+const WINDOW: u64 = 32;
+/// A shim that leaves a report unacknowledged for this long is not waited for.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The state of the stream to the shim. `S` is the driver's handle on it.
 #[derive(Debug)]
@@ -32,6 +34,8 @@ pub struct Stream<S> {
     acknowledged: u64,
     spoke: Time,
     heard: Time,
+    /// Since when it has been owed an acknowledgement.
+    owed_since: Time,
 }
 
 /// What the driver must do next.
@@ -72,6 +76,9 @@ impl<S: Copy + PartialEq> Session<S> {
                 if !is_due || stream.sent.saturating_sub(stream.acknowledged) >= WINDOW {
                     return None;
                 }
+                if stream.sent == stream.acknowledged {
+                    stream.owed_since = now;
+                }
                 stream.sent += 1;
                 stream.spoke = now;
                 Some(Step::Report(stream.handle))
@@ -87,6 +94,7 @@ impl<S: Copy + PartialEq> Session<S> {
             acknowledged: 0,
             spoke: now,
             heard: now,
+            owed_since: now,
         });
     }
 
@@ -95,6 +103,7 @@ impl<S: Copy + PartialEq> Session<S> {
         if let Self::Open(stream) = self {
             stream.acknowledged = reports;
             stream.heard = now;
+            stream.owed_since = now;
         }
     }
 
@@ -105,6 +114,12 @@ impl<S: Copy + PartialEq> Session<S> {
                 until: now + RECONNECT_DELAY,
             };
         }
+    }
+
+    /// Whether the shim keeps up with the reports.
+    pub fn is_answering(&self, now: Time) -> bool {
+        matches!(self, Self::Open(stream) if stream.acknowledged > 0
+            && (stream.acknowledged >= stream.sent || now.since(stream.owed_since) < PATIENCE))
     }
 
     /// The open stream.

@@ -25,7 +25,7 @@ pub fn run(args: &Args) -> Result<()> {
             .map_err(Into::into)
     };
     let (config, warnings) = checked.with_context(|| name.to_string())?;
-    for warning in warnings {
+    for warning in warnings.into_iter().chain(config.warnings()) {
         eprintln!("warning: {warning}");
     }
     for pool in &config.pools {

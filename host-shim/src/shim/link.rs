@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::Router;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::{Status, Streaming};
 use warmpath_core::config::Config;
@@ -39,9 +40,12 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
         }
     };
     let stream = shared.state().next_stream();
+    let (mailbox, mut mail) = mpsc::unbounded_channel();
+    shared.mailboxes().insert(stream, mailbox);
     shared.change(|state| state.attach(stream, &hello, config, now()));
     drop(hello);
-    converse(&shared, stream, &mut inbox, &outbox).await;
+    converse(&shared, stream, &mut inbox, &mut mail, &outbox).await;
+    shared.mailboxes().remove(&stream);
     shared.change(|state| state.detach(stream, now()));
 }
 
@@ -62,6 +66,7 @@ async fn converse(
     shared: &Shared,
     stream: u64,
     inbox: &mut Streaming<Up>,
+    mail: &mut mpsc::UnboundedReceiver<DownKind>,
     outbox: &Outbox<Down>,
 ) -> Option<()> {
     let mut published = shared.published.subscribe();
@@ -76,10 +81,14 @@ async fn converse(
             message = inbox.message() => {
                 heard = Instant::now();
                 let Some(UpKind::Report(report)) = message.ok()??.kind else { continue };
-                shared.state().report(stream, report);
+                shared.schedule(|state| state.report(stream, report, now()));
                 reports += 1;
-                vec![DownKind::Acknowledged(reports)]
+                // In one write with the verdicts that this report brought about.
+                let mut replies: Vec<_> = std::iter::from_fn(|| mail.try_recv().ok()).collect();
+                replies.push(DownKind::Acknowledged(reports));
+                replies
             }
+            Some(message) = mail.recv() => vec![message],
             Ok(()) = published.changed() => told.news(&published.borrow_and_update()),
             () = sleep_until(heard + 2 * SILENCE) => return None,
         };

@@ -1,14 +1,14 @@
-//! A snapshot in the OpenMetrics text format. Labels hold only pool names, replica URLs and
+//! A snapshot in the OpenMetrics text format. Labels hold only configured names and
 //! refusal codes, so clients cannot add series.
 
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::snapshot::{ReplicaSnapshot, Snapshot};
+use super::snapshot::{ClassSnapshot, ReplicaSnapshot, Snapshot};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -24,16 +24,27 @@ const REPLICA_METRICS: &[ReplicaMetric] = &[
     ("requests", Counter, "Requests sent to the replica.", |r| r.traffic.requests),
     ("prompt_tokens", Counter, "Their estimated prompt tokens.", |r| r.traffic.prompt_tokens),
     ("predicted_cached_tokens", Counter, "Prompt tokens predicted to be cached.", |r| r.traffic.cached_tokens),
-    ("connection_failures", Counter, "Requests routed anew after a failed connection.", |r| r.traffic.connection_failures),
+    ("reentries", Counter, "Requests decided again after the replica refused them.", |r| r.traffic.reentries),
     ("replica_restarts", Counter, "Engine restarts noticed.", |r| r.restarts),
     ("replica_up", Gauge, "Whether the replica answers the shim.", |r| r.reachable.into()),
     ("replica_requests_in_flight", Gauge, "Requests booked on the replica.", |r| r.load.requests),
     ("replica_foreign_requests", Gauge, "Requests on the replica that bypassed this proxy.", |r| r.load.foreign_requests),
     ("replica_prefill_tokens", Gauge, "Uncached tokens of streams awaiting a first token.", |r| r.load.prefill_tokens),
+    ("replica_active_prefill_tokens", Gauge, "Uncached tokens of requests with no output yet.", |r| r.load.active_prefill_tokens),
     ("replica_pinned_tokens", Gauge, "Cache pinned by the requests in flight.", |r| r.load.pinned_tokens),
     ("replica_indexed_tokens", Gauge, "Tokens believed to be in the replica's cache.", |r| r.indexed_tokens),
     ("replica_cache_tokens", Gauge, "The size of the replica's cache.", |r| r.cache_tokens),
     ("replica_prefill_tokens_per_second", Gauge, "The replica's learned speed.", |r| r.prefill_tokens_per_second as u64),
+];
+
+type ClassMetric = (&'static str, &'static str, fn(&ClassSnapshot) -> u64);
+
+#[rustfmt::skip]
+const CLASS_METRICS: &[ClassMetric] = &[
+    ("queue_pending_requests", "Requests that wait in the class.", |c| c.requests),
+    ("queue_pending_isl_tokens", "Their prompt tokens.", |c| c.raw_tokens),
+    ("queue_pending_cached_tokens", "The part that was cached on arrival.", |c| c.cached_tokens),
+    ("queue_pending_uncached_tokens", "The part that was not.", |c| c.uncached_tokens),
 ];
 
 pub fn render(snapshot: Snapshot) -> Result<String, fmt::Error> {
@@ -94,8 +105,53 @@ impl Collector for Snapshot {
             });
             family(&mut encoder, (name, kind, help), series)?;
         }
-        Ok(())
+        encode_classes(self, &mut encoder)
     }
+}
+
+fn encode_classes(snapshot: &Snapshot, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let classes = snapshot.pools.iter().flat_map(|pool| {
+        pool.classes.iter().map(move |class| {
+            let labels = vec![
+                ("pool", &*pool.name),
+                ("profile", class.profile.as_deref().unwrap_or_default()),
+                ("policy_class", &*class.name),
+            ];
+            (labels, class)
+        })
+    });
+    for &(name, help, value) in CLASS_METRICS {
+        let series = classes
+            .clone()
+            .map(|(labels, class)| (labels, value(class)));
+        family(encoder, (name, Gauge, help), series)?;
+    }
+
+    let help = "The active prefill above which the replica is busy for the class.";
+    let thresholds = classes.clone().flat_map(|(labels, class)| {
+        let thresholds = class.thresholds.iter();
+        thresholds.map(move |(url, tokens)| ([&*labels, &[("replica", &**url)]].concat(), *tokens))
+    });
+    family(
+        encoder,
+        ("queue_busy_threshold_tokens", Gauge, help),
+        thresholds,
+    )?;
+
+    let help = "Requests that met a limit of the class, or declined to wait in it.";
+    let rejections = classes.clone().flat_map(|(labels, class)| {
+        let totals = class.record.rejections.iter();
+        totals.map(move |(code, total)| ([&*labels, &[("reason", &**code)]].concat(), *total))
+    });
+    family(encoder, ("queue_rejections", Counter, help), rejections)?;
+
+    let help = "The time from a waiter's arrival to its grant.";
+    let mut waits =
+        encoder.encode_descriptor("queue_wait_seconds", help, None, MetricType::Histogram)?;
+    for (labels, class) in classes {
+        class.record.waits.encode(waits.encode_family(&labels)?)?;
+    }
+    Ok(())
 }
 
 fn url(replica: &ReplicaSnapshot) -> &str {

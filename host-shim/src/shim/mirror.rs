@@ -17,15 +17,17 @@ struct Table {
 
 impl Mirror {
     /// Takes a page, unless another stream has already brought a later version.
-    pub fn update(&mut self, table: u64, page: &PageLoad) {
+    pub fn update(&mut self, table: u64, page: &PageLoad) -> bool {
         let table = self.0.entry(table).or_default();
         let version = table.versions.entry(page.page).or_default();
-        if page.version >= *version {
+        let is_news = page.version >= *version;
+        if is_news {
             *version = page.version;
             table
                 .loads
                 .extend(page.replicas.iter().map(|load| (load.slot, *load)));
         }
+        is_news
     }
 
     pub fn forget(&mut self, table: u64) {
@@ -37,15 +39,23 @@ impl Mirror {
             .0
             .values()
             .filter_map(|table| table.loads.get(&replica.slot.into()));
-        loads
+        let total = loads
             .filter(|load| load.generation == replica.generation)
-            .fold(ReplicaLoad::default(), |sum, load| ReplicaLoad {
+            .copied()
+            .reduce(|sum, load| ReplicaLoad {
                 requests: sum.requests + load.requests,
                 prefill_tokens: sum.prefill_tokens + load.prefill_tokens,
+                active_prefill_tokens: sum.active_prefill_tokens + load.active_prefill_tokens,
                 pinned_tokens: sum.pinned_tokens + load.pinned_tokens,
                 indexed_tokens: sum.indexed_tokens.max(load.indexed_tokens),
-                ..*load
-            })
+                headroom_tokens: sum.headroom_tokens.min(load.headroom_tokens),
+                max_headroom_tokens: sum.max_headroom_tokens.min(load.max_headroom_tokens),
+                ..load
+            });
+        total.unwrap_or(ReplicaLoad {
+            slot: replica.slot.into(),
+            ..ReplicaLoad::default()
+        })
     }
 }
 

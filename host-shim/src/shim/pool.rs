@@ -7,9 +7,11 @@ use std::time::Duration;
 use warmpath_core::Time;
 use warmpath_core::config::{PoolConfig, ReplicaUrl};
 use warmpath_core::fleet::{ReplicaId, Slot};
-use warmpath_core::link::{ForeignLoad, Member, Membership, PoolReport, Readings};
+use warmpath_core::link::{ForeignLoad, Member, Membership, PoolReport, Readings, ReplicaLoad};
+use warmpath_core::scheduler::Event;
 
 use super::mirror::Mirror;
+use super::queue::Queue;
 use super::replica::{Contact, Replica};
 use super::token_ratio::{self, PromptCounts};
 use crate::engine::Observation;
@@ -24,6 +26,7 @@ pub struct Pool {
     pub config: PoolConfig,
     pub replicas: BTreeMap<Slot, Replica>,
     pub mirror: Mirror,
+    pub queue: Queue,
     /// Every model that is declared or was ever served.
     pub models: BTreeSet<String>,
     pub bytes_per_token: BTreeMap<String, f64>,
@@ -48,6 +51,7 @@ impl Pool {
         let mut pool = Self {
             replicas: kept.collect(),
             mirror: Mirror::default(),
+            queue: Queue::new(&config, now),
             models: inherited.models.iter().cloned().collect(),
             bytes_per_token: BTreeMap::new(),
             generations: inherited
@@ -101,6 +105,8 @@ impl Pool {
                 ),
             );
         }
+        self.queue
+            .handle(Event::Configured(config.admission.clone()), now);
         self.config = config;
         self.configured_at = now;
     }
@@ -119,19 +125,53 @@ impl Pool {
         before.is_none() || replica.member(&[], true) != before
     }
 
-    pub fn report(&mut self, table: u64, report: &PoolReport) {
+    pub fn report(&mut self, filter: u64, table: u64, report: PoolReport, now: Time) {
+        let mut loads = Vec::new();
         for page in &report.pages {
-            self.mirror.update(table, page);
+            if !self.mirror.update(table, page) {
+                continue;
+            }
             for load in &page.replicas {
                 if let Some(replica) = self.replicas.get_mut(&(load.slot as Slot)) {
-                    replica.booked(self.mirror.load(replica.id).requests);
+                    let load = self.mirror.load(replica.id);
+                    replica.booked(load.requests);
+                    loads.push(load);
                 }
             }
         }
+        self.queue.handle(
+            Event::Report {
+                filter,
+                loads,
+                queue: report.queue,
+            },
+            now,
+        );
         for (slot, traffic) in &report.traffic {
             if let Some(replica) = self.replicas.get_mut(&(*slot as Slot)) {
                 replica.sent(traffic);
             }
+        }
+    }
+
+    /// A filter left. So did its Envoy, if `table` is given.
+    pub fn detach(&mut self, filter: u64, table: Option<u64>, now: Time) {
+        self.queue.handle(Event::FilterGone(filter), now);
+        if let Some(table) = table {
+            self.mirror.forget(table);
+            let loads: Vec<ReplicaLoad> = self
+                .replicas
+                .values()
+                .map(|replica| self.mirror.load(replica.id))
+                .collect();
+            self.queue.handle(
+                Event::Report {
+                    filter,
+                    loads,
+                    queue: Default::default(),
+                },
+                now,
+            );
         }
     }
 
@@ -207,6 +247,8 @@ impl Pool {
                 );
             }
             membership.version = (membership.version + 1).max(now.as_nanos());
+            self.queue
+                .handle(Event::Membership(membership.clone()), now);
             self.membership = membership;
         }
     }

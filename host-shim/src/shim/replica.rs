@@ -128,6 +128,8 @@ impl Replica {
             .to_vec(),
             serves_any_model: is_unlisted && declared.is_empty(),
             cache_tokens: self.cache_tokens(),
+            max_ongoing_requests: self.config.max_ongoing_requests.map(Into::into),
+            max_num_batched_tokens: self.config.max_num_batched_tokens.map(Into::into),
         })
     }
 
@@ -135,9 +137,9 @@ impl Replica {
         self.traffic.requests += traffic.requests;
         self.traffic.prompt_tokens += traffic.prompt_tokens;
         self.traffic.cached_tokens += traffic.cached_tokens;
-        self.traffic.connection_failures += traffic.connection_failures;
+        self.traffic.reentries += traffic.reentries;
         self.prompts.sent(traffic);
-        if traffic.connection_failures > 0 && self.contact == Contact::Reachable {
+        if traffic.reentries > 0 && self.contact == Contact::Reachable {
             self.alarm.notify_one();
         }
     }

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::Serialize;
+use warmpath_core::classes::ClassId;
 use warmpath_core::link::Traffic;
 
 use super::pool::Pool;
+use super::queue::Record;
 use super::replica::{Contact, Replica};
 use super::state::State;
 
@@ -29,6 +31,24 @@ pub struct PoolSnapshot {
     models: Vec<String>,
     bytes_per_token: BTreeMap<String, f64>,
     pub replicas: Vec<ReplicaSnapshot>,
+    pub classes: Vec<ClassSnapshot>,
+}
+
+/// What waits in one policy class.
+#[derive(Debug, Serialize)]
+pub struct ClassSnapshot {
+    pub name: String,
+    /// The model whose profile it belongs to.
+    pub profile: Option<String>,
+    pub requests: u64,
+    pub raw_tokens: u64,
+    pub cached_tokens: u64,
+    pub uncached_tokens: u64,
+    /// By URL, the active prefill above which a replica is busy for it.
+    #[serde(skip)]
+    pub thresholds: Vec<(String, u64)>,
+    #[serde(skip)]
+    pub record: Record,
 }
 
 #[derive(Debug, Serialize)]
@@ -54,6 +74,7 @@ pub struct ReplicaSnapshot {
 pub struct Load {
     pub requests: u64,
     pub prefill_tokens: u64,
+    pub active_prefill_tokens: u64,
     pub pinned_tokens: u64,
     pub foreign_requests: u64,
 }
@@ -63,6 +84,7 @@ impl Snapshot {
         let pools = state.pools.iter().map(|(name, pool)| PoolSnapshot {
             name: name.clone(),
             policy: pool.config.policy.as_str(),
+            classes: ClassSnapshot::all_of(pool),
             models: pool.models.iter().cloned().collect(),
             bytes_per_token: pool.bytes_per_token.clone(),
             replicas: pool
@@ -85,6 +107,34 @@ impl Snapshot {
     }
 }
 
+impl ClassSnapshot {
+    fn all_of(pool: &Pool) -> Vec<Self> {
+        let profiles = pool.config.admission.classes.profiles().iter().zip(0..);
+        let classes = profiles.flat_map(|(rules, profile)| {
+            let classes = rules.classes.iter().zip(0..);
+            classes.map(move |(rules, class)| (rules, ClassId { profile, class }))
+        });
+        let classes = classes.zip(pool.queue.scheduler.usage());
+        let snapshots = classes.map(|((class, id), (profile, name, usage))| {
+            let thresholds = pool.replicas.values().filter_map(|Replica { config, .. }| {
+                let threshold = class.threshold(config.max_num_batched_tokens.map(Into::into))?;
+                Some((config.url.to_string(), threshold))
+            });
+            Self {
+                name: name.into(),
+                profile: profile.map(Into::into),
+                requests: usage.requests,
+                raw_tokens: usage.raw,
+                cached_tokens: usage.cached,
+                uncached_tokens: usage.uncached,
+                thresholds: thresholds.collect(),
+                record: pool.queue.record(id),
+            }
+        });
+        snapshots.collect()
+    }
+}
+
 impl ReplicaSnapshot {
     fn of(pool: &Pool, replica: &Replica) -> Self {
         let booked = pool.mirror.load(replica.id);
@@ -103,6 +153,7 @@ impl ReplicaSnapshot {
             load: Load {
                 requests: booked.requests,
                 prefill_tokens: booked.prefill_tokens,
+                active_prefill_tokens: booked.active_prefill_tokens,
                 pinned_tokens: booked.pinned_tokens,
                 foreign_requests: replica.foreign.requests.into(),
             },

@@ -2,13 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::Config;
-use warmpath_core::link::{Hello, Membership, Readings, Report};
+use warmpath_core::link::{DownKind, Hello, Membership, Readings, Report};
+use warmpath_core::scheduler::Event;
 
 use super::endpoints::{Assignment, Endpoints};
 use super::pool::Pool;
+
+/// Filters stay eager this long after the last waiter, as more are likely to come.
+const EAGER_LINGER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub struct State {
@@ -21,6 +26,8 @@ pub struct State {
     pub refusals: BTreeMap<String, u64>,
     /// Whether a membership has ever gone out.
     has_published: bool,
+    /// When a scheduler last held a ticket.
+    busy_at: Option<Time>,
     streams: u64,
 }
 
@@ -28,6 +35,8 @@ pub struct State {
 #[derive(Debug)]
 pub struct Filter {
     pub waiting: u32,
+    /// Whether it has been asked to report every change at once.
+    is_eager: bool,
     table: u64,
     config: Arc<Config>,
     configured_at: u64,
@@ -51,6 +60,7 @@ impl State {
     pub fn attach(&mut self, stream: u64, hello: &Hello, config: Config, now: Time) {
         let filter = Filter {
             waiting: 0,
+            is_eager: false,
             table: hello.table,
             config: Arc::new(config),
             configured_at: hello.configured_at,
@@ -63,32 +73,76 @@ impl State {
         let Some(gone) = self.filters.remove(&stream) else {
             return;
         };
-        if self
+        let was_last = self
             .filters
             .values()
-            .all(|filter| filter.table != gone.table)
-        {
-            self.pools
-                .values_mut()
-                .for_each(|pool| pool.mirror.forget(gone.table));
+            .all(|filter| filter.table != gone.table);
+        for pool in self.pools.values_mut() {
+            pool.detach(stream, was_last.then_some(gone.table), now);
         }
         // On a rollback Envoy reuses the filters that were still draining, with their old date.
         self.follow_newest_config(&[], now);
     }
 
-    pub fn report(&mut self, stream: u64, report: Report) {
+    pub fn report(&mut self, stream: u64, report: Report, now: Time) {
         let Some(filter) = self.filters.get_mut(&stream) else {
             return;
         };
         filter.waiting = report.waiting;
-        for (name, report) in &report.pools {
-            if let Some(pool) = self.pools.get_mut(name) {
-                pool.report(filter.table, report);
+        for (name, report) in report.pools {
+            if let Some(pool) = self.pools.get_mut(&name) {
+                pool.report(stream, filter.table, report, now);
             }
         }
         for (code, count) in report.refusals {
             *self.refusals.entry(code).or_default() += count;
         }
+    }
+
+    /// When [`Self::advance`] is next due.
+    pub fn next_deadline(&self, now: Time) -> Option<Time> {
+        self.pools
+            .values()
+            .filter_map(|pool| pool.queue.scheduler.next_deadline(now))
+            .min()
+    }
+
+    pub fn advance(&mut self, now: Time) {
+        self.pools
+            .values_mut()
+            .for_each(|pool| pool.queue.handle(Event::Timer, now));
+    }
+
+    pub fn has_tickets(&self) -> bool {
+        self.pools
+            .values()
+            .any(|pool| !pool.queue.scheduler.is_idle())
+    }
+
+    /// What single filters must hear at once, by stream.
+    pub fn take_mail(&mut self, now: Time) -> Vec<(u64, DownKind)> {
+        let verdicts = self
+            .pools
+            .values_mut()
+            .flat_map(|pool| pool.queue.take_verdicts());
+        let mut mail: Vec<_> = verdicts
+            .map(|(stream, verdicts)| (stream, DownKind::Verdicts(verdicts)))
+            .collect();
+        if self.has_tickets() {
+            self.busy_at = Some(now);
+        }
+        let is_eager = self
+            .busy_at
+            .is_some_and(|busy_at| now.since(busy_at) < EAGER_LINGER);
+        for (stream, filter) in self
+            .filters
+            .iter_mut()
+            .filter(|(_, filter)| filter.is_eager != is_eager)
+        {
+            filter.is_eager = is_eager;
+            mail.push((*stream, DownKind::Eager(is_eager)));
+        }
+        mail
     }
 
     /// Whether a request that arrives now has a replica to go to.
@@ -134,6 +188,9 @@ impl State {
         else {
             return;
         };
+        for warning in config.warnings() {
+            tracing::warn!("{warning}");
+        }
         let mut previous = std::mem::take(&mut self.pools);
         for wanted in config.pools.iter().cloned() {
             let name = wanted.name.clone();

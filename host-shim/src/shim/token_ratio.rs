@@ -70,7 +70,7 @@ mod tests {
         requests: 20,
         prompt_tokens: 0,
         cached_tokens: 0,
-        connection_failures: 0,
+        reentries: 0,
         prefilled_prompts: 20,
         prefilled_text_bytes: 30_000,
         prefilled_known_tokens: 2_000,

@@ -79,6 +79,7 @@ pub(super) fn deserialize<T: DeserializeOwned>(document: &Value) -> Result<T, Co
     };
     // A list whose items are all commented out is null.
     settings.retain(|_, value| !value.is_null());
+    super::admission::gather_policy_keys(&mut settings)?;
     serde_path_to_error::deserialize(Value::Object(settings)).map_err(|error| {
         let cause = error.inner().to_string();
         let cause = suggest(&cause).unwrap_or(cause);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::Ipv6Addr;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::str::FromStr;
 
 use serde::Deserialize;
@@ -22,6 +22,10 @@ pub struct ReplicaConfig {
     pub cache_tokens: Option<NonZeroU64>,
     /// The models that it serves, overriding what it lists.
     pub models: Option<Vec<String>>,
+    /// The most requests that it is given at once.
+    pub max_ongoing_requests: Option<NonZeroU32>,
+    /// The budget of one of its steps, of which a class's threshold may be a fraction.
+    pub max_num_batched_tokens: Option<NonZeroU64>,
 }
 
 /// Where the shim finds a secret. The document never holds one.
@@ -174,6 +178,8 @@ impl<'de> Visitor<'de> for UrlOrMap {
             api_key: None,
             cache_tokens: None,
             models: None,
+            max_ongoing_requests: None,
+            max_num_batched_tokens: None,
         })
     }
 

@@ -25,7 +25,15 @@ const DECODE_TOKEN_COST: f64 = 200.0;
 /// What an unstreamed reply teaches is a guess, so first tokens outweigh it.
 const WHOLE_REPLY_WEIGHT: f64 = 0.25;
 /// The part of the awaited prefill that counts as ahead however late it is.
-const OVERDUE_SHARE: f64 = 0.1;
+const OVERDUE_SHARE: f64 = 0.02;
+/// The late-binding window holds at least a step of this many tokens.
+const STEP_TOKENS: f64 = 2048.0;
+/// The next request is sent when this share of a typical one is left, to cover its way there.
+const LEAD: f64 = 0.06;
+/// The window also holds this many times an engine's fixed delay, so that its steps stay full.
+const OVERHEAD_GAIN: f64 = 8.0;
+/// The window is this many times what an engine was seen to overlap, so that it can show more.
+const OVERLAP_GAIN: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -39,6 +47,13 @@ pub(super) struct Pace {
     /// The tokens of all requests that have shown a first token or a whole reply.
     answered: f64,
     evidence: Evidence,
+    last_weight: f64,
+    /// The best speed that any one request has seen, and the size of a typical one.
+    solo_rate: f64,
+    typical_tokens: f64,
+    /// The shortest time that any request has taken, and its size.
+    quickest_seconds: f64,
+    quickest_tokens: f64,
 }
 
 /// Tokens prefilled and the seconds that they took.
@@ -74,13 +89,21 @@ impl Default for PoolRate {
 }
 
 impl PoolRate {
+    pub fn tokens_per_second(self) -> f64 {
+        self.0
+    }
+
     /// The median of the measured replicas, which one outlier cannot move.
     pub fn of<'a>(paces: impl Iterator<Item = &'a Pace>) -> Self {
         let measured = paces
             .map(|pace| pace.evidence)
             .filter(|seen| seen.tokens > 0.0 && seen.seconds > 0.0);
+        // A few small samples can understate a speed, but hardly overstate it.
         let mut rates: Vec<f64> = measured
-            .map(|seen| seen.rate(DEFAULT_RATE, SMALL_SAMPLE_TOKENS))
+            .map(|seen| {
+                seen.rate(DEFAULT_RATE, SMALL_SAMPLE_TOKENS)
+                    .max(seen.tokens / seen.seconds)
+            })
             .collect();
         if rates.is_empty() {
             return Self::default();
@@ -94,6 +117,16 @@ impl Evidence {
     /// The measured rate, drawn towards `prior` as if that were `prior_tokens` more evidence.
     fn rate(self, prior: f64, prior_tokens: f64) -> f64 {
         (self.tokens + prior_tokens) / (self.seconds + prior_tokens / prior)
+    }
+
+    fn add(&mut self, tokens: f64, seconds: f64, weight: f64, now: Time) {
+        let kept = MEMORY_TOKENS / (MEMORY_TOKENS + tokens);
+        let seen = self.faded(now);
+        *self = Self {
+            tokens: seen.tokens * kept + tokens * weight,
+            seconds: seen.seconds * kept + seconds * weight,
+            as_of: now,
+        };
     }
 
     fn faded(self, now: Time) -> Self {
@@ -123,6 +156,30 @@ impl Pace {
         drained.max(awaited as f64 * OVERDUE_SHARE)
     }
 
+    /// The room in the late-binding window now, and the most that time alone can make it.
+    pub fn headroom(&self, rate: f64, awaited: u64, now: Time) -> (f64, f64) {
+        if self.evidence.tokens == 0.0 && awaited == 0 {
+            // Nothing has shown how fast this engine is, and nothing is about to.
+            return (f64::MAX, f64::MAX);
+        }
+        // An engine that is faster in all than for any one request batches them, or has several
+        // ranks. It needs that many at once.
+        let overlap = if self.solo_rate > 0.0 {
+            (rate / self.solo_rate - 1.0).max(0.0)
+        } else {
+            0.0
+        };
+        // What it could prefill in the time that even its quickest answer spent on other things.
+        let overhead = (rate * self.quickest_seconds - self.quickest_tokens).max(0.0);
+        // Small requests must fill a step between them, while a large one fills several alone.
+        let batch = (STEP_TOKENS + OVERHEAD_GAIN * overhead - self.typical_tokens).max(1.0);
+        let window = batch + (LEAD + OVERLAP_GAIN * overlap) * self.typical_tokens;
+        (
+            window - self.backlog(rate, awaited, now),
+            window - awaited as f64 * OVERDUE_SHARE,
+        )
+    }
+
     pub fn join(&mut self, tokens: u32, pool: PoolRate, now: Time) -> Place {
         self.advance(pool, now);
         let ahead = self.booked - self.done;
@@ -140,19 +197,24 @@ impl Pace {
     pub fn first_token(&mut self, place: &Place, awaited: u64, pool: PoolRate, now: Time) {
         self.advance(pool, now);
         let since_proof = (place.position - self.proved).max(0.0);
-        if self.proved_at >= place.joined {
-            // It stood in line throughout, so the engine was never idle since the last proof.
-            self.learn(
+        let (tokens, seconds, least_weight) = if self.proved_at >= place.joined {
+            // It stood in line throughout, so the engine was never idle since the last proof. One
+            // step yields several first tokens, and their samples are right only if weighed alike.
+            (
                 since_proof,
                 now.seconds_since(self.proved_at),
-                1.0,
-                pool,
-                now,
-            );
+                self.last_weight,
+            )
         } else {
-            let tokens = since_proof.min(place.ahead + place.tokens);
-            self.learn(tokens, now.seconds_since(place.joined), 1.0, pool, now);
-        }
+            (
+                since_proof.min(place.ahead + place.tokens),
+                now.seconds_since(place.joined),
+                0.0,
+            )
+        };
+        self.last_weight = weight(tokens.max(seconds * self.rate(pool, now))).max(least_weight);
+        self.evidence.add(tokens, seconds, self.last_weight, now);
+        self.time_alone(place, place.tokens, now);
         self.proved = self.proved.max(place.position);
         self.proved_at = now;
         self.answered += place.tokens;
@@ -178,7 +240,17 @@ impl Pace {
             let work =
                 self.answered - place.answered + DECODE_TOKEN_COST * f64::from(output_tokens);
             let seconds = now.seconds_since(place.joined) * place.tokens / work.max(1.0);
-            self.learn(place.tokens, seconds, WHOLE_REPLY_WEIGHT, pool, now);
+            self.evidence.add(
+                place.tokens,
+                seconds,
+                WHOLE_REPLY_WEIGHT * weight(work),
+                now,
+            );
+            self.time_alone(
+                place,
+                place.tokens + DECODE_TOKEN_COST * f64::from(output_tokens),
+                now,
+            );
         }
     }
 
@@ -196,22 +268,25 @@ impl Pace {
         self.done = self.booked;
     }
 
+    /// The request at `place` took until now for `work` of its own.
+    fn time_alone(&mut self, place: &Place, work: f64, now: Time) {
+        let seconds = now.seconds_since(place.joined).max(1e-6);
+        self.solo_rate = self.solo_rate.max(work / seconds);
+
+        if seconds < self.quickest_seconds || self.quickest_seconds == 0.0 {
+            (self.quickest_seconds, self.quickest_tokens) = (seconds, work);
+        }
+        self.typical_tokens += 0.1 * (work - self.typical_tokens);
+    }
+
     fn advance(&mut self, pool: PoolRate, now: Time) {
         let worked = self.rate(pool, now) * now.seconds_since(self.as_of);
         self.done = (self.done + worked).min(self.booked);
         self.as_of = now;
     }
+}
 
-    fn learn(&mut self, tokens: f64, seconds: f64, trust: f64, pool: PoolRate, now: Time) {
-        // One engine step yields several first tokens, and the first of them carries all the time.
-        let size = tokens.max(seconds * self.rate(pool, now));
-        let weight = trust * size / (size + SMALL_SAMPLE_TOKENS);
-        let kept = MEMORY_TOKENS / (MEMORY_TOKENS + weight * size / trust);
-        let seen = self.evidence.faded(now);
-        self.evidence = Evidence {
-            tokens: seen.tokens * kept + tokens * weight,
-            seconds: seen.seconds * kept + seconds * weight,
-            as_of: now,
-        };
-    }
+/// How far a sample of this many tokens is believed.
+fn weight(tokens: f64) -> f64 {
+    tokens / (tokens + SMALL_SAMPLE_TOKENS)
 }

@@ -22,7 +22,9 @@ pub(super) struct Row {
     pub generation: u32,
     cache_epoch: u32,
     pub last_booked: Time,
-    pub shunned_until: Time,
+    pub backoff_until: Time,
+    /// How often it has refused since it last did any work.
+    pub refusals: u64,
     pub pace: Pace,
     pub residency: Residency,
 }
@@ -50,6 +52,9 @@ impl Row {
 #[repr(C)]
 pub(super) struct Tally {
     pub requests: u64,
+    /// Uncached tokens of the requests that have shown no output…
+    pub active_tokens: u64,
+    /// …and of those among them that will show a first token.
     pub awaited_tokens: u64,
     pub pinned_tokens: u64,
 }
@@ -66,6 +71,7 @@ impl Tally {
     fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
         Self {
             requests: with(self.requests, other.requests),
+            active_tokens: with(self.active_tokens, other.active_tokens),
             awaited_tokens: with(self.awaited_tokens, other.awaited_tokens),
             pinned_tokens: with(self.pinned_tokens, other.pinned_tokens),
         }

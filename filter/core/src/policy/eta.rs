@@ -6,6 +6,8 @@
 //! another replica would not have to repeat. The estimate is no finer than an engine's step, so
 //! replicas within a step of the best take turns, which spreads both work and cache evenly.
 
+use std::time::Duration;
+
 use super::{Candidate, Pick, Policy, cheapest};
 use crate::Rng;
 use crate::request::Request;
@@ -23,6 +25,8 @@ const CROWDED: f64 = 0.8;
 const CROWDING_CHARGE: f64 = 0.3;
 /// About an engine's step, in tokens of prefill.
 const STEP_TOKENS: f64 = 128.0;
+/// A prefill of up to this many tokens holds up no one for long.
+const SHORT_TOKENS: u32 = 3000;
 /// A match shorter than this fraction of the prompt is no reason to prefer a replica.
 const NEGLIGIBLE_FRACTION: u32 = 32;
 
@@ -54,6 +58,26 @@ impl Policy for Eta {
             candidates,
             |other| if is_as_good(other) { 0.0 } else { 1.0 },
         )
+    }
+    /// Half of the prefill that `chosen` saves. Waiters are not in its backlog, so with more patience
+    /// they would pile up there unseen.
+    fn patience(
+        &self,
+        request: &Request,
+        chosen: &Candidate,
+        candidates: &[Candidate],
+    ) -> Option<Duration> {
+        let others = candidates.iter().filter(|other| other.id != chosen.id);
+        let elsewhere = others
+            .map(|other| other.cached_tokens)
+            .max()?
+            .max(request.popular_tokens);
+        let saved = f64::from(chosen.cached_tokens.saturating_sub(elsewhere));
+        // A short remainder would be first in any order, so it does as well in the engine's queue.
+        let is_long = request.tokens.saturating_sub(chosen.cached_tokens) > SHORT_TOKENS;
+        Duration::try_from_secs_f64(0.5 * saved / chosen.prefill_rate)
+            .ok()
+            .filter(|_| is_long && saved > STEP_TOKENS)
     }
 }
 

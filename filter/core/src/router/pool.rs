@@ -1,27 +1,28 @@
 //! One pool as one worker sees it: its fleet, ledger, index and policy, joined into placements.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use prost::Message;
 
 use super::shortlist::{Shortlist, WEIGH_ALL};
+use super::waiters::{Wait, Waiters};
 use crate::Rng;
-use crate::config::PoolConfig;
-use crate::decide::{Cause, Decision, Leg, Supply, View, decide};
+use crate::classes::ClassId;
+use crate::config::{Admission, PoolConfig, ReplicaUrl};
+use crate::decide::{Decision, Leg, Supply, Threshold, Turn, View, decide};
 use crate::fleet::{Fleet, Slot};
+use crate::hints;
 use crate::index::{Index, Path, Popularity};
-use crate::ledger::{Booking, Claim, End, Ledger, Outdated, Owner, Roster, Stamp, Touch};
+use crate::ledger::{
+    Booking, Claim, End, Headcount, Ledger, Outdated, Owner, Roster, Stamp, Touch,
+};
 use crate::link::{Membership, PoolReport, Traffic};
 use crate::policy::{Candidate, Policy};
 use crate::refusal::Refusal;
-use crate::request::{Delivery, Request};
-use crate::scheduler::Scheduler;
+use crate::request::Request;
 use crate::store::{self, Store};
 use crate::time::Time;
 
-/// Long enough for the shim to probe a replica that refused a connection and give its own verdict.
-const SHUN: Duration = Duration::from_secs(2);
 /// How often a decision is made again because another worker booked the same replica.
 const MAX_REDECISIONS: usize = 4;
 /// A prompt is stamped again at its end if this fraction of the cache turned over while it ran.
@@ -30,7 +31,9 @@ const RESTAMP_FRACTION: u64 = 16;
 pub(super) struct Pool {
     pub name: String,
     pub fleet: Fleet,
-    pub scheduler: Scheduler,
+    pub admission: Admission,
+    pub waiters: Waiters,
+    pub headcount: Headcount,
     /// False while the shim is silent, when its verdicts on dead replicas go stale.
     pub trusts_shim: bool,
     policy: Box<dyn Policy>,
@@ -43,9 +46,28 @@ pub(super) struct Pool {
     cached: Vec<u32>,
 }
 
+/// Why a request is being decided.
+#[derive(Clone, Copy)]
+pub(super) enum Ask {
+    Arrive,
+    /// It waited for the fleet or a gate, and now comes to the queue.
+    Resume,
+    /// Its turn has come, and `slot` is said to have room.
+    Grant {
+        slot: Option<Slot>,
+    },
+}
+
+/// The replicas that a request is limited to, or that must be among its candidates.
+#[derive(Clone, Copy)]
+enum Scope {
+    Any { including: Option<Slot> },
+    Pinned(Slot),
+}
+
 /// Why a request got no booking.
 pub(super) enum Unplaced {
-    Wait(Cause),
+    Wait(Wait),
     Refuse(Refusal),
 }
 
@@ -54,9 +76,11 @@ impl Pool {
         Self {
             name: config.name.clone(),
             fleet: Fleet::default(),
-            scheduler: Scheduler::default(),
+            admission: config.admission.clone(),
+            waiters: Waiters::default(),
+            headcount: Headcount::new(&config.name, owner),
             trusts_shim: true,
-            policy: config.policy.build(),
+            policy: config.policy.build(&config.kv_cost),
             ledger: Ledger::new(&config.name, owner),
             index: Index::new(&config.name),
             popularity: Popularity::default(),
@@ -66,11 +90,13 @@ impl Pool {
         }
     }
 
-    /// Decides, books and records the choice.
+    /// Decides, books and records the choice. The prefix is matched anew each time.
     pub fn place(
         &mut self,
         store: &dyn Store,
         request: &mut Request,
+        routing: &hints::Routing,
+        ask: Ask,
         now: Time,
         rng: &mut Rng,
     ) -> Result<Booking, Unplaced> {
@@ -78,28 +104,73 @@ impl Pool {
         let mut path = Path::default();
         if self.policy.uses_prefixes() {
             path = self.index.look_up(store, request);
-            let replicas = self.fleet.serving(None).map_or(0, <[Slot]>::len);
-            request.popular_tokens = self.popularity.observe(request, &path, replicas);
+            if let Ask::Arrive = ask {
+                let replicas = self.fleet.serving(None).map_or(0, <[Slot]>::len);
+                request.popular_tokens = self.popularity.observe(request, &path, replicas);
+            }
         }
+        let pin = self.pin(request, routing);
+        let including = if let Ask::Grant { slot } = ask {
+            slot
+        } else {
+            None
+        };
+        let scope = pin.map_or(Scope::Any { including }, Scope::Pinned);
         let mut redecisions = 0;
         loop {
-            let candidates = self.survey(store, request, &path, now);
+            let candidates = self.survey(store, request, &path, scope, now);
             let supply = match &candidates {
                 _ if self.fleet.membership().is_none() => Supply::FleetUnknown,
                 None => Supply::ModelUnknown,
                 Some(candidates) => Supply::Candidates(candidates),
+            };
+            let candidates = candidates.as_deref().unwrap_or_default();
+            let cached_tokens = candidates
+                .iter()
+                .map(|candidate| candidate.cached_tokens)
+                .max()
+                .unwrap_or(0);
+            let turn = match ask {
+                Ask::Grant { .. } => Turn::Granted,
+                _ if request.is_query => Turn::Granted,
+                _ => {
+                    let threshold = Threshold::of(
+                        &self.admission,
+                        self.classify(request, routing, cached_tokens),
+                    );
+                    // With no threshold and no limit, it competes with no waiter for anything.
+                    let competes = threshold.exists() || self.fleet.has_request_limits();
+                    let is_behind = competes
+                        && self
+                            .headcount
+                            .others_wait(store, matches!(ask, Ask::Resume));
+                    Turn::Arriving {
+                        threshold,
+                        is_behind,
+                    }
+                }
             };
             let leg = match decide(
                 request,
                 &View {
                     supply,
                     policy: &*self.policy,
+                    turn,
                 },
                 now,
                 rng,
             ) {
                 Decision::Go(plan) => plan.leg,
-                Decision::Wait(cause) => return Err(Unplaced::Wait(cause)),
+                Decision::Wait(cause) => {
+                    let prefill_rate = self.ledger.pool_rate();
+                    return Err(Unplaced::Wait(Wait {
+                        cause,
+                        since: now,
+                        cached_tokens,
+                        prefill_rate,
+                        pin,
+                    }));
+                }
                 Decision::Refuse(refusal) => return Err(Unplaced::Refuse(refusal)),
             };
             match self.book(
@@ -107,7 +178,7 @@ impl Pool {
                 request,
                 &path,
                 &leg,
-                redecisions == MAX_REDECISIONS,
+                redecisions >= MAX_REDECISIONS,
                 now,
             ) {
                 Ok(booking) => {
@@ -117,6 +188,20 @@ impl Pool {
                 Err(Outdated) => redecisions += 1,
             }
         }
+    }
+
+    pub fn classify(
+        &self,
+        request: &Request,
+        routing: &hints::Routing,
+        cached_tokens: u32,
+    ) -> ClassId {
+        let uncached = request.tokens.saturating_sub(cached_tokens);
+        self.admission.classes.classify(
+            request.model.as_deref(),
+            routing.class.as_deref(),
+            uncached,
+        )
     }
 
     pub fn first_token(
@@ -179,11 +264,14 @@ impl Pool {
         }
     }
 
-    /// A connection to `slot`'s replica failed.
-    pub fn shun(&mut self, store: &dyn Store, slot: Slot, now: Time) {
+    /// `slot`'s replica refused the connection or the work. Envoy does not say which.
+    pub fn back_off(&mut self, store: &dyn Store, slot: Slot, was_query: bool, now: Time) {
         if self.fleet.member(slot).is_some() {
-            self.ledger.shun(store, slot, now + SHUN);
-            self.traffic(slot).connection_failures += 1;
+            self.traffic(slot).reentries += 1;
+            if !was_query {
+                self.ledger
+                    .back_off(store, slot, self.admission.backoff, now);
+            }
         }
     }
 
@@ -216,6 +304,7 @@ impl Pool {
 
     pub fn audit(&mut self, store: &dyn Store, roster: &Roster) {
         self.ledger.audit(store, roster);
+        self.headcount.audit(store, roster);
     }
 
     pub fn review_speed(&mut self) {
@@ -223,18 +312,20 @@ impl Pool {
     }
 
     pub fn has_news(&self) -> bool {
-        !self.traffic.is_empty() || self.ledger.has_changes()
+        !self.traffic.is_empty() || self.ledger.has_changes() || self.waiters.has_news()
     }
 
     pub fn take_report(&mut self, now: Time) -> PoolReport {
         PoolReport {
             pages: self.ledger.take_changes(now),
             traffic: std::mem::take(&mut self.traffic),
+            queue: self.waiters.take_report(now),
         }
     }
 
     pub fn forget_reports(&mut self) {
         self.ledger.forget_reports();
+        self.waiters.forget_reports();
     }
 
     fn follow(&mut self, store: &dyn Store, membership: Membership) {
@@ -245,12 +336,33 @@ impl Pool {
         }
     }
 
+    /// The replica that a trusted hint names, if it serves the request's model.
+    fn pin(&self, request: &Request, routing: &hints::Routing) -> Option<Slot> {
+        let url = routing
+            .replica
+            .as_ref()?
+            .parse::<ReplicaUrl>()
+            .ok()?
+            .to_string();
+        let mut serving = self
+            .fleet
+            .serving(request.model.as_deref())?
+            .iter()
+            .copied();
+        serving.find(|slot| {
+            self.fleet
+                .member(*slot)
+                .is_some_and(|member| member.url == url)
+        })
+    }
+
     /// The candidates as shared data has them now, or `None` for an unknown model.
     fn survey(
         &mut self,
         store: &dyn Store,
         request: &Request,
         path: &Path,
+        scope: Scope,
         now: Time,
     ) -> Option<Vec<Candidate>> {
         let Self {
@@ -267,9 +379,14 @@ impl Pool {
         };
         let mut slots = fleet.serving(request.model.as_deref())?;
         let shortlisted;
-        if slots.len() > WEIGH_ALL {
+        if let Scope::Pinned(slot) = scope {
+            shortlisted = vec![slot];
+            slots = &shortlisted;
+        } else if let Scope::Any { including } = scope
+            && slots.len() > WEIGH_ALL
+        {
             measure(ledger, cached);
-            shortlisted = self.shortlist.draw(slots, cached, |slot| {
+            shortlisted = self.shortlist.draw(slots, cached, including, |slot| {
                 !request.tried.contains(&slot)
                     && fleet
                         .member(slot)
@@ -320,7 +437,11 @@ impl Pool {
         };
         let claim = Claim {
             leg,
-            signals_first_token: request.delivery != Delivery::Whole,
+            request,
+            max_ongoing_requests: self
+                .fleet
+                .member(slot)
+                .and_then(|member| member.max_ongoing_requests),
             touch: self.is_indexed(request, slot).then_some(touch),
             insist,
         };

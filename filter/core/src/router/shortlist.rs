@@ -21,6 +21,7 @@ impl Shortlist {
         &mut self,
         serving: &[Slot],
         cached: &[u32],
+        including: Option<Slot>,
         is_promising: impl Fn(Slot) -> bool,
     ) -> Vec<Slot> {
         self.cursor = self.cursor.wrapping_add(NEIGHBOURS);
@@ -42,6 +43,7 @@ impl Shortlist {
             .collect();
         holders.sort_by_key(|slot| std::cmp::Reverse(held(*slot)));
         slots.extend(holders.into_iter().take(HOLDERS));
+        slots.extend(including.filter(|slot| serving.binary_search(slot).is_ok()));
         slots.sort_unstable();
         slots.dedup();
         slots

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod examples;
+mod hints;
 mod limits;
 mod oracle;
 mod properties;

@@ -6,7 +6,9 @@ use std::rc::Rc;
 
 use warmpath_core::fleet::Slot;
 use warmpath_core::gate::{Gate, Permit, Verdict};
-use warmpath_core::{End, MAX_ATTEMPTS, MAX_WAIT, Outcome, Refusal, Request, RequestId, Time};
+use warmpath_core::{
+    End, FLEET_WAIT, MAX_ATTEMPTS, Outcome, Overload, Refusal, Request, RequestId, Time,
+};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -55,10 +57,8 @@ fn a_replica_that_lists_nothing_is_offered_every_model() {
 fn a_model_that_was_served_is_unavailable_and_not_unknown() {
     let mut rig = Rig::new("eta", 1);
     rig.publish(|members| members[0].models = vec!["other".into()]);
-    assert_eq!(
-        rig.outcome(for_model("m")),
-        Outcome::Refuse(Refusal::NoReplica)
-    );
+    assert_eq!(rig.outcome(for_model("m")), Outcome::Hold);
+    assert_eq!(rig.wait(60), [(1, Outcome::Refuse(Refusal::NoReplica))]);
 }
 
 #[test]
@@ -77,11 +77,13 @@ fn a_dead_replica_is_left_out_while_any_other_lives() {
 }
 
 #[test]
-fn a_refused_connection_turns_every_worker_away_for_a_while() {
+fn a_second_refusal_turns_every_worker_away_for_a_while() {
     let mut rig = Rig::new("round-robin", 2);
-    assert_eq!(rig.ask(after_trying([0])), 1);
+    for _ in 0..2 {
+        assert_eq!(rig.ask(after_trying([0])), 1);
+    }
     assert_eq!(used(&mut rig, "m"), [1].into());
-    rig.wait(3);
+    rig.wait(1);
     assert_eq!(used(&mut rig, "m"), [0, 1].into());
 }
 
@@ -95,11 +97,19 @@ fn a_silent_shims_verdict_does_not_bar_a_replica_for_ever() {
 
 #[test]
 fn attempts_are_bounded() {
-    let refused = Outcome::Refuse(Refusal::NoReplica);
-    assert_eq!(Rig::new("eta", 2).outcome(after_trying([0, 1])), refused);
+    let mut dead = Rig::new("eta", 2);
+    dead.publish(|members| {
+        members
+            .iter_mut()
+            .for_each(|member| member.reachable = false)
+    });
+    assert_eq!(
+        dead.outcome(after_trying([0, 1])),
+        Outcome::Refuse(Refusal::NoReplica)
+    );
     assert_eq!(
         Rig::new("eta", 20).outcome(after_trying(0..MAX_ATTEMPTS as Slot)),
-        refused
+        Outcome::Refuse(Overload::Backpressure.into())
     );
 }
 
@@ -120,7 +130,7 @@ fn requests_that_come_before_the_shim_start_in_order_when_it_speaks() {
 fn a_wait_ends_at_its_deadline() {
     let mut rig = Rig::without_shim("eta", 2);
     rig.outcome(for_model("m"));
-    assert_eq!(rig.wait(MAX_WAIT.as_secs() - 1), []);
+    assert_eq!(rig.wait(FLEET_WAIT.as_secs() - 1), []);
     assert_eq!(rig.wait(2), [(1, Outcome::Refuse(Refusal::FleetUnknown))]);
 }
 

@@ -132,6 +132,7 @@ fn only_its_owner_voids_a_failed_attempt() {
         mailbox: 0,
         owner: rig.workers[first.worker].owner(),
         request: second.id,
+        arrived: rig.now,
         tried: vec![0],
     };
     rig.workers[second.worker].void(&attempt, rig.now);
@@ -160,7 +161,7 @@ impl Store for Racing {
     fn swap(&self, key: &str, bytes: &[u8], seen: Option<u32>) -> Result<(), Conflict> {
         if let Some((mut rival, now)) = self.rival.take() {
             assert!(matches!(
-                rival.route(1, Request::default(), now),
+                rival.route(1, Request::default(), &|_| None, now),
                 Outcome::Forward(_)
             ));
         }
@@ -177,6 +178,6 @@ fn two_workers_that_race_for_one_replica_end_on_two() {
         rival: Rc::clone(&rival),
     });
     rival.replace(Some((rig.worker(rig.store.clone()), rig.now)));
-    worker.route(1, Request::default(), rig.now);
+    worker.route(1, Request::default(), &|_| None, rig.now);
     assert!(rig.loads().values().all(|load| load.requests == 1));
 }

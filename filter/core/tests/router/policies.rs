@@ -91,7 +91,7 @@ fn eta_leaves_a_warm_replica_only_when_its_backlog_outweighs_the_cache() {
         let mut pinned_home = prompt(&[(2, backlog)]);
         pinned_home.tried = vec![1 - home];
         rig.send(pinned_home);
-        // Until the other replica is no longer shunned, with the backlog still on the books.
+        // Until the other replica is no longer backed off, with the backlog still on the books.
         rig.wait(2);
         assert_eq!(
             rig.ask(prompt(&[(1, 3200), (3, 64)])) == home,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use warmpath_core::config::Config;
 use warmpath_core::fleet::Slot;
 use warmpath_core::inspect::{Api, Inspector};
@@ -18,7 +18,7 @@ pub struct Rig {
     pub workers: Vec<Router>,
     pub membership: Membership,
     pub now: Time,
-    config: Config,
+    pub config: Config,
     requests: RequestId,
 }
 
@@ -31,7 +31,7 @@ pub struct Sent {
 }
 
 impl Rig {
-    /// Two workers that know `replicas` replicas of the model `m`.
+    /// Two workers that know `replicas` replicas of the model `m`, and bind at once.
     pub fn new(policy: &str, replicas: u32) -> Self {
         let mut rig = Self::without_shim(policy, replicas);
         rig.publish(|_| {});
@@ -39,10 +39,20 @@ impl Rig {
     }
 
     pub fn without_shim(policy: &str, replicas: u32) -> Self {
+        Self::configured(json!({"policy": policy, "late_binding": false}), replicas)
+    }
+
+    /// Two workers with these settings, that have yet to hear of the replicas.
+    pub fn configured(mut settings: Value, replicas: u32) -> Self {
+        settings["replicas"] = json!(["http://unused"]);
+        let config = Config::from_document(&settings).unwrap();
+        let limit = config.pools[0].replicas[0].max_ongoing_requests;
         let member = |slot| Member {
             slot,
             generation: 1,
             address: format!("127.0.0.1:{}", 8000 + slot),
+            url: format!("http://r{slot}:80"),
+            max_ongoing_requests: limit.map(Into::into),
             reachable: true,
             models: vec!["m".into()],
             cache_tokens: CACHE_TOKENS,
@@ -58,10 +68,7 @@ impl Rig {
                 models: vec!["m".into()],
             },
             now: Time::after_origin(Duration::from_secs(1000)),
-            config: Config::from_document(
-                &json!({"replicas": ["http://unused"], "policy": policy}),
-            )
-            .unwrap(),
+            config,
             requests: 0,
         };
         rig.workers = vec![rig.worker(rig.store.clone()), rig.worker(rig.store.clone())];
@@ -80,24 +87,28 @@ impl Rig {
     }
 
     pub fn tell(&mut self, message: &DownKind) -> Vec<(RequestId, Outcome)> {
+        for worker in &mut self.workers {
+            worker.receive(message.clone(), self.now);
+        }
+        self.released()
+    }
+
+    pub fn released(&mut self) -> Vec<(RequestId, Outcome)> {
         self.workers
             .iter_mut()
-            .flat_map(|worker| worker.receive(message.clone(), self.now))
+            .flat_map(Router::take_released)
             .collect()
     }
 
     /// Lets time pass a second at a time, and returns the requests that this releases.
     pub fn wait(&mut self, seconds: u64) -> Vec<(RequestId, Outcome)> {
-        let mut released = Vec::new();
         for _ in 0..seconds {
             self.now = self.now + Duration::from_secs(1);
-            released.extend(
-                self.workers
-                    .iter_mut()
-                    .flat_map(|worker| worker.tick(self.now)),
-            );
+            self.workers
+                .iter_mut()
+                .for_each(|worker| worker.tick(self.now));
         }
-        released
+        self.released()
     }
 
     /// Routes on each worker in turn.
@@ -107,7 +118,7 @@ impl Rig {
         (
             worker,
             self.requests,
-            self.workers[worker].route(self.requests, request, self.now),
+            self.workers[worker].route(self.requests, request, &|_| None, self.now),
         )
     }
 

@@ -128,10 +128,10 @@ fn usage_is_found_at_the_end_of_a_reply() {
 #[test]
 fn an_attempt_survives_its_header() {
     assert_eq!(
-        Attempt::parse(b"3.9.77.0.4095").unwrap().to_string(),
-        "3.9.77.0.4095"
+        Attempt::parse(b"3.9.77.1500.0.4095").unwrap().to_string(),
+        "3.9.77.1500.0.4095"
     );
-    for garbled in [&b""[..], b"3.9", b"3.9.77.x", b"3.9.77.70000", b"\xff"] {
+    for garbled in [&b""[..], b"3.9", b"3.9.77.x", b"3.9.77.1500.70000", b"\xff"] {
         assert_eq!(Attempt::parse(garbled), None);
     }
 }
@@ -145,7 +145,7 @@ fn a_frozen_shim_gets_a_bounded_number_of_reports_and_is_then_given_up() {
     let reports = (1..40)
         .filter_map(|tick| session.poll(true, at(tick * 100)))
         .count();
-    assert_eq!(reports, 8);
+    assert_eq!(reports, 32);
     session.acknowledged(1, at(4000));
     assert_eq!(session.poll(true, at(4100)), Some(Step::Report(7)));
     assert_eq!(session.poll(true, at(8900)), None);

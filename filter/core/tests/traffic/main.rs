@@ -2,6 +2,10 @@
 
 #![cfg(not(target_arch = "wasm32"))]
 
+mod late_binding;
+#[path = "../common/shim.rs"]
+#[allow(dead_code, reason = "the router's tests use the rest")]
+mod shim;
 mod simulation;
 
 use std::collections::HashMap;
@@ -18,14 +22,14 @@ fn workload(shape: Shape, rate: f64, requests: usize) -> Workload {
     Workload::generate(shape, rate, Length::Requests(requests), 7).unwrap()
 }
 
-fn fleet(policy: &str) -> Setup<'_> {
+fn fleet(settings: &str) -> Setup<'_> {
     let engine = EngineConfig {
         max_model_len: 60_000,
         stream_interval: 1000.try_into().unwrap(),
         ..EngineConfig::default()
     };
     Setup {
-        policy,
+        settings,
         engines: vec![engine; REPLICAS],
         delivery: Delivery::Stream,
     }
@@ -47,7 +51,7 @@ fn cold_traffic_spreads_evenly_at_any_load() {
         for rate in [0.2, 4.0, 12.0] {
             let run = Setup {
                 delivery,
-                ..fleet("eta")
+                ..fleet("policy: eta")
             }
             .run(&workload(Shape::NoSharing, rate, 400));
             assert_even(&run, 0.2);
@@ -68,7 +72,10 @@ fn cold_traffic_starts_sooner_than_under_round_robin() {
             .first_token()
             .mean
         };
-        assert!(mean("eta") < mean("round-robin"), "{delivery:?}");
+        assert!(
+            mean("policy: eta") < mean("policy: round-robin"),
+            "{delivery:?}"
+        );
     }
 }
 
@@ -76,8 +83,8 @@ fn cold_traffic_starts_sooner_than_under_round_robin() {
 fn a_hot_prefix_grows_onto_every_replica() {
     let workload = workload(Shape::HotPrefix, 40.0, 1500);
     let (eta, round_robin) = (
-        fleet("eta").run(&workload),
-        fleet("round-robin").run(&workload),
+        fleet("policy: eta").run(&workload),
+        fleet("policy: round-robin").run(&workload),
     );
     assert_even(&eta, 0.1);
     // Round robin is ideal here, and has a head start: eta's first few requests follow the first.
@@ -88,7 +95,7 @@ fn a_hot_prefix_grows_onto_every_replica() {
 #[test]
 fn conversations_stay_on_their_replicas() {
     let workload = workload(Shape::Chat, 8.0, 600);
-    let run = fleet("eta").run(&workload);
+    let run = fleet("policy: eta").run(&workload);
     let mut homes = HashMap::new();
     let (mut turns, mut moves) = (0, 0);
     for (request, replica) in workload.requests().iter().zip(&run.replicas) {
@@ -108,7 +115,7 @@ fn conversations_stay_on_their_replicas() {
 fn agents_start_much_sooner_than_under_round_robin() {
     let workload = workload(Shape::Agents, 6.0, 1500);
     let mean = |policy| fleet(policy).run(&workload).first_token().mean;
-    let (eta, round_robin) = (mean("eta"), mean("round-robin"));
+    let (eta, round_robin) = (mean("policy: eta"), mean("policy: round-robin"));
     assert!(eta < 0.6 * round_robin, "{eta} and {round_robin}");
 }
 
@@ -117,7 +124,7 @@ fn a_slow_replica_gets_less_even_when_nothing_queues() {
     for delivery in [Delivery::Stream, Delivery::Whole] {
         let mut setup = Setup {
             delivery,
-            ..fleet("eta")
+            ..fleet("policy: eta")
         };
         setup.engines[0].speed = 0.3;
         let run = setup.run(&workload(Shape::NoSharing, 1.0, 300));
@@ -129,7 +136,7 @@ fn a_slow_replica_gets_less_even_when_nothing_queues() {
 fn the_index_forgets_as_the_engines_do() {
     let workload = workload(Shape::SystemPrompts, 8.0, 1200);
     let cached_with = |cache_tokens| {
-        let mut setup = fleet("eta");
+        let mut setup = fleet("policy: eta");
         setup
             .engines
             .iter_mut()
@@ -162,9 +169,9 @@ fn long_answers_avoid_the_replica_with_the_small_cache() {
         setup.run(&workload).first_token().p90
     };
     assert!(
-        p90("eta") < 0.2 * p90("least-request"),
+        p90("policy: eta") < 0.2 * p90("policy: least-request"),
         "{} and {}",
-        p90("eta"),
-        p90("least-request")
+        p90("policy: eta"),
+        p90("policy: least-request")
     );
 }

@@ -4,18 +4,21 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use warmpath_core::config::Config;
-use warmpath_core::link::{DownKind, Member, Membership};
+use warmpath_core::link::{Member, Membership};
 use warmpath_core::prompt::{Block, Prompt, Size, TOKEN_ID_WEIGHT};
 use warmpath_core::store::MemoryStore;
 use warmpath_core::{Delivery, End, Outcome, Request, Router, TICK, Time};
 use warmpath_fleet::engine::{self, Engine, EngineConfig, EventKind};
 use warmpath_loadgen::{self as loadgen, Latency, Workload};
 
+use crate::shim::Shim;
+
 const WORKERS: usize = 2;
 const TOKENS_PER_BLOCK: NonZeroU32 = NonZeroU32::new(64).unwrap();
 
 pub struct Setup<'a> {
-    pub policy: &'a str,
+    /// The document's keys besides `replicas`, as YAML.
+    pub settings: &'a str,
     pub engines: Vec<EngineConfig>,
     pub delivery: Delivery,
 }
@@ -40,6 +43,13 @@ impl Run {
         Latency::of(self.end_to_end.clone()).expect("a workload has requests")
     }
 
+    /// When the last answer ended.
+    pub fn makespan(&self, workload: &Workload) -> f64 {
+        let ends = workload.requests().iter().zip(&self.end_to_end);
+        ends.map(|(request, seconds)| request.arrival.as_secs_f64() + seconds)
+            .fold(0.0, f64::max)
+    }
+
     pub fn cached(&self) -> u64 {
         self.cached_tokens.iter().copied().map(u64::from).sum()
     }
@@ -58,6 +68,7 @@ struct Simulation<'a> {
     setup: &'a Setup<'a>,
     requests: &'a [loadgen::Request],
     routers: Vec<Router>,
+    shim: Shim,
     engines: Vec<Engine>,
     run: Run,
 }
@@ -66,22 +77,31 @@ impl Setup<'_> {
     pub fn run(&self, workload: &Workload) -> Run {
         let mut simulation = Simulation::new(self, workload.requests());
         let mut arrivals = workload.requests().iter().enumerate().peekable();
-        let mut next_tick = Duration::ZERO;
+        let (mut now, mut next_tick) = (Duration::ZERO, Duration::ZERO);
         loop {
             let steps = simulation.engines.iter().filter_map(Engine::next_deadline);
-            let Some(now) = steps
-                .chain(arrivals.peek().map(|(_, request)| request.arrival))
+            let timer = simulation
+                .shim
+                .scheduler
+                .next_deadline(Time::after_origin(now));
+            let arrival = arrivals.peek().map(|(_, request)| request.arrival);
+            let Some(next) = steps
+                .chain(arrival)
+                .chain(timer.map(|timer| timer.since(Time::default())))
                 .min()
             else {
                 return simulation.finish();
             };
+            now = next;
             if now >= next_tick {
                 simulation.tick(now);
                 next_tick = now + TICK;
             }
             simulation.advance(now);
+            simulation.exchange(now);
             while let Some((index, _)) = arrivals.next_if(|(_, request)| request.arrival <= now) {
                 simulation.arrive(index, now);
+                simulation.exchange(now);
             }
         }
     }
@@ -106,20 +126,24 @@ impl Setup<'_> {
 
 impl<'a> Simulation<'a> {
     fn new(setup: &'a Setup<'a>, requests: &'a [loadgen::Request]) -> Self {
-        let document = format!("{{replicas: ['http://unused'], policy: {}}}", setup.policy);
-        let config = Config::parse(document.as_bytes()).expect("a known policy");
+        let document = format!(
+            "replicas: ['http://unused']\nqueue_timeout: 20m\n{}",
+            setup.settings
+        );
+        let config = Config::parse(document.as_bytes()).expect("valid settings");
         let store = MemoryStore::default();
-        let routers = (0..WORKERS).map(|_| {
-            let mut router = Router::new(&config, store.clone(), 1, Time::default());
-            router.receive(DownKind::Membership(setup.membership()), Time::default());
-            router
-        });
+        let mut routers: Vec<_> = (0..WORKERS)
+            .map(|_| Router::new(&config, store.clone(), 1, Time::default()))
+            .collect();
+        let mut shim = Shim::attach(&config, &mut routers, Time::default());
+        shim.publish(&setup.membership(), Time::default());
         let engines = setup
             .engines
             .iter()
             .map(|config| Engine::new(*config).expect("a valid engine"));
         let count = requests.len();
         let run = Run {
+            replicas: vec![usize::MAX; count],
             cached_tokens: vec![0; count],
             first_token: vec![0.0; count],
             end_to_end: vec![0.0; count],
@@ -128,7 +152,8 @@ impl<'a> Simulation<'a> {
         Self {
             setup,
             requests,
-            routers: routers.collect(),
+            routers,
+            shim,
             engines: engines.collect(),
             run,
         }
@@ -146,18 +171,42 @@ impl<'a> Simulation<'a> {
         request.prompt = as_token_ids(sent);
         request.max_tokens = Some(sent.output_tokens);
         request.delivery = self.setup.delivery;
-        let outcome =
-            self.routers[index % WORKERS].route(index as u32, request, Time::after_origin(now));
+        let outcome = self.routers[index % WORKERS].route(
+            index as u32,
+            request,
+            &|_| None,
+            Time::after_origin(now),
+        );
+        if outcome != Outcome::Hold {
+            self.start(index, outcome, now);
+        }
+    }
+
+    /// Messages take no time.
+    fn exchange(&mut self, now: Duration) {
+        self.shim.settle(&mut self.routers, Time::after_origin(now));
+        let released: Vec<_> = self
+            .routers
+            .iter_mut()
+            .flat_map(Router::take_released)
+            .collect();
+        for (id, outcome) in released {
+            self.start(id as usize, outcome, now);
+        }
+    }
+
+    fn start(&mut self, index: usize, outcome: Outcome, now: Duration) {
         let Outcome::Forward(forward) = outcome else {
             panic!("request {index}: {outcome:?}")
         };
+        let sent = &self.requests[index];
         let replica = usize::from(forward.replica.slot);
         let prompt =
             engine::Prompt::from_segments(sent.runs(), self.setup.engines[replica].block_size);
         self.engines[replica]
             .submit(now, index as u64, prompt, sent.output_tokens)
             .expect("the request fits");
-        self.run.replicas.push(replica);
+        self.run.replicas[index] = replica;
     }
 
     fn advance(&mut self, now: Duration) {
@@ -195,14 +244,11 @@ impl<'a> Simulation<'a> {
     }
 
     fn finish(mut self) -> Run {
-        let reports = self
-            .routers
-            .iter_mut()
-            .flat_map(|router| router.take_report(Time::default()).pools.into_values());
-        self.run.predicted_cached_tokens = reports
-            .flat_map(|pool| pool.traffic.into_values())
-            .map(|traffic| traffic.cached_tokens)
-            .sum();
+        assert!(
+            !self.run.replicas.contains(&usize::MAX),
+            "a request was stranded"
+        );
+        self.run.predicted_cached_tokens = self.shim.predicted_cached_tokens;
         self.run
     }
 }

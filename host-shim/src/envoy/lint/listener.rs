@@ -10,8 +10,15 @@ use warmpath_core::config::Config;
 use super::{LONG_ANSWER, Node};
 
 const DEFAULT_BUFFER_LIMIT: f64 = 1_048_576.0;
-/// Retry conditions that hold only when no replica has read the request.
-const SAFE_RETRIES: [&str; 3] = ["connect-failure", "refused-stream", "reset-before-request"];
+/// Retry conditions that hold only when no replica has started on the request.
+const SAFE_RETRIES: [&str; 4] = [
+    "connect-failure",
+    "refused-stream",
+    "reset-before-request",
+    "retriable-status-codes",
+];
+/// The statuses with which an engine refuses work that it has not started.
+const BACKPRESSURE: [f64; 2] = [429.0, 503.0];
 
 /// One connection manager that runs the filter.
 pub struct Listener<'a> {
@@ -151,10 +158,21 @@ impl<'a> Listener<'a> {
             .find(|condition| !SAFE_RETRIES.contains(condition))
         {
             warn(format!(
-                "retry_on: {condition} replays work that a replica has accepted; use connect-failure alone"
+                "retry_on: {condition} replays work that a replica has accepted; use connect-failure,retriable-status-codes"
             ));
         } else if !conditions.any(|condition| condition == "connect-failure") {
             warn("a request to a dead replica fails; set retry_policy: {retry_on: connect-failure, num_retries: 1}".into());
+        }
+        let statuses = policy
+            .into_iter()
+            .flat_map(|policy| policy.get("retriable_status_codes").items());
+        if let Some(status) = statuses
+            .filter_map(Node::number)
+            .find(|status| !BACKPRESSURE.contains(status))
+        {
+            warn(format!(
+                "a retry on {status} replays work that a replica has accepted; use retriable_status_codes: [429, 503]"
+            ));
         }
         if policy
             .and_then(|policy| policy.get("num_retries").number())

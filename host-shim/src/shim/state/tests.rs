@@ -131,7 +131,7 @@ fn foreign_load_is_what_exceeds_the_bookings_on_two_polls_in_a_row() {
         pools: [("default".into(), pool)].into(),
         ..Report::default()
     };
-    state.report(1, report);
+    state.report(1, report, at(1));
     let foreign = [9, 2, 7, 7, 2].map(|running| {
         poll(
             &mut state,

@@ -1,0 +1,147 @@
+//! Policy classes sort requests into queues, each with its own order, weight and limits.
+//!
+//! The file is that of NVIDIA Dynamo's router, with a few more keys. A request's model picks a
+//! [`Profile`]. There its hint names either a [`Class`] or a family of them, which has one class
+//! for each range of uncached prompt lengths.
+
+mod class;
+mod profile;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+pub use self::class::Class;
+pub(crate) use self::class::Order;
+pub use self::profile::{MAX_CLASSES, Profile};
+
+/// The most models that may have a profile of their own.
+pub const MAX_MODEL_PROFILES: usize = 256;
+
+/// A validated policy file. The default has one class, in which all requests bind late.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct Classes {
+    profiles: Vec<Profile>,
+    has_worker_selection: bool,
+}
+
+/// Where a class stands in its file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClassId {
+    /// An index into [`Classes::profiles`].
+    pub profile: u16,
+    /// An index into [`Profile::classes`].
+    pub class: u16,
+}
+
+impl Default for Classes {
+    fn default() -> Self {
+        Self {
+            profiles: vec![Profile::synthetic()],
+            has_worker_selection: false,
+        }
+    }
+}
+
+impl Classes {
+    /// First the root or synthetic profile, then those of the models, sorted by name.
+    pub fn profiles(&self) -> &[Profile] {
+        &self.profiles
+    }
+
+    /// The class of a request that has `uncached` tokens to prefill. An unknown hint is ignored.
+    pub fn classify(&self, model: Option<&str>, hint: Option<&str>, uncached: u32) -> ClassId {
+        let index = self
+            .profiles
+            .binary_search_by_key(&model, |profile| profile.model.as_deref())
+            .unwrap_or(0);
+        let profile = self.profiles.get(index);
+        ClassId {
+            profile: index as u16,
+            class: profile.map_or(0, |profile| profile.classify(hint, uncached)),
+        }
+    }
+
+    /// The class that `id` names, if this file has one there.
+    pub fn class(&self, id: ClassId) -> Option<&Class> {
+        let profile = self.profiles.get(usize::from(id.profile))?;
+        profile.classes.get(usize::from(id.class))
+    }
+
+    /// One line for each setting that was accepted but has no effect.
+    pub fn warnings(&self) -> Vec<String> {
+        let ignored = "worker_selection is ignored; for Dynamo's formula, set `policy: kv-cost`";
+        Vec::from_iter(self.has_worker_selection.then(|| ignored.into()))
+    }
+}
+
+/// The file as users write it. Flattening the root profile would hide misspelt keys.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a map of policy settings")]
+struct Written {
+    default_policy_family: Option<String>,
+    uncached_isl_buckets: Option<Vec<profile::Bucket>>,
+    policy_classes: Option<Vec<Class>>,
+    models: Option<BTreeMap<String, Profile>>,
+    worker_selection: Option<BTreeMap<String, IgnoredAny>>,
+}
+
+impl TryFrom<Written> for Classes {
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        const ROOT_KEYS: &str = "default_policy_family, uncached_isl_buckets and policy_classes";
+        let models = written.models.unwrap_or_default();
+        let has_worker_selection = written.worker_selection.is_some();
+        if models.len() > MAX_MODEL_PROFILES {
+            let count = models.len();
+            return Err(format!(
+                "models: {count} given; keep at most {MAX_MODEL_PROFILES}"
+            ));
+        }
+        if models.contains_key("") {
+            return Err("models: a name is empty; use the name that requests give".into());
+        }
+
+        let root = match (
+            written.default_policy_family,
+            written.uncached_isl_buckets,
+            written.policy_classes,
+        ) {
+            (Some(default_policy_family), Some(uncached_isl_buckets), Some(policy_classes)) => {
+                Profile::try_from(profile::Written {
+                    default_policy_family,
+                    uncached_isl_buckets,
+                    policy_classes,
+                })?
+            }
+            (None, None, None) if models.is_empty() && !has_worker_selection => {
+                return Err(format!("no profile given; set {ROOT_KEYS}, or models"));
+            }
+            (None, None, None) => Profile::synthetic(),
+            _ => return Err(format!("{ROOT_KEYS} go together; set all three or none")),
+        };
+        let mut profiles = vec![root];
+        for (model, mut profile) in models {
+            profile.model = Some(model);
+            profiles.push(profile);
+        }
+        Ok(Self {
+            profiles,
+            has_worker_selection,
+        })
+    }
+}
+
+/// Names end up in headers and metric labels, so their alphabet is small.
+fn check_name(place: &str, name: &str) -> Result<(), String> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+    if name.is_empty() || !name.bytes().all(is_allowed) {
+        return Err(format!(
+            "{place}: {name:?} is not a name; use letters, digits, `_`, `.` and `-`"
+        ));
+    }
+    Ok(())
+}

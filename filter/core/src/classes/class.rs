@@ -1,0 +1,172 @@
+//! One class: when its requests wait, in which order, and how many may.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::check_name;
+use crate::queue::Limits;
+
+const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
+const DEFAULT_MAX_STARVATION: Duration = Duration::from_secs(30);
+/// So large that a fractional threshold hardly ever holds back an engine of unknown size.
+const UNREPORTED_BATCH_TOKENS: u64 = 10_000_000;
+
+/// The rules for one kind of request.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct Class {
+    /// Unique within its profile.
+    pub name: String,
+    /// Whether its requests wait until a replica is about to run out of prefill.
+    pub late_binding: bool,
+    /// How long its requests may wait.
+    pub deadline: Option<Duration>,
+    pub(crate) order: Order,
+    pub(crate) quantum: NonZeroU64,
+    pub(crate) limits: Limits,
+    /// None for an explicit class, which only its own name selects.
+    pub(super) cell: Option<Cell>,
+    busy_tokens: Option<u64>,
+    busy_batches: Option<f64>,
+}
+
+/// The order among one tenant's waiters of equal strict priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// By arrival.
+    Fcfs,
+    /// By cost, but by arrival once they have waited too long.
+    Wspt { max_starvation: Duration },
+    /// By arrival plus handicap.
+    Eta,
+}
+
+/// A class's place in the matrix of families and buckets.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Cell {
+    pub family: String,
+    pub bucket: String,
+}
+
+impl Class {
+    pub(super) fn synthetic() -> Self {
+        Self {
+            name: "default".into(),
+            late_binding: true,
+            deadline: None,
+            order: Order::Eta,
+            quantum: NonZeroU64::MIN,
+            limits: Limits::default(),
+            cell: None,
+            busy_tokens: None,
+            busy_batches: None,
+        }
+    }
+
+    /// Whether any replica can be [busy](Self::is_busy) for it.
+    pub fn has_threshold(&self) -> bool {
+        self.busy_tokens.is_some() || self.busy_batches.is_some()
+    }
+
+    /// The most active prefill that leaves a replica free: the lower of the two thresholds.
+    pub fn threshold(&self, max_num_batched_tokens: Option<u64>) -> Option<u64> {
+        let batch = max_num_batched_tokens.unwrap_or(UNREPORTED_BATCH_TOKENS) as f64;
+        let relative = self.busy_batches.map(|batches| (batches * batch) as u64);
+        self.busy_tokens.into_iter().chain(relative).min()
+    }
+
+    /// Whether a replica with so many tokens left to prefill is too busy for this class.
+    pub fn is_busy(&self, active_prefill: u64, max_num_batched_tokens: Option<u64>) -> bool {
+        self.threshold(max_num_batched_tokens)
+            .is_some_and(|threshold| active_prefill > threshold)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a map of a class's settings")]
+struct Written {
+    name: String,
+    policy_family: Option<String>,
+    cache_bucket: Option<String>,
+    queue_policy: Option<QueuePolicy>,
+    quantum: u64,
+    prefill_busy_threshold: Option<u64>,
+    prefill_busy_threshold_frac: Option<f64>,
+    request_queue_limit_per_worker: Option<u64>,
+    raw_isl_token_queue_limit_per_worker: Option<u64>,
+    cached_token_queue_limit_per_worker: Option<u64>,
+    uncached_token_queue_limit_per_worker: Option<u64>,
+    #[serde(default)]
+    late_binding: bool,
+    #[serde(default, with = "humantime_serde")]
+    deadline: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    max_starvation: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum QueuePolicy {
+    Fcfs,
+    Wspt,
+    Eta,
+}
+
+impl Written {
+    fn order(&self) -> Order {
+        match self.queue_policy {
+            Some(QueuePolicy::Fcfs) => Order::Fcfs,
+            Some(QueuePolicy::Wspt) => Order::Wspt {
+                max_starvation: self.max_starvation.unwrap_or(DEFAULT_MAX_STARVATION),
+            },
+            Some(QueuePolicy::Eta) => Order::Eta,
+            None if self.late_binding => Order::Eta,
+            None => Order::Fcfs,
+        }
+    }
+
+    fn cell(&self) -> Result<Option<Cell>, String> {
+        match (self.policy_family.clone(), self.cache_bucket.clone()) {
+            (Some(family), Some(bucket)) => {
+                check_name("policy_family", &family)?;
+                Ok(Some(Cell { family, bucket }))
+            }
+            (None, None) => Ok(None),
+            _ => Err("policy_family and cache_bucket go together; set both or neither".into()),
+        }
+    }
+}
+
+impl TryFrom<Written> for Class {
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        check_name("name", &written.name)?;
+        let busy_batches = written.prefill_busy_threshold_frac;
+        if busy_batches.is_some_and(|batches| !batches.is_finite() || batches < 0.0) {
+            return Err("prefill_busy_threshold_frac: must be a finite number, 0 or more".into());
+        }
+        let deadline = written.deadline;
+        if deadline.is_some_and(|deadline| deadline.is_zero() || deadline > MAX_DEADLINE) {
+            return Err("deadline: must be above 0 and at most 20m".into());
+        }
+        Ok(Self {
+            late_binding: written.late_binding,
+            deadline,
+            order: written.order(),
+            quantum: NonZeroU64::new(written.quantum).ok_or("quantum: must be 1 or more")?,
+            limits: Limits {
+                requests: written.request_queue_limit_per_worker,
+                raw: written.raw_isl_token_queue_limit_per_worker,
+                cached: written.cached_token_queue_limit_per_worker,
+                uncached: written.uncached_token_queue_limit_per_worker,
+            },
+            cell: written.cell()?,
+            busy_tokens: written.prefill_busy_threshold,
+            busy_batches,
+            name: written.name,
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! The settings that say when a request waits, for how long, and how it is refused.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{ConfigError, Written};
+use crate::classes::{Class, Classes};
+use crate::policy::PolicyName;
+
+/// The most waiters in a pool, whatever is configured.
+pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
+/// Under the idle time-out of the shipped Envoy settings.
+const MAX_QUEUE_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+const MAX_BACKOFF_SECONDS: f64 = 60.0;
+/// The keys of a policy file, apart from `models`.
+const POLICY_KEYS: [&str; 4] = [
+    "default_policy_family",
+    "uncached_isl_buckets",
+    "policy_classes",
+    "worker_selection",
+];
+
+/// How a pool admits requests.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Admission {
+    /// The policy classes. Without a policy file there is one.
+    pub classes: Classes,
+    /// False turns late binding off, also for the classes that ask for it.
+    pub late_binding: bool,
+    /// The most requests that wait, over all workers.
+    pub max_queued_requests: u64,
+    /// The most bytes in their bodies, which Envoy holds in memory.
+    pub max_queued_bytes: u64,
+    /// The longest wait, in a class without a deadline of its own.
+    pub queue_timeout: Duration,
+    /// The status of a refusal for overload.
+    pub refusal_status: u16,
+    /// Whether requests may name their class, priority and replica.
+    pub trust_hints: bool,
+    /// llm-d's objectives, by name.
+    pub objectives: BTreeMap<String, Objective>,
+    /// How long a replica that refuses work is left alone.
+    pub backoff: Backoff,
+}
+
+/// What an `x-llm-d-inference-objective` stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Objective {
+    /// A strict priority. Below zero, the request is refused instead of queued.
+    pub priority: i32,
+}
+
+/// A delay that grows with each refusal in a row, up to a cap.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Backoff {
+    initial_seconds: f64,
+    multiplier: f64,
+    max_seconds: f64,
+}
+
+impl Backoff {
+    /// The delay after this many refusals in a row. The first retry is immediate.
+    pub fn after(self, refusals: u64) -> Duration {
+        let Some(growths) = refusals.checked_sub(2) else {
+            return Duration::ZERO;
+        };
+        let seconds = self.initial_seconds * self.multiplier.powi(growths.min(64) as i32);
+        Duration::try_from_secs_f64(seconds.min(self.max_seconds)).unwrap_or_default()
+    }
+}
+
+impl Admission {
+    /// Whether `class` waits for room in a replica's window.
+    pub fn binds_late(&self, class: &Class) -> bool {
+        self.late_binding && class.late_binding
+    }
+
+    pub(super) fn of(written: &Written) -> Result<Self, ConfigError> {
+        let require = |holds: bool, key: &str, cure: &str| {
+            if holds {
+                Ok(())
+            } else {
+                Err(ConfigError::at(key, cure))
+            }
+        };
+        let queued = written.max_queued_requests;
+        require(
+            (-1..=MAX_QUEUED_REQUESTS as i64).contains(&queued),
+            "max_queued_requests",
+            "must be from 0 to 100000, or -1 for the most",
+        )?;
+        let timeout = written.queue_timeout;
+        require(
+            !timeout.is_zero() && timeout <= MAX_QUEUE_TIMEOUT,
+            "queue_timeout",
+            "must be above 0 and at most 20m",
+        )?;
+        require(
+            [429, 503, 529].contains(&written.refusal_status),
+            "refusal_status",
+            "must be 429, 503 or 529",
+        )?;
+        for (key, seconds) in [
+            ("initial_backoff_s", written.initial_backoff_s),
+            ("max_backoff_s", written.max_backoff_s),
+        ] {
+            require(
+                (0.0..=MAX_BACKOFF_SECONDS).contains(&seconds),
+                key,
+                "must be from 0 to 60 seconds",
+            )?;
+        }
+        require(
+            (1.0..=100.0).contains(&written.backoff_multiplier),
+            "backoff_multiplier",
+            "must be from 1 to 100",
+        )?;
+        let asks_for_it = written.policy == PolicyName::Eta
+            || written.policy_config.as_ref().is_some_and(|classes| {
+                let synthetic = Classes::default();
+                let mut declared = classes
+                    .profiles()
+                    .iter()
+                    .filter(|profile| !synthetic.profiles().contains(profile));
+                declared.any(|profile| profile.classes.iter().any(|class| class.late_binding))
+            });
+        Ok(Self {
+            classes: written.policy_config.clone().unwrap_or_default(),
+            late_binding: written.late_binding.unwrap_or(asks_for_it),
+            max_queued_requests: u64::try_from(queued).unwrap_or(MAX_QUEUED_REQUESTS),
+            max_queued_bytes: written.max_queued_bytes.as_u64(),
+            queue_timeout: timeout,
+            refusal_status: written.refusal_status,
+            trust_hints: written.trust_hints,
+            objectives: written.objectives.clone(),
+            backoff: Backoff {
+                initial_seconds: written.initial_backoff_s,
+                multiplier: written.backoff_multiplier,
+                max_seconds: written.max_backoff_s,
+            },
+        })
+    }
+}
+
+/// Moves a policy file that was pasted into the top level under `policy_config`.
+pub(super) fn gather_policy_keys(settings: &mut Map<String, Value>) -> Result<(), ConfigError> {
+    // The document's own `models` is a list.
+    let models = settings
+        .get("models")
+        .is_some_and(Value::is_object)
+        .then_some("models");
+    let pasted: Map<_, _> = POLICY_KEYS
+        .into_iter()
+        .chain(models)
+        .filter_map(|key| settings.remove_entry(key))
+        .collect();
+    let Some(key) = pasted.keys().next().cloned() else {
+        return Ok(());
+    };
+    match settings.insert("policy_config".into(), pasted.into()) {
+        None => Ok(()),
+        Some(_) => Err(ConfigError::at(
+            key,
+            "a policy file is also given in policy_config; keep one",
+        )),
+    }
+}

@@ -1,0 +1,100 @@
+//! What a request's headers say about how it waits. A malformed hint counts as absent.
+//!
+//! Anyone may give up their own time or name their tenant. Hints that put a request ahead of others,
+//! or on a replica of its choice, count only with `trust_hints`.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::config::Admission;
+use crate::request::Request;
+
+const MAX_HINT_BYTES: usize = 512;
+
+/// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
+pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
+
+/// The hints that every decision needs.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Routing {
+    pub class: Option<String>,
+    /// The URL of the only replica that may serve it.
+    pub replica: Option<String>,
+}
+
+/// The hints that only a waiter needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Waiting {
+    pub tenant: u64,
+    pub priority: i32,
+    pub strict_priority: i64,
+    /// Zero declines to wait.
+    pub timeout: Option<Duration>,
+}
+
+impl Routing {
+    pub fn read(headers: Headers<'_>, admission: &Admission) -> Self {
+        if !admission.trust_hints {
+            return Self::default();
+        }
+        Self {
+            class: hint(headers, "x-dynamo-meta-policy-class"),
+            replica: hint(headers, "x-warmpath-replica"),
+        }
+    }
+}
+
+impl Waiting {
+    pub fn read(headers: Headers<'_>, request: &Request, admission: &Admission) -> Self {
+        let llm_d =
+            |name, older_name| hint::<String>(headers, name).or_else(|| hint(headers, older_name));
+        let tenant = llm_d(
+            "x-llm-d-inference-fairness-id",
+            "x-gateway-inference-fairness-id",
+        );
+        let mut hints = Self {
+            tenant: xxhash_rust::xxh64::xxh64(
+                tenant.as_deref().unwrap_or("default-flow").as_bytes(),
+                0,
+            ),
+            timeout: hint(headers, "x-warmpath-queue-timeout-ms").map(Duration::from_millis),
+            ..Self::default()
+        };
+        let mut declines = matches!(
+            hint::<String>(headers, "x-warmpath-no-queue").as_deref(),
+            Some("true" | "1")
+        );
+        if admission.trust_hints {
+            let objective = llm_d(
+                "x-llm-d-inference-objective",
+                "x-gateway-inference-objective",
+            );
+            let objective = objective
+                .and_then(|name| admission.objectives.get(&name))
+                .map(|objective| objective.priority);
+            let strict = hint::<u32>(headers, "x-dynamo-request-strict-priority")
+                .or(request.strict_priority);
+            hints.priority = hint(headers, "x-dynamo-request-priority")
+                .or(request.priority)
+                .unwrap_or(0);
+            hints.strict_priority = strict
+                .map(i64::from)
+                .or(objective.map(i64::from))
+                .unwrap_or(0);
+            declines |= objective.is_some_and(|priority| priority < 0);
+        }
+        if declines {
+            hints.timeout = Some(Duration::ZERO);
+        }
+        hints
+    }
+
+    pub fn declines(&self) -> bool {
+        self.timeout == Some(Duration::ZERO)
+    }
+}
+
+fn hint<T: FromStr>(headers: Headers<'_>, name: &str) -> Option<T> {
+    let value = headers(name).filter(|value| (1..=MAX_HINT_BYTES).contains(&value.len()))?;
+    str::from_utf8(&value).ok()?.parse().ok()
+}

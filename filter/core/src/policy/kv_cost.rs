@@ -1,0 +1,137 @@
+//! The formula of NVIDIA Dynamo's router, under its names for the settings.
+//!
+//! A replica's cost is a number of cache blocks: those that it would have to prefill, less a credit
+//! for what it holds, plus those that it would keep for decoding. The cheapest wins, or with a
+//! temperature is only the likeliest to.
+
+use std::num::NonZeroU32;
+
+use rand::RngExt;
+use serde::Deserialize;
+
+use super::{Candidate, Pick, Policy};
+use crate::Rng;
+use crate::request::Request;
+
+const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).unwrap();
+
+/// The policy `kv-cost`, with its settings.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a map of settings")]
+pub struct KvCost {
+    block_size: NonZeroU32,
+    overlap_score_credit: Weight,
+    overlap_score_credit_decay: Weight,
+    host_cache_hit_weight: Weight,
+    disk_cache_hit_weight: Weight,
+    shared_cache_multiplier: Weight,
+    prefill_load_scale: Weight,
+    decode_active_request_weight: Weight,
+    router_temperature: Weight,
+    router_track_prefill_tokens: bool,
+}
+
+impl Default for KvCost {
+    fn default() -> Self {
+        Self {
+            block_size: DEFAULT_BLOCK_SIZE,
+            overlap_score_credit: Weight(1.0),
+            overlap_score_credit_decay: Weight(0.0),
+            host_cache_hit_weight: Weight(0.75),
+            disk_cache_hit_weight: Weight(0.25),
+            shared_cache_multiplier: Weight(0.0),
+            prefill_load_scale: Weight(1.0),
+            decode_active_request_weight: Weight(0.0),
+            router_temperature: Weight(0.0),
+            router_track_prefill_tokens: true,
+        }
+    }
+}
+
+/// Not negative, and small enough that every cost is finite.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "f64")]
+struct Weight(f64);
+
+impl TryFrom<f64> for Weight {
+    type Error = &'static str;
+
+    fn try_from(weight: f64) -> Result<Self, Self::Error> {
+        if !(0.0..=1e12).contains(&weight) {
+            return Err("must be a number from 0 to 1e12");
+        }
+        Ok(Self(weight))
+    }
+}
+
+impl KvCost {
+    /// What `request` costs on each of `candidates`, in blocks.
+    pub fn costs(&self, request: &Request, candidates: &[Candidate]) -> Vec<f64> {
+        let loads = candidates.iter().map(|other| other.active_prefill_tokens);
+        let lightest = loads.min().unwrap_or(0);
+        let cost = |candidate: &Candidate| {
+            self.prefill_load_scale.0 * self.prefill_blocks(request, candidate, lightest)
+                + self.decode_blocks(request, candidate)
+                + self.decode_active_request_weight.0 * f64::from(candidate.requests)
+        };
+        candidates.iter().map(cost).collect()
+    }
+
+    /// The tokens of prefill that `candidate`'s caches save. A slower tier saves only a part.
+    pub fn overlap(&self, candidate: &Candidate) -> u32 {
+        (f64::from(candidate.cached_tokens) + self.offloaded_credit(candidate)).round() as u32
+    }
+
+    fn prefill_blocks(&self, request: &Request, candidate: &Candidate, lightest: u64) -> f64 {
+        if !self.router_track_prefill_tokens {
+            return 0.0;
+        }
+        let raw = f64::from(request.tokens);
+        let active = candidate.active_prefill_tokens as f64;
+        // A warm replica loses its pull as it falls behind, measured in prompts of this length.
+        let behind = self.blocks(active - lightest as f64) / self.blocks(raw).ceil().max(1.0);
+        let fade = 1.0 / (1.0 + self.overlap_score_credit_decay.0 * behind);
+        let credit = self.overlap_score_credit.0 * fade * f64::from(candidate.cached_tokens)
+            + self.offloaded_credit(candidate)
+            + self.shared_cache_multiplier.0 * f64::from(candidate.shared_tokens);
+        self.blocks(active + raw - credit).max(0.0)
+    }
+
+    fn decode_blocks(&self, request: &Request, candidate: &Candidate) -> f64 {
+        // Running requests are taken to pin a popular prefix already, wherever it is cached.
+        let already_pinned = request.popular_tokens.min(candidate.cached_tokens);
+        let added = request.tokens.saturating_sub(already_pinned);
+        self.blocks(candidate.pinned_tokens as f64 + f64::from(added))
+    }
+
+    fn offloaded_credit(&self, candidate: &Candidate) -> f64 {
+        self.host_cache_hit_weight.0 * f64::from(candidate.host_tokens)
+            + self.disk_cache_hit_weight.0 * f64::from(candidate.disk_tokens)
+    }
+
+    fn blocks(&self, tokens: f64) -> f64 {
+        tokens / f64::from(self.block_size.get())
+    }
+}
+
+impl Policy for KvCost {
+    fn pick(&self, request: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick {
+        let costs = self.costs(request, candidates);
+        let lowest = costs.iter().copied().fold(f64::INFINITY, f64::min);
+        let highest = costs.iter().copied().fold(lowest, f64::max);
+        let spread = (highest - lowest) * self.router_temperature.0;
+        let odds = |cost: &f64| match cost - lowest {
+            0.0 => 1.0,
+            excess if spread > 0.0 => (-excess / spread).exp(),
+            _ => 0.0,
+        };
+
+        let draw = rng.random::<f64>() * costs.iter().map(odds).sum::<f64>();
+        let mut passed = 0.0;
+        let drawn = costs.iter().position(|cost| {
+            passed += odds(cost);
+            draw < passed
+        });
+        Pick(drawn.unwrap_or(0))
+    }
+}

@@ -1,0 +1,110 @@
+//! How much waits in a class, and whether that is too much.
+//!
+//! Limits are given per worker, so they follow the fleet's size. They are checked before a request
+//! is added, so no request is too large for a queue that has room.
+
+use super::Waiter;
+
+/// The sums over a class's waiters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Their number.
+    pub requests: u64,
+    /// The tokens in their prompts.
+    pub raw: u64,
+    /// Those that some replica held when they arrived.
+    pub cached: u64,
+    /// The rest.
+    pub uncached: u64,
+}
+
+impl Usage {
+    pub(super) fn add<L>(&mut self, waiter: &Waiter<L>) {
+        self.apply(waiter, u64::saturating_add);
+    }
+
+    pub(super) fn subtract<L>(&mut self, waiter: &Waiter<L>) {
+        self.apply(waiter, u64::saturating_sub);
+    }
+
+    fn apply<L>(&mut self, waiter: &Waiter<L>, with: fn(u64, u64) -> u64) {
+        self.requests = with(self.requests, 1);
+        self.raw = with(self.raw, waiter.raw.into());
+        self.cached = with(self.cached, waiter.cached.min(waiter.raw).into());
+        self.uncached = with(self.uncached, waiter.uncached());
+    }
+}
+
+/// The [`Usage`] for each worker at which a class is full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub requests: Option<u64>,
+    pub raw: Option<u64>,
+    pub cached: Option<u64>,
+    pub uncached: Option<u64>,
+}
+
+impl Limits {
+    pub(super) fn check(&self, usage: Usage, workers: u64) -> Result<(), LimitReached> {
+        let check = |kind, current, per_worker: Option<u64>| match per_worker
+            .map(|limit| limit.saturating_mul(workers))
+        {
+            Some(limit) if current >= limit => Err(LimitReached {
+                kind,
+                current,
+                limit,
+            }),
+            _ => Ok(()),
+        };
+        check(LimitKind::Requests, usage.requests, self.requests)?;
+        check(LimitKind::RawTokens, usage.raw, self.raw)?;
+        check(LimitKind::CachedTokens, usage.cached, self.cached)?;
+        check(LimitKind::UncachedTokens, usage.uncached, self.uncached)
+    }
+}
+
+/// The first limit that a full class has reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LimitReached {
+    /// Which it is.
+    pub kind: LimitKind,
+    /// The usage, without the refused request.
+    pub current: u64,
+    /// The limit for the whole fleet.
+    pub limit: u64,
+}
+
+/// The limits, in the order in which they are checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum LimitKind {
+    /// On [`Usage::requests`].
+    Requests,
+    /// On [`Usage::raw`].
+    RawTokens,
+    /// On [`Usage::cached`].
+    CachedTokens,
+    /// On [`Usage::uncached`].
+    UncachedTokens,
+}
+
+impl LimitKind {
+    /// The `limit_kind` in a refusal's details.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Requests => "requests",
+            Self::RawTokens => "raw_isl_tokens",
+            Self::CachedTokens => "cached_tokens",
+            Self::UncachedTokens => "uncached_tokens",
+        }
+    }
+
+    /// The `reason` label in metrics.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Requests => "request_limit",
+            Self::RawTokens => "raw_isl_token_limit",
+            Self::CachedTokens => "cached_token_limit",
+            Self::UncachedTokens => "uncached_token_limit",
+        }
+    }
+}

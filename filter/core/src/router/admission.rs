@@ -1,0 +1,350 @@
+//! A request's way from its arrival to a booking: at once if it may, and otherwise as a waiter.
+
+use std::time::Duration;
+
+use super::pool::{Ask, Unplaced};
+use super::waiters::{Wait, Waiter};
+use super::{Booked, Forward, Outcome, Router};
+use crate::decide::Cause;
+use crate::fleet::Slot;
+use crate::gate::{Permit, Verdict};
+use crate::hints::{self, Headers};
+use crate::ledger::Booking;
+use crate::link::Verdicts;
+use crate::refusal::{Overload, Refusal};
+use crate::request::{Request, RequestId};
+use crate::time::Time;
+
+/// The longest that a request is held for a shim that has never spoken.
+pub const FLEET_WAIT: Duration = Duration::from_secs(10);
+/// How long a request that declines to wait allows for the shim's yes or no.
+const VERDICT_WAIT: Duration = Duration::from_secs(1);
+
+type Placed = Result<(Booking, Vec<Permit>), Unplaced>;
+
+impl Router {
+    pub(super) fn arrive(
+        &mut self,
+        id: RequestId,
+        index: usize,
+        mut request: Request,
+        headers: Headers<'_>,
+        now: Time,
+    ) -> Outcome {
+        let Some(pool) = self.pools.get_mut(index) else {
+            return self.refuse(Refusal::NoReplica);
+        };
+        let arrived = *request.arrived.get_or_insert(now);
+        let routing = hints::Routing::read(headers, &pool.admission);
+
+        let placed = pass(&mut self.gates, &request, now).and_then(|permits| {
+            Ok((
+                pool.place(
+                    &*self.store,
+                    &mut request,
+                    &routing,
+                    Ask::Arrive,
+                    now,
+                    &mut self.rng,
+                )?,
+                permits,
+            ))
+        });
+        let wait = match placed {
+            Ok(booked) => return self.forward(id, index, request, booked),
+            Err(Unplaced::Refuse(refusal)) => return self.refuse_in(index, refusal, now),
+            Err(Unplaced::Wait(wait)) => wait,
+        };
+
+        let hints = hints::Waiting::read(headers, &request, &pool.admission);
+        let is_admitted = !request.tried.is_empty();
+        let mut waiter = Waiter {
+            request,
+            routing,
+            hints,
+            wait,
+            arrived,
+            deadline: now,
+            is_admitted,
+            overflow: None,
+        };
+        // A busy shortlist or someone else's wait proves nothing; the shim knows if it could start.
+        let shim_may_know_better = self.is_linked && !waiter.is_local() && !is_admitted;
+        if hints.declines() && !shim_may_know_better {
+            return self.refuse_in(index, self.expiry(index, &waiter), now);
+        }
+        let mut enter = |limits| {
+            pool.headcount
+                .enter(&*self.store, waiter.request.body_bytes, limits, now)
+        };
+        let mut entered = enter(Some(&pool.admission).filter(|_| !is_admitted));
+        // A queue that is full of another model's or class's waiters must not bar free capacity.
+        let has_room = matches!(wait.cause, Cause::Behind | Cause::Warm { .. });
+        if entered.is_err() && has_room && shim_may_know_better {
+            waiter.overflow = std::mem::replace(&mut entered, enter(None)).err();
+            waiter.hints.timeout = Some(Duration::ZERO);
+        }
+        if let Err(overload) = entered {
+            return self.refuse_in(index, overload.into(), now);
+        }
+        waiter.deadline = deadline(pool, &waiter);
+        pool.waiters.insert(id, waiter);
+        Outcome::Hold
+    }
+
+    /// Carries out the shim's grants and rejections.
+    pub(super) fn obey(&mut self, index: usize, verdicts: Verdicts, now: Time) {
+        for grant in verdicts.grants {
+            if !self.offer(grant.request, index, Some(grant.slot as Slot), now)
+                && let Some(pool) = self.pools.get_mut(index)
+            {
+                pool.waiters.decline_grant(grant.request);
+            }
+        }
+        for rejection in verdicts.rejections {
+            if let Some(waiter) = self.dismiss(rejection.request, index, None) {
+                let refusal = rejection.limit.map_or_else(
+                    || self.expiry(index, &waiter),
+                    |limit| Overload::ClassLimit(limit).into(),
+                );
+                self.release_refused(rejection.request, index, refusal, now);
+            }
+        }
+    }
+
+    /// Ends the waits that are overdue, and those that no shim will end.
+    pub(super) fn wake(&mut self, now: Time) {
+        for index in 0..self.pools.len() {
+            while let Some(id) = self
+                .pools
+                .get(index)
+                .and_then(|pool| pool.waiters.first_expired(now))
+                && let Some(waiter) = self.dismiss(id, index, None)
+            {
+                self.release_refused(id, index, self.expiry(index, &waiter), now);
+            }
+            self.serve(index, now);
+        }
+    }
+
+    /// Offers room to the waiters that no shim speaks for, oldest first.
+    fn serve(&mut self, index: usize, now: Time) {
+        let pool = self.pools.get(index);
+        let Some(pool) = pool.filter(|pool| pool.fleet.membership().is_some()) else {
+            return;
+        };
+        let mut next = pool.waiters.foremost(!self.is_linked);
+        while let Some((_, id)) = next.pop_first() {
+            let waiter = self.pools.get(index).and_then(|pool| pool.waiters.get(id));
+            let needs = waiter
+                .filter(|waiter| !waiter.is_local())
+                .map(Waiter::needs);
+            self.offer(id, index, None, now);
+            // A lane whose first waiter is still there is blocked.
+            if let Some((pool, needs)) = self.pools.get(index).zip(needs) {
+                next.extend(
+                    pool.waiters
+                        .first_with(&needs)
+                        .filter(|(_, first)| *first != id),
+                );
+            }
+        }
+    }
+
+    /// Takes a waiter off the books.
+    pub(super) fn dismiss(
+        &mut self,
+        id: RequestId,
+        index: usize,
+        started: Option<Time>,
+    ) -> Option<Waiter> {
+        let pool = self.pools.get_mut(index)?;
+        let waiter = pool.waiters.remove(id)?;
+        pool.headcount
+            .leave(&*self.store, waiter.request.body_bytes, started);
+        Some(waiter)
+    }
+
+    /// Decides again for a waiter, and tells whether its wait is over.
+    fn offer(&mut self, id: RequestId, index: usize, slot: Option<Slot>, now: Time) -> bool {
+        let Some(pool) = self.pools.get_mut(index) else {
+            return true;
+        };
+        let Some(waiter) = pool.waiters.get_mut(id) else {
+            return true;
+        };
+        let (was_local, before) = (waiter.is_local(), waiter.wait);
+        let declines = waiter.hints.declines();
+        let ask = match was_local {
+            true => Ask::Resume,
+            false => Ask::Grant { slot },
+        };
+        let (mut request, routing) = (std::mem::take(&mut waiter.request), waiter.routing.clone());
+        let placed: Placed = pass(&mut self.gates, &request, now).and_then(|permits| {
+            Ok((
+                pool.place(
+                    &*self.store,
+                    &mut request,
+                    &routing,
+                    ask,
+                    now,
+                    &mut self.rng,
+                )?,
+                permits,
+            ))
+        });
+        if let Some(waiter) = pool.waiters.get_mut(id) {
+            waiter.request = request;
+        }
+        match placed {
+            Ok(booked) => {
+                if let Some(waiter) = self.dismiss(id, index, Some(now)) {
+                    let outcome = self.forward(id, index, waiter.request, booked);
+                    self.released.push((id, outcome));
+                }
+            }
+            Err(Unplaced::Refuse(refusal)) => {
+                self.dismiss(id, index, None);
+                self.release_refused(id, index, refusal, now);
+            }
+            Err(Unplaced::Wait(_)) if declines => {
+                if let Some(waiter) = self.dismiss(id, index, None) {
+                    self.release_refused(id, index, self.expiry(index, &waiter), now);
+                }
+            }
+            Err(Unplaced::Wait(mut wait)) => {
+                if !was_local && wait.cause != Cause::Gate {
+                    if wait.pin == before.pin {
+                        return false;
+                    }
+                    // Its ticket is in the wrong lane. The new one keeps the counts of its arrival.
+                    wait = Wait {
+                        pin: wait.pin,
+                        ..before
+                    };
+                }
+                if let Some(mut waiter) = pool.waiters.remove(id) {
+                    waiter.wait = wait;
+                    waiter.deadline = deadline(pool, &waiter);
+                    pool.waiters.insert(id, waiter);
+                }
+                return false;
+            }
+        }
+        true
+    }
+
+    fn forward(
+        &mut self,
+        id: RequestId,
+        pool: usize,
+        mut request: Request,
+        (booking, permits): (Booking, Vec<Permit>),
+    ) -> Outcome {
+        let replica = booking.replica();
+        let member = self
+            .pools
+            .get(pool)
+            .and_then(|pool| pool.fleet.member(replica.slot));
+        let mut tried = std::mem::take(&mut request.tried);
+        tried.push(replica.slot);
+        let forward = Forward {
+            replica,
+            address: member
+                .map(|member| member.address.clone())
+                .unwrap_or_default(),
+            tried,
+            arrived: request.arrived.unwrap_or_default(),
+        };
+        self.booked.insert(
+            id,
+            Booked {
+                pool,
+                request,
+                booking,
+                _permits: permits,
+            },
+        );
+        Outcome::Forward(forward)
+    }
+
+    /// The answer for a request that can wait no longer.
+    fn expiry(&self, index: usize, waiter: &Waiter) -> Refusal {
+        let model = waiter.request.model.as_deref();
+        let serving = self
+            .pools
+            .get(index)
+            .and_then(|pool| pool.fleet.serving(model));
+        if let Some(overload) = &waiter.overflow {
+            return overload.clone().into();
+        }
+        match waiter.wait.cause {
+            Cause::FleetUnknown => Refusal::FleetUnknown,
+            _ if serving.is_none_or(<[Slot]>::is_empty) => Refusal::NoReplica,
+            _ if waiter.hints.declines() => Overload::Declined.into(),
+            _ => Overload::Expired.into(),
+        }
+    }
+
+    fn release_refused(&mut self, id: RequestId, index: usize, refusal: Refusal, now: Time) {
+        let outcome = self.refuse_in(index, refusal, now);
+        self.released.push((id, outcome));
+    }
+
+    /// Gives an overload its pool's status, and the time that its queue needs to clear.
+    fn refuse_in(&mut self, index: usize, mut refusal: Refusal, now: Time) -> Outcome {
+        if let (
+            Refusal::Overloaded {
+                status,
+                retry_after,
+                ..
+            },
+            Some(pool),
+        ) = (&mut refusal, self.pools.get(index))
+        {
+            *status = pool.admission.refusal_status;
+            *retry_after = pool.headcount.time_to_clear(&*self.store, now);
+        }
+        self.refuse(refusal)
+    }
+}
+
+fn pass(
+    gates: &mut [Box<dyn crate::gate::Gate>],
+    request: &Request,
+    now: Time,
+) -> Result<Vec<Permit>, Unplaced> {
+    let permits = gates.iter_mut().map(|gate| match gate.admit(request, now) {
+        Verdict::Continue(permit) => Ok(permit),
+        Verdict::Wait => Err(Unplaced::Wait(Wait {
+            cause: Cause::Gate,
+            since: now,
+            cached_tokens: 0,
+            prefill_rate: 1.0,
+            pin: None,
+        })),
+        Verdict::Refuse(refusal) => Err(Unplaced::Refuse(refusal)),
+    });
+    permits.collect()
+}
+
+/// A request may shorten its class's deadline, but not extend it.
+fn deadline(pool: &super::pool::Pool, waiter: &Waiter) -> Time {
+    let class = pool.classify(&waiter.request, &waiter.routing, waiter.wait.cached_tokens);
+    let allowed = pool
+        .admission
+        .classes
+        .class(class)
+        .and_then(|class| class.deadline)
+        .unwrap_or(pool.admission.queue_timeout);
+    let asked = match waiter.hints.timeout {
+        Some(Duration::ZERO) => VERDICT_WAIT,
+        asked => asked.unwrap_or(allowed),
+    };
+    let cap = if waiter.wait.cause == Cause::FleetUnknown {
+        FLEET_WAIT
+    } else {
+        allowed
+    };
+    waiter.arrived + asked.min(allowed).min(cap)
+}

@@ -1,0 +1,207 @@
+//! The requests that one worker holds for one pool, and what the shim has yet to hear of them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+
+use crate::decide::Cause;
+use crate::fleet::Slot;
+use crate::hints;
+use crate::link::{QueueReport, Ticket};
+use crate::refusal::Overload;
+use crate::request::{Request, RequestId};
+use crate::time::Time;
+
+/// Shortest first with ageing: a request goes as if it had come this many of its own prefills later.
+const AGEING: f64 = 10.0;
+
+/// A request and what was learned of it on arrival.
+#[derive(Debug)]
+pub(super) struct Waiter {
+    pub request: Request,
+    pub routing: hints::Routing,
+    pub hints: hints::Waiting,
+    pub wait: Wait,
+    pub arrived: Time,
+    pub deadline: Time,
+    /// It has passed the queue limits before, and keeps its place whatever they say now.
+    pub is_admitted: bool,
+    /// The limit that leaves it no room to wait. It stays only for the shim's yes or no.
+    pub overflow: Option<Overload>,
+}
+
+/// Why a request must wait, as a decision found it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Wait {
+    pub cause: Cause,
+    pub since: Time,
+    /// The most that any of its replicas holds of it.
+    pub cached_tokens: u32,
+    /// The pool's typical speed, in tokens a second.
+    pub prefill_rate: f64,
+    /// The replica that a trusted hint names.
+    pub pin: Option<Slot>,
+}
+
+impl Waiter {
+    /// Whether only this worker can see its wait end, so that it has no ticket.
+    pub fn is_local(&self) -> bool {
+        matches!(self.wait.cause, Cause::FleetUnknown | Cause::Gate)
+    }
+
+    pub fn needs(&self) -> Needs {
+        (self.request.model.clone(), self.wait.pin)
+    }
+
+    fn ticket(&self, id: RequestId, now: Time) -> Ticket {
+        let Self {
+            request,
+            hints,
+            wait,
+            ..
+        } = self;
+        let (slot, patience) = match wait.cause {
+            Cause::Warm { slot, patience }
+                if wait.pin.is_none() && !hints.declines() && now < wait.since + patience =>
+            {
+                (
+                    Some(slot),
+                    (wait.since + patience)
+                        .since(now)
+                        .max(Duration::from_micros(1)),
+                )
+            }
+            _ => (wait.pin, Duration::ZERO),
+        };
+        let prefill_seconds =
+            f64::from(request.tokens.saturating_sub(wait.cached_tokens)) / wait.prefill_rate;
+        Ticket {
+            request: id,
+            model: request.model.clone(),
+            class_hint: self.routing.class.clone(),
+            tokens: request.tokens,
+            cached_tokens: wait.cached_tokens,
+            tenant: hints.tenant,
+            priority: hints.priority,
+            strict_priority: hints.strict_priority,
+            arrived_nanos: self.arrived.as_nanos(),
+            handicap_micros: (AGEING * prefill_seconds * 1e6) as u64,
+            slot: slot.map(u32::from),
+            patience_micros: patience.as_micros() as u64,
+            is_admitted: self.is_admitted,
+            declines_to_wait: hints.declines(),
+        }
+    }
+}
+
+/// A model and a pin. If one waiter finds no room, neither will others with the same.
+pub(super) type Needs = (Option<String>, Option<Slot>);
+
+#[derive(Debug, Default)]
+pub(super) struct Waiters {
+    by_id: HashMap<RequestId, Waiter>,
+    /// Those with a ticket, by the replicas that they need.
+    lanes: HashMap<Needs, BTreeSet<(Time, RequestId)>>,
+    by_deadline: BTreeSet<(Time, RequestId)>,
+    local: BTreeSet<(Time, RequestId)>,
+    /// Those whose ticket has yet to go out.
+    unsent: BTreeSet<(Time, RequestId)>,
+    ended: Vec<RequestId>,
+    returned: Vec<RequestId>,
+}
+
+impl Waiters {
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn get(&self, id: RequestId) -> Option<&Waiter> {
+        self.by_id.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Waiter> {
+        self.by_id.get_mut(&id)
+    }
+
+    pub fn insert(&mut self, id: RequestId, waiter: Waiter) {
+        let place = (waiter.arrived, id);
+        self.by_deadline.insert((waiter.deadline, id));
+        if waiter.is_local() {
+            self.local.insert(place);
+        } else {
+            self.unsent.insert(place);
+            self.lanes.entry(waiter.needs()).or_default().insert(place);
+        }
+        self.by_id.insert(id, waiter);
+    }
+
+    pub fn remove(&mut self, id: RequestId) -> Option<Waiter> {
+        let waiter = self.by_id.remove(&id)?;
+        let place = (waiter.arrived, id);
+        if let Entry::Occupied(mut lane) = self.lanes.entry(waiter.needs()) {
+            lane.get_mut().remove(&place);
+            if lane.get().is_empty() {
+                lane.remove();
+            }
+        }
+        self.by_deadline.remove(&(waiter.deadline, id));
+        if !self.local.remove(&place) && !self.unsent.remove(&place) {
+            self.ended.push(id);
+        }
+        Some(waiter)
+    }
+
+    /// Hands a grant back.
+    pub fn decline_grant(&mut self, id: RequestId) {
+        self.returned.push(id);
+    }
+
+    pub fn first_expired(&self, now: Time) -> Option<RequestId> {
+        self.by_deadline
+            .first()
+            .filter(|(deadline, _)| *deadline <= now)
+            .map(|(_, id)| *id)
+    }
+
+    /// In order of arrival: those without a ticket, and if asked the first of each lane.
+    pub fn foremost(&self, with_lanes: bool) -> BTreeSet<(Time, RequestId)> {
+        let mut foremost = self.local.clone();
+        if with_lanes {
+            foremost.extend(self.lanes.values().filter_map(BTreeSet::first));
+        }
+        foremost
+    }
+
+    pub fn first_with(&self, needs: &Needs) -> Option<(Time, RequestId)> {
+        self.lanes.get(needs)?.first().copied()
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.unsent.is_empty() || !self.ended.is_empty() || !self.returned.is_empty()
+    }
+
+    pub fn take_report(&mut self, now: Time) -> QueueReport {
+        let tickets = std::mem::take(&mut self.unsent)
+            .into_iter()
+            .filter_map(|(_, id)| {
+                let waiter = self.by_id.get_mut(&id)?;
+                let ticket = waiter.ticket(id, now);
+                waiter.is_admitted = true;
+                Some(ticket)
+            });
+        QueueReport {
+            tickets: tickets.collect(),
+            ended: std::mem::take(&mut self.ended),
+            returned: std::mem::take(&mut self.returned),
+        }
+    }
+
+    /// A new stream knows of no ticket.
+    pub fn forget_reports(&mut self) {
+        self.unsent = self.lanes.values().flatten().copied().collect();
+        self.ended.clear();
+        self.returned.clear();
+    }
+}

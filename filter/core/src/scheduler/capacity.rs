@@ -1,0 +1,109 @@
+//! The scheduler's picture of the replicas: the ledger as last reported, run forward in time, plus
+//! the grants that no filter has confirmed yet.
+
+use std::time::Duration;
+
+use hashbrown::HashMap;
+
+use crate::decide::Threshold;
+use crate::fleet::{Fleet, Slot};
+use crate::link::{Membership, ReplicaLoad};
+use crate::policy::Candidate;
+use crate::time::Time;
+
+#[derive(Debug, Default)]
+pub(super) struct Capacity {
+    pub fleet: Fleet,
+    replicas: HashMap<Slot, Replica>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Replica {
+    load: Option<ReplicaLoad>,
+    as_of: Time,
+    granted_requests: u64,
+    granted_tokens: u64,
+}
+
+impl Capacity {
+    pub fn adopt(&mut self, membership: Membership) -> bool {
+        self.fleet.adopt(membership)
+    }
+
+    pub fn observe(&mut self, load: ReplicaLoad, now: Time) {
+        let replica = self.replicas.entry(load.slot as Slot).or_default();
+        (replica.load, replica.as_of) = (Some(load), now);
+    }
+
+    pub fn grant(&mut self, slot: Slot, tokens: u32) {
+        let replica = self.replicas.entry(slot).or_default();
+        replica.granted_requests += 1;
+        replica.granted_tokens += u64::from(tokens);
+    }
+
+    /// A grant was booked, and so is in the reported load, or came to nothing.
+    pub fn settle(&mut self, slot: Slot, tokens: u32) {
+        let replica = self.replicas.entry(slot).or_default();
+        replica.granted_requests = replica.granted_requests.saturating_sub(1);
+        replica.granted_tokens = replica.granted_tokens.saturating_sub(tokens.into());
+    }
+
+    /// The least loaded of `slots` that can take a request, by the same tiers as `decide`.
+    pub fn opening(&self, slots: &[Slot], threshold: Threshold<'_>, now: Time) -> Option<Slot> {
+        let any_answers = slots.iter().any(|slot| self.answers(*slot));
+        let candidates = slots.iter().filter_map(|slot| self.candidate(*slot, now));
+        let open = candidates.filter(|candidate| {
+            (candidate.reachable || !any_answers)
+                && candidate.has_room(now)
+                && !threshold.is_reached(candidate)
+        });
+        open.max_by(|a, b| a.headroom_tokens.total_cmp(&b.headroom_tokens))
+            .map(|candidate| candidate.id.slot)
+    }
+
+    pub fn answers(&self, slot: Slot) -> bool {
+        self.fleet
+            .member(slot)
+            .is_some_and(|member| member.reachable)
+    }
+
+    /// When time alone next opens a window or ends a backoff.
+    pub fn next_change(&self, now: Time) -> Option<Time> {
+        let changes = self.replicas.values().flat_map(|replica| {
+            let load = replica.load.unwrap_or_default();
+            let granted = replica.granted_tokens as f64;
+            let drain = Duration::try_from_secs_f64(
+                (granted + 1.0 - load.headroom_tokens) / load.prefill_rate,
+            )
+            .ok();
+            let drain = drain.filter(|_| load.max_headroom_tokens > granted);
+            drain
+                .into_iter()
+                .chain([Duration::from_micros(load.backoff_micros)])
+                .map(|delay| replica.as_of + delay)
+        });
+        changes.filter(|change| *change > now).min()
+    }
+
+    fn candidate(&self, slot: Slot, now: Time) -> Option<Candidate> {
+        let member = self.fleet.member(slot)?;
+        let replica = self.replicas.get(&slot).copied().unwrap_or_default();
+        // One that has no row yet takes a grant, whose confirmation reports it.
+        let unreported = ReplicaLoad {
+            headroom_tokens: 1.0,
+            max_headroom_tokens: 1.0,
+            ..ReplicaLoad::default()
+        };
+        let load = replica
+            .load
+            .filter(|load| load.generation == member.generation)
+            .unwrap_or(unreported);
+        let drained = load.headroom_tokens + load.prefill_rate * now.seconds_since(replica.as_of);
+        Some(Candidate {
+            active_prefill_tokens: load.active_prefill_tokens + replica.granted_tokens,
+            headroom_tokens: drained.min(load.max_headroom_tokens) - replica.granted_tokens as f64,
+            backoff_until: replica.as_of + Duration::from_micros(load.backoff_micros),
+            ..Candidate::of(member, load.requests + replica.granted_requests)
+        })
+    }
+}

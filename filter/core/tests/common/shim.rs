@@ -1,0 +1,139 @@
+//! The shim's part in the slow path: a real scheduler behind one ordered stream for each worker.
+
+use std::collections::{HashMap, VecDeque};
+
+use warmpath_core::config::Config;
+use warmpath_core::link::{DownKind, Grant, Membership, Rejection, Report, Verdicts};
+use warmpath_core::scheduler::{Action, Event, Scheduler};
+use warmpath_core::{Router, Time};
+
+pub struct Shim {
+    pub scheduler: Scheduler,
+    /// The sum over all reports.
+    pub predicted_cached_tokens: u64,
+    page_versions: HashMap<u32, u64>,
+    up: Vec<VecDeque<Report>>,
+    down: Vec<VecDeque<DownKind>>,
+}
+
+impl Shim {
+    /// Starts afresh, with every worker attached and eager.
+    pub fn attach(config: &Config, workers: &mut [Router], now: Time) -> Self {
+        for worker in &mut *workers {
+            worker.greet();
+            worker.set_linked(true);
+            worker.receive(DownKind::Eager(true), now);
+        }
+        Self {
+            scheduler: Scheduler::new(config.pools[0].admission.clone(), now),
+            predicted_cached_tokens: 0,
+            page_versions: HashMap::new(),
+            up: vec![VecDeque::new(); workers.len()],
+            down: vec![VecDeque::new(); workers.len()],
+        }
+    }
+
+    pub fn publish(&mut self, membership: &Membership, now: Time) {
+        for stream in &mut self.down {
+            stream.push_back(DownKind::Membership(membership.clone()));
+        }
+        self.handle(Event::Membership(membership.clone()), now);
+    }
+
+    /// Lets all messages arrive, and those that they cause.
+    pub fn settle(&mut self, workers: &mut [Router], now: Time) {
+        self.handle(Event::Timer, now);
+        loop {
+            let mut is_quiet = true;
+            for (index, worker) in workers.iter_mut().enumerate() {
+                is_quiet &=
+                    !(self.deliver_up(index, worker, now) | self.deliver_down(index, worker, now));
+            }
+            if is_quiet {
+                return;
+            }
+        }
+    }
+
+    /// The shim reads one report of this worker, if there is any.
+    pub fn deliver_up(&mut self, index: usize, worker: &mut Router, now: Time) -> bool {
+        self.collect(index, worker, now);
+        let Some(report) = self.up[index].pop_front() else {
+            return false;
+        };
+        for pool in report.pools.into_values() {
+            self.predicted_cached_tokens += pool
+                .traffic
+                .values()
+                .map(|traffic| traffic.cached_tokens)
+                .sum::<u64>();
+            let fresh = pool.pages.into_iter().filter(|page| {
+                let known = self.page_versions.entry(page.page).or_default();
+                *known = page.version.max(*known);
+                *known == page.version
+            });
+            let loads = fresh.flat_map(|page| page.replicas).collect();
+            self.handle(
+                Event::Report {
+                    filter: index as u64,
+                    loads,
+                    queue: pool.queue,
+                },
+                now,
+            );
+        }
+        true
+    }
+
+    /// This worker reads one message of the shim, if there is any.
+    pub fn deliver_down(&mut self, index: usize, worker: &mut Router, now: Time) -> bool {
+        let Some(message) = self.down[index].pop_front() else {
+            return false;
+        };
+        worker.receive(message, now);
+        self.collect(index, worker, now);
+        true
+    }
+
+    /// This worker's stream ends, and what was on it is lost.
+    #[allow(dead_code, reason = "not every test crate loses a worker")]
+    pub fn disconnect(&mut self, index: usize, now: Time) {
+        self.up[index].clear();
+        self.down[index].clear();
+        self.handle(Event::FilterGone(index as u64), now);
+    }
+
+    fn collect(&mut self, index: usize, worker: &mut Router, now: Time) {
+        if worker.has_urgent_news() {
+            self.up[index].push_back(worker.take_report(now));
+        }
+    }
+
+    fn handle(&mut self, event: Event, now: Time) {
+        let mut actions = Vec::new();
+        self.scheduler.handle(now, event, &mut actions);
+        for action in actions {
+            let mut verdicts = Verdicts {
+                pool: "default".into(),
+                ..Verdicts::default()
+            };
+            let ticket = match action {
+                Action::Grant { ticket, slot, .. } => {
+                    verdicts.grants.push(Grant {
+                        request: ticket.request,
+                        slot: slot.into(),
+                    });
+                    ticket
+                }
+                Action::Reject { ticket, limit, .. } => {
+                    verdicts.rejections.push(Rejection {
+                        request: ticket.request,
+                        limit,
+                    });
+                    ticket
+                }
+            };
+            self.down[ticket.filter as usize].push_back(DownKind::Verdicts(verdicts));
+        }
+    }
+}

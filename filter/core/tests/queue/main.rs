@@ -1,0 +1,13 @@
+//! Policy classes, their queue and `kv-cost`, run natively and as wasm.
+//!
+//! The numbered examples pin down the behaviour that is shared with Dynamo's router.
+
+mod classes;
+mod kv_cost;
+mod limits;
+mod order;
+mod properties;
+mod rig;
+mod scale;
+mod tenants;
+mod weights;

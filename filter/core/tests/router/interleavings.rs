@@ -1,0 +1,201 @@
+//! The slow path's promises, in whatever order events happen and messages arrive.
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use warmpath_core::RequestId;
+use warmpath_core::fleet::Slot;
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::rig::{prompt, seeded};
+use crate::site::{CLASS, PIN, Site, with_classes};
+
+const REPLICAS: u32 = 3;
+const MAX_ONGOING: usize = 2;
+const BUSY_TOKENS: u64 = 200;
+/// Longer than any backoff, pause or wait for a warm replica.
+const CALM_MILLIS: u64 = 5000;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Send {
+        opening: u32,
+        tokens: u32,
+        hint: usize,
+    },
+    FirstToken(usize),
+    Finish(usize),
+    Bounce(usize),
+    Cancel(usize),
+    /// The replicas that are members, as bits.
+    Members(u32),
+    StopShim,
+    StartShim,
+    Wait(u64),
+    Up(usize),
+    Down(usize),
+    Settle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    LimitOnly,
+    Threshold,
+    LateBinding,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        12 => (0..3u32, 1..300u32, 0..6usize).prop_map(|(opening, tokens, hint)| Step::Send { opening, tokens, hint }),
+        3 => (0..9usize).prop_map(Step::FirstToken),
+        5 => (0..9usize).prop_map(Step::Finish),
+        2 => (0..9usize).prop_map(Step::Bounce),
+        2 => (0..9usize).prop_map(Step::Cancel),
+        2 => (0..1u32 << REPLICAS).prop_map(Step::Members),
+        1 => Just(Step::StopShim),
+        2 => Just(Step::StartShim),
+        3 => (0..300u64).prop_map(Step::Wait),
+        8 => (0..2usize).prop_map(Step::Up),
+        8 => (0..2usize).prop_map(Step::Down),
+        2 => Just(Step::Settle),
+    ]
+}
+
+fn settings(mode: Mode) -> Value {
+    let class = |name| {
+        json!({
+            "name": name, "quantum": 100,
+            "late_binding": mode == Mode::LateBinding,
+            "prefill_busy_threshold": (mode == Mode::Threshold).then_some(BUSY_TOKENS),
+        })
+    };
+    let mut settings = with_classes(json!([class("a"), class("b")]));
+    settings["max_ongoing_requests"] = json!(MAX_ONGOING);
+    settings["max_queued_requests"] = json!(12);
+    settings["queue_timeout"] = json!("20m");
+    settings
+}
+
+fn nth<T>(requests: &std::collections::BTreeMap<RequestId, T>, index: usize) -> Option<RequestId> {
+    requests.keys().copied().nth(index % requests.len().max(1))
+}
+
+/// Lets the messages arrive, and checks that no waiter could use a replica.
+fn assert_no_room_is_wasted(site: &mut Site, mode: Mode, pinned: &[RequestId]) {
+    site.settle();
+    // What starts after one wait may close a window or return a grant, so wait until nothing does.
+    loop {
+        let started = site.started.len();
+        for millis in [CALM_MILLIS, 10] {
+            site.wait_millis(millis);
+            site.settle();
+        }
+        if started == site.started.len() {
+            break;
+        }
+    }
+    let loads = site.rig.loads();
+    let members = &site.rig.membership.members;
+    let pin_holds = members.iter().any(|member| member.slot == 0);
+    for slot in members.iter().map(|member| member.slot as Slot) {
+        let is_open = site.load(slot) < MAX_ONGOING
+            && match mode {
+                Mode::LimitOnly => true,
+                Mode::Threshold => loads[&slot].active_prefill_tokens <= BUSY_TOKENS,
+                Mode::LateBinding => loads[&slot].active_prefill_tokens == 0,
+            };
+        let eligible = site
+            .waiting
+            .keys()
+            .find(|id| slot == 0 || !pin_holds || !pinned.contains(id));
+        assert!(
+            !is_open || eligible.is_none(),
+            "{eligible:?} waits while replica {slot} has room"
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(192))]
+
+    /// The site itself fails on a request that is released twice, or after its end.
+    #[test]
+    fn every_request_ends_once_within_the_limits_and_no_room_is_wasted(
+        mode in prop::sample::select(&[Mode::LimitOnly, Mode::Threshold, Mode::LateBinding][..]),
+        steps in prop::collection::vec(step(), 1..120),
+    ) {
+        let mut site = Site::new(settings(mode), REPLICAS);
+        let replicas = site.rig.membership.members.clone();
+        let mut pinned = Vec::new();
+        site.settles = false;
+        for step in steps {
+            match step {
+                Step::Send { opening, tokens, hint } => {
+                    let hints = [(PIN, "http://r0"), (CLASS, "b"), ("x-warmpath-no-queue", "1")];
+                    let id = site.route(prompt(&[(opening, 128), (tokens, tokens)]), hints.get(hint..=hint).unwrap_or_default());
+                    pinned.extend((hint == 0).then_some(id));
+                }
+                Step::FirstToken(index) => nth(&site.running, index).into_iter().for_each(|id| site.first_token(id)),
+                Step::Finish(index) => nth(&site.running, index).into_iter().for_each(|id| site.finish(id)),
+                Step::Bounce(index) => if let Some(id) = nth(&site.running, index) { site.bounce(id); },
+                Step::Cancel(index) => nth(&site.waiting, index).into_iter().for_each(|id| site.cancel(id)),
+                Step::Members(bits) => site.publish(|members| {
+                    members.clone_from(&replicas);
+                    members.retain(|member| bits >> member.slot & 1 == 1);
+                }),
+                Step::StopShim => site.stop_shim(),
+                Step::StartShim => site.start_shim(),
+                Step::Wait(millis) => site.wait_millis(millis),
+                Step::Up(worker) => site.deliver_up(worker),
+                Step::Down(worker) => site.deliver_down(worker),
+                Step::Settle if site.shim.is_some() => assert_no_room_is_wasted(&mut site, mode, &pinned),
+                Step::Settle => {}
+            }
+            prop_assert!((0..REPLICAS).all(|slot| site.load(slot as Slot) <= MAX_ONGOING));
+        }
+        if site.shim.is_none() {
+            site.start_shim();
+        }
+        site.publish(|members| *members = replicas);
+        site.settles = true;
+        loop {
+            assert_no_room_is_wasted(&mut site, mode, &pinned);
+            if site.running.is_empty() { break; }
+            site.drain();
+        }
+        prop_assert!(site.refused.values().all(|refusal| refusal.code() != "queue_timeout"));
+        site.assert_idle();
+    }
+
+    #[test]
+    fn backlogged_classes_are_served_by_their_weights(
+        quanta in [1..400u32, 1..400u32],
+        costs in prop::collection::vec([1..200u32, 1..200u32], 20),
+        deliveries in prop::collection::vec(0..4usize, 1..40),
+    ) {
+        let mut site = Site::full(with_classes(json!([{"name": "a", "quantum": quanta[0]}, {"name": "b", "quantum": quanta[1]}])));
+        for [a, b] in &costs {
+            site.send(*a, &[]);
+            site.send(*b, &[(CLASS, "b")]);
+        }
+        site.settles = false;
+        let largest = f64::from(*costs.as_flattened().iter().max().unwrap());
+        let (mut served, mut left) = ([0.0; 2], [costs.len(); 2]);
+        while !left.contains(&0) {
+            site.finish(*site.started.last().unwrap());
+            for stream in &deliveries {
+                if *stream < 2 { site.deliver_up(*stream) } else { site.deliver_down(stream - 2) }
+            }
+            site.settle();
+            let index = *site.started.last().unwrap() as usize - 2;
+            served[index % 2] += f64::from(costs.as_flattened()[index]);
+            left[index % 2] -= 1;
+            // Each class is within a quantum and a cost of what some common number of rounds earns.
+            let rounds = |class: usize, slack: f64| {
+                let quantum = f64::from(quanta[class]);
+                (served[class] + slack * (quantum + largest)) / quantum
+            };
+            prop_assert!(rounds(0, 0.0) <= rounds(1, 1.0) && rounds(1, 0.0) <= rounds(0, 1.0));
+        }
+    }
+}

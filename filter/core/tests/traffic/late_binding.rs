@@ -1,0 +1,85 @@
+//! Late binding puts short prompts first, and costs no throughput on any kind of engine.
+
+use std::time::Duration;
+
+use warmpath_core::Delivery;
+use warmpath_fleet::engine::EngineConfig;
+use warmpath_loadgen::{Shape, Workload};
+
+use crate::simulation::{Run, Setup};
+use crate::{fleet, workload};
+
+/// Bound at once, then bound late.
+fn both(engines: &[EngineConfig], delivery: Delivery, workload: &Workload) -> [Run; 2] {
+    ["late_binding: false", ""].map(|settings| {
+        Setup {
+            settings,
+            engines: engines.to_vec(),
+            delivery,
+        }
+        .run(workload)
+    })
+}
+
+/// Distinct prompts, with their lengths scaled by `scale` of their index.
+fn prompts(rate: f64, count: usize, output_tokens: u32, scale: impl Fn(usize) -> f64) -> Workload {
+    let mut requests = workload(Shape::NoSharing, rate, count).requests().to_vec();
+    for (index, request) in requests.iter_mut().enumerate() {
+        request.output_tokens = output_tokens;
+        for segment in request
+            .messages
+            .iter_mut()
+            .flat_map(|message| &mut message.segments)
+        {
+            segment.tokens = (f64::from(segment.tokens) * scale(index)).clamp(1.0, 50_000.0) as u32;
+        }
+    }
+    Workload::new(requests)
+}
+
+fn assert_same_throughput(engines: &[EngineConfig], workload: &Workload) {
+    for delivery in [Delivery::Stream, Delivery::Whole] {
+        let [at_once, late] = both(engines, delivery, workload).map(|run| run.makespan(workload));
+        assert!(
+            late < 1.02 * at_once,
+            "{delivery:?}: {late} s against {at_once} s"
+        );
+    }
+}
+
+#[test]
+fn near_saturation_the_median_falls_by_a_quarter() {
+    let workload = prompts(
+        4.3,
+        1200,
+        50,
+        |index| if index % 4 == 0 { 12.0 } else { 1.0 },
+    );
+    let [at_once, late] =
+        both(&fleet("").engines, Delivery::Stream, &workload).map(|run| run.first_token());
+    assert!(
+        late.p50 < 0.75 * at_once.p50,
+        "{late:?} against {at_once:?}"
+    );
+}
+
+#[test]
+fn it_costs_no_throughput_on_engines_of_unknown_speed() {
+    for speed in [0.05, 1.0, 20.0] {
+        let engines = [EngineConfig {
+            speed,
+            ..fleet("").engines[0]
+        }; 2];
+        assert_same_throughput(&engines, &prompts(15.0 * speed, 500, 30, |_| 1.0));
+    }
+}
+
+#[test]
+fn it_costs_no_throughput_on_one_replica_that_batches_small_requests() {
+    let engine = EngineConfig {
+        max_num_batched_tokens: 16_384,
+        per_prefill_token: Duration::from_micros(5),
+        ..fleet("").engines[0]
+    };
+    assert_same_throughput(&[engine], &prompts(2000.0, 12_000, 2, |_| 0.04));
+}

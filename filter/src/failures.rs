@@ -1,0 +1,50 @@
+//! Telling the worker that booked an attempt that it failed.
+//!
+//! That worker then frees the replica's slot. If the request now waits, the shim must have its
+//! ticket first, or it would give the slot to a later arrival.
+
+use proxy_wasm::hostcalls;
+use warmpath_core::Attempt;
+
+/// The failed attempts of waiters whose tickets the shim has yet to acknowledge.
+#[derive(Default)]
+pub struct Failures {
+    /// Each with the number of reports that went out before its ticket.
+    withheld: Vec<(u64, Attempt)>,
+    reports_sent: u64,
+}
+
+impl Failures {
+    pub fn announce(attempt: &Attempt) {
+        let note = attempt.to_string();
+        let _ = hostcalls::enqueue_shared_queue(attempt.mailbox, Some(note.as_bytes()));
+    }
+
+    /// Keeps `attempt` back until the next report is acknowledged.
+    pub fn withhold(&mut self, attempt: Attempt) {
+        self.withheld.push((self.reports_sent, attempt));
+    }
+
+    pub fn report_sent(&mut self) {
+        self.reports_sent += 1;
+    }
+
+    /// The shim has read this many reports.
+    pub fn acknowledged(&mut self, reports: u64) {
+        let due = self
+            .withheld
+            .extract_if(.., |(before, _)| *before < reports);
+        due.for_each(|(_, attempt)| Self::announce(&attempt));
+    }
+
+    /// No acknowledgement can be counted on.
+    pub fn announce_all(&mut self) {
+        self.acknowledged(u64::MAX);
+    }
+
+    /// A new stream counts its reports from zero, and its first brings every ticket.
+    pub fn stream_opened(&mut self) {
+        self.reports_sent = 0;
+        self.withheld.iter_mut().for_each(|(before, _)| *before = 0);
+    }
+}
