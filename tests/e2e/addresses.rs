@@ -65,9 +65,7 @@ async fn replicas_are_reached_by_ipv6_address_and_by_name() {
         .await;
     }
     up.admin.metric_becomes("warmpath_requests_total", 6).await;
-    up.admin
-        .metric_becomes("warmpath_connection_failures_total", 0)
-        .await;
+    up.admin.metric_becomes("warmpath_reentries_total", 0).await;
 }
 
 #[tokio::test]
@@ -140,8 +138,6 @@ async fn a_wrong_certificate_is_not_trusted() {
 
     let reply = up.client.post(CHAT, &json!({"model": "private"})).await;
     reply.assert_openai_error(503, "no_replica");
-    up.admin
-        .metric_becomes("warmpath_connection_failures_total", 3)
-        .await;
+    up.admin.metric_becomes("warmpath_reentries_total", 3).await;
     mocks.assert_no_call();
 }

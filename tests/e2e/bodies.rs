@@ -162,7 +162,7 @@ async fn a_body_at_the_limit_passes_also_through_re_entry() {
         assert!(replica == 1 && *arrived.body() == body);
     }
     eventually("a re-entry to be counted", async || {
-        up.admin.metric("warmpath_connection_failures_total").await > 0
+        up.admin.metric("warmpath_reentries_total").await > 0
     })
     .await;
 }

@@ -9,7 +9,7 @@ use crate::harness::{
     eventually_always, quick_fleet, slow_fleet, text,
 };
 
-const FAILURES: &str = "warmpath_connection_failures_total";
+const REENTRIES: &str = "warmpath_reentries_total";
 
 #[tokio::test]
 async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
@@ -34,7 +34,7 @@ async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
     stream.send("data: 1\n\n");
     assert_eq!(reply.chunk().await.unwrap().unwrap(), "data: 1\n\n");
 
-    up.admin.metric_becomes(FAILURES, 2).await;
+    up.admin.metric_becomes(REENTRIES, 2).await;
     up.admin.column_becomes("load/requests", [0, 0, 1]).await;
     up.admin
         .column_becomes("load/prefill_tokens", [0, 0, 0])
@@ -98,7 +98,7 @@ async fn a_large_fleet_that_was_never_up_gives_a_json_503() {
     let reply = up.client.post(CHAT, &chat("hello")).await;
     reply.assert_openai_error(503, "no_replica");
     assert!(!up.admin.is_ready().await);
-    up.admin.metric_becomes(FAILURES, 8).await;
+    up.admin.metric_becomes(REENTRIES, 8).await;
     up.admin.idle().await;
 }
 
@@ -112,7 +112,7 @@ async fn accepted_work_is_never_replayed() {
         (drop, 503),
         (drop, 503),
         (|call| call.answer(StatusCode::INTERNAL_SERVER_ERROR), 500),
-        (|call| call.answer(StatusCode::SERVICE_UNAVAILABLE), 503),
+        (|call| call.answer(StatusCode::BAD_GATEWAY), 502),
     ];
     for (fail, status) in failures {
         let reply = up.client.begin(&chat("hello"));

@@ -56,7 +56,7 @@ async fn a_clients_routing_headers_have_no_effect() {
     for (name, value) in [
         ("x-gateway-destination-endpoint", &*first),
         ("x-envoy-original-dst-host", &*first),
-        ("x-warmpath-attempt", "1.1.2.0"),
+        ("x-warmpath-attempt", "1.1.2.0.0"),
     ] {
         for turn in 0..4 {
             let twice = request().header(name, value).header(name, value);
@@ -81,16 +81,14 @@ async fn a_clients_routing_headers_have_no_effect() {
     call.answer(StatusCode::INTERNAL_SERVER_ERROR);
     assert_eq!(reply.await.unwrap().status, 500);
     mocks.assert_no_call();
-    up.admin
-        .metric_becomes("warmpath_connection_failures_total", 0)
-        .await;
+    up.admin.metric_becomes("warmpath_reentries_total", 0).await;
 }
 
 #[tokio::test]
 async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
     let mut mocks = Mocks::start(1);
     let up = Up::start(json!({"replicas": mocks.urls()})).await;
-    for status in [400, 404, 413, 429, 500, 503] {
+    for status in [400, 404, 413, 500, 502] {
         let reply = up.client.begin(&chat("hello"));
         let status = StatusCode::from_u16(status).unwrap();
         mocks

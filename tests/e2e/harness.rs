@@ -4,6 +4,7 @@ mod admin;
 mod client;
 #[path = "../../host-shim/src/envoy/binary.rs"]
 mod envoy_binary;
+mod line;
 mod mock;
 mod own_envoy;
 mod process;
@@ -18,6 +19,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 
 pub use self::admin::Admin;
 pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, text};
+pub use self::line::{Pending, fifties};
 pub use self::mock::{Call, Mocks};
 pub use self::own_envoy::{Deployment, filter_configurations};
 pub use self::process::{Outcome, Process, Scratch};

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod admin;
+mod backpressure;
 mod bodies;
 mod check;
 mod engines;
@@ -14,6 +15,9 @@ mod harness;
 mod lifecycle;
 mod own_envoy;
 mod pass_through;
+mod policy_classes;
+mod queue_limits;
+mod queue_order;
 mod routing;
 mod scale;
 mod shim_outage;

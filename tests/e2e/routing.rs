@@ -81,7 +81,7 @@ async fn a_path_prefix_and_a_query_change_nothing() {
 #[tokio::test]
 async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
     let mut mocks = Mocks::start(4);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let up = Up::start(json!({"replicas": mocks.urls(), "late_binding": false})).await;
     let popular = text(1000, 2000);
     for (shared, requests, least) in [("", 16, 4), (&*popular, 80, 5)] {
         let mut counts = [0; 4];
@@ -100,6 +100,22 @@ async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
             reply.await.unwrap();
         }
         up.admin.idle().await;
+    }
+}
+
+#[tokio::test]
+async fn kv_cost_follows_a_prefix_and_avoids_load() {
+    let mut mocks = Mocks::start(2);
+    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "kv-cost"})).await;
+    let request = |seed, tokens| up.client.named_with("", &chat(&text(seed, tokens)));
+    let home = mocks.relay(request(0, 1000)).await.0;
+    for turn in 1..6 {
+        up.admin.idle().await;
+        assert_eq!(mocks.relay(request(0, 1000 + 50 * turn)).await.0, home);
+    }
+    let busy = mocks.run(request(1, 5000)).await;
+    for seed in 2..8 {
+        assert_ne!(mocks.relay(request(seed, 100)).await.0, busy.call.replica);
     }
 }
 
@@ -161,7 +177,8 @@ async fn a_request_goes_only_to_replicas_of_its_model() {
     };
     let fleet = Fleet::start_each(["big", "big", "small"].map(serving)).await;
     let fleet = fleet.unwrap();
-    let up = Up::start(json!({"replicas": fleet.urls(), "models": ["planned"]})).await;
+    let document = json!({"replicas": fleet.urls(), "models": ["planned"], "queue_timeout": "1s"});
+    let up = Up::start(document).await;
     let ask = async |path, model: &str, seed| {
         let mut body = chat(&text(seed, 50));
         body["model"] = model.into();

@@ -69,6 +69,7 @@ async fn visit(address: SocketAddr, number: usize) {
 
 #[tokio::test]
 async fn every_counter_is_zero_after_ten_thousand_requests_of_which_a_third_are_abandoned() {
+    const BOOKED: [&str; 3] = ["pinned_tokens", "prefill_tokens", "requests"];
     let fleet = quick_fleet(4).await;
     let up = Up::start(json!({"replicas": fleet.urls()})).await;
     let is_over = Cell::new(false);
@@ -83,15 +84,12 @@ async fn every_counter_is_zero_after_ten_thousand_requests_of_which_a_third_are_
         let mut seen = BTreeSet::new();
         while !is_over.get() && seen.len() < 3 {
             seen.extend(up.admin.busy_counters().await);
-            seen.retain(|name| !["waiting", "foreign_requests"].contains(&name.as_str()));
+            seen.retain(|name| BOOKED.contains(&name.as_str()));
         }
         seen
     };
     let ((), seen) = tokio::join!(load, watch);
-    assert_eq!(
-        Vec::from_iter(seen),
-        ["pinned_tokens", "prefill_tokens", "requests"]
-    );
+    assert_eq!(Vec::from_iter(seen), BOOKED);
 
     up.admin.idle().await;
     let stats = || fleet.iter().map(|replica| replica.stats());
@@ -150,4 +148,16 @@ async fn five_thousand_streams_are_open_at_once() {
         wire.read_past("[DONE]").await;
     }
     up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn every_counter_is_zero_after_a_storm_of_waiters_of_which_a_third_are_abandoned() {
+    let fleet = quick_fleet(2).await;
+    let document = json!({"replicas": fleet.urls(), "max_ongoing_requests": 2});
+    let up = Up::start(document).await;
+    stream::iter(0..1500)
+        .for_each_concurrent(64, |number| visit(up.client.address, number))
+        .await;
+    up.admin.idle().await;
+    assert!(up.admin.metric("warmpath_queue_wait_seconds_count").await > 500);
 }

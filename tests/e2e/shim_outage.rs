@@ -5,7 +5,8 @@ use serde_json::json;
 use warmpath_fleet::{Fault, Fleet};
 
 use crate::harness::{
-    CHAT, Client, Deployment, Wire, chat, eventually, quick_fleet, served_by, slow_fleet, text,
+    CHAT, Client, Deployment, Mocks, Reply, Wire, chat, eventually, quick_fleet, served_by,
+    slow_fleet, text,
 };
 
 #[tokio::test]
@@ -124,4 +125,43 @@ async fn routing_outlives_a_frozen_shim() {
         .await;
     request.abort();
     shim.admin.idle().await;
+}
+
+#[tokio::test]
+async fn waiters_are_served_without_the_shim_and_keep_their_order_when_it_returns() {
+    let mut mocks = Mocks::start(1);
+    let deployment = Deployment::new().await;
+    let client = &deployment.client;
+    let (_envoy, mut shim) = deployment.start(mocks.one_at_a_time(json!({}))).await;
+    for signal in [Signal::KILL, Signal::STOP] {
+        let first = mocks.run(client.named("first")).await;
+        let mut names = Vec::from_iter(('a'..='j').map(String::from));
+        let requests = names.iter().map(|name| client.named(name));
+        let mut line = shim.admin.line_up(requests).await;
+
+        shim.process.signal(signal);
+        let mut running = first.call;
+        let mut served = Vec::new();
+        for _ in 0..3 {
+            running.answer("done");
+            running = mocks.next().await;
+            let place = names.iter().position(|name| *name == running.name());
+            names.remove(place.unwrap());
+            served.push(line.remove(place.unwrap()));
+            let declining = client.named("late").header("x-warmpath-no-queue", "true");
+            assert_eq!(Reply::to(declining).await.status, 429);
+            mocks.assert_no_call();
+        }
+
+        if signal == Signal::STOP {
+            shim.process.signal(Signal::CONT);
+        } else {
+            shim = deployment.shim().await;
+        }
+        shim.admin.waiting_becomes(names.len()).await;
+        mocks.assert_no_call();
+        running.answer("done");
+        assert_eq!(mocks.serve(line).await, names, "after {signal:?}");
+        shim.admin.idle().await;
+    }
 }

@@ -63,7 +63,10 @@ impl Admin {
         let state = self.state().await;
         let replicas = state["pools"][0]["replicas"].as_array().unwrap().iter();
         let loads = replicas.flat_map(|replica| replica["load"].as_object().unwrap());
+        let classes = state["pools"][0]["classes"].as_array().unwrap().iter();
+        let queued = classes.flat_map(|class| class.as_object().unwrap());
         loads
+            .chain(queued.filter(|(_, value)| value.is_number()))
             .map(|(name, value)| (name.as_str(), value))
             .chain([("waiting", &state["waiting"])])
             .filter(|(_, value)| **value != 0)

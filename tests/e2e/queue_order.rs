@@ -1,0 +1,135 @@
+//! Which waiter goes next: by arrival, by length, by priority and by tenant.
+
+use serde_json::json;
+
+use crate::harness::{Mocks, Pending, Up, chat, endless_chat, fifties, text};
+
+const PRIORITY: &str = "x-dynamo-request-priority";
+const STRICT: &str = "x-dynamo-request-strict-priority";
+const OBJECTIVE: &str = "x-llm-d-inference-objective";
+const PIN: &str = "x-warmpath-replica";
+
+#[tokio::test]
+async fn a_later_arrival_never_takes_a_waiters_slot() {
+    let mut mocks = Mocks::start(1);
+    let Up { client, admin, .. } = &Up::start(mocks.one_at_a_time(json!({}))).await;
+    let request = |number: usize| client.named_with(&number.to_string(), &fifties(&[number]));
+    let first = mocks.run(request(0)).await;
+    let mut line = admin.line_up((1..4).map(request)).await;
+    let mut running = first.call;
+    for number in 1..30 {
+        // The newcomer races the freed slot.
+        running.answer("done");
+        line.push(Pending::send(request(number + 3)));
+        running = mocks.next().await;
+        assert_eq!(running.name(), number.to_string());
+        admin.waiting_becomes(3).await;
+    }
+}
+
+#[tokio::test]
+async fn by_default_requests_wait_behind_a_long_prefill_and_the_short_one_goes_first() {
+    let mut mocks = Mocks::start(1);
+    let Up { client, admin, .. } = &Up::start(json!({"replicas": mocks.urls()})).await;
+    let stream = |name, seed, tokens| client.named_with(name, &endless_chat(&text(seed, tokens)));
+    let prefilling = mocks.run(stream("huge", 0, 400_000)).await;
+    let line = [stream("long", 1, 100_000), stream("short", 2, 20)];
+    let line = admin.line_up(line).await;
+    mocks.assert_no_call();
+    prefilling.finish().await;
+    // Both may be sent at once, and the short one is then also the first to be whole.
+    assert_eq!(mocks.serve(line).await, ["short", "long"]);
+    admin.idle().await;
+}
+
+#[tokio::test]
+async fn trusted_priorities_order_the_waiters() {
+    let mut mocks = Mocks::start(1);
+    let objectives = json!({"premium": {"priority": 2}, "sheddable": {"priority": -1}});
+    let document = mocks.one_at_a_time(json!({"trust_hints": true, "objectives": objectives}));
+    let Up { client, admin, .. } = &Up::start(document).await;
+    let hinted = |name, hints| {
+        let mut body = chat("hello");
+        body["nvext"] = json!({"agent_hints": hints});
+        client.named_with(name, &body)
+    };
+    let sheddable = || client.named("shed").header(OBJECTIVE, "sheddable");
+    let running = mocks.run(sheddable()).await;
+    let shed = Pending::send(sheddable()).reply().await;
+    shed.assert_openai_error(429, "queueing_declined");
+    admin.waiting_becomes(0).await;
+
+    let requests = [
+        hinted("plain", json!({})),
+        hinted("malformed", json!({"priority": "high"}))
+            .header(PRIORITY, "9e99")
+            .header(STRICT, "-1")
+            .header(OBJECTIVE, "unknown")
+            .header(PIN, "::"),
+        hinted("overridden", json!({"priority": 900})).header(PRIORITY, 100),
+        hinted("body", json!({"priority": 200})).header(PRIORITY, "high"),
+        hinted("header", json!({})).header(PRIORITY, 300),
+        hinted("strict body", json!({"strict_priority": 1})),
+        hinted("objective", json!({})).header(OBJECTIVE, "premium"),
+        hinted("strict header", json!({})).header(STRICT, 3),
+    ];
+    let line = admin.line_up(requests).await;
+    running.finish().await;
+    let order = "strict header, objective, strict body, header, body, overridden, plain, malformed";
+    assert_eq!(mocks.serve(line).await.join(", "), order);
+}
+
+#[tokio::test]
+async fn without_trust_only_the_tenant_counts() {
+    let mut mocks = Mocks::start(1);
+    let objectives = json!({"premium": {"priority": 2}, "sheddable": {"priority": -1}});
+    let document = mocks.one_at_a_time(json!({"objectives": objectives}));
+    let Up { client, admin, .. } = &Up::start(document).await;
+    let running = mocks.run(client.named("0")).await;
+    let mut hinted = chat("5");
+    hinted["nvext"] = json!({"agent_hints": {"priority": 900, "strict_priority": 9}});
+    let requests = [
+        client.named("1").header(OBJECTIVE, "sheddable"),
+        client.named("2").header(PRIORITY, 900),
+        client.named("3").header(OBJECTIVE, "premium"),
+        client.named("4").header(STRICT, 9),
+        client.named_with("5", &hinted),
+    ];
+    let line = admin.line_up(requests).await;
+    running.finish().await;
+    assert_eq!(mocks.serve(line).await.concat(), "12345");
+
+    // Shares are in tokens, and each of L's requests is as large as three of s's.
+    let running = mocks.run(client.named("0")).await;
+    let from = |tenant, seeds: &[usize]| {
+        let request = client.named_with(tenant, &fifties(seeds));
+        request.header("x-llm-d-inference-fairness-id", tenant)
+    };
+    let large = (0..4).map(|seed| from("L", &[seed; 3]));
+    let small = (10..16).map(|seed| from("s", &[seed]));
+    let line = admin.line_up(large.chain(small)).await;
+    running.finish().await;
+    let order = mocks.serve(line).await.concat();
+    let shares = [&order[..4], &order[4..8]].map(|turn| turn.matches('s').count());
+    assert_eq!(shares, [3, 3], "{order}");
+}
+
+#[tokio::test]
+async fn a_pinned_request_waits_for_its_replica_and_blocks_no_other() {
+    let mut mocks = Mocks::start(2);
+    let document = mocks.one_at_a_time(json!({"trust_hints": true}));
+    let Up { client, admin, .. } = &Up::start(document).await;
+    let url = mocks.urls().remove(1);
+    let pinned = || client.named("pinned").header(PIN, &url);
+    let running = mocks.run(pinned()).await;
+    assert_eq!(running.call.replica, 1);
+    let _line = admin.line_up([pinned()]).await;
+
+    let declining = client.named("free").header("x-warmpath-no-queue", "1");
+    for request in [client.named("free"), declining] {
+        assert_eq!(mocks.relay(request).await.0, 0);
+        admin.column_becomes("load/requests", [0, 1]).await;
+    }
+    running.finish().await;
+    assert_eq!(mocks.next().await.replica, 1);
+}
