@@ -61,36 +61,23 @@ pub async fn run(args: Args) -> Result<()> {
         "{}",
         Table::new(columns.chain([(Router::Warmpath.name(), &ours)]))
     );
-    let mean = |report: &Report| {
-        report
-            .first_token
-            .as_ref()
-            .map_or(f64::NAN, |latency| latency.mean)
-    };
     for (name, report) in &peers {
-        println!(
-            "Mean first token, Warmpath over {name}: {:.3}",
-            mean(&ours) / mean(report)
-        );
+        if let Some((own, other)) = ours.first_token.zip(report.first_token) {
+            println!(
+                "Warmpath over {name}: first token mean {:.3}, median {:.3}, p99 {:.3}; throughput {:.3}",
+                own.mean / other.mean,
+                own.p50 / other.p50,
+                own.p99 / other.p99,
+                ours.requests_per_second / report.requests_per_second
+            );
+        }
     }
     Ok(())
 }
 
 async fn measure(router: Router, workload: &Workload, args: &Args) -> Result<Report> {
     eprintln!("{}", router.name());
-    let engine = EngineConfig {
-        stream_interval: TOKENS_PER_CHUNK,
-        ..EngineConfig::default()
-    };
-    let fleet = Fleet::start(
-        REPLICAS,
-        ReplicaConfig {
-            time_scale: args.time_scale,
-            engine,
-            ..ReplicaConfig::default()
-        },
-    )
-    .await?;
+    let fleet = fresh_fleet(args.time_scale).await?;
     let running = router.start(&fleet.urls(), args.time_scale).await?;
     let mut options = ReplayOptions::new(&running.url);
     options.model = Some(MODEL.into());
@@ -106,4 +93,21 @@ async fn measure(router: Router, workload: &Workload, args: &Args) -> Result<Rep
         eprintln!("  {warning}");
     }
     Ok(report)
+}
+
+pub async fn fresh_fleet(time_scale: f64) -> Result<Fleet> {
+    let engine = EngineConfig {
+        stream_interval: TOKENS_PER_CHUNK,
+        ..EngineConfig::default()
+    };
+    let fleet = Fleet::start(
+        REPLICAS,
+        ReplicaConfig {
+            time_scale,
+            engine,
+            ..ReplicaConfig::default()
+        },
+    )
+    .await?;
+    Ok(fleet)
 }

@@ -4,7 +4,10 @@
 
 mod cpu;
 mod first_token;
+mod flood;
+mod grants;
 mod routers;
+mod waiters;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -24,6 +27,12 @@ enum Benchmark {
     FirstToken(first_token::Args),
     /// The router's CPU time for each request.
     Cpu(cpu::Args),
+    /// An interactive class beside a flood of batch traffic.
+    Flood,
+    /// What a grant costs the scheduler as the queue grows.
+    Grants,
+    /// The memory that waiting requests take.
+    Waiters,
 }
 
 #[tokio::main]
@@ -31,5 +40,8 @@ async fn main() -> Result<()> {
     match Args::parse().benchmark {
         Benchmark::FirstToken(args) => first_token::run(args).await,
         Benchmark::Cpu(args) => cpu::run(args).await,
+        Benchmark::Flood => flood::run().await,
+        Benchmark::Grants => grants::run(),
+        Benchmark::Waiters => waiters::run().await,
     }
 }

@@ -8,19 +8,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub const MODEL: &str = "sim";
 const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// The unit of `/proc`'s CPU times.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
+/// Fields of `/proc/PID/stat`, counted from the one after the name.
+const PARENT: usize = 1;
+const USER_TIME: usize = 11;
+const SYSTEM_TIME: usize = 12;
+const RESIDENT_PAGES: usize = 21;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Router {
     Warmpath,
     /// Warmpath with `--policy round-robin`.
     RoundRobin,
+    /// Warmpath with `late_binding: false`.
+    AtOnce,
     Sglang,
     Vllm,
 }
@@ -56,6 +63,7 @@ impl Router {
         match self {
             Self::Warmpath => "Warmpath",
             Self::RoundRobin => "Round robin",
+            Self::AtOnce => "Bound at once",
             Self::Sglang => SGLANG.package,
             Self::Vllm => VLLM.package,
         }
@@ -63,6 +71,16 @@ impl Router {
 
     /// Starts it with its intervals scaled like the fleet's clock, and waits until it routes.
     pub async fn start(self, replicas: &[String], time_scale: f64) -> Result<Running> {
+        self.start_with(json!({}), replicas, time_scale).await
+    }
+
+    /// The same, with further `settings` for Warmpath's document.
+    pub async fn start_with(
+        self,
+        mut settings: Value,
+        replicas: &[String],
+        time_scale: f64,
+    ) -> Result<Running> {
         let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
         setrlimit(
             Resource::Nofile,
@@ -72,9 +90,17 @@ impl Router {
             },
         )?;
         let port = free_port()?;
+        let admin = format!("127.0.0.1:{}", free_port()?);
         let mut command = match self {
-            Self::Warmpath => warmpath("eta", port, replicas, time_scale)?,
-            Self::RoundRobin => warmpath("round-robin", port, replicas, time_scale)?,
+            Self::Warmpath => warmpath(settings, port, &admin, replicas, time_scale)?,
+            Self::RoundRobin => {
+                settings["policy"] = "round-robin".into();
+                warmpath(settings, port, &admin, replicas, time_scale)?
+            }
+            Self::AtOnce => {
+                settings["late_binding"] = false.into();
+                warmpath(settings, port, &admin, replicas, time_scale)?
+            }
             Self::Sglang => SGLANG.command(port, replicas, time_scale)?,
             Self::Vllm => VLLM.command(port, replicas, time_scale)?,
         };
@@ -84,6 +110,7 @@ impl Router {
         let mut running = Running {
             child,
             url: format!("http://127.0.0.1:{port}"),
+            admin: format!("http://{admin}"),
         };
         running
             .wait_until_it_routes()
@@ -93,16 +120,28 @@ impl Router {
     }
 }
 
-fn warmpath(policy: &str, port: u16, replicas: &[String], time_scale: f64) -> Result<Command> {
+fn warmpath(
+    mut settings: Value,
+    port: u16,
+    admin: &str,
+    replicas: &[String],
+    time_scale: f64,
+) -> Result<Command> {
     let document = Path::new(SCRATCH).join("warmpath.json");
-    let poll_interval = format!("{}ms", (1000.0 / time_scale).round());
-    fs::write(
-        &document,
-        json!({"replicas": replicas, "policy": policy, "poll_interval": poll_interval}).to_string(),
-    )?;
+    settings["replicas"] = replicas.into();
+    settings["poll_interval"] = format!("{}ms", (1000.0 / time_scale).round()).into();
+    settings["queue_timeout"] = format!("{}ms", (60_000.0 / time_scale).round()).into();
+    fs::write(&document, settings.to_string())?;
     let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
     command
-        .args(["up", "--listen", &format!("127.0.0.1:{port}"), "--config"])
+        .args([
+            "up",
+            "--admin",
+            admin,
+            "--listen",
+            &format!("127.0.0.1:{port}"),
+            "--config",
+        ])
         .arg(document);
     Ok(command)
 }
@@ -169,24 +208,37 @@ impl Peer {
 pub struct Running {
     child: Child,
     pub url: String,
+    /// Only Warmpath listens there.
+    pub admin: String,
 }
 
 impl Running {
-    /// User and system time so far, of the process and its children.
+    /// User and system time so far.
     pub fn cpu_time(&self) -> Result<Duration> {
+        Ok(CLOCK_TICK * u32::try_from(self.sum_of(&[USER_TIME, SYSTEM_TIME])?)?)
+    }
+
+    pub fn resident_bytes(&self) -> Result<u64> {
+        Ok(self.sum_of(&[RESIDENT_PAGES])? * rustix::param::page_size() as u64)
+    }
+
+    /// Adds up `fields` of the process and its children.
+    fn sum_of(&self, fields: &[usize]) -> Result<u64> {
         let own = self.child.id().to_string();
-        let mut ticks = 0;
+        let mut sum = 0;
         for process in fs::read_dir("/proc")?.flatten() {
             let Ok(stat) = fs::read_to_string(process.path().join("stat")) else {
                 continue;
             };
             let after_name = stat.rsplit_once(") ").context("a malformed stat file")?.1;
-            let fields: Vec<&str> = after_name.split(' ').collect();
-            if process.file_name() == *own || fields[1] == own {
-                ticks += fields[11].parse::<u32>()? + fields[12].parse::<u32>()?;
+            let values: Vec<&str> = after_name.split(' ').collect();
+            if process.file_name() == *own || values[PARENT] == own {
+                for field in fields {
+                    sum += values[*field].parse::<u64>()?;
+                }
             }
         }
-        Ok(CLOCK_TICK * ticks)
+        Ok(sum)
     }
 
     async fn wait_until_it_routes(&mut self) -> Result<()> {

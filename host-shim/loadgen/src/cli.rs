@@ -33,6 +33,9 @@ pub struct Args {
         hide_env_values = true
     )]
     api_key: Option<String>,
+    /// A header for every request, such as a class or a tenant. Repeat it for each.
+    #[arg(long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
+    headers: Vec<(String, String)>,
     /// Ask for whole replies, which give no first-token time
     #[arg(long)]
     no_stream: bool,
@@ -122,6 +125,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let options = ReplayOptions {
         url: args.url,
         api_key: args.api_key,
+        headers: args.headers,
         model: args.model,
         stream: !args.no_stream,
         ignore_eos: !args.no_ignore_eos,
@@ -158,4 +162,9 @@ fn publish(report: &Report, json_path: Option<&Path>) -> anyhow::Result<()> {
         fs::write(path, &json).with_context(|| format!("cannot write {}", path.display()))?;
     }
     printing
+}
+
+fn parse_header(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once(':').ok_or("write it as NAME: VALUE")?;
+    Ok((name.trim().into(), value.trim().into()))
 }

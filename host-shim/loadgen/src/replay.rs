@@ -27,6 +27,8 @@ pub struct ReplayOptions {
     pub url: String,
     /// Sent as a bearer token. Default: none.
     pub api_key: Option<String>,
+    /// Further headers for every request, as names and values.
+    pub headers: Vec<(String, String)>,
     /// Default: the first that `/v1/models` lists.
     pub model: Option<String>,
     /// Whether to stream. Unstreamed replies give no first-token time. Default true.
@@ -49,6 +51,7 @@ impl ReplayOptions {
         Self {
             url: url.into(),
             api_key: None,
+            headers: Vec::new(),
             model: None,
             stream: true,
             ignore_eos: true,

@@ -83,6 +83,8 @@ pub struct Latency {
     pub mean: f64,
     pub p50: f64,
     pub p90: f64,
+    /// The 95th percentile.
+    pub p95: f64,
     pub p99: f64,
 }
 
@@ -96,6 +98,7 @@ impl Latency {
             mean: seconds.iter().sum::<f64>() / count as f64,
             p50: percentile(50),
             p90: percentile(90),
+            p95: percentile(95),
             p99: percentile(99),
         })
     }
@@ -250,6 +253,7 @@ mod tests {
                 mean: 5.5,
                 p50: 5.0,
                 p90: 9.0,
+                p95: 10.0,
                 p99: 10.0
             })
         );

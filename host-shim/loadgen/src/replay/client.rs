@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use reqwest::{
     StatusCode, Url,
-    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue},
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
 };
 use serde_json::{Value, json};
 
@@ -39,7 +39,7 @@ impl Client {
         };
 
         let http = reqwest::Client::builder()
-            .default_headers(headers(options.api_key.as_deref())?)
+            .default_headers(headers(options)?)
             // HTTP/2's limit on streams would queue requests here, and a proxy would be measured.
             .http1_only()
             .no_proxy()
@@ -152,10 +152,22 @@ fn endpoint(base: &str, route: &str) -> Result<Url, Error> {
     Ok(url)
 }
 
-fn headers(api_key: Option<&str>) -> Result<HeaderMap, Error> {
+fn headers(options: &ReplayOptions) -> Result<HeaderMap, Error> {
     let mut headers = HeaderMap::new();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    if let Some(key) = api_key.map(str::trim).filter(|key| !key.is_empty()) {
+    for (name, value) in &options.headers {
+        let invalid = || Error::InvalidSetting(format!("{name:?} is not a valid header"));
+        headers.append(
+            HeaderName::try_from(name).map_err(|_| invalid())?,
+            value.parse().map_err(|_| invalid())?,
+        );
+    }
+    if let Some(key) = options
+        .api_key
+        .as_deref()
+        .map(str::trim)
+        .filter(|key| !key.is_empty())
+    {
         let mut value = HeaderValue::try_from(format!("Bearer {key}")).map_err(|_| {
             Error::InvalidSetting("the API key holds a control character".to_owned())
         })?;

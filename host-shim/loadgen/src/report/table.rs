@@ -67,6 +67,7 @@ fn statistic(latency: Option<Latency>, index: usize) -> Option<String> {
         p50,
         p90,
         p99,
+        ..
     } = latency?;
     Some(time([mean, p50, p90, p99][index]))
 }
