@@ -3,13 +3,15 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use proxy_wasm::hostcalls;
 use proxy_wasm::traits::{Context, HttpContext};
 use proxy_wasm::types::{Action, BufferType};
+use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
 use warmpath_core::reply::{self, TAIL_BYTES};
 use warmpath_core::route::{self, Path};
-use warmpath_core::{Attempt, Delivery, Dialect, End, Refusal, Request, RequestId};
+use warmpath_core::{
+    Attempt, Delivery, Dialect, End, Holder, Purpose, Refusal, Request, RequestId,
+};
 
 use crate::host;
 use crate::worker::Worker;
@@ -18,9 +20,12 @@ pub struct Exchange {
     id: RequestId,
     worker: Rc<RefCell<Worker>>,
     stage: Stage,
+    /// What is known of it before its body is read.
+    draft: Request,
+    /// The attempt that it is back from.
+    failed: Option<Holder>,
 }
 
-#[derive(Clone, Copy)]
 enum Stage {
     New,
     /// The headers are paused while Envoy buffers the body.
@@ -28,6 +33,8 @@ enum Stage {
         api: Api,
         bytes: usize,
     },
+    /// The same, but only until the form names its model.
+    ReadingForm(Form),
     /// The router keeps it paused, and resumes it from the root context.
     Held(Expect),
     Sent(Expect),
@@ -71,22 +78,34 @@ impl Exchange {
             id,
             worker,
             stage: Stage::New,
+            draft: Request::default(),
+            failed: None,
         }
     }
 
-    fn route(&mut self, mut request: Request) -> Action {
-        let failed = failed_attempt();
-        if let Some(failed) = &failed {
-            request.tried.clone_from(&failed.tried);
-            request.arrived = Some(failed.arrived);
+    /// Notes where the request belongs: by its last attempt, or else by its route.
+    fn locate(&mut self, path: &Path<'_>) {
+        if let Some(failed) = failed_attempt() {
+            self.failed = Some(failed.holder);
+            return failed.resume(&mut self.draft);
         }
+        let worker = self.worker.borrow();
+        self.draft.pool = worker
+            .config
+            .pool_on_route(path, host::route_name)
+            .map(Into::into);
+        self.draft.subset = host::subset();
+    }
+
+    fn route(&mut self) -> Action {
+        let request = std::mem::take(&mut self.draft);
         let expect = Expect::of(&request);
         let mut worker = self.worker.borrow_mut();
         let outcome = worker
             .router()
             .route(self.id, request, &host::request_header, host::now());
         let is_sent = worker.carry_out(self.id, outcome, dialect);
-        if let Some(failed) = failed {
+        if let Some(failed) = self.failed {
             worker.void(failed, self.id);
         }
         self.stage = if is_sent {
@@ -126,9 +145,35 @@ impl Exchange {
             .inspector
             .inspect(api, &body)
             .unwrap_or_default();
-        let mut request = Request::new(api, inspection);
-        request.body_bytes = bytes as u64;
-        self.route(request)
+        self.draft.read(api, inspection);
+        self.draft.body_bytes = bytes as u64;
+        self.route()
+    }
+
+    fn query(&mut self, path: &Path<'_>) -> Action {
+        let list = path.lists_models().then(|| {
+            self.worker
+                .borrow_mut()
+                .router()
+                .list_models(self.draft.pool.as_deref())
+        });
+        if let Some(list) = list.flatten() {
+            host::reply(200, &[("content-type", "application/json".into())], &list);
+            return Action::Pause;
+        }
+        self.draft.purpose = Purpose::Query;
+        self.draft.model = path.model().map(Into::into);
+        self.route()
+    }
+
+    /// An upload is held back only if its model decides where it goes.
+    fn form(&self) -> Option<Form> {
+        let form = Form::new(&host::request_header("content-type")?)?;
+        let mut worker = self.worker.borrow_mut();
+        worker
+            .router()
+            .needs_model(self.draft.pool.as_deref())
+            .then_some(form)
     }
 
     /// For the later parts of a request that was routed on its headers.
@@ -154,50 +199,81 @@ impl HttpContext for Exchange {
         if path.is_closed(&self.worker.borrow().config.allow_control_routes) {
             return self.refuse(Refusal::ControlRoute);
         }
-        let api = path.api();
-        let announced = host::request_header("content-length");
-        let announced = announced.and_then(|length| str::from_utf8(&length).ok()?.parse().ok());
-        if end_of_stream || !route::has_readable_body(api, host::request_header) {
-            let mut request = Request::default();
-            request.is_query = end_of_stream;
-            request.body_bytes = announced.unwrap_or(0);
-            return self.route(request);
+        self.locate(&path);
+        if end_of_stream {
+            return self.query(&path);
         }
-        self.stage = Stage::Buffering { api, bytes: 0 };
-        self.refuse_if_too_large(announced.unwrap_or(0))
-            .unwrap_or(Action::Pause)
+        let api = path.api();
+        let announced = host::number(host::request_header("content-length")).unwrap_or(0);
+        self.draft.body_bytes = announced;
+        if route::has_readable_body(api, host::request_header) {
+            self.stage = Stage::Buffering { api, bytes: 0 };
+            return self.refuse_if_too_large(announced).unwrap_or(Action::Pause);
+        }
+        let Some(form) = self.form() else {
+            return self.route();
+        };
+        self.stage = Stage::ReadingForm(form);
+        Action::Pause
     }
 
     fn on_http_request_body(&mut self, bytes: usize, end_of_stream: bool) -> Action {
-        let Stage::Buffering { api, .. } = self.stage else {
-            return self.pass_unless_held();
-        };
-        self.stage = Stage::Buffering { api, bytes };
-        match self.refuse_if_too_large(bytes as u64) {
-            Some(refused) => refused,
-            None if end_of_stream => self.inspect(api, bytes),
-            None => Action::Pause,
+        match &mut self.stage {
+            &mut Stage::Buffering { api, .. } => {
+                self.stage = Stage::Buffering { api, bytes };
+                match self.refuse_if_too_large(bytes as u64) {
+                    Some(refused) => refused,
+                    None if end_of_stream => self.inspect(api, bytes),
+                    None => Action::Pause,
+                }
+            }
+            Stage::ReadingForm(form) => {
+                let start = form.position();
+                let rest = host::buffer(
+                    BufferType::HttpRequestBody,
+                    start,
+                    bytes.saturating_sub(start),
+                );
+                self.draft.model = form.find_model(&rest);
+                if self.draft.model.is_some() || end_of_stream {
+                    return self.route();
+                }
+                self.refuse_if_too_large(bytes as u64)
+                    .unwrap_or(Action::Pause)
+            }
+            _ => self.pass_unless_held(),
         }
     }
 
     fn on_http_request_trailers(&mut self, _: usize) -> Action {
         match self.stage {
             Stage::Buffering { api, bytes } => self.inspect(api, bytes),
+            Stage::ReadingForm(_) => self.route(),
             _ => self.pass_unless_held(),
         }
     }
 
     fn on_http_response_headers(&mut self, _: usize, _: bool) -> Action {
-        if let Stage::Sent(expect) | Stage::Held(expect) = self.stage {
-            self.stage = match expect {
-                Expect::Nothing => Stage::Over(End::Cut),
-                _ if !host::response_is_success() => Stage::Over(End::Cut),
-                Expect::NoOutput => Stage::Over(End::Answered {
-                    output_tokens: Some(0),
-                }),
-                _ => Stage::Accepted(expect),
-            };
+        let (Stage::Sent(expect) | Stage::Held(expect)) = self.stage else {
+            return Action::Continue;
+        };
+        let mut worker = self.worker.borrow_mut();
+        if !worker.config.envoy.eds
+            && let Some(address) = host::upstream_address()
+        {
+            worker.router().served_by(self.id, &address, host::now());
         }
+        self.stage = match (host::response_status(), expect) {
+            (101 | 200..300, Expect::Nothing) => Stage::Over(End::Relayed),
+            (200..300, Expect::NoOutput) => Stage::Over(End::Answered {
+                output_tokens: Some(0),
+            }),
+            (200..300, _) => Stage::Accepted(expect),
+            // The client's fault, or backpressure.
+            (..=499 | 501, _) => Stage::Over(End::Declined),
+            (503 | 529, _) if host::response_is_upstreams() => Stage::Over(End::Declined),
+            _ => Stage::Over(End::Failed),
+        };
         Action::Continue
     }
 

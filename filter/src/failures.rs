@@ -4,25 +4,24 @@
 //! ticket first, or it would give the slot to a later arrival.
 
 use proxy_wasm::hostcalls;
-use warmpath_core::Attempt;
+use warmpath_core::Holder;
 
 /// The failed attempts of waiters whose tickets the shim has yet to acknowledge.
 #[derive(Default)]
 pub struct Failures {
     /// Each with the number of reports that went out before its ticket.
-    withheld: Vec<(u64, Attempt)>,
+    withheld: Vec<(u64, Holder)>,
     reports_sent: u64,
 }
 
 impl Failures {
-    pub fn announce(attempt: &Attempt) {
-        let note = attempt.to_string();
-        let _ = hostcalls::enqueue_shared_queue(attempt.mailbox, Some(note.as_bytes()));
+    pub fn announce(holder: Holder) {
+        let _ = hostcalls::enqueue_shared_queue(holder.mailbox as u32, Some(holder.as_bytes()));
     }
 
-    /// Keeps `attempt` back until the next report is acknowledged.
-    pub fn withhold(&mut self, attempt: Attempt) {
-        self.withheld.push((self.reports_sent, attempt));
+    /// Keeps the news back until the next report is acknowledged.
+    pub fn withhold(&mut self, holder: Holder) {
+        self.withheld.push((self.reports_sent, holder));
     }
 
     pub fn report_sent(&mut self) {
@@ -34,7 +33,7 @@ impl Failures {
         let due = self
             .withheld
             .extract_if(.., |(before, _)| *before < reports);
-        due.for_each(|(_, attempt)| Self::announce(&attempt));
+        due.for_each(|(_, holder)| Self::announce(holder));
     }
 
     /// No acknowledgement can be counted on.

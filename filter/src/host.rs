@@ -1,11 +1,12 @@
 //! Envoy's services, without the SDK's convenience methods, which unwrap.
 
+use std::str::FromStr;
 use std::time::UNIX_EPOCH;
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{BufferType, MapType};
-use warmpath_core::Time;
 use warmpath_core::store::{Conflict, Entry, Store};
+use warmpath_core::{SUBSET, Time};
 
 /// Envoy's shared data.
 pub struct SharedData;
@@ -49,14 +50,44 @@ pub fn set_request_header(name: &str, value: &str) {
     let _ = hostcalls::set_map_value(MapType::HttpRequestHeaders, name, Some(value));
 }
 
-pub fn response_is_success() -> bool {
+pub fn response_status() -> u16 {
     let status = hostcalls::get_map_value_bytes(MapType::HttpResponseHeaders, ":status");
-    matches!(status.ok().flatten().as_deref(), Some([b'2', ..]))
+    number(status.ok().flatten()).unwrap_or(0)
+}
+
+/// Whether the reply is the host's, and not Envoy's own word on a reset or a time-out.
+pub fn response_is_upstreams() -> bool {
+    property(&["response", "code_details"]).is_some_and(|details| details == b"via_upstream")
+}
+
+pub fn upstream_address() -> Option<String> {
+    String::from_utf8(property(&["upstream", "address"])?).ok()
 }
 
 pub fn route_name() -> Vec<u8> {
-    hostcalls::get_property(vec!["xds", "route_name"])
-        .ok()
-        .flatten()
-        .unwrap_or_default()
+    property(&["xds", "route_name"]).unwrap_or_default()
+}
+
+/// The endpoints to which an earlier filter has limited the request.
+pub fn subset() -> Option<String> {
+    let hint = property(&[
+        "metadata",
+        "filter_metadata",
+        "envoy.lb.subset_hint",
+        SUBSET,
+    ])?;
+    Some(warmpath_core::subset(&hint))
+}
+
+pub fn number<T: FromStr>(header: Option<Vec<u8>>) -> Option<T> {
+    str::from_utf8(&header?).ok()?.parse().ok()
+}
+
+pub fn reply(status: u16, headers: &[(&str, String)], body: &str) {
+    let headers = headers.iter().map(|(name, value)| (*name, &**value));
+    let _ = hostcalls::send_http_response(status.into(), headers.collect(), Some(body.as_bytes()));
+}
+
+fn property(path: &[&str]) -> Option<Vec<u8>> {
+    hostcalls::get_property(path.to_vec()).ok().flatten()
 }

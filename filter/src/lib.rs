@@ -18,7 +18,11 @@ mod host;
 mod root;
 mod worker;
 
-proxy_wasm::main! {{
+/// Installs the filter. A module's entry point calls this, after it has registered its policies.
+pub fn start() {
     proxy_wasm::set_log_level(proxy_wasm::types::LogLevel::Info);
     proxy_wasm::set_root_context(|id| Box::new(root::Root::new(id)));
-}}
+}
+
+#[cfg(feature = "entry-point")]
+proxy_wasm::main! {{ start() }}

@@ -60,7 +60,7 @@ impl RootContext for Root {
     }
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
-        Some(Box::new(Exchange::new(id, self.worker.clone()?)))
+        Some(Box::new(Exchange::new(id.into(), self.worker.clone()?)))
     }
 
     fn get_type(&self) -> Option<ContextType> {

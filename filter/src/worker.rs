@@ -9,7 +9,7 @@ use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
 use warmpath_core::link::{self, Down, DownKind, Hello, Up, UpKind};
 use warmpath_core::session::{Session, Step};
-use warmpath_core::{Attempt, Dialect, End, Outcome, RequestId, Router, Time};
+use warmpath_core::{Attempt, Dialect, End, Holder, Outcome, RequestId, Router, Time};
 
 use crate::failures::Failures;
 use crate::host::{self, SharedData};
@@ -31,7 +31,7 @@ pub struct Worker {
     reentry_suffix: String,
     /// Made on first use: Envoy also configures throwaway VMs, which must write no shared data.
     router: Option<Router>,
-    /// The shared queue on which other workers report this one's failed attempts.
+    /// The shared queue on which other workers have this one end a booking.
     mailbox: u32,
     failures: Failures,
     session: Session<u32>,
@@ -68,6 +68,7 @@ impl Worker {
             self.shim_expected_until = now + FIRST_CONTACT;
             let name = format!("warmpath/{}/{:?}", router.table(), router.owner());
             self.mailbox = hostcalls::register_shared_queue(&name).unwrap_or_default();
+            router.set_mailbox(self.mailbox);
             router
         })
     }
@@ -81,35 +82,19 @@ impl Worker {
     ) -> bool {
         match outcome {
             Outcome::Forward(forward) => {
-                let owner = self.router().owner();
-                let attempt = Attempt {
-                    mailbox: self.mailbox,
-                    owner,
-                    request: id,
-                    arrived: forward.arrived,
-                    tried: forward.tried,
-                };
                 host::set_request_header(
                     DESTINATION_HEADER,
                     &(forward.address + &self.reentry_suffix),
                 );
-                host::set_request_header(Attempt::HEADER, &attempt.to_string());
+                host::set_request_header(Attempt::HEADER, &forward.attempt.to_string());
                 return true;
             }
             Outcome::Hold => drop(self.held.insert(id, dialect())),
-            Outcome::Refuse(refusal) => {
-                let headers = refusal.headers();
-                let headers = headers
-                    .iter()
-                    .map(|(name, value)| (*name, value.as_str()))
-                    .collect();
-                let body = refusal.body(dialect());
-                let _ = hostcalls::send_http_response(
-                    refusal.status().into(),
-                    headers,
-                    Some(body.as_bytes()),
-                );
-            }
+            Outcome::Refuse(refusal) => host::reply(
+                refusal.status(),
+                &refusal.headers(),
+                &refusal.body(dialect()),
+            ),
         }
         false
     }
@@ -119,12 +104,12 @@ impl Worker {
         self.held.contains_key(&id)
     }
 
-    /// Has the booking of `attempt` ended, now that its request is back as `id`.
-    pub fn void(&mut self, attempt: Attempt, id: RequestId) {
+    /// Has the booking of a failed attempt ended, now that its request is back as `id`.
+    pub fn void(&mut self, failed: Holder, id: RequestId) {
         if self.holds(id) && self.is_linked(host::now()) {
-            self.failures.withhold(attempt);
+            self.failures.withhold(failed);
         } else {
-            Failures::announce(&attempt);
+            Failures::announce(failed);
         }
     }
 
@@ -138,9 +123,13 @@ impl Worker {
     ///
     /// This moves the effective context, so it comes last in a callback.
     pub fn catch_up(&mut self) {
+        self.router()
+            .take_mail()
+            .into_iter()
+            .for_each(Failures::announce);
         for (id, outcome) in self.router().take_released() {
             let dialect = self.held.remove(&id).unwrap_or_default();
-            if hostcalls::set_effective_context(id).is_ok()
+            if hostcalls::set_effective_context(id as u32).is_ok()
                 && self.carry_out(id, outcome, || dialect)
             {
                 let _ = hostcalls::resume_http_request();
@@ -182,8 +171,8 @@ impl Worker {
 
     pub fn read_mail(&mut self) {
         while let Ok(Some(note)) = hostcalls::dequeue_shared_queue(self.mailbox) {
-            if let Some(attempt) = Attempt::parse(&note) {
-                self.router().void(&attempt, host::now());
+            if let Some(holder) = Holder::from_bytes(&note) {
+                self.router().void(holder, host::now());
             }
         }
         self.catch_up();
@@ -250,7 +239,7 @@ impl Worker {
             table: self.router().table(),
             configuration: self.document.clone(),
             configured_at: self.configured_at.as_nanos(),
-            memberships: self.router().greet(),
+            memberships: self.router().greet(now),
         };
         self.send(stream, UpKind::Hello(hello), now);
         // Its acknowledgement tells this worker that the shim is there.

@@ -2,26 +2,26 @@
 
 pub mod check;
 pub mod demo;
+pub mod drain;
 pub mod envoy_config;
 pub mod shim;
 pub mod up;
 pub mod wasm;
 
-use std::fs::File;
-use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
-use serde_json::{Map, Value};
+use anyhow::{Result, bail};
+use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use warmpath_core::config::{MAX_DOCUMENT_BYTES, parse_document};
 
+use crate::discovery::read_document;
 use crate::{envoy, net};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 const DEFAULT_ADMIN_PORT: u16 = 9190;
+const CONTROLLER_TOKEN_VARIABLE: &str = "WARMPATH_CONTROLLER_TOKEN";
 
 /// The configuration document: a file, with flags added to it.
 #[derive(clap::Args)]
@@ -29,10 +29,16 @@ pub struct DocumentArgs {
     /// A replica, such as http://gpu-1:8000. Repeat it for each.
     #[arg(long = "replica", value_name = "URL", num_args = 1..)]
     replicas: Vec<String>,
+    /// Follow this controller's replicas, such as those of another shim at http://host:9190.
+    #[arg(long, value_name = "URL", conflicts_with = "targets")]
+    controller: Option<String>,
+    /// Follow the replicas in this file.
+    #[arg(long, value_name = "FILE")]
+    targets: Option<String>,
     /// A Warmpath document, in YAML or JSON.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// eta (the default), kv-cost, power-of-two, least-request or round-robin.
+    /// eta (the default), kv-cost, prefix-aware, power-of-two, least-request or round-robin.
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
     /// A file of policy classes, in Dynamo's format.
@@ -45,7 +51,10 @@ pub struct DocumentArgs {
 
 impl DocumentArgs {
     fn has_source(&self) -> bool {
-        self.config.is_some() || !self.replicas.is_empty()
+        self.config.is_some()
+            || !self.replicas.is_empty()
+            || self.controller.is_some()
+            || self.targets.is_some()
     }
 
     fn load(&self) -> Result<Value> {
@@ -68,6 +77,17 @@ impl DocumentArgs {
         if let Some(path) = &self.policy_config {
             settings.insert("policy_config".into(), read_document(path)?);
         }
+        if let Some(url) = &self.controller {
+            let token = std::env::var_os(CONTROLLER_TOKEN_VARIABLE)
+                .map(|_| json!({"env": CONTROLLER_TOKEN_VARIABLE}));
+            settings.insert(
+                "discovery".into(),
+                json!({"controller": {"url": url, "token": token}}),
+            );
+        }
+        if let Some(path) = &self.targets {
+            settings.insert("discovery".into(), json!({"file": path}));
+        }
         if self.trust_hints {
             settings.insert("trust_hints".into(), true.into());
         }
@@ -84,7 +104,7 @@ impl DocumentArgs {
 
 #[derive(clap::Args, Default)]
 pub struct AdminArgs {
-    /// Where /ready, /metrics and /state are served [default: 127.0.0.1:9190, or a free port]
+    /// Where /ready, /metrics, /state and the API are served [default: 127.0.0.1:9190, or a free port]
     #[arg(long, value_name = "HOST:PORT", value_parser = net::parse_address)]
     admin: Option<SocketAddr>,
 }
@@ -98,17 +118,6 @@ impl AdminArgs {
             None => on_loopback(DEFAULT_ADMIN_PORT).or_else(|_| on_loopback(0)),
         }
     }
-}
-
-fn read_document(path: &Path) -> Result<Value> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| {
-            file.take(MAX_DOCUMENT_BYTES as u64 + 1)
-                .read_to_end(&mut bytes)
-        })
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    parse_document(&bytes).with_context(|| path.display().to_string())
 }
 
 /// The signals that ask a process to stop. They are caught from the moment that this exists.

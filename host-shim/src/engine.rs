@@ -6,7 +6,7 @@ mod watcher;
 
 use std::net::SocketAddr;
 
-pub use self::client::Access;
+pub use self::client::{Access, Client};
 pub use self::metrics::Metrics;
 pub use self::watcher::watch;
 
@@ -15,7 +15,9 @@ pub use self::watcher::watch;
 pub enum Observation {
     /// Its name does not resolve.
     Unresolved { cause: String },
-    /// It takes no connection.
+    /// Its machine says that no engine is there, or the engine says that it is still starting.
+    Absent { address: SocketAddr, cause: String },
+    /// It cannot be reached, for any other reason.
     Unreachable { address: SocketAddr, cause: String },
     /// It took a connection, but did not answer in time. A busy engine does that.
     Silent { address: SocketAddr },
@@ -23,6 +25,16 @@ pub enum Observation {
     Answered {
         address: SocketAddr,
         metrics: Option<Metrics>,
-        models: Option<Vec<String>>,
+        models: Option<Vec<Model>>,
     },
+}
+
+/// An entry of `/v1/models`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Model {
+    pub id: String,
+    /// Its base model, if it is an adapter.
+    pub parent: Option<String>,
+    /// The whole entry, unless it is very long.
+    pub card: Option<String>,
 }

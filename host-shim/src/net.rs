@@ -32,7 +32,11 @@ pub fn parse_address(text: &str) -> Result<SocketAddr> {
 
 pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     bind(address)
-        .and_then(|socket| socket.listen(1024))
+        .and_then(|socket| {
+            // Its connections inherit this, and those that linger would otherwise bar a restart.
+            socket.set_reuseaddr(true)?;
+            socket.listen(1024)
+        })
         .map_err(|error| explain(&error, address, flag))
 }
 
@@ -81,4 +85,41 @@ fn explain(error: &io::Error, address: SocketAddr, flag: &str) -> anyhow::Error 
         ),
         _ => anyhow!("cannot listen on {address}: {error}; choose another {flag}"),
     }
+}
+
+/// The authorities in a PEM file.
+pub fn authorities(path: &str) -> Result<Vec<reqwest::Certificate>> {
+    let pem = std::fs::read(path).with_context(|| format!("cannot read ca_file {path}"))?;
+    let authorities = reqwest::Certificate::from_pem_bundle(&pem).unwrap_or_default();
+    anyhow::ensure!(
+        !authorities.is_empty(),
+        "ca_file {path} holds no PEM certificate"
+    );
+    Ok(authorities)
+}
+
+/// A client that goes straight to `url`'s host, and trusts `ca_file` in place of the system's authorities.
+pub fn http_client(url: &str, ca_file: Option<&str>) -> Result<reqwest::ClientBuilder> {
+    let is_tls = url
+        .get(..6)
+        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("https:"));
+    let own = ca_file.filter(|_| is_tls).map(authorities).transpose()?;
+    let builder = reqwest::Client::builder()
+        .no_proxy()
+        .tls_built_in_root_certs(is_tls && own.is_none());
+    Ok(own
+        .into_iter()
+        .flatten()
+        .fold(builder, reqwest::ClientBuilder::add_root_certificate))
+}
+
+/// A reply's body, cut off once it is longer than `limit`.
+pub async fn read_body(mut response: reqwest::Response, limit: usize) -> reqwest::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while body.len() <= limit
+        && let Some(chunk) = response.chunk().await?
+    {
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
 }

@@ -3,16 +3,18 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
-use warmpath_core::config::Config;
+use warmpath_core::config::{Config, Discovery};
 
+use crate::discovery::Controller;
 use crate::engine::Access;
 use crate::envoy::{self, Bootstrap, Process};
 use crate::net::Reservation;
-use crate::shim::{LinkAddress, LinkSocket, Shim};
+use crate::secret;
+use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
 
 /// A Unix socket's path holds about a hundred bytes.
 const MAX_DIRECTORY_BYTES: usize = 64;
@@ -26,18 +28,26 @@ pub struct Proxy {
     _directory: TempDir,
 }
 
+/// How to run a document.
+pub struct Launch {
+    pub listen: SocketAddr,
+    pub admin: TcpListener,
+    pub workers: u32,
+    pub locality: Locality,
+    pub module: &'static [u8],
+}
+
 impl Proxy {
     /// Returns once Envoy takes requests.
-    pub async fn start(
-        mut document: Value,
-        listen: SocketAddr,
-        admin: TcpListener,
-        workers: u32,
-    ) -> Result<Self> {
+    pub async fn start(mut document: Value, launch: Launch) -> Result<Self> {
+        let Launch {
+            listen,
+            admin,
+            workers,
+            ..
+        } = launch;
         let mut config = Config::from_document(&document)?;
-        for replica in config.pools.iter().flat_map(|pool| &pool.replicas) {
-            Access::new(replica, config.ca_file.as_deref()).verify()?;
-        }
+        verify(&config)?;
         let listen = Reservation::new(listen, "--listen")?;
         let reentry = match document["envoy"]["reentry_address"] {
             Value::Null => (Ipv4Addr::LOCALHOST, 0).into(),
@@ -65,10 +75,10 @@ impl Proxy {
             admin_socket: Some(&admin_socket),
         };
         fs::write(&yaml, bootstrap.render()?)?;
-        fs::write(&module, envoy::MODULE)?;
+        fs::write(&module, launch.module)?;
 
         let admin_address = admin.local_addr()?;
-        let shim = Shim::start(LinkSocket::bind(&link)?, admin);
+        let shim = Shim::start(LinkSocket::bind(&link)?, admin, launch.locality);
         let mut envoy = Process::spawn(&binary, &yaml, &admin_socket, workers)?;
         envoy.started().await?;
         shim.set_in_service(true);
@@ -80,6 +90,34 @@ impl Proxy {
             _directory: directory,
         })
     }
+}
+
+/// Checks what only this machine can tell: that the named secrets and files are here.
+fn verify(config: &Config) -> Result<()> {
+    ensure!(
+        config.envoy.eds,
+        "envoy.eds: `up` has no other control plane; remove the key"
+    );
+    let ca_file = config.ca_file.as_deref();
+    for pool in &config.pools {
+        for replica in &pool.replicas {
+            Access::new(&pool.complete(replica.clone()), ca_file).verify()?;
+        }
+        if let Some(key) = &pool.api_key {
+            secret::bearer(key, "api_key")?;
+        }
+        match &pool.discovery {
+            Some(Discovery::File(path)) => ensure!(
+                fs::metadata(path).is_ok(),
+                "cannot read {path}; write [] in it for an empty pool"
+            ),
+            Some(Discovery::Controller(controller)) => {
+                drop(Controller::new(controller, &pool.name, ca_file)?)
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 fn private_directory() -> Result<TempDir> {

@@ -1,13 +1,18 @@
 //! The native half of Warmpath. It watches the replicas, serves them to Envoy by EDS, and tells
-//! the filters what it has learned. No request waits on it.
+//! the filters what it has learned. They route on without it.
 //!
 //! [`State`] holds all of its knowledge and does no I/O. The other modules drive it.
 
 mod admin;
+mod autoscaler;
+mod board;
 mod eds;
 mod endpoints;
+mod errands;
 mod grpc;
 mod link;
+mod load;
+mod locality;
 mod metrics;
 mod mirror;
 mod pool;
@@ -16,6 +21,7 @@ mod replica;
 mod snapshot;
 mod socket;
 mod state;
+mod tasks;
 mod token_ratio;
 
 use std::collections::HashMap;
@@ -29,11 +35,15 @@ use tokio::task::JoinSet;
 use warmpath_core::Time;
 use warmpath_core::link::DownKind;
 
+pub use self::admin::TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE;
+use self::board::Board;
+use self::errands::Errands;
+pub use self::locality::Locality;
 pub use self::socket::{DEFAULT_LINK, LinkAddress, LinkSocket, TOKEN_VARIABLE};
 use self::state::{Publication, State};
-use crate::engine::{self, Access};
+use self::tasks::Tasks;
 
-/// How often readings go out. Changes of membership go out at once.
+/// How often readings go out and load is sampled. Changes of membership go out at once.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
 /// Changes that come together are published together.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
@@ -53,14 +63,18 @@ struct Shared {
     /// Each filter's verdicts, by stream. A ticket has one at a time, which bounds them.
     mailboxes: Mutex<HashMap<u64, mpsc::UnboundedSender<DownKind>>>,
     published: watch::Sender<Arc<Publication>>,
+    /// What followers are told.
+    board: watch::Sender<Board>,
+    errands: Errands,
     /// False while the process's owner wants no traffic.
     in_service: AtomicBool,
 }
 
 impl Shim {
     /// Serves filters and EDS on `link`, and operators on `admin`. It starts out of service.
-    pub fn start(link: LinkSocket, admin: TcpListener) -> Self {
+    pub fn start(link: LinkSocket, admin: TcpListener, locality: Locality) -> Self {
         let shared = Arc::new(Shared::default());
+        shared.state().locality = locality;
         let mut tasks = JoinSet::new();
         tasks.spawn(link.serve(link::routes(&shared).merge(eds::routes(&shared))));
         tasks.spawn(admin::serve(admin, shared.clone()));
@@ -144,17 +158,17 @@ async fn keep_time(shared: Arc<Shared>) {
     }
 }
 
-/// Keeps the watchers in line with the configuration, and the publication with the state.
+/// Keeps the tasks, the board and the publication in line with the state.
 async fn publish(shared: Arc<Shared>) {
-    let mut watched = None;
-    let mut _watchers = JoinSet::new();
+    let mut tasks = Tasks::default();
     loop {
         let publication = shared.schedule(|state| {
-            if state.config.as_ref().map(Arc::as_ptr) != watched.as_ref().map(Arc::as_ptr) {
-                watched = state.config.clone();
-                _watchers = spawn_watchers(&shared, state);
+            let publication = state.publish(now());
+            if state.take_revision() {
+                tasks.follow(&shared, state);
+                shared.board.send_if_modified(|board| state.post(board));
             }
-            state.publish(now())
+            publication
         });
         if **shared.published.borrow() != publication {
             shared.published.send_replace(Arc::new(publication));
@@ -164,37 +178,9 @@ async fn publish(shared: Arc<Shared>) {
     }
 }
 
-fn spawn_watchers(shared: &Arc<Shared>, state: &State) -> JoinSet<()> {
-    let mut watchers = JoinSet::new();
-    let ca_file = state
-        .config
-        .as_ref()
-        .and_then(|config| config.ca_file.as_deref());
-    for (name, pool) in &state.pools {
-        for replica in pool.replicas.values() {
-            let access = Access::new(&replica.config, ca_file);
-            if let Err(error) = access.verify() {
-                tracing::error!("{}: {error:#}", access.url);
-            }
-            let (shared, name, id, alarm) = (
-                shared.clone(),
-                name.clone(),
-                replica.id,
-                replica.alarm.clone(),
-            );
-            let report = move |observation| {
-                if shared
-                    .state()
-                    .pools
-                    .get_mut(&name)
-                    .is_some_and(|pool| pool.observe(id, observation))
-                {
-                    shared.changed.notify_one();
-                }
-            };
-            let interval = pool.config.poll_interval;
-            watchers.spawn(async move { engine::watch(access, interval, &alarm, report).await });
-        }
-    }
-    watchers
+/// From the operating system, so that it can serve as a secret.
+fn random() -> u128 {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    u128::from_le_bytes(bytes)
 }

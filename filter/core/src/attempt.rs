@@ -3,27 +3,54 @@
 use std::fmt;
 use std::time::Duration;
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::decide::MAX_ATTEMPTS;
 use crate::fleet::Slot;
 use crate::ledger::Owner;
-use crate::request::RequestId;
+use crate::request::{Request, RequestId};
 use crate::time::Time;
 
-/// Where a request was sent, and who holds its booking there.
-///
-/// It reads `mailbox.owner.request.arrived.slot.slot…`. Only the re-entry listener may believe it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Attempt {
-    /// The shared queue on which the owner hears that the attempt failed.
-    pub mailbox: u32,
-    /// The router that booked it.
+/// Where a booking lives, so that another worker can have it ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Holder {
+    /// The shared queue that its router reads.
+    pub mailbox: u64,
+    /// That router.
     pub owner: Owner,
     /// The request's id there.
     pub request: RequestId,
+}
+
+impl Holder {
+    /// As it travels through a mailbox.
+    pub fn as_bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(self)
+    }
+
+    /// Reads what [`Self::as_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        bytemuck::try_pod_read_unaligned(bytes).ok()
+    }
+}
+
+/// Where a request was sent, and what the next decision could not find out again.
+///
+/// It reads `mailbox.owner.request.arrived.slot.slot…;pool[;subset]`. Only the re-entry listener
+/// may believe it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    /// Who holds its booking.
+    pub holder: Holder,
     /// When the request first arrived, which is its place in any queue.
     pub arrived: Time,
     /// The replicas tried so far, this attempt's last.
     pub tried: Vec<Slot>,
+    /// Their pool.
+    pub pool: String,
+    /// The request's [subset](Request::subset).
+    pub subset: Option<String>,
 }
 
 impl Attempt {
@@ -34,30 +61,53 @@ impl Attempt {
 
     /// Reads the header's value.
     pub fn parse(value: &[u8]) -> Option<Self> {
-        let mut fields = str::from_utf8(value).ok()?.split('.');
+        let mut parts = str::from_utf8(value).ok()?.splitn(3, ';');
+        let mut fields = parts.next()?.split('.');
+        let mut number = || fields.next()?.parse().ok();
         Some(Self {
-            mailbox: fields.next()?.parse().ok()?,
-            owner: Owner(fields.next()?.parse().ok()?),
-            request: fields.next()?.parse().ok()?,
-            arrived: Time::after_origin(Duration::from_nanos(fields.next()?.parse().ok()?)),
+            holder: Holder {
+                mailbox: number()?,
+                owner: Owner(number()?),
+                request: number()?,
+            },
+            arrived: Time::after_origin(Duration::from_nanos(number()?)),
             tried: fields
                 .take(MAX_ATTEMPTS)
                 .map(|slot| slot.parse().ok())
                 .collect::<Option<_>>()?,
+            pool: parts.next()?.into(),
+            subset: parts.next().map(Into::into),
         })
+    }
+
+    /// Makes `request` the successor of this attempt.
+    pub fn resume(self, request: &mut Request) {
+        request.tried = self.tried;
+        request.arrived = Some(self.arrived);
+        request.pool = Some(self.pool);
+        request.subset = self.subset;
     }
 }
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Holder {
+            mailbox,
+            owner,
+            request,
+        } = self.holder;
         write!(
             f,
-            "{}.{}.{}.{}",
-            self.mailbox,
-            self.owner.0,
-            self.request,
+            "{mailbox}.{}.{request}.{}",
+            owner.0,
             self.arrived.as_nanos()
         )?;
-        self.tried.iter().try_for_each(|slot| write!(f, ".{slot}"))
+        self.tried
+            .iter()
+            .try_for_each(|slot| write!(f, ".{slot}"))?;
+        write!(f, ";{}", self.pool)?;
+        self.subset
+            .iter()
+            .try_for_each(|subset| write!(f, ";{subset}"))
     }
 }

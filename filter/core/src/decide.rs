@@ -4,8 +4,11 @@
 //! replica's hard limits say where a request may go. Its class says when: once any of those
 //! replicas is not busy, the policy may pick a busy one too.
 
+mod tiers;
+
 use std::time::Duration;
 
+use self::tiers::prefer;
 use crate::Rng;
 use crate::classes::{Class, ClassId};
 use crate::config::Admission;
@@ -25,8 +28,10 @@ pub struct View<'a> {
     pub supply: Supply<'a>,
     /// The pool's policy.
     pub policy: &'a dyn Policy,
-    /// Where the request stands among the waiters.
-    pub turn: Turn<'a>,
+    /// What makes a replica too busy for the request.
+    pub threshold: Threshold<'a>,
+    /// Where it stands among the waiters.
+    pub turn: Turn,
 }
 
 /// What a pool has to offer one request.
@@ -34,6 +39,8 @@ pub struct View<'a> {
 pub enum Supply<'a> {
     /// The shim has not named the replicas yet.
     FleetUnknown,
+    /// The pool's source says that it has failed.
+    Unavailable,
     /// The pool has never heard of the request's model.
     ModelUnknown,
     /// Replicas that serve the model: all of a small pool's, a shortlist of a large one's.
@@ -42,11 +49,9 @@ pub enum Supply<'a> {
 
 /// Where a request stands among the waiters.
 #[derive(Clone, Copy, Debug)]
-pub enum Turn<'a> {
+pub enum Turn {
     /// It has just come.
     Arriving {
-        /// What makes a replica too busy for it.
-        threshold: Threshold<'a>,
         /// Whether there are waiters that it may have to follow.
         is_behind: bool,
     },
@@ -149,6 +154,7 @@ pub enum Cause {
 
 /// Decides where `request` goes.
 pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> Decision {
+    let needs_room = request.purpose.needs_room();
     let mut tier = match view.supply {
         Supply::FleetUnknown => return Decision::Wait(Cause::FleetUnknown),
         Supply::ModelUnknown => {
@@ -156,13 +162,18 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
                 request.model.clone().unwrap_or_default(),
             ));
         }
+        Supply::Unavailable => return Decision::Refuse(Refusal::Unavailable),
+        // A subset names endpoints that exist, so there is nothing to wait for.
+        Supply::Candidates([]) if !needs_room || request.subset.is_some() => {
+            return Decision::Refuse(Refusal::NoReplica);
+        }
         Supply::Candidates([]) => return Decision::Wait(Cause::Empty),
         Supply::Candidates(candidates) => candidates.to_vec(),
     };
     let is_untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
     // A replica that is believed dead is still worth one try: it may have just come back.
     let any_answers = prefer(&mut tier, |candidate| candidate.reachable);
-    if (!any_answers || request.is_query)
+    if (!any_answers || !needs_room)
         && (request.tried.len() >= MAX_ATTEMPTS || !prefer(&mut tier, is_untried))
     {
         return Decision::Refuse(Refusal::NoReplica);
@@ -170,19 +181,22 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
     if request.tried.len() >= MAX_ATTEMPTS {
         return Decision::Refuse(Overload::Backpressure.into());
     }
-    if !prefer(&mut tier, |candidate| candidate.has_room(now)) && !request.is_query {
+    prefer(&mut tier, |candidate| !candidate.is_ailing);
+    if !prefer(&mut tier, |candidate| candidate.has_room(now)) && needs_room {
         return Decision::Wait(Cause::Full);
     }
     prefer(&mut tier, is_untried);
+    let threshold = view.threshold;
+    let all_are_busy = tier.iter().all(|candidate| threshold.is_reached(candidate));
+    tiers::favour(&mut tier, request, threshold);
+    if threshold.binds_late && matches!(view.turn, Turn::Granted) {
+        tiers::fill_the_opening(&mut tier, threshold);
+    }
 
     let Some(chosen) = tier.get(view.policy.pick(request, &tier, rng).0) else {
         return Decision::Refuse(Refusal::NoReplica);
     };
-    if let Turn::Arriving {
-        threshold,
-        is_behind,
-    } = view.turn
-    {
+    if let Turn::Arriving { is_behind } = view.turn {
         if threshold.binds_late
             && (is_behind || threshold.is_reached(chosen))
             && let Some(patience) = view.policy.patience(request, chosen, &tier)
@@ -192,7 +206,7 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
                 patience,
             });
         }
-        if tier.iter().all(|candidate| threshold.is_reached(candidate)) {
+        if all_are_busy {
             return Decision::Wait(Cause::Busy);
         }
         if is_behind {
@@ -204,17 +218,8 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
     })
 }
 
-/// Narrows `tier` to those that `is_preferred`, and tells whether there are any. If not, all stay.
-fn prefer(tier: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) -> bool {
-    let any = tier.iter().any(&is_preferred);
-    if any {
-        tier.retain(is_preferred);
-    }
-    any
-}
-
 impl Leg {
-    fn on(candidate: &Candidate, request: &Request) -> Self {
+    pub(crate) fn on(candidate: &Candidate, request: &Request) -> Self {
         Self {
             replica: candidate.id,
             cached_tokens: candidate.cached_tokens,

@@ -1,8 +1,8 @@
 //! A pool's replicas as the shim last described them, arranged for lookup by slot and by model.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use crate::link::{ForeignLoad, Member, Membership, Readings};
+use crate::link::{Adapters, ForeignLoad, Member, Membership, ModelCard, Nearness, Readings};
 
 /// The most replicas in one pool.
 pub const MAX_REPLICAS: usize = 4096;
@@ -33,6 +33,26 @@ impl Member {
     }
 }
 
+/// Stands for an adapter's name in tables and messages.
+pub fn adapter_id(name: &str) -> u64 {
+    xxhash_rust::xxh64::xxh64(name.as_bytes(), 0)
+}
+
+/// How well a pool fits a model, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fit {
+    /// It has only other models.
+    None,
+    /// Nothing is known of its models yet.
+    Blank,
+    /// Its replicas take any name.
+    Open,
+    /// It declares the model or has served it.
+    Known,
+    /// It has replicas of the model now.
+    Serving,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Fleet {
     membership: Membership,
@@ -44,6 +64,7 @@ pub(crate) struct Fleet {
     serving: HashMap<String, Vec<Slot>>,
     readings: Readings,
     has_request_limits: bool,
+    has_near_members: bool,
 }
 
 impl Fleet {
@@ -94,6 +115,9 @@ impl Fleet {
         self.has_request_limits = members
             .iter()
             .any(|member| member.max_ongoing_requests.is_some());
+        self.has_near_members = members
+            .iter()
+            .any(|member| member.nearness() > Nearness::Far);
         self.membership = membership;
         true
     }
@@ -102,9 +126,10 @@ impl Fleet {
         self.readings = readings;
     }
 
-    /// Drops the loads that only a live shim keeps true.
-    pub fn forget_foreign_load(&mut self) {
+    /// Drops the readings that only a live shim keeps true.
+    pub fn forget_stale_readings(&mut self) {
         self.readings.foreign.clear();
+        self.readings.coldness.clear();
     }
 
     pub fn member(&self, slot: Slot) -> Option<&Member> {
@@ -114,6 +139,22 @@ impl Fleet {
 
     pub fn has_request_limits(&self) -> bool {
         self.has_request_limits
+    }
+
+    pub fn has_near_members(&self) -> bool {
+        self.has_near_members
+    }
+
+    pub fn is_unavailable(&self) -> bool {
+        self.membership.is_unavailable
+    }
+
+    /// Whether every replica serves every model, so that a request's model does not matter.
+    pub fn is_uniform(&self) -> bool {
+        let serves_all = |card: &ModelCard| self.serving.get(&card.id) == Some(&self.everyone);
+        !self.everyone.is_empty()
+            && self.membership.adapters.is_empty()
+            && self.membership.catalog.iter().all(serves_all)
     }
 
     /// One more than the highest slot in use.
@@ -126,13 +167,72 @@ impl Fleet {
         let Some(model) = model else {
             return Some(&self.everyone);
         };
-        // SGLang spells an adapter `base:adapter`.
-        let base = || self.serving.get(model.split_once(':')?.0);
-        match self.serving.get(model).or_else(base) {
+        match self.listing(model) {
             Some(slots) => Some(slots),
+            None if self.membership.accepts_unloaded_adapters => Some(&self.everyone),
             None if self.serving_any.is_empty() && !self.serving.is_empty() => None,
             None => Some(&self.serving_any),
         }
+    }
+
+    /// Those of `slots` that `subset` names.
+    pub fn within(&self, slots: &[Slot], subset: &str) -> Vec<Slot> {
+        let named: HashSet<&str> = subset.split(',').collect();
+        let is_named = |member: &Member| {
+            let ip = member
+                .address
+                .rsplit_once(':')
+                .map(|(ip, _)| ip.trim_matches(['[', ']']));
+            named.contains(&*member.address) || ip.is_some_and(|ip| named.contains(ip))
+        };
+        slots
+            .iter()
+            .copied()
+            .filter(|slot| self.member(*slot).is_some_and(is_named))
+            .collect()
+    }
+
+    pub fn fit(&self, model: Option<&str>) -> Fit {
+        let listing = model.map_or(Some(&*self.everyone), |model| self.listing(model));
+        match (listing, self.serving(model)) {
+            (Some([_, ..]), _) if !self.is_unavailable() => Fit::Serving,
+            (Some(_), _) => Fit::Known,
+            (None, Some([_, ..])) => Fit::Open,
+            (None, Some([])) => Fit::Blank,
+            (None, None) => Fit::None,
+        }
+    }
+
+    /// The id of the adapter that `model` stands for, if it is no base model.
+    pub fn adapter(&self, model: &str) -> Option<u64> {
+        if self.membership.adapters.contains_key(model) {
+            return Some(adapter_id(model));
+        }
+        if self.serving.contains_key(model) {
+            return None;
+        }
+        match model
+            .split_once(':')
+            .filter(|(base, _)| self.serving.contains_key(*base))
+        {
+            Some((_, adapter)) => Some(adapter_id(adapter)),
+            None => self
+                .membership
+                .accepts_unloaded_adapters
+                .then(|| adapter_id(model)),
+        }
+    }
+
+    pub fn adapters(&self, slot: Slot) -> Option<&Adapters> {
+        self.readings.adapters.get(&slot.into())
+    }
+
+    pub fn coldness(&self, slot: Slot) -> f64 {
+        self.readings
+            .coldness
+            .get(&slot.into())
+            .copied()
+            .unwrap_or(0.0)
     }
 
     pub fn foreign_load(&self, slot: Slot) -> ForeignLoad {
@@ -153,5 +253,20 @@ impl Fleet {
             .copied()
             .filter(|ratio| *ratio >= 0.5)
             .unwrap_or(DEFAULT_BYTES_PER_TOKEN)
+    }
+
+    /// The replicas of a model that the pool knows by name.
+    fn listing(&self, model: &str) -> Option<&[Slot]> {
+        let Membership {
+            adapters,
+            accepts_unloaded_adapters,
+            ..
+        } = &self.membership;
+        if *accepts_unloaded_adapters && let Some(base) = adapters.get(model) {
+            return Some(self.serving.get(base).unwrap_or(&self.everyone));
+        }
+        // SGLang spells an adapter `base:adapter`.
+        let base = || self.serving.get(model.split_once(':')?.0);
+        self.serving.get(model).or_else(base).map(Vec::as_slice)
     }
 }

@@ -3,13 +3,20 @@
 //! Anyone may give up their own time or name their tenant. Hints that put a request ahead of others,
 //! or on a replica of its choice, count only with `trust_hints`.
 
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
 use crate::config::Admission;
+use crate::fleet::adapter_id;
 use crate::request::Request;
 
 const MAX_HINT_BYTES: usize = 512;
+/// A subset travels upstream in a header.
+const MAX_SUBSET_BYTES: usize = 32 << 10;
+
+/// The header, and the key in Envoy's metadata, that limits a request to some endpoints.
+pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 
 /// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
 pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
@@ -18,7 +25,7 @@ pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Routing {
     pub class: Option<String>,
-    /// The URL of the only replica that may serve it.
+    /// The URL or id of the only replica that may serve it.
     pub replica: Option<String>,
 }
 
@@ -33,9 +40,21 @@ pub(crate) struct Waiting {
 }
 
 impl Routing {
-    pub fn read(headers: Headers<'_>, admission: &Admission) -> Self {
+    /// Also notes in `request` the hints that say what it is, and which endpoints may serve it.
+    pub fn read(headers: Headers<'_>, request: &mut Request, admission: &Admission) -> Self {
+        // Ray's name, and the same for proxies that drop names with underscores.
+        let names = ["serve_multiplexed_model_id", "serve-multiplexed-model-id"];
+        if let Some(model) = names
+            .into_iter()
+            .find_map(|name| hint::<String>(headers, name))
+        {
+            request.multiplex(adapter_id(&model));
+        }
         if !admission.trust_hints {
             return Self::default();
+        }
+        if request.subset.is_none() {
+            request.subset = headers(SUBSET).as_deref().map(subset);
         }
         Self {
             class: hint(headers, "x-dynamo-meta-policy-class"),
@@ -92,6 +111,28 @@ impl Waiting {
     pub fn declines(&self) -> bool {
         self.timeout == Some(Duration::ZERO)
     }
+}
+
+/// The endpoints in a text apart by commas, or in a list as Envoy serialises it.
+///
+/// What is no endpoint is left out, so that a malformed subset never allows more than it names.
+pub fn subset(mut written: &[u8]) -> String {
+    // A list starts with its length and two lengths for each item, and ends each item with a zero.
+    if let Some((count, rest)) = written.split_first_chunk().filter(|_| written.contains(&0)) {
+        let lengths = (u32::from_le_bytes(*count) as usize).saturating_mul(8);
+        written = rest.get(lengths..).unwrap_or_default();
+    }
+    let mut subset = String::new();
+    for item in written.split(|byte| matches!(byte, b',' | 0)) {
+        let item = str::from_utf8(item).unwrap_or_default().trim();
+        let endpoint = item.parse().map(|address: SocketAddr| address.to_string());
+        if let Ok(endpoint) = endpoint.or_else(|_| item.parse().map(|ip: IpAddr| ip.to_string()))
+            && subset.len() < MAX_SUBSET_BYTES
+        {
+            subset.extend([if subset.is_empty() { "" } else { "," }, &endpoint]);
+        }
+    }
+    subset
 }
 
 fn hint<T: FromStr>(headers: Headers<'_>, name: &str) -> Option<T> {

@@ -6,14 +6,18 @@
 //! its share back.
 
 mod headcount;
+mod health;
 mod pace;
 mod page;
 mod residency;
 mod roster;
 
+use std::time::Duration;
+
 use hashbrown::HashMap;
 
 pub(crate) use self::headcount::Headcount;
+use self::health::Patience;
 use self::pace::{Place, PoolRate};
 use self::page::{Page, ROWS, Row, Tally, page_of};
 pub(crate) use self::residency::{Reuse, Stamp};
@@ -24,7 +28,7 @@ use crate::decide::Leg;
 use crate::fleet::{Fleet, ReplicaId, Slot};
 use crate::link::{Member, PageLoad, ReplicaLoad};
 use crate::policy::Candidate;
-use crate::request::{Delivery, Request};
+use crate::request::{Delivery, Purpose, Request};
 use crate::store::{self, Store};
 use crate::time::Time;
 
@@ -88,7 +92,13 @@ pub enum End {
         /// About how many tokens it generated, if that is known.
         output_tokens: Option<u32>,
     },
-    /// The client left, or the engine did not do the work.
+    /// The engine did the work, but how much is unknown.
+    Relayed,
+    /// The engine failed it, with a 5xx or a reset.
+    Failed,
+    /// The engine turned it down, or never got it. That counts neither for nor against it.
+    Declined,
+    /// The client left.
     Cut,
 }
 
@@ -101,6 +111,7 @@ pub(crate) struct Ledger {
     mine: HashMap<ReplicaId, Tally>,
     copies: Vec<PageCopy>,
     pool_rate: PoolRate,
+    patience: Patience,
 }
 
 /// A page as this worker last saw it.
@@ -146,14 +157,19 @@ impl PageCopy {
 }
 
 impl Ledger {
-    pub fn new(pool: &str, owner: Owner) -> Self {
+    pub fn new(pool: &str, owner: Owner, hang_timeout: Duration) -> Self {
         Self {
+            patience: Patience(hang_timeout),
             pool: pool.to_owned(),
             owner,
             mine: HashMap::new(),
             copies: Vec::new(),
             pool_rate: PoolRate::default(),
         }
+    }
+
+    pub fn set_hang_timeout(&mut self, hang_timeout: Duration) {
+        self.patience = Patience(hang_timeout);
     }
 
     /// Reads the pages of `slots` anew. Slots of one page must be adjacent.
@@ -184,6 +200,8 @@ impl Ledger {
             pinned_tokens: total.pinned_tokens,
             last_booked: row.last_booked,
             backoff_until: row.backoff_until,
+            indexed_tokens: row.residency.tokens(),
+            is_ailing: row.health.is_ailing(now),
             ..Candidate::of(member, total.requests)
         }
     }
@@ -215,10 +233,16 @@ impl Ledger {
             touch,
             ..
         } = *claim;
-        let (replica, owner, pool_rate) = (leg.replica, self.owner, self.pool_rate);
+        let (replica, owner, pool_rate, patience) =
+            (leg.replica, self.owner, self.pool_rate, self.patience);
         let tally = Tally {
-            requests: (!request.is_query).into(),
-            active_tokens: leg.uncached_tokens.into(),
+            requests: (request.purpose != Purpose::Query).into(),
+            // A reservation owes no output yet.
+            active_tokens: if request.purpose == Purpose::Reserve {
+                0
+            } else {
+                leg.uncached_tokens.into()
+            },
             awaited_tokens: if request.delivery != Delivery::Whole {
                 leg.uncached_tokens.into()
             } else {
@@ -228,8 +252,9 @@ impl Ledger {
         };
         let share = self.share(replica).plus(tally);
         let booking = self.copy(replica.slot).try_update(store, |page| {
-            let is_over =
-                |limit: u32| !request.is_query && page.total(replica).requests >= limit.into();
+            let is_over = |limit: u32| {
+                request.purpose.needs_room() && page.total(replica).requests >= limit.into()
+            };
             let was_taken = page.row(replica.slot).last_booked != leg.last_booked;
             if claim.max_ongoing_requests.is_some_and(is_over) || (was_taken && !claim.insist) {
                 return Err(Outdated);
@@ -243,8 +268,16 @@ impl Ledger {
                 .max()
                 .unwrap_or_default();
             let row = page.row_mut(replica.slot);
-            row.last_booked = now.max(latest + std::time::Duration::from_nanos(1));
+            row.last_booked = now.max(latest + Duration::from_nanos(1));
             let place = row.pace.join(leg.uncached_tokens, pool_rate, now);
+            if request.purpose == Purpose::Work {
+                let rate = row.pace.rate(pool_rate, now);
+                let prefill_seconds = row.pace.backlog(rate, 0, now) / rate;
+                let due = request
+                    .tokens_before_output()
+                    .map(|tokens| patience.due(prefill_seconds, tokens, now));
+                row.health.booked(due, now);
+            }
             let stamp = touch.map_or(0, |touch| touch.apply(row));
             Ok(Booking {
                 replica,
@@ -268,9 +301,9 @@ impl Ledger {
             ..booking.tally
         };
         booking.tally = booking.tally.minus(prefill);
-        let pool_rate = self.pool_rate;
+        let (pool_rate, patience) = (self.pool_rate, self.patience);
         self.release(store, booking.replica, prefill, |row, left| {
-            row.refusals = 0;
+            row.answered(left, patience, pool_rate, now);
             row.pace
                 .first_token(&place, left.awaited_tokens, pool_rate, now);
         });
@@ -285,14 +318,19 @@ impl Ledger {
         touch: Option<Touch<'_>>,
         now: Time,
     ) -> Option<Stamp> {
-        let pool_rate = self.pool_rate;
+        let (pool_rate, patience) = (self.pool_rate, self.patience);
+        // A query succeeds even on an engine that can do no work.
+        let is_work = booking.tally.requests > 0;
         self.release(store, booking.replica, booking.tally, |row, left| {
-            match (&booking.place, end) {
-                (None, _) => {}
-                (Some(place), End::Cut) => row.pace.leave(place, pool_rate, now),
-                (Some(place), End::Answered { output_tokens }) => {
-                    row.refusals = 0;
-                    row.pace.whole_reply(place, output_tokens, pool_rate, now);
+            if let Some(place) = &booking.place {
+                match end {
+                    End::Answered { output_tokens } => {
+                        row.pace.whole_reply(place, output_tokens, pool_rate, now)
+                    }
+                    _ => row.pace.leave(place, pool_rate, now),
+                }
+                if is_work {
+                    row.judge(end, left, patience, pool_rate, now);
                 }
             }
             if left.requests == 0 {
@@ -368,6 +406,7 @@ impl Ledger {
 
     /// The pages that changed since this was last called.
     pub fn take_changes(&mut self, now: Time) -> Vec<PageLoad> {
+        let micros_until = |time: Time| time.since(now).as_nanos().div_ceil(1000) as u64;
         let mut changes = Vec::new();
         for (number, PageCopy { page, reported, .. }) in self.copies.iter_mut().enumerate() {
             if reported.replace(page.version()) == Some(page.version()) {
@@ -397,7 +436,9 @@ impl Ledger {
                     active_prefill_tokens: total.active_tokens,
                     headroom_tokens,
                     max_headroom_tokens,
-                    backoff_micros: row.backoff_until.since(now).as_nanos().div_ceil(1000) as u64,
+                    backoff_micros: micros_until(row.backoff_until),
+                    ejected_micros: micros_until(row.health.ejected_until),
+                    answer_due_micros: row.health.answer_due().map(micros_until),
                 }
             });
             changes.push(PageLoad {

@@ -24,6 +24,7 @@ pub mod classes;
 pub mod config;
 mod decide;
 pub mod fleet;
+pub mod form;
 pub mod gate;
 mod hints;
 mod index;
@@ -43,15 +44,15 @@ pub mod session;
 pub mod store;
 mod time;
 
-pub use self::attempt::Attempt;
+pub use self::attempt::{Attempt, Holder};
 pub use self::decide::{
     Cause, Decision, Leg, MAX_ATTEMPTS, Plan, Supply, Threshold, Turn, View, decide,
 };
-pub use self::hints::Headers;
+pub use self::hints::{Headers, SUBSET, subset};
 pub use self::ledger::{End, Owner};
 pub use self::refusal::{Dialect, Overload, Refusal};
-pub use self::request::{Delivery, Request, RequestId};
-pub use self::router::{FLEET_WAIT, Forward, Outcome, Router, TICK};
+pub use self::request::{Delivery, Purpose, Request, RequestId};
+pub use self::router::{FLEET_WAIT, Forward, Outcome, RESERVATION_HEADER, Router, TICK};
 pub use self::time::Time;
 
 /// The source of all randomness. One seed gives the same choices natively and in wasm.

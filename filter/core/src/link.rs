@@ -3,6 +3,8 @@
 //! They are protocol buffers, so a field can be added without a new [`VERSION`]. Loads are
 //! absolute and versioned: streams have no order between them, and a skipped report loses nothing.
 
+mod errands;
+mod fleet;
 mod tickets;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,8 @@ use std::time::Duration;
 
 use prost::{Message, Oneof};
 
+pub use self::errands::{Choice, Errand, ErrandResult, Occupation, Reply, Reservation, Task};
+pub use self::fleet::{Adapters, ForeignLoad, Member, Membership, ModelCard, Nearness, Readings};
 pub use self::tickets::{ClassLimit, Grant, QueueReport, Rejection, Ticket, Verdicts};
 
 /// Changes when a filter and a shim could misread each other.
@@ -46,7 +50,7 @@ pub enum UpKind {
 #[derive(Clone, PartialEq, Message)]
 pub struct Down {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5")]
+    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6")]
     pub kind: Option<DownKind>,
 }
 
@@ -68,6 +72,9 @@ pub enum DownKind {
     /// Whether to report every change of load at once, which is so while anyone waits.
     #[prost(bool, tag = "5")]
     Eager(bool),
+    /// Something to do for a caller of the admin address.
+    #[prost(message, tag = "6")]
+    Errand(Errand),
 }
 
 /// Introduces a filter, with all that a restarted shim needs to carry on.
@@ -102,6 +109,9 @@ pub struct Report {
     /// The requests that this filter holds now.
     #[prost(uint32, tag = "3")]
     pub waiting: u32,
+    /// The errands that are done.
+    #[prost(message, repeated, tag = "4")]
+    pub errands: Vec<ErrandResult>,
 }
 
 /// A report's part for one pool.
@@ -116,6 +126,12 @@ pub struct PoolReport {
     /// The waiters' news. The pages already hold the bookings of those that have started.
     #[prost(message, required, tag = "3")]
     pub queue: QueueReport,
+    /// The reservations that this filter holds now.
+    #[prost(uint32, tag = "4")]
+    pub reserved: u32,
+    /// For each request that got its first replica, how long that took.
+    #[prost(uint64, repeated, tag = "5")]
+    pub fulfilment_micros: Vec<u64>,
 }
 
 /// One page of the ledger, summed over all workers.
@@ -168,6 +184,21 @@ pub struct ReplicaLoad {
     /// How much longer it is backed off.
     #[prost(uint64, tag = "11")]
     pub backoff_micros: u64,
+    /// How much longer it is ejected for its failures.
+    #[prost(uint64, tag = "12")]
+    pub ejected_micros: u64,
+    /// How soon it counts as hung, unless it answers.
+    #[prost(uint64, optional, tag = "13")]
+    pub answer_due_micros: Option<u64>,
+}
+
+impl ReplicaLoad {
+    /// Whether the replica is ejected or hung, when the report is `age` old.
+    pub fn is_ailing(&self, age: Duration) -> bool {
+        let age = age.as_micros();
+        age < self.ejected_micros.into()
+            || self.answer_due_micros.is_some_and(|due| age >= due.into())
+    }
 }
 
 /// What a filter sent to one replica.
@@ -194,87 +225,7 @@ pub struct Traffic {
     /// The tokens in those that were not text.
     #[prost(uint64, tag = "7")]
     pub prefilled_known_tokens: u64,
-}
-
-/// A pool's replicas. Each is already in Envoy's cluster.
-#[derive(Clone, PartialEq, Message)]
-pub struct Membership {
-    /// The pool's name.
-    #[prost(string, tag = "1")]
-    pub pool: String,
-    /// Rises with each change, also across restarts of the shim.
-    #[prost(uint64, tag = "2")]
-    pub version: u64,
-    /// In no order.
-    #[prost(message, repeated, tag = "3")]
-    pub members: Vec<Member>,
-    /// Every model that the pool declares or has served.
-    #[prost(string, repeated, tag = "4")]
-    pub models: Vec<String>,
-}
-
-/// One replica, as the shim knows it.
-#[derive(Clone, PartialEq, Message)]
-pub struct Member {
-    /// Its place in the pool's tables.
-    #[prost(uint32, tag = "1")]
-    pub slot: u32,
-    /// Rises each time that the slot gets a new replica.
-    #[prost(uint32, tag = "2")]
-    pub generation: u32,
-    /// Rises each time that the engine loses its cache.
-    #[prost(uint32, tag = "3")]
-    pub cache_epoch: u32,
-    /// As configured.
-    #[prost(string, tag = "4")]
-    pub url: String,
-    /// `ip:port`, as Envoy spells it.
-    #[prost(string, tag = "5")]
-    pub address: String,
-    /// Whether it answered the shim's last call.
-    #[prost(bool, tag = "6")]
-    pub reachable: bool,
-    /// The models that it serves.
-    #[prost(string, repeated, tag = "7")]
-    pub models: Vec<String>,
-    /// It lists no models, so it is offered all.
-    #[prost(bool, tag = "8")]
-    pub serves_any_model: bool,
-    /// The size of its KV cache.
-    #[prost(uint64, tag = "9")]
-    pub cache_tokens: u64,
-    /// The most requests that it is given at once.
-    #[prost(uint32, optional, tag = "10")]
-    pub max_ongoing_requests: Option<u32>,
-    /// The budget of one of its steps.
-    #[prost(uint64, optional, tag = "11")]
-    pub max_num_batched_tokens: Option<u64>,
-}
-
-/// What the engines' metrics add to the ledger.
-#[derive(Clone, PartialEq, Message)]
-pub struct Readings {
-    /// The pool's name.
-    #[prost(string, tag = "1")]
-    pub pool: String,
-    /// By slot, for the replicas that have any.
-    #[prost(btree_map = "uint32, message", tag = "2")]
-    pub foreign: BTreeMap<u32, ForeignLoad>,
-    /// By model, for those where it has been learned.
-    #[prost(btree_map = "string, double", tag = "3")]
-    pub bytes_per_token: BTreeMap<String, f64>,
-}
-
-/// Load on a replica that did not come through this proxy.
-#[derive(Clone, Copy, PartialEq, Eq, Message)]
-pub struct ForeignLoad {
-    /// Requests running or waiting.
-    #[prost(uint32, tag = "1")]
-    pub requests: u32,
-    /// Those of them that are waiting.
-    #[prost(uint32, tag = "2")]
-    pub waiting: u32,
-    /// The cache that they pin.
-    #[prost(uint64, tag = "3")]
-    pub pinned_tokens: u64,
+    /// Requests that it failed, with a 5xx or a reset.
+    #[prost(uint64, tag = "8")]
+    pub failures: u64,
 }

@@ -1,22 +1,24 @@
 //! Policies pick one replica among those that may take a request.
 
+mod catalog;
 mod eta;
 mod kv_cost;
+mod prefix_aware;
 
 use std::time::Duration;
 
 use rand::RngExt;
 use serde::Deserialize;
 
-use self::eta::Eta;
+pub use self::catalog::{PolicyChoice, register};
 pub use self::kv_cost::KvCost;
 use crate::Rng;
 use crate::fleet::ReplicaId;
-use crate::link::Member;
+use crate::link::{Member, Nearness};
 use crate::request::Request;
 use crate::time::Time;
 
-/// A way to pick a replica.
+/// A way to pick a replica. [`register`] makes one available to documents.
 pub trait Policy {
     /// Picks one of `candidates`, which is never empty.
     fn pick(&self, request: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick;
@@ -69,8 +71,22 @@ pub struct Candidate {
     pub cache_tokens: u64,
     /// When it was last given a request. No two bookings on a page of the ledger share a time.
     pub last_booked: Time,
+    /// The tokens believed to be in its cache.
+    pub indexed_tokens: u64,
     /// Whether it answered the shim's last call.
     pub reachable: bool,
+    /// Whether it fails requests or sits on them.
+    pub is_ailing: bool,
+    /// How much of its warm-up is left, from 1 down to 0.
+    pub coldness: f64,
+    /// How close it is to this proxy.
+    pub nearness: Nearness,
+    /// Whether it has the request's adapter loaded.
+    pub holds_adapter: bool,
+    /// How many adapters it has loaded, if the request names one.
+    pub adapters: u32,
+    /// Whether it runs its `max_lora` adapters already.
+    pub is_at_max_lora: bool,
     /// It refused work, and is given none until then.
     pub backoff_until: Time,
     /// Whether it has its `max_ongoing_requests`.
@@ -89,6 +105,7 @@ impl Candidate {
             requests: u32::try_from(booked).unwrap_or(u32::MAX),
             cache_tokens: member.cache_tokens.max(1),
             reachable: member.reachable,
+            nearness: member.nearness(),
             is_full: member
                 .max_ongoing_requests
                 .is_some_and(|limit| booked >= limit.into()),
@@ -102,55 +119,18 @@ impl Candidate {
         !self.is_full && (self.backoff_until <= now || !self.reachable)
     }
 
+    /// Requests go to the best replicas by this measure, however many or few those are.
+    pub(crate) fn health(&self) -> (bool, bool) {
+        (self.reachable, !self.is_ailing)
+    }
+
     pub(crate) fn has_open_window(&self) -> bool {
         self.headroom_tokens > 0.0
     }
 }
 
-/// The built-in policies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum PolicyName {
-    /// The soonest first token, counting the delay to others.
-    #[default]
-    Eta,
-    /// The fewer requests of two replicas drawn at random.
-    PowerOfTwo,
-    /// The fewest requests in flight.
-    LeastRequest,
-    /// Each in turn.
-    RoundRobin,
-    /// Dynamo's formula: the fewest blocks to prefill and to decode.
-    KvCost,
-}
-
-impl PolicyName {
-    /// The name in a document.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Eta => "eta",
-            Self::PowerOfTwo => "power-of-two",
-            Self::LeastRequest => "least-request",
-            Self::RoundRobin => "round-robin",
-            Self::KvCost => "kv-cost",
-        }
-    }
-
-    /// The policy of this name.
-    pub fn build(self, kv_cost: &KvCost) -> Box<dyn Policy> {
-        match self {
-            Self::Eta => Box::new(Eta),
-            Self::PowerOfTwo => Box::new(PowerOfTwo),
-            Self::LeastRequest => Box::new(LeastRequest),
-            Self::RoundRobin => Box::new(RoundRobin),
-            Self::KvCost => Box::new(kv_cost.clone()),
-        }
-    }
-}
-
 /// The candidate of lowest cost. Equals take turns, across all workers.
-fn cheapest(candidates: &[Candidate], cost: impl Fn(&Candidate) -> f64) -> Pick {
+pub fn cheapest(candidates: &[Candidate], cost: impl Fn(&Candidate) -> f64) -> Pick {
     let ranked = candidates
         .iter()
         .enumerate()
@@ -159,7 +139,9 @@ fn cheapest(candidates: &[Candidate], cost: impl Fn(&Candidate) -> f64) -> Pick 
     Pick(best.map_or(0, |(_, _, index)| index))
 }
 
-struct RoundRobin;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RoundRobin {}
 
 impl Policy for RoundRobin {
     fn pick(&self, _: &Request, candidates: &[Candidate], _: &mut Rng) -> Pick {
@@ -171,7 +153,9 @@ impl Policy for RoundRobin {
     }
 }
 
-struct LeastRequest;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LeastRequest {}
 
 impl Policy for LeastRequest {
     fn pick(&self, _: &Request, candidates: &[Candidate], _: &mut Rng) -> Pick {
@@ -183,7 +167,9 @@ impl Policy for LeastRequest {
     }
 }
 
-struct PowerOfTwo;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PowerOfTwo {}
 
 impl Policy for PowerOfTwo {
     fn pick(&self, _: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick {

@@ -34,11 +34,25 @@ pub enum Refusal {
     /// No pool declares the model or has served it.
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
+    /// No pool takes requests on its route.
+    #[error("No pool serves this route.")]
+    NoPool,
+    /// The pool's source says that it has failed.
+    #[error("The deployment is unavailable.")]
+    Unavailable,
+    /// The request carries a token that holds no slot.
+    #[error("The reservation is unknown, already spent or expired. Make a new one.")]
+    InvalidReservation,
+    /// The replica of its reservation has left the pool.
+    #[error("The reserved replica has left the pool. Make a new reservation.")]
+    ReservedReplicaGone,
     /// No replica can take the request now.
     #[error("No replica is available for this request.")]
     NoReplica,
     /// The shim never told the filter its replicas.
-    #[error("No replicas are known. Check that `warmpath shim` runs and that Envoy reaches it.")]
+    #[error(
+        "No replicas are known. Check that `warmpath shim` runs, that Envoy reaches it, and that it reaches the pool's source."
+    )]
     FleetUnknown,
     /// The pool has more work than it can take or queue.
     #[error("{cause}")]
@@ -86,6 +100,9 @@ pub enum Overload {
     /// Replicas refused it again and again.
     #[error("The replicas keep refusing this request.")]
     Backpressure,
+    /// Too many reservations are open.
+    #[error("Too many reservations are open. Spend or release some.")]
+    Reservations,
 }
 
 impl From<Overload> for Refusal {
@@ -107,6 +124,7 @@ impl Overload {
             Self::Expired => "queue_timeout",
             Self::Declined => "queueing_declined",
             Self::Backpressure => "replica_backpressure",
+            Self::Reservations => "reservation_limit",
         }
     }
 
@@ -130,7 +148,7 @@ impl Overload {
             }) => Some(
                 json!({"policy_class": class, "limit_kind": kind, "current": current, "limit": limit}),
             ),
-            Self::Expired | Self::Declined | Self::Backpressure => None,
+            Self::Expired | Self::Declined | Self::Backpressure | Self::Reservations => None,
         }
     }
 }
@@ -140,9 +158,13 @@ impl Refusal {
     pub fn status(&self) -> u16 {
         match self {
             Self::ControlRoute => 403,
-            Self::UnknownModel(_) => 404,
+            Self::UnknownModel(_) | Self::NoPool => 404,
+            Self::InvalidReservation => 410,
             Self::BodyTooLarge { .. } => 413,
-            Self::NoReplica | Self::FleetUnknown => 503,
+            Self::NoReplica
+            | Self::FleetUnknown
+            | Self::Unavailable
+            | Self::ReservedReplicaGone => 503,
             Self::Overloaded { status, .. } => *status,
         }
     }
@@ -153,6 +175,10 @@ impl Refusal {
             Self::BodyTooLarge { .. } => "request_too_large",
             Self::ControlRoute => "control_route_closed",
             Self::UnknownModel(_) => "model_not_found",
+            Self::NoPool => "no_pool",
+            Self::Unavailable => "pool_unavailable",
+            Self::InvalidReservation => "invalid_reservation",
+            Self::ReservedReplicaGone => "reserved_replica_gone",
             Self::NoReplica => "no_replica",
             Self::FleetUnknown => "fleet_unknown",
             Self::Overloaded { cause, .. } => cause.code(),
@@ -163,7 +189,9 @@ impl Refusal {
     pub fn headers(&self) -> Vec<(&'static str, String)> {
         let mut headers = vec![("content-type", "application/json".into())];
         let (retry_after, reason) = match self {
-            Self::NoReplica | Self::FleetUnknown => (1, "rejected-no-endpoints"),
+            Self::NoReplica | Self::FleetUnknown | Self::Unavailable => {
+                (1, "rejected-no-endpoints")
+            }
             Self::Overloaded {
                 cause: Overload::Expired,
                 retry_after,
@@ -182,6 +210,7 @@ impl Refusal {
         let (openai_type, anthropic_type) = match self.status() {
             403 => ("permission_error", "permission_error"),
             404 => ("invalid_request_error", "not_found_error"),
+            410 => ("invalid_request_error", "invalid_request_error"),
             413 => ("invalid_request_error", "request_too_large"),
             429 => ("rate_limit_error", "rate_limit_error"),
             _ if matches!(self, Self::Overloaded { .. }) => {

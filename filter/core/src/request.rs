@@ -6,7 +6,7 @@ use crate::prompt::Prompt;
 use crate::time::Time;
 
 /// Names a request among those of one worker.
-pub type RequestId = u32;
+pub type RequestId = u64;
 
 /// What the router needs to know of a request. The default is one that was not understood.
 #[derive(Clone, Debug, Default)]
@@ -26,8 +26,14 @@ pub struct Request {
     pub arrived: Option<Time>,
     /// The size of its body, which Envoy holds while it waits.
     pub body_bytes: u64,
-    /// It has no body, as when models are listed. It is no load, and waits for no room.
-    pub is_query: bool,
+    /// What is to become of it.
+    pub purpose: Purpose,
+    /// The pool that its route or an earlier attempt names.
+    pub pool: Option<String>,
+    /// The only endpoints that may serve it: `ip:port` or `ip`, apart by commas.
+    pub subset: Option<String>,
+    /// The [id](crate::fleet::adapter_id) of the adapter that it needs. The router fills it in.
+    pub adapter: Option<u64>,
     /// The priority that its body asks for.
     pub priority: Option<i32>,
     /// The strict priority that its body asks for.
@@ -36,6 +42,28 @@ pub struct Request {
     pub tokens: u32,
     /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
     pub popular_tokens: u32,
+}
+
+/// Why a request is routed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// An engine is to work on it.
+    #[default]
+    Work,
+    /// It has no body, as when models are listed. It is no load.
+    Query,
+    /// The caller only wants to know the replica, and sends the request there itself.
+    Pick,
+    /// It holds a slot for work that comes later.
+    Reserve,
+}
+
+impl Purpose {
+    /// Whether it needs room on a replica, and waits for that.
+    pub(crate) fn needs_room(self) -> bool {
+        matches!(self, Self::Work | Self::Reserve)
+    }
 }
 
 /// What a reply's first bytes tell about the engine's progress.
@@ -53,30 +81,51 @@ pub enum Delivery {
 impl Request {
     /// The request that a body sent to `api` makes.
     pub fn new(api: Api, inspection: Inspection) -> Self {
-        let delivery = match (inspection.stream, api) {
+        let mut request = Self::default();
+        request.read(api, inspection);
+        request
+    }
+
+    /// Fills in what its body says.
+    pub fn read(&mut self, api: Api, inspection: Inspection) {
+        self.delivery = match (inspection.stream, api) {
             (false, _) => Delivery::Whole,
             (true, Api::Responses | Api::Messages) => Delivery::AnnouncedStream,
             (true, _) => Delivery::Stream,
         };
-        Self {
-            model: inspection.model,
-            prompt: inspection.prompt,
-            max_tokens: if api == Api::Embeddings {
-                Some(0)
-            } else {
-                inspection.max_tokens
-            },
-            delivery,
-            priority: inspection.priority,
-            strict_priority: inspection.strict_priority,
-            ..Self::default()
-        }
+        self.max_tokens = if api == Api::Embeddings {
+            Some(0)
+        } else {
+            inspection.max_tokens
+        };
+        self.model = inspection.model;
+        self.prompt = inspection.prompt;
+        self.priority = inspection.priority;
+        self.strict_priority = inspection.strict_priority;
+    }
+
+    /// Notes an adapter that the body does not name. Prefixes under it match no others.
+    pub(crate) fn multiplex(&mut self, adapter: u64) {
+        self.adapter = Some(adapter);
+        self.prompt
+            .blocks
+            .iter_mut()
+            .for_each(|block| block.hash ^= adapter);
     }
 
     pub(crate) fn estimate_tokens(&mut self, bytes_per_token: f64) {
         let size = self.prompt.size;
         let text_tokens = (f64::from(size.text_bytes) / bytes_per_token).ceil() as u32;
         self.tokens = text_tokens.saturating_add(size.known_tokens());
+    }
+
+    /// The most tokens that an engine generates before the client sees any, if that is known.
+    pub(crate) fn tokens_before_output(&self) -> Option<u32> {
+        match self.delivery {
+            _ if self.prompt.blocks.is_empty() => None,
+            Delivery::Whole => self.max_tokens,
+            Delivery::Stream | Delivery::AnnouncedStream => Some(0),
+        }
     }
 
     /// The tokens in the first `blocks` blocks.

@@ -103,6 +103,26 @@ impl<'a> Path<'a> {
         known.map_or(Api::Other, |(_, api)| *api)
     }
 
+    /// Whether it lists the models.
+    pub fn lists_models(&self) -> bool {
+        self.ends_with("v1/models")
+    }
+
+    /// The model that it asks about.
+    pub fn model(&self) -> Option<&str> {
+        Some(self.0.split_once("/v1/models/")?.1)
+    }
+
+    /// Whether it empties an engine's prefix cache.
+    pub fn clears_cache(&self) -> bool {
+        self.ends_with("reset_prefix_cache") || self.ends_with("flush_cache")
+    }
+
+    pub(crate) fn starts_with(&self, segments: &str) -> bool {
+        let rest = self.0.strip_prefix(segments.trim_end_matches('/'));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
     /// Whether Anthropic's clients call this path.
     pub fn is_anthropic(&self) -> bool {
         self.ends_with("messages") || self.ends_with("messages/count_tokens")

@@ -1,11 +1,16 @@
 //! One worker's router: follows each request from its arrival to its end.
 //!
 //! Envoy runs one for each worker thread, all over the same [`Store`]. A simulation does the same
-//! on virtual time. After any call the driver collects [`Router::take_released`], and sends a report
-//! if [`Router::has_urgent_news`].
+//! on virtual time. After any call the driver collects [`Router::take_released`] and
+//! [`Router::take_mail`], and sends a report if [`Router::has_urgent_news`].
 
+mod adapters;
 mod admission;
+mod dispatch;
+mod errands;
 mod pool;
+mod pools;
+mod reservations;
 mod shortlist;
 mod waiters;
 
@@ -16,11 +21,13 @@ use hashbrown::HashMap;
 use rand::SeedableRng;
 
 pub use self::admission::FLEET_WAIT;
+pub use self::dispatch::RESERVATION_HEADER;
+use self::errands::Errands;
 use self::pool::Pool;
 use crate::Rng;
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, Holder};
 use crate::config::Config;
-use crate::fleet::{ReplicaId, Slot};
+use crate::fleet::ReplicaId;
 use crate::gate::{Gate, Permit};
 use crate::hints::Headers;
 use crate::ledger::{Booking, End, Owner, Roster};
@@ -52,10 +59,8 @@ pub struct Forward {
     pub replica: ReplicaId,
     /// Its `ip:port`.
     pub address: String,
-    /// The replicas tried so far, this one last.
-    pub tried: Vec<Slot>,
-    /// When the request first arrived.
-    pub arrived: Time,
+    /// The note that it carries there.
+    pub attempt: Attempt,
 }
 
 struct Booked {
@@ -71,6 +76,10 @@ pub struct Router {
     rng: Rng,
     owner: Owner,
     table: u64,
+    mailbox: u32,
+    errands: Errands,
+    /// Other workers' bookings that must end.
+    mail: Vec<Holder>,
     pools: Vec<Pool>,
     gates: Vec<Box<dyn Gate>>,
     booked: HashMap<RequestId, Booked>,
@@ -100,6 +109,9 @@ impl Router {
             rng: Rng::seed_from_u64(seed ^ owner.0.rotate_left(32)),
             owner,
             table: roster.table(),
+            mailbox: 0,
+            errands: Errands::default(),
+            mail: Vec::new(),
             pools,
             gates: Vec::new(),
             booked: HashMap::new(),
@@ -128,6 +140,11 @@ impl Router {
         self.table
     }
 
+    /// Names the shared queue on which other workers' mail for this one arrives.
+    pub fn set_mailbox(&mut self, mailbox: u32) {
+        self.mailbox = mailbox;
+    }
+
     /// Takes a new request. Unless it is refused, the driver must call [`Self::finish`] for it.
     pub fn route(
         &mut self,
@@ -136,14 +153,17 @@ impl Router {
         headers: Headers<'_>,
         now: Time,
     ) -> Outcome {
-        let model = request.model.as_deref();
-        let pool = self
-            .pools
-            .iter()
-            .position(|pool| pool.fleet.serving(model).is_some())
-            .unwrap_or(0);
+        // A token is spent by the first attempt.
+        if request.tried.is_empty()
+            && let Some(token) = headers(RESERVATION_HEADER)
+        {
+            return self.dispatch(id, request, &token, headers, now);
+        }
+        let Some(pool) = self.pool_for(&request) else {
+            return self.refuse(Refusal::NoPool);
+        };
         if let (Some(failed), Some(pool)) = (request.tried.last(), self.pools.get_mut(pool)) {
-            pool.back_off(&*self.store, *failed, request.is_query, now);
+            pool.back_off(&*self.store, *failed, request.purpose, now);
         }
         self.arrive(id, pool, request, headers, now)
     }
@@ -183,11 +203,16 @@ impl Router {
         }
     }
 
-    /// An attempt failed and its request was routed anew. Ends the old booking, if it is ours.
-    pub fn void(&mut self, attempt: &Attempt, now: Time) {
-        if attempt.owner == self.owner {
-            self.finish(attempt.request, End::Cut, now);
+    /// Takes mail: the booking's request was routed anew, or its reservation was spent or released.
+    pub fn void(&mut self, holder: Holder, now: Time) {
+        if holder.owner == self.owner {
+            self.abandon(holder.request, now);
         }
+    }
+
+    /// The mail for other workers, or this one, to pass to their [`Self::void`].
+    pub fn take_mail(&mut self) -> Vec<Holder> {
+        std::mem::take(&mut self.mail)
     }
 
     /// Counts a refusal, also one that the driver made on the headers alone.
@@ -208,6 +233,7 @@ impl Router {
             self.beat(now);
         }
         self.pools.iter_mut().for_each(Pool::review_speed);
+        self.expire_reservations(now);
         self.wake(now);
     }
 
@@ -224,6 +250,7 @@ impl Router {
             .for_each(|pool| pool.trusts_shim = true);
         match message {
             DownKind::Acknowledged(_) => {}
+            DownKind::Errand(errand) => self.run_errand(errand, now),
             DownKind::Eager(is_eager) => self.is_eager = is_eager,
             DownKind::Membership(membership) => {
                 if let Some(pool) = self
@@ -232,6 +259,7 @@ impl Router {
                     .find(|pool| pool.name == membership.pool)
                 {
                     pool.adopt(&*self.store, membership);
+                    self.review_waiters(now);
                     self.wake(now);
                 }
             }
@@ -257,8 +285,9 @@ impl Router {
     }
 
     /// Starts reporting afresh, and returns the memberships to tell a shim that may know none.
-    pub fn greet(&mut self) -> Vec<Membership> {
+    pub fn greet(&mut self, now: Time) -> Vec<Membership> {
         self.is_eager = false;
+        self.abandon_errands(now);
         self.pools.iter_mut().for_each(Pool::forget_reports);
         self.pools
             .iter()
@@ -270,14 +299,17 @@ impl Router {
     pub fn has_news(&self) -> bool {
         self.waiting() != self.reported_waiting
             || !self.refusals.is_empty()
+            || !self.errands.results.is_empty()
             || self.pools.iter().any(Pool::has_news)
     }
 
     /// Whether a waiter depends on that report.
     pub fn has_urgent_news(&self) -> bool {
-        self.pools
-            .iter()
-            .any(|pool| pool.waiters.has_news() || (self.is_eager && pool.has_news()))
+        !self.errands.results.is_empty()
+            || self
+                .pools
+                .iter()
+                .any(|pool| pool.waiters.has_news() || (self.is_eager && pool.has_news()))
     }
 
     /// What happened since the last report.
@@ -290,6 +322,15 @@ impl Router {
                 .collect(),
             refusals: std::mem::take(&mut self.refusals),
             waiting: self.reported_waiting,
+            errands: std::mem::take(&mut self.errands.results),
+        }
+    }
+
+    fn holder(&self, request: RequestId) -> Holder {
+        Holder {
+            mailbox: self.mailbox.into(),
+            owner: self.owner,
+            request,
         }
     }
 
@@ -304,10 +345,13 @@ impl Router {
         self.beat_at = now;
         let roster = Roster::beat(&*self.store, self.owner, now);
         let shim_is_silent = now.since(self.heard_shim_at) >= SILENCE;
+        if shim_is_silent {
+            self.abandon_errands(now);
+        }
         for pool in &mut self.pools {
             if shim_is_silent {
                 pool.trusts_shim = false;
-                pool.fleet.forget_foreign_load();
+                pool.fleet.forget_stale_readings();
                 pool.recall(&*self.store);
             }
             pool.audit(&*self.store, &roster);

@@ -8,6 +8,7 @@
 
 mod capacity;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -25,6 +26,9 @@ use crate::time::Time;
 
 /// A grant that comes back twice shows that a filter sees the pool differently. This lets it catch up.
 const DISAGREEMENT_PAUSE: Duration = Duration::from_millis(10);
+
+/// So many groups of replicas may outlast their waiters.
+const SPARE_GROUPS: usize = 64;
 
 /// Names a waiter among those of all filters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -182,10 +186,7 @@ impl Scheduler {
             }
             Event::Membership(membership) => {
                 if self.capacity.adopt(membership) {
-                    self.groups.clear();
-                    self.waiting()
-                        .into_iter()
-                        .for_each(|id| self.change_lane(id, now));
+                    self.regroup(now);
                 }
             }
             Event::Configured(admission) if admission != self.admission => {
@@ -200,6 +201,10 @@ impl Scheduler {
         self.drain(now, actions);
         for id in arrivals {
             self.arrive(id, now, actions);
+        }
+        // Subsets come and go, and each leaves a group behind.
+        if self.groups.len() > SPARE_GROUPS + 2 * self.held.len() {
+            self.regroup(now);
         }
     }
 
@@ -219,6 +224,11 @@ impl Scheduler {
     /// Whether it holds no ticket, granted or not.
     pub fn is_idle(&self) -> bool {
         self.held.is_empty()
+    }
+
+    /// The waiters that hold a grant which no filter has answered yet.
+    pub fn open_grants(&self) -> usize {
+        self.held.len() - self.queues.iter().map(Queue::len).sum::<usize>()
     }
 
     /// What waits in each class: the model of its profile, its name and its usage.
@@ -422,6 +432,13 @@ impl Scheduler {
         }
     }
 
+    fn regroup(&mut self, now: Time) {
+        self.groups.clear();
+        self.waiting()
+            .into_iter()
+            .for_each(|id| self.change_lane(id, now));
+    }
+
     fn change_lane(&mut self, id: TicketId, now: Time) {
         if let Some((class, waiter)) = self.waiter(id, now)
             && let Some(queue) = self.queue(class)
@@ -439,7 +456,12 @@ impl Scheduler {
             ..
         } = self.held.get(&id)?;
         let serving = self.capacity.fleet.serving(ticket.model.as_deref());
-        let serving = serving.unwrap_or_default();
+        let mut serving = Cow::Borrowed(serving.unwrap_or_default());
+        if !ticket.subset.is_empty() {
+            serving
+                .to_mut()
+                .retain(|slot| ticket.subset.binary_search(&u32::from(*slot)).is_ok());
+        }
         let is_kept = |slot: &Slot| {
             serving.contains(slot)
                 && (ticket.patience_micros == 0
@@ -450,7 +472,7 @@ impl Scheduler {
             None => Lane::Shared(
                 self.groups
                     .iter()
-                    .position(|group| group == serving)
+                    .position(|group| **group == *serving)
                     .unwrap_or_else(|| {
                         self.groups.push(serving.to_vec());
                         self.groups.len() - 1

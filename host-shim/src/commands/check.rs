@@ -30,11 +30,16 @@ pub fn run(args: &Args) -> Result<()> {
     }
     for pool in &config.pools {
         let plural = if pool.replicas.len() == 1 { "" } else { "s" };
-        println!(
-            "valid: {} replica{plural}, policy {}",
-            pool.replicas.len(),
-            pool.policy.as_str()
-        );
+        let replicas = match &pool.discovery {
+            Some(discovery) => format!("replicas from {}", discovery.kind()),
+            None => format!("{} replica{plural}", pool.replicas.len()),
+        };
+        let name = if config.pools.len() > 1 {
+            format!("pool {}, ", pool.name)
+        } else {
+            String::new()
+        };
+        println!("valid: {name}{replicas}, policy {}", pool.policy.name());
     }
     Ok(())
 }

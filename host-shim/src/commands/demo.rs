@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use tokio::net::TcpListener;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, replay};
 
 use super::{AdminArgs, DEFAULT_LISTEN, StopSignals, up};
 use crate::net;
-use crate::proxy::Proxy;
+use crate::proxy::{Launch, Proxy};
+use crate::shim::Locality;
 
 const REPLICAS: usize = 8;
 const WORKERS: u32 = 2;
@@ -34,18 +36,18 @@ pub struct Args {
     admin: AdminArgs,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
     let mut signals = StopSignals::new()?;
     if args.serve {
-        return serve(args, signals).await;
+        return serve(args, signals, module).await;
     }
     tokio::select! {
-        compared = compare() => compared,
+        compared = compare(module) => compared,
         () = signals.next() => Ok(()),
     }
 }
 
-async fn compare() -> Result<()> {
+async fn compare(module: &'static [u8]) -> Result<()> {
     let workload = Workload::generate(
         Shape::Agents,
         REQUESTS_PER_SECOND,
@@ -58,8 +60,8 @@ async fn compare() -> Result<()> {
     println!(
         "The fleet runs {TIME_SCALE} times faster than real time, and times are on its clock.\n"
     );
-    let round_robin = measure(&workload, "round-robin").await?;
-    let warmpath = measure(&workload, "eta").await?;
+    let round_robin = measure(&workload, "round-robin", module).await?;
+    let warmpath = measure(&workload, "eta", module).await?;
     println!(
         "\n{}",
         Table::new([("Round robin", &round_robin), ("Warmpath", &warmpath)])
@@ -72,7 +74,7 @@ async fn compare() -> Result<()> {
 }
 
 /// Replays the workload on a fresh fleet.
-async fn measure(workload: &Workload, policy: &str) -> Result<Report> {
+async fn measure(workload: &Workload, policy: &str, module: &'static [u8]) -> Result<Report> {
     eprintln!("Routing by {policy}");
     let engine = EngineConfig {
         stream_interval: TOKENS_PER_CHUNK,
@@ -91,9 +93,7 @@ async fn measure(workload: &Workload, policy: &str) -> Result<Report> {
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
     let proxy = Proxy::start(
         document,
-        any_port,
-        net::listen(any_port, "--admin")?,
-        WORKERS,
+        launch(any_port, net::listen(any_port, "--admin")?, module),
     )
     .await?;
     let mut options = ReplayOptions::new(format!("http://{}", proxy.listen));
@@ -104,16 +104,14 @@ async fn measure(workload: &Workload, policy: &str) -> Result<Report> {
     Ok(report)
 }
 
-async fn serve(args: Args, signals: StopSignals) -> Result<()> {
+async fn serve(args: Args, signals: StopSignals, module: &'static [u8]) -> Result<()> {
     let fleet = Fleet::start(REPLICAS, ReplicaConfig::default()).await?;
     let listen = args
         .listen
         .map_or_else(|| net::parse_address(DEFAULT_LISTEN), Ok)?;
     let proxy = Proxy::start(
         json!({"replicas": fleet.urls()}),
-        listen,
-        args.admin.listen()?,
-        WORKERS,
+        launch(listen, args.admin.listen()?, module),
     )
     .await?;
     let Proxy { listen, admin, .. } = &proxy;
@@ -126,4 +124,14 @@ async fn serve(args: Args, signals: StopSignals) -> Result<()> {
 "#
     );
     up::serve(proxy, signals, Duration::from_secs(10)).await
+}
+
+fn launch(listen: SocketAddr, admin: TcpListener, module: &'static [u8]) -> Launch {
+    Launch {
+        listen,
+        admin,
+        workers: WORKERS,
+        locality: Locality::default(),
+        module,
+    }
 }

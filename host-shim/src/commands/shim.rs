@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{AdminArgs, StopSignals};
-use crate::shim::{DEFAULT_LINK, LinkAddress, LinkSocket, Shim};
+use crate::shim::{DEFAULT_LINK, LinkAddress, LinkSocket, Locality, Shim};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,6 +12,8 @@ pub struct Args {
     link: LinkAddress,
     #[command(flatten)]
     admin: AdminArgs,
+    #[command(flatten)]
+    locality: Locality,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -23,7 +25,7 @@ pub async fn run(args: Args) -> Result<()> {
         LinkSocket::Tcp { listener, .. } => LinkAddress::Tcp(listener.local_addr()?),
         LinkSocket::Unix(_) => args.link,
     };
-    let shim = Shim::start(socket, admin);
+    let shim = Shim::start(socket, admin, args.locality);
     shim.set_in_service(true);
     tracing::info!("waiting for Envoy on {link}; admin on http://{admin_address}");
     signals.next().await;

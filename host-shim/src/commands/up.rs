@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use super::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, StopSignals};
 use crate::net;
-use crate::proxy::Proxy;
+use crate::proxy::{Launch, Proxy};
+use crate::shim::Locality;
 
 /// One worker carries thousands of requests a second, and each more costs a VM.
 const MAX_DEFAULT_WORKERS: u32 = 4;
@@ -21,6 +22,8 @@ pub struct Args {
     listen: SocketAddr,
     #[command(flatten)]
     admin: AdminArgs,
+    #[command(flatten)]
+    locality: Locality,
     /// Envoy's worker threads [default: one for each core, up to 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     workers: Option<u32>,
@@ -29,12 +32,20 @@ pub struct Args {
     drain_timeout: Duration,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
     let workers = args.workers.unwrap_or(cores.min(MAX_DEFAULT_WORKERS));
+    let document = args.document.load()?;
+    let launch = Launch {
+        listen: args.listen,
+        admin: args.admin.listen()?,
+        workers,
+        locality: args.locality,
+        module,
+    };
     let proxy = tokio::select! {
-        proxy = Proxy::start(args.document.load()?, args.listen, args.admin.listen()?, workers) => proxy?,
+        proxy = Proxy::start(document, launch) => proxy?,
         () = signals.next() => return Ok(()),
     };
     tracing::info!(

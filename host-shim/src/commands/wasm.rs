@@ -4,8 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::envoy::MODULE;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to write the module.
@@ -13,7 +11,7 @@ pub struct Args {
     out: PathBuf,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    std::fs::write(&args.out, MODULE)
+pub fn run(args: &Args, module: &[u8]) -> Result<()> {
+    std::fs::write(&args.out, module)
         .with_context(|| format!("cannot write {}", args.out.display()))
 }

@@ -3,10 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use http::HeaderValue;
-use reqwest::{Certificate, redirect};
+use anyhow::Result;
+use http::{HeaderValue, Method, StatusCode};
+use reqwest::{RequestBuilder, redirect};
 use warmpath_core::config::{ReplicaConfig, ReplicaUrl, Secret};
+
+use crate::{net, secret};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -15,9 +17,11 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// What it takes to call a replica.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Access {
     pub url: ReplicaUrl,
+    /// The URL as the replica knows itself.
+    origin: ReplicaUrl,
     api_key: Option<Secret>,
     ca_file: Option<String>,
 }
@@ -26,6 +30,7 @@ impl Access {
     pub fn new(replica: &ReplicaConfig, ca_file: Option<&str>) -> Self {
         Self {
             url: replica.url.clone(),
+            origin: replica.origin(),
             api_key: replica.api_key.clone(),
             ca_file: ca_file.map(Into::into),
         }
@@ -34,39 +39,14 @@ impl Access {
     /// Checks that the named secret and authorities can be read.
     pub fn verify(&self) -> Result<()> {
         self.authorization()?;
-        self.authorities().map(drop)
+        net::http_client(&self.origin.to_string(), self.ca_file.as_deref()).map(drop)
     }
 
-    /// Read for each call, so that a rotated file takes effect.
     fn authorization(&self) -> Result<Option<HeaderValue>> {
-        let key = match &self.api_key {
-            None => return Ok(None),
-            Some(Secret::Env(name)) => std::env::var(name).ok().with_context(|| {
-                format!("api_key names the variable {name}, which is not set; export it")
-            })?,
-            Some(Secret::File(path)) => std::fs::read_to_string(path)
-                .with_context(|| format!("cannot read the api_key file {path}"))?,
-        };
-        let mut value = HeaderValue::try_from(format!(
-            "Bearer {}",
-            key.trim_start_matches('\u{feff}').trim()
-        ))
-        .context("the api_key is not a single line")?;
-        value.set_sensitive(true);
-        Ok(Some(value))
-    }
-
-    fn authorities(&self) -> Result<Option<Vec<Certificate>>> {
-        let Some(path) = self.ca_file.as_ref().filter(|_| self.url.is_tls()) else {
-            return Ok(None);
-        };
-        let pem = std::fs::read(path).with_context(|| format!("cannot read ca_file {path}"))?;
-        let authorities = Certificate::from_pem_bundle(&pem).unwrap_or_default();
-        ensure!(
-            !authorities.is_empty(),
-            "ca_file {path} holds no PEM certificate"
-        );
-        Ok(Some(authorities))
+        self.api_key
+            .as_ref()
+            .map(|key| secret::bearer(key, "api_key"))
+            .transpose()
     }
 }
 
@@ -75,7 +55,10 @@ pub enum Reply {
     Body(String),
     /// An answer of no use, and why.
     Unusable(String),
+    /// A 503.
+    NotReady,
     TimedOut,
+    Refused(String),
     Failed(String),
 }
 
@@ -87,24 +70,17 @@ pub struct Client {
 
 impl Client {
     pub fn new(access: &Access, address: SocketAddr) -> Result<Self> {
-        let authorities = access.authorities()?;
         let same_origin = |attempt: redirect::Attempt<'_>| match attempt.previous() {
             [first] if first.origin() == attempt.url().origin() => attempt.follow(),
             _ => attempt.stop(),
         };
-        let builder = reqwest::Client::builder()
-            .resolve(access.url.host(), address)
-            .no_proxy()
+        let builder = net::http_client(&access.origin.to_string(), access.ca_file.as_deref())?
+            .resolve(access.origin.host(), address)
             .http1_only()
             .redirect(redirect::Policy::custom(same_origin))
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(REPLY_TIMEOUT)
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .tls_built_in_root_certs(access.url.is_tls() && authorities.is_none());
-        let builder = authorities
-            .into_iter()
-            .flatten()
-            .fold(builder, reqwest::ClientBuilder::add_root_certificate);
+            .pool_idle_timeout(IDLE_TIMEOUT);
         Ok(Self {
             http: builder.build()?,
             access: access.clone(),
@@ -116,26 +92,43 @@ impl Client {
         match self.try_get(path).await {
             Ok(reply) => reply,
             Err(error) if error.is_timeout() && !error.is_connect() => Reply::TimedOut,
-            Err(error) => Reply::Failed(anyhow::Error::new(error).root_cause().to_string()),
+            Err(error) => {
+                let error = anyhow::Error::new(error);
+                let cause = error.root_cause();
+                match cause.downcast_ref().map(std::io::Error::kind) {
+                    Some(std::io::ErrorKind::ConnectionRefused) => {
+                        Reply::Refused(cause.to_string())
+                    }
+                    _ => Reply::Failed(cause.to_string()),
+                }
+            }
+        }
+    }
+
+    /// `path` starts with a slash.
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let request = self
+            .http
+            .request(method, format!("{}{path}", self.access.origin));
+        // A missing key was reported with the configuration; the replica can still be probed.
+        match self.access.authorization() {
+            Ok(Some(authorization)) => request.header(http::header::AUTHORIZATION, authorization),
+            _ => request,
         }
     }
 
     async fn try_get(&self, path: &str) -> reqwest::Result<Reply> {
-        let mut request = self.http.get(format!("{}{path}", self.access.url));
-        // A missing key was reported with the configuration; the replica can still be probed.
-        if let Ok(Some(authorization)) = self.access.authorization() {
-            request = request.header(http::header::AUTHORIZATION, authorization);
-        }
-        let mut response = request.send().await?;
-        if !response.status().is_success() {
-            return Ok(Reply::Unusable(format!("it answers {}", response.status())));
-        }
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await? {
-            if body.len() + chunk.len() > MAX_REPLY_BYTES {
-                return Ok(Reply::Unusable("its answer is over 16 MiB".into()));
+        let response = self.request(Method::GET, path).send().await?;
+        match response.status() {
+            StatusCode::SERVICE_UNAVAILABLE => return Ok(Reply::NotReady),
+            status if !status.is_success() => {
+                return Ok(Reply::Unusable(format!("it answers {status}")));
             }
-            body.extend_from_slice(&chunk);
+            _ => {}
+        }
+        let body = net::read_body(response, MAX_REPLY_BYTES).await?;
+        if body.len() > MAX_REPLY_BYTES {
+            return Ok(Reply::Unusable("its answer is over 16 MiB".into()));
         }
         Ok(String::from_utf8(body).map_or_else(
             |_| Reply::Unusable("its answer is not text".into()),

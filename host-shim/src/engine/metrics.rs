@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use nom_openmetrics::{Sample, parser};
 
 /// One scrape. A port with several data-parallel ranks counts as one engine.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics {
     pub running: u64,
     pub waiting: u64,
@@ -17,6 +17,11 @@ pub struct Metrics {
     pub prompt_tokens: u64,
     /// When the process started, in Unix seconds.
     pub started: Option<f64>,
+    /// A figure that changes whenever the engine generates tokens.
+    pub pulse: Option<f64>,
+    /// The adapters of its running and waiting requests.
+    pub adapters: Vec<String>,
+    pub max_lora: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +35,8 @@ enum Figure {
     FinishedRequests,
     PromptTokens,
     Started,
+    Pulse,
+    Adapters,
 }
 
 fn figure(name: &str) -> Option<Figure> {
@@ -46,6 +53,8 @@ fn figure(name: &str) -> Option<Figure> {
         }
         "sglang:num_requests_total" => Figure::FinishedRequests,
         "vllm:prompt_tokens_total" | "sglang:prompt_tokens_total" => Figure::PromptTokens,
+        "vllm:generation_tokens_total" | "sglang:gen_throughput" => Figure::Pulse,
+        "vllm:lora_requests_info" => Figure::Adapters,
         "process_start_time_seconds" => Figure::Started,
         _ => return None,
     })
@@ -55,16 +64,17 @@ impl Metrics {
     /// Reads a Prometheus text. `None` if it holds no engine's figures.
     pub fn parse(text: &str) -> Option<Self> {
         let mut series = Series::default();
+        let mut lora = Lora::default();
         // A scrape has hundreds of lines; only the wanted ones are parsed.
         for line in text.lines() {
             let Some(figure) = line.split(['{', ' ']).next().and_then(figure) else {
                 continue;
             };
             if let Ok((_, family)) = parser::family(&format!("{line}\n")) {
-                family
-                    .samples
-                    .iter()
-                    .for_each(|sample| series.add(figure, sample));
+                family.samples.iter().for_each(|sample| match figure {
+                    Figure::Adapters => lora.add(sample),
+                    _ => series.add(figure, sample),
+                });
             }
         }
         if series.0.is_empty() {
@@ -88,7 +98,46 @@ impl Metrics {
             prompts: prompts.unwrap_or(0.0) as u64,
             prompt_tokens: count(Figure::PromptTokens),
             started: series.mean(Figure::Started),
+            pulse: series.sum(Figure::Pulse),
+            adapters: lora.adapters,
+            max_lora: lora.limit,
         })
+    }
+}
+
+fn label<'a>(sample: &'a Sample<'_>, name: &str) -> Option<&'a str> {
+    let label = sample.labels().iter().find(|label| label.name == name)?;
+    Some(&label.value)
+}
+
+/// vLLM keeps a series for every set of adapters that it has run, with the time as its value.
+#[derive(Default)]
+struct Lora {
+    as_of: f64,
+    adapters: Vec<String>,
+    limit: Option<u32>,
+}
+
+impl Lora {
+    fn add(&mut self, sample: &Sample<'_>) {
+        if sample.number() >= self.as_of {
+            let lists = ["running_lora_adapters", "waiting_lora_adapters"];
+            let names = lists
+                .into_iter()
+                .filter_map(|list| label(sample, list))
+                .flat_map(|list| list.split(','));
+            *self = Self {
+                as_of: sample.number(),
+                adapters: names
+                    .map(str::trim)
+                    .filter(|name| !name.is_empty())
+                    .map(Into::into)
+                    .collect(),
+                limit: label(sample, "max_lora")
+                    .and_then(|limit| limit.parse().ok())
+                    .filter(|limit| *limit > 0),
+            };
+        }
     }
 }
 
@@ -98,14 +147,8 @@ struct Series(BTreeMap<Figure, BTreeMap<String, f64>>);
 
 impl Series {
     fn add(&mut self, figure: Figure, sample: &Sample<'_>) {
-        let label = |name: &str| {
-            sample
-                .labels()
-                .iter()
-                .find(|label| label.name == name)
-                .map(|label| &label.value)
-        };
-        let number = |name: &str| label(name)?.parse::<f64>().ok();
+        let label = |name| label(sample, name);
+        let number = |name| label(name)?.parse::<f64>().ok();
         let value = match figure {
             Figure::CacheConfig => number("kv_cache_size_tokens")
                 .or_else(|| Some(number("block_size")? * number("num_gpu_blocks")?))
@@ -115,13 +158,18 @@ impl Series {
         let Some(value) = value.filter(|value| value.is_finite() && *value >= 0.0) else {
             return;
         };
-        let rank = label("engine")
-            .or(label("dp_rank"))
-            .cloned()
-            .unwrap_or_default();
-        let known = self.0.entry(figure).or_default().entry(rank).or_default();
+        let rank = label("engine").or(label("dp_rank")).unwrap_or_default();
+        let known = self
+            .0
+            .entry(figure)
+            .or_default()
+            .entry(rank.into())
+            .or_default();
         *known = match figure {
-            Figure::FirstTokens | Figure::FinishedRequests | Figure::PromptTokens => *known + value,
+            Figure::FirstTokens
+            | Figure::FinishedRequests
+            | Figure::PromptTokens
+            | Figure::Pulse => *known + value,
             // Tensor-parallel ranks each repeat their group's gauges.
             _ => known.max(value),
         };
@@ -141,12 +189,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_newest_series_names_the_adapters() {
+        let text = r#"vllm:num_requests_running 2
+vllm:lora_requests_info{max_lora="2",running_lora_adapters="a,b",waiting_lora_adapters="c"} 1.7e9
+vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_adapters=""} 1.6e9
+"#;
+        let metrics = Metrics::parse(text).unwrap();
+        assert_eq!(
+            (metrics.adapters.concat(), metrics.max_lora),
+            ("abc".into(), Some(2))
+        );
+    }
+
+    #[test]
     fn reads_a_recorded_vllm_scrape() {
         let expected = Metrics {
             cache_tokens: Some(2560),
             prompts: 27,
             prompt_tokens: 14678,
             started: Some(1_798_184_603.23),
+            pulse: Some(260.0),
             ..Metrics::default()
         };
         assert_eq!(

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Access, CONNECT_TIMEOUT, Client, Reply};
-use super::{Metrics, Observation};
+use super::{Metrics, Model, Observation};
 
 /// The models are read on one poll in this many, and so are metrics that were missing.
 const SLOW_POLLS: u32 = 5;
@@ -21,6 +21,7 @@ const DOWN_INTERVAL: Duration = Duration::from_millis(500);
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_MODELS: usize = 10_000;
+const MAX_CARD_BYTES: usize = 4096;
 
 /// Reports an observation every `interval`, and at once when `alarm` rings.
 pub async fn watch(
@@ -53,6 +54,8 @@ struct Watcher {
     /// Since it last failed. The first poll asks for everything.
     polls: u32,
     has_metrics: bool,
+    /// Whether it has answered since it last refused a connection.
+    is_up: bool,
     /// Why its models are unknown, as last logged.
     complaint: Option<String>,
 }
@@ -65,6 +68,7 @@ impl Watcher {
             resolve_at: Instant::now(),
             polls: 0,
             has_metrics: false,
+            is_up: false,
             complaint: None,
         }
     }
@@ -87,7 +91,9 @@ impl Watcher {
         self.client = Some(client);
         if let Observation::Answered { .. } = observation {
             self.polls += 1;
+            self.is_up = true;
         } else {
+            self.is_up &= !matches!(observation, Observation::Absent { .. });
             self.polls = 0;
             self.resolve_at = Instant::now();
         }
@@ -101,7 +107,7 @@ impl Watcher {
         let mut answered = !asks_all;
         if asks_all || self.has_metrics {
             let reply = client.get("/metrics").await;
-            answered = matches!(reply, Reply::Body(_) | Reply::Unusable(_));
+            answered = matches!(reply, Reply::Body(_) | Reply::Unusable(_) | Reply::NotReady);
             if let Reply::Body(text) = reply {
                 metrics = Metrics::parse(&text);
             }
@@ -116,7 +122,15 @@ impl Watcher {
         }
         let models = match client.get("/v1/models").await {
             Reply::Body(text) => parse_models(&text),
-            Reply::Failed(cause) if answered => Err(cause),
+            Reply::Failed(cause) | Reply::Refused(cause) if answered => Err(cause),
+            Reply::NotReady if self.is_up => Err("it answers 503".into()),
+            Reply::NotReady => {
+                return Observation::Absent {
+                    address,
+                    cause: "it is starting".into(),
+                };
+            }
+            Reply::Refused(cause) => return Observation::Absent { address, cause },
             Reply::Unusable(cause) => Err(cause),
             Reply::TimedOut if answered => Err("it does not answer in time".into()),
             Reply::TimedOut => return Observation::Silent { address },
@@ -176,23 +190,32 @@ async fn first_accepting(addresses: impl Iterator<Item = &SocketAddr>) -> Option
     None
 }
 
-fn parse_models(text: &str) -> Result<Vec<String>, String> {
+fn parse_models(text: &str) -> Result<Vec<Model>, String> {
     #[derive(Deserialize)]
     struct List {
-        data: Vec<Model>,
+        data: Vec<serde_json::Value>,
     }
-    #[derive(Deserialize)]
-    struct Model {
-        id: String,
-    }
-    match serde_json::from_str::<List>(text) {
-        Ok(list) if list.data.is_empty() => Err("it lists none".into()),
-        Ok(list) => Ok(list
-            .data
-            .into_iter()
+    let model = |card: &serde_json::Value| {
+        let id = card["id"].as_str()?;
+        Some(Model {
+            id: id.into(),
+            parent: card["parent"]
+                .as_str()
+                .filter(|parent| *parent != id)
+                .map(Into::into),
+            card: Some(card.to_string()).filter(|card| card.len() <= MAX_CARD_BYTES),
+        })
+    };
+    let list = serde_json::from_str::<List>(text).ok();
+    match list.and_then(|list| {
+        list.data
+            .iter()
             .take(MAX_MODELS)
-            .map(|model| model.id)
-            .collect()),
-        Err(_) => Err("its answer is not a list of models".into()),
+            .map(model)
+            .collect::<Option<Vec<_>>>()
+    }) {
+        Some(models) if models.is_empty() => Err("it lists none".into()),
+        Some(models) => Ok(models),
+        None => Err("its answer is not a list of models".into()),
     }
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, context};
 use serde_json::{Value, json};
 use warmpath_core::Attempt;
-use warmpath_core::config::{Config, DEFAULT_POOL, ReplicaUrl};
+use warmpath_core::config::{Config, DEFAULT_POOL};
 
 use crate::shim::{LinkAddress, TOKEN_VARIABLE};
 
@@ -54,6 +54,7 @@ impl Bootstrap<'_> {
             reentry_route => Attempt::ROUTE,
             attempt_header => Attempt::HEADER,
             pool => DEFAULT_POOL,
+            own_hosts => (!self.config.envoy.eds).then(|| self.hosts()),
             shim_cluster => self.config.envoy.shim_cluster,
             link,
             module => self.module,
@@ -65,35 +66,28 @@ impl Bootstrap<'_> {
         Ok(templates.render_str(TEMPLATE, values)?)
     }
 
-    /// A user's Envoy runs elsewhere and may be given https replicas later, so it always gets one.
+    /// Any pool may be given https replicas later.
     fn ca_file(&self) -> Option<&str> {
-        let mut replicas = self.config.pools.iter().flat_map(|pool| &pool.replicas);
         let runs_here = self.admin_socket.is_some();
-        if runs_here && !replicas.any(|replica| replica.url.is_tls()) {
-            return None;
-        }
         let found = SYSTEM_CA_FILES
             .into_iter()
-            .find(|path| runs_here && Path::new(path).exists());
-        self.config
-            .ca_file
-            .as_deref()
-            .or(found)
-            .or(Some(SYSTEM_CA_FILES[0]))
+            .find(|path| !runs_here || Path::new(path).exists());
+        self.config.ca_file.as_deref().or(found)
     }
-}
 
-/// The address in an https URL that has no name.
-pub fn tls_ip(url: &ReplicaUrl) -> Option<IpAddr> {
-    url.host().parse().ok().filter(|_| url.is_tls())
+    /// What stands in for the hosts of another control plane.
+    fn hosts(&self) -> Vec<Value> {
+        let replicas = self.config.pools.iter().flat_map(|pool| &pool.replicas);
+        replicas
+            .map(|replica| json!({"name": replica.url.host(), "port": replica.url.port()}))
+            .collect()
+    }
 }
 
 /// Each of these needs a transport socket of its own.
 pub(super) fn tls_ips(config: &Config) -> BTreeSet<IpAddr> {
     let replicas = config.pools.iter().flat_map(|pool| &pool.replicas);
-    replicas
-        .filter_map(|replica| tls_ip(&replica.url))
-        .collect()
+    replicas.filter_map(|replica| replica.tls_ip()).collect()
 }
 
 fn socket(address: SocketAddr) -> Value {

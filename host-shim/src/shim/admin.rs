@@ -1,28 +1,62 @@
-//! The admin address: `/ready`, `/state` and `/metrics`. Nothing here changes anything.
+//! The admin address. Routes that only read are open; `guard` stands before those that change anything.
+
+mod broadcast;
+mod controller;
+mod drain;
+mod error;
+mod guard;
+mod selection;
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use axum::routing::get;
-use axum::{Json, Router};
+use axum::routing::{any, delete, get, post, put};
+use axum::{Json, Router, middleware};
 use tokio::net::TcpListener;
 
+use self::guard::Guard;
+pub use self::guard::TOKEN_VARIABLE;
 use super::snapshot::Snapshot;
-use super::{Shared, metrics};
+use super::{Shared, metrics, now};
+use crate::discovery::protocol::{LOAD_PATH, POLL_PATH};
+
+/// As large as a request to a replica is by default.
+const MAX_BODY_BYTES: usize = 32 << 20;
+
+type Shim = State<Arc<Shared>>;
 
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+    let changing = Router::new()
+        .route("/v1/pools/{pool}/targets", put(controller::set_targets))
+        .route("/v1/pools/{pool}/config", put(controller::set_settings))
+        .route("/v1/pools/{pool}/broadcast/{*path}", any(broadcast::send))
+        .route(LOAD_PATH, post(controller::accept_load))
+        .route("/v1/drain", post(drain::drain))
+        .route("/v1/resume", post(drain::resume))
+        .route("/v1/pick", post(selection::pick))
+        .route("/v1/reservations", post(selection::reserve))
+        .route("/v1/reservations/{token}", delete(selection::release))
+        .route_layer(middleware::from_fn_with_state(
+            Guard::new(&listener),
+            guard::check,
+        ))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
     let routes = Router::new()
         .route("/ready", get(ready))
         .route("/state", get(state))
-        .route("/metrics", get(scrape));
+        .route("/metrics", get(scrape))
+        .route(POLL_PATH, post(controller::poll))
+        .route("/v1/pools/{pool}/targets", get(controller::targets))
+        .route("/v1/pools/{pool}/config", get(controller::settings))
+        .merge(changing);
     // `serve` retries failed accepts and never returns.
     let _ = axum::serve(listener, routes.with_state(shared)).await;
 }
 
-async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
+async fn ready(State(shared): Shim) -> (StatusCode, &'static str) {
     if shared.is_ready() {
         (StatusCode::OK, "ready\n")
     } else {
@@ -30,16 +64,16 @@ async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) 
     }
 }
 
-async fn state(State(shared): State<Arc<Shared>>) -> Json<Snapshot> {
+async fn state(State(shared): Shim) -> Json<Snapshot> {
     Json(snapshot(&shared))
 }
 
-async fn scrape(State(shared): State<Arc<Shared>>) -> Result<impl IntoResponse, StatusCode> {
+async fn scrape(State(shared): Shim) -> Result<impl IntoResponse, StatusCode> {
     let text = metrics::render(snapshot(&shared)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 
 fn snapshot(shared: &Shared) -> Snapshot {
     let ready = shared.is_ready();
-    Snapshot::of(&shared.state(), ready)
+    Snapshot::of(&shared.state(), ready, now())
 }

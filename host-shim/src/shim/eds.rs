@@ -1,4 +1,6 @@
-//! Envoy's endpoint discovery service: each pool's replicas, and the re-entry listener below them.
+//! Envoy's endpoint discovery service: all pools' replicas, and the re-entry listener below them.
+//!
+//! The filter always names the host, so every cluster that asks gets the same ones.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,7 +21,6 @@ use warmpath_core::config::ReplicaUrl;
 use super::Shared;
 use super::endpoints::Assignment;
 use super::grpc::{self, Outbox};
-use crate::envoy::tls_ip;
 
 const METHOD: &str = "/envoy.service.endpoint.v3.EndpointDiscoveryService/StreamEndpoints";
 const RESOURCE_TYPE: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
@@ -46,7 +47,7 @@ async fn converse(
     outbox: &Outbox<DiscoveryResponse>,
 ) -> Option<()> {
     let mut published = shared.published.subscribe();
-    let mut pools = Vec::new();
+    let mut clusters = Vec::new();
     let mut sent = 0;
     loop {
         tokio::select! {
@@ -58,8 +59,8 @@ async fn converse(
                     (None, Ok(version)) if version <= sent => shared.change(|state| state.endpoints.accept(stream, version)),
                     _ => {}
                 }
-                if request.resource_names != pools {
-                    pools = request.resource_names;
+                if request.resource_names != clusters {
+                    clusters = request.resource_names;
                     sent = 0;
                 }
             }
@@ -67,28 +68,42 @@ async fn converse(
         }
         let publication = published.borrow_and_update().clone();
         let assignment = &publication.assignment;
-        if assignment.version > sent && !pools.is_empty() {
+        if assignment.version > sent && !clusters.is_empty() {
             sent = assignment.version;
-            outbox.send(Ok(response(assignment, &pools))).await.ok()?;
+            outbox
+                .send(Ok(response(assignment, &clusters)))
+                .await
+                .ok()?;
         }
     }
 }
 
-fn response(assignment: &Assignment, pools: &[String]) -> DiscoveryResponse {
-    let resources = pools.iter().filter_map(|pool| {
-        let Some(hosts) = assignment.pools.get(pool) else {
-            tracing::error!("Envoy asks for the pool `{pool}`, which does not exist; correct the cluster's eds service_name");
-            return None;
+fn response(assignment: &Assignment, clusters: &[String]) -> DiscoveryResponse {
+    let resources = clusters.iter().map(|name| {
+        let replicas = assignment
+            .hosts
+            .iter()
+            .map(|(address, url)| endpoint(*address, Some(url)))
+            .collect();
+        let reentry = assignment
+            .reentry
+            .iter()
+            .map(|address| endpoint(*address, None))
+            .collect();
+        let tier = |priority, lb_endpoints| LocalityLbEndpoints {
+            priority,
+            lb_endpoints,
+            ..Default::default()
         };
-        let replicas = hosts.iter().map(|(address, url)| endpoint(*address, Some(url))).collect();
-        let reentry = assignment.reentry.iter().map(|address| endpoint(*address, None)).collect();
-        let tier = |priority, lb_endpoints| LocalityLbEndpoints { priority, lb_endpoints, ..Default::default() };
         let cluster = ClusterLoadAssignment {
-            cluster_name: pool.clone(),
+            cluster_name: name.clone(),
             endpoints: vec![tier(0, replicas), tier(1, reentry)],
             ..Default::default()
         };
-        Some(Any { type_url: RESOURCE_TYPE.into(), value: cluster.encode_to_vec() })
+        Any {
+            type_url: RESOURCE_TYPE.into(),
+            value: cluster.encode_to_vec(),
+        }
     });
     DiscoveryResponse {
         version_info: assignment.version.to_string(),
@@ -113,7 +128,7 @@ fn endpoint(address: SocketAddr, url: Option<&ReplicaUrl>) -> LbEndpoint {
         }),
         // Envoy makes it the Host header, and with TLS also the server name, which has no port.
         hostname: match url {
-            Some(url) if url.is_tls() && tls_ip(url).is_none() => url.host().into(),
+            Some(url) if url.is_tls() && url.tls_ip().is_none() => url.host().into(),
             Some(url) => url.authority(),
             None => String::new(),
         },
@@ -128,7 +143,9 @@ fn endpoint(address: SocketAddr, url: Option<&ReplicaUrl>) -> LbEndpoint {
 
 /// What the cluster's `transport_socket_matches` know an https replica by.
 fn tls_marks(url: &ReplicaUrl) -> Metadata {
-    let ip = tls_ip(url).map(|ip| ("tls_ip", value::Kind::StringValue(ip.to_string())));
+    let ip = url
+        .tls_ip()
+        .map(|ip| ("tls_ip", value::Kind::StringValue(ip.to_string())));
     let marks = ip
         .into_iter()
         .chain([("tls", value::Kind::BoolValue(true))]);

@@ -1,4 +1,4 @@
-//! The hosts that Envoy's clusters must hold, and whether they do yet.
+//! The hosts that Envoy's cluster must hold, and whether they do yet.
 //!
 //! Envoy silently balances a request whose chosen host it does not have. So a host joins the
 //! cluster before the filters hear of it, and leaves only after they have forgotten it.
@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::ReplicaUrl;
-use warmpath_core::link::Membership;
 
 /// How long a host outlives its membership.
 const LINGER: Duration = Duration::from_secs(2);
@@ -18,7 +17,8 @@ const LINGER: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Assignment {
     pub version: u64,
-    pub pools: BTreeMap<String, BTreeMap<SocketAddr, ReplicaUrl>>,
+    /// Each with the URL by which it knows itself.
+    pub hosts: BTreeMap<SocketAddr, ReplicaUrl>,
     pub reentry: Option<SocketAddr>,
 }
 
@@ -26,7 +26,7 @@ pub struct Assignment {
 pub struct Endpoints {
     assignment: Assignment,
     /// When each host was last in a membership that filters may have had.
-    needed_at: HashMap<(String, SocketAddr), Time>,
+    needed_at: HashMap<SocketAddr, Time>,
     /// For each EDS stream, the version that its Envoy has accepted.
     accepted: HashMap<u64, u64>,
     /// The version that last brought a new host.
@@ -56,23 +56,19 @@ impl Endpoints {
         self.accepted.remove(&stream);
     }
 
-    pub fn follow(&mut self, memberships: &[&Membership], reentry: SocketAddr, now: Time) {
-        if memberships.is_empty() {
-            return;
-        }
+    pub fn follow<'a>(
+        &mut self,
+        hosts: impl Iterator<Item = &'a (SocketAddr, ReplicaUrl)>,
+        reentry: SocketAddr,
+        now: Time,
+    ) {
         let mut next = Assignment {
             reentry: Some(reentry),
             ..self.assignment.clone()
         };
-        for membership in memberships {
-            let hosts = next.pools.entry(membership.pool.clone()).or_default();
-            for member in &membership.members {
-                if let (Ok(address), Ok(url)) = (member.address.parse(), member.url.parse()) {
-                    hosts.insert(address, url);
-                    self.needed_at
-                        .insert((membership.pool.clone(), address), now);
-                }
-            }
+        for (address, origin) in hosts {
+            next.hosts.insert(*address, origin.clone());
+            self.needed_at.insert(*address, now);
         }
         if next != self.assignment {
             self.required = next.version + 1;
@@ -83,11 +79,11 @@ impl Endpoints {
                 .values_mut()
                 .for_each(|needed_at| *needed_at = now);
         }
-        for ((pool, address), _) in self
+        for (address, _) in self
             .needed_at
             .extract_if(|_, needed_at| now.since(*needed_at) > LINGER)
         {
-            next.pools.entry(pool).or_default().remove(&address);
+            next.hosts.remove(&address);
         }
         if next != self.assignment {
             next.version += 1;
@@ -98,27 +94,20 @@ impl Endpoints {
 
 #[cfg(test)]
 mod tests {
-    use warmpath_core::link::Member;
 
     use super::*;
 
     fn follow(endpoints: &mut Endpoints, address: &str, second: u64) -> usize {
-        let member = Member {
-            address: address.into(),
-            url: format!("http://{address}"),
-            ..Member::default()
-        };
-        let membership = Membership {
-            pool: "default".into(),
-            members: vec![member],
-            ..Membership::default()
-        };
+        let host = (
+            address.parse().unwrap(),
+            format!("http://{address}").parse().unwrap(),
+        );
         endpoints.follow(
-            &[&membership],
+            [host].iter(),
             ([127, 0, 0, 1], 9).into(),
             Time::after_origin(Duration::from_secs(second)),
         );
-        endpoints.assignment().pools["default"].len()
+        endpoints.assignment().hosts.len()
     }
 
     #[test]

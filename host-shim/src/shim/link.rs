@@ -46,6 +46,7 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
     drop(hello);
     converse(&shared, stream, &mut inbox, &mut mail, &outbox).await;
     shared.mailboxes().remove(&stream);
+    shared.errands.detach(stream);
     shared.change(|state| state.detach(stream, now()));
 }
 
@@ -80,8 +81,10 @@ async fn converse(
             biased;
             message = inbox.message() => {
                 heard = Instant::now();
-                let Some(UpKind::Report(report)) = message.ok()??.kind else { continue };
+                let Some(UpKind::Report(mut report)) = message.ok()??.kind else { continue };
+                let results = std::mem::take(&mut report.errands);
                 shared.schedule(|state| state.report(stream, report, now()));
+                results.into_iter().for_each(|result| shared.errands.conclude(result));
                 reports += 1;
                 // In one write with the verdicts that this report brought about.
                 let mut replies: Vec<_> = std::iter::from_fn(|| mail.try_recv().ok()).collect();
@@ -111,15 +114,6 @@ struct Told {
 impl Told {
     fn news(&mut self, publication: &Publication) -> Vec<DownKind> {
         let mut news = Vec::new();
-        for membership in &publication.memberships {
-            if self
-                .memberships
-                .insert(membership.pool.clone(), membership.version)
-                != Some(membership.version)
-            {
-                news.push(DownKind::Membership(membership.clone()));
-            }
-        }
         for readings in &publication.readings {
             if self
                 .readings
@@ -130,6 +124,17 @@ impl Told {
                 news.push(DownKind::Readings(readings.clone()));
             }
         }
+        // After the readings, so that a new replica is known to be cold when it joins.
+        for membership in &publication.memberships {
+            if self
+                .memberships
+                .insert(membership.pool.clone(), membership.version)
+                != Some(membership.version)
+            {
+                news.push(DownKind::Membership(membership.clone()));
+            }
+        }
+
         news
     }
 }

@@ -4,11 +4,12 @@
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::snapshot::{ClassSnapshot, ReplicaSnapshot, Snapshot};
+use super::pool::Standing;
+use super::snapshot::{ClassSnapshot, PoolSnapshot, ReplicaSnapshot, Snapshot};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -25,6 +26,9 @@ const REPLICA_METRICS: &[ReplicaMetric] = &[
     ("prompt_tokens", Counter, "Their estimated prompt tokens.", |r| r.traffic.prompt_tokens),
     ("predicted_cached_tokens", Counter, "Prompt tokens predicted to be cached.", |r| r.traffic.cached_tokens),
     ("reentries", Counter, "Requests decided again after the replica refused them.", |r| r.traffic.reentries),
+    ("replica_failures", Counter, "Requests that the replica failed, with a 5xx or a reset.", |r| r.traffic.failures),
+    ("replica_ailing", Gauge, "Whether the replica is passed over for failing or hanging.", |r| (r.state == Standing::Ailing).into()),
+    ("request_router_queue_len", Gauge, "Requests on the replica, through this proxy or past it.", |r| r.load.requests + r.load.foreign_requests),
     ("replica_restarts", Counter, "Engine restarts noticed.", |r| r.restarts),
     ("replica_up", Gauge, "Whether the replica answers the shim.", |r| r.reachable.into()),
     ("replica_requests_in_flight", Gauge, "Requests booked on the replica.", |r| r.load.requests),
@@ -35,6 +39,27 @@ const REPLICA_METRICS: &[ReplicaMetric] = &[
     ("replica_indexed_tokens", Gauge, "Tokens believed to be in the replica's cache.", |r| r.indexed_tokens),
     ("replica_cache_tokens", Gauge, "The size of the replica's cache.", |r| r.cache_tokens),
     ("replica_prefill_tokens_per_second", Gauge, "The replica's learned speed.", |r| r.prefill_tokens_per_second as u64),
+];
+
+type PoolMetric = (
+    &'static str,
+    MetricType,
+    &'static str,
+    fn(&PoolSnapshot) -> Option<u64>,
+);
+
+#[rustfmt::skip]
+const POOL_METRICS: &[PoolMetric] = &[
+    ("pool_available", Gauge, "Whether the pool's source calls it available.", |p| Some(p.is_available.into())),
+    ("discovery_problems", Gauge, "What is wrong with the source or its last word; see /state.", |p| Some(p.problems.len() as u64)),
+    ("discovery_errors", Counter, "Failures of the source, and malformed updates.", |p| Some(p.source_errors)),
+    ("recommended_replicas", Gauge, "The replicas that the load calls for.", |p| p.recommended_replicas.map(Into::into)),
+    ("num_router_requests", Counter, "Requests that got a replica.", |p| Some(p.fulfilled.0)),
+    ("deployment_queued_queries", Gauge, "Requests that wait.", |p| Some(p.classes.iter().map(|c| c.requests).sum())),
+    ("num_ongoing_requests_at_replicas", Gauge, "Requests in flight, and reservations.", |p| Some(p.replicas.iter().map(|r| r.load.requests).sum())),
+    ("reserved_slots_active", Gauge, "Open reservations.", |p| Some(p.reservations)),
+    ("num_scheduling_tasks", Gauge, "Grants that no filter has answered yet.", |p| Some(p.open_grants)),
+    ("num_scheduling_tasks_in_backoff", Gauge, "Replicas that are backed off.", |p| Some(p.replicas.iter().filter(|r| r.is_backed_off).count() as u64)),
 ];
 
 type ClassMetric = (&'static str, &'static str, fn(&ClassSnapshot) -> u64);
@@ -105,8 +130,48 @@ impl Collector for Snapshot {
             });
             family(&mut encoder, (name, kind, help), series)?;
         }
+        encode_pools(self, &mut encoder)?;
         encode_classes(self, &mut encoder)
     }
+}
+
+fn encode_pools(snapshot: &Snapshot, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let pools = snapshot
+        .pools
+        .iter()
+        .map(|pool| (vec![("pool", &*pool.name)], pool));
+    for &(name, kind, help, value) in POOL_METRICS {
+        let series = pools
+            .clone()
+            .filter_map(|(labels, pool)| Some((labels, value(pool)?)));
+        family(encoder, (name, kind, help), series)?;
+    }
+
+    let help = "Requests over the look-back window, here and at followers.";
+    let mut averages = encoder.encode_descriptor("average_requests", help, None, Gauge)?;
+    for (labels, pool) in pools.clone() {
+        let load = pool.average_load;
+        for (state, average) in [("queued", load.queued), ("running", load.running)] {
+            let labels = [&*labels, &[("state", state)]].concat();
+            averages.encode_family(&labels)?.encode_gauge(&average)?;
+        }
+    }
+
+    let help = "The time from a request's arrival to its first replica.";
+    let mut times = encoder.encode_descriptor(
+        "request_router_fulfillment_time_ms",
+        help,
+        None,
+        MetricType::Histogram,
+    )?;
+    for (labels, pool) in pools {
+        pool.fulfilled.1.encode(times.encode_family(&labels)?)?;
+    }
+
+    let help = "Snapshots sent to followers.";
+    let mut sent =
+        encoder.encode_descriptor("long_poll_host_transmission_counter", help, None, Counter)?;
+    sent.encode_counter::<NoLabelSet, _, u64>(&snapshot.transmissions, None)
 }
 
 fn encode_classes(snapshot: &Snapshot, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
@@ -167,9 +232,7 @@ fn family<'a>(
     for (labels, value) in series {
         let mut one = family.encode_family(&labels)?;
         match kind {
-            Counter => {
-                one.encode_counter::<prometheus_client::encoding::NoLabelSet, _, u64>(&value, None)?
-            }
+            Counter => one.encode_counter::<NoLabelSet, _, u64>(&value, None)?,
             _ => one.encode_gauge(&value)?,
         }
     }

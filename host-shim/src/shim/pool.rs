@@ -1,118 +1,95 @@
-//! One pool in the shim: its replicas, and the membership and readings that follow from them.
+//! One pool in the shim: its replicas, what is booked on them, and who waits for them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::net::SocketAddr;
+mod deployment;
+mod membership;
+mod models;
+
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use warmpath_core::Time;
-use warmpath_core::config::{PoolConfig, ReplicaUrl};
+use warmpath_core::config::{Autoscaling, PoolConfig};
 use warmpath_core::fleet::{ReplicaId, Slot};
-use warmpath_core::link::{ForeignLoad, Member, Membership, PoolReport, Readings, ReplicaLoad};
+use warmpath_core::link::{ForeignLoad, Membership, PoolReport, Readings};
 use warmpath_core::scheduler::Event;
 
+pub use self::deployment::Deployment;
+pub use self::membership::{Drawn, Standing};
+use self::models::Models;
+use super::autoscaler::Autoscaler;
+use super::load::{Load, Sample};
 use super::mirror::Mirror;
 use super::queue::Queue;
 use super::replica::{Contact, Replica};
 use super::token_ratio::{self, PromptCounts};
+use crate::discovery::protocol::LoadReport;
 use crate::engine::Observation;
-
-/// How long a new set of replicas waits for its slowest member's first poll.
-const FIRST_POLL_PATIENCE: Duration = Duration::from_secs(3);
-/// The most model names remembered, counting those that no replica serves any more.
-const MAX_REMEMBERED_MODELS: usize = 10_000;
 
 #[derive(Debug)]
 pub struct Pool {
+    /// The document's settings, with the live ones over them.
     pub config: PoolConfig,
+    pub deployment: Deployment,
     pub replicas: BTreeMap<Slot, Replica>,
     pub mirror: Mirror,
     pub queue: Queue,
-    /// Every model that is declared or was ever served.
-    pub models: BTreeSet<String>,
+    pub models: Models,
     pub bytes_per_token: BTreeMap<String, f64>,
+    pub load: Load,
+    pub autoscaler: Autoscaler,
+    /// The requests that got a replica, and the milliseconds that this took.
+    pub fulfilled: (u64, Histogram),
+    /// The open reservations, by filter.
+    pub reserved: HashMap<u64, u32>,
+    /// Whether the targets or settings have changed since the tasks and the board last followed.
+    pub is_revised: bool,
+    /// The last membership, if there has been one.
+    pub drawn: Option<Drawn>,
+    /// Whether that may be out of date.
+    is_stale: bool,
+    version: u64,
     generations: HashMap<Slot, u32>,
-    configured_at: Time,
-    /// The last one drawn up.
-    membership: Membership,
+    /// When the first targets became known.
+    listed_at: Option<Time>,
+    /// Whether a request waited on an empty pool at the last look.
+    is_starved: bool,
 }
 
 impl Pool {
     /// A pool that keeps the ids and facts in `inherited`, on which the filters' tables rest.
-    pub fn new(config: PoolConfig, inherited: Membership, now: Time) -> Self {
-        let by_url: HashMap<&str, &Member> = inherited
-            .members
-            .iter()
-            .map(|member| (&*member.url, member))
-            .collect();
-        let kept = config.replicas.iter().filter_map(|replica| {
-            let member = by_url.get(&*replica.url.to_string())?;
-            Some((member.id().slot, Replica::inherit(replica.clone(), member)))
-        });
+    pub fn new(document: PoolConfig, inherited: &Membership, now: Time) -> Self {
         let mut pool = Self {
-            replicas: kept.collect(),
+            deployment: Deployment::inherit(document.clone(), inherited),
+            replicas: BTreeMap::new(),
             mirror: Mirror::default(),
-            queue: Queue::new(&config, now),
-            models: inherited.models.iter().cloned().collect(),
+            queue: Queue::new(&document, now),
+            models: Models::inherit(inherited),
             bytes_per_token: BTreeMap::new(),
+            load: Load::default(),
+            autoscaler: Autoscaler::default(),
+            fulfilled: (0, Histogram::new(exponential_buckets(1.0, 3.8, 11))),
+            reserved: HashMap::new(),
+            is_revised: true,
+            drawn: None,
+            is_stale: true,
+            version: inherited.version,
             generations: inherited
                 .members
                 .iter()
                 .map(|member| (member.id().slot, member.generation))
                 .collect(),
-            configured_at: now,
-            membership: Membership {
-                version: inherited.version,
-                ..Membership::default()
-            },
-            config: config.clone(),
+            listed_at: None,
+            is_starved: false,
+            config: document,
         };
-        pool.configure(config, now);
+        pool.inherit(inherited);
+        pool.reconcile(now);
         pool
     }
 
-    /// Replicas that stay keep their slots and facts.
-    pub fn configure(&mut self, config: PoolConfig, now: Time) {
-        let mut previous: HashMap<ReplicaUrl, Replica> = std::mem::take(&mut self.replicas)
-            .into_values()
-            .map(|replica| (replica.config.url.clone(), replica))
-            .collect();
-        let mut added = Vec::new();
-        for wanted in config.replicas.iter().cloned() {
-            match previous.remove(&wanted.url) {
-                Some(mut replica) => {
-                    replica.config = wanted;
-                    self.replicas.insert(replica.id.slot, replica);
-                }
-                None => added.push(wanted),
-            }
-        }
-        let free: Vec<Slot> = (0..)
-            .filter(|slot| !self.replicas.contains_key(slot))
-            .take(added.len())
-            .collect();
-        for (slot, wanted) in free.into_iter().zip(added) {
-            // From the clock, so that it also exceeds those of shims that came before.
-            let generation = self.generations.entry(slot).or_default();
-            *generation = (*generation + 1).max(now.since(Time::default()).as_secs() as u32);
-            self.replicas.insert(
-                slot,
-                Replica::new(
-                    wanted,
-                    ReplicaId {
-                        slot,
-                        generation: *generation,
-                    },
-                ),
-            );
-        }
-        self.queue
-            .handle(Event::Configured(config.admission.clone()), now);
-        self.config = config;
-        self.configured_at = now;
-    }
-
     /// Takes a poll's result, and tells whether the membership may have changed.
-    pub fn observe(&mut self, id: ReplicaId, observation: Observation) -> bool {
+    pub fn observe(&mut self, id: ReplicaId, observation: Observation, now: Time) -> bool {
         let Some(replica) = self
             .replicas
             .get_mut(&id.slot)
@@ -120,9 +97,48 @@ impl Pool {
         else {
             return false;
         };
-        let before = replica.member(&[], true);
-        replica.observe(observation, self.mirror.load(id).requests);
-        before.is_none() || replica.member(&[], true) != before
+        if let Observation::Answered {
+            models: Some(models),
+            ..
+        } = &observation
+        {
+            self.models.describe(models);
+        }
+        let view = |replica: &Replica| {
+            (
+                replica.member(&[], true),
+                std::mem::discriminant(&replica.contact),
+            )
+        };
+        let (before, restarts) = (view(replica), replica.restarts);
+        let is_new = matches!(replica.contact, Contact::NotYet | Contact::Dead { .. });
+        replica.observe(
+            observation,
+            self.mirror.load(id),
+            self.config.hang_timeout,
+            now,
+        );
+        if (is_new || replica.restarts > restarts) && self.drawn.is_some() {
+            replica.joined_at = Some(now);
+        }
+        let is_changed = view(replica) != before;
+        self.is_stale |= is_changed;
+        is_changed
+    }
+
+    /// A call of the shim's own may have changed the replica's models, or emptied its cache.
+    pub fn touched(&mut self, id: ReplicaId, cleared_cache: bool) {
+        if let Some(replica) = self
+            .replicas
+            .get_mut(&id.slot)
+            .filter(|replica| replica.id == id)
+        {
+            replica.alarm.notify_one();
+            if cleared_cache {
+                replica.forget_cache();
+                self.is_stale = true;
+            }
+        }
     }
 
     pub fn report(&mut self, filter: u64, table: u64, report: PoolReport, now: Time) {
@@ -134,7 +150,7 @@ impl Pool {
             for load in &page.replicas {
                 if let Some(replica) = self.replicas.get_mut(&(load.slot as Slot)) {
                     let load = self.mirror.load(replica.id);
-                    replica.booked(load.requests);
+                    replica.booked(load.requests, now);
                     loads.push(load);
                 }
             }
@@ -152,22 +168,28 @@ impl Pool {
                 replica.sent(traffic);
             }
         }
+        self.reserved.insert(filter, report.reserved);
+        for micros in report.fulfilment_micros {
+            self.fulfilled.0 += 1;
+            self.fulfilled.1.observe(micros as f64 / 1000.0);
+        }
+        self.watch_for_starvation(now);
     }
 
     /// A filter left. So did its Envoy, if `table` is given.
     pub fn detach(&mut self, filter: u64, table: Option<u64>, now: Time) {
         self.queue.handle(Event::FilterGone(filter), now);
+        self.reserved.remove(&filter);
         if let Some(table) = table {
             self.mirror.forget(table);
-            let loads: Vec<ReplicaLoad> = self
+            let loads = self
                 .replicas
                 .values()
-                .map(|replica| self.mirror.load(replica.id))
-                .collect();
+                .map(|replica| self.mirror.load(replica.id));
             self.queue.handle(
                 Event::Report {
                     filter,
-                    loads,
+                    loads: loads.collect(),
                     queue: Default::default(),
                 },
                 now,
@@ -175,25 +197,28 @@ impl Pool {
         }
     }
 
-    /// The current membership. `None` until there has been time to hear from the replicas, so that
-    /// filters are never told of an empty pool that was not confirmed.
-    pub fn membership(&mut self, now: Time) -> Option<&Membership> {
-        let all_polled = self
-            .replicas
-            .values()
-            .all(|replica| replica.contact != Contact::NotYet);
-        if all_polled || now.since(self.configured_at) >= FIRST_POLL_PATIENCE {
-            self.draw_up_membership(now);
-        }
-        (!self.membership.pool.is_empty()).then_some(&self.membership)
-    }
-
-    pub fn readings(&mut self) -> Readings {
+    pub fn readings(&mut self, now: Time) -> Readings {
         let mut counts: BTreeMap<&String, Vec<PromptCounts>> = BTreeMap::new();
+        let mut readings = Readings {
+            pool: self.config.name.clone(),
+            ..Readings::default()
+        };
         for replica in self.replicas.values() {
             for model in replica.models().unwrap_or_default() {
                 counts.entry(model).or_default().push(replica.prompts);
             }
+            let slot = u32::from(replica.id.slot);
+            if replica.foreign != ForeignLoad::default() {
+                readings.foreign.insert(slot, replica.foreign);
+            }
+            readings.coldness.extend(
+                replica
+                    .coldness(self.config.warm_up, now)
+                    .map(|share| (slot, share)),
+            );
+            readings
+                .adapters
+                .extend(replica.adapters().map(|adapters| (slot, adapters)));
         }
         self.bytes_per_token
             .retain(|model, _| counts.contains_key(model));
@@ -202,54 +227,79 @@ impl Pool {
                 self.bytes_per_token.insert(model.clone(), ratio);
             }
         }
-        let loaded = self
-            .replicas
-            .values()
-            .filter(|replica| replica.foreign != ForeignLoad::default());
         Readings {
-            pool: self.config.name.clone(),
-            foreign: loaded
-                .map(|replica| (replica.id.slot.into(), replica.foreign))
-                .collect(),
             bytes_per_token: self.bytes_per_token.clone(),
+            ..readings
         }
     }
 
-    fn draw_up_membership(&mut self, now: Time) {
-        if self.models.len() > MAX_REMEMBERED_MODELS {
-            self.models.clear();
-        }
-        let served = self.replicas.values().filter_map(Replica::models).flatten();
-        self.models
-            .extend(served.chain(&self.config.models).cloned());
+    /// Samples the load, and updates the recommended number of replicas.
+    pub fn measure(&mut self, now: Time) {
+        let window = Duration::from_secs_f64(self.autoscaling().look_back_period_s);
+        let sample = self.sample();
+        self.load.sample(window, now, || sample);
+        self.recommend(now);
+        self.watch_for_starvation(now);
+    }
 
-        // Envoy tells hosts apart by address alone.
-        let mut addresses: HashSet<Option<SocketAddr>> = HashSet::new();
-        let (distinct, twins): (Vec<_>, Vec<_>) = self
-            .replicas
-            .values()
-            .filter(|replica| replica.address.is_some())
-            .partition(|replica| addresses.insert(replica.address));
-        let members = distinct
-            .iter()
-            .filter_map(|replica| replica.member(&self.config.models, !self.models.is_empty()));
-        let mut membership = Membership {
-            pool: self.config.name.clone(),
-            version: self.membership.version,
-            members: members.collect(),
-            models: self.models.iter().cloned().collect(),
+    pub fn recommend(&mut self, now: Time) {
+        let Some((config, drawn)) = self.config.autoscaling.zip(self.drawn.as_ref()) else {
+            return self.autoscaler = Autoscaler::default();
         };
-        if membership != self.membership {
-            for twin in twins {
-                tracing::warn!(
-                    "{} is skipped: another replica has the same address",
-                    twin.config.url
-                );
-            }
-            membership.version = (membership.version + 1).max(now.as_nanos());
-            self.queue
-                .handle(Event::Membership(membership.clone()), now);
-            self.membership = membership;
+        let load = self.load.averages();
+        let has_waiters = self.queued() > 0 || self.load.waits_at_a_follower();
+        let current = drawn.membership.members.len() as u32;
+        self.autoscaler.step(
+            &config,
+            load.queued + load.running,
+            has_waiters,
+            current,
+            now,
+        );
+    }
+
+    pub fn load_report(&self, router: &str, now: Time) -> LoadReport {
+        LoadReport {
+            router: router.into(),
+            timestamp: now.since(Time::default()).as_secs_f64(),
+            interval_s: self.autoscaling().metrics_interval_s,
+            ..self.load.report(&self.sample())
         }
+    }
+
+    pub fn queued(&self) -> u64 {
+        self.queue
+            .scheduler
+            .usage()
+            .map(|(.., usage)| usage.requests)
+            .sum()
+    }
+
+    fn autoscaling(&self) -> Autoscaling {
+        self.config.autoscaling.unwrap_or_default()
+    }
+
+    fn sample(&self) -> Sample {
+        let running = self.replicas.values().filter_map(|replica| {
+            let requests = self.mirror.load(replica.id).requests;
+            (requests > 0).then(|| (replica.config.name(), requests))
+        });
+        Sample {
+            queued: self.queued(),
+            running: running.collect(),
+        }
+    }
+
+    fn watch_for_starvation(&mut self, now: Time) {
+        let is_empty = self
+            .drawn
+            .as_ref()
+            .is_some_and(|drawn| drawn.membership.members.is_empty());
+        let is_starved = is_empty && self.queued() > 0;
+        if is_starved && !self.is_starved {
+            self.load.urgent.notify_one();
+            self.recommend(now);
+        }
+        self.is_starved = is_starved;
     }
 }

@@ -1,15 +1,21 @@
 //! All that the shim knows of one replica, folded from its polls and the filters' reports.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Notify;
+use warmpath_core::Time;
 use warmpath_core::config::ReplicaConfig;
-use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId};
-use warmpath_core::link::{ForeignLoad, Member, Traffic};
+use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
+use warmpath_core::link::{Adapters, ForeignLoad, Member, ReplicaLoad, Traffic};
 
 use super::token_ratio::PromptCounts;
 use crate::engine::{Metrics, Observation};
+
+/// Warmth is published in this many steps.
+const WARM_UP_STEPS: f64 = 20.0;
 
 #[derive(Debug)]
 pub struct Replica {
@@ -19,6 +25,12 @@ pub struct Replica {
     pub alarm: Arc<Notify>,
     pub address: Option<SocketAddr>,
     pub contact: Contact,
+    /// When its source dropped it. It stays until its requests have ended.
+    pub removed_at: Option<Time>,
+    /// When it joined a pool that was at work already, or came back to one.
+    pub joined_at: Option<Time>,
+    /// When the filters last reported its load.
+    pub reported_at: Time,
     /// Totals since the shim started.
     pub traffic: Traffic,
     pub restarts: u64,
@@ -32,6 +44,10 @@ pub struct Replica {
     peak_booked: u64,
     /// What the last poll found beyond those.
     last_excess: u64,
+    /// When it last did some work, or had none to do.
+    moved_at: Time,
+    /// Whether it has answered a client since the last poll.
+    has_served: bool,
 }
 
 /// How the last poll went.
@@ -39,7 +55,23 @@ pub struct Replica {
 pub enum Contact {
     NotYet,
     Reachable,
-    Lost { cause: String },
+    /// It may be there, but does not answer or does no work.
+    Lost {
+        cause: String,
+    },
+    /// No engine is there.
+    Dead {
+        cause: String,
+    },
+}
+
+impl Contact {
+    pub fn problem(&self) -> Option<&str> {
+        match self {
+            Self::Lost { cause } | Self::Dead { cause } => Some(cause),
+            Self::NotYet | Self::Reachable => None,
+        }
+    }
 }
 
 /// What `/v1/models` has said.
@@ -68,6 +100,11 @@ impl Replica {
             metrics: None,
             peak_booked: 0,
             last_excess: 0,
+            removed_at: None,
+            joined_at: None,
+            reported_at: Time::default(),
+            moved_at: Time::default(),
+            has_served: false,
         }
     }
 
@@ -125,7 +162,12 @@ impl Replica {
             } else {
                 self.models().unwrap_or_default()
             }
-            .to_vec(),
+            .iter()
+            .chain(&self.config.adapters)
+            .cloned()
+            .collect(),
+            name: self.config.name(),
+            nearness: 0,
             serves_any_model: is_unlisted && declared.is_empty(),
             cache_tokens: self.cache_tokens(),
             max_ongoing_requests: self.config.max_ongoing_requests.map(Into::into),
@@ -133,57 +175,108 @@ impl Replica {
         })
     }
 
+    /// The names of the adapters that it has loaded.
+    pub fn adapter_names(&self) -> BTreeSet<&String> {
+        let reported = self.metrics.iter().flat_map(|metrics| &metrics.adapters);
+        reported.chain(&self.config.adapters).collect()
+    }
+
+    pub fn adapters(&self) -> Option<Adapters> {
+        let reported_limit = self.metrics.as_ref().and_then(|metrics| metrics.max_lora);
+        let adapters = Adapters {
+            loaded: self
+                .adapter_names()
+                .into_iter()
+                .map(|name| adapter_id(name))
+                .collect(),
+            limit: self.config.max_lora.map(Into::into).or(reported_limit),
+        };
+        (adapters != Adapters::default()).then_some(adapters)
+    }
+
+    /// The share of its warm-up that is left, if any is.
+    pub fn coldness(&self, warm_up: Duration, now: Time) -> Option<f64> {
+        let left = warm_up.saturating_sub(now.since(self.joined_at?));
+        (!left.is_zero())
+            .then(|| (left.div_duration_f64(warm_up) * WARM_UP_STEPS).ceil() / WARM_UP_STEPS)
+    }
+
+    pub fn forget_cache(&mut self) {
+        self.cache_epoch += 1;
+    }
+
     pub fn sent(&mut self, traffic: &Traffic) {
         self.traffic.requests += traffic.requests;
         self.traffic.prompt_tokens += traffic.prompt_tokens;
         self.traffic.cached_tokens += traffic.cached_tokens;
         self.traffic.reentries += traffic.reentries;
+        self.traffic.failures += traffic.failures;
         self.prompts.sent(traffic);
-        if traffic.reentries > 0 && self.contact == Contact::Reachable {
+        self.has_served |= traffic.prefilled_prompts > 0;
+        if traffic.reentries + traffic.failures > 0 && self.contact == Contact::Reachable {
             self.alarm.notify_one();
         }
     }
 
-    pub fn booked(&mut self, requests: u64) {
+    pub fn booked(&mut self, requests: u64, now: Time) {
+        self.reported_at = now;
         self.peak_booked = self.peak_booked.max(requests);
     }
 
-    /// Takes a poll's result, with the requests that are `booked` on it now.
-    pub fn observe(&mut self, observation: Observation, booked: u64) {
+    /// Takes a poll's result, with what is `booked` on it now.
+    pub fn observe(
+        &mut self,
+        observation: Observation,
+        booked: ReplicaLoad,
+        hang_timeout: Duration,
+        now: Time,
+    ) {
+        let has_served = std::mem::take(&mut self.has_served);
+        let lost = |cause: &str| Contact::Lost {
+            cause: cause.into(),
+        };
         let (address, contact) = match &observation {
-            Observation::Unresolved { cause } => (
-                self.address,
-                Contact::Lost {
-                    cause: cause.clone(),
-                },
-            ),
-            Observation::Unreachable { address, cause } => (
+            Observation::Unresolved { cause } => (self.address, lost(cause)),
+            Observation::Absent { address, cause } => (
                 Some(*address),
-                Contact::Lost {
+                Contact::Dead {
                     cause: cause.clone(),
                 },
             ),
-            Observation::Silent { address } if self.contact == Contact::Reachable => {
-                (Some(*address), Contact::Reachable)
+            Observation::Unreachable { address, cause } => (Some(*address), lost(cause)),
+            Observation::Silent { address } if has_served => (Some(*address), Contact::Reachable),
+            Observation::Silent { address } => (Some(*address), lost("it does not answer")),
+            Observation::Answered {
+                address, metrics, ..
+            } => {
+                if has_served
+                    || booked.active_prefill_tokens == 0
+                    || self.may_have_moved(metrics.as_ref())
+                {
+                    self.moved_at = now;
+                }
+                // An engine's gauges can lag its work, so this takes longer than a silent stream does.
+                let is_stuck = now.since(self.moved_at) > 2 * hang_timeout;
+                (
+                    Some(*address),
+                    if is_stuck {
+                        lost("it has requests, but its metrics show no work")
+                    } else {
+                        Contact::Reachable
+                    },
+                )
             }
-            Observation::Silent { address } => (
-                Some(*address),
-                Contact::Lost {
-                    cause: "it does not answer".into(),
-                },
-            ),
-            Observation::Answered { address, .. } => (Some(*address), Contact::Reachable),
         };
         if self.address.is_some() && self.address != address {
             self.restarted();
         }
         self.address = address;
-        let was_lost = matches!(self.contact, Contact::Lost { .. });
-        match &contact {
-            Contact::Lost { cause } if !was_lost => {
+        let was_lost = self.contact.problem().is_some();
+        match contact.problem() {
+            Some(cause) if !was_lost => {
                 tracing::warn!("{} is left out until it answers: {cause}", self.config.url)
             }
-            Contact::Reachable if was_lost => tracing::info!("{} answers", self.config.url),
+            None if was_lost => tracing::info!("{} answers", self.config.url),
             _ => {}
         }
         self.contact = contact;
@@ -198,18 +291,27 @@ impl Replica {
                 self.restarted();
             }
             match models {
-                Some(models) => self.listed = Listed::Models(models),
+                Some(models) => {
+                    self.listed = Listed::Models(models.into_iter().map(|model| model.id).collect())
+                }
                 None if self.listed == Listed::NeverAnswered => self.listed = Listed::Nothing,
                 None => {}
             }
             fresh = metrics.inspect(|metrics| self.read(metrics));
         }
-        self.estimate_foreign_load(fresh.unwrap_or_default(), booked);
+        self.estimate_foreign_load(&fresh.unwrap_or_default(), booked.requests);
+    }
+
+    fn may_have_moved(&self, now: Option<&Metrics>) -> bool {
+        let figures = |metrics: Option<&Metrics>| {
+            metrics.and_then(|all| Some((all.pulse?, all.prompt_tokens, all.cache_usage)))
+        };
+        figures(now).is_none() || figures(now) != figures(self.metrics.as_ref())
     }
 
     fn read(&mut self, metrics: &Metrics) {
         self.reported_cache_tokens = metrics.cache_tokens.or(self.reported_cache_tokens);
-        match self.metrics {
+        match self.metrics.take() {
             Some(last)
                 if last.started != metrics.started
                     || last.prompt_tokens > metrics.prompt_tokens =>
@@ -222,19 +324,19 @@ impl Replica {
             ),
             None => self.prompts = PromptCounts::default(),
         }
-        self.metrics = Some(*metrics);
+        self.metrics = Some(metrics.clone());
     }
 
-    fn restarted(&mut self) {
+    pub fn restarted(&mut self) {
         tracing::info!("{} has restarted; its cache is forgotten", self.config.url);
         self.restarts += 1;
-        self.cache_epoch += 1;
+        self.forget_cache();
         self.metrics = None;
         self.prompts = PromptCounts::default();
     }
 
     /// The ledger's mirror lags the engine a little, so only an excess that lasts is believed.
-    fn estimate_foreign_load(&mut self, metrics: Metrics, booked: u64) {
+    fn estimate_foreign_load(&mut self, metrics: &Metrics, booked: u64) {
         let in_engine = metrics.running.saturating_add(metrics.waiting);
         let excess =
             in_engine.saturating_sub(std::mem::replace(&mut self.peak_booked, booked).max(booked));

@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
+use warmpath_core::Time;
 use warmpath_core::classes::ClassId;
+use warmpath_core::config::Discovery;
 use warmpath_core::link::Traffic;
 
-use super::pool::Pool;
+use super::load::Averages;
+use super::pool::{Pool, Standing};
 use super::queue::Record;
 use super::replica::{Contact, Replica};
 use super::state::State;
@@ -22,12 +26,31 @@ pub struct Snapshot {
     pub pools: Vec<PoolSnapshot>,
     #[serde(skip)]
     pub refusals: BTreeMap<String, u64>,
+    #[serde(skip)]
+    pub transmissions: u64,
 }
 
 #[derive(Debug, Serialize)]
 pub struct PoolSnapshot {
     pub name: String,
     policy: &'static str,
+    pub is_available: bool,
+    /// The kind of its source.
+    discovery: Option<&'static str>,
+    /// What is wrong with the source, or with its last word.
+    pub problems: Vec<String>,
+    /// The settings that override the document's.
+    live_settings: Option<serde_json::Value>,
+    pub reservations: u64,
+    /// Over the look-back window, here and at followers.
+    pub average_load: Averages,
+    pub recommended_replicas: Option<u32>,
+    #[serde(skip)]
+    pub source_errors: u64,
+    #[serde(skip)]
+    pub fulfilled: (u64, Histogram),
+    #[serde(skip)]
+    pub open_grants: u64,
     models: Vec<String>,
     bytes_per_token: BTreeMap<String, f64>,
     pub replicas: Vec<ReplicaSnapshot>,
@@ -53,8 +76,20 @@ pub struct ClassSnapshot {
 
 #[derive(Debug, Serialize)]
 pub struct ReplicaSnapshot {
+    id: String,
     pub url: String,
     address: Option<SocketAddr>,
+    pub state: Standing,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    zone: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    adapters: Vec<String>,
+    #[serde(skip)]
+    pub is_backed_off: bool,
     pub reachable: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     problem: Option<String>,
@@ -80,17 +115,27 @@ pub struct Load {
 }
 
 impl Snapshot {
-    pub fn of(state: &State, ready: bool) -> Self {
+    pub fn of(state: &State, ready: bool, now: Time) -> Self {
         let pools = state.pools.iter().map(|(name, pool)| PoolSnapshot {
             name: name.clone(),
-            policy: pool.config.policy.as_str(),
+            policy: pool.config.policy.name(),
+            is_available: pool.deployment.is_available(),
+            discovery: pool.config.discovery.as_ref().map(Discovery::kind),
+            problems: pool.deployment.problems(),
+            live_settings: pool.deployment.settings.clone(),
+            reservations: pool.reserved.values().copied().map(u64::from).sum(),
+            average_load: pool.load.averages(),
+            recommended_replicas: pool.autoscaler.recommended,
+            source_errors: pool.deployment.errors,
+            fulfilled: pool.fulfilled.clone(),
+            open_grants: pool.queue.scheduler.open_grants() as u64,
             classes: ClassSnapshot::all_of(pool),
-            models: pool.models.iter().cloned().collect(),
+            models: pool.models.names().cloned().collect(),
             bytes_per_token: pool.bytes_per_token.clone(),
             replicas: pool
                 .replicas
                 .values()
-                .map(|replica| ReplicaSnapshot::of(pool, replica))
+                .map(|replica| ReplicaSnapshot::of(pool, replica, now))
                 .collect(),
         });
         Self {
@@ -103,6 +148,7 @@ impl Snapshot {
                 .sum(),
             pools: pools.collect(),
             refusals: state.refusals.clone(),
+            transmissions: state.transmissions,
         }
     }
 }
@@ -136,16 +182,21 @@ impl ClassSnapshot {
 }
 
 impl ReplicaSnapshot {
-    fn of(pool: &Pool, replica: &Replica) -> Self {
+    fn of(pool: &Pool, replica: &Replica, now: Time) -> Self {
         let booked = pool.mirror.load(replica.id);
         Self {
             url: replica.config.url.to_string(),
             address: replica.address,
             reachable: replica.contact == Contact::Reachable,
-            problem: match &replica.contact {
-                Contact::Lost { cause } => Some(cause.clone()),
-                _ => None,
-            },
+            problem: replica.contact.problem().map(Into::into),
+            id: replica.config.name(),
+            state: pool.standing(replica, now),
+            node: replica.config.node.clone(),
+            zone: replica.config.zone.clone(),
+            role: replica.config.role.clone(),
+            adapters: replica.adapter_names().into_iter().cloned().collect(),
+            is_backed_off: now.since(replica.reported_at).as_micros()
+                < booked.backoff_micros.into(),
             models: replica.models().map(<[String]>::to_vec),
             cache_tokens: replica.cache_tokens(),
             indexed_tokens: booked.indexed_tokens,

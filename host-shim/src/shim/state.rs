@@ -1,16 +1,20 @@
 //! The shim's knowledge, free of I/O. Drivers feed it, and send out what it publishes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::BitOr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::config::Config;
+use warmpath_core::config::{Config, MAX_POOLS};
 use warmpath_core::link::{DownKind, Hello, Membership, Readings, Report};
 use warmpath_core::scheduler::Event;
 
+use super::Locality;
+use super::board::Board;
 use super::endpoints::{Assignment, Endpoints};
 use super::pool::Pool;
+use super::replica::Contact;
 
 /// Filters stay eager this long after the last waiter, as more are likely to come.
 const EAGER_LINGER: Duration = Duration::from_millis(250);
@@ -22,6 +26,11 @@ pub struct State {
     pub pools: BTreeMap<String, Pool>,
     pub filters: HashMap<u64, Filter>,
     pub endpoints: Endpoints,
+    pub locality: Locality,
+    /// How many snapshots followers were sent.
+    pub transmissions: u64,
+    /// Whether the set of pools has changed since the tasks last followed.
+    is_revised: bool,
     /// Totals by refusal code.
     pub refusals: BTreeMap<String, u64>,
     /// Whether a membership has ever gone out.
@@ -145,33 +154,88 @@ impl State {
         mail
     }
 
-    /// Whether a request that arrives now has a replica to go to.
+    /// Whether requests should come here. An empty pool needs them too, or nothing would wake it.
     pub fn is_routing(&self) -> bool {
-        let mut replicas = self.pools.values().flat_map(|pool| pool.replicas.values());
-        self.has_published
-            && !self.filters.is_empty()
-            && replicas.any(|replica| replica.contact == super::replica::Contact::Reachable)
+        let has_replica = |pool: &Pool| {
+            pool.replicas
+                .values()
+                .any(|replica| replica.contact == Contact::Reachable)
+        };
+        let is_routing =
+            |pool: &Pool| pool.drawn.is_some() && (pool.deployment.is_live() || has_replica(pool));
+        self.has_published && !self.filters.is_empty() && self.pools.values().any(is_routing)
+    }
+
+    pub fn ca_file(&self) -> Option<&str> {
+        self.config.as_ref()?.ca_file.as_deref()
+    }
+
+    /// The stream of a filter that has the newest document.
+    pub fn newest_filter(&self) -> Option<u64> {
+        let newest = self
+            .filters
+            .iter()
+            .max_by_key(|(stream, filter)| (filter.configured_at, **stream));
+        newest.map(|(stream, _)| *stream)
+    }
+
+    /// A shim that no Envoy has given a document makes pools on demand, so that it can be a controller alone.
+    pub fn pool_to_set(&mut self, name: &str, now: Time) -> Option<&mut Pool> {
+        if self.config.is_none() && !self.pools.contains_key(name) && self.pools.len() < MAX_POOLS {
+            let document = serde_json::json!({"pools": [{"name": name, "discovery": "api"}]});
+            let config = Config::from_document(&document).ok()?.pools.pop()?;
+            self.pools
+                .insert(name.into(), Pool::new(config, &Membership::default(), now));
+        }
+        self.pools.get_mut(name)
+    }
+
+    /// Whether any pool's targets or settings have changed since this was last called.
+    pub fn take_revision(&mut self) -> bool {
+        let flags = self
+            .pools
+            .values_mut()
+            .map(|pool| &mut pool.is_revised)
+            .chain([&mut self.is_revised]);
+        flags.map(std::mem::take).fold(false, BitOr::bitor)
+    }
+
+    /// Tells whether that changed the board.
+    pub fn post(&self, board: &mut Board) -> bool {
+        self.pools
+            .values()
+            .map(|pool| pool.deployment.post(board))
+            .fold(false, BitOr::bitor)
     }
 
     pub fn publish(&mut self, now: Time) -> Publication {
+        for pool in self.pools.values_mut() {
+            pool.draw_up(&self.locality, now);
+            pool.measure(now);
+        }
         let Some(config) = &self.config else {
             return Publication::default();
         };
-        let readings = self.pools.values_mut().map(Pool::readings).collect();
-        let mut memberships: Vec<&Membership> = self
+        let readings = self
             .pools
             .values_mut()
-            .filter_map(|pool| pool.membership(now))
+            .map(|pool| pool.readings(now))
             .collect();
-        self.endpoints
-            .follow(&memberships, config.envoy.reentry_address, now);
-        if !self.endpoints.are_settled() {
-            memberships.clear();
+        let mut drawn: Vec<_> = self
+            .pools
+            .values()
+            .filter_map(|pool| pool.drawn.as_ref())
+            .collect();
+        if config.envoy.eds && !drawn.is_empty() {
+            let hosts = drawn.iter().flat_map(|drawn| &drawn.hosts);
+            self.endpoints
+                .follow(hosts, config.envoy.reentry_address, now);
+            drawn.retain(|_| self.endpoints.are_settled());
         }
-        self.has_published |= !memberships.is_empty();
+        self.has_published |= !drawn.is_empty();
         Publication {
             assignment: self.endpoints.assignment().clone(),
-            memberships: memberships.into_iter().cloned().collect(),
+            memberships: drawn.iter().map(|drawn| drawn.membership.clone()).collect(),
             readings,
         }
     }
@@ -195,18 +259,24 @@ impl State {
         for wanted in config.pools.iter().cloned() {
             let name = wanted.name.clone();
             let pool = match previous.remove(&name) {
-                Some(mut pool) => {
+                Some(mut pool) if self.config.is_some() => {
                     pool.configure(wanted, now);
                     pool
                 }
-                None => {
+                made_on_demand => {
                     let inherited = inherited.iter().find(|membership| membership.pool == name);
-                    Pool::new(wanted, inherited.cloned().unwrap_or_default(), now)
+                    let mut pool =
+                        Pool::new(wanted, inherited.unwrap_or(&Membership::default()), now);
+                    if let Some(earlier) = made_on_demand {
+                        pool.succeed(earlier, now);
+                    }
+                    pool
                 }
             };
             self.pools.insert(name, pool);
         }
         self.config = Some(config);
+        self.is_revised = true;
     }
 }
 

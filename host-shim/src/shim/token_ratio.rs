@@ -71,6 +71,7 @@ mod tests {
         prompt_tokens: 0,
         cached_tokens: 0,
         reentries: 0,
+        failures: 0,
         prefilled_prompts: 20,
         prefilled_text_bytes: 30_000,
         prefilled_known_tokens: 2_000,

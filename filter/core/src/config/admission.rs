@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{ConfigError, Written};
+use super::ConfigError;
+use super::document::require;
+use super::pool::Written;
 use crate::classes::{Class, Classes};
-use crate::policy::PolicyName;
 
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
@@ -82,13 +83,6 @@ impl Admission {
     }
 
     pub(super) fn of(written: &Written) -> Result<Self, ConfigError> {
-        let require = |holds: bool, key: &str, cure: &str| {
-            if holds {
-                Ok(())
-            } else {
-                Err(ConfigError::at(key, cure))
-            }
-        };
         let queued = written.max_queued_requests;
         require(
             (-1..=MAX_QUEUED_REQUESTS as i64).contains(&queued),
@@ -121,7 +115,7 @@ impl Admission {
             "backoff_multiplier",
             "must be from 1 to 100",
         )?;
-        let asks_for_it = written.policy == PolicyName::Eta
+        let asks_for_it = written.policy == "eta"
             || written.policy_config.as_ref().is_some_and(|classes| {
                 let synthetic = Classes::default();
                 let mut declared = classes

@@ -3,16 +3,22 @@
 use std::borrow::Cow;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// The largest document that is read.
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+
+/// A map of keys to their values, as written.
+pub type Settings = Map<String, Value>;
+
+/// The keys whose values serde would also fill from a list, by position.
+const MAP_KEYS: [&str; 2] = ["envoy", "autoscaling"];
 
 /// Why a document was rejected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ConfigError {
-    /// The bytes are not a YAML or JSON text.
+    /// The whole is wrong, as when the bytes are not a YAML or JSON text.
     #[error("{0}")]
     Syntax(String),
     /// A setting is unknown or has a wrong value.
@@ -26,11 +32,27 @@ pub enum ConfigError {
 }
 
 impl ConfigError {
-    pub(super) fn at(path: impl Into<String>, cause: impl Into<String>) -> Self {
+    pub(crate) fn at(path: impl Into<String>, cause: impl Into<String>) -> Self {
         Self::Setting {
             path: path.into(),
             cause: cause.into(),
         }
+    }
+
+    /// The same error, of a part that stands at `place`.
+    pub(crate) fn under(self, place: &str) -> Self {
+        match self {
+            Self::Syntax(cause) => Self::at(place, cause),
+            Self::Setting { path, cause } => Self::at(format!("{place}.{path}"), cause),
+        }
+    }
+}
+
+pub(crate) fn require(holds: bool, key: &str, cure: &str) -> Result<(), ConfigError> {
+    if holds {
+        Ok(())
+    } else {
+        Err(ConfigError::at(key, cure))
     }
 }
 
@@ -70,45 +92,77 @@ fn decode_text(bytes: &[u8]) -> Option<Cow<'_, str>> {
     }
 }
 
-pub(super) fn deserialize<T: DeserializeOwned>(document: &Value) -> Result<T, ConfigError> {
-    // Serde would fill a struct from a list, by position.
-    let Value::Object(mut settings) = document.clone() else {
-        let cure =
-            "the document must be a map of settings, such as `replicas: [http://gpu-1:8000]`";
+/// The keys that are set in a map of settings.
+pub(super) fn settings(written: &Value) -> Result<Settings, ConfigError> {
+    let Value::Object(mut settings) = written.clone() else {
+        let cure = "it must be a map of settings, such as `replicas: [http://gpu-1:8000]`";
         return Err(ConfigError::Syntax(cure.into()));
     };
     // A list whose items are all commented out is null.
     settings.retain(|_, value| !value.is_null());
+    for key in MAP_KEYS {
+        require(
+            settings.get(key).is_none_or(Value::is_object),
+            key,
+            "must be a map of settings",
+        )?;
+    }
     super::admission::gather_policy_keys(&mut settings)?;
-    serde_path_to_error::deserialize(Value::Object(settings)).map_err(|error| {
+    Ok(settings)
+}
+
+/// `other_keys` may stand beside those of `T`, and are suggested for a misspelt one.
+pub(crate) fn deserialize<T: DeserializeOwned>(
+    settings: &Settings,
+    other_keys: &[&str],
+) -> Result<T, ConfigError> {
+    deserialize_value(&Value::Object(settings.clone()), other_keys)
+}
+
+pub(super) fn deserialize_value<T: DeserializeOwned>(
+    written: &Value,
+    other_keys: &[&str],
+) -> Result<T, ConfigError> {
+    serde_path_to_error::deserialize(written).map_err(|error| {
+        let depth = error.path().iter().len();
         let cause = error.inner().to_string();
-        let cause = suggest(&cause).unwrap_or(cause);
-        ConfigError::at(
-            error.path().to_string().replace('\n', " "),
-            cause.replace('\n', " "),
-        )
+        let other_keys = if depth == 1 { other_keys } else { &[] };
+        let cause = reword(&cause, other_keys)
+            .unwrap_or(cause)
+            .replace('\n', " ");
+        match depth {
+            0 => ConfigError::Syntax(cause),
+            _ => ConfigError::at(error.path().to_string().replace('\n', " "), cause),
+        }
     })
 }
 
-/// Rewords serde's "unknown field `a`, expected one of `b`, `c`" around the nearest name.
-fn suggest(message: &str) -> Option<String> {
-    let (unknown, expected) = message.rsplit_once("`, expected ")?;
-    let (kind, written) = match unknown.split_once(" `")? {
-        ("unknown field", written) => ("key", written),
-        ("unknown variant", written) => ("value", written),
-        _ => return None,
-    };
-    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+/// Rewords serde's "unknown field `a`, expected one of `b`, `c`".
+fn reword(message: &str, other_keys: &[&str]) -> Option<String> {
+    let (found, expected) = message.rsplit_once("`, expected ")?;
+    let mut known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    match found.split_once(" `")? {
+        ("unknown field", written) => {
+            known.extend(other_keys);
+            Some(unknown("key", written, &known))
+        }
+        ("unknown variant", written) => Some(unknown("value", written, &known)),
+        _ => None,
+    }
+}
+
+/// Says that `written` is not among `known`, and names the nearest.
+pub(crate) fn unknown(kind: &str, written: &str, known: &[&str]) -> String {
     let likeness = |name: &str| strsim::jaro_winkler(&written.to_lowercase(), name);
     let nearest = known
         .iter()
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    Some(if likeness(nearest) > 0.8 {
-        format!("unknown {kind} `{written}`; did you mean `{nearest}`?")
-    } else {
-        format!(
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let written = written.escape_debug();
+    match nearest.filter(|nearest| likeness(nearest) > 0.8) {
+        Some(nearest) => format!("unknown {kind} `{written}`; did you mean `{nearest}`?"),
+        None => format!(
             "unknown {kind} `{written}`; use one of {}",
             known.join(", ")
-        )
-    })
+        ),
+    }
 }

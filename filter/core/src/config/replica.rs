@@ -1,31 +1,151 @@
 //! One replica's settings: a URL alone, or a map.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::num::{NonZeroU32, NonZeroU64};
 use std::str::FromStr;
 
-use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
+use super::document::require;
+use super::{ConfigError, Settings};
+
+const MAX_LABEL_BYTES: usize = 512;
+const MAX_METADATA_BYTES: usize = 4096;
+
 /// One engine behind the proxy.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ReplicaConfig {
     /// Where it listens.
     pub url: ReplicaUrl,
+    /// Its source's name for it. A new id at the same URL is a new engine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// The name in its certificate and in the `Host` header, in place of the URL's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_name: Option<String>,
+    /// The machine that it runs on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// That machine's zone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    /// The stages that it runs, as llm-d labels them: `prefill`, `decode`, `prefill-decode`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    /// Handed to callers that select it.
+    #[serde(default, skip_serializing_if = "Settings::is_empty")]
+    pub metadata: Settings,
     /// The key for the shim's own calls. Clients' requests keep their own credentials.
+    #[serde(skip_serializing)]
     pub api_key: Option<Secret>,
     /// The size of its KV cache, overriding what it reports.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_tokens: Option<NonZeroU64>,
     /// The models that it serves, overriding what it lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub models: Option<Vec<String>>,
+    /// The adapters, or multiplexed models, that it has loaded, beside those that it reports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<String>,
+    /// The most adapters that it runs at once, overriding what it reports.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_lora: Option<NonZeroU32>,
     /// The most requests that it is given at once.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_ongoing_requests: Option<NonZeroU32>,
     /// The budget of one of its steps, of which a class's threshold may be a fraction.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_num_batched_tokens: Option<NonZeroU64>,
+}
+
+impl ReplicaConfig {
+    /// A replica of which only the URL is known.
+    pub fn new(url: ReplicaUrl) -> Self {
+        Self {
+            url,
+            id: None,
+            server_name: None,
+            node: None,
+            zone: None,
+            role: None,
+            metadata: Settings::new(),
+            api_key: None,
+            cache_tokens: None,
+            models: None,
+            adapters: Vec::new(),
+            max_lora: None,
+            max_ongoing_requests: None,
+            max_num_batched_tokens: None,
+        }
+    }
+
+    /// Its id, or else its `host:port`.
+    pub fn name(&self) -> String {
+        self.id.clone().unwrap_or_else(|| self.url.authority())
+    }
+
+    /// The URL as the replica knows itself.
+    pub fn origin(&self) -> ReplicaUrl {
+        let host = self.server_name.as_ref().unwrap_or(&self.url.host);
+        ReplicaUrl {
+            host: host.to_ascii_lowercase(),
+            ..self.url
+        }
+    }
+
+    /// The address that its certificate must hold, if it speaks https and has no name.
+    pub fn tls_ip(&self) -> Option<IpAddr> {
+        self.origin().tls_ip()
+    }
+
+    /// Whether it answers whole requests, and not only their first stages.
+    pub fn decodes(&self) -> bool {
+        let is_early = |stage| matches!(stage, "prefill" | "encode");
+        !self
+            .role
+            .as_ref()
+            .is_some_and(|role| role.split('-').all(is_early))
+    }
+
+    pub(super) fn validate(&self) -> Result<(), ConfigError> {
+        for (key, label) in [
+            ("id", &self.id),
+            ("node", &self.node),
+            ("zone", &self.zone),
+            ("role", &self.role),
+        ] {
+            let is_line = |label: &String| {
+                (1..=MAX_LABEL_BYTES).contains(&label.len()) && !label.contains(char::is_control)
+            };
+            require(
+                label.as_ref().is_none_or(is_line),
+                key,
+                "must be one line of 1 to 512 bytes",
+            )?;
+        }
+        let is_host = |name: &String| {
+            (1..=253).contains(&name.len())
+                && name
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+        };
+        require(
+            self.server_name.as_ref().is_none_or(is_host),
+            "server_name",
+            "must be a host name",
+        )?;
+        let metadata = serde_json::to_vec(&self.metadata).unwrap_or_default();
+        require(
+            metadata.len() <= MAX_METADATA_BYTES,
+            "metadata",
+            "must be at most 4 KiB",
+        )
+    }
 }
 
 /// Where the shim finds a secret. The document never holds one.
@@ -78,6 +198,11 @@ impl ReplicaUrl {
     /// The written port, or the scheme's.
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    /// The address of an https URL that has no name.
+    pub fn tls_ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok().filter(|_| self.tls)
     }
 
     /// `host:port`, as a `Host` header has it.
@@ -146,6 +271,12 @@ impl TryFrom<String> for ReplicaUrl {
     }
 }
 
+impl Serialize for ReplicaUrl {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl fmt::Display for ReplicaUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scheme = if self.tls { "https" } else { "http" };
@@ -172,15 +303,7 @@ impl<'de> Visitor<'de> for UrlOrMap {
     }
 
     fn visit_str<E: de::Error>(self, url: &str) -> Result<ReplicaConfig, E> {
-        let url = url.parse().map_err(E::custom)?;
-        Ok(ReplicaConfig {
-            url,
-            api_key: None,
-            cache_tokens: None,
-            models: None,
-            max_ongoing_requests: None,
-            max_num_batched_tokens: None,
-        })
+        url.parse().map(ReplicaConfig::new).map_err(E::custom)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<ReplicaConfig, A::Error> {

@@ -89,6 +89,10 @@ impl Headcount {
             .any(|share| !is_waiter || share.owner != self.mine.owner)
     }
 
+    pub fn count(&self, store: &dyn Store) -> u64 {
+        Table::load(&store.get(&self.key).bytes).total(|share| share.requests)
+    }
+
     /// Counts a waiter in, unless that would break the `limits`.
     pub fn enter(
         &mut self,

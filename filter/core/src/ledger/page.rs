@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Owner;
-use super::pace::Pace;
+use super::health::{Health, Patience};
+use super::pace::{Pace, PoolRate};
 use super::residency::Residency;
+use super::{End, Owner};
 use crate::fleet::{ReplicaId, Slot};
 use crate::link::Member;
 use crate::time::Time;
@@ -25,11 +26,32 @@ pub(super) struct Row {
     pub backoff_until: Time,
     /// How often it has refused since it last did any work.
     pub refusals: u64,
+    pub health: Health,
     pub pace: Pace,
     pub residency: Residency,
 }
 
 impl Row {
+    /// A request that had shown no output ended, and `left` is the load that remains.
+    pub fn judge(&mut self, end: End, left: Tally, patience: Patience, pool: PoolRate, now: Time) {
+        match end {
+            End::Answered { .. } | End::Relayed => return self.answered(left, patience, pool, now),
+            End::Failed => self.health.failed(now),
+            End::Cut => self.health.abandoned(now),
+            End::Declined => {}
+        }
+        self.health
+            .withdrawn(left.requests == 0, left.awaited_tokens > 0, now);
+    }
+
+    /// A request showed output.
+    pub fn answered(&mut self, left: Tally, patience: Patience, pool: PoolRate, now: Time) {
+        self.refusals = 0;
+        let prefill_seconds = left.awaited_tokens as f64 / self.pace.rate(pool, now);
+        self.health
+            .answered((left.awaited_tokens > 0).then(|| patience.due(prefill_seconds, 0, now)));
+    }
+
     /// Drops what belongs to the slot's earlier occupant, or to the engine before its restart.
     pub fn follow(&mut self, member: &Member) {
         if member.generation > self.generation {
@@ -42,6 +64,7 @@ impl Row {
         }
         if member.generation == self.generation && member.cache_epoch > self.cache_epoch {
             self.cache_epoch = member.cache_epoch;
+            self.health = Health::default();
             self.residency.clear();
         }
     }

@@ -13,19 +13,19 @@ pub struct QueueReport {
     #[prost(message, repeated, tag = "1")]
     pub tickets: Vec<Ticket>,
     /// Requests that no longer wait: booked, refused or left by their clients.
-    #[prost(uint32, repeated, tag = "2")]
-    pub ended: Vec<u32>,
+    #[prost(uint64, repeated, tag = "2")]
+    pub ended: Vec<u64>,
     /// Requests whose grant found no room. They keep their places.
-    #[prost(uint32, repeated, tag = "3")]
-    pub returned: Vec<u32>,
+    #[prost(uint64, repeated, tag = "3")]
+    pub returned: Vec<u64>,
 }
 
 /// A waiter, as it was when it arrived.
 #[derive(Clone, PartialEq, Message)]
 pub struct Ticket {
     /// The filter's name for the request.
-    #[prost(uint32, tag = "1")]
-    pub request: u32,
+    #[prost(uint64, tag = "1")]
+    pub request: u64,
     /// The model that it names.
     #[prost(string, optional, tag = "2")]
     pub model: Option<String>,
@@ -65,6 +65,9 @@ pub struct Ticket {
     /// It wants a grant at once, or a rejection.
     #[prost(bool, tag = "14")]
     pub declines_to_wait: bool,
+    /// The slots of its subset, in order. Empty if it has none.
+    #[prost(uint32, repeated, tag = "15")]
+    pub subset: Vec<u32>,
 }
 
 impl Ticket {
@@ -95,8 +98,8 @@ pub struct Verdicts {
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Grant {
     /// The request.
-    #[prost(uint32, tag = "1")]
-    pub request: u32,
+    #[prost(uint64, tag = "1")]
+    pub request: u64,
     /// A replica that has room for it. The policy may pick another.
     #[prost(uint32, tag = "2")]
     pub slot: u32,
@@ -106,8 +109,8 @@ pub struct Grant {
 #[derive(Clone, PartialEq, Message)]
 pub struct Rejection {
     /// The request.
-    #[prost(uint32, tag = "1")]
-    pub request: u32,
+    #[prost(uint64, tag = "1")]
+    pub request: u64,
     /// The limit that it met, or `None` if it declined to wait.
     #[prost(message, optional, tag = "2")]
     pub limit: Option<ClassLimit>,

@@ -8,6 +8,8 @@
 
 use std::time::Duration;
 
+use serde::Deserialize;
+
 use super::{Candidate, Pick, Policy, cheapest};
 use crate::Rng;
 use crate::request::Request;
@@ -16,6 +18,9 @@ use crate::request::Request;
 const REPEAT_CHARGE: f64 = 4.0;
 /// The share of this request's prefill that is charged for each request whose decoding it stalls.
 const STALL_CHARGE: f64 = 0.06;
+/// A cold prompt stalls someone wherever it goes. Its charge levels off towards this many requests,
+/// or in large batches it would drown out the wait for the first token.
+const COLD_STALL_REQUESTS: f64 = 100.0;
 /// What a running request, and each token that it pins, add to an engine's step, in tokens.
 const REQUEST_CHARGE: f64 = 2.0;
 const PINNED_CHARGE: f64 = 0.005;
@@ -30,7 +35,9 @@ const SHORT_TOKENS: u32 = 3000;
 /// A match shorter than this fraction of the prompt is no reason to prefer a replica.
 const NEGLIGIBLE_FRACTION: u32 = 32;
 
-pub(super) struct Eta;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Eta {}
 
 impl Policy for Eta {
     fn pick(&self, request: &Request, candidates: &[Candidate], _: &mut Rng) -> Pick {
@@ -41,6 +48,9 @@ impl Policy for Eta {
         let estimate = Estimate {
             request,
             mean_rate: total_rate / candidates.len() as f64,
+            is_cold: candidates
+                .iter()
+                .all(|candidate| candidate.cached_tokens <= request.tokens / 4),
         };
         let pick = cheapest(candidates, |candidate| estimate.cost(candidate));
         let Some(best) = candidates.get(pick.0) else {
@@ -59,6 +69,7 @@ impl Policy for Eta {
             |other| if is_as_good(other) { 0.0 } else { 1.0 },
         )
     }
+
     /// Half of the prefill that `chosen` saves. Waiters are not in its backlog, so with more patience
     /// they would pile up there unseen.
     fn patience(
@@ -84,6 +95,8 @@ impl Policy for Eta {
 struct Estimate<'a> {
     request: &'a Request,
     mean_rate: f64,
+    /// No replica holds more than a quarter of the prompt.
+    is_cold: bool,
 }
 
 impl Estimate<'_> {
@@ -101,11 +114,16 @@ impl Estimate<'_> {
         let tie_break = if held < popular_tokens { 1.0 } else { 0.0 };
 
         let requests = f64::from(candidate.requests);
+        let stalled = if self.is_cold {
+            requests / (1.0 + requests / COLD_STALL_REQUESTS)
+        } else {
+            requests
+        };
         let pinned = candidate.pinned_tokens as f64;
         let crowding =
             (pinned + f64::from(tokens) - CROWDED * candidate.cache_tokens as f64).max(0.0);
         let work = candidate.backlog_tokens
-            + uncached * (1.0 + STALL_CHARGE * requests)
+            + uncached * (1.0 + STALL_CHARGE * stalled)
             + REQUEST_CHARGE * requests
             + PINNED_CHARGE * pinned
             + CROWDING_CHARGE * crowding

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::pool::{Ask, Unplaced};
 use super::waiters::{Wait, Waiter};
 use super::{Booked, Forward, Outcome, Router};
+use crate::attempt::Attempt;
 use crate::decide::Cause;
 use crate::fleet::Slot;
 use crate::gate::{Permit, Verdict};
@@ -12,7 +13,7 @@ use crate::hints::{self, Headers};
 use crate::ledger::Booking;
 use crate::link::Verdicts;
 use crate::refusal::{Overload, Refusal};
-use crate::request::{Request, RequestId};
+use crate::request::{Purpose, Request, RequestId};
 use crate::time::Time;
 
 /// The longest that a request is held for a shim that has never spoken.
@@ -35,7 +36,7 @@ impl Router {
             return self.refuse(Refusal::NoReplica);
         };
         let arrived = *request.arrived.get_or_insert(now);
-        let routing = hints::Routing::read(headers, &pool.admission);
+        let routing = hints::Routing::read(headers, &mut request, &pool.admission);
 
         let placed = pass(&mut self.gates, &request, now).and_then(|permits| {
             Ok((
@@ -51,13 +52,15 @@ impl Router {
             ))
         });
         let wait = match placed {
-            Ok(booked) => return self.forward(id, index, request, booked),
+            Ok(booked) => return self.forward(id, index, request, booked, now),
             Err(Unplaced::Refuse(refusal)) => return self.refuse_in(index, refusal, now),
             Err(Unplaced::Wait(wait)) => wait,
         };
 
         let hints = hints::Waiting::read(headers, &request, &pool.admission);
         let is_admitted = !request.tried.is_empty();
+        // A queue that is full of another model's or class's waiters must not bar free capacity.
+        let has_room = matches!(wait.cause, Cause::Behind | Cause::Warm { .. });
         let mut waiter = Waiter {
             request,
             routing,
@@ -78,8 +81,6 @@ impl Router {
                 .enter(&*self.store, waiter.request.body_bytes, limits, now)
         };
         let mut entered = enter(Some(&pool.admission).filter(|_| !is_admitted));
-        // A queue that is full of another model's or class's waiters must not bar free capacity.
-        let has_room = matches!(wait.cause, Cause::Behind | Cause::Warm { .. });
         if entered.is_err() && has_room && shim_may_know_better {
             waiter.overflow = std::mem::replace(&mut entered, enter(None)).err();
             waiter.hints.timeout = Some(Duration::ZERO);
@@ -173,7 +174,7 @@ impl Router {
         let Some(waiter) = pool.waiters.get_mut(id) else {
             return true;
         };
-        let (was_local, before) = (waiter.is_local(), waiter.wait);
+        let (was_local, before) = (waiter.is_local(), waiter.wait.clone());
         let declines = waiter.hints.declines();
         let ask = match was_local {
             true => Ask::Resume,
@@ -199,8 +200,8 @@ impl Router {
         match placed {
             Ok(booked) => {
                 if let Some(waiter) = self.dismiss(id, index, Some(now)) {
-                    let outcome = self.forward(id, index, waiter.request, booked);
-                    self.released.push((id, outcome));
+                    let outcome = self.forward(id, index, waiter.request, booked, now);
+                    self.release(id, outcome, now);
                 }
             }
             Err(Unplaced::Refuse(refusal)) => {
@@ -214,12 +215,13 @@ impl Router {
             }
             Err(Unplaced::Wait(mut wait)) => {
                 if !was_local && wait.cause != Cause::Gate {
-                    if wait.pin == before.pin {
+                    if (wait.pin, &wait.subset) == (before.pin, &before.subset) {
                         return false;
                     }
                     // Its ticket is in the wrong lane. The new one keeps the counts of its arrival.
                     wait = Wait {
                         pin: wait.pin,
+                        subset: wait.subset,
                         ..before
                     };
                 }
@@ -234,38 +236,50 @@ impl Router {
         true
     }
 
-    fn forward(
+    pub(super) fn forward(
         &mut self,
         id: RequestId,
-        pool: usize,
+        index: usize,
         mut request: Request,
         (booking, permits): (Booking, Vec<Permit>),
+        now: Time,
     ) -> Outcome {
+        let holder = self.holder(id);
+        let Some(pool) = self.pools.get_mut(index) else {
+            return self.refuse(Refusal::NoReplica);
+        };
         let replica = booking.replica();
-        let member = self
-            .pools
-            .get(pool)
-            .and_then(|pool| pool.fleet.member(replica.slot));
+        let arrived = request.arrived.unwrap_or(now);
+        if request.tried.is_empty() && request.purpose == Purpose::Work {
+            pool.fulfilled(arrived, now);
+        }
         let mut tried = std::mem::take(&mut request.tried);
         tried.push(replica.slot);
-        let forward = Forward {
-            replica,
-            address: member
-                .map(|member| member.address.clone())
-                .unwrap_or_default(),
+        let address = pool
+            .fleet
+            .member(replica.slot)
+            .map(|member| member.address.clone());
+        let attempt = Attempt {
+            holder,
+            arrived,
             tried,
-            arrived: request.arrived.unwrap_or_default(),
+            pool: pool.name.clone(),
+            subset: request.subset.take(),
         };
         self.booked.insert(
             id,
             Booked {
-                pool,
+                pool: index,
                 request,
                 booking,
                 _permits: permits,
             },
         );
-        Outcome::Forward(forward)
+        Outcome::Forward(Forward {
+            replica,
+            address: address.unwrap_or_default(),
+            attempt,
+        })
     }
 
     /// The answer for a request that can wait no longer.
@@ -286,13 +300,19 @@ impl Router {
         }
     }
 
-    fn release_refused(&mut self, id: RequestId, index: usize, refusal: Refusal, now: Time) {
+    pub(super) fn release_refused(
+        &mut self,
+        id: RequestId,
+        index: usize,
+        refusal: Refusal,
+        now: Time,
+    ) {
         let outcome = self.refuse_in(index, refusal, now);
-        self.released.push((id, outcome));
+        self.release(id, outcome, now);
     }
 
     /// Gives an overload its pool's status, and the time that its queue needs to clear.
-    fn refuse_in(&mut self, index: usize, mut refusal: Refusal, now: Time) -> Outcome {
+    pub(super) fn refuse_in(&mut self, index: usize, mut refusal: Refusal, now: Time) -> Outcome {
         if let (
             Refusal::Overloaded {
                 status,
@@ -316,13 +336,7 @@ fn pass(
 ) -> Result<Vec<Permit>, Unplaced> {
     let permits = gates.iter_mut().map(|gate| match gate.admit(request, now) {
         Verdict::Continue(permit) => Ok(permit),
-        Verdict::Wait => Err(Unplaced::Wait(Wait {
-            cause: Cause::Gate,
-            since: now,
-            cached_tokens: 0,
-            prefill_rate: 1.0,
-            pin: None,
-        })),
+        Verdict::Wait => Err(Unplaced::Wait(Wait::undecided(Cause::Gate, now))),
         Verdict::Refuse(refusal) => Err(Unplaced::Refuse(refusal)),
     });
     permits.collect()

@@ -1,25 +1,28 @@
 //! One pool as one worker sees it: its fleet, ledger, index and policy, joined into placements.
 
+mod survey;
+
 use std::collections::BTreeMap;
 
 use prost::Message;
 
-use super::shortlist::{Shortlist, WEIGH_ALL};
+use super::adapters::Placements;
+use super::shortlist::Shortlist;
 use super::waiters::{Wait, Waiters};
 use crate::Rng;
 use crate::classes::ClassId;
-use crate::config::{Admission, PoolConfig, ReplicaUrl};
+use crate::config::{Admission, PoolConfig};
 use crate::decide::{Decision, Leg, Supply, Threshold, Turn, View, decide};
-use crate::fleet::{Fleet, Slot};
+use crate::fleet::{Fit, Fleet, Slot};
 use crate::hints;
 use crate::index::{Index, Path, Popularity};
 use crate::ledger::{
     Booking, Claim, End, Headcount, Ledger, Outdated, Owner, Roster, Stamp, Touch,
 };
 use crate::link::{Membership, PoolReport, Traffic};
-use crate::policy::{Candidate, Policy};
+use crate::policy::Policy;
 use crate::refusal::Refusal;
-use crate::request::Request;
+use crate::request::{Purpose, Request};
 use crate::store::{self, Store};
 use crate::time::Time;
 
@@ -27,6 +30,9 @@ use crate::time::Time;
 const MAX_REDECISIONS: usize = 4;
 /// A prompt is stamped again at its end if this fraction of the cache turned over while it ran.
 const RESTAMP_FRACTION: u64 = 16;
+
+/// The most fulfilment times kept for a shim that is away.
+const MAX_UNREPORTED: usize = 10_000;
 
 pub(super) struct Pool {
     pub name: String,
@@ -36,12 +42,19 @@ pub(super) struct Pool {
     pub headcount: Headcount,
     /// False while the shim is silent, when its verdicts on dead replicas go stale.
     pub trusts_shim: bool,
+    /// The reservations that this worker holds.
+    pub reserved: u32,
+    /// As the document has it.
+    pub config: PoolConfig,
+    /// The live settings in effect.
+    settings: String,
     policy: Box<dyn Policy>,
     ledger: Ledger,
     index: Index,
     popularity: Popularity,
     shortlist: Shortlist,
     traffic: BTreeMap<u32, Traffic>,
+    fulfilment_micros: Vec<u64>,
     /// Scratch space: the tokens of the current prompt that each slot holds.
     cached: Vec<u32>,
 }
@@ -58,11 +71,12 @@ pub(super) enum Ask {
     },
 }
 
-/// The replicas that a request is limited to, or that must be among its candidates.
+/// What may stop a booking.
 #[derive(Clone, Copy)]
-enum Scope {
-    Any { including: Option<Slot> },
-    Pinned(Slot),
+struct Terms {
+    limit: Option<u32>,
+    /// Book even if another worker has chosen the same replica since the decision.
+    insist: bool,
 }
 
 /// Why a request got no booking.
@@ -80,8 +94,12 @@ impl Pool {
             waiters: Waiters::default(),
             headcount: Headcount::new(&config.name, owner),
             trusts_shim: true,
-            policy: config.policy.build(&config.kv_cost),
-            ledger: Ledger::new(&config.name, owner),
+            reserved: 0,
+            config: config.clone(),
+            settings: String::new(),
+            policy: config.policy.build(),
+            ledger: Ledger::new(&config.name, owner, config.hang_timeout),
+            fulfilment_micros: Vec::new(),
             index: Index::new(&config.name),
             popularity: Popularity::default(),
             shortlist: Shortlist::default(),
@@ -100,28 +118,19 @@ impl Pool {
         now: Time,
         rng: &mut Rng,
     ) -> Result<Booking, Unplaced> {
-        request.estimate_tokens(self.fleet.bytes_per_token(request.model.as_deref()));
-        let mut path = Path::default();
-        if self.policy.uses_prefixes() {
-            path = self.index.look_up(store, request);
-            if let Ask::Arrive = ask {
-                let replicas = self.fleet.serving(None).map_or(0, <[Slot]>::len);
-                request.popular_tokens = self.popularity.observe(request, &path, replicas);
-            }
+        let path = self.match_prefix(store, request);
+        if matches!(ask, Ask::Arrive) && self.policy.uses_prefixes() {
+            let replicas = self.fleet.serving(None).map_or(0, <[Slot]>::len);
+            request.popular_tokens = self.popularity.observe(request, &path, replicas);
         }
-        let pin = self.pin(request, routing);
-        let including = if let Ask::Grant { slot } = ask {
-            slot
-        } else {
-            None
-        };
-        let scope = pin.map_or(Scope::Any { including }, Scope::Pinned);
+        let scope = self.scope(request, routing, ask);
         let mut redecisions = 0;
         loop {
-            let candidates = self.survey(store, request, &path, scope, now);
+            let candidates = self.survey(store, request, &path, &scope, now);
             let supply = match &candidates {
                 _ if self.fleet.membership().is_none() => Supply::FleetUnknown,
                 None => Supply::ModelUnknown,
+                _ if self.fleet.is_unavailable() => Supply::Unavailable,
                 Some(candidates) => Supply::Candidates(candidates),
             };
             let candidates = candidates.as_deref().unwrap_or_default();
@@ -130,63 +139,99 @@ impl Pool {
                 .map(|candidate| candidate.cached_tokens)
                 .max()
                 .unwrap_or(0);
+            let threshold = Threshold::of(
+                &self.admission,
+                self.classify(request, routing, cached_tokens),
+            );
             let turn = match ask {
-                Ask::Grant { .. } => Turn::Granted,
-                _ if request.is_query => Turn::Granted,
-                _ => {
-                    let threshold = Threshold::of(
-                        &self.admission,
-                        self.classify(request, routing, cached_tokens),
-                    );
+                Ask::Arrive | Ask::Resume if request.purpose.needs_room() => {
                     // With no threshold and no limit, it competes with no waiter for anything.
                     let competes = threshold.exists() || self.fleet.has_request_limits();
-                    let is_behind = competes
-                        && self
-                            .headcount
-                            .others_wait(store, matches!(ask, Ask::Resume));
+                    let is_waiter = matches!(ask, Ask::Resume);
                     Turn::Arriving {
-                        threshold,
-                        is_behind,
+                        is_behind: competes && self.headcount.others_wait(store, is_waiter),
                     }
                 }
+                _ => Turn::Granted,
             };
-            let leg = match decide(
-                request,
-                &View {
-                    supply,
-                    policy: &*self.policy,
-                    turn,
-                },
-                now,
-                rng,
-            ) {
+            let view = View {
+                supply,
+                policy: &*self.policy,
+                threshold,
+                turn,
+            };
+            let leg = match decide(request, &view, now, rng) {
                 Decision::Go(plan) => plan.leg,
                 Decision::Wait(cause) => {
-                    let prefill_rate = self.ledger.pool_rate();
                     return Err(Unplaced::Wait(Wait {
                         cause,
                         since: now,
                         cached_tokens,
-                        prefill_rate,
-                        pin,
+                        prefill_rate: self.ledger.pool_rate(),
+                        pin: scope.pin,
+                        subset: scope.subset.unwrap_or_default(),
                     }));
                 }
                 Decision::Refuse(refusal) => return Err(Unplaced::Refuse(refusal)),
             };
-            match self.book(
+            let limit = self
+                .fleet
+                .member(leg.replica.slot)
+                .and_then(|member| member.max_ongoing_requests);
+            let terms = Terms {
+                limit,
+                insist: redecisions >= MAX_REDECISIONS,
+            };
+            match self.book(store, request, &path, &leg, terms, now) {
+                Ok(booking) => return Ok(self.commit(store, request, path, booking, now)),
+                Err(Outdated) => redecisions += 1,
+            }
+        }
+    }
+
+    /// Books a request whose replica is settled already, whatever its limits say.
+    pub fn impose(
+        &mut self,
+        store: &dyn Store,
+        request: &mut Request,
+        slot: Slot,
+        now: Time,
+    ) -> Option<Booking> {
+        let path = self.match_prefix(store, request);
+        let candidate = self.candidates(store, request, &path, &[slot], now).pop()?;
+        let terms = Terms {
+            limit: None,
+            insist: true,
+        };
+        let booking = self
+            .book(
                 store,
                 request,
                 &path,
-                &leg,
-                redecisions >= MAX_REDECISIONS,
+                &Leg::on(&candidate, request),
+                terms,
                 now,
-            ) {
-                Ok(booking) => {
-                    self.record(store, request, path, leg.replica.slot, booking.stamp);
-                    return Ok(booking);
-                }
-                Err(Outdated) => redecisions += 1,
-            }
+            )
+            .ok()?;
+        Some(self.commit(store, request, path, booking, now))
+    }
+
+    pub fn fit(&self, model: Option<&str>) -> Fit {
+        let is_declared = self
+            .config
+            .models
+            .iter()
+            .any(|declared| Some(&**declared) == model);
+        self.fleet
+            .fit(model)
+            .max(if is_declared { Fit::Known } else { Fit::None })
+    }
+
+    /// A request got its first replica.
+    pub fn fulfilled(&mut self, arrived: Time, now: Time) {
+        if self.fulfilment_micros.len() < MAX_UNREPORTED {
+            self.fulfilment_micros
+                .push(now.since(arrived).as_micros() as u64);
         }
     }
 
@@ -227,6 +272,9 @@ impl Pool {
     ) {
         let slot = booking.replica().slot;
         let End::Answered { output_tokens } = end else {
+            if end == End::Failed && self.fleet.member(slot).is_some() {
+                self.traffic(slot).failures += 1;
+            }
             self.ledger.settle(store, booking, end, None, now);
             return;
         };
@@ -265,10 +313,10 @@ impl Pool {
     }
 
     /// `slot`'s replica refused the connection or the work. Envoy does not say which.
-    pub fn back_off(&mut self, store: &dyn Store, slot: Slot, was_query: bool, now: Time) {
+    pub fn back_off(&mut self, store: &dyn Store, slot: Slot, purpose: Purpose, now: Time) {
         if self.fleet.member(slot).is_some() {
             self.traffic(slot).reentries += 1;
-            if !was_query {
+            if purpose.needs_room() {
                 self.ledger
                     .back_off(store, slot, self.admission.backoff, now);
             }
@@ -320,6 +368,8 @@ impl Pool {
             pages: self.ledger.take_changes(now),
             traffic: std::mem::take(&mut self.traffic),
             queue: self.waiters.take_report(now),
+            reserved: self.reserved,
+            fulfilment_micros: std::mem::take(&mut self.fulfilment_micros),
         }
     }
 
@@ -333,90 +383,48 @@ impl Pool {
             && let Some(membership) = self.fleet.membership()
         {
             self.ledger.follow(store, &membership.members);
+            if membership.settings != self.settings {
+                self.settings = membership.settings.clone();
+                self.reconfigure();
+            }
         }
     }
 
-    /// The replica that a trusted hint names, if it serves the request's model.
-    fn pin(&self, request: &Request, routing: &hints::Routing) -> Option<Slot> {
-        let url = routing
-            .replica
-            .as_ref()?
-            .parse::<ReplicaUrl>()
-            .ok()?
-            .to_string();
-        let mut serving = self
-            .fleet
-            .serving(request.model.as_deref())?
-            .iter()
-            .copied();
-        serving.find(|slot| {
-            self.fleet
-                .member(*slot)
-                .is_some_and(|member| member.url == url)
-        })
+    /// The shim has checked the settings, but against a newer document perhaps.
+    fn reconfigure(&mut self) {
+        let live = serde_json::from_str(&self.settings).ok();
+        let live = live.and_then(|live| self.config.with_settings(&live).ok());
+        let config = live.as_ref().unwrap_or(&self.config);
+        self.policy = config.policy.build();
+        self.admission = config.admission.clone();
+        self.ledger.set_hang_timeout(config.hang_timeout);
     }
 
-    /// The candidates as shared data has them now, or `None` for an unknown model.
-    fn survey(
-        &mut self,
+    /// Fills in what the pool knows of `request`, and looks its prompt up.
+    fn match_prefix(&self, store: &dyn Store, request: &mut Request) -> Path {
+        let model = request.model.as_deref();
+        request.adapter = request.adapter.or_else(|| self.fleet.adapter(model?));
+        request.estimate_tokens(self.fleet.bytes_per_token(model));
+        match self.policy.uses_prefixes() {
+            true => self.index.look_up(store, request),
+            false => Path::default(),
+        }
+    }
+
+    /// Lets the next decision know what `booking` puts on its replica.
+    fn commit(
+        &self,
         store: &dyn Store,
         request: &Request,
-        path: &Path,
-        scope: Scope,
+        path: Path,
+        booking: Booking,
         now: Time,
-    ) -> Option<Vec<Candidate>> {
-        let Self {
-            fleet,
-            ledger,
-            cached,
-            trusts_shim,
-            ..
-        } = self;
-        let measure = |ledger: &Ledger, cached: &mut Vec<u32>| {
-            cached.clear();
-            cached.resize(fleet.slots(), 0);
-            path.cached_tokens(request, |slot| ledger.horizon(slot), cached);
-        };
-        let mut slots = fleet.serving(request.model.as_deref())?;
-        let shortlisted;
-        if let Scope::Pinned(slot) = scope {
-            shortlisted = vec![slot];
-            slots = &shortlisted;
-        } else if let Scope::Any { including } = scope
-            && slots.len() > WEIGH_ALL
-        {
-            measure(ledger, cached);
-            shortlisted = self.shortlist.draw(slots, cached, including, |slot| {
-                !request.tried.contains(&slot)
-                    && fleet
-                        .member(slot)
-                        .is_some_and(|member| member.reachable || !*trusts_shim)
-            });
-            slots = &shortlisted;
+    ) -> Booking {
+        self.record(store, request, path, booking.replica().slot, booking.stamp);
+        if let Some(adapter) = request.adapter {
+            Placements::record(store, &self.name, adapter, booking.replica(), now);
         }
-        ledger.refresh(store, slots);
-        measure(ledger, cached);
-
-        let candidates = slots
-            .iter()
-            .filter_map(|slot| fleet.member(*slot))
-            .map(|member| {
-                let mut candidate = ledger.candidate(member, now);
-                let foreign = fleet.foreign_load(candidate.id.slot);
-                candidate.cached_tokens = cached
-                    .get(usize::from(candidate.id.slot))
-                    .copied()
-                    .unwrap_or(0);
-                candidate.requests = candidate.requests.saturating_add(foreign.requests);
-                candidate.pinned_tokens = candidate
-                    .pinned_tokens
-                    .saturating_add(foreign.pinned_tokens);
-                // Engines do not say how long their waiting prompts are; take them to be like this one.
-                candidate.backlog_tokens += f64::from(foreign.waiting) * f64::from(request.tokens);
-                candidate.reachable |= !*trusts_shim;
-                candidate
-            });
-        Some(candidates.collect())
+        booking
     }
 
     fn book(
@@ -425,7 +433,7 @@ impl Pool {
         request: &Request,
         path: &Path,
         leg: &Leg,
-        insist: bool,
+        terms: Terms,
         now: Time,
     ) -> Result<Booking, Outdated> {
         let slot = leg.replica.slot;
@@ -438,14 +446,14 @@ impl Pool {
         let claim = Claim {
             leg,
             request,
-            max_ongoing_requests: self
-                .fleet
-                .member(slot)
-                .and_then(|member| member.max_ongoing_requests),
+            max_ongoing_requests: terms.limit,
             touch: self.is_indexed(request, slot).then_some(touch),
-            insist,
+            insist: terms.insist,
         };
         let booking = self.ledger.book(store, &claim, now)?;
+        if request.purpose == Purpose::Reserve {
+            return Ok(booking);
+        }
         let traffic = self.traffic(slot);
         traffic.requests += 1;
         traffic.prompt_tokens += u64::from(request.tokens);
@@ -466,9 +474,11 @@ impl Pool {
         }
     }
 
-    /// An engine rejects a prompt that is larger than its cache, so that one evicts nothing.
+    /// An engine rejects a prompt that is larger than its cache, so that one evicts nothing. Nor does
+    /// a reservation, until it is spent.
     fn is_indexed(&self, request: &Request, slot: Slot) -> bool {
         self.policy.uses_prefixes()
+            && request.purpose != Purpose::Reserve
             && (1..=self.cache_tokens(slot)).contains(&request.tokens.into())
     }
 

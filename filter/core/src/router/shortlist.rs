@@ -16,13 +16,15 @@ pub(super) struct Shortlist {
 }
 
 impl Shortlist {
-    /// Picks from `serving`, in order of slot. `cached` is indexed by slot.
+    /// Picks from `serving`, in order of slot. `cached` is indexed by slot. Some of each kind
+    /// of `favourites` are added.
     pub fn draw(
         &mut self,
         serving: &[Slot],
         cached: &[u32],
         including: Option<Slot>,
         is_promising: impl Fn(Slot) -> bool,
+        favourites: &[&dyn Fn(Slot) -> bool],
     ) -> Vec<Slot> {
         self.cursor = self.cursor.wrapping_add(NEIGHBOURS);
         let (before, after) = serving.split_at(self.cursor % serving.len().max(1));
@@ -43,6 +45,10 @@ impl Shortlist {
             .collect();
         holders.sort_by_key(|slot| std::cmp::Reverse(held(*slot)));
         slots.extend(holders.into_iter().take(HOLDERS));
+        for is_favourite in favourites {
+            let favoured = in_turn().filter(|slot| is_favourite(*slot) && is_promising(*slot));
+            slots.extend(favoured.take(HOLDERS));
+        }
         slots.extend(including.filter(|slot| serving.binary_search(slot).is_ok()));
         slots.sort_unstable();
         slots.dedup();

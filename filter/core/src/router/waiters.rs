@@ -33,7 +33,7 @@ pub(super) struct Waiter {
 }
 
 /// Why a request must wait, as a decision found it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Wait {
     pub cause: Cause,
     pub since: Time,
@@ -43,6 +43,22 @@ pub(super) struct Wait {
     pub prefill_rate: f64,
     /// The replica that a trusted hint names.
     pub pin: Option<Slot>,
+    /// The replicas in its subset, if it has one.
+    pub subset: Vec<Slot>,
+}
+
+impl Wait {
+    /// A wait that began before any replica was looked at.
+    pub fn undecided(cause: Cause, now: Time) -> Self {
+        Self {
+            cause,
+            since: now,
+            cached_tokens: 0,
+            prefill_rate: 1.0,
+            pin: None,
+            subset: Vec::new(),
+        }
+    }
 }
 
 impl Waiter {
@@ -52,7 +68,11 @@ impl Waiter {
     }
 
     pub fn needs(&self) -> Needs {
-        (self.request.model.clone(), self.wait.pin)
+        (
+            self.request.model.clone(),
+            self.wait.pin,
+            self.wait.subset.clone(),
+        )
     }
 
     fn ticket(&self, id: RequestId, now: Time) -> Ticket {
@@ -92,12 +112,13 @@ impl Waiter {
             patience_micros: patience.as_micros() as u64,
             is_admitted: self.is_admitted,
             declines_to_wait: hints.declines(),
+            subset: wait.subset.iter().copied().map(u32::from).collect(),
         }
     }
 }
 
-/// A model and a pin. If one waiter finds no room, neither will others with the same.
-pub(super) type Needs = (Option<String>, Option<Slot>);
+/// A model, a pin and a subset. If one waiter finds no room, neither will others with the same.
+pub(super) type Needs = (Option<String>, Option<Slot>, Vec<Slot>);
 
 #[derive(Debug, Default)]
 pub(super) struct Waiters {
@@ -119,6 +140,10 @@ impl Waiters {
 
     pub fn get(&self, id: RequestId) -> Option<&Waiter> {
         self.by_id.get(&id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (RequestId, &Waiter)> {
+        self.by_id.iter().map(|(id, waiter)| (*id, waiter))
     }
 
     pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Waiter> {

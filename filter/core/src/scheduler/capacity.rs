@@ -50,15 +50,16 @@ impl Capacity {
 
     /// The least loaded of `slots` that can take a request, by the same tiers as `decide`.
     pub fn opening(&self, slots: &[Slot], threshold: Threshold<'_>, now: Time) -> Option<Slot> {
-        let any_answers = slots.iter().any(|slot| self.answers(*slot));
         let candidates = slots.iter().filter_map(|slot| self.candidate(*slot, now));
-        let open = candidates.filter(|candidate| {
-            (candidate.reachable || !any_answers)
-                && candidate.has_room(now)
-                && !threshold.is_reached(candidate)
+        let is_open =
+            |candidate: &Candidate| candidate.has_room(now) && !threshold.is_reached(candidate);
+        let rank = |candidate: &Candidate| (candidate.health(), is_open(candidate));
+        let best = candidates.max_by(|a, b| {
+            rank(a)
+                .cmp(&rank(b))
+                .then(a.headroom_tokens.total_cmp(&b.headroom_tokens))
         });
-        open.max_by(|a, b| a.headroom_tokens.total_cmp(&b.headroom_tokens))
-            .map(|candidate| candidate.id.slot)
+        best.filter(is_open).map(|candidate| candidate.id.slot)
     }
 
     pub fn answers(&self, slot: Slot) -> bool {
@@ -67,7 +68,7 @@ impl Capacity {
             .is_some_and(|member| member.reachable)
     }
 
-    /// When time alone next opens a window or ends a backoff.
+    /// When time alone next opens a window, ends a backoff or changes a replica's health.
     pub fn next_change(&self, now: Time) -> Option<Time> {
         let changes = self.replicas.values().flat_map(|replica| {
             let load = replica.load.unwrap_or_default();
@@ -77,9 +78,12 @@ impl Capacity {
             )
             .ok();
             let drain = drain.filter(|_| load.max_headroom_tokens > granted);
+            let timers = [load.backoff_micros, load.ejected_micros]
+                .into_iter()
+                .chain(load.answer_due_micros);
             drain
                 .into_iter()
-                .chain([Duration::from_micros(load.backoff_micros)])
+                .chain(timers.map(Duration::from_micros))
                 .map(|delay| replica.as_of + delay)
         });
         changes.filter(|change| *change > now).min()
@@ -100,6 +104,7 @@ impl Capacity {
             .unwrap_or(unreported);
         let drained = load.headroom_tokens + load.prefill_rate * now.seconds_since(replica.as_of);
         Some(Candidate {
+            is_ailing: load.is_ailing(now.since(replica.as_of)),
             active_prefill_tokens: load.active_prefill_tokens + replica.granted_tokens,
             headroom_tokens: drained.min(load.max_headroom_tokens) - replica.granted_tokens as f64,
             backoff_until: replica.as_of + Duration::from_micros(load.backoff_micros),

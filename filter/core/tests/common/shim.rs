@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use warmpath_core::config::Config;
-use warmpath_core::link::{DownKind, Grant, Membership, Rejection, Report, Verdicts};
+use warmpath_core::link::{DownKind, ErrandResult, Grant, Membership, Rejection, Report, Verdicts};
 use warmpath_core::scheduler::{Action, Event, Scheduler};
 use warmpath_core::{Router, Time};
 
@@ -11,6 +11,9 @@ pub struct Shim {
     pub scheduler: Scheduler,
     /// The sum over all reports.
     pub predicted_cached_tokens: u64,
+    pub errand_results: HashMap<u64, ErrandResult>,
+    /// By worker.
+    pub reserved: Vec<u32>,
     page_versions: HashMap<u32, u64>,
     up: Vec<VecDeque<Report>>,
     down: Vec<VecDeque<DownKind>>,
@@ -20,13 +23,15 @@ impl Shim {
     /// Starts afresh, with every worker attached and eager.
     pub fn attach(config: &Config, workers: &mut [Router], now: Time) -> Self {
         for worker in &mut *workers {
-            worker.greet();
+            worker.greet(now);
             worker.set_linked(true);
             worker.receive(DownKind::Eager(true), now);
         }
         Self {
             scheduler: Scheduler::new(config.pools[0].admission.clone(), now),
             predicted_cached_tokens: 0,
+            errand_results: HashMap::new(),
+            reserved: vec![0; workers.len()],
             page_versions: HashMap::new(),
             up: vec![VecDeque::new(); workers.len()],
             down: vec![VecDeque::new(); workers.len()],
@@ -61,7 +66,10 @@ impl Shim {
         let Some(report) = self.up[index].pop_front() else {
             return false;
         };
+        self.errand_results
+            .extend(report.errands.into_iter().map(|result| (result.id, result)));
         for pool in report.pools.into_values() {
+            self.reserved[index] = pool.reserved;
             self.predicted_cached_tokens += pool
                 .traffic
                 .values()

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod examples;
+mod form;
 mod hints;
 mod limits;
 mod oracle;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use warmpath_core::store::{Conflict, Entry, MemoryStore, Store};
-use warmpath_core::{Attempt, End, Outcome, Request, Router, Time};
+use warmpath_core::{End, Holder, Outcome, Request, Router, Time};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -128,19 +128,17 @@ fn a_slots_new_occupant_inherits_neither_load_nor_cache() {
 fn only_its_owner_voids_a_failed_attempt() {
     let mut rig = Rig::new("eta", 2);
     let (first, second) = (rig.send(Request::default()), rig.send(Request::default()));
-    let attempt = Attempt {
+    let holder = Holder {
         mailbox: 0,
         owner: rig.workers[first.worker].owner(),
         request: second.id,
-        arrived: rig.now,
-        tried: vec![0],
     };
-    rig.workers[second.worker].void(&attempt, rig.now);
+    rig.workers[second.worker].void(holder, rig.now);
     assert_eq!(rig.requests_in_flight(), 2);
     rig.workers[first.worker].void(
-        &Attempt {
+        Holder {
             request: first.id,
-            ..attempt
+            ..holder
         },
         rig.now,
     );

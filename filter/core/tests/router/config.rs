@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use prost_types::value::Kind;
-use warmpath_core::config::{Config, ReplicaUrl, Secret};
-use warmpath_core::policy::PolicyName;
+use warmpath_core::config::{Config, ReplicaUrl, Secret, Targets, parse_document};
+
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -19,8 +19,8 @@ fn error(document: &str) -> String {
 fn replicas_alone_give_the_defaults() {
     let config = Config::parse(b"replicas: [http://a:8000]").unwrap();
     assert_eq!(
-        (config.pools[0].policy, config.max_body_bytes),
-        (PolicyName::Eta, 32 << 20)
+        (config.pools[0].policy.name(), config.max_body_bytes),
+        ("eta", 32 << 20)
     );
 }
 
@@ -77,6 +77,7 @@ fn a_replicas_own_settings_override_the_pools() {
     let document = "{replicas: [http://a, {url: http://b, cache_tokens: 5, api_key: {file: k}}], cache_tokens: 9, api_key: {env: K}}";
     let config = Config::parse(document.as_bytes()).unwrap();
     let settings = config.pools[0].replicas.iter().map(|replica| {
+        let replica = config.pools[0].complete(replica.clone());
         (
             replica.cache_tokens.unwrap().get(),
             replica.api_key.clone().unwrap(),
@@ -116,6 +117,56 @@ fn errors_name_the_place_and_the_cure_in_one_line() {
         (
             "replicas: [http://a, 'HTTP://A:80/']",
             "replicas[1]: http://a:80 is listed twice",
+        ),
+        (
+            "{replicas: [http://a], max_body_byte: 1}",
+            "did you mean `max_body_bytes`?",
+        ),
+        (
+            "{replicas: [http://a], policy_params: {depth: 1}}",
+            "policy_params.depth: ",
+        ),
+        (
+            "{replicas: [http://a], policy: prefix-aware, policy_params: {match_rate_threshold: 2}}",
+            "policy_params.match_rate_threshold: must be from 0 to 1",
+        ),
+        (
+            "replicas: [{url: http://a, id: x}, {url: http://b, id: x}]",
+            "replicas[1]: the id `x` is listed twice",
+        ),
+        ("pools: [{replicas: [http://a]}]", "pools[0].name: give one"),
+        ("pools: [{name: a}]", "pools[0].replicas: none given"),
+        (
+            "pools: [{name: a, discovery: api, polcy: eta}]",
+            "pools[0].polcy: unknown key `polcy`; did you mean `policy`?",
+        ),
+        (
+            "{discovery: api, pools: [{name: default, discovery: api}]}",
+            "pools[0].name: `default` is the name of another pool",
+        ),
+        (
+            "discovery: {dns: {url: 'http://a', interval: 0s}}",
+            "discovery.dns.interval: must be between",
+        ),
+        (
+            "discovery: {controler: {url: 'http://a'}}",
+            "did you mean `controller`?",
+        ),
+        (
+            "discovery: {controller: {url: 'a:1'}}",
+            "discovery.controller.url: write it like",
+        ),
+        (
+            "discovery: {kubernetes: {}}",
+            "give either this or inference_pool",
+        ),
+        (
+            "discovery: {kubernetes: {service: 'a,b=c'}}",
+            "is not the name of a Kubernetes object",
+        ),
+        (
+            "{discovery: api, autoscaling: {min_replicas: 5, max_replicas: 2}}",
+            "autoscaling.max_replicas: must be at least",
         ),
         ("replicas: ['a:8000']", "start it with http://"),
         ("replicas: ['http://a:99999']", "port from 1 to 65535"),
@@ -169,5 +220,99 @@ fn urls_are_normalised() {
         (" http://vllm_1 ", "http://vllm_1:80"),
     ] {
         assert_eq!(written.parse::<ReplicaUrl>().unwrap().to_string(), normal);
+    }
+}
+
+#[test]
+fn pools_inherit_the_top_levels_settings_but_not_its_replicas() {
+    let document = "
+        replicas: [http://a]
+        models: [m]
+        max_queued_requests: 7
+        policy: kv-cost
+        policy_params: {block_size: 32}
+        pools: [{name: other, replicas: [http://b], policy: round-robin}]";
+    let pools = Config::parse(document.as_bytes()).unwrap().pools;
+    assert_eq!([&pools[0].name, &pools[1].name], ["default", "other"]);
+    let other = &pools[1];
+    assert_eq!(
+        (other.admission.max_queued_requests, other.policy.name()),
+        (7, "round-robin")
+    );
+    assert_eq!((other.replicas.len(), other.models.len()), (1, 0));
+}
+
+#[test]
+fn live_settings_cannot_change_whom_the_proxy_trusts() {
+    let pool = &Config::parse(b"discovery: api").unwrap().pools[0];
+    for live in [
+        "api_key: {file: /etc/passwd}",
+        "trust_hints: true",
+        "discovery: {file: f}",
+        "replicas: [http://a]",
+    ] {
+        let error = pool
+            .with_settings(&parse_document(live.as_bytes()).unwrap())
+            .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .ends_with("only the document may set this"),
+            "{error}"
+        );
+    }
+}
+
+fn targets(text: &str) -> Result<(Vec<String>, Vec<String>), String> {
+    let (targets, skipped) = Targets::read(&parse_document(text.as_bytes()).unwrap())
+        .map_err(|error| error.to_string())?;
+    Ok((
+        targets
+            .replicas
+            .iter()
+            .map(|replica| replica.name())
+            .collect(),
+        skipped.iter().map(ToString::to_string).collect(),
+    ))
+}
+
+#[test]
+fn targets_may_be_a_map_a_list_or_lines() {
+    for text in [
+        "replicas: [http://a, {url: http://b}]",
+        "- http://a\n- http://b",
+        "\u{feff}# fleet\r\nhttp://a\r\n\r\nhttp://b\r\n",
+    ] {
+        assert_eq!(
+            targets(text),
+            Ok((vec!["a:80".into(), "b:80".into()], vec![])),
+            "{text}"
+        );
+    }
+    assert_eq!(targets("[]"), Ok((vec![], vec![])));
+}
+
+#[test]
+fn an_invalid_target_is_named_and_skipped() {
+    let text = "[{url: http://a, id: x}, 'b:1', {url: http://c, id: x}, {url: http://d, api_key: {env: K}}, 'https://10.0.0.1', 7, http://e]";
+    let (kept, skipped) = targets(text).unwrap();
+    assert_eq!(kept, ["x", "e:80"]);
+    let causes = [
+        "[1]: `b:1` is not",
+        "[2]: the id `x` is listed twice",
+        "[3].api_key",
+        "[4].server_name",
+        "[5]: invalid type",
+    ];
+    assert_eq!(skipped.len(), causes.len());
+    for (error, cause) in skipped.iter().zip(causes) {
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_snapshot_that_names_no_good_target_is_no_empty_pool() {
+    for text in ["", "replicas:", "replcas: []", "[nonsense]", "replicas: 3"] {
+        assert!(targets(text).is_err(), "{text}");
     }
 }

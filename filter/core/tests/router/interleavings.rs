@@ -73,6 +73,7 @@ fn settings(mode: Mode) -> Value {
     settings["max_ongoing_requests"] = json!(MAX_ONGOING);
     settings["max_queued_requests"] = json!(12);
     settings["queue_timeout"] = json!("20m");
+    settings["hang_timeout"] = json!("10m");
     settings
 }
 

@@ -6,12 +6,16 @@ mod bookings;
 mod classes;
 mod config;
 mod faults;
+mod health;
 mod hints;
 mod interleavings;
 mod policies;
+mod pools;
 mod prefixes;
 mod queue_config;
+mod reservations;
 mod rig;
+mod selection;
 #[path = "../common/shim.rs"]
 mod shim;
 mod site;

@@ -46,7 +46,8 @@ impl Rig {
     pub fn configured(mut settings: Value, replicas: u32) -> Self {
         settings["replicas"] = json!(["http://unused"]);
         let config = Config::from_document(&settings).unwrap();
-        let limit = config.pools[0].replicas[0].max_ongoing_requests;
+        let pool = &config.pools[0];
+        let limit = pool.complete(pool.replicas[0].clone()).max_ongoing_requests;
         let member = |slot| Member {
             slot,
             generation: 1,
@@ -66,6 +67,7 @@ impl Rig {
                 version: 0,
                 members: (0..replicas).map(member).collect(),
                 models: vec!["m".into()],
+                ..Membership::default()
             },
             now: Time::after_origin(Duration::from_secs(1000)),
             config,

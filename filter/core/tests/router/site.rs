@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_core::fleet::Slot;
-use warmpath_core::link::Member;
+use warmpath_core::link::{DownKind, Errand, ErrandResult, Member, Readings, Task};
 use warmpath_core::queue::Usage;
-use warmpath_core::{Dialect, End, Forward, Outcome, Refusal, Request, RequestId};
+use warmpath_core::{Dialect, End, Forward, Outcome, Refusal, Request, RequestId, Router};
 
 use crate::rig::{Rig, prompt};
 use crate::shim::Shim;
@@ -96,7 +96,7 @@ impl Site {
 
     /// Sends a prompt that shares nothing with any other.
     pub fn send(&mut self, tokens: u32, hints: Hints<'_>) -> RequestId {
-        self.route(prompt(&[(self.requests + 1000, tokens)]), hints)
+        self.route(prompt(&[(self.requests as u32 + 1000, tokens)]), hints)
     }
 
     /// Requests are numbered from 1, and each comes a microsecond after the last.
@@ -110,7 +110,7 @@ impl Site {
     /// The replica refuses a running request, which re-enters under the id that is returned.
     pub fn bounce(&mut self, id: RequestId) -> RequestId {
         let (mut request, forward) = self.running[&id].clone();
-        (request.tried, request.arrived) = (forward.tried, Some(forward.arrived));
+        forward.attempt.resume(&mut request);
         let again = self.arrive(request, &[]);
         self.step();
         self.cancel(id);
@@ -151,7 +151,43 @@ impl Site {
         self.step();
     }
 
+    /// Gives worker 0 an errand, and returns its id.
+    pub fn errand(&mut self, task: Task) -> u64 {
+        self.requests += 2;
+        let id = self.requests << 32;
+        self.errand_as(id, task);
+        id
+    }
+
+    pub fn errand_as(&mut self, id: u64, task: Task) {
+        self.rig.workers[0].receive(
+            DownKind::Errand(Errand {
+                id,
+                task: Some(task),
+            }),
+            self.rig.now,
+        );
+        self.step();
+    }
+
+    pub fn result(&self, errand: u64) -> Option<&ErrandResult> {
+        self.shim.as_ref().unwrap().errand_results.get(&errand)
+    }
+
+    pub fn set_readings(&mut self, readings: Readings) {
+        self.rig.tell(&DownKind::Readings(Readings {
+            pool: "default".into(),
+            ..readings
+        }));
+    }
+
     pub fn settle(&mut self) {
+        for holder in Vec::from_iter(self.rig.workers.iter_mut().flat_map(Router::take_mail)) {
+            self.rig
+                .workers
+                .iter_mut()
+                .for_each(|worker| worker.void(holder, self.rig.now));
+        }
         if let Some(shim) = &mut self.shim {
             shim.settle(&mut self.rig.workers, self.rig.now);
         }
@@ -239,7 +275,7 @@ impl Site {
         id
     }
 
-    fn end(&mut self, id: RequestId, end: End) {
+    pub fn end(&mut self, id: RequestId, end: End) {
         self.running.remove(&id);
         self.waiting.remove(&id);
         self.rig.workers[worker_of(id)].finish(id, end, self.rig.now);

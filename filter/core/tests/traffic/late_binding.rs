@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use warmpath_core::Delivery;
 use warmpath_fleet::engine::EngineConfig;
-use warmpath_loadgen::{Shape, Workload};
+use warmpath_loadgen::{Latency, Length, Shape, Workload};
 
 use crate::simulation::{Run, Setup};
 use crate::{fleet, workload};
@@ -82,4 +82,23 @@ fn it_costs_no_throughput_on_one_replica_that_batches_small_requests() {
         ..fleet("").engines[0]
     };
     assert_same_throughput(&[engine], &prompts(2000.0, 12_000, 2, |_| 0.04));
+}
+
+#[test]
+fn a_flood_of_batch_traffic_leaves_interactive_first_tokens_within_twice_their_time() {
+    let example = include_str!("../../../../examples/configs/interactive-and-batch.yaml");
+    let setup = fleet(&example[example.find("trust_hints").unwrap()..]);
+    let interactive = workload(Shape::NoSharing, 2.0, 200);
+    let batch = Workload::generate(Shape::NoSharing, 33.0, Length::Requests(3300), 8).unwrap();
+    let both = Workload::new([interactive.requests(), batch.requests()].concat());
+    let is_batch = |index: usize| !interactive.requests().contains(&both.requests()[index]);
+
+    let run = setup.run_in_classes(&both, &|index| is_batch(index).then_some("batch"));
+    let flooded = (0..run.first_token.len()).filter(|index| !is_batch(*index));
+    let flooded = Latency::of(flooded.map(|index| run.first_token[index]).collect()).unwrap();
+    let alone = setup.run(&interactive).first_token();
+    assert!(
+        flooded.p95 < 2.0 * alone.p95,
+        "{flooded:?} against {alone:?}"
+    );
 }

@@ -75,6 +75,15 @@ struct Simulation<'a> {
 
 impl Setup<'_> {
     pub fn run(&self, workload: &Workload) -> Run {
+        self.run_in_classes(workload, &|_| None)
+    }
+
+    /// `class` gives a request's hint, by its index.
+    pub fn run_in_classes(
+        &self,
+        workload: &Workload,
+        class: &dyn Fn(usize) -> Option<&'static str>,
+    ) -> Run {
         let mut simulation = Simulation::new(self, workload.requests());
         let mut arrivals = workload.requests().iter().enumerate().peekable();
         let (mut now, mut next_tick) = (Duration::ZERO, Duration::ZERO);
@@ -100,7 +109,7 @@ impl Setup<'_> {
             simulation.advance(now);
             simulation.exchange(now);
             while let Some((index, _)) = arrivals.next_if(|(_, request)| request.arrival <= now) {
-                simulation.arrive(index, now);
+                simulation.arrive(index, class(index), now);
                 simulation.exchange(now);
             }
         }
@@ -119,7 +128,7 @@ impl Setup<'_> {
             pool: "default".into(),
             version: 1,
             members: members.collect(),
-            models: Vec::new(),
+            ..Membership::default()
         }
     }
 }
@@ -165,16 +174,20 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    fn arrive(&mut self, index: usize, now: Duration) {
+    fn arrive(&mut self, index: usize, class: Option<&str>, now: Duration) {
         let sent = &self.requests[index];
         let mut request = Request::default();
         request.prompt = as_token_ids(sent);
         request.max_tokens = Some(sent.output_tokens);
         request.delivery = self.setup.delivery;
         let outcome = self.routers[index % WORKERS].route(
-            index as u32,
+            index as u64,
             request,
-            &|_| None,
+            &|name| {
+                class
+                    .filter(|_| name == "x-dynamo-meta-policy-class")
+                    .map(Into::into)
+            },
             Time::after_origin(now),
         );
         if outcome != Outcome::Hold {
@@ -224,14 +237,14 @@ impl<'a> Simulation<'a> {
                         self.run.cached_tokens[index] = cached_tokens;
                         self.run.first_token[index] = elapsed;
                         if self.setup.delivery != Delivery::Whole {
-                            router.first_token(index as u32, at);
+                            router.first_token(index as u64, at);
                         }
                     }
                     EventKind::Progress { .. } => {}
                     EventKind::Finished => {
                         self.run.end_to_end[index] = elapsed;
                         router.finish(
-                            index as u32,
+                            index as u64,
                             End::Answered {
                                 output_tokens: Some(sent.output_tokens),
                             },

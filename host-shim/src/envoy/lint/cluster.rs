@@ -54,16 +54,11 @@ fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String
         warn("it ignores the filter's choice; use the override_host policy with the header x-gateway-destination-endpoint".into());
     }
     let eds = cluster.get("eds_cluster_config");
-    let service = eds
-        .get("service_name")
-        .text()
-        .or(cluster.get("name").text());
-    if !eds.mentions(&config.envoy.shim_cluster)
-        || config.pools.iter().all(|pool| service != Some(&pool.name))
-    {
-        let pool = config.pools.first().map_or("", |pool| &pool.name);
+    if !config.envoy.eds {
+        // Another control plane's endpoints are its own business.
+    } else if !eds.mentions(&config.envoy.shim_cluster) {
         warn(format!(
-            "its endpoints must come from the shim; use EDS from {} with service_name: {pool}",
+            "its endpoints must come from the shim; use EDS from {}, or set envoy.eds: false",
             config.envoy.shim_cluster
         ));
     } else if eds

@@ -4,7 +4,7 @@ use serde_json::json;
 use warmpath_core::link::{Member, PageLoad, PoolReport, ReplicaLoad};
 
 use super::*;
-use crate::engine::{Metrics, Observation};
+use crate::engine::{Metrics, Model, Observation};
 
 const EDS_STREAM: u64 = 1000;
 
@@ -29,11 +29,18 @@ fn attach(state: &mut State, stream: u64, second: u64, ports: &[u16], known: &[M
 
 fn ports(state: &State) -> Vec<u16> {
     let replicas = state.pools["default"].replicas.values();
-    replicas.map(|replica| replica.config.url.port()).collect()
+    replicas
+        .filter(|replica| replica.removed_at.is_none())
+        .map(|replica| replica.config.url.port())
+        .collect()
 }
 
 /// Every replica answers a poll with `metrics`.
 fn poll(state: &mut State, metrics: Metrics) {
+    poll_at(state, &metrics, 1);
+}
+
+fn poll_at(state: &mut State, metrics: &Metrics, second: u64) {
     let pool = state.pools.get_mut("default").unwrap();
     let replicas = pool.replicas.values();
     let replicas: Vec<_> = replicas
@@ -42,10 +49,13 @@ fn poll(state: &mut State, metrics: Metrics) {
     for (id, port) in replicas {
         let answer = Observation::Answered {
             address: ([127, 0, 0, 1], port).into(),
-            metrics: Some(metrics),
-            models: Some(vec!["sim".into()]),
+            metrics: Some(metrics.clone()),
+            models: Some(vec![Model {
+                id: "sim".into(),
+                ..Model::default()
+            }]),
         };
-        pool.observe(id, answer);
+        pool.observe(id, answer, at(second));
     }
 }
 
@@ -59,6 +69,30 @@ fn publish(state: &mut State, second: u64) -> Publication {
 fn members_after(state: &mut State, metrics: Metrics) -> Vec<Member> {
     poll(state, metrics);
     publish(state, 1).memberships.remove(0).members
+}
+
+/// The filters report that the first replica has so many requests, none with any output yet.
+fn book(state: &mut State, requests: u64) {
+    let generation = members_after(state, Metrics::default())[0].generation;
+    let booked = ReplicaLoad {
+        generation,
+        requests,
+        active_prefill_tokens: requests,
+        ..ReplicaLoad::default()
+    };
+    let page = PageLoad {
+        replicas: vec![booked],
+        ..PageLoad::default()
+    };
+    let pool = PoolReport {
+        pages: vec![page],
+        ..PoolReport::default()
+    };
+    let report = Report {
+        pools: [("default".into(), pool)].into(),
+        ..Report::default()
+    };
+    state.report(1, report, at(1));
 }
 
 #[test]
@@ -86,7 +120,9 @@ fn a_replica_keeps_its_id_and_a_reused_slot_gets_a_new_generation() {
     let mut state = State::default();
     attach(&mut state, 1, 1, &[1, 2], &[]);
     let before = members_after(&mut state, Metrics::default());
-    attach(&mut state, 2, 2, &[2, 3], &[]);
+    attach(&mut state, 2, 2, &[2], &[]);
+    publish(&mut state, 5);
+    attach(&mut state, 3, 6, &[2, 3], &[]);
     let after = members_after(&mut state, Metrics::default());
     assert_eq!(ports(&state), [3, 2]);
     assert_eq!(after[1], before[1]);
@@ -114,24 +150,7 @@ fn a_new_start_time_or_a_fallen_counter_is_a_restart() {
 fn foreign_load_is_what_exceeds_the_bookings_on_two_polls_in_a_row() {
     let mut state = State::default();
     attach(&mut state, 1, 1, &[1], &[]);
-    let booked = ReplicaLoad {
-        generation: members_after(&mut state, Metrics::default())[0].generation,
-        requests: 2,
-        ..ReplicaLoad::default()
-    };
-    let page = PageLoad {
-        replicas: vec![booked],
-        ..PageLoad::default()
-    };
-    let pool = PoolReport {
-        pages: vec![page],
-        ..PoolReport::default()
-    };
-    let report = Report {
-        pools: [("default".into(), pool)].into(),
-        ..Report::default()
-    };
-    state.report(1, report, at(1));
+    book(&mut state, 2);
     let foreign = [9, 2, 7, 7, 2].map(|running| {
         poll(
             &mut state,
@@ -167,7 +186,94 @@ fn a_restarted_shim_publishes_no_fleet_that_it_has_not_confirmed() {
     assert_eq!(publish(&mut second, 50), Publication::default());
     attach(&mut second, 1, 1, &[1, 2], &known);
     let carried_on = publish(&mut second, 50);
-    assert_eq!(carried_on.assignment.pools["default"].len(), 2);
+    assert_eq!(carried_on.assignment.hosts.len(), 2);
     assert_eq!(carried_on.memberships[0].members, known[0].members);
     assert!(carried_on.memberships[0].version > known[0].version);
+}
+
+#[test]
+fn an_engine_that_has_requests_but_whose_metrics_stand_still_is_left_out() {
+    let mut state = State::default();
+    attach(&mut state, 1, 1, &[1], &[]);
+    book(&mut state, 1);
+    let polls = [
+        (10, Some(1.0)),
+        (20, Some(1.0)),
+        (21, Some(1.0)),
+        (22, Some(2.0)),
+        (40, None),
+        (60, None),
+    ];
+    let reachable = polls.map(|(second, pulse)| {
+        poll_at(
+            &mut state,
+            &Metrics {
+                pulse,
+                ..Metrics::default()
+            },
+            second,
+        );
+        publish(&mut state, second).memberships[0].members[0].reachable
+    });
+    assert_eq!(reachable, [true, true, false, true, true, true]);
+}
+
+#[test]
+fn of_live_targets_a_dead_one_is_removed_and_an_unreachable_one_is_kept() {
+    let mut state = State::default();
+    attach(&mut state, 1, 1, &[1], &[]);
+    let pool = state.pools.get_mut("default").unwrap();
+    pool.set_targets(&json!(["http://127.0.0.1:1"]), at(1))
+        .unwrap();
+    let id = members_after(&mut state, Metrics::default())[0].id();
+    let (address, cause) = (([127, 0, 0, 1], 1).into(), String::new);
+    let observations = [
+        Observation::Unreachable {
+            address,
+            cause: cause(),
+        },
+        Observation::Absent {
+            address,
+            cause: cause(),
+        },
+    ];
+    let members = observations.map(|observation| {
+        state
+            .pools
+            .get_mut("default")
+            .unwrap()
+            .observe(id, observation, at(2));
+        publish(&mut state, 2).memberships[0].members.len()
+    });
+    assert_eq!(members, [1, 0]);
+    assert_eq!(members_after(&mut state, Metrics::default())[0].id(), id);
+}
+
+#[test]
+fn only_a_replica_that_joins_a_working_pool_is_warmed_up() {
+    let mut state = State::default();
+    attach(&mut state, 1, 1, &[1], &[]);
+    members_after(&mut state, Metrics::default());
+    attach(&mut state, 2, 2, &[1, 2], &[]);
+    poll_at(&mut state, &Metrics::default(), 10);
+    let coldness = [10, 25, 40]
+        .map(|second| Vec::from_iter(publish(&mut state, second).readings.remove(0).coldness));
+    assert_eq!(coldness, [vec![(1, 1.0)], vec![(1, 0.5)], vec![]]);
+}
+
+#[test]
+fn a_silent_source_is_no_empty_pool() {
+    let mut state = State::default();
+    let config = Config::from_document(&json!({"discovery": {"file": "unread"}})).unwrap();
+    state.attach(1, &Hello::default(), config, at(1));
+    assert_eq!(publish(&mut state, 100).memberships, []);
+    assert!(!state.post(&mut Board::default()));
+    state
+        .pools
+        .get_mut("default")
+        .unwrap()
+        .set_targets(&json!([]), at(100))
+        .unwrap();
+    assert_eq!(publish(&mut state, 100).memberships[0].members, []);
+    assert!(state.is_routing(), "a request must be able to wake it");
 }

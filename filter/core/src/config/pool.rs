@@ -1,0 +1,308 @@
+//! One pool's settings.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::document::{self, require};
+use super::targets::Duplicates;
+use super::{
+    Admission, Autoscaling, ConfigError, Discovery, Objective, ReplicaConfig, Secret, Settings,
+    deserialize, replica,
+};
+use crate::classes::Classes;
+use crate::fleet::MAX_REPLICAS;
+use crate::policy::PolicyChoice;
+
+/// The keys that other pools do not inherit from the top level.
+const OWN_KEYS: [&str; 4] = ["replicas", "discovery", "models", "routes"];
+/// The keys that only the document may set: they say whom the proxy trusts.
+const FIXED_KEYS: [&str; 5] = ["replicas", "discovery", "routes", "api_key", "trust_hints"];
+
+/// A set of replicas and the way that requests are spread over it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// Keys the pool's shared data, and labels its metrics.
+    pub name: String,
+    /// The replicas, until a source names others. [`Self::complete`] fills in their defaults.
+    pub replicas: Vec<ReplicaConfig>,
+    /// Where the replicas come from.
+    pub discovery: Option<Discovery>,
+    /// Path prefixes, and names of Envoy routes. With any, the pool gets only their requests.
+    pub routes: Vec<String>,
+    /// What picks among the replicas.
+    pub policy: PolicyChoice,
+    /// When requests wait, and when they are refused.
+    pub admission: Admission,
+    /// How many replicas to ask for.
+    pub autoscaling: Option<Autoscaling>,
+    /// Models that exist even while no replica lists them.
+    pub models: Vec<String>,
+    /// Whether a model that no replica lists is taken for an adapter that any can load.
+    pub accept_unloaded_adapters: bool,
+    /// Whether replicas on the proxy's node go first.
+    pub prefer_local_node: bool,
+    /// Whether replicas in the proxy's zone go first.
+    pub prefer_local_zone: bool,
+    /// How long a new replica takes to reach a full share.
+    pub warm_up: Duration,
+    /// How long past its expected time an answer may be before the replica counts as hung.
+    pub hang_timeout: Duration,
+    /// How often the shim reads each replica's metrics. Each read costs the engine about 10 ms.
+    pub poll_interval: Duration,
+    /// The key for the shim's own calls to replicas that have none of their own.
+    pub api_key: Option<Secret>,
+    cache_tokens: Option<NonZeroU64>,
+    max_ongoing_requests: Option<NonZeroU32>,
+    max_num_batched_tokens: Option<NonZeroU64>,
+    max_lora: Option<NonZeroU32>,
+    /// As written, without the replicas.
+    settings: Settings,
+}
+
+/// A pool's keys as users write them.
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Written {
+    replicas: Vec<replica::Written>,
+    discovery: Option<Discovery>,
+    routes: Vec<String>,
+    pub policy: String,
+    policy_params: Settings,
+    models: Vec<String>,
+    accept_unloaded_adapters: bool,
+    max_lora: Option<NonZeroU32>,
+    prefer_local_node: bool,
+    prefer_local_zone: bool,
+    cache_tokens: Option<NonZeroU64>,
+    api_key: Option<Secret>,
+    autoscaling: Option<Autoscaling>,
+    pub policy_config: Option<Classes>,
+    pub late_binding: Option<bool>,
+    max_ongoing_requests: Option<NonZeroU32>,
+    max_num_batched_tokens: Option<NonZeroU64>,
+    pub max_queued_requests: i64,
+    pub max_queued_bytes: ByteSize,
+    #[serde(with = "humantime_serde")]
+    pub queue_timeout: Duration,
+    pub refusal_status: u16,
+    pub trust_hints: bool,
+    pub objectives: BTreeMap<String, Objective>,
+    pub initial_backoff_s: f64,
+    pub backoff_multiplier: f64,
+    pub max_backoff_s: f64,
+    #[serde(with = "humantime_serde")]
+    warm_up: Duration,
+    #[serde(with = "humantime_serde")]
+    hang_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    poll_interval: Duration,
+}
+
+impl Default for Written {
+    fn default() -> Self {
+        Self {
+            replicas: Vec::new(),
+            discovery: None,
+            routes: Vec::new(),
+            policy: "eta".into(),
+            policy_params: Settings::new(),
+            models: Vec::new(),
+            accept_unloaded_adapters: false,
+            max_lora: None,
+            prefer_local_node: true,
+            prefer_local_zone: true,
+            cache_tokens: None,
+            api_key: None,
+            autoscaling: None,
+            policy_config: None,
+            late_binding: None,
+            max_ongoing_requests: None,
+            max_num_batched_tokens: None,
+            max_queued_requests: -1,
+            max_queued_bytes: ByteSize::gib(1),
+            queue_timeout: Duration::from_secs(60),
+            refusal_status: 429,
+            trust_hints: false,
+            objectives: BTreeMap::new(),
+            initial_backoff_s: 0.025,
+            backoff_multiplier: 2.0,
+            max_backoff_s: 0.5,
+            warm_up: Duration::from_secs(30),
+            hang_timeout: Duration::from_secs(5),
+            poll_interval: Duration::from_secs(1),
+        }
+    }
+}
+
+/// Whether `name` can stand in keys, headers and URLs as it is.
+pub fn is_pool_name(name: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+    name.len() <= 128
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(is_plain)
+}
+
+impl PoolConfig {
+    /// This pool with a controller's `live` settings in place of the document's.
+    pub fn with_settings(&self, live: &Value) -> Result<Self, ConfigError> {
+        let live = document::settings(live)?;
+        for key in FIXED_KEYS {
+            require(
+                !live.contains_key(key),
+                key,
+                "only the document may set this",
+            )?;
+        }
+        Ok(Self {
+            replicas: self.replicas.clone(),
+            ..Self::read(&self.name, overlay(self.settings.clone(), live), &[])?
+        })
+    }
+
+    /// `replica` with the pool's defaults filled in.
+    pub fn complete(&self, replica: ReplicaConfig) -> ReplicaConfig {
+        ReplicaConfig {
+            api_key: replica.api_key.or_else(|| self.api_key.clone()),
+            cache_tokens: replica.cache_tokens.or(self.cache_tokens),
+            max_ongoing_requests: replica.max_ongoing_requests.or(self.max_ongoing_requests),
+            max_num_batched_tokens: replica
+                .max_num_batched_tokens
+                .or(self.max_num_batched_tokens),
+            max_lora: replica.max_lora.or(self.max_lora),
+            ..replica
+        }
+    }
+
+    /// `other_keys` may stand beside a pool's, and are suggested for a misspelt one.
+    pub(super) fn read(
+        name: &str,
+        mut settings: Settings,
+        other_keys: &[&str],
+    ) -> Result<Self, ConfigError> {
+        let written: Written = deserialize(&settings, other_keys)?;
+        written.validate()?;
+        settings.remove("replicas");
+        Ok(Self {
+            name: name.into(),
+            admission: Admission::of(&written)?,
+            policy: PolicyChoice::new(&written.policy, written.policy_params)?,
+            replicas: written
+                .replicas
+                .into_iter()
+                .map(|written| written.0)
+                .collect(),
+            discovery: written.discovery,
+            routes: written.routes,
+            autoscaling: written.autoscaling,
+            models: written.models,
+            accept_unloaded_adapters: written.accept_unloaded_adapters,
+            prefer_local_node: written.prefer_local_node,
+            prefer_local_zone: written.prefer_local_zone,
+            warm_up: written.warm_up,
+            hang_timeout: written.hang_timeout,
+            poll_interval: written.poll_interval,
+            api_key: written.api_key,
+            cache_tokens: written.cache_tokens,
+            max_ongoing_requests: written.max_ongoing_requests,
+            max_num_batched_tokens: written.max_num_batched_tokens,
+            max_lora: written.max_lora,
+            settings,
+        })
+    }
+
+    /// The pool of an entry in `pools`, which inherits from this one.
+    pub(super) fn sibling(&self, entry: &Value) -> Result<Self, ConfigError> {
+        let mut own = document::settings(entry)?;
+        let name = own.remove("name").unwrap_or_default();
+        let name = name
+            .as_str()
+            .filter(|name| is_pool_name(name))
+            .ok_or_else(|| {
+                ConfigError::at(
+                    "name",
+                    "give one of up to 128 letters, digits, `_`, `.` and `-`",
+                )
+            })?;
+        let mut inherited = self.settings.clone();
+        inherited.retain(|key, _| !OWN_KEYS.contains(&key.as_str()));
+        Self::read(name, overlay(inherited, own), &["name"])?.require_source()
+    }
+
+    pub(super) fn has_source(&self) -> bool {
+        !self.replicas.is_empty() || self.discovery.is_some()
+    }
+
+    pub(super) fn require_source(self) -> Result<Self, ConfigError> {
+        let cure = "none given; list at least one, such as http://gpu-1:8000, or set `discovery`";
+        require(self.has_source(), "replicas", cure).map(|()| self)
+    }
+}
+
+fn overlay(mut base: Settings, over: Settings) -> Settings {
+    // One policy's parameters mean nothing to another.
+    if over
+        .get("policy")
+        .is_some_and(|policy| Some(policy) != base.get("policy"))
+    {
+        base.remove("policy_params");
+    }
+    base.extend(over);
+    base
+}
+
+impl Written {
+    fn validate(&self) -> Result<(), ConfigError> {
+        let intervals = Duration::from_millis(10)..=Duration::from_secs(600);
+        for (key, interval) in [
+            ("poll_interval", self.poll_interval),
+            ("hang_timeout", self.hang_timeout),
+        ] {
+            require(
+                intervals.contains(&interval),
+                key,
+                "must be between 10ms and 10m",
+            )?;
+        }
+        require(
+            self.warm_up <= Duration::from_secs(3600),
+            "warm_up",
+            "must be at most 1h",
+        )?;
+        require(
+            !self.routes.iter().any(String::is_empty),
+            "routes",
+            "give a path such as /v1/embeddings, or the name of an Envoy route",
+        )?;
+        if let Some(discovery) = &self.discovery {
+            discovery
+                .validate()
+                .map_err(|error| error.under("discovery"))?;
+        }
+        if let Some(autoscaling) = &self.autoscaling {
+            autoscaling
+                .validate()
+                .map_err(|error| error.under("autoscaling"))?;
+        }
+        if self.replicas.len() > MAX_REPLICAS {
+            let cause = format!(
+                "{} given, but a pool holds {MAX_REPLICAS}",
+                self.replicas.len()
+            );
+            return Err(ConfigError::at("replicas", cause));
+        }
+        let mut duplicates = Duplicates::default();
+        for (index, replica::Written(replica)) in self.replicas.iter().enumerate() {
+            replica
+                .validate()
+                .and_then(|()| duplicates.check(replica))
+                .map_err(|error| error.under(&format!("replicas[{index}]")))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,121 @@
+//! A pool's replicas as a live source names them. Unlike the document's, a bad one is only skipped.
+
+use hashbrown::HashSet;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::document::{self, require};
+use super::{ConfigError, ReplicaConfig, ReplicaUrl, deserialize, replica};
+use crate::fleet::MAX_REPLICAS;
+
+/// One whole snapshot.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Targets {
+    /// False if the deployment has failed for good, so that requests fail instead of waiting.
+    pub is_available: bool,
+    /// The replicas.
+    pub replicas: Vec<ReplicaConfig>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    is_available: Option<bool>,
+    replicas: Vec<Value>,
+}
+
+impl Targets {
+    /// An available pool of `replicas`.
+    pub fn of(replicas: Vec<ReplicaConfig>) -> Self {
+        Self {
+            is_available: true,
+            replicas,
+        }
+    }
+
+    /// Reads `{is_available, replicas}`, a bare list, or URLs apart by white space. Also returns
+    /// what is wrong with each target that was skipped.
+    pub fn read(snapshot: &Value) -> Result<(Self, Vec<ConfigError>), ConfigError> {
+        let settings = document::settings(&match snapshot {
+            Value::Array(_) => json!({"replicas": snapshot}),
+            Value::String(urls) => json!({"replicas": Vec::from_iter(urls.split_whitespace())}),
+            _ => snapshot.clone(),
+        })?;
+        // A file that is being written is empty for a moment, and that must not empty the pool.
+        require(
+            settings.contains_key("replicas"),
+            "replicas",
+            "missing; write [] for an empty pool",
+        )?;
+        let written: Written = deserialize(&settings, &[])?;
+        require(
+            written.replicas.len() <= MAX_REPLICAS,
+            "replicas",
+            "a pool holds at most 4096",
+        )?;
+
+        let (mut replicas, mut skipped) = (Vec::new(), Vec::new());
+        let mut duplicates = Duplicates::default();
+        for (index, target) in written.replicas.iter().enumerate() {
+            match read_target(target)
+                .and_then(|replica| duplicates.check(&replica).map(|()| replica))
+            {
+                Ok(replica) => replicas.push(replica),
+                Err(error) => skipped.push(error.under(&format!("replicas[{index}]"))),
+            }
+        }
+        if replicas.is_empty() && !skipped.is_empty() {
+            return Err(skipped.swap_remove(0));
+        }
+        let is_available = written.is_available.unwrap_or(true);
+        Ok((
+            Self {
+                is_available,
+                replicas,
+            },
+            skipped,
+        ))
+    }
+}
+
+fn read_target(target: &Value) -> Result<ReplicaConfig, ConfigError> {
+    let replica::Written(replica) = document::deserialize_value(target, &[])?;
+    replica.validate()?;
+    // Or a source could have any of the shim's files sent to an address of its choice.
+    require(
+        replica.api_key.is_none(),
+        "api_key",
+        "only the document may set this",
+    )?;
+    // Envoy's own configuration must list such an address, and a source cannot add to that.
+    require(
+        replica.tls_ip().is_none(),
+        "server_name",
+        "an https target that is given by address needs one",
+    )?;
+    Ok(replica)
+}
+
+/// Finds replicas that repeat an earlier one's URL or id.
+#[derive(Default)]
+pub(super) struct Duplicates {
+    urls: HashSet<ReplicaUrl>,
+    ids: HashSet<String>,
+}
+
+impl Duplicates {
+    pub fn check(&mut self, replica: &ReplicaConfig) -> Result<(), ConfigError> {
+        let repeated = if self.urls.contains(&replica.url) {
+            replica.url.to_string()
+        } else if !self.ids.insert(replica.name()) && replica.id.is_some() {
+            format!("the id `{}`", replica.name())
+        } else {
+            self.urls.insert(replica.url.clone());
+            return Ok(());
+        };
+        Err(ConfigError::Syntax(format!(
+            "{repeated} is listed twice; remove one"
+        )))
+    }
+}

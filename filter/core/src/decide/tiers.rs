@@ -1,0 +1,93 @@
+//! The preferences that stand ahead of every policy. None of them makes a request wait.
+
+use super::Threshold;
+use crate::link::Nearness;
+use crate::policy::Candidate;
+use crate::request::Request;
+
+/// An adapter spreads once its holders have twice the requests of the idlest replica, and this many.
+const SPREAD_MARGIN: u32 = 8;
+
+/// A busy replica must hold this many more tokens than an open one to take a granted request.
+const WARMER_TOKENS: u32 = 128;
+
+/// Narrows `tier` to those that `is_preferred`, and tells whether there are any. If not, all stay.
+pub fn prefer(tier: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) -> bool {
+    let any = tier.iter().any(&is_preferred);
+    if any {
+        tier.retain(is_preferred);
+    }
+    any
+}
+
+/// Narrows replicas that all have room: by adapter or else by locality, and by warm-up.
+pub fn favour(tier: &mut Vec<Candidate>, request: &Request, threshold: Threshold<'_>) {
+    if request.adapter.is_some() {
+        prefer(tier, |candidate| {
+            candidate.holds_adapter || !candidate.is_at_max_lora
+        });
+    }
+    spare_the_cold(tier, threshold);
+    if request.adapter.is_some() {
+        return follow_the_adapter(tier);
+    }
+    for nearness in [Nearness::Node, Nearness::Zone] {
+        if prefer_unless_busy(tier, threshold, |candidate| candidate.nearness >= nearness) {
+            return;
+        }
+    }
+}
+
+/// A grant is for an open window. Spent elsewhere, it leaves that open for the next grant too, and
+/// the queue moves into the engines.
+pub fn fill_the_opening(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
+    let open = tier
+        .iter()
+        .filter(|candidate| !threshold.is_reached(candidate));
+    if let Some(cached) = open.map(|candidate| candidate.cached_tokens).max() {
+        let is_warmer =
+            |candidate: &Candidate| candidate.cached_tokens > cached.saturating_add(WARMER_TOKENS);
+        tier.retain(|candidate| !threshold.is_reached(candidate) || is_warmer(candidate));
+    }
+}
+
+/// Like [`prefer`], but not if that leaves only busy replicas.
+fn prefer_unless_busy(
+    tier: &mut Vec<Candidate>,
+    threshold: Threshold<'_>,
+    is_preferred: impl Fn(&Candidate) -> bool,
+) -> bool {
+    let is_open = |candidate| is_preferred(candidate) && !threshold.is_reached(candidate);
+    tier.iter().any(is_open) && prefer(tier, is_preferred)
+}
+
+/// A new replica's share of the warm ones' load grows with its warmth.
+fn spare_the_cold(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
+    let warm = || tier.iter().filter(|candidate| candidate.coldness == 0.0);
+    let count = warm().count();
+    if count == 0 || count == tier.len() {
+        return;
+    }
+    let mean = warm()
+        .map(|candidate| f64::from(candidate.requests))
+        .sum::<f64>()
+        / count as f64;
+    prefer_unless_busy(tier, threshold, |candidate| {
+        candidate.coldness == 0.0
+            || f64::from(candidate.requests) <= (1.0 - candidate.coldness) * mean
+    });
+}
+
+/// Loading an adapter costs more than a short queue, so only real imbalance spreads one.
+fn follow_the_adapter(tier: &mut Vec<Candidate>) {
+    let fewest_requests = tier.iter().map(|candidate| candidate.requests).min();
+    let crowded = fewest_requests
+        .unwrap_or(0)
+        .saturating_mul(2)
+        .saturating_add(SPREAD_MARGIN);
+    prefer(tier, |candidate| candidate.requests < crowded);
+    if !prefer(tier, |candidate| candidate.holds_adapter) {
+        let fewest = tier.iter().map(|candidate| candidate.adapters).min();
+        prefer(tier, |candidate| Some(candidate.adapters) == fewest);
+    }
+}

@@ -1,0 +1,80 @@
+//! The policies that a document can name: those built in, and those that a program adds.
+
+use std::sync::{PoisonError, RwLock};
+
+use serde::de::DeserializeOwned;
+
+use super::eta::Eta;
+use super::prefix_aware::PrefixAware;
+use super::{KvCost, LeastRequest, Policy, PowerOfTwo, RoundRobin};
+use crate::config::{self, ConfigError, Settings};
+
+type Entry = (
+    &'static str,
+    fn(&Settings) -> Result<Box<dyn Policy>, ConfigError>,
+);
+
+const BUILT_IN: [Entry; 6] = [
+    ("eta", build::<Eta>),
+    ("power-of-two", build::<PowerOfTwo>),
+    ("least-request", build::<LeastRequest>),
+    ("round-robin", build::<RoundRobin>),
+    ("kv-cost", build::<KvCost>),
+    ("prefix-aware", build::<PrefixAware>),
+];
+
+static REGISTERED: RwLock<Vec<Entry>> = RwLock::new(Vec::new());
+
+/// Lets documents say `policy: name`. `P` is read from their `policy_params`, which is a map.
+///
+/// Call it at the start of both the module and the shim.
+pub fn register<P: Policy + DeserializeOwned + 'static>(name: &'static str) {
+    let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
+    registered.push((name, build::<P>));
+}
+
+fn build<P: Policy + DeserializeOwned + 'static>(
+    params: &Settings,
+) -> Result<Box<dyn Policy>, ConfigError> {
+    Ok(Box::new(config::deserialize::<P>(params, &[])?))
+}
+
+/// A policy with parameters that it accepts.
+#[derive(Clone, Debug)]
+pub struct PolicyChoice {
+    entry: Entry,
+    params: Settings,
+}
+
+impl PolicyChoice {
+    pub(crate) fn new(name: &str, params: Settings) -> Result<Self, ConfigError> {
+        let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
+        let known = || BUILT_IN.iter().chain(&*registered);
+        let Some(&entry) = known().rfind(|(other, _)| *other == name) else {
+            let names: Vec<&str> = known().map(|(name, _)| *name).collect();
+            return Err(ConfigError::at(
+                "policy",
+                config::unknown("value", name, &names),
+            ));
+        };
+        entry.1(&params).map_err(|error| error.under("policy_params"))?;
+        Ok(Self { entry, params })
+    }
+
+    /// Its name in a document.
+    pub fn name(&self) -> &'static str {
+        self.entry.0
+    }
+
+    /// A new instance.
+    pub fn build(&self) -> Box<dyn Policy> {
+        // The parameters were accepted once, so only a policy that reads them erratically fails.
+        self.entry.1(&self.params).unwrap_or_else(|_| Box::new(Eta {}))
+    }
+}
+
+impl PartialEq for PolicyChoice {
+    fn eq(&self, other: &Self) -> bool {
+        (self.name(), &self.params) == (other.name(), &other.params)
+    }
+}

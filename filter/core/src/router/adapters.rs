@@ -1,0 +1,115 @@
+//! Where adapters were last sent. A replica reports what it has loaded only a second or more later,
+//! and by then a burst would have loaded one adapter everywhere.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::fleet::ReplicaId;
+use crate::link::Adapters;
+use crate::policy::Candidate;
+use crate::store::{self, Store};
+use crate::time::Time;
+
+const MAX_PLACEMENTS: usize = 1024;
+/// An adapter is taken to stay loaded for this long after its last request…
+const LOADED: Duration = Duration::from_secs(60);
+/// …and to be running for this long, after which the replica's own report says.
+const RUNNING: Duration = Duration::from_secs(3);
+/// A placement that is younger than this is not written again.
+const FRESH: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Placement {
+    adapter: u64,
+    slot: u32,
+    generation: u32,
+    sent: Time,
+}
+
+impl Placement {
+    fn is_on(&self, replica: ReplicaId) -> bool {
+        (self.slot, self.generation) == (replica.slot.into(), replica.generation)
+    }
+}
+
+/// A pool's placements as they were read, the latest last.
+pub(super) struct Placements(Vec<Placement>);
+
+impl Placements {
+    pub fn read(store: &dyn Store, pool: &str, now: Time) -> Self {
+        Self::load(&store.get(&key(pool)).bytes, now)
+    }
+
+    pub fn record(store: &dyn Store, pool: &str, adapter: u64, replica: ReplicaId, now: Time) {
+        let key = key(pool);
+        store::update(store, &key, store.get(&key), |bytes| {
+            let Self(mut all) = Self::load(bytes, now);
+            let is_same = |other: &Placement| other.adapter == adapter && other.is_on(replica);
+            if !all
+                .iter()
+                .any(|other| is_same(other) && now.since(other.sent) < FRESH)
+            {
+                all.retain(|other| !is_same(other));
+                all.push(Placement {
+                    adapter,
+                    slot: replica.slot.into(),
+                    generation: replica.generation,
+                    sent: now,
+                });
+                all.drain(..all.len().saturating_sub(MAX_PLACEMENTS));
+            }
+            (bytemuck::cast_slice(&all).to_vec(), ())
+        });
+    }
+
+    /// The slots to which `adapter` was sent.
+    pub fn slots_of(&self, adapter: u64) -> Vec<u32> {
+        let its_own = self
+            .0
+            .iter()
+            .filter(|placement| placement.adapter == adapter);
+        its_own.map(|placement| placement.slot).collect()
+    }
+
+    /// Fills in how `candidate` stands towards `adapter`, given what it has `reported`.
+    pub fn describe(
+        &self,
+        candidate: &mut Candidate,
+        adapter: u64,
+        reported: Option<&Adapters>,
+        now: Time,
+    ) {
+        let loaded = reported.map_or(&[][..], |reported| &reported.loaded);
+        let limit = reported
+            .and_then(|reported| reported.limit)
+            .unwrap_or(u32::MAX);
+        let (mut held, mut running) = (loaded.len() as u32, loaded.len() as u32);
+        candidate.holds_adapter = loaded.contains(&adapter);
+        for placement in self.0.iter().rev() {
+            if !placement.is_on(candidate.id) || loaded.contains(&placement.adapter) {
+                continue;
+            }
+            let is_running = now.since(placement.sent) < RUNNING;
+            // Beyond the limit, later adapters have evicted it.
+            if is_running || held < limit {
+                held += 1;
+                running += u32::from(is_running);
+                candidate.holds_adapter |= placement.adapter == adapter;
+            }
+        }
+        candidate.adapters = held;
+        candidate.is_at_max_lora = running >= limit;
+    }
+
+    fn load(bytes: &[u8], now: Time) -> Self {
+        let mut all: Vec<Placement> = bytemuck::pod_collect_to_vec(bytes);
+        all.retain(|placement| now.since(placement.sent) < LOADED);
+        Self(all)
+    }
+}
+
+fn key(pool: &str) -> String {
+    store::key(pool, "adapters")
+}

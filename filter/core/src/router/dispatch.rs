@@ -1,0 +1,81 @@
+//! Requests whose replica was settled elsewhere: by a reservation, or by Envoy's own balancer.
+
+use super::reservations::{Reserved, Token};
+use super::{Outcome, Router};
+use crate::hints::{self, Headers};
+use crate::ledger::End;
+use crate::refusal::Refusal;
+use crate::request::{Request, RequestId};
+use crate::time::Time;
+
+/// Carries the token of a reservation.
+pub const RESERVATION_HEADER: &str = "x-warmpath-reservation";
+
+impl Router {
+    /// Says that the host at `address` answered, which Envoy picks itself if it lacks the chosen one.
+    pub fn served_by(&mut self, id: RequestId, address: &str, now: Time) {
+        let Some(booked) = self.booked.get_mut(&id) else {
+            return;
+        };
+        let Some(pool) = self.pools.get_mut(booked.pool) else {
+            return;
+        };
+        let chosen = booked.booking.replica().slot;
+        if pool
+            .fleet
+            .member(chosen)
+            .is_none_or(|member| member.address == address)
+        {
+            return;
+        }
+        // Or it would look idle for ever, and be chosen for every request.
+        pool.back_off(&*self.store, chosen, booked.request.purpose, now);
+        let actual = pool
+            .fleet
+            .within(pool.fleet.serving(None).unwrap_or_default(), address)
+            .pop();
+        match actual.and_then(|slot| pool.impose(&*self.store, &mut booked.request, slot, now)) {
+            Some(booking) => {
+                let mistaken = std::mem::replace(&mut booked.booking, booking);
+                pool.settle(&*self.store, &booked.request, mistaken, End::Declined, now);
+            }
+            None => self.finish(id, End::Declined, now),
+        }
+    }
+
+    /// Spends a reservation. Its slot is free only after the request has its own, so none can take it.
+    pub(super) fn dispatch(
+        &mut self,
+        id: RequestId,
+        mut request: Request,
+        token: &[u8],
+        headers: Headers<'_>,
+        now: Time,
+    ) -> Outcome {
+        let Some(reserved) =
+            Token::parse(token).and_then(|token| Reserved::take(&*self.store, token, now))
+        else {
+            return self.refuse(Refusal::InvalidReservation);
+        };
+        self.mail.push(reserved.holder);
+        let replica = reserved.replica();
+        let mut pools = self.pools.iter_mut().enumerate();
+        let booked =
+            pools
+                .find(|(_, pool)| reserved.is_in(&pool.name))
+                .and_then(|(index, pool)| {
+                    pool.fleet
+                        .member(replica.slot)
+                        .filter(|member| member.id() == replica)?;
+                    hints::Routing::read(headers, &mut request, &pool.admission);
+                    Some((
+                        index,
+                        pool.impose(&*self.store, &mut request, replica.slot, now)?,
+                    ))
+                });
+        match booked {
+            Some((index, booking)) => self.forward(id, index, request, (booking, Vec::new()), now),
+            None => self.refuse(Refusal::ReservedReplicaGone),
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! The shim's errands. Each goes the way of a request, and its outcome goes back over the link.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+
+use super::reservations::{Reserved, Token};
+use super::{Booked, Forward, Outcome, Router};
+use crate::fleet::Slot;
+use crate::inspect::Inspector;
+use crate::ledger::End;
+use crate::link::{Choice, Errand, ErrandResult, Occupation, Reply, Task};
+use crate::refusal::{Dialect, Overload, Refusal};
+use crate::request::{Delivery, Purpose, Request, RequestId};
+use crate::route::Path;
+use crate::time::Time;
+
+/// The most errands that one worker keeps open, reservations included.
+const MAX_OPEN: usize = 100_000;
+
+#[derive(Default)]
+pub(super) struct Errands {
+    open: HashMap<RequestId, Open>,
+    expiries: BTreeSet<(Time, RequestId)>,
+    pub results: Vec<ErrandResult>,
+}
+
+#[derive(Clone, Copy)]
+enum Open {
+    Picking,
+    Reserving {
+        token: Token,
+        lifetime: Duration,
+    },
+    Reserved {
+        token: Token,
+        pool: usize,
+        expires: Time,
+    },
+    Occupying,
+}
+
+impl Router {
+    pub(super) fn run_errand(&mut self, Errand { id, task }: Errand, now: Time) {
+        match task {
+            Some(Task::Choose(choice)) => self.choose(id, choice, now),
+            Some(Task::Release(token)) => {
+                let reserved = Token::parse(token.as_bytes())
+                    .and_then(|token| Reserved::take(&*self.store, token, now));
+                self.mail.extend(reserved.map(|reserved| reserved.holder));
+                let refusal = reserved
+                    .is_none()
+                    .then(|| render(&Refusal::InvalidReservation));
+                self.errands.results.push(ErrandResult {
+                    id,
+                    refusal,
+                    ..ErrandResult::default()
+                });
+            }
+            Some(Task::Occupy(occupation)) => self.occupy(id, &occupation, now),
+            Some(Task::Abandon(())) => self.abandon(id, now),
+            None => {}
+        }
+    }
+
+    /// Hands a waiter's outcome to whoever asked for it.
+    pub(super) fn release(&mut self, id: RequestId, outcome: Outcome, now: Time) {
+        match outcome {
+            _ if !self.errands.open.contains_key(&id) => self.released.push((id, outcome)),
+            Outcome::Hold => {}
+            Outcome::Forward(forward) => self.conclude(id, forward, now),
+            Outcome::Refuse(refusal) => {
+                self.errands.open.remove(&id);
+                let refusal = Some(render(&refusal));
+                self.errands.results.push(ErrandResult {
+                    id,
+                    refusal,
+                    ..ErrandResult::default()
+                });
+            }
+        }
+    }
+
+    /// Ends whatever `id` holds or waits for, with no blame on its replica.
+    pub(super) fn abandon(&mut self, id: RequestId, now: Time) {
+        if let Some(Open::Reserved {
+            token,
+            pool,
+            expires,
+        }) = self.errands.open.remove(&id)
+        {
+            self.errands.expiries.remove(&(expires, id));
+            Reserved::take(&*self.store, token, now);
+            if let Some(pool) = self.pools.get_mut(pool) {
+                pool.reserved -= 1;
+            }
+        }
+        self.finish(id, End::Declined, now);
+    }
+
+    /// Their callers went with the shim. Reservations are in callers' hands, and stay.
+    pub(super) fn abandon_errands(&mut self, now: Time) {
+        let open = self.errands.open.iter();
+        let orphans = open.filter(|(_, open)| !matches!(open, Open::Reserved { .. }));
+        for id in Vec::from_iter(orphans.map(|(id, _)| *id)) {
+            self.abandon(id, now);
+        }
+        self.errands.results.clear();
+    }
+
+    pub(super) fn expire_reservations(&mut self, now: Time) {
+        while let Some(&(_, id)) = self
+            .errands
+            .expiries
+            .first()
+            .filter(|(expires, _)| *expires <= now)
+        {
+            self.errands.expiries.pop_first();
+            self.abandon(id, now);
+        }
+    }
+
+    fn choose(&mut self, id: RequestId, choice: Choice, now: Time) {
+        let api = Path::new(choice.path.as_bytes()).api();
+        let inspection = Inspector::default()
+            .inspect(api, &choice.body)
+            .unwrap_or_default();
+        let terms = choice.reservation.and_then(|terms| {
+            let lifetime = Duration::from_millis(terms.lifetime_millis);
+            Some(Open::Reserving {
+                token: Token::parse(terms.token.as_bytes())?,
+                lifetime,
+            })
+        });
+        let request = Request {
+            purpose: terms.map_or(Purpose::Pick, |_| Purpose::Reserve),
+            pool: choice.pool,
+            body_bytes: choice.body.len() as u64,
+            // No first token will come of it.
+            delivery: Delivery::Whole,
+            ..Request::new(api, inspection)
+        };
+        self.errands.open.insert(id, terms.unwrap_or(Open::Picking));
+        let outcome = match self.pool_for(&request) {
+            None => self.refuse(Refusal::NoPool),
+            Some(pool) => match self.entry_limit(pool, request.purpose) {
+                Some(overload) => self.refuse_in(pool, overload.into(), now),
+                None => self.arrive(
+                    id,
+                    pool,
+                    request,
+                    &|name| choice.headers.get(name).cloned(),
+                    now,
+                ),
+            },
+        };
+        self.release(id, outcome, now);
+    }
+
+    /// A pick never waits, but its caller must not add to a pool whose queue is full.
+    fn entry_limit(&self, pool: usize, purpose: Purpose) -> Option<Overload> {
+        if self.errands.open.len() > MAX_OPEN {
+            return Some(Overload::Reservations);
+        }
+        let pool = self.pools.get(pool).filter(|_| purpose == Purpose::Pick)?;
+        let (current, limit) = (
+            pool.headcount.count(&*self.store),
+            pool.admission.max_queued_requests,
+        );
+        (current >= limit.max(1)).then_some(Overload::QueueFull { current, limit })
+    }
+
+    fn conclude(
+        &mut self,
+        id: RequestId,
+        Forward {
+            replica, attempt, ..
+        }: Forward,
+        now: Time,
+    ) {
+        let pool = self
+            .pools
+            .iter_mut()
+            .enumerate()
+            .find(|(_, pool)| pool.name == attempt.pool);
+        if let (Some(&Open::Reserving { token, lifetime }), Some((index, pool))) =
+            (self.errands.open.get(&id), pool)
+        {
+            let expires = now + lifetime;
+            Reserved::new(token, attempt.holder, &pool.name, replica, expires)
+                .open(&*self.store, now);
+            pool.reserved += 1;
+            self.errands.open.insert(
+                id,
+                Open::Reserved {
+                    token,
+                    pool: index,
+                    expires,
+                },
+            );
+            self.errands.expiries.insert((expires, id));
+        } else {
+            // A pick is booked only so that it takes its turn and teaches the index.
+            self.abandon(id, now);
+        }
+        self.errands.results.push(ErrandResult {
+            id,
+            pool: attempt.pool,
+            slot: replica.slot.into(),
+            refusal: None,
+        });
+    }
+
+    fn occupy(&mut self, id: RequestId, occupation: &Occupation, now: Time) {
+        let mut request = Request {
+            purpose: Purpose::Reserve,
+            ..Request::default()
+        };
+        let mut pools = self.pools.iter_mut().enumerate();
+        if let Some((index, pool)) = pools.find(|(_, pool)| pool.name == occupation.pool)
+            && let Some(booking) =
+                pool.impose(&*self.store, &mut request, occupation.slot as Slot, now)
+        {
+            self.errands.open.insert(id, Open::Occupying);
+            self.booked.insert(
+                id,
+                Booked {
+                    pool: index,
+                    request,
+                    booking,
+                    _permits: Vec::new(),
+                },
+            );
+        }
+    }
+}
+
+fn render(refusal: &Refusal) -> Reply {
+    let headers = refusal.headers().into_iter();
+    Reply {
+        status: refusal.status().into(),
+        headers: headers.map(|(name, value)| (name.into(), value)).collect(),
+        body: refusal.body(Dialect::OpenAi),
+    }
+}

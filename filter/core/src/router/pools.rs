@@ -1,0 +1,108 @@
+//! Which of several pools a request belongs to.
+
+use std::cmp::Reverse;
+
+use hashbrown::HashSet;
+
+use super::Router;
+use super::pool::Pool;
+use super::waiters::Wait;
+use crate::decide::Cause;
+use crate::refusal::Refusal;
+use crate::request::{Request, RequestId};
+use crate::time::Time;
+
+impl Router {
+    /// Whether a request's model can change where it goes. `pool` is that of its route.
+    pub fn needs_model(&self, pool: Option<&str>) -> bool {
+        let mut reachable = self.reachable_pools(pool);
+        reachable
+            .next()
+            .is_some_and(|(_, first)| !first.fleet.is_uniform())
+            || reachable.next().is_some()
+    }
+
+    /// The body that answers `/v1/models`, or `None` if any replica can give it.
+    pub fn list_models(&self, pool: Option<&str>) -> Option<String> {
+        let memberships = self
+            .reachable_pools(pool)
+            .filter_map(|(_, pool)| pool.fleet.membership());
+        let mut memberships = memberships.peekable();
+        memberships.peek().filter(|_| self.needs_model(pool))?;
+        let mut listed = HashSet::new();
+        let cards = memberships.flat_map(|membership| &membership.catalog);
+        let cards: Vec<&str> = cards
+            .filter(|card| listed.insert(&card.id))
+            .map(|card| &*card.json)
+            .collect();
+        Some(format!(
+            r#"{{"object":"list","data":[{}]}}"#,
+            cards.join(",")
+        ))
+    }
+
+    /// The pool of its route, or else the first of those that fit its model best.
+    pub(super) fn pool_for(&self, request: &Request) -> Option<usize> {
+        let reachable = self.reachable_pools(request.pool.as_deref());
+        let best = reachable.min_by_key(|(_, pool)| Reverse(pool.fit(request.model.as_deref())));
+        best.map(|(index, _)| index)
+    }
+
+    /// After a change of membership, moves the waiters that another pool now fits better, and
+    /// answers those for which there is nothing left to wait for.
+    pub(super) fn review_waiters(&mut self, now: Time) {
+        let mut moves = Vec::new();
+        let mut refusals = Vec::new();
+        for (index, pool) in self.pools.iter().enumerate() {
+            for (id, waiter) in pool.waiters.iter() {
+                let model = waiter.request.model.as_deref();
+                let fits_better = |best: &usize| {
+                    self.pools
+                        .get(*best)
+                        .is_some_and(|best| best.fit(model) > pool.fit(model))
+                };
+                if let Some(better) = self.pool_for(&waiter.request).filter(fits_better) {
+                    moves.push((id, index, better));
+                } else if pool.fleet.serving(model).is_none() {
+                    refusals.push((
+                        id,
+                        index,
+                        Refusal::UnknownModel(model.unwrap_or_default().into()),
+                    ));
+                } else if pool.fleet.is_unavailable() {
+                    refusals.push((id, index, Refusal::Unavailable));
+                }
+            }
+        }
+        for (id, from, to) in moves {
+            self.move_waiter(id, from, to, now);
+        }
+        for (id, index, refusal) in refusals {
+            self.dismiss(id, index, None);
+            self.release_refused(id, index, refusal, now);
+        }
+    }
+
+    fn move_waiter(&mut self, id: RequestId, from: usize, to: usize, now: Time) {
+        if let Some(mut waiter) = self.dismiss(id, from, None)
+            && let Some(pool) = self.pools.get_mut(to)
+        {
+            // It is decided anew, as if the fleet had only now become known.
+            waiter.wait = Wait::undecided(Cause::FleetUnknown, now);
+            let _ = pool
+                .headcount
+                .enter(&*self.store, waiter.request.body_bytes, None, now);
+            pool.waiters.insert(id, waiter);
+        }
+    }
+
+    fn reachable_pools(&self, named: Option<&str>) -> impl Iterator<Item = (usize, &Pool)> {
+        self.pools
+            .iter()
+            .enumerate()
+            .filter(move |(_, pool)| match named {
+                Some(name) => pool.name == name,
+                None => pool.config.routes.is_empty(),
+            })
+    }
+}

@@ -1,0 +1,151 @@
+//! Pools that are empty, unavailable, reconfigured live, or one of several.
+
+use serde_json::{Value, json};
+use warmpath_core::link::{DownKind, Membership, ModelCard};
+use warmpath_core::route::Path;
+use warmpath_core::{Outcome, Purpose, Refusal, Request, RequestId};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::rig::{Rig, for_model};
+use crate::site::Site;
+
+#[test]
+fn example_2_an_empty_pool_waits_and_an_unavailable_one_fails_at_once() {
+    let mut site = Site::new(json!({}), 1);
+    let replica = site.rig.membership.members[0].clone();
+    site.publish(Vec::clear);
+    let waiter = site.send(8, &[]);
+    site.publish(|members| members.push(replica));
+    assert_eq!(site.slot(waiter), 0);
+
+    site.publish(Vec::clear);
+    let waiter = site.send(8, &[]);
+    site.rig.membership.is_unavailable = true;
+    site.publish(|_| {});
+    for id in [waiter, site.send(8, &[])] {
+        assert_eq!(
+            (site.code(id), site.refused[&id].status()),
+            ("pool_unavailable", 503)
+        );
+    }
+}
+
+#[test]
+fn a_health_check_does_not_wait_on_an_empty_pool_and_so_wakes_none() {
+    let mut site = Site::new(json!({}), 0);
+    let mut query = Request::default();
+    query.purpose = Purpose::Query;
+    let id = site.route(query, &[]);
+    assert_eq!(site.code(id), "no_replica");
+}
+
+#[test]
+fn live_settings_change_the_policy_and_the_limits_also_for_a_later_worker() {
+    let mut site = Site::new(json!({"max_ongoing_requests": 1, "late_binding": false}), 2);
+    let homes = |site: &mut Site| {
+        [(); 2].map(|()| {
+            let id = site.route(crate::rig::prompt(&[(1, 4000)]), &[]);
+            let slot = site.slot(id);
+            site.finish(id);
+            slot
+        })
+    };
+    assert_eq!(homes(&mut site), [0, 0]);
+    site.rig.membership.settings =
+        json!({"policy": "round-robin", "max_queued_requests": 0}).to_string();
+    site.publish(|_| {});
+    site.rig.workers[0] = site.rig.worker(site.rig.store.clone());
+    assert_eq!(homes(&mut site), [1, 0]);
+    let ids = [(); 3].map(|()| site.send(8, &[]));
+    assert_eq!(site.code(ids[2]), "queue_full");
+}
+
+fn several() -> Rig {
+    let pools = json!([{"name": "big", "discovery": "api"}, {"name": "paid", "discovery": "api", "routes": ["/paid/", "by-name"]}]);
+    Rig::configured(json!({"pools": pools}), 1)
+}
+
+/// Gives `pool` one replica of `models`, or none if there are no models.
+fn publish(rig: &mut Rig, pool: &str, models: &[&str]) -> Vec<(RequestId, Outcome)> {
+    rig.membership.version += 1;
+    let mut membership = Membership {
+        pool: pool.into(),
+        models: Vec::new(),
+        ..rig.membership.clone()
+    };
+    membership.members[0].models = models.iter().map(|model| (*model).into()).collect();
+    membership.members.truncate(models.len());
+    membership.catalog = models
+        .iter()
+        .map(|id| ModelCard {
+            id: (*id).into(),
+            json: json!({"id": id}).to_string(),
+        })
+        .collect();
+    rig.tell(&DownKind::Membership(membership))
+}
+
+fn pool_of(outcome: &Outcome) -> &str {
+    match outcome {
+        Outcome::Forward(forward) => &forward.attempt.pool,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_request_goes_to_the_pool_of_its_route_or_else_of_its_model() {
+    let mut rig = several();
+    for (pool, models) in [
+        ("default", &["a"][..]),
+        ("big", &["a", "b"]),
+        ("paid", &["a", "c"]),
+    ] {
+        publish(&mut rig, pool, models);
+    }
+    assert_eq!(pool_of(&rig.outcome(for_model("a"))), "default");
+    assert_eq!(pool_of(&rig.outcome(for_model("b"))), "big");
+    assert_eq!(
+        rig.outcome(for_model("c")),
+        Outcome::Refuse(Refusal::UnknownModel("c".into()))
+    );
+    for (path, route, pool) in [
+        ("/paid/v1/completions", "", "paid"),
+        ("/v1/completions", "by-name", "paid"),
+        ("/paidx", "other", "default"),
+        ("/paid/../v1", "", "default"),
+    ] {
+        let mut request = for_model("a");
+        request.pool = rig
+            .config
+            .pool_on_route(&Path::new(path.as_bytes()), || route.into())
+            .map(Into::into);
+        assert_eq!(pool_of(&rig.outcome(request)), pool, "{path}");
+    }
+    let list = |pool| {
+        rig.workers[0]
+            .list_models(pool)
+            .map(|list| serde_json::from_str::<Value>(&list).unwrap()["data"].take())
+    };
+    assert_eq!(list(None), Some(json!([{"id": "a"}, {"id": "b"}])));
+    assert_eq!(list(Some("paid")), None, "its one replica can answer");
+}
+
+#[test]
+fn a_waiter_moves_to_the_pool_that_turns_out_to_have_its_model() {
+    let mut rig = several();
+    publish(&mut rig, "default", &[]);
+    for model in ["b", "typo"] {
+        assert_eq!(rig.outcome(for_model(model)), Outcome::Hold);
+    }
+    let released = publish(&mut rig, "big", &["b"]);
+    assert_eq!(
+        Vec::from_iter(released.iter().map(|(_, outcome)| pool_of(outcome))),
+        ["big"]
+    );
+    let released = publish(&mut rig, "default", &["a"]);
+    assert_eq!(
+        released,
+        [(2, Outcome::Refuse(Refusal::UnknownModel("typo".into())))]
+    );
+}

@@ -1,0 +1,67 @@
+//! The live sources of a pool's replicas. Each reports whole snapshots for as long as it is polled,
+//! and none ever gives up.
+
+mod controller;
+mod dns;
+mod file;
+mod kubernetes;
+pub mod protocol;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+use warmpath_core::config::Discovery;
+
+pub use self::controller::Controller;
+pub use self::file::read_document;
+
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+/// What a source says.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Update {
+    /// For [`Targets::read`](warmpath_core::config::Targets::read).
+    Targets(Value),
+    /// The settings that override the document's.
+    Settings(Value),
+    /// Why it cannot be read, or `None` once it can.
+    Trouble(Option<String>),
+}
+
+type Report<'a> = &'a (dyn Fn(Update) + Sync);
+
+/// What it takes to follow one pool's source.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Source {
+    pub discovery: Discovery,
+    pub pool: String,
+    pub ca_file: Option<String>,
+}
+
+impl Source {
+    pub async fn follow(&self, report: Report<'_>) {
+        while let Err(error) = self.follow_until_it_fails(report).await {
+            report(Update::Trouble(Some(format!("{error:#}"))));
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
+    }
+
+    /// `None` for a source of another kind.
+    pub fn controller(&self) -> Option<Result<Controller>> {
+        let Discovery::Controller(config) = &self.discovery else {
+            return None;
+        };
+        Some(Controller::new(config, &self.pool, self.ca_file.as_deref()))
+    }
+
+    async fn follow_until_it_fails(&self, report: Report<'_>) -> Result<()> {
+        match (&self.discovery, self.controller()) {
+            (_, Some(controller)) => controller?.follow(report).await,
+            (Discovery::File(path), _) => file::follow(path.as_ref(), report).await,
+            (Discovery::Dns(dns), _) => dns::follow(dns, report).await,
+            (Discovery::Kubernetes(object), _) => kubernetes::follow(object, report).await,
+            _ => Ok(()),
+        }
+    }
+}

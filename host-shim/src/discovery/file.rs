@@ -1,0 +1,68 @@
+//! A file of targets. Its metadata is polled, which also follows the symbolic links that Kubernetes
+//! swaps for a ConfigMap, and works on network file systems.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+use warmpath_core::config::{MAX_DOCUMENT_BYTES, parse_document};
+
+use super::{Report, Update};
+
+const INTERVAL: Duration = Duration::from_millis(20);
+
+pub async fn follow(path: &Path, report: Report<'_>) -> Result<()> {
+    let stamp = || {
+        let file = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+        anyhow::Ok((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    };
+    let (mut seen, mut applied) = (None, None);
+    loop {
+        let current = Some(block_in_place(stamp)?);
+        // Half of a list is a valid list, so a file must have come to rest.
+        if current == seen && current != applied {
+            let document = block_in_place(|| read_document(path));
+            if current == Some(block_in_place(stamp)?) {
+                applied = current;
+                apply(document, report);
+            }
+        }
+        seen = current;
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+fn apply(document: Result<Value>, report: Report<'_>) {
+    report(Update::Trouble(
+        document.as_ref().err().map(|error| format!("{error:#}")),
+    ));
+    let Ok(mut targets) = document else { return };
+    let settings = targets
+        .as_object_mut()
+        .and_then(|keys| keys.remove("config"));
+    // A file with no targets is malformed, and says nothing of the settings either.
+    if settings.is_some() || !targets.is_object() || !targets["replicas"].is_null() {
+        report(Update::Settings(
+            settings
+                .filter(|settings| !settings.is_null())
+                .unwrap_or(json!({})),
+        ));
+    }
+    report(Update::Targets(targets));
+}
+
+pub fn read_document(path: &Path) -> Result<Value> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| {
+            file.take(MAX_DOCUMENT_BYTES as u64 + 1)
+                .read_to_end(&mut bytes)
+        })
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    parse_document(&bytes).with_context(|| path.display().to_string())
+}

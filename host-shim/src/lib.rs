@@ -1,0 +1,87 @@
+//! The shim, and the commands around it. It is a library so that a binary can add its own policies.
+
+mod commands;
+mod discovery;
+mod engine;
+mod envoy;
+mod net;
+mod proxy;
+mod secret;
+mod shim;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use clap::Parser;
+use clap::error::ErrorKind;
+
+/// An LLM request router that lives inside Envoy.
+#[derive(Parser)]
+#[command(name = "warmpath", version)]
+enum Command {
+    /// Run Envoy and the shim together, in the foreground.
+    Up(commands::up::Args),
+    /// Run the shim alone, beside your own Envoy.
+    Shim(commands::shim::Args),
+    /// Print the Envoy YAML.
+    EnvoyConfig(commands::envoy_config::Args),
+    /// Write the filter's wasm module.
+    Wasm(commands::wasm::Args),
+    /// Validate a Warmpath document, or an Envoy YAML that holds one.
+    Check(commands::check::Args),
+    /// Give a replica no new requests, and let those in flight finish.
+    Drain(commands::drain::Args),
+    /// Undo `drain`.
+    Resume(commands::drain::Target),
+    /// Compare Warmpath with round robin on a simulated fleet.
+    Demo(commands::demo::Args),
+    /// Replay a trace or a generated workload against any URL.
+    Bench(warmpath_loadgen::cli::Args),
+    /// Serve simulated vLLM replicas.
+    Fleet(warmpath_fleet::cli::Args),
+}
+
+/// Runs the command line, with `module` as the filter.
+#[tokio::main]
+pub async fn run(module: &'static [u8]) -> ExitCode {
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false);
+    log.with_ansi(std::io::stderr().is_terminal()).init();
+    net::raise_descriptor_limit();
+    match run_command(module).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// A bad value is reported in one line, like a bad setting. Other mistakes get clap's usage text.
+fn parse() -> Result<Command> {
+    Command::try_parse().map_err(|error| {
+        if error.kind() != ErrorKind::ValueValidation {
+            error.exit();
+        }
+        let message = error.to_string();
+        let cause = message.lines().next().unwrap_or_default();
+        anyhow!("{}", cause.trim_start_matches("error: "))
+    })
+}
+
+async fn run_command(module: &'static [u8]) -> Result<()> {
+    match parse()? {
+        Command::Up(args) => commands::up::run(args, module).await,
+        Command::Shim(args) => commands::shim::run(args).await,
+        Command::EnvoyConfig(args) => commands::envoy_config::run(&args),
+        Command::Wasm(args) => commands::wasm::run(&args, module),
+        Command::Check(args) => commands::check::run(&args),
+        Command::Drain(args) => commands::drain::drain(&args).await,
+        Command::Resume(target) => commands::drain::resume(&target).await,
+        Command::Demo(args) => commands::demo::run(args, module).await,
+        Command::Bench(args) => warmpath_loadgen::cli::run(args).await,
+        Command::Fleet(args) => warmpath_fleet::cli::run(args).await,
+    }
+}

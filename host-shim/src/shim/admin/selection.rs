@@ -1,0 +1,158 @@
+//! Choosing a replica for a caller that sends the request later.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use warmpath_core::fleet::Slot;
+use warmpath_core::link::{Choice, ErrandResult, Reply, Reservation, Task};
+
+use super::Shim;
+use super::error::{Error, Result};
+use crate::shim::errands::Errand;
+use crate::shim::{Shared, random};
+
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(30);
+const MAX_LIFETIME: Duration = Duration::from_secs(600);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    /// The path that the request will have.
+    path: Option<String>,
+    pool: Option<String>,
+    /// How long a reservation lasts, such as `30s`.
+    ttl: Option<String>,
+}
+
+type Asked = std::result::Result<Query<Options>, QueryRejection>;
+
+pub async fn pick(
+    State(shared): Shim,
+    options: Asked,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response> {
+    let Query(options) = options.map_err(Error::invalid)?;
+    let choice = choice(&shared, options, &headers, body)?;
+    choose(&shared, choice, json!({})).await
+}
+
+pub async fn reserve(
+    State(shared): Shim,
+    options: Asked,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response> {
+    let Query(options) = options.map_err(Error::invalid)?;
+    let lifetime = options
+        .ttl
+        .as_deref()
+        .map_or(Ok(DEFAULT_LIFETIME), humantime::parse_duration);
+    let lifetime = lifetime
+        .ok()
+        .filter(|lifetime| (Duration::from_millis(1)..=MAX_LIFETIME).contains(lifetime));
+    let lifetime = lifetime.ok_or_else(|| Error::invalid("`ttl` must be from 1ms to 10m."))?;
+    let token = format!("{:032x}", random());
+    let terms = json!({"token": token, "expires_in": lifetime.as_secs_f64()});
+    let reservation = Some(Reservation {
+        token,
+        lifetime_millis: lifetime.as_millis() as u64,
+    });
+    let choice = Choice {
+        reservation,
+        ..choice(&shared, options, &headers, body)?
+    };
+    choose(&shared, choice, terms).await
+}
+
+pub async fn release(State(shared): Shim, Path(token): Path<String>) -> Result<Response> {
+    let result = run(&shared, Task::Release(token)).await?;
+    Ok(result
+        .refusal
+        .map_or_else(|| StatusCode::NO_CONTENT.into_response(), relay))
+}
+
+fn choice(shared: &Shared, options: Options, headers: &HeaderMap, body: Bytes) -> Result<Choice> {
+    let path = options
+        .path
+        .unwrap_or_else(|| "/v1/chat/completions".into());
+    let state = shared.state();
+    let routed = state.config.as_ref().and_then(|config| {
+        config.pool_on_route(&warmpath_core::route::Path::new(path.as_bytes()), Vec::new)
+    });
+    let pool = options.pool.or(routed.map(Into::into));
+    if let Some(name) = pool
+        .as_ref()
+        .filter(|name| !state.pools.contains_key(*name))
+    {
+        return Err(Error::no_pool(name));
+    }
+    let hints = headers
+        .iter()
+        .filter(|(name, _)| **name != header::AUTHORIZATION);
+    let headers = hints
+        .map(|(name, value)| (name.to_string(), value.as_bytes().into()))
+        .collect();
+    Ok(Choice {
+        pool,
+        path,
+        headers,
+        body: body.into(),
+        reservation: None,
+    })
+}
+
+/// Answers with the selection added to `terms`.
+async fn choose(shared: &Arc<Shared>, choice: Choice, mut terms: Value) -> Result<Response> {
+    let result = run(shared, Task::Choose(choice)).await?;
+    if let Some(refusal) = result.refusal {
+        return Ok(relay(refusal));
+    }
+    let state = shared.state();
+    let replica = state
+        .pools
+        .get(&result.pool)
+        .and_then(|pool| pool.replicas.get(&(result.slot as Slot)));
+    let replica =
+        replica.ok_or_else(|| unavailable("The replica left as it was chosen. Ask again."))?;
+    let config = &replica.config;
+    terms["pool"] = result.pool.into();
+    terms["replica"] = json!({
+        "id": config.name(), "url": config.url, "address": replica.address,
+        "node": config.node, "zone": config.zone, "metadata": config.metadata,
+    });
+    Ok(Json(terms).into_response())
+}
+
+async fn run(shared: &Arc<Shared>, task: Task) -> Result<ErrandResult> {
+    let no_filter =
+        || unavailable("No filter is attached. Check that Envoy runs and reaches this shim.");
+    Errand::send(shared, task)
+        .ok_or_else(no_filter)?
+        .result()
+        .await
+        .ok_or_else(no_filter)
+}
+
+fn unavailable(message: &str) -> Error {
+    Error::new(StatusCode::SERVICE_UNAVAILABLE, "no_replica", message)
+}
+
+fn relay(reply: Reply) -> Response {
+    let response = reply
+        .headers
+        .into_iter()
+        .fold(Response::builder(), |response, (name, value)| {
+            response.header(name, value)
+        });
+    let response = response.status(reply.status as u16).body(reply.body.into());
+    response.unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response())
+}

@@ -1,0 +1,247 @@
+//! From a pool's targets to its replicas, and from those to the members that filters route to.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::Serialize;
+use warmpath_core::Time;
+use warmpath_core::config::ReplicaUrl;
+use warmpath_core::fleet::{MAX_REPLICAS, ReplicaId, Slot};
+use warmpath_core::link::{Member, Membership};
+use warmpath_core::scheduler::Event;
+
+use super::Pool;
+use crate::shim::Locality;
+use crate::shim::replica::{Contact, Replica};
+
+/// How long the first membership waits for its slowest member's first poll.
+const FIRST_POLL_PATIENCE: Duration = Duration::from_secs(3);
+/// A removed replica keeps its slot at least this long, until no filter can still book it.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// A membership, with the hosts that Envoy needs for it.
+#[derive(Debug)]
+pub struct Drawn {
+    pub membership: Membership,
+    /// Each with the URL by which it knows itself.
+    pub hosts: Vec<(SocketAddr, ReplicaUrl)>,
+}
+
+/// A replica's state in one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Starting,
+    Warming,
+    Serving,
+    Ailing,
+    Unreachable,
+    Dead,
+    /// Its role is an early stage only.
+    Standby,
+    Draining,
+    Drained,
+}
+
+impl Pool {
+    pub fn standing(&self, replica: &Replica, now: Time) -> Standing {
+        let load = self.mirror.load(replica.id);
+        match replica.contact {
+            _ if self.is_leaving(replica) && load.requests > 0 => Standing::Draining,
+            _ if self.is_leaving(replica) => Standing::Drained,
+            Contact::NotYet => Standing::Starting,
+            Contact::Lost { .. } => Standing::Unreachable,
+            Contact::Dead { .. } => Standing::Dead,
+            _ if !replica.config.decodes() => Standing::Standby,
+            _ if load.is_ailing(now.since(replica.reported_at)) => Standing::Ailing,
+            _ if replica.coldness(self.config.warm_up, now).is_some() => Standing::Warming,
+            _ => Standing::Serving,
+        }
+    }
+
+    /// Brings [`Self::drawn`] up to date. The first waits until there has been time to hear from the
+    /// source and the replicas, so that filters are never told of an empty pool that was not confirmed.
+    pub fn draw_up(&mut self, locality: &Locality, now: Time) {
+        let mirror = &self.mirror;
+        self.replicas.retain(|_, replica| {
+            replica
+                .removed_at
+                .is_none_or(|at| now.since(at) < FAREWELL || mirror.load(replica.id).requests > 0)
+        });
+        let Some(listed_at) = self.listed_at.filter(|_| self.is_stale) else {
+            return;
+        };
+        let is_unheard =
+            |replica: &Replica| replica.contact == Contact::NotYet && replica.removed_at.is_none();
+        if self.drawn.is_none()
+            && self.replicas.values().any(is_unheard)
+            && now.since(listed_at) < FIRST_POLL_PATIENCE
+        {
+            return;
+        }
+        self.is_stale = false;
+
+        let present = || {
+            self.replicas
+                .values()
+                .filter(|replica| replica.removed_at.is_none())
+        };
+        let served = present()
+            .filter_map(Replica::models)
+            .flatten()
+            .chain(&self.config.models);
+        let adapters = present().flat_map(|replica| &replica.config.adapters);
+        self.models.remember(&served.collect(), &adapters.collect());
+
+        let (members, hosts) = self.members(locality);
+        let mut listed: BTreeSet<&String> = members
+            .iter()
+            .flat_map(|member| &member.models)
+            .chain(&self.config.models)
+            .collect();
+        if members.is_empty() {
+            listed.extend(self.models.names());
+        }
+        let mut membership = Membership {
+            pool: self.config.name.clone(),
+            version: self.version,
+            catalog: listed.into_iter().map(|id| self.models.card(id)).collect(),
+            members,
+            models: self.models.names().cloned().collect(),
+            is_unavailable: !self.deployment.is_available(),
+            adapters: self.models.adapters(),
+            accepts_unloaded_adapters: self.config.accept_unloaded_adapters,
+            settings: self
+                .deployment
+                .settings
+                .as_ref()
+                .map(ToString::to_string)
+                .unwrap_or_default(),
+            memento: self.deployment.memento(),
+        };
+        if self
+            .drawn
+            .as_ref()
+            .is_none_or(|drawn| drawn.membership != membership)
+        {
+            self.version = (self.version + 1).max(now.as_nanos());
+            membership.version = self.version;
+            self.queue
+                .handle(Event::Membership(membership.clone()), now);
+        }
+        self.drawn = Some(Drawn { membership, hosts });
+    }
+
+    pub(super) fn inherit(&mut self, inherited: &Membership) {
+        let by_url: HashMap<&str, &Member> = inherited
+            .members
+            .iter()
+            .map(|member| (&*member.url, member))
+            .collect();
+        for target in self.deployment.replicas() {
+            if let Some(member) = by_url.get(&*target.url.to_string()) {
+                self.replicas
+                    .insert(member.id().slot, Replica::inherit(target.clone(), member));
+            }
+        }
+    }
+
+    /// Makes the replicas those of the deployment. Those that stay keep their slots and facts.
+    pub(super) fn reconcile(&mut self, now: Time) {
+        self.config = self.deployment.config();
+        self.queue
+            .handle(Event::Configured(self.config.admission.clone()), now);
+        (self.is_stale, self.is_revised) = (true, true);
+        self.listed_at = self.listed_at.or(self.deployment.is_known().then_some(now));
+
+        let targets = self.deployment.replicas().iter();
+        let mut wanted: HashMap<_, _> = targets
+            .zip(0..)
+            .map(|(target, place)| {
+                (
+                    target.url.clone(),
+                    (place, self.config.complete(target.clone())),
+                )
+            })
+            .collect();
+        // A replica that has left takes its mark along, or its address's next owner would inherit it.
+        self.deployment.drained.retain(|url| {
+            url.parse()
+                .is_ok_and(|url: ReplicaUrl| wanted.contains_key(&url))
+        });
+        for replica in self.replicas.values_mut() {
+            let Some((_, target)) = wanted.remove(&replica.config.url) else {
+                replica.removed_at.get_or_insert(now);
+                continue;
+            };
+            let is_another = target.id != replica.config.id;
+            (replica.config, replica.removed_at) = (target, None);
+            if is_another {
+                replica.restarted();
+                replica.joined_at = Some(now);
+                replica.alarm.notify_one();
+            }
+        }
+        let mut added: Vec<(usize, _)> = wanted.into_values().collect();
+        added.sort_by_key(|(place, _)| *place);
+        for (slot, (_, target)) in self.free_slots(added.len()).into_iter().zip(added) {
+            // From the clock, so that it also exceeds those of shims that came before.
+            let generation = self.generations.entry(slot).or_default();
+            *generation = (*generation + 1).max(now.since(Time::default()).as_secs() as u32);
+            self.replicas.insert(
+                slot,
+                Replica::new(
+                    target,
+                    ReplicaId {
+                        slot,
+                        generation: *generation,
+                    },
+                ),
+            );
+        }
+    }
+
+    /// The slots of removed replicas come last.
+    fn free_slots(&self, count: usize) -> Vec<Slot> {
+        let unused = (0..MAX_REPLICAS as Slot).filter(|slot| !self.replicas.contains_key(slot));
+        let vacated = self
+            .replicas
+            .values()
+            .filter(|replica| replica.removed_at.is_some());
+        unused
+            .chain(vacated.map(|replica| replica.id.slot))
+            .take(count)
+            .collect()
+    }
+
+    fn is_leaving(&self, replica: &Replica) -> bool {
+        let drained = &self.deployment.drained;
+        replica.removed_at.is_some()
+            || (!drained.is_empty() && drained.contains(&replica.config.url.to_string()))
+    }
+
+    fn members(&self, locality: &Locality) -> (Vec<Member>, Vec<(SocketAddr, ReplicaUrl)>) {
+        let mut addresses = HashSet::new();
+        let members = self.replicas.values().filter_map(|replica| {
+            // Where replicas come and go, a request does better to wait for the next than to fail on this.
+            let is_gone =
+                self.deployment.is_live() && matches!(replica.contact, Contact::Dead { .. });
+            let address = replica
+                .address
+                .filter(|_| !is_gone && !self.is_leaving(replica) && replica.config.decodes())?;
+            // Envoy tells hosts apart by address alone.
+            if !addresses.insert(address) {
+                tracing::warn!(
+                    "{} is skipped: another replica has the same address",
+                    replica.config.url
+                );
+                return None;
+            }
+            let mut member = replica.member(&self.config.models, !self.models.is_empty())?;
+            member.set_nearness(locality.nearness(&replica.config, &self.config));
+            Some((member, (address, replica.config.origin())))
+        });
+        members.unzip()
+    }
+}
