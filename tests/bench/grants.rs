@@ -81,7 +81,7 @@ fn cost_of_a_grant(waiters: u32) -> Result<Duration> {
 fn ticket(request: u32) -> Ticket {
     let tokens = request.wrapping_mul(0x9E37_79B9) % 8000;
     Ticket {
-        request,
+        request: request.into(),
         tokens,
         tenant: (request % TENANTS).into(),
         arrived_nanos: u64::from(request) * 1_000_000,

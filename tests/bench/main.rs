@@ -6,6 +6,7 @@ mod cpu;
 mod first_token;
 mod flood;
 mod grants;
+mod membership;
 mod routers;
 mod waiters;
 
@@ -33,6 +34,8 @@ enum Benchmark {
     Grants,
     /// The memory that waiting requests take.
     Waiters,
+    /// The delay of a change of targets, and the CPU for idle replicas.
+    Membership,
 }
 
 #[tokio::main]
@@ -41,6 +44,7 @@ async fn main() -> Result<()> {
         Benchmark::FirstToken(args) => first_token::run(args).await,
         Benchmark::Cpu(args) => cpu::run(args).await,
         Benchmark::Flood => flood::run().await,
+        Benchmark::Membership => membership::run().await,
         Benchmark::Grants => grants::run(),
         Benchmark::Waiters => waiters::run().await,
     }

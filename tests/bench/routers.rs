@@ -81,14 +81,7 @@ impl Router {
         replicas: &[String],
         time_scale: f64,
     ) -> Result<Running> {
-        let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-        setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        )?;
+        raise_descriptor_limit()?;
         let port = free_port()?;
         let admin = format!("127.0.0.1:{}", free_port()?);
         let mut command = match self {
@@ -215,15 +208,19 @@ pub struct Running {
 impl Running {
     /// User and system time so far.
     pub fn cpu_time(&self) -> Result<Duration> {
-        Ok(CLOCK_TICK * u32::try_from(self.sum_of(&[USER_TIME, SYSTEM_TIME])?)?)
+        Ok(CLOCK_TICK * u32::try_from(self.sum_of(&[USER_TIME, SYSTEM_TIME], true)?)?)
+    }
+
+    /// The same without its children, which for Warmpath is the shim without Envoy.
+    pub fn own_cpu_time(&self) -> Result<Duration> {
+        Ok(CLOCK_TICK * u32::try_from(self.sum_of(&[USER_TIME, SYSTEM_TIME], false)?)?)
     }
 
     pub fn resident_bytes(&self) -> Result<u64> {
-        Ok(self.sum_of(&[RESIDENT_PAGES])? * rustix::param::page_size() as u64)
+        Ok(self.sum_of(&[RESIDENT_PAGES], true)? * rustix::param::page_size() as u64)
     }
 
-    /// Adds up `fields` of the process and its children.
-    fn sum_of(&self, fields: &[usize]) -> Result<u64> {
+    fn sum_of(&self, fields: &[usize], with_children: bool) -> Result<u64> {
         let own = self.child.id().to_string();
         let mut sum = 0;
         for process in fs::read_dir("/proc")?.flatten() {
@@ -232,7 +229,7 @@ impl Running {
             };
             let after_name = stat.rsplit_once(") ").context("a malformed stat file")?.1;
             let values: Vec<&str> = after_name.split(' ').collect();
-            if process.file_name() == *own || values[PARENT] == own {
+            if process.file_name() == *own || (with_children && values[PARENT] == own) {
                 for field in fields {
                     sum += values[*field].parse::<u64>()?;
                 }
@@ -278,6 +275,18 @@ impl Drop for Running {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+pub fn raise_descriptor_limit() -> Result<()> {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    )?;
+    Ok(())
 }
 
 fn free_port() -> Result<u16> {

@@ -98,7 +98,7 @@ async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
         ("  routes:\n                        - name: warmpath-reentry", "  routes:\n                        - name: other", "no listener on 127.0.0.1:9191"),
         ("port_value: 9191", "port_value: 9192", "belongs on 127.0.0.1:9191"),
         ("{header: x-gateway-destination-endpoint}", "{header: other}", "ignores the filter's choice"),
-        ("service_name: default", "service_name: other", "must come from the shim"),
+        ("cluster_name: \"warmpath-shim\"\n                  retry", "cluster_name: other\n                  retry", "must come from the shim"),
         ("initial_fetch_timeout: 1s", "", "starts slowly"),
         ("max_connections: 100000, ", "", "only 1024 for max_connections"),
         ("max_pending_requests: 100000, ", "", "only 1024 for max_pending_requests"),

@@ -37,14 +37,13 @@ async fn control_routes_are_closed_unless_allowed() {
     reply.assert_anthropic_error(403, "permission_error");
     mocks.assert_no_call();
 
-    for target in [
-        "/flush_cache",
-        "/team/flush_cache",
-        "/is_sleeping",
-        "/v1/models/sleep",
-    ] {
+    for target in ["/flush_cache", "/team/flush_cache", "/is_sleeping"] {
         mocks.relay(up.client.request(Method::POST, target)).await;
     }
+    up.client
+        .get("/v1/models/sleep")
+        .await
+        .assert_openai_error(404, "model_not_found");
 }
 
 #[tokio::test]

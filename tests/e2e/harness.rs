@@ -58,6 +58,15 @@ pub async fn eventually_always(what: &str, mut holds: impl AsyncFnMut() -> bool)
     .await;
 }
 
+/// Polls quickly, and takes no replica for hung because a test is slow, unless `document` says so.
+fn fit_for_tests(document: &mut serde_json::Value) {
+    for (key, value) in [("poll_interval", "100ms"), ("hang_timeout", "10m")] {
+        if document[key].is_null() {
+            document[key] = value.into();
+        }
+    }
+}
+
 /// A simulated replica that answers a short request in about a millisecond.
 pub fn quick() -> ReplicaConfig {
     ReplicaConfig {

@@ -33,11 +33,11 @@ async fn by_default_requests_wait_behind_a_long_prefill_and_the_short_one_goes_f
     let Up { client, admin, .. } = &Up::start(json!({"replicas": mocks.urls()})).await;
     let stream = |name, seed, tokens| client.named_with(name, &endless_chat(&text(seed, tokens)));
     let prefilling = mocks.run(stream("huge", 0, 400_000)).await;
-    let line = [stream("long", 1, 100_000), stream("short", 2, 20)];
+    let line = [stream("long", 1, 100_000), stream("short", 2, 20_000)];
     let line = admin.line_up(line).await;
     mocks.assert_no_call();
     prefilling.finish().await;
-    // Both may be sent at once, and the short one is then also the first to be whole.
+
     assert_eq!(mocks.serve(line).await, ["short", "long"]);
     admin.idle().await;
 }

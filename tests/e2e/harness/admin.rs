@@ -1,11 +1,13 @@
 //! The shim's admin address, as an operator reads it.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Mutex;
 
-use serde_json::Value;
+use http::Method;
+use serde_json::{Value, json};
 
-use super::{Client, eventually};
+use super::{Client, Reply, eventually};
 
 pub struct Admin {
     pub client: Client,
@@ -58,6 +60,54 @@ impl Admin {
         eventually(&what, async || self.column(path).await == expected).await;
     }
 
+    pub async fn put(&self, path: &str, body: &Value) -> Reply {
+        Reply::to(
+            self.client
+                .request(Method::PUT, path)
+                .body(body.to_string()),
+        )
+        .await
+    }
+
+    pub async fn set_targets(&self, replicas: impl serde::Serialize) {
+        let reply = self
+            .put("/v1/pools/default/targets", &json!({"replicas": replicas}))
+            .await;
+        assert_eq!((reply.status, &reply.json()["skipped"]), (200, &json!([])));
+    }
+
+    /// Until the first pool has exactly these replicas, and all of them take requests.
+    pub async fn serves(&self, urls: &[impl AsRef<str>]) {
+        let urls = BTreeSet::from_iter(urls.iter().map(|url| Some(url.as_ref())));
+        self.state_shows(&format!("{urls:?} in service"), |state| {
+            let replicas = state["pools"][0]["replicas"]
+                .as_array()
+                .into_iter()
+                .flatten();
+            let listed =
+                replicas.filter(|replica| !replica["state"].as_str().unwrap().starts_with("drain"));
+            urls == listed
+                .map(|replica| {
+                    replica["url"]
+                        .as_str()
+                        .filter(|_| replica["reachable"] == true)
+                })
+                .collect()
+        })
+        .await;
+    }
+
+    /// Until one of the first pool's problems holds `phrase`, or there are none.
+    pub async fn problem_becomes(&self, phrase: Option<&str>) {
+        self.state_shows(&format!("the problem {phrase:?}"), |state| {
+            let problems = &state["pools"][0]["problems"];
+            phrase.map_or(*problems == json!([]), |phrase| {
+                problems.to_string().contains(phrase)
+            })
+        })
+        .await;
+    }
+
     /// The names of the counters in `/state` that are not zero.
     pub async fn busy_counters(&self) -> Vec<String> {
         let state = self.state().await;
@@ -68,7 +118,10 @@ impl Admin {
         loads
             .chain(queued.filter(|(_, value)| value.is_number()))
             .map(|(name, value)| (name.as_str(), value))
-            .chain([("waiting", &state["waiting"])])
+            .chain([
+                ("waiting", &state["waiting"]),
+                ("reservations", &state["pools"][0]["reservations"]),
+            ])
             .filter(|(_, value)| **value != 0)
             .map(|(name, _)| name.to_owned())
             .collect()

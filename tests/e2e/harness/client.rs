@@ -1,5 +1,7 @@
 //! An HTTP client of the proxy, and the requests that it sends.
 
+use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use bytes::Bytes;
@@ -8,7 +10,7 @@ use reqwest::{Body, ClientBuilder, RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use super::{DEADLINE, in_time};
+use super::{DEADLINE, eventually, in_time};
 
 pub const CHAT: &str = "/v1/chat/completions";
 
@@ -63,6 +65,51 @@ impl Client {
     /// Sends a chat that must succeed, and returns the simulated replica that answered.
     pub async fn ask(&self, prompt: &str) -> usize {
         self.post(CHAT, &chat(prompt)).await.replica()
+    }
+
+    /// Until twenty requests in a row go to exactly these simulated replicas.
+    pub async fn reaches(&self, replicas: &[usize]) {
+        eventually(&format!("requests on {replicas:?}"), async || {
+            let mut seen = BTreeSet::new();
+            for _ in 0..20 {
+                seen.insert(self.ask("hello").await);
+            }
+            seen.iter().eq(replicas)
+        })
+        .await;
+    }
+
+    /// Keeps eight streams going while `events` runs. Returns how many ended whole, and how many did not.
+    pub async fn under_load(&self, events: impl Future<Output = ()>) -> (usize, usize) {
+        let is_over = Cell::new(false);
+        let keep_asking = async |user: usize| {
+            let mut whole = Vec::new();
+            while !is_over.get() {
+                let mut body = endless_chat(&text(1000 * whole.len() + user, 50));
+                body["max_tokens"] = 300.into();
+                let reply = async {
+                    self.labelled_json(CHAT, body.to_string())
+                        .send()
+                        .await?
+                        .text()
+                        .await
+                };
+                whole.push(reply.await.is_ok_and(|text| text.contains("[DONE]")));
+            }
+            whole
+        };
+        let events = async {
+            events.await;
+            is_over.set(true);
+        };
+        let (ends, ()) = tokio::join!(futures::future::join_all((0..8).map(&keep_asking)), events);
+        let count = |is_whole| {
+            ends.iter()
+                .flatten()
+                .filter(|end| **end == is_whole)
+                .count()
+        };
+        (count(true), count(false))
     }
 
     /// Sends a chat in the background, and yields its reply from the headers on.

@@ -196,7 +196,8 @@ async fn serve(
 ) {
     let service = hyper::service::service_fn(async |request: http::Request<Incoming>| {
         // Envoy adds this header to all that it forwards.
-        if !request.headers().contains_key("x-forwarded-proto") {
+        let is_poll = ["/metrics", "/v1/models"].contains(&request.uri().path());
+        if is_poll && !request.headers().contains_key("x-forwarded-proto") {
             return shared.answer_poll(replica, &request).ok_or("hung up");
         }
         let (answer, answered) = oneshot::channel();

@@ -39,8 +39,8 @@ impl Deployment {
 
     /// The Envoy YAML for `document`.
     pub async fn yaml(&self, mut document: Value) -> String {
-        document["poll_interval"] = "100ms".into();
-        document["envoy"] = json!({"reentry_address": self.reentry.address});
+        super::fit_for_tests(&mut document);
+        document["envoy"]["reentry_address"] = json!(self.reentry.address);
         let config = self.scratch.write("warmpath.json", document.to_string());
         let listen = self.listen.address.to_string();
         let mut command = self.scratch.warmpath(&["envoy-config"]);

@@ -41,8 +41,16 @@ impl Scratch {
             .args(arguments)
             .current_dir(&self.0)
             .env("TMPDIR", self.0.path())
-            .env("ENVOY_BIN", &*ENVOY)
-            .env_remove("WARMPATH_LINK_TOKEN");
+            .env("ENVOY_BIN", &*ENVOY);
+        for name in [
+            "LINK_TOKEN",
+            "ADMIN_TOKEN",
+            "CONTROLLER_TOKEN",
+            "NODE",
+            "ZONE",
+        ] {
+            command.env_remove(format!("WARMPATH_{name}"));
+        }
         command
     }
 

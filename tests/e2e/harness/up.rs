@@ -23,9 +23,7 @@ impl Up {
         mut document: Value,
         adjust: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Self {
-        if document["poll_interval"].is_null() {
-            document["poll_interval"] = "100ms".into();
-        }
+        super::fit_for_tests(&mut document);
         let scratch = Scratch::new();
         let config = scratch.write("warmpath.json", document.to_string());
         let mut command = scratch.warmpath(&["up", "--config", &config]);

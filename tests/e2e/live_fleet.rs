@@ -1,0 +1,179 @@
+//! Replicas that come, go, fail and hang, under load.
+
+use http::StatusCode;
+use serde_json::json;
+use warmpath_fleet::{Fault, Replica};
+
+use crate::harness::{
+    CHAT, Mocks, Pending, Up, chat, endless_chat, eventually, quick_fleet, served_by, slow_fleet,
+};
+
+async fn receives_more(replica: &Replica, more: u64) {
+    let before = replica.stats().received;
+    eventually("requests at the replica", async || {
+        replica.stats().received >= before + more
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_rolling_replacement_of_every_replica_fails_no_request() {
+    let fleet = quick_fleet(6).await;
+    let urls = fleet.urls();
+    let Up { client, admin, .. } = &Up::start(json!({"replicas": urls[..3]})).await;
+    let roll = async {
+        for old in 0..3 {
+            admin.set_targets(&urls[old + 1..old + 4]).await;
+            let is_listed = async || admin.column("url").await.contains(&json!(urls[old]));
+            eventually("the old replica to drain", async || !is_listed().await).await;
+            fleet[old].stop().await;
+            receives_more(&fleet[old + 3], 5).await;
+        }
+    };
+    let (whole, failed) = client.under_load(roll).await;
+    assert!(
+        whole > 15 && failed == 0,
+        "{failed} failed, {whole} did not"
+    );
+    admin.metric_becomes("warmpath_reentries_total", 0).await;
+    admin.idle().await;
+}
+
+#[tokio::test]
+async fn a_killed_replica_fails_only_what_it_had_accepted() {
+    let fleet = quick_fleet(3).await;
+    let Up { client, admin, .. } =
+        &Up::start(json!({"discovery": "api", "policy": "round-robin"})).await;
+    admin.set_targets(fleet.urls()).await;
+    let mut accepted = 0;
+    let kill = async {
+        receives_more(&fleet[0], 5).await;
+        // It now keeps what it gets, until it has the requests of all eight users.
+        let before = fleet[0].stats().received;
+        fleet[0].set_fault(Fault::Hang);
+        admin.column_becomes("load/requests", [8, 0, 0]).await;
+        accepted = (fleet[0].stats().received - before) as usize;
+        fleet[0].stop().await;
+        receives_more(&fleet[1], 30).await;
+    };
+    let (_, failed) = client.under_load(kill).await;
+    assert_eq!((failed, accepted), (8, 8));
+    assert_eq!(admin.column("state").await[0], "dead");
+    admin.idle().await;
+}
+
+#[tokio::test]
+async fn the_request_that_wakes_an_empty_pool_is_served() {
+    let fleet = quick_fleet(1).await;
+    fleet[0].stop().await;
+    let autoscaling = json!({"min_replicas": 0});
+    let Up { client, admin, .. } =
+        &Up::start(json!({"discovery": "api", "autoscaling": autoscaling})).await;
+    assert_eq!(admin.state().await["pools"][0]["recommended_replicas"], 0);
+    let first = admin.line_up([client.named("first")]).await.remove(0);
+    admin
+        .metric_becomes("warmpath_recommended_replicas", 1)
+        .await;
+
+    // It is listed before its engine has started.
+    admin.set_targets(fleet.urls()).await;
+    admin.column_becomes("state", ["dead"]).await;
+    fleet[0].restart().await.unwrap();
+    assert_eq!(first.reply().await.replica(), 0);
+
+    let failed = json!({"is_available": false, "replicas": []});
+    admin.put("/v1/pools/default/targets", &failed).await;
+    eventually("a refusal", async || {
+        client.post(CHAT, &chat("hello")).await.status == 503
+    })
+    .await;
+    client
+        .post(CHAT, &chat("hello"))
+        .await
+        .assert_openai_error(503, "pool_unavailable");
+}
+
+#[tokio::test]
+async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
+    let fleet = quick_fleet(2).await;
+    let document = json!({"replicas": fleet.urls(), "policy": "round-robin", "hang_timeout": "1s"});
+    let Up { client, admin, .. } = &Up::start(document).await;
+
+    fleet[0].set_fault(Fault::Status(400));
+    for _ in 0..10 {
+        client.post(CHAT, &chat("hello")).await;
+    }
+    assert_eq!(fleet[0].stats().received, 5, "a 4xx is the client's fault");
+
+    fleet[0].set_fault(Fault::Status(500));
+    let mut failures = 0;
+    for _ in 0..60 {
+        failures += u64::from(client.post(CHAT, &chat("hello")).await.status == 500);
+    }
+    assert!((3..10).contains(&failures), "{failures}");
+    admin
+        .metric_becomes("warmpath_replica_failures_total", failures)
+        .await;
+    fleet[0].set_fault(None);
+    client.reaches(&[0, 1]).await;
+
+    fleet[0].set_fault(Fault::Hang);
+    let _stuck = [(); 2].map(|()| Pending::send(client.named_with("", &endless_chat("hello"))));
+    eventually("it to ail", async || {
+        admin.column("state").await[0] != "serving"
+    })
+    .await;
+    let before = fleet[0].stats().received;
+    client.reaches(&[1]).await;
+    assert_eq!(fleet[0].stats().received, before);
+    fleet[0].set_fault(None);
+    client.reaches(&[0, 1]).await;
+}
+
+#[tokio::test]
+async fn failures_never_empty_a_pool() {
+    let mut mocks = Mocks::start(1);
+    let Up { client, .. } = &Up::start(json!({"replicas": mocks.urls()})).await;
+    for _ in 0..6 {
+        let running = mocks.run(client.named("a")).await;
+        running.call.answer(StatusCode::BAD_GATEWAY);
+        assert_eq!(running.client.reply().await.status, 502);
+    }
+    mocks.relay(client.named("b")).await;
+}
+
+#[tokio::test]
+async fn an_operator_drains_a_replica_and_resumes_it() {
+    let fleet = slow_fleet(2).await;
+    let up = Up::start(json!({"replicas": fleet.urls(), "policy": "round-robin"})).await;
+    let address = up.admin.client.address.to_string();
+    let run = async |arguments: &[&str]| {
+        up.scratch
+            .run(&[arguments, &["--admin", &address]].concat())
+            .await
+    };
+    let mut stream = up.client.hold("hello").await;
+    assert_eq!(served_by(stream.headers()), 0);
+    let url = fleet[0].url();
+
+    run(&["drain", &url, "--wait", "1ms"])
+        .await
+        .assert_stops_with(&["still draining", ": 1"]);
+    up.client.reaches(&[1]).await;
+    assert_eq!(up.admin.column("state").await, ["draining", "serving"]);
+    assert!(stream.chunk().await.unwrap().is_some());
+    drop(stream);
+    assert_eq!(
+        run(&["drain", &url, "--wait", "1m"]).await.stdout,
+        format!("{url} is drained\n")
+    );
+
+    assert_eq!(
+        run(&["resume", &fleet[0].addr().to_string()]).await.code,
+        Some(0)
+    );
+    up.client.reaches(&[0, 1]).await;
+    run(&["drain", "http://nowhere"])
+        .await
+        .assert_stops_with(&["no replica `http://nowhere`"]);
+}

@@ -1,0 +1,3 @@
+//! Tests that need system programs on `PATH`. `.ci/run` installs them.
+
+mod kubernetes;
