@@ -41,13 +41,19 @@ pub fn favour(tier: &mut Vec<Candidate>, request: &Request, threshold: Threshold
 /// A grant is for an open window. Spent elsewhere, it leaves that open for the next grant too, and
 /// the queue moves into the engines.
 pub fn fill_the_opening(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
-    let open = tier
+    // The shim's estimate may be a few tokens ahead of this one, and then no window is open yet.
+    let widest = tier
         .iter()
-        .filter(|candidate| !threshold.is_reached(candidate));
+        .map(|candidate| candidate.headroom_tokens)
+        .fold(f64::MIN, f64::max);
+    let is_open = |candidate: &Candidate| {
+        !threshold.is_reached(candidate) || (widest <= 0.0 && candidate.headroom_tokens == widest)
+    };
+    let open = tier.iter().filter(|candidate| is_open(candidate));
     if let Some(cached) = open.map(|candidate| candidate.cached_tokens).max() {
         let is_warmer =
             |candidate: &Candidate| candidate.cached_tokens > cached.saturating_add(WARMER_TOKENS);
-        tier.retain(|candidate| !threshold.is_reached(candidate) || is_warmer(candidate));
+        tier.retain(|candidate| is_open(candidate) || is_warmer(candidate));
     }
 }
 

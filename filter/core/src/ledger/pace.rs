@@ -29,9 +29,13 @@ const OVERDUE_SHARE: f64 = 0.02;
 /// The late-binding window holds at least a step of this many tokens.
 const STEP_TOKENS: f64 = 2048.0;
 /// The next request is sent when this share of a typical one is left, to cover its way there.
-const LEAD: f64 = 0.06;
-/// The window also holds this many times an engine's fixed delay, so that its steps stay full.
-const OVERHEAD_GAIN: f64 = 8.0;
+const LEAD: f64 = 0.12;
+/// It also holds at least this many times an engine's fixed delay, so that its steps stay full.
+const OVERHEAD_GAIN: f64 = 9.0;
+/// A wide window hides how quick an engine can be, and so would stay wide. For the first
+/// `PROBE_REQUESTS` in every `PROBE_PERIOD` tokens, the fixed delay is left out, to be measured again.
+const PROBE_REQUESTS: f64 = 32.0;
+const PROBE_PERIOD: f64 = 2e6;
 /// The window is this many times what an engine was seen to overlap, so that it can show more.
 const OVERLAP_GAIN: f64 = 2.0;
 
@@ -170,9 +174,12 @@ impl Pace {
             0.0
         };
         // What it could prefill in the time that even its quickest answer spent on other things.
-        let overhead = (rate * self.quickest_seconds - self.quickest_tokens).max(0.0);
+        let overhead = match self.is_probing() {
+            true => 0.0,
+            false => (rate * self.quickest_seconds - self.quickest_tokens).max(0.0),
+        };
         // Small requests must fill a step between them, while a large one fills several alone.
-        let batch = (STEP_TOKENS + OVERHEAD_GAIN * overhead - self.typical_tokens).max(1.0);
+        let batch = (STEP_TOKENS.max(OVERHEAD_GAIN * overhead) - self.typical_tokens).max(1.0);
         let window = batch + (LEAD + OVERLAP_GAIN * overlap) * self.typical_tokens;
         (
             window - self.backlog(rate, awaited, now),
@@ -276,7 +283,13 @@ impl Pace {
         if seconds < self.quickest_seconds || self.quickest_seconds == 0.0 {
             (self.quickest_seconds, self.quickest_tokens) = (seconds, work);
         }
-        self.typical_tokens += 0.1 * (work - self.typical_tokens);
+        let weight = if self.typical_tokens > 0.0 { 0.1 } else { 1.0 };
+        self.typical_tokens += weight * (work - self.typical_tokens);
+    }
+
+    /// Only first tokens can show the delay, so an engine that streams nothing is not probed.
+    fn is_probing(&self) -> bool {
+        self.proved > 0.0 && self.answered % PROBE_PERIOD < PROBE_REQUESTS * self.typical_tokens
     }
 
     fn advance(&mut self, pool: PoolRate, now: Time) {
