@@ -7,7 +7,7 @@ use proxy_wasm::traits::{Context, HttpContext};
 use proxy_wasm::types::{Action, BufferType};
 use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
-use warmpath_core::reply::{self, TAIL_BYTES};
+use warmpath_core::reply::{self, TAIL_BYTES, Usage};
 use warmpath_core::route::{self, Path};
 use warmpath_core::{
     Attempt, Delivery, Dialect, End, Holder, Purpose, Refusal, Request, RequestId,
@@ -24,6 +24,8 @@ pub struct Exchange {
     draft: Request,
     /// The attempt that it is back from.
     failed: Option<Holder>,
+    /// The end of the reply so far, if a quota wants its usage.
+    tail: Option<Vec<u8>>,
 }
 
 enum Stage {
@@ -80,6 +82,7 @@ impl Exchange {
             stage: Stage::New,
             draft: Request::default(),
             failed: None,
+            tail: None,
         }
     }
 
@@ -263,6 +266,7 @@ impl HttpContext for Exchange {
         {
             worker.router().served_by(self.id, &address, host::now());
         }
+        self.tail = worker.router().counts_tokens(self.id).then(Vec::new);
         self.stage = match (host::response_status(), expect) {
             (101 | 200..300, Expect::Nothing) => Stage::Over(End::Relayed),
             (200..300, Expect::NoOutput) => Stage::Over(End::Answered {
@@ -285,6 +289,10 @@ impl HttpContext for Exchange {
                 TAIL_BYTES,
             )
         };
+        if let Some(kept) = &mut self.tail {
+            kept.extend(tail());
+            kept.drain(..kept.len().saturating_sub(TAIL_BYTES));
+        }
         match &mut self.stage {
             // Every token passes here: no host call, no borrow.
             Stage::Streaming { chunks } => *chunks = chunks.saturating_add(1),
@@ -317,7 +325,11 @@ impl Context for Exchange {
             },
             _ => End::Cut,
         };
-        self.worker.borrow_mut().finish(self.id, end);
+        let mut worker = self.worker.borrow_mut();
+        if let Some(tail) = &self.tail {
+            worker.router().used(self.id, Usage::read(tail));
+        }
+        worker.finish(self.id, end);
         true
     }
 }

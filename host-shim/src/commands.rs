@@ -44,9 +44,15 @@ pub struct DocumentArgs {
     /// A file of policy classes, in Dynamo's format.
     #[arg(long, value_name = "FILE")]
     policy_config: Option<PathBuf>,
-    /// Let requests name their class, priority and replica.
+    /// Let requests name their class, priority, replica, tier and quota.
     #[arg(long)]
     trust_hints: bool,
+    /// Where gates send their queries, such as http://prometheus:9090.
+    #[arg(long, value_name = "URL")]
+    prometheus_url: Option<String>,
+    /// How long a gate's reading stands [default: 5s]
+    #[arg(long, value_name = "DURATION")]
+    prometheus_cache_ttl: Option<String>,
 }
 
 impl DocumentArgs {
@@ -90,6 +96,17 @@ impl DocumentArgs {
         }
         if self.trust_hints {
             settings.insert("trust_hints".into(), true.into());
+        }
+        for (key, flag) in [
+            ("url", &self.prometheus_url),
+            ("cache_ttl", &self.prometheus_cache_ttl),
+        ] {
+            if let Some(value) = flag
+                && let prometheus @ (Value::Null | Value::Object(_)) =
+                    settings.entry("prometheus").or_insert(Value::Null)
+            {
+                prometheus[key] = value.clone().into();
+            }
         }
         let replicas = settings.entry("replicas").or_insert(Value::Null);
         if replicas.is_null() {

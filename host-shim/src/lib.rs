@@ -4,6 +4,7 @@ mod commands;
 mod discovery;
 mod engine;
 mod envoy;
+mod gates;
 mod net;
 mod proxy;
 mod secret;

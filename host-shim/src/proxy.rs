@@ -12,6 +12,7 @@ use warmpath_core::config::{Config, Discovery};
 use crate::discovery::Controller;
 use crate::engine::Access;
 use crate::envoy::{self, Bootstrap, Process};
+use crate::gates::Services;
 use crate::net::Reservation;
 use crate::secret;
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
@@ -106,6 +107,7 @@ fn verify(config: &Config) -> Result<()> {
         if let Some(key) = &pool.api_key {
             secret::bearer(key, "api_key")?;
         }
+        Services::of(pool, ca_file).verify()?;
         match &pool.discovery {
             Some(Discovery::File(path)) => ensure!(
                 fs::metadata(path).is_ok(),

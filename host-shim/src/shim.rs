@@ -6,6 +6,7 @@
 mod admin;
 mod autoscaler;
 mod board;
+mod claims;
 mod eds;
 mod endpoints;
 mod errands;
@@ -42,6 +43,7 @@ pub use self::locality::Locality;
 pub use self::socket::{DEFAULT_LINK, LinkAddress, LinkSocket, TOKEN_VARIABLE};
 use self::state::{Publication, State};
 use self::tasks::Tasks;
+use crate::gates::Quotas;
 
 /// How often readings go out and load is sampled. Changes of membership go out at once.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
@@ -66,6 +68,7 @@ struct Shared {
     /// What followers are told.
     board: watch::Sender<Board>,
     errands: Errands,
+    quotas: Quotas,
     /// False while the process's owner wants no traffic.
     in_service: AtomicBool,
 }

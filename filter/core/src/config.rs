@@ -7,6 +7,7 @@ mod document;
 mod pool;
 mod protobuf_struct;
 mod replica;
+mod services;
 mod targets;
 
 use std::net::SocketAddr;
@@ -18,11 +19,11 @@ use serde_json::Value;
 pub use self::admission::{Admission, Backoff, MAX_QUEUED_REQUESTS, Objective};
 pub use self::autoscaling::Autoscaling;
 pub use self::discovery::{Controller, Discovery, Dns, Kubernetes, Port};
-use self::document::require;
 pub use self::document::{ConfigError, MAX_DOCUMENT_BYTES, Settings, parse_document};
-pub(crate) use self::document::{deserialize, unknown};
+pub(crate) use self::document::{check_url, deserialize, require, unknown};
 pub use self::pool::{PoolConfig, is_pool_name};
 pub use self::replica::{ReplicaConfig, ReplicaUrl, Secret};
+pub use self::services::{Prometheus, Redis};
 pub use self::targets::Targets;
 use crate::classes::Classes;
 use crate::route::{AllowedControlRoutes, Path};
@@ -163,6 +164,9 @@ impl Config {
                 && (admission.classes != Classes::default() || !admission.objectives.is_empty())
             {
                 warnings.push("class, priority and objective hints are ignored; set trust_hints: true if clients may choose them".into());
+            }
+            if !admission.trust_hints && !admission.gates.headers().is_empty() {
+                warnings.push("gates ignore the headers of tenants and tiers, so all requests share one quota; set trust_hints: true if a gateway sets them".into());
             }
         }
         warnings.dedup();

@@ -133,7 +133,9 @@ pub struct Leg {
 pub enum Cause {
     /// Envoy is up ahead of the shim.
     FleetUnknown,
-    /// A gate is shut.
+    /// The shim has yet to grant its quotas.
+    Quota,
+    /// A gate's budget is spent.
     Gate,
     /// No replica serves its model now.
     Empty,

@@ -1,41 +1,233 @@
 //! Gates say *when* a request may start, whichever replica would take it.
+//!
+//! Users write llm-d's tree of gates. It is flattened to a list of [`Check`]s, each one [`Limit`]
+//! and what becomes of a request that meets it. Budgets are debited in shared data, on the fast
+//! path. Quotas are kept for each tenant, so the shim is asked.
 
-use crate::refusal::Refusal;
-use crate::request::Request;
-use crate::time::Time;
+mod meter;
+mod params;
+pub mod promql;
+mod quota;
+mod written;
 
-/// Admission ahead of the choice of a replica. See [`Router::add_gate`](crate::Router::add_gate).
-pub trait Gate {
-    /// Asked on arrival, and again each time that a waiting request gets another chance.
-    fn admit(&mut self, request: &Request, now: Time) -> Verdict;
-}
+use std::collections::BTreeSet;
+use std::fmt;
 
-/// A gate's answer.
+use serde::Deserialize;
+use serde_json::Value;
+
+pub use self::meter::{Meter, Reduce, Scrape, Source};
+pub use self::quota::{Quota, RedisAddress, Unit};
+use crate::classes::{ClassId, Classes};
+use crate::config::ConfigError;
+use crate::link::Allowance;
+
+/// The most checks in a pool, with those of its classes.
+pub const MAX_CHECKS: usize = 256;
+
+/// Names a check on the link. It stays the same when only the check's parameters change.
+pub type CheckId = u64;
+
+/// The gate of one pool or class.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Gate(Vec<Check>);
+
+/// One limit in a gate.
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub enum Verdict {
-    /// Go on. The permit lives as long as the request's booking.
-    Continue(Permit),
-    /// Hold the request and ask again.
-    Wait,
-    /// Answer it now.
-    Refuse(Refusal),
+pub struct Check {
+    /// Unique within its pool.
+    pub id: CheckId,
+    /// Unique within its gate. Refusals and metrics show it.
+    pub name: String,
+    /// Its `gate_type`.
+    pub kind: &'static str,
+    /// The one class that must pass it, or `None` for the whole pool.
+    pub class: Option<ClassId>,
+    /// What it limits.
+    pub limit: Limit,
+    /// Whether it holds the requests that it would refuse.
+    pub waits: bool,
+    /// The header that names a request's tier, inside `tier-priority-admission`.
+    pub tier_header: Option<String>,
 }
 
-/// A share of a gate's budget. Dropping it gives the share back, however the request ends.
-#[derive(Default)]
-pub struct Permit(Option<Box<dyn FnOnce()>>);
+/// What a check limits.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Limit {
+    /// Admissions between two readings of a metric.
+    Meter(Box<Meter>),
+    /// The requests that have passed and not ended.
+    Concurrency(u64),
+    /// What each tenant uses.
+    Quota(Quota),
+}
 
-impl Permit {
-    /// A permit that calls `release` when it is dropped.
-    pub fn new(release: impl FnOnce() + 'static) -> Self {
-        Self(Some(Box::new(release)))
+/// How a request stands with its tenant's quotas.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Classification {
+    /// Within them all.
+    Reserved,
+    /// Beyond one.
+    Overflow,
+}
+
+/// What a shut check does with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It keeps its place until the gate opens.
+    Wait,
+    /// It is answered, or in a deferrable class goes to the back.
+    Refuse,
+    /// It is answered, and must not come again.
+    Drop,
+}
+
+impl Check {
+    /// The verdict on a request that finds it shut.
+    pub fn verdict(&self, classification: Option<Classification>, tier: Option<&str>) -> Verdict {
+        match (classification.filter(|_| self.tier_header.is_some()), tier) {
+            (Some(Classification::Reserved), _) => Verdict::Wait,
+            (Some(Classification::Overflow), Some("interactive")) => Verdict::Drop,
+            _ if self.waits => Verdict::Wait,
+            _ => Verdict::Refuse,
+        }
+    }
+
+    /// How many requests it admits, given the shim's word on it. A quota has no common budget.
+    pub fn allowance(&self, published: Option<&Allowance>, replicas: usize) -> Option<Allowance> {
+        let count = match (&self.limit, published) {
+            (Limit::Quota(_), _) => return None,
+            (Limit::Meter(_), Some(published)) => return Some(*published),
+            (Limit::Meter(meter), None) => meter.admissions(None, replicas),
+            (Limit::Concurrency(limit), _) => *limit,
+        };
+        Some(Allowance { epoch: 0, count })
+    }
+
+    /// Its meter, if it is one.
+    pub fn meter(&self) -> Option<&Meter> {
+        match &self.limit {
+            Limit::Meter(meter) => Some(meter),
+            _ => None,
+        }
+    }
+
+    /// Its quota, if it is one.
+    pub fn quota(&self) -> Option<&Quota> {
+        match &self.limit {
+            Limit::Quota(quota) => Some(quota),
+            _ => None,
+        }
+    }
+
+    /// For operators: what it reads.
+    pub fn queries(&self) -> Vec<String> {
+        match &self.limit {
+            Limit::Meter(meter) => meter.source.queries(),
+            Limit::Concurrency(_) => Vec::new(),
+            Limit::Quota(quota) => {
+                let keys = |address| format!("{} at {address}", quota.key("TENANT"));
+                quota.address.iter().map(keys).collect()
+            }
+        }
+    }
+
+    /// For operators: when it closes.
+    pub fn closes_at(&self) -> String {
+        match &self.limit {
+            Limit::Meter(meter) => meter.closes_at.clone(),
+            Limit::Concurrency(limit) => format!("{limit} requests in flight"),
+            Limit::Quota(quota) => quota.to_string(),
+        }
+    }
+
+    /// For operators: what it does without its source, or without the shim.
+    pub fn in_an_outage(&self) -> String {
+        match &self.limit {
+            Limit::Meter(meter) if meter.budget(None) == 0.0 => "closed".into(),
+            Limit::Meter(meter) => format!("open, with a budget of {}", meter.budget(None)),
+            Limit::Concurrency(_) => "unchanged".into(),
+            Limit::Quota(quota) if quota.fails_open => "all count as within quota".into(),
+            Limit::Quota(_) => "all count as over quota".into(),
+        }
     }
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        if let Some(release) = self.0.take() {
-            release();
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (load, outage) = (self.closes_at(), self.in_an_outage());
+        write!(
+            f,
+            "gate {} closes at {load}; in an outage: {outage}",
+            self.name
+        )?;
+        self.queries()
+            .iter()
+            .try_for_each(|query| write!(f, "; reads {}", query.replace('\n', " ")))
+    }
+}
+
+/// The checks of a pool: its own, then those of its classes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Gates {
+    checks: Vec<Check>,
+    headers: BTreeSet<String>,
+}
+
+impl Gates {
+    pub(crate) fn new(pool: &Gate, classes: &Classes) -> Result<Self, ConfigError> {
+        let mut gates = Self::default();
+        gates.attach(pool, None, "");
+        for (rules, profile) in classes.profiles().iter().zip(0..) {
+            let model = rules.model.as_deref().unwrap_or_default();
+            for (rules, class) in rules.classes.iter().zip(0..) {
+                let place = format!("{model}/{}", rules.name);
+                gates.attach(&rules.gate, Some(ClassId { profile, class }), &place);
+            }
+        }
+        match gates.checks.len() {
+            ..=MAX_CHECKS => Ok(gates),
+            count => Err(ConfigError::at(
+                "gate",
+                format!("the pool and its classes have {count} gates; keep at most {MAX_CHECKS}"),
+            )),
+        }
+    }
+
+    /// All of them.
+    pub fn checks(&self) -> &[Check] {
+        &self.checks
+    }
+
+    /// The one with this id.
+    pub fn check(&self, id: CheckId) -> Option<&Check> {
+        self.checks.iter().find(|check| check.id == id)
+    }
+
+    /// Those that a request of `class` must pass, in order.
+    pub fn of_class(&self, class: ClassId) -> impl Iterator<Item = &Check> + Clone {
+        let applies = move |check: &&Check| check.class.is_none_or(|only| only == class);
+        self.checks.iter().filter(applies)
+    }
+
+    /// The headers that name tenants and tiers.
+    pub(crate) fn headers(&self) -> &BTreeSet<String> {
+        &self.headers
+    }
+
+    fn attach(&mut self, Gate(checks): &Gate, class: Option<ClassId>, place: &str) {
+        for check in checks {
+            let attribute = check.quota().map(|quota| &quota.attribute);
+            let headers = attribute.into_iter().chain(&check.tier_header);
+            self.headers.extend(headers.cloned());
+            let name = format!("{place}/{}", check.name);
+            self.checks.push(Check {
+                id: xxhash_rust::xxh64::xxh64(name.as_bytes(), 0),
+                class,
+                ..check.clone()
+            });
         }
     }
 }

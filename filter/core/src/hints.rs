@@ -3,12 +3,15 @@
 //! Anyone may give up their own time or name their tenant. Hints that put a request ahead of others,
 //! or on a replica of its choice, count only with `trust_hints`.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::classes::ClassId;
 use crate::config::Admission;
 use crate::fleet::adapter_id;
+use crate::gate::Check;
 use crate::request::Request;
 
 const MAX_HINT_BYTES: usize = 512;
@@ -27,6 +30,8 @@ pub(crate) struct Routing {
     pub class: Option<String>,
     /// The URL or id of the only replica that may serve it.
     pub replica: Option<String>,
+    /// The headers that gates read.
+    pub labels: BTreeMap<String, String>,
 }
 
 /// The hints that only a waiter needs.
@@ -56,10 +61,45 @@ impl Routing {
         if request.subset.is_none() {
             request.subset = headers(SUBSET).as_deref().map(subset);
         }
-        Self {
+        let mut routing = Self {
             class: hint(headers, "x-dynamo-meta-policy-class"),
             replica: hint(headers, "x-warmpath-replica"),
+            labels: BTreeMap::new(),
+        };
+        routing.read_labels(headers, admission);
+        routing
+    }
+
+    /// Unlike a hint, a malformed label counts: if it were absent, no quota would apply.
+    pub fn read_labels(&mut self, headers: Headers<'_>, admission: &Admission) {
+        for name in admission
+            .gates
+            .headers()
+            .iter()
+            .filter(|_| admission.trust_hints)
+        {
+            let label = match headers(name).map(String::from_utf8) {
+                None => continue,
+                Some(Ok(text)) if text.len() <= MAX_HINT_BYTES => text,
+                Some(odd) => {
+                    let bytes = odd.map_or_else(|error| error.into_bytes(), String::into_bytes);
+                    format!("{:016x}", xxhash_rust::xxh64::xxh64(&bytes, 0))
+                }
+            };
+            self.labels.insert(name.clone(), label);
         }
+    }
+
+    pub fn classify(
+        &self,
+        request: &Request,
+        cached_tokens: u32,
+        admission: &Admission,
+    ) -> ClassId {
+        let uncached = request.tokens.saturating_sub(cached_tokens);
+        admission
+            .classes
+            .classify(request.model.as_deref(), self.class.as_deref(), uncached)
     }
 }
 
@@ -67,10 +107,12 @@ impl Waiting {
     pub fn read(headers: Headers<'_>, request: &Request, admission: &Admission) -> Self {
         let llm_d =
             |name, older_name| hint::<String>(headers, name).or_else(|| hint(headers, older_name));
+        let mut quotas = admission.gates.checks().iter().filter_map(Check::quota);
         let tenant = llm_d(
             "x-llm-d-inference-fairness-id",
             "x-gateway-inference-fairness-id",
-        );
+        )
+        .or_else(|| quotas.find_map(|quota| hint(headers, &quota.attribute)));
         let mut hints = Self {
             tenant: xxhash_rust::xxh64::xxh64(
                 tenant.as_deref().unwrap_or("default-flow").as_bytes(),

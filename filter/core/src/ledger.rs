@@ -5,6 +5,7 @@
 //! safe to repeat, lets any worker reap a dead owner, and lets one that was reaped in error put
 //! its share back.
 
+mod debits;
 mod headcount;
 mod health;
 mod pace;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
+pub(crate) use self::debits::{Debits, Permit};
 pub(crate) use self::headcount::Headcount;
 use self::health::Patience;
 use self::pace::{Place, PoolRate};

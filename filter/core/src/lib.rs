@@ -50,7 +50,7 @@ pub use self::decide::{
 };
 pub use self::hints::{Headers, SUBSET, subset};
 pub use self::ledger::{End, Owner};
-pub use self::refusal::{Dialect, Overload, Refusal};
+pub use self::refusal::{Dialect, Overload, Refusal, Shut};
 pub use self::request::{Delivery, Purpose, Request, RequestId};
 pub use self::router::{FLEET_WAIT, Forward, Outcome, RESERVATION_HEADER, Router, TICK};
 pub use self::time::Time;

@@ -5,6 +5,7 @@
 
 mod errands;
 mod fleet;
+mod gates;
 mod tickets;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,10 @@ use prost::{Message, Oneof};
 
 pub use self::errands::{Choice, Errand, ErrandResult, Occupation, Reply, Reservation, Task};
 pub use self::fleet::{Adapters, ForeignLoad, Member, Membership, ModelCard, Nearness, Readings};
+pub use self::gates::{
+    Allowance, Allowances, Claim, Clearance, Debit, Decisions, Demand, GateReport, Miss, Reason,
+    Settlement,
+};
 pub use self::tickets::{ClassLimit, Grant, QueueReport, Rejection, Ticket, Verdicts};
 
 /// Changes when a filter and a shim could misread each other.
@@ -50,7 +55,7 @@ pub enum UpKind {
 #[derive(Clone, PartialEq, Message)]
 pub struct Down {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6")]
+    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6, 7, 8")]
     pub kind: Option<DownKind>,
 }
 
@@ -75,6 +80,12 @@ pub enum DownKind {
     /// Something to do for a caller of the admin address.
     #[prost(message, tag = "6")]
     Errand(Errand),
+    /// What the gates admit changed.
+    #[prost(message, tag = "7")]
+    Allowances(Allowances),
+    /// A claim on quotas is answered.
+    #[prost(message, tag = "8")]
+    Clearance(Clearance),
 }
 
 /// Introduces a filter, with all that a restarted shim needs to carry on.
@@ -132,6 +143,9 @@ pub struct PoolReport {
     /// For each request that got its first replica, how long that took.
     #[prost(uint64, repeated, tag = "5")]
     pub fulfilment_micros: Vec<u64>,
+    /// The gates' news.
+    #[prost(message, optional, tag = "6")]
+    pub gates: Option<GateReport>,
 }
 
 /// One page of the ledger, summed over all workers.
@@ -193,6 +207,16 @@ pub struct ReplicaLoad {
 }
 
 impl ReplicaLoad {
+    /// How full its late-binding window is, from 0 to 1, when the report is `age` old.
+    pub fn window_fill(&self, age: Duration) -> f64 {
+        let headroom = self.headroom_tokens + self.prefill_rate * age.as_secs_f64();
+        match self.max_headroom_tokens {
+            _ if self.requests == 0 => 0.0,
+            ..=0.0 => 1.0,
+            window => (1.0 - headroom / window).clamp(0.0, 1.0),
+        }
+    }
+
     /// Whether the replica is ejected or hung, when the report is `age` old.
     pub fn is_ailing(&self, age: Duration) -> bool {
         let age = age.as_micros();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::link::ClassLimit;
+use crate::link::{ClassLimit, Reason};
 
 /// Whose error format a client reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,6 +94,12 @@ pub enum Overload {
     /// Its deadline passed.
     #[error("The request waited for a replica until its deadline.")]
     Expired,
+    /// Its deadline passed while the gate of this name held it.
+    #[error("The request waited at the gate `{0}` until its deadline.")]
+    ExpiredAtGate(String),
+    /// A gate stops it.
+    #[error("The gate `{}` {}.", .0.gate, .0.complaint())]
+    Gate(Shut),
     /// It asked not to wait.
     #[error("No replica can take the request now, and it may not wait.")]
     Declined,
@@ -103,6 +109,44 @@ pub enum Overload {
     /// Too many reservations are open.
     #[error("Too many reservations are open. Spend or release some.")]
     Reservations,
+}
+
+/// A gate's word on a request that it stops.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shut {
+    /// The gate's name.
+    pub gate: String,
+    /// Why.
+    pub reason: Reason,
+    /// When it will have room, if that is known.
+    pub room_in: Option<Duration>,
+}
+
+impl Shut {
+    /// Whether the request must not come again.
+    pub fn is_final(&self) -> bool {
+        matches!(self.reason, Reason::Dropped | Reason::TooLarge)
+    }
+
+    fn code(&self) -> &'static str {
+        match self.reason {
+            Reason::GateClosed => "gate_closed",
+            Reason::QuotaExhausted => "quota_exhausted",
+            Reason::Dropped => "gate_dropped",
+            Reason::Error => "gate_error",
+            Reason::TooLarge => "quota_too_small",
+        }
+    }
+
+    fn complaint(&self) -> &'static str {
+        match self.reason {
+            Reason::GateClosed => "is closed",
+            Reason::QuotaExhausted => "stops this request, whose quota is used up",
+            Reason::Dropped => "drops this request: its quota is used up and the pool is saturated",
+            Reason::Error => "cannot check this request's quota",
+            Reason::TooLarge => "allows fewer tokens than this prompt and its max_tokens need",
+        }
+    }
 }
 
 impl From<Overload> for Refusal {
@@ -121,10 +165,18 @@ impl Overload {
             Self::QueueFull { .. } => "queue_full",
             Self::BytesFull { .. } => "queue_bytes_full",
             Self::ClassLimit(limit) => &limit.reason,
-            Self::Expired => "queue_timeout",
+            Self::Expired | Self::ExpiredAtGate(_) => "queue_timeout",
+            Self::Gate(shut) => shut.code(),
             Self::Declined => "queueing_declined",
             Self::Backpressure => "replica_backpressure",
             Self::Reservations => "reservation_limit",
+        }
+    }
+
+    fn gate(&self) -> Option<&str> {
+        match self {
+            Self::ExpiredAtGate(gate) | Self::Gate(Shut { gate, .. }) => Some(gate),
+            _ => None,
         }
     }
 
@@ -148,7 +200,7 @@ impl Overload {
             }) => Some(
                 json!({"policy_class": class, "limit_kind": kind, "current": current, "limit": limit}),
             ),
-            Self::Expired | Self::Declined | Self::Backpressure | Self::Reservations => None,
+            _ => self.gate().map(|gate| json!({"gate": gate})),
         }
     }
 }
@@ -188,12 +240,23 @@ impl Refusal {
     /// The reply's headers.
     pub fn headers(&self) -> Vec<(&'static str, String)> {
         let mut headers = vec![("content-type", "application/json".into())];
+        if let Self::Overloaded { cause, .. } = self {
+            headers.extend(cause.gate().map(|gate| ("x-warmpath-gate", gate.into())));
+        }
         let (retry_after, reason) = match self {
+            Self::Overloaded {
+                cause: Overload::Gate(shut),
+                ..
+            } if shut.is_final() => {
+                // OpenAI's and Anthropic's SDKs retry a 429 unless they are told this.
+                headers.push(("x-should-retry", "false".into()));
+                return headers;
+            }
             Self::NoReplica | Self::FleetUnknown | Self::Unavailable => {
                 (1, "rejected-no-endpoints")
             }
             Self::Overloaded {
-                cause: Overload::Expired,
+                cause: Overload::Expired | Overload::ExpiredAtGate(_),
                 retry_after,
                 ..
             } => (retry_after.as_secs(), "rejected-ttl-expired"),

@@ -8,8 +8,10 @@ mod adapters;
 mod admission;
 mod dispatch;
 mod errands;
+mod gatekeeper;
 mod pool;
 mod pools;
+mod quotas;
 mod reservations;
 mod shortlist;
 mod waiters;
@@ -28,7 +30,6 @@ use crate::Rng;
 use crate::attempt::{Attempt, Holder};
 use crate::config::Config;
 use crate::fleet::ReplicaId;
-use crate::gate::{Gate, Permit};
 use crate::hints::Headers;
 use crate::ledger::{Booking, End, Owner, Roster};
 use crate::link::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
@@ -67,7 +68,6 @@ struct Booked {
     pool: usize,
     request: Request,
     booking: Booking,
-    _permits: Vec<Permit>,
 }
 
 /// Routes one worker's requests.
@@ -81,7 +81,6 @@ pub struct Router {
     /// Other workers' bookings that must end.
     mail: Vec<Holder>,
     pools: Vec<Pool>,
-    gates: Vec<Box<dyn Gate>>,
     booked: HashMap<RequestId, Booked>,
     released: Vec<(RequestId, Outcome)>,
     reported_waiting: u32,
@@ -113,7 +112,6 @@ impl Router {
             errands: Errands::default(),
             mail: Vec::new(),
             pools,
-            gates: Vec::new(),
             booked: HashMap::new(),
             released: Vec::new(),
             reported_waiting: 0,
@@ -123,11 +121,6 @@ impl Router {
             is_linked: false,
             is_eager: false,
         }
-    }
-
-    /// Makes every request pass `gate`, after those added before it.
-    pub fn add_gate(&mut self, gate: impl Gate + 'static) {
-        self.gates.push(Box::new(gate));
     }
 
     /// The owner of this router's bookings.
@@ -165,7 +158,11 @@ impl Router {
         if let (Some(failed), Some(pool)) = (request.tried.last(), self.pools.get_mut(pool)) {
             pool.back_off(&*self.store, *failed, request.purpose, now);
         }
-        self.arrive(id, pool, request, headers, now)
+        let outcome = self.arrive(id, pool, request, headers, now);
+        if matches!(outcome, Outcome::Refuse(_)) {
+            self.close_pass(id, End::Declined);
+        }
+        outcome
     }
 
     /// The request's first token is on its way to the client.
@@ -184,23 +181,8 @@ impl Router {
 
     /// The request is over, for whatever reason. Calling this again changes nothing.
     pub fn finish(&mut self, id: RequestId, end: End, now: Time) {
-        let Some(Booked {
-            pool,
-            request,
-            booking,
-            _permits,
-        }) = self.booked.remove(&id)
-        else {
-            (0..self.pools.len()).for_each(|pool| drop(self.dismiss(id, pool, None)));
-            return;
-        };
-        drop(_permits);
-        if let Some(pool) = self.pools.get_mut(pool) {
-            pool.settle(&*self.store, &request, booking, end, now);
-        }
-        if !self.is_linked {
-            self.wake(now);
-        }
+        self.close_pass(id, end);
+        self.unbook(id, end, now);
     }
 
     /// Takes mail: the booking's request was routed anew, or its reservation was spent or released.
@@ -272,13 +254,23 @@ impl Router {
                     pool.fleet.set_readings(readings);
                 }
             }
-            DownKind::Verdicts(verdicts) => {
+            DownKind::Allowances(allowances) => {
                 if let Some(pool) = self
                     .pools
-                    .iter()
-                    .position(|pool| pool.name == verdicts.pool)
+                    .iter_mut()
+                    .find(|pool| pool.name == allowances.pool)
                 {
+                    pool.gatekeeper.allowances.extend(allowances.checks);
+                }
+            }
+            DownKind::Verdicts(verdicts) => {
+                if let Some(pool) = self.pool_named(&verdicts.pool) {
                     self.obey(pool, verdicts, now);
+                }
+            }
+            DownKind::Clearance(clearance) => {
+                if let Some(pool) = self.pool_named(&clearance.pool) {
+                    self.clear(pool, &clearance, now);
                 }
             }
         }
@@ -306,10 +298,11 @@ impl Router {
     /// Whether a waiter depends on that report.
     pub fn has_urgent_news(&self) -> bool {
         !self.errands.results.is_empty()
-            || self
-                .pools
-                .iter()
-                .any(|pool| pool.waiters.has_news() || (self.is_eager && pool.has_news()))
+            || self.pools.iter().any(|pool| {
+                pool.waiters.has_news()
+                    || pool.gatekeeper.has_urgent_news()
+                    || (self.is_eager && pool.has_news())
+            })
     }
 
     /// What happened since the last report.
@@ -324,6 +317,35 @@ impl Router {
             waiting: self.reported_waiting,
             errands: std::mem::take(&mut self.errands.results),
         }
+    }
+
+    /// Ends a request's booking or its wait. What it holds of the gates stays.
+    fn unbook(&mut self, id: RequestId, end: End, now: Time) {
+        match self.booked.remove(&id) {
+            Some(Booked {
+                pool,
+                request,
+                booking,
+            }) => {
+                if let Some(pool) = self.pools.get_mut(pool) {
+                    pool.settle(&*self.store, &request, booking, end, now);
+                }
+                if !self.is_linked {
+                    self.wake(now);
+                }
+            }
+            None => (0..self.pools.len()).for_each(|pool| drop(self.dismiss(id, pool, None))),
+        }
+    }
+
+    fn close_pass(&mut self, id: RequestId, end: End) {
+        for pool in &mut self.pools {
+            pool.gatekeeper.close(&*self.store, id, end);
+        }
+    }
+
+    fn pool_named(&self, name: &str) -> Option<usize> {
+        self.pools.iter().position(|pool| pool.name == name)
     }
 
     fn holder(&self, request: RequestId) -> Holder {

@@ -6,20 +6,23 @@
 //!
 //! Deadlines are the filters' business, so that they hold without a shim.
 
+mod budgets;
 mod capacity;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use self::budgets::Budgets;
 use self::capacity::Capacity;
 use crate::classes::ClassId;
 use crate::config::Admission;
 use crate::decide::Threshold;
 use crate::fleet::Slot;
-use crate::link::{ClassLimit, Membership, QueueReport, ReplicaLoad, Ticket};
+use crate::gate::{Check, CheckId};
+use crate::link::{Allowance, ClassLimit, Membership, QueueReport, ReplicaLoad, Ticket};
 use crate::queue::{Queue, Usage, Waiter};
 use crate::request::RequestId;
 use crate::time::Time;
@@ -58,6 +61,8 @@ pub enum Event {
     Membership(Membership),
     /// The settings changed.
     Configured(Admission),
+    /// The meters were read.
+    Allowances(BTreeMap<CheckId, Allowance>),
     /// [`Scheduler::next_deadline`] has come.
     Timer,
 }
@@ -89,10 +94,17 @@ pub enum Action {
 
 /// Waiters in one lane need the same replicas, so only its head is ever examined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Lane {
+struct Lane {
+    replicas: Replicas,
+    /// Whether they need their class's gates to open too.
+    is_gated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Replicas {
     /// Any of a group of replicas, by its index.
     Shared(usize),
-    Replica(Slot),
+    One(Slot),
 }
 
 #[derive(Debug)]
@@ -113,7 +125,10 @@ struct Held {
 pub struct Scheduler {
     admission: Admission,
     capacity: Capacity,
+    budgets: Budgets,
     held: HashMap<TicketId, Held>,
+    /// How many of those have yet to pass their gates.
+    gated: usize,
     /// One for each profile. They take turns.
     queues: Vec<Queue<TicketId, Lane>>,
     next_queue: usize,
@@ -135,7 +150,9 @@ impl Scheduler {
                 .collect(),
             admission,
             capacity: Capacity::default(),
+            budgets: Budgets::default(),
             held: HashMap::new(),
+            gated: 0,
             next_queue: 0,
             groups: Vec::new(),
             warm_waits: BTreeSet::new(),
@@ -153,6 +170,7 @@ impl Scheduler {
                 queue,
             } => {
                 let id = |request| TicketId { filter, request };
+                self.budgets.debits.insert(filter, queue.debits);
                 loads
                     .into_iter()
                     .for_each(|load| self.capacity.observe(load, now));
@@ -183,6 +201,7 @@ impl Scheduler {
                     .filter(|id| id.filter == filter)
                     .collect();
                 gone.into_iter().for_each(|id| self.end(id));
+                self.budgets.debits.remove(&filter);
             }
             Event::Membership(membership) => {
                 if self.capacity.adopt(membership) {
@@ -192,6 +211,7 @@ impl Scheduler {
             Event::Configured(admission) if admission != self.admission => {
                 self.configure(admission, now)
             }
+            Event::Allowances(allowances) => self.budgets.allowances = allowances,
             Event::Configured(_) | Event::Timer => {}
         }
         while let Some(&(_, id)) = self.warm_waits.first().filter(|(until, _)| *until <= now) {
@@ -231,6 +251,16 @@ impl Scheduler {
         self.held.len() - self.queues.iter().map(Queue::len).sum::<usize>()
     }
 
+    /// The waiters that need nothing but a replica.
+    pub fn past_the_gates(&self) -> usize {
+        self.held.len() - self.gated
+    }
+
+    /// How many more requests a check admits now. `None` for a quota.
+    pub fn room(&self, check: &Check) -> Option<u64> {
+        self.budgets.room(check, self.capacity.replicas())
+    }
+
     /// What waits in each class: the model of its profile, its name and its usage.
     pub fn usage(&self) -> impl Iterator<Item = (Option<&str>, &str, Usage)> {
         self.admission
@@ -253,6 +283,7 @@ impl Scheduler {
             self.warm_waits.insert((warm_until, id));
         }
         let class = classify(&self.admission, &ticket);
+        self.gated += usize::from(ticket.is_gated);
         self.held.insert(
             id,
             Held {
@@ -285,7 +316,7 @@ impl Scheduler {
         let must_follow = rules.has_threshold() && queue.usage(class.class).requests > 0;
         let opening = opening(
             &self.admission,
-            &self.capacity,
+            (&self.capacity, &self.budgets),
             &self.groups,
             class,
             waiter.lane,
@@ -333,7 +364,7 @@ impl Scheduler {
             let opening = |class, lane| {
                 opening(
                     &self.admission,
-                    &self.capacity,
+                    (&self.capacity, &self.budgets),
                     &self.groups,
                     ClassId { profile, class },
                     lane,
@@ -367,6 +398,7 @@ impl Scheduler {
         };
         (held.granted, held.was_charged) = (Some(slot), was_charged);
         self.capacity.grant(slot, held.ticket.uncached_tokens());
+        self.budgets.grant(held.class, &held.ticket);
         actions.push(Action::Grant {
             ticket: id,
             slot,
@@ -384,6 +416,7 @@ impl Scheduler {
             return;
         };
         self.capacity.settle(slot, held.ticket.uncached_tokens());
+        self.budgets.settle(held.class, &held.ticket);
         if std::mem::replace(&mut held.was_returned, true) {
             self.paused_until = self.paused_until.max(now + DISAGREEMENT_PAUSE);
         }
@@ -401,8 +434,10 @@ impl Scheduler {
             return;
         };
         self.warm_waits.remove(&(held.warm_until, id));
+        self.gated -= usize::from(held.ticket.is_gated);
         if let Some(slot) = held.granted {
             self.capacity.settle(slot, held.ticket.uncached_tokens());
+            self.budgets.settle(held.class, &held.ticket);
         } else if let Some(queue) = self.queue(held.class) {
             queue.remove(id);
         }
@@ -416,7 +451,12 @@ impl Scheduler {
             .map(Queue::new)
             .collect();
         for held in self.held.values_mut() {
-            (held.class, held.was_charged) = (classify(&admission, &held.ticket), false);
+            let class = classify(&admission, &held.ticket);
+            if held.granted.is_some() {
+                self.budgets.settle(held.class, &held.ticket);
+                self.budgets.grant(class, &held.ticket);
+            }
+            (held.class, held.was_charged) = (class, false);
         }
         self.admission = admission;
         self.waiting()
@@ -467,9 +507,9 @@ impl Scheduler {
                 && (ticket.patience_micros == 0
                     || (now < *warm_until && self.capacity.answers(*slot)))
         };
-        let lane = match ticket.slot.map(|slot| slot as Slot).filter(is_kept) {
-            Some(slot) => Lane::Replica(slot),
-            None => Lane::Shared(
+        let replicas = match ticket.slot.map(|slot| slot as Slot).filter(is_kept) {
+            Some(slot) => Replicas::One(slot),
+            None => Replicas::Shared(
                 self.groups
                     .iter()
                     .position(|group| **group == *serving)
@@ -481,7 +521,10 @@ impl Scheduler {
         };
         let waiter = Waiter {
             class: class.class,
-            lane,
+            lane: Lane {
+                replicas,
+                is_gated: ticket.is_gated,
+            },
             tenant: ticket.tenant,
             arrived: ticket.arrived(),
             raw: ticket.tokens,
@@ -517,15 +560,18 @@ fn classify(admission: &Admission, ticket: &Ticket) -> ClassId {
 /// A replica on which a waiter of this class and lane could start.
 fn opening(
     admission: &Admission,
-    capacity: &Capacity,
+    (capacity, budgets): (&Capacity, &Budgets),
     groups: &[Vec<Slot>],
     class: ClassId,
     lane: Lane,
     now: Time,
 ) -> Option<Slot> {
-    let slots = match &lane {
-        Lane::Shared(group) => groups.get(*group)?,
-        Lane::Replica(slot) => std::slice::from_ref(slot),
+    if lane.is_gated && !budgets.is_open(&admission.gates, class, capacity.replicas()) {
+        return None;
+    }
+    let slots = match &lane.replicas {
+        Replicas::Shared(group) => groups.get(*group)?,
+        Replicas::One(slot) => std::slice::from_ref(slot),
     };
     capacity.opening(slots, Threshold::of(admission, class), now)
 }

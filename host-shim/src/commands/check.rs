@@ -40,6 +40,9 @@ pub fn run(args: &Args) -> Result<()> {
             String::new()
         };
         println!("valid: {name}{replicas}, policy {}", pool.policy.name());
+        for check in pool.admission.gates.checks() {
+            println!("  {check}");
+        }
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use tonic::{Status, Streaming};
 use warmpath_core::config::Config;
 use warmpath_core::link::{self, Down, DownKind, Hello, Readings, SILENCE, Up, UpKind};
 
+use super::claims::Claims;
 use super::grpc::{self, Outbox};
 use super::state::Publication;
 use super::{Shared, now};
@@ -73,6 +74,7 @@ async fn converse(
     let mut published = shared.published.subscribe();
     published.mark_changed();
     let mut told = Told::default();
+    let mut claims = Claims::default();
     let mut heard = Instant::now();
     let mut reports = 0;
     loop {
@@ -83,6 +85,7 @@ async fn converse(
                 heard = Instant::now();
                 let Some(UpKind::Report(mut report)) = message.ok()??.kind else { continue };
                 let results = std::mem::take(&mut report.errands);
+                claims.follow(shared, stream, &report);
                 shared.schedule(|state| state.report(stream, report, now()));
                 results.into_iter().for_each(|result| shared.errands.conclude(result));
                 reports += 1;

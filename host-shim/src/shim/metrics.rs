@@ -1,6 +1,8 @@
 //! A snapshot in the OpenMetrics text format. Labels hold only configured names and
 //! refusal codes, so clients cannot add series.
 
+mod gates;
+
 use std::fmt;
 
 use prometheus_client::collector::Collector;
@@ -131,6 +133,7 @@ impl Collector for Snapshot {
             family(&mut encoder, (name, kind, help), series)?;
         }
         encode_pools(self, &mut encoder)?;
+        gates::encode(self, &mut encoder)?;
         encode_classes(self, &mut encoder)
     }
 }

@@ -1,6 +1,7 @@
 //! One pool in the shim: its replicas, what is booked on them, and who waits for them.
 
 mod deployment;
+mod gates;
 mod membership;
 mod models;
 
@@ -15,6 +16,7 @@ use warmpath_core::link::{ForeignLoad, Membership, PoolReport, Readings};
 use warmpath_core::scheduler::Event;
 
 pub use self::deployment::Deployment;
+use self::gates::GateRecords;
 pub use self::membership::{Drawn, Standing};
 use self::models::Models;
 use super::autoscaler::Autoscaler;
@@ -34,6 +36,7 @@ pub struct Pool {
     pub replicas: BTreeMap<Slot, Replica>,
     pub mirror: Mirror,
     pub queue: Queue,
+    pub gates: GateRecords,
     pub models: Models,
     pub bytes_per_token: BTreeMap<String, f64>,
     pub load: Load,
@@ -64,6 +67,7 @@ impl Pool {
             replicas: BTreeMap::new(),
             mirror: Mirror::default(),
             queue: Queue::new(&document, now),
+            gates: GateRecords::default(),
             models: Models::inherit(inherited),
             bytes_per_token: BTreeMap::new(),
             load: Load::default(),
@@ -84,6 +88,7 @@ impl Pool {
             config: document,
         };
         pool.inherit(inherited);
+        pool.review_gates(&Default::default());
         pool.reconcile(now);
         pool
     }
@@ -167,6 +172,9 @@ impl Pool {
             if let Some(replica) = self.replicas.get_mut(&(*slot as Slot)) {
                 replica.sent(traffic);
             }
+        }
+        if let Some(news) = &report.gates {
+            self.gates.count(&news.decisions);
         }
         self.reserved.insert(filter, report.reserved);
         for micros in report.fulfilment_micros {

@@ -194,6 +194,13 @@ impl Replica {
         (adapters != Adapters::default()).then_some(adapters)
     }
 
+    /// The requests that wait in the engine, and the share of its cache in use, as it last reported.
+    pub fn pressure(&self) -> (u64, f64) {
+        self.metrics
+            .as_ref()
+            .map_or((0, 0.0), |metrics| (metrics.waiting, metrics.cache_usage))
+    }
+
     /// The share of its warm-up that is left, if any is.
     pub fn coldness(&self, warm_up: Duration, now: Time) -> Option<f64> {
         let left = warm_up.saturating_sub(now.since(self.joined_at?));

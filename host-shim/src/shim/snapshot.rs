@@ -1,5 +1,7 @@
 //! The state at one moment, as `/state` shows it and `/metrics` exports it.
 
+mod gates;
+
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
@@ -10,6 +12,7 @@ use warmpath_core::classes::ClassId;
 use warmpath_core::config::Discovery;
 use warmpath_core::link::Traffic;
 
+pub use self::gates::GateSnapshot;
 use super::load::Averages;
 use super::pool::{Pool, Standing};
 use super::queue::Record;
@@ -55,6 +58,7 @@ pub struct PoolSnapshot {
     bytes_per_token: BTreeMap<String, f64>,
     pub replicas: Vec<ReplicaSnapshot>,
     pub classes: Vec<ClassSnapshot>,
+    pub gates: Vec<GateSnapshot>,
 }
 
 /// What waits in one policy class.
@@ -130,6 +134,14 @@ impl Snapshot {
             fulfilled: pool.fulfilled.clone(),
             open_grants: pool.queue.scheduler.open_grants() as u64,
             classes: ClassSnapshot::all_of(pool),
+            gates: pool
+                .config
+                .admission
+                .gates
+                .checks()
+                .iter()
+                .map(|check| GateSnapshot::of(pool, check))
+                .collect(),
             models: pool.models.names().cloned().collect(),
             bytes_per_token: pool.bytes_per_token.clone(),
             replicas: pool

@@ -46,7 +46,7 @@ pub struct Filter {
     pub waiting: u32,
     /// Whether it has been asked to report every change at once.
     is_eager: bool,
-    table: u64,
+    pub table: u64,
     config: Arc<Config>,
     configured_at: u64,
 }
@@ -75,6 +75,9 @@ impl State {
             configured_at: hello.configured_at,
         };
         self.filters.insert(stream, filter);
+        self.pools
+            .values_mut()
+            .for_each(|pool| pool.gates.is_told = false);
         self.follow_newest_config(&hello.memberships, now);
     }
 
@@ -130,19 +133,23 @@ impl State {
 
     /// What single filters must hear at once, by stream.
     pub fn take_mail(&mut self, now: Time) -> Vec<(u64, DownKind)> {
-        let verdicts = self
-            .pools
-            .values_mut()
-            .flat_map(|pool| pool.queue.take_verdicts());
-        let mut mail: Vec<_> = verdicts
-            .map(|(stream, verdicts)| (stream, DownKind::Verdicts(verdicts)))
-            .collect();
+        let mut mail = Vec::new();
+        for pool in self.pools.values_mut() {
+            // First, because a grant may rest on them.
+            if let Some(allowances) = pool.take_allowances() {
+                let to_each = |stream: &u64| (*stream, DownKind::Allowances(allowances.clone()));
+                mail.extend(self.filters.keys().map(to_each));
+            }
+            let verdicts = pool.queue.take_verdicts().into_iter();
+            mail.extend(verdicts.map(|(stream, verdicts)| (stream, DownKind::Verdicts(verdicts))));
+        }
         if self.has_tickets() {
             self.busy_at = Some(now);
         }
         let is_eager = self
             .busy_at
-            .is_some_and(|busy_at| now.since(busy_at) < EAGER_LINGER);
+            .is_some_and(|busy_at| now.since(busy_at) < EAGER_LINGER)
+            || self.pools.values().any(Pool::gates_on_load);
         for (stream, filter) in self
             .filters
             .iter_mut()

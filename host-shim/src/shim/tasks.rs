@@ -1,4 +1,4 @@
-//! The background work that the state calls for: a watcher for each replica, and for each pool's source.
+//! The background work that the state calls for: a watcher for each replica, pool's source and gate.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,16 +8,22 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use warmpath_core::fleet::ReplicaId;
+use warmpath_core::gate::{self, CheckId, Limit};
 
 use super::state::State;
 use super::{Shared, now};
 use crate::discovery::Source;
 use crate::engine::{self, Access};
+use crate::gates::Services;
+
+/// How often a gate on the shim's own view of the load looks at it.
+const SATURATION_INTERVAL: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub struct Tasks {
     watchers: Running<(String, ReplicaId), (Access, Duration)>,
     sources: Running<String, Source>,
+    gates: Running<(String, CheckId), (Limit, Services)>,
 }
 
 /// Tasks, each with the settings that it was started with. Dropping its set stops one.
@@ -28,6 +34,7 @@ impl Tasks {
         let Self {
             mut watchers,
             mut sources,
+            mut gates,
         } = std::mem::take(self);
         let ca_file = state.ca_file();
         for (name, pool) in &state.pools {
@@ -53,6 +60,17 @@ impl Tasks {
                     &mut watchers,
                     &mut self.watchers,
                     (name.clone(), replica.id),
+                    settings,
+                    start,
+                );
+            }
+            for check in pool.config.admission.gates.checks() {
+                let settings = (check.limit.clone(), Services::of(&pool.config, ca_file));
+                let start = |settings| read_gate(shared.clone(), name.clone(), check.id, settings);
+                keep(
+                    &mut gates,
+                    &mut self.gates,
+                    (name.clone(), check.id),
                     settings,
                     start,
                 );
@@ -108,6 +126,42 @@ async fn watch(
         }
     };
     engine::watch(access, interval, &alarm, report).await;
+}
+
+async fn read_gate(
+    shared: Arc<Shared>,
+    pool: String,
+    id: CheckId,
+    (limit, services): (Limit, Services),
+) {
+    let report = |reading| {
+        let read =
+            |state: &mut State| Some(state.pools.get_mut(&pool)?.read_gate(id, reading, now()));
+        if shared.schedule(read) == Some(true) {
+            shared.changed.notify_one();
+        }
+    };
+    if let Limit::Meter(meter) = &limit
+        && let gate::Source::Saturation {
+            queue_depth,
+            cache_usage,
+        } = meter.source
+    {
+        let look = || {
+            Some(
+                shared
+                    .state()
+                    .pools
+                    .get(&pool)?
+                    .saturation(queue_depth, cache_usage, now()),
+            )
+        };
+        while let Some(saturation) = look() {
+            report(Ok(1.0 - saturation));
+            tokio::time::sleep(SATURATION_INTERVAL).await;
+        }
+    }
+    services.watch(&limit, &shared.quotas.servers, report).await;
 }
 
 async fn follow(shared: Arc<Shared>, source: Source, urgent: Arc<Notify>) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::check_name;
+use crate::gate::Gate;
 use crate::queue::Limits;
 
 const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
@@ -23,6 +24,9 @@ pub struct Class {
     pub late_binding: bool,
     /// How long its requests may wait.
     pub deadline: Option<Duration>,
+    /// Whether a request that a gate refuses goes to the back, and is not answered.
+    pub is_deferrable: bool,
+    pub(crate) gate: Gate,
     pub(crate) order: Order,
     pub(crate) quantum: NonZeroU64,
     pub(crate) limits: Limits,
@@ -56,6 +60,8 @@ impl Class {
             name: "default".into(),
             late_binding: true,
             deadline: None,
+            is_deferrable: false,
+            gate: Gate::default(),
             order: Order::Eta,
             quantum: NonZeroU64::MIN,
             limits: Limits::default(),
@@ -104,6 +110,9 @@ struct Written {
     deadline: Option<Duration>,
     #[serde(default, with = "humantime_serde")]
     max_starvation: Option<Duration>,
+    gate: Option<Gate>,
+    #[serde(default)]
+    deferrable: bool,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -166,6 +175,8 @@ impl TryFrom<Written> for Class {
             cell: written.cell()?,
             busy_tokens: written.prefill_busy_threshold,
             busy_batches,
+            is_deferrable: written.deferrable,
+            gate: written.gate.unwrap_or_default(),
             name: written.name,
         })
     }

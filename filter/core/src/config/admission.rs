@@ -10,6 +10,7 @@ use super::ConfigError;
 use super::document::require;
 use super::pool::Written;
 use crate::classes::{Class, Classes};
+use crate::gate::Gates;
 
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
@@ -30,6 +31,8 @@ const POLICY_KEYS: [&str; 4] = [
 pub struct Admission {
     /// The policy classes. Without a policy file there is one.
     pub classes: Classes,
+    /// The checks of the pool and of its classes.
+    pub gates: Gates,
     /// False turns late binding off, also for the classes that ask for it.
     pub late_binding: bool,
     /// The most requests that wait, over all workers.
@@ -40,7 +43,7 @@ pub struct Admission {
     pub queue_timeout: Duration,
     /// The status of a refusal for overload.
     pub refusal_status: u16,
-    /// Whether requests may name their class, priority and replica.
+    /// Whether requests may name their class, priority, replica, tier and quota.
     pub trust_hints: bool,
     /// llm-d's objectives, by name.
     pub objectives: BTreeMap<String, Objective>,
@@ -124,8 +127,10 @@ impl Admission {
                     .filter(|profile| !synthetic.profiles().contains(profile));
                 declared.any(|profile| profile.classes.iter().any(|class| class.late_binding))
             });
+        let classes = written.policy_config.clone().unwrap_or_default();
         Ok(Self {
-            classes: written.policy_config.clone().unwrap_or_default(),
+            gates: Gates::new(&written.gate, &classes)?,
+            classes,
             late_binding: written.late_binding.unwrap_or(asks_for_it),
             max_queued_requests: u64::try_from(queued).unwrap_or(MAX_QUEUED_REQUESTS),
             max_queued_bytes: written.max_queued_bytes.as_u64(),

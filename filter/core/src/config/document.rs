@@ -12,7 +12,7 @@ pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 pub type Settings = Map<String, Value>;
 
 /// The keys whose values serde would also fill from a list, by position.
-const MAP_KEYS: [&str; 2] = ["envoy", "autoscaling"];
+const MAP_KEYS: [&str; 4] = ["envoy", "autoscaling", "prometheus", "redis"];
 
 /// Why a document was rejected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,6 +54,17 @@ pub(crate) fn require(holds: bool, key: &str, cure: &str) -> Result<(), ConfigEr
     } else {
         Err(ConfigError::at(key, cure))
     }
+}
+
+/// Credentials in a URL would show in logs and in `/state`.
+pub(crate) fn check_url(key: &str, url: &str) -> Result<(), ConfigError> {
+    let url: http::Uri = url.parse().unwrap_or_default();
+    let is_plain = |authority: &http::uri::Authority| !authority.as_str().contains('@');
+    require(
+        matches!(url.scheme_str(), Some("http" | "https")) && url.authority().is_some_and(is_plain),
+        key,
+        "must be an http or https URL without credentials, such as http://host:9090",
+    )
 }
 
 /// Parses YAML or JSON, in UTF-8 or in UTF-16 with a byte-order mark. An empty text is an empty map.

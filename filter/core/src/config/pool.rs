@@ -11,17 +11,26 @@ use serde_json::Value;
 use super::document::{self, require};
 use super::targets::Duplicates;
 use super::{
-    Admission, Autoscaling, ConfigError, Discovery, Objective, ReplicaConfig, Secret, Settings,
-    deserialize, replica,
+    Admission, Autoscaling, ConfigError, Discovery, Objective, Prometheus, Redis, ReplicaConfig,
+    Secret, Settings, deserialize, replica,
 };
 use crate::classes::Classes;
 use crate::fleet::MAX_REPLICAS;
+use crate::gate::{Check, Gate, Source};
 use crate::policy::PolicyChoice;
 
 /// The keys that other pools do not inherit from the top level.
 const OWN_KEYS: [&str; 4] = ["replicas", "discovery", "models", "routes"];
 /// The keys that only the document may set: they say whom the proxy trusts.
-const FIXED_KEYS: [&str; 5] = ["replicas", "discovery", "routes", "api_key", "trust_hints"];
+const FIXED_KEYS: [&str; 7] = [
+    "replicas",
+    "discovery",
+    "routes",
+    "api_key",
+    "trust_hints",
+    "prometheus",
+    "redis",
+];
 
 /// A set of replicas and the way that requests are spread over it.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +48,10 @@ pub struct PoolConfig {
     pub policy: PolicyChoice,
     /// When requests wait, and when they are refused.
     pub admission: Admission,
+    /// Where its gates send their queries.
+    pub prometheus: Prometheus,
+    /// How its gates speak to Redis.
+    pub redis: Redis,
     /// How many replicas to ask for.
     pub autoscaling: Option<Autoscaling>,
     /// Models that exist even while no replica lists them.
@@ -83,6 +96,9 @@ pub(super) struct Written {
     api_key: Option<Secret>,
     autoscaling: Option<Autoscaling>,
     pub policy_config: Option<Classes>,
+    pub gate: Gate,
+    prometheus: Prometheus,
+    redis: Redis,
     pub late_binding: Option<bool>,
     max_ongoing_requests: Option<NonZeroU32>,
     max_num_batched_tokens: Option<NonZeroU64>,
@@ -121,6 +137,9 @@ impl Default for Written {
             api_key: None,
             autoscaling: None,
             policy_config: None,
+            gate: Gate::default(),
+            prometheus: Prometheus::default(),
+            redis: Redis::default(),
             late_binding: None,
             max_ongoing_requests: None,
             max_num_batched_tokens: None,
@@ -188,9 +207,20 @@ impl PoolConfig {
         let written: Written = deserialize(&settings, other_keys)?;
         written.validate()?;
         settings.remove("replicas");
+        let admission = Admission::of(&written)?;
+        let mut meters = admission.gates.checks().iter().filter_map(Check::meter);
+        let queries = meters
+            .any(|meter| matches!(meter.source, Source::Prometheus { .. } | Source::Binary(_)));
+        require(
+            !queries || written.prometheus.url().is_some(),
+            "prometheus.url",
+            "a gate needs it; set it, or pass --prometheus-url",
+        )?;
         Ok(Self {
             name: name.into(),
-            admission: Admission::of(&written)?,
+            admission,
+            prometheus: written.prometheus,
+            redis: written.redis,
             policy: PolicyChoice::new(&written.policy, written.policy_params)?,
             replicas: written
                 .replicas
@@ -289,6 +319,12 @@ impl Written {
                 .validate()
                 .map_err(|error| error.under("autoscaling"))?;
         }
+        self.prometheus
+            .validate()
+            .map_err(|error| error.under("prometheus"))?;
+        self.redis
+            .validate()
+            .map_err(|error| error.under("redis"))?;
         if self.replicas.len() > MAX_REPLICAS {
             let cause = format!(
                 "{} given, but a pool holds {MAX_REPLICAS}",

@@ -93,6 +93,12 @@ impl Headcount {
         Table::load(&store.get(&self.key).bytes).total(|share| share.requests)
     }
 
+    pub fn is_at_most_half(&self, store: &dyn Store, limits: &Admission) -> bool {
+        let table = Table::load(&store.get(&self.key).bytes);
+        table.total(|share| share.requests) <= limits.max_queued_requests.div_ceil(2)
+            && table.total(|share| share.bytes) <= limits.max_queued_bytes / 2
+    }
+
     /// Counts a waiter in, unless that would break the `limits`.
     pub fn enter(
         &mut self,

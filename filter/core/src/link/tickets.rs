@@ -1,9 +1,12 @@
 //! The slow path's messages: tickets go up, verdicts come down. None holds any of a prompt.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::Message;
 
+use super::Debit;
+use crate::gate::CheckId;
 use crate::time::Time;
 
 /// What became of a filter's waiters since its last report.
@@ -18,6 +21,9 @@ pub struct QueueReport {
     /// Requests whose grant found no room. They keep their places.
     #[prost(uint64, repeated, tag = "3")]
     pub returned: Vec<u64>,
+    /// All that the filter has taken of the gates' allowances, by check.
+    #[prost(btree_map = "fixed64, message", tag = "4")]
+    pub debits: BTreeMap<CheckId, Debit>,
 }
 
 /// A waiter, as it was when it arrived.
@@ -68,6 +74,9 @@ pub struct Ticket {
     /// The slots of its subset, in order. Empty if it has none.
     #[prost(uint32, repeated, tag = "15")]
     pub subset: Vec<u32>,
+    /// It has yet to pass the budgets of its pool and class.
+    #[prost(bool, tag = "16")]
+    pub is_gated: bool,
 }
 
 impl Ticket {

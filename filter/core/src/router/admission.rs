@@ -2,26 +2,25 @@
 
 use std::time::Duration;
 
-use super::pool::{Ask, Unplaced};
+use super::pool::{Ask, Pool, Unplaced};
 use super::waiters::{Wait, Waiter};
 use super::{Booked, Forward, Outcome, Router};
 use crate::attempt::Attempt;
+use crate::config::Admission;
 use crate::decide::Cause;
 use crate::fleet::Slot;
-use crate::gate::{Permit, Verdict};
 use crate::hints::{self, Headers};
 use crate::ledger::Booking;
 use crate::link::Verdicts;
-use crate::refusal::{Overload, Refusal};
+use crate::refusal::{Overload, Refusal, Shut};
 use crate::request::{Purpose, Request, RequestId};
+use crate::store::Store;
 use crate::time::Time;
 
 /// The longest that a request is held for a shim that has never spoken.
 pub const FLEET_WAIT: Duration = Duration::from_secs(10);
 /// How long a request that declines to wait allows for the shim's yes or no.
 const VERDICT_WAIT: Duration = Duration::from_secs(1);
-
-type Placed = Result<(Booking, Vec<Permit>), Unplaced>;
 
 impl Router {
     pub(super) fn arrive(
@@ -32,36 +31,65 @@ impl Router {
         headers: Headers<'_>,
         now: Time,
     ) -> Outcome {
+        let Some(pool) = self.pools.get(index) else {
+            return self.refuse(Refusal::NoReplica);
+        };
+        let routing = hints::Routing::read(headers, &mut request, &pool.admission);
+        let hints = |request: &Request, admission: &Admission| {
+            hints::Waiting::read(headers, request, admission)
+        };
+        let outcome = self.enter(id, index, (request, routing), Ask::Arrive, hints, now);
+        if outcome == Outcome::Hold
+            && let Some((before, [pool, after @ ..])) = self.pools.split_at_mut_checked(index)
+            && let Some(waiter) = pool.waiters.get_mut(id)
+        {
+            // It may yet move to another pool, and its headers will be out of reach then.
+            for other in before.iter().chain(&*after) {
+                waiter.routing.read_labels(headers, &other.admission);
+            }
+        }
+        outcome
+    }
+
+    /// Books, holds or refuses a request that is not among the waiters.
+    pub(super) fn enter(
+        &mut self,
+        id: RequestId,
+        index: usize,
+        (mut request, routing): (Request, hints::Routing),
+        ask: Ask,
+        hints: impl FnOnce(&Request, &Admission) -> hints::Waiting,
+        now: Time,
+    ) -> Outcome {
         let Some(pool) = self.pools.get_mut(index) else {
             return self.refuse(Refusal::NoReplica);
         };
         let arrived = *request.arrived.get_or_insert(now);
-        let routing = hints::Routing::read(headers, &mut request, &pool.admission);
-
-        let placed = pass(&mut self.gates, &request, now).and_then(|permits| {
-            Ok((
-                pool.place(
-                    &*self.store,
-                    &mut request,
-                    &routing,
-                    Ask::Arrive,
-                    now,
-                    &mut self.rng,
-                )?,
-                permits,
-            ))
-        });
+        let placed = pool.place(
+            &*self.store,
+            (id, &mut request),
+            &routing,
+            ask,
+            now,
+            &mut self.rng,
+        );
         let wait = match placed {
-            Ok(booked) => return self.forward(id, index, request, booked, now),
+            Ok(booking) => return self.forward(id, index, request, booking, now),
             Err(Unplaced::Refuse(refusal)) => return self.refuse_in(index, refusal, now),
             Err(Unplaced::Wait(wait)) => wait,
         };
 
-        let hints = hints::Waiting::read(headers, &request, &pool.admission);
+        let hints = hints(&request, &pool.admission);
         let is_admitted = !request.tried.is_empty();
         // A queue that is full of another model's or class's waiters must not bar free capacity.
-        let has_room = matches!(wait.cause, Cause::Behind | Cause::Warm { .. });
+        let has_room = match wait.cause {
+            Cause::Gate => wait.shut.is_none(),
+            cause => matches!(cause, Cause::Behind | Cause::Warm { .. }),
+        };
+        // Asking for its quotas is no wait, so it meets no limit for that.
+        let only_asks = wait.cause == Cause::Quota;
         let mut waiter = Waiter {
+            class: routing.classify(&request, wait.cached_tokens, &pool.admission),
             request,
             routing,
             hints,
@@ -72,15 +100,15 @@ impl Router {
             overflow: None,
         };
         // A busy shortlist or someone else's wait proves nothing; the shim knows if it could start.
-        let shim_may_know_better = self.is_linked && !waiter.is_local() && !is_admitted;
-        if hints.declines() && !shim_may_know_better {
+        let shim_may_know_better = self.is_linked && waiter.has_ticket() && !is_admitted;
+        if hints.declines() && !shim_may_know_better && !only_asks {
             return self.refuse_in(index, self.expiry(index, &waiter), now);
         }
         let mut enter = |limits| {
             pool.headcount
                 .enter(&*self.store, waiter.request.body_bytes, limits, now)
         };
-        let mut entered = enter(Some(&pool.admission).filter(|_| !is_admitted));
+        let mut entered = enter(Some(&pool.admission).filter(|_| !is_admitted && !only_asks));
         if entered.is_err() && has_room && shim_may_know_better {
             waiter.overflow = std::mem::replace(&mut entered, enter(None)).err();
             waiter.hints.timeout = Some(Duration::ZERO);
@@ -88,8 +116,7 @@ impl Router {
         if let Err(overload) = entered {
             return self.refuse_in(index, overload.into(), now);
         }
-        waiter.deadline = deadline(pool, &waiter);
-        pool.waiters.insert(id, waiter);
+        hold(pool, &*self.store, id, waiter);
         Outcome::Hold
     }
 
@@ -124,6 +151,7 @@ impl Router {
             {
                 self.release_refused(id, index, self.expiry(index, &waiter), now);
             }
+            self.clear_unanswered(index, now);
             self.serve(index, now);
         }
     }
@@ -138,7 +166,7 @@ impl Router {
         while let Some((_, id)) = next.pop_first() {
             let waiter = self.pools.get(index).and_then(|pool| pool.waiters.get(id));
             let needs = waiter
-                .filter(|waiter| !waiter.is_local())
+                .filter(|waiter| waiter.has_ticket())
                 .map(Waiter::needs);
             self.offer(id, index, None, now);
             // A lane whose first waiter is still there is blocked.
@@ -174,33 +202,28 @@ impl Router {
         let Some(waiter) = pool.waiters.get_mut(id) else {
             return true;
         };
-        let (was_local, before) = (waiter.is_local(), waiter.wait.clone());
+        let (had_ticket, before) = (waiter.has_ticket(), waiter.wait.clone());
         let declines = waiter.hints.declines();
-        let ask = match was_local {
-            true => Ask::Resume,
-            false => Ask::Grant { slot },
+        let ask = match had_ticket {
+            true => Ask::Grant { slot },
+            false => Ask::Resume,
         };
         let (mut request, routing) = (std::mem::take(&mut waiter.request), waiter.routing.clone());
-        let placed: Placed = pass(&mut self.gates, &request, now).and_then(|permits| {
-            Ok((
-                pool.place(
-                    &*self.store,
-                    &mut request,
-                    &routing,
-                    ask,
-                    now,
-                    &mut self.rng,
-                )?,
-                permits,
-            ))
-        });
+        let placed = pool.place(
+            &*self.store,
+            (id, &mut request),
+            &routing,
+            ask,
+            now,
+            &mut self.rng,
+        );
         if let Some(waiter) = pool.waiters.get_mut(id) {
             waiter.request = request;
         }
         match placed {
-            Ok(booked) => {
+            Ok(booking) => {
                 if let Some(waiter) = self.dismiss(id, index, Some(now)) {
-                    let outcome = self.forward(id, index, waiter.request, booked, now);
+                    let outcome = self.forward(id, index, waiter.request, booking, now);
                     self.release(id, outcome, now);
                 }
             }
@@ -214,21 +237,21 @@ impl Router {
                 }
             }
             Err(Unplaced::Wait(mut wait)) => {
-                if !was_local && wait.cause != Cause::Gate {
-                    if (wait.pin, &wait.subset) == (before.pin, &before.subset) {
+                if had_ticket {
+                    let lane =
+                        |wait: &Wait| (wait.pin, wait.subset.clone(), wait.cause == Cause::Gate);
+                    if lane(&wait) == lane(&before) {
                         return false;
                     }
                     // Its ticket is in the wrong lane. The new one keeps the counts of its arrival.
-                    wait = Wait {
-                        pin: wait.pin,
-                        subset: wait.subset,
-                        ..before
-                    };
+                    (wait.cached_tokens, wait.prefill_rate) =
+                        (before.cached_tokens, before.prefill_rate);
                 }
                 if let Some(mut waiter) = pool.waiters.remove(id) {
+                    waiter.class =
+                        routing.classify(&waiter.request, wait.cached_tokens, &pool.admission);
                     waiter.wait = wait;
-                    waiter.deadline = deadline(pool, &waiter);
-                    pool.waiters.insert(id, waiter);
+                    hold(pool, &*self.store, id, waiter);
                 }
                 return false;
             }
@@ -241,13 +264,14 @@ impl Router {
         id: RequestId,
         index: usize,
         mut request: Request,
-        (booking, permits): (Booking, Vec<Permit>),
+        booking: Booking,
         now: Time,
     ) -> Outcome {
         let holder = self.holder(id);
         let Some(pool) = self.pools.get_mut(index) else {
             return self.refuse(Refusal::NoReplica);
         };
+        pool.gatekeeper.started(id);
         let replica = booking.replica();
         let arrived = request.arrived.unwrap_or(now);
         if request.tried.is_empty() && request.purpose == Purpose::Work {
@@ -272,7 +296,6 @@ impl Router {
                 pool: index,
                 request,
                 booking,
-                _permits: permits,
             },
         );
         Outcome::Forward(Forward {
@@ -291,6 +314,12 @@ impl Router {
             .and_then(|pool| pool.fleet.serving(model));
         if let Some(overload) = &waiter.overflow {
             return overload.clone().into();
+        }
+        if let Some(shut) = waiter.wait.shut.clone() {
+            return match waiter.hints.declines() {
+                true => Overload::Gate(shut).into(),
+                false => Overload::ExpiredAtGate(shut.gate).into(),
+            };
         }
         match waiter.wait.cause {
             Cause::FleetUnknown => Refusal::FleetUnknown,
@@ -315,40 +344,48 @@ impl Router {
     pub(super) fn refuse_in(&mut self, index: usize, mut refusal: Refusal, now: Time) -> Outcome {
         if let (
             Refusal::Overloaded {
+                cause,
                 status,
                 retry_after,
-                ..
             },
             Some(pool),
         ) = (&mut refusal, self.pools.get(index))
         {
-            *status = pool.admission.refusal_status;
-            *retry_after = pool.headcount.time_to_clear(&*self.store, now);
+            let shut = if let Overload::Gate(shut) = cause {
+                Some(&*shut)
+            } else {
+                None
+            };
+            if !shut.is_some_and(Shut::is_final) {
+                *status = pool.admission.refusal_status;
+            }
+            *retry_after = match shut.and_then(|shut| shut.room_in) {
+                Some(delay) => Duration::from_secs(delay.as_secs_f64().ceil().max(1.0) as u64),
+                None => pool.headcount.time_to_clear(&*self.store, now),
+            };
         }
         self.refuse(refusal)
     }
 }
 
-fn pass(
-    gates: &mut [Box<dyn crate::gate::Gate>],
-    request: &Request,
-    now: Time,
-) -> Result<Vec<Permit>, Unplaced> {
-    let permits = gates.iter_mut().map(|gate| match gate.admit(request, now) {
-        Verdict::Continue(permit) => Ok(permit),
-        Verdict::Wait => Err(Unplaced::Wait(Wait::undecided(Cause::Gate, now))),
-        Verdict::Refuse(refusal) => Err(Unplaced::Refuse(refusal)),
-    });
-    permits.collect()
+/// Adds a waiter that the headcount has already.
+fn hold(pool: &mut Pool, store: &dyn Store, id: RequestId, mut waiter: Waiter) {
+    if waiter.wait.cause == Cause::Quota {
+        // Tenants over their quotas must leave room in the queue for those within theirs.
+        let has_room = pool.headcount.is_at_most_half(store, &pool.admission);
+        pool.gatekeeper
+            .lodge(id, has_room && !waiter.hints.declines());
+    }
+    waiter.deadline = deadline(pool, &waiter);
+    pool.waiters.insert(id, waiter);
 }
 
 /// A request may shorten its class's deadline, but not extend it.
-fn deadline(pool: &super::pool::Pool, waiter: &Waiter) -> Time {
-    let class = pool.classify(&waiter.request, &waiter.routing, waiter.wait.cached_tokens);
+fn deadline(pool: &Pool, waiter: &Waiter) -> Time {
     let allowed = pool
         .admission
         .classes
-        .class(class)
+        .class(waiter.class)
         .and_then(|class| class.deadline)
         .unwrap_or(pool.admission.queue_timeout);
     let asked = match waiter.hints.timeout {

@@ -39,7 +39,7 @@ impl Router {
                 let mistaken = std::mem::replace(&mut booked.booking, booking);
                 pool.settle(&*self.store, &booked.request, mistaken, End::Declined, now);
             }
-            None => self.finish(id, End::Declined, now),
+            None => self.unbook(id, End::Declined, now),
         }
     }
 
@@ -67,14 +67,15 @@ impl Router {
                     pool.fleet
                         .member(replica.slot)
                         .filter(|member| member.id() == replica)?;
-                    hints::Routing::read(headers, &mut request, &pool.admission);
-                    Some((
-                        index,
-                        pool.impose(&*self.store, &mut request, replica.slot, now)?,
-                    ))
+                    let routing = hints::Routing::read(headers, &mut request, &pool.admission);
+                    let booking = pool.impose(&*self.store, &mut request, replica.slot, now)?;
+                    let class = routing.classify(&request, 0, &pool.admission);
+                    pool.gatekeeper
+                        .impose(&*self.store, id, pool.admission.gates.of_class(class));
+                    Some((index, booking))
                 });
         match booked {
-            Some((index, booking)) => self.forward(id, index, request, (booking, Vec::new()), now),
+            Some((index, booking)) => self.forward(id, index, request, booking, now),
             None => self.refuse(Refusal::ReservedReplicaGone),
         }
     }

@@ -66,9 +66,12 @@ impl Router {
 
     /// Hands a waiter's outcome to whoever asked for it.
     pub(super) fn release(&mut self, id: RequestId, outcome: Outcome, now: Time) {
+        if matches!(outcome, Outcome::Refuse(_)) {
+            self.close_pass(id, End::Declined);
+        }
         match outcome {
-            _ if !self.errands.open.contains_key(&id) => self.released.push((id, outcome)),
             Outcome::Hold => {}
+            _ if !self.errands.open.contains_key(&id) => self.released.push((id, outcome)),
             Outcome::Forward(forward) => self.conclude(id, forward, now),
             Outcome::Refuse(refusal) => {
                 self.errands.open.remove(&id);
@@ -84,11 +87,12 @@ impl Router {
 
     /// Ends whatever `id` holds or waits for, with no blame on its replica.
     pub(super) fn abandon(&mut self, id: RequestId, now: Time) {
+        let errand = self.errands.open.remove(&id);
         if let Some(Open::Reserved {
             token,
             pool,
             expires,
-        }) = self.errands.open.remove(&id)
+        }) = errand
         {
             self.errands.expiries.remove(&(expires, id));
             Reserved::take(&*self.store, token, now);
@@ -96,7 +100,11 @@ impl Router {
                 pool.reserved -= 1;
             }
         }
-        self.finish(id, End::Declined, now);
+        // A client's request lives on in its next attempt, which does not pass the gates again.
+        if errand.is_some() {
+            self.close_pass(id, End::Relayed);
+        }
+        self.unbook(id, End::Declined, now);
     }
 
     /// Their callers went with the shim. Reservations are in callers' hands, and stay.
@@ -229,7 +237,6 @@ impl Router {
                     pool: index,
                     request,
                     booking,
-                    _permits: Vec::new(),
                 },
             );
         }

@@ -7,22 +7,22 @@ use std::collections::BTreeMap;
 use prost::Message;
 
 use super::adapters::Placements;
+use super::gatekeeper::{Approach, Gatekeeper, Halt};
 use super::shortlist::Shortlist;
 use super::waiters::{Wait, Waiters};
 use crate::Rng;
-use crate::classes::ClassId;
 use crate::config::{Admission, PoolConfig};
-use crate::decide::{Decision, Leg, Supply, Threshold, Turn, View, decide};
+use crate::decide::{Cause, Decision, Leg, Supply, Threshold, Turn, View, decide};
 use crate::fleet::{Fit, Fleet, Slot};
 use crate::hints;
 use crate::index::{Index, Path, Popularity};
 use crate::ledger::{
     Booking, Claim, End, Headcount, Ledger, Outdated, Owner, Roster, Stamp, Touch,
 };
-use crate::link::{Membership, PoolReport, Traffic};
+use crate::link::{GateReport, Membership, PoolReport, QueueReport, Traffic};
 use crate::policy::Policy;
-use crate::refusal::Refusal;
-use crate::request::{Purpose, Request};
+use crate::refusal::{Overload, Refusal};
+use crate::request::{Purpose, Request, RequestId};
 use crate::store::{self, Store};
 use crate::time::Time;
 
@@ -40,6 +40,7 @@ pub(super) struct Pool {
     pub admission: Admission,
     pub waiters: Waiters,
     pub headcount: Headcount,
+    pub gatekeeper: Gatekeeper,
     /// False while the shim is silent, when its verdicts on dead replicas go stale.
     pub trusts_shim: bool,
     /// The reservations that this worker holds.
@@ -63,7 +64,9 @@ pub(super) struct Pool {
 #[derive(Clone, Copy)]
 pub(super) enum Ask {
     Arrive,
-    /// It waited for the fleet or a gate, and now comes to the queue.
+    /// It has its quotas, and arrives again.
+    Return,
+    /// It waited for the fleet, and now comes to the queue.
     Resume,
     /// Its turn has come, and `slot` is said to have room.
     Grant {
@@ -93,6 +96,7 @@ impl Pool {
             admission: config.admission.clone(),
             waiters: Waiters::default(),
             headcount: Headcount::new(&config.name, owner),
+            gatekeeper: Gatekeeper::new(&config.name, owner),
             trusts_shim: true,
             reserved: 0,
             config: config.clone(),
@@ -112,7 +116,7 @@ impl Pool {
     pub fn place(
         &mut self,
         store: &dyn Store,
-        request: &mut Request,
+        (id, request): (RequestId, &mut Request),
         routing: &hints::Routing,
         ask: Ask,
         now: Time,
@@ -139,17 +143,59 @@ impl Pool {
                 .map(|candidate| candidate.cached_tokens)
                 .max()
                 .unwrap_or(0);
-            let threshold = Threshold::of(
-                &self.admission,
-                self.classify(request, routing, cached_tokens),
-            );
+            let wait = |cause| Wait {
+                cached_tokens,
+                prefill_rate: self.ledger.pool_rate(),
+                pin: scope.pin,
+                subset: scope.subset.clone().unwrap_or_default(),
+                ..Wait::undecided(cause, now)
+            };
+            let others_wait = || match ask {
+                Ask::Grant { .. } => false,
+                _ => self
+                    .headcount
+                    .others_wait(store, matches!(ask, Ask::Resume)),
+            };
+            let is_gated = !self.admission.gates.checks().is_empty()
+                && matches!(supply, Supply::Candidates(_))
+                && request.purpose.needs_room()
+                && request.tried.is_empty();
+            if is_gated {
+                let approach = Approach {
+                    id,
+                    request,
+                    routing,
+                    cached_tokens,
+                    admission: &self.admission,
+                    replicas: self.fleet.serving(None).map_or(0, <[Slot]>::len),
+                    trusts_shim: self.trusts_shim,
+                    is_behind: &others_wait,
+                };
+                self.gatekeeper
+                    .admit(store, &approach)
+                    .map_err(|halt| match halt {
+                        Halt::Claim => Unplaced::Wait(wait(Cause::Quota)),
+                        Halt::Wait {
+                            shut,
+                            is_deferred,
+                            cached_tokens,
+                        } => Unplaced::Wait(Wait {
+                            shut,
+                            is_deferred,
+                            cached_tokens,
+                            ..wait(Cause::Gate)
+                        }),
+                        Halt::Refuse(shut) => Unplaced::Refuse(Overload::Gate(shut).into()),
+                    })?;
+            }
+            let class = routing.classify(request, cached_tokens, &self.admission);
+            let threshold = Threshold::of(&self.admission, class);
             let turn = match ask {
-                Ask::Arrive | Ask::Resume if request.purpose.needs_room() => {
+                Ask::Arrive | Ask::Return | Ask::Resume if request.purpose.needs_room() => {
                     // With no threshold and no limit, it competes with no waiter for anything.
                     let competes = threshold.exists() || self.fleet.has_request_limits();
-                    let is_waiter = matches!(ask, Ask::Resume);
                     Turn::Arriving {
-                        is_behind: competes && self.headcount.others_wait(store, is_waiter),
+                        is_behind: competes && others_wait(),
                     }
                 }
                 _ => Turn::Granted,
@@ -162,16 +208,7 @@ impl Pool {
             };
             let leg = match decide(request, &view, now, rng) {
                 Decision::Go(plan) => plan.leg,
-                Decision::Wait(cause) => {
-                    return Err(Unplaced::Wait(Wait {
-                        cause,
-                        since: now,
-                        cached_tokens,
-                        prefill_rate: self.ledger.pool_rate(),
-                        pin: scope.pin,
-                        subset: scope.subset.unwrap_or_default(),
-                    }));
-                }
+                Decision::Wait(cause) => return Err(Unplaced::Wait(wait(cause))),
                 Decision::Refuse(refusal) => return Err(Unplaced::Refuse(refusal)),
             };
             let limit = self
@@ -233,20 +270,6 @@ impl Pool {
             self.fulfilment_micros
                 .push(now.since(arrived).as_micros() as u64);
         }
-    }
-
-    pub fn classify(
-        &self,
-        request: &Request,
-        routing: &hints::Routing,
-        cached_tokens: u32,
-    ) -> ClassId {
-        let uncached = request.tokens.saturating_sub(cached_tokens);
-        self.admission.classes.classify(
-            request.model.as_deref(),
-            routing.class.as_deref(),
-            uncached,
-        )
     }
 
     pub fn first_token(
@@ -353,6 +376,7 @@ impl Pool {
     pub fn audit(&mut self, store: &dyn Store, roster: &Roster) {
         self.ledger.audit(store, roster);
         self.headcount.audit(store, roster);
+        self.gatekeeper.debits.audit(store, roster);
     }
 
     pub fn review_speed(&mut self) {
@@ -360,14 +384,22 @@ impl Pool {
     }
 
     pub fn has_news(&self) -> bool {
-        !self.traffic.is_empty() || self.ledger.has_changes() || self.waiters.has_news()
+        !self.traffic.is_empty()
+            || self.ledger.has_changes()
+            || self.waiters.has_news()
+            || self.gatekeeper.has_news()
     }
 
     pub fn take_report(&mut self, now: Time) -> PoolReport {
         PoolReport {
             pages: self.ledger.take_changes(now),
             traffic: std::mem::take(&mut self.traffic),
-            queue: self.waiters.take_report(now),
+            queue: QueueReport {
+                debits: self.gatekeeper.debits.take_report(),
+                ..self.waiters.take_report(now)
+            },
+            gates: Some(self.gatekeeper.take_report())
+                .filter(|news| *news != GateReport::default()),
             reserved: self.reserved,
             fulfilment_micros: std::mem::take(&mut self.fulfilment_micros),
         }
@@ -376,6 +408,7 @@ impl Pool {
     pub fn forget_reports(&mut self) {
         self.ledger.forget_reports();
         self.waiters.forget_reports();
+        self.gatekeeper.forget_reports();
     }
 
     fn follow(&mut self, store: &dyn Store, membership: Membership) {

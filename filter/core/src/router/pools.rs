@@ -8,6 +8,7 @@ use super::Router;
 use super::pool::Pool;
 use super::waiters::Wait;
 use crate::decide::Cause;
+use crate::ledger::End;
 use crate::refusal::Refusal;
 use crate::request::{Request, RequestId};
 use crate::time::Time;
@@ -84,6 +85,7 @@ impl Router {
     }
 
     fn move_waiter(&mut self, id: RequestId, from: usize, to: usize, now: Time) {
+        self.close_pass(id, End::Declined);
         if let Some(mut waiter) = self.dismiss(id, from, None)
             && let Some(pool) = self.pools.get_mut(to)
         {

@@ -6,16 +6,19 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
+use crate::classes::ClassId;
 use crate::decide::Cause;
 use crate::fleet::Slot;
 use crate::hints;
 use crate::link::{QueueReport, Ticket};
-use crate::refusal::Overload;
+use crate::refusal::{Overload, Shut};
 use crate::request::{Request, RequestId};
 use crate::time::Time;
 
 /// Shortest first with ageing: a request goes as if it had come this many of its own prefills later.
 const AGEING: f64 = 10.0;
+/// Takes a deferred request below every strict priority that a hint can give.
+const DEFERRAL: i64 = 1 << 40;
 
 /// A request and what was learned of it on arrival.
 #[derive(Debug)]
@@ -24,6 +27,7 @@ pub(super) struct Waiter {
     pub routing: hints::Routing,
     pub hints: hints::Waiting,
     pub wait: Wait,
+    pub class: ClassId,
     pub arrived: Time,
     pub deadline: Time,
     /// It has passed the queue limits before, and keeps its place whatever they say now.
@@ -45,6 +49,10 @@ pub(super) struct Wait {
     pub pin: Option<Slot>,
     /// The replicas in its subset, if it has one.
     pub subset: Vec<Slot>,
+    /// The gate that holds it.
+    pub shut: Option<Shut>,
+    /// Whether that gate sent it to the back.
+    pub is_deferred: bool,
 }
 
 impl Wait {
@@ -57,22 +65,25 @@ impl Wait {
             prefill_rate: 1.0,
             pin: None,
             subset: Vec::new(),
+            shut: None,
+            is_deferred: false,
         }
     }
 }
 
 impl Waiter {
-    /// Whether only this worker can see its wait end, so that it has no ticket.
-    pub fn is_local(&self) -> bool {
-        matches!(self.wait.cause, Cause::FleetUnknown | Cause::Gate)
+    /// Whether it has come to the queue. Until then it waits for the fleet or for its quotas.
+    pub fn has_ticket(&self) -> bool {
+        !matches!(self.wait.cause, Cause::FleetUnknown | Cause::Quota)
     }
 
     pub fn needs(&self) -> Needs {
-        (
-            self.request.model.clone(),
-            self.wait.pin,
-            self.wait.subset.clone(),
-        )
+        Needs {
+            model: self.request.model.clone(),
+            pin: self.wait.pin,
+            subset: self.wait.subset.clone(),
+            gates_of: (self.wait.cause == Cause::Gate).then_some(self.class),
+        }
     }
 
     fn ticket(&self, id: RequestId, now: Time) -> Ticket {
@@ -105,7 +116,8 @@ impl Waiter {
             cached_tokens: wait.cached_tokens,
             tenant: hints.tenant,
             priority: hints.priority,
-            strict_priority: hints.strict_priority,
+            strict_priority: hints.strict_priority - i64::from(wait.is_deferred) * DEFERRAL,
+            is_gated: wait.cause == Cause::Gate,
             arrived_nanos: self.arrived.as_nanos(),
             handicap_micros: (AGEING * prefill_seconds * 1e6) as u64,
             slot: slot.map(u32::from),
@@ -117,8 +129,14 @@ impl Waiter {
     }
 }
 
-/// A model, a pin and a subset. If one waiter finds no room, neither will others with the same.
-pub(super) type Needs = (Option<String>, Option<Slot>, Vec<Slot>);
+/// If one waiter finds no room, neither will others with the same.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Needs {
+    model: Option<String>,
+    pin: Option<Slot>,
+    subset: Vec<Slot>,
+    gates_of: Option<ClassId>,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Waiters {
@@ -126,6 +144,7 @@ pub(super) struct Waiters {
     /// Those with a ticket, by the replicas that they need.
     lanes: HashMap<Needs, BTreeSet<(Time, RequestId)>>,
     by_deadline: BTreeSet<(Time, RequestId)>,
+    /// Those that wait for the fleet to be known.
     local: BTreeSet<(Time, RequestId)>,
     /// Those whose ticket has yet to go out.
     unsent: BTreeSet<(Time, RequestId)>,
@@ -153,9 +172,9 @@ impl Waiters {
     pub fn insert(&mut self, id: RequestId, waiter: Waiter) {
         let place = (waiter.arrived, id);
         self.by_deadline.insert((waiter.deadline, id));
-        if waiter.is_local() {
+        if waiter.wait.cause == Cause::FleetUnknown {
             self.local.insert(place);
-        } else {
+        } else if waiter.has_ticket() {
             self.unsent.insert(place);
             self.lanes.entry(waiter.needs()).or_default().insert(place);
         }
@@ -172,7 +191,8 @@ impl Waiters {
             }
         }
         self.by_deadline.remove(&(waiter.deadline, id));
-        if !self.local.remove(&place) && !self.unsent.remove(&place) {
+        self.local.remove(&place);
+        if waiter.has_ticket() && !self.unsent.remove(&place) {
             self.ended.push(id);
         }
         Some(waiter)
@@ -190,7 +210,7 @@ impl Waiters {
             .map(|(_, id)| *id)
     }
 
-    /// In order of arrival: those without a ticket, and if asked the first of each lane.
+    /// In order of arrival: those that wait for the fleet, and if asked the first of each lane.
     pub fn foremost(&self, with_lanes: bool) -> BTreeSet<(Time, RequestId)> {
         let mut foremost = self.local.clone();
         if with_lanes {
@@ -220,6 +240,7 @@ impl Waiters {
             tickets: tickets.collect(),
             ended: std::mem::take(&mut self.ended),
             returned: std::mem::take(&mut self.returned),
+            ..QueueReport::default()
         }
     }
 

@@ -62,6 +62,10 @@ impl Capacity {
         best.filter(is_open).map(|candidate| candidate.id.slot)
     }
 
+    pub fn replicas(&self) -> usize {
+        self.fleet.serving(None).map_or(0, <[Slot]>::len)
+    }
+
     pub fn answers(&self, slot: Slot) -> bool {
         self.fleet
             .member(slot)

@@ -1,9 +1,13 @@
 //! The shim's part in the slow path: a real scheduler behind one ordered stream for each worker.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use warmpath_core::config::Config;
-use warmpath_core::link::{DownKind, ErrandResult, Grant, Membership, Rejection, Report, Verdicts};
+use warmpath_core::gate::CheckId;
+use warmpath_core::link::{
+    Allowance, Allowances, DownKind, ErrandResult, GateReport, Grant, Membership, Rejection,
+    Report, Verdicts,
+};
 use warmpath_core::scheduler::{Action, Event, Scheduler};
 use warmpath_core::{Router, Time};
 
@@ -14,6 +18,8 @@ pub struct Shim {
     pub errand_results: HashMap<u64, ErrandResult>,
     /// By worker.
     pub reserved: Vec<u32>,
+    /// All reports in one. The test plays the quotas itself.
+    pub gates: GateReport,
     page_versions: HashMap<u32, u64>,
     up: Vec<VecDeque<Report>>,
     down: Vec<VecDeque<DownKind>>,
@@ -32,6 +38,7 @@ impl Shim {
             predicted_cached_tokens: 0,
             errand_results: HashMap::new(),
             reserved: vec![0; workers.len()],
+            gates: GateReport::default(),
             page_versions: HashMap::new(),
             up: vec![VecDeque::new(); workers.len()],
             down: vec![VecDeque::new(); workers.len()],
@@ -43,6 +50,17 @@ impl Shim {
             stream.push_back(DownKind::Membership(membership.clone()));
         }
         self.handle(Event::Membership(membership.clone()), now);
+    }
+
+    pub fn allow(&mut self, checks: BTreeMap<CheckId, Allowance>, now: Time) {
+        let allowances = Allowances {
+            pool: "default".into(),
+            checks: checks.clone(),
+        };
+        for stream in &mut self.down {
+            stream.push_back(DownKind::Allowances(allowances.clone()));
+        }
+        self.handle(Event::Allowances(checks), now);
     }
 
     /// Lets all messages arrive, and those that they cause.
@@ -70,6 +88,10 @@ impl Shim {
             .extend(report.errands.into_iter().map(|result| (result.id, result)));
         for pool in report.pools.into_values() {
             self.reserved[index] = pool.reserved;
+            let news = pool.gates.unwrap_or_default();
+            self.gates.claims.extend(news.claims);
+            self.gates.settlements.extend(news.settlements);
+            self.gates.decisions.extend(news.decisions);
             self.predicted_cached_tokens += pool
                 .traffic
                 .values()

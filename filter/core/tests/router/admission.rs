@@ -1,13 +1,10 @@
 //! Which replicas may take a request, and what happens when none does.
 
-use std::cell::Cell;
 use std::collections::HashSet;
-use std::rc::Rc;
 
 use warmpath_core::fleet::Slot;
-use warmpath_core::gate::{Gate, Permit, Verdict};
 use warmpath_core::{
-    End, FLEET_WAIT, MAX_ATTEMPTS, Outcome, Overload, Refusal, Request, RequestId, Time,
+    End, FLEET_WAIT, MAX_ATTEMPTS, Outcome, Overload, Refusal, Request, RequestId,
 };
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -139,32 +136,4 @@ fn a_worker_that_starts_without_the_shim_routes_on_the_last_membership() {
     let mut rig = Rig::new("round-robin", 2);
     rig.workers = vec![rig.worker(rig.store.clone())];
     assert_eq!(used(&mut rig, "m"), [0, 1].into());
-}
-
-struct OneAtATime(Rc<Cell<bool>>);
-
-impl Gate for OneAtATime {
-    fn admit(&mut self, _: &Request, _: Time) -> Verdict {
-        if self.0.replace(true) {
-            return Verdict::Wait;
-        }
-        let taken = Rc::clone(&self.0);
-        Verdict::Continue(Permit::new(move || taken.set(false)))
-    }
-}
-
-#[test]
-fn a_gates_permit_comes_back_however_the_request_ends() {
-    let mut rig = Rig::new("eta", 1);
-    rig.workers.truncate(1);
-    rig.workers[0].add_gate(OneAtATime(Rc::default()));
-    assert!(matches!(
-        rig.outcome(for_model("unknown")),
-        Outcome::Refuse(_)
-    ));
-    let running = rig.send(for_model("m"));
-    let (_, waiter, outcome) = rig.route(for_model("m"));
-    assert_eq!((outcome, rig.wait(1)), (Outcome::Hold, vec![]));
-    rig.finish(running);
-    assert_eq!(forwarded(rig.wait(1)), [waiter]);
 }

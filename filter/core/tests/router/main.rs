@@ -6,6 +6,8 @@ mod bookings;
 mod classes;
 mod config;
 mod faults;
+mod gate_config;
+mod gates;
 mod health;
 mod hints;
 mod interleavings;

@@ -61,7 +61,8 @@ impl Pool {
     }
 
     /// Brings [`Self::drawn`] up to date. The first waits until there has been time to hear from the
-    /// source and the replicas, so that filters are never told of an empty pool that was not confirmed.
+    /// source, the replicas and the gates, so that filters are never told of an empty pool that was not
+    /// confirmed, nor fall back for want of a first reading.
     pub fn draw_up(&mut self, locality: &Locality, now: Time) {
         let mirror = &self.mirror;
         self.replicas.retain(|_, replica| {
@@ -75,7 +76,7 @@ impl Pool {
         let is_unheard =
             |replica: &Replica| replica.contact == Contact::NotYet && replica.removed_at.is_none();
         if self.drawn.is_none()
-            && self.replicas.values().any(is_unheard)
+            && (self.replicas.values().any(is_unheard) || self.has_unread_gates())
             && now.since(listed_at) < FIRST_POLL_PATIENCE
         {
             return;
@@ -131,6 +132,7 @@ impl Pool {
                 .handle(Event::Membership(membership.clone()), now);
         }
         self.drawn = Some(Drawn { membership, hosts });
+        self.allow(now);
     }
 
     pub(super) fn inherit(&mut self, inherited: &Membership) {
@@ -149,7 +151,8 @@ impl Pool {
 
     /// Makes the replicas those of the deployment. Those that stay keep their slots and facts.
     pub(super) fn reconcile(&mut self, now: Time) {
-        self.config = self.deployment.config();
+        let before = std::mem::replace(&mut self.config, self.deployment.config());
+        self.review_gates(&before.admission.gates);
         self.queue
             .handle(Event::Configured(self.config.admission.clone()), now);
         (self.is_stale, self.is_revised) = (true, true);

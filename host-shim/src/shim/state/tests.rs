@@ -277,3 +277,21 @@ fn a_silent_source_is_no_empty_pool() {
     assert_eq!(publish(&mut state, 100).memberships[0].members, []);
     assert!(state.is_routing(), "a request must be able to wake it");
 }
+
+#[test]
+fn a_meter_starts_a_new_epoch_only_when_its_source_has_looked_again() {
+    let gate = json!({"gate_type": "redis", "gate_params": {"address": "r:1"}});
+    let config = Config::from_document(&json!({"replicas": ["http://r"], "gate": gate})).unwrap();
+    let check = config.pools[0].admission.gates.checks()[0].id;
+    let mut pool = Pool::new(config.pools[0].clone(), &Membership::default(), at(0));
+    let mut read = |reading, second| {
+        pool.read_gate(check, reading, at(second));
+        let allowance = pool.take_allowances()?.checks[&check];
+        Some((allowance.epoch / 1_000_000_000, allowance.count))
+    };
+    assert_eq!(read(Ok(0.5), 1), Some((1, 50)));
+    assert_eq!(read(Ok(0.5), 30), None);
+    assert_eq!(read(Ok(0.5), 31), Some((31, 50)));
+    assert_eq!(read(Ok(0.001), 32), Some((32, 1)));
+    assert_eq!(read(Err("down".into()), 33), Some((33, 0)));
+}

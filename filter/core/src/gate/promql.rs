@@ -1,0 +1,94 @@
+//! llm-d's queries, with names that stay data whatever they hold.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+/// `metric{label="value",…}`, with the labels sorted.
+pub fn selector(metric: &str, matchers: &BTreeMap<&str, &str>) -> String {
+    let matchers: Vec<String> = matchers
+        .iter()
+        .map(|(label, value)| format!("{label}={}", quote(value)))
+        .collect();
+    match matchers.is_empty() {
+        true => metric.into(),
+        false => format!("{metric}{{{}}}", matchers.join(",")),
+    }
+}
+
+/// An InferencePool, as the endpoint picker's metrics name it.
+pub(super) struct InferencePool {
+    pub name: String,
+    pub namespace: Option<String>,
+}
+
+impl InferencePool {
+    pub fn saturation(&self) -> String {
+        let metric = "inference_extension_flow_control_pool_saturation";
+        format!("1 - {}", self.select(metric, "inference_pool"))
+    }
+
+    /// The picker's queue, or else the pods' queues, or else what runs on them.
+    pub fn cascade(&self, max_concurrency: f64) -> Vec<String> {
+        let each = number(max_concurrency);
+        let pods = self.select("inference_pool_ready_pods", "name");
+        let queued = self.select(
+            "inference_extension_flow_control_queue_size",
+            "inference_pool",
+        );
+        let queued_in_pods = self.select("inference_pool_per_pod_queue_size", "name");
+        let running = self.select("vllm:num_requests_running", "inference_pool");
+        vec![
+            format!("1 - (sum by(inference_pool)({queued}) / on() ({pods} * {each}))"),
+            format!("1 - (avg by(name)({queued_in_pods}) / {each})"),
+            format!("1 - (sum({running}) / on() ({pods} * {each}))"),
+        ]
+    }
+
+    pub fn average_queue(&self) -> String {
+        self.select("inference_pool_average_queue_size", "name")
+    }
+
+    fn select(&self, metric: &str, label: &str) -> String {
+        let namespace = self.namespace.as_deref().map(|name| ("namespace", name));
+        let matchers = namespace.into_iter().chain([(label, &*self.name)]);
+        selector(metric, &matchers.collect())
+    }
+}
+
+/// PromQL's strings are Go's.
+fn quote(value: &str) -> String {
+    const NAMED: [(char, char); 9] = [
+        ('"', '"'),
+        ('\\', '\\'),
+        ('\x07', 'a'),
+        ('\x08', 'b'),
+        ('\x0c', 'f'),
+        ('\n', 'n'),
+        ('\r', 'r'),
+        ('\t', 't'),
+        ('\x0b', 'v'),
+    ];
+    let mut quoted = String::from('"');
+    for character in value.chars() {
+        let named = NAMED.iter().find(|(plain, _)| *plain == character);
+        let is_printable = character == '\'' || character.escape_debug().len() == 1;
+        let _ = match (named, u32::from(character)) {
+            (Some((_, name)), _) => write!(quoted, "\\{name}"),
+            _ if is_printable => write!(quoted, "{character}"),
+            (_, code @ ..0x80) => write!(quoted, "\\x{code:02x}"),
+            (_, code @ ..0x1_0000) => write!(quoted, "\\u{code:04x}"),
+            (_, code) => write!(quoted, "\\U{code:08x}"),
+        };
+    }
+    quoted + "\""
+}
+
+/// As Go's `%g` has it, so that queries match llm-d's to the letter.
+fn number(value: f64) -> String {
+    let scientific = format!("{value:e}");
+    let parts = scientific.split_once('e');
+    match parts.and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {
+        Some((digits, power)) if !(-4..6).contains(&power) => format!("{digits}e{power:+03}"),
+        _ => value.to_string(),
+    }
+}

@@ -1,0 +1,159 @@
+//! One connection to each Redis server, which is watched, so that calls to a lost one fail at once.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use redis::aio::MultiplexedConnection;
+use redis::{
+    AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo,
+    TlsCertificates,
+};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use warmpath_core::gate::RedisAddress;
+
+use super::Services;
+use crate::secret;
+
+/// How often a server is pinged, or called again once it is lost.
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+/// Enough for any number.
+const MAX_BUDGET_BYTES: usize = 64;
+
+/// The servers that are in use.
+#[derive(Default)]
+pub struct Servers(Mutex<Vec<Weak<Server>>>);
+
+pub struct Server {
+    address: RedisAddress,
+    services: Services,
+    /// `None` until the first attempt has ended.
+    state: watch::Receiver<Option<Result<MultiplexedConnection, String>>>,
+    _keeper: JoinSet<()>,
+}
+
+impl Servers {
+    pub fn get(&self, address: &RedisAddress, services: &Services) -> Arc<Server> {
+        let mut servers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        servers.retain(|server| server.strong_count() > 0);
+        let mut known = servers.iter().filter_map(Weak::upgrade);
+        if let Some(server) =
+            known.find(|server| (&server.address, &server.services) == (address, services))
+        {
+            return server;
+        }
+        let (sender, state) = watch::channel(None);
+        let server = Arc::new(Server {
+            address: address.clone(),
+            services: services.clone(),
+            state,
+            _keeper: JoinSet::from_iter([keep(address.clone(), services.clone(), sender)]),
+        });
+        servers.push(Arc::downgrade(&server));
+        server
+    }
+}
+
+impl Server {
+    pub async fn connection(&self) -> Result<MultiplexedConnection> {
+        let mut state = self.state.clone();
+        let known = state.wait_for(Option::is_some).await?.clone();
+        known
+            .context("not connected")?
+            .map_err(|cause| anyhow!("Redis at {}: {cause}", self.address))
+    }
+
+    pub async fn call<T, F>(&self, call: impl FnOnce(MultiplexedConnection) -> F) -> Result<T>
+    where
+        F: Future<Output = redis::RedisResult<T>>,
+    {
+        let answer = timeout(self.services.redis.timeout, call(self.connection().await?)).await;
+        let answer = answer
+            .map_err(anyhow::Error::from)
+            .and_then(|answer| Ok(answer?));
+        answer.map_err(|error| anyhow!("Redis at {}: {error}", self.address))
+    }
+
+    pub async fn budget(&self, key: &str) -> Result<f64> {
+        let mut read = redis::cmd("GETRANGE");
+        read.arg(key).arg(0).arg(MAX_BUDGET_BYTES - 1);
+        let text: Vec<u8> = self
+            .call(|mut connection| async move { read.query_async(&mut connection).await })
+            .await?;
+        Ok(parse_budget(&text))
+    }
+}
+
+/// A key that is missing, or holds no number, limits nothing.
+pub(super) fn parse_budget(text: &[u8]) -> f64 {
+    let number = str::from_utf8(text)
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    number.map_or(1.0, |budget: f64| budget.clamp(0.0, 1.0))
+}
+
+async fn keep(
+    address: RedisAddress,
+    services: Services,
+    state: watch::Sender<Option<Result<MultiplexedConnection, String>>>,
+) {
+    let stay_connected = async || -> Result<Infallible> {
+        let patience = Some(services.redis.timeout);
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(patience)
+            .set_response_timeout(patience);
+        let mut connection = client(&address, &services)?
+            .get_multiplexed_async_connection_with_config(&config)
+            .await?;
+        loop {
+            redis::cmd("PING").exec_async(&mut connection).await?;
+            state.send_replace(Some(Ok(connection.clone())));
+            sleep(PROBE_INTERVAL).await;
+        }
+    };
+    loop {
+        let Err(error) = stay_connected().await;
+        state.send_replace(Some(Err(error.to_string())));
+        sleep(PROBE_INTERVAL).await;
+    }
+}
+
+/// Made for each connection, so that a rotated password takes effect.
+fn client(RedisAddress { host, port }: &RedisAddress, services: &Services) -> Result<Client> {
+    let mut login = RedisConnectionInfo::default().set_skip_set_lib_name();
+    if let Some(username) = &services.redis.username {
+        login = login.set_username(username);
+    }
+    if let Some(password) = &services.redis.password {
+        login = login.set_password(secret::read(password, "redis.password")?);
+    }
+    let (host, port) = (host.clone(), *port);
+    if !services.redis.tls {
+        return Ok(Client::open(
+            (host, port)
+                .into_connection_info()?
+                .set_redis_settings(login),
+        )?);
+    }
+    let address = ConnectionAddr::TcpTls {
+        host,
+        port,
+        insecure: false,
+        tls_params: None,
+    };
+    let authorities = services
+        .ca_file
+        .as_ref()
+        .map(|path| std::fs::read(path).with_context(|| format!("cannot read ca_file {path}")));
+    let certificates = TlsCertificates {
+        client_tls: None,
+        root_cert: authorities.transpose()?,
+    };
+    Ok(Client::build_with_tls(
+        address.into_connection_info()?.set_redis_settings(login),
+        certificates,
+    )?)
+}

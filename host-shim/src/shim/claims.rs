@@ -1,0 +1,50 @@
+//! The claims of one filter, each served by a task of its own.
+
+use std::collections::HashMap;
+
+use tokio::sync::oneshot;
+use warmpath_core::link::{Clearance, DownKind, Report, Settlement};
+
+use super::Shared;
+
+/// Dropping it tells the tasks that the filter is gone.
+#[derive(Default)]
+pub struct Claims(HashMap<(String, u64), oneshot::Sender<Settlement>>);
+
+impl Claims {
+    pub fn follow(&mut self, shared: &Shared, stream: u64, report: &Report) {
+        for (name, pool) in &report.pools {
+            let Some(news) = &pool.gates else { continue };
+            for settlement in &news.settlements {
+                if let Some(task) = self.0.remove(&(name.clone(), settlement.request)) {
+                    let _ = task.send(*settlement);
+                }
+            }
+            let state = shared.state();
+            let mailbox = shared.mailboxes().get(&stream).cloned();
+            let (Some(pool), Some(filter), Some(mailbox)) =
+                (state.pools.get(name), state.filters.get(&stream), mailbox)
+            else {
+                continue;
+            };
+            for claim in &news.claims {
+                let (mailbox, name, request) = (mailbox.clone(), name.clone(), claim.request);
+                let (settle, ended) = oneshot::channel();
+                self.0.insert((name.clone(), request), settle);
+                let answer = move |misses, is_waiting| {
+                    let pool = name.clone();
+                    let _ = mailbox.send(DownKind::Clearance(Clearance {
+                        pool,
+                        request,
+                        misses,
+                        is_waiting,
+                    }));
+                };
+                let claim = shared
+                    .quotas
+                    .claim(&pool.config, state.ca_file(), filter.table, claim);
+                tokio::spawn(claim.serve(ended, answer));
+            }
+        }
+    }
+}
