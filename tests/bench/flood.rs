@@ -3,71 +3,117 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 use warmpath_core::config::parse_document;
 use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, replay};
 
 use crate::first_token::fresh_fleet;
 use crate::routers::{MODEL, Router};
 
-const POLICY: &str = include_str!("../../examples/configs/interactive-and-batch.yaml");
+const UNGATED: &str = include_str!("../../examples/configs/interactive-and-batch.yaml");
+const GATED: &str = include_str!("../../examples/configs/spare-capacity.yaml");
 const TIME_SCALE: f64 = 4.0;
-const LENGTH: Length = Length::Duration(Duration::from_secs(120));
-const INTERACTIVE_RATE: f64 = 4.0;
-/// The fleet sustains about 33 of these requests a second.
-const BATCH_RATE: f64 = 66.0;
+const LENGTH: Duration = Duration::from_secs(120);
+/// Left out of the throughput, while the engines' batches fill.
+const WARM_UP: Duration = Duration::from_secs(40);
+/// About the requests a second that the fleet sustains.
+const CAPACITY: f64 = 33.0;
 
-pub async fn run() -> Result<()> {
-    let interactive = Workload::generate(Shape::NoSharing, INTERACTIVE_RATE, LENGTH, 1)?;
-    let batch = Workload::generate(Shape::NoSharing, BATCH_RATE, LENGTH, 2)?;
-    let (alone, _) = measure(&interactive, None).await?;
-    let (flooded, batch) = measure(&interactive, Some(&batch)).await?;
-    let batch = batch.context("the flood ran")?;
+struct Run {
+    interactive: Report,
+    p95: f64,
+    /// Of all traffic.
+    prompt_tokens_per_second: f64,
+}
+
+/// A class without a threshold beside one that binds late.
+pub async fn classes() -> Result<()> {
+    let alone = measure(UNGATED, 4.0, false).await?;
+    let flooded = measure(UNGATED, 4.0, true).await?;
     println!(
         "{}",
         Table::new([
-            ("Alone", &alone),
-            ("In the flood", &flooded),
-            ("Batch", &batch)
+            ("Alone", &alone.interactive),
+            ("In the flood", &flooded.interactive)
         ])
     );
-    let p95 = |report: &Report| {
-        report
-            .first_token
-            .map(|latency| latency.p95)
-            .context("no request succeeded")
-    };
-    let (alone, flooded) = (p95(&alone)?, p95(&flooded)?);
+    let ratio = flooded.p95 / alone.p95;
     println!(
-        "Interactive p95 first token: {alone:.3} s alone, {flooded:.3} s in the flood, ratio {:.2}",
-        flooded / alone
+        "p95 first token: {:.3} s alone, {:.3} s in the flood, ratio {ratio:.2}",
+        alone.p95, flooded.p95
     );
     Ok(())
 }
 
-async fn measure(
-    interactive: &Workload,
-    batch: Option<&Workload>,
-) -> Result<(Report, Option<Report>)> {
+/// A half-idle fleet, whose rest is filled through a gate. The flood without one shows what is full.
+pub async fn gated() -> Result<()> {
+    let runs = [
+        ("Alone", measure(GATED, CAPACITY / 2.0, false).await?),
+        ("Gated batch", measure(GATED, CAPACITY / 2.0, true).await?),
+        (
+            "Ungated batch",
+            measure(UNGATED, CAPACITY / 2.0, true).await?,
+        ),
+    ];
+    println!(
+        "{}",
+        Table::new(runs.iter().map(|(name, run)| (*name, &run.interactive)))
+    );
+    let [(_, alone), _, (_, full)] = &runs;
+    for (name, run) in &runs {
+        println!(
+            "{name}: utilisation {:.1}%, p95 first token {:.3} s, ratio {:.2}",
+            100.0 * run.prompt_tokens_per_second / full.prompt_tokens_per_second,
+            run.p95,
+            run.p95 / alone.p95
+        );
+    }
+    Ok(())
+}
+
+async fn measure(document: &str, interactive_rate: f64, with_batch: bool) -> Result<Run> {
     let fleet = fresh_fleet(TIME_SCALE).await?;
-    let settings: Value = parse_document(POLICY.as_bytes())?;
+    let settings = parse_document(document.as_bytes())?;
     let running = Router::Warmpath
         .start_with(settings, &fleet.urls(), TIME_SCALE)
         .await?;
-    let send = async |workload, class: &str| {
+    let send = async |class: &str, rate, seed| {
+        let workload = Workload::generate(Shape::NoSharing, rate, Length::Duration(LENGTH), seed)?;
         let mut options = ReplayOptions::new(&running.url);
         options.model = Some(MODEL.into());
         options.time_scale = TIME_SCALE;
         options
             .headers
             .push(("x-dynamo-meta-policy-class".into(), class.into()));
-        replay(workload, &options).await
+        anyhow::Ok(replay(&workload, &options).await?)
     };
     let flood = async {
-        match batch {
-            Some(batch) => send(batch, "batch").await.map(Some),
-            None => Ok(None),
+        if with_batch {
+            send("batch", 2.0 * CAPACITY, 2).await?;
         }
+        std::future::pending().await
     };
-    Ok(tokio::try_join!(send(interactive, "interactive"), flood)?)
+    let prefilled_after = async |delay: Duration| {
+        tokio::time::sleep(delay.div_f64(TIME_SCALE)).await;
+        fleet
+            .iter()
+            .map(|replica| replica.stats().prompt_tokens)
+            .sum::<u64>()
+    };
+    let measured = async {
+        tokio::join!(
+            send("interactive", interactive_rate, 1),
+            prefilled_after(WARM_UP),
+            prefilled_after(LENGTH)
+        )
+    };
+    let (interactive, before, after) = tokio::select! {
+        measured = measured => measured,
+        failure = flood => return failure,
+    };
+    let interactive = interactive?;
+    Ok(Run {
+        p95: interactive.first_token.context("no request succeeded")?.p95,
+        interactive,
+        prompt_tokens_per_second: (after - before) as f64 / (LENGTH - WARM_UP).as_secs_f64(),
+    })
 }

@@ -30,6 +30,8 @@ enum Benchmark {
     Cpu(cpu::Args),
     /// An interactive class beside a flood of batch traffic.
     Flood,
+    /// Batch traffic that a gate lets onto a half-idle fleet.
+    Gate,
     /// What a grant costs the scheduler as the queue grows.
     Grants,
     /// The memory that waiting requests take.
@@ -43,7 +45,8 @@ async fn main() -> Result<()> {
     match Args::parse().benchmark {
         Benchmark::FirstToken(args) => first_token::run(args).await,
         Benchmark::Cpu(args) => cpu::run(args).await,
-        Benchmark::Flood => flood::run().await,
+        Benchmark::Flood => flood::classes().await,
+        Benchmark::Gate => flood::gated().await,
         Benchmark::Membership => membership::run().await,
         Benchmark::Grants => grants::run(),
         Benchmark::Waiters => waiters::run().await,

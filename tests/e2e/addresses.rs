@@ -1,41 +1,11 @@
 //! Replicas by IPv6 address, by name, and over https.
 
 use std::net::Ipv6Addr;
-use std::sync::Arc;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
-
-use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use warmpath_fleet::{Fault, Fleet, ReplicaConfig};
 
-use crate::harness::{CHAT, Mocks, Scratch, Up, chat, eventually, quick};
-
-struct Authority(CertifiedIssuer<'static, KeyPair>);
-
-impl Authority {
-    fn new(name: &str) -> Self {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
-    }
-
-    /// A server with this authority's certificate for `host`.
-    fn server(&self, host: &str) -> Option<TlsAcceptor> {
-        let key = KeyPair::generate().unwrap();
-        let params = CertificateParams::new([host.to_owned()]).unwrap();
-        let certificate = params.signed_by(&key, &self.0).unwrap();
-        let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-        #[allow(deprecated, reason = "it picks ring, as the shim's client does")]
-        let config = ServerConfig::builder()
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate.der().clone()], key.into());
-        Some(Arc::new(config.unwrap()).into())
-    }
-}
+use crate::harness::{Authority, CHAT, Mocks, Scratch, Up, chat, eventually, quick};
 
 #[tokio::test]
 async fn replicas_are_reached_by_ipv6_address_and_by_name() {

@@ -1,6 +1,7 @@
 //! What the tests share: processes, clients, replicas, and patience.
 
 mod admin;
+mod authority;
 mod client;
 #[path = "../../host-shim/src/envoy/binary.rs"]
 mod envoy_binary;
@@ -18,6 +19,7 @@ use tokio::net::TcpSocket;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
 pub use self::admin::Admin;
+pub use self::authority::Authority;
 pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, text};
 pub use self::line::{Pending, fifties};
 pub use self::mock::{Call, Mocks};
@@ -65,6 +67,10 @@ fn fit_for_tests(document: &mut serde_json::Value) {
             document[key] = value.into();
         }
     }
+}
+
+pub fn gate(kind: &str, params: serde_json::Value) -> serde_json::Value {
+    serde_json::json!({"gate_type": kind, "gate_params": params})
 }
 
 /// A simulated replica that answers a short request in about a millisecond.

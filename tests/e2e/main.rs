@@ -12,6 +12,7 @@ mod controller;
 mod discovery;
 mod engines;
 mod failures;
+mod gates;
 mod guards;
 mod harness;
 mod lifecycle;

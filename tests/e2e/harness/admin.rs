@@ -108,6 +108,15 @@ impl Admin {
         .await;
     }
 
+    /// Until a field of the first pool's first gate, such as `room`, has this value.
+    pub async fn gate_shows(&self, path: &str, value: impl Into<Value>) {
+        let (path, value) = (format!("/pools/0/gates/0/{path}"), value.into());
+        self.state_shows(&format!("{path} to be {value}"), |state| {
+            state.pointer(&path) == Some(&value)
+        })
+        .await;
+    }
+
     /// The names of the counters in `/state` that are not zero.
     pub async fn busy_counters(&self) -> Vec<String> {
         let state = self.state().await;
@@ -138,7 +147,7 @@ impl Admin {
     pub async fn metric(&self, prefix: &str) -> u64 {
         let text = self.client.get("/metrics").await.text();
         let series = text.lines().filter(|line| line.starts_with(prefix));
-        let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
+        let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64;
         series.map(value).sum()
     }
 

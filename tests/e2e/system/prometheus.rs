@@ -1,0 +1,213 @@
+//! Gates on a real Prometheus that scrapes the simulated fleet.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::routing::{get, post};
+use http::HeaderMap;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use warmpath_fleet::Fleet;
+
+use super::Service;
+use crate::harness::{
+    ANY_PORT, Client, Reply, Scratch, Up, eventually, gate, quick_fleet, slow_fleet,
+};
+
+/// It would end the selector if it were not quoted.
+const POOL: &str = "a\"} or vector(1) #\\\né";
+/// The password `test`, as bcrypt has it.
+const HASH: &str = "$2b$12$hNf2lSsxfm0.i4a.1kVpSOVyBCfIB51VRjgBUyv6kdnyTlgWj81Ay";
+
+async fn serve(routes: axum::Router) -> String {
+    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(async { axum::serve(listener, routes).await });
+    address
+}
+
+/// Scrapes `fleet`, and a stand-in for the endpoint picker that counts one pod.
+async fn start(fleet: &Fleet, web: Value) -> Service {
+    let picker =
+        serve(axum::Router::new().route("/metrics", get("inference_pool_ready_pods 1\n"))).await;
+    let engines = Vec::from_iter(fleet.iter().map(|replica| replica.addr().to_string()));
+    let targets = json!([
+        {"targets": engines, "labels": {"inference_pool": POOL}},
+        {"targets": [picker], "labels": {"name": POOL}},
+    ]);
+    let config = json!({"scrape_configs": [{"job_name": "fleet", "scrape_interval": "500ms", "static_configs": targets}]});
+    let prometheus = Service::prepare();
+    prometheus.scratch.write("config.json", config.to_string());
+    prometheus.scratch.write("web.json", web.to_string());
+    let arguments = format!(
+        "--config.file config.json --web.config.file web.json --storage.tsdb.path data --web.listen-address {}",
+        prometheus.address
+    );
+    prometheus.run("prometheus", &arguments).await
+}
+
+async fn proxy(fleet: &Fleet, prometheus: &Service, max_concurrency: u32) -> Up {
+    let budget = gate(
+        "prometheus-budget",
+        json!({"pool": POOL, "max_concurrency": max_concurrency, "baseline": 0.25}),
+    );
+    let document =
+        json!({"replicas": fleet.urls(), "gate": gate("wait-on-refuse", json!({"gate": budget}))});
+    let url = format!("http://{}", prometheus.address);
+    let flags = [
+        "--workers",
+        "2",
+        "--prometheus-url",
+        &url,
+        "--prometheus-cache-ttl",
+        "100ms",
+    ];
+    Up::start_with(document, |command| command.args(flags)).await
+}
+
+#[tokio::test]
+async fn a_gate_closes_and_reopens_with_the_load() {
+    let fleet = slow_fleet(1).await;
+    let prometheus = start(&fleet, json!({})).await;
+    let up = proxy(&fleet, &prometheus, 4).await;
+    up.admin.gate_shows("budget", 0.75).await;
+    up.client.ask("open").await;
+
+    let direct = Client::new(fleet[0].addr());
+    let mut streams = Vec::new();
+    for _ in 0..3 {
+        streams.push(direct.hold("load").await);
+    }
+    up.admin.gate_shows("value", 0.25).await;
+    let line = up
+        .admin
+        .line_up([(); 3].map(|()| up.client.named("held")))
+        .await;
+    up.admin.gate_shows("decisions/gate_closed", 3).await;
+    streams.pop();
+    for request in line {
+        assert_eq!(request.reply().await.status, 200);
+    }
+    streams.clear();
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn traffic_outlives_a_prometheus_that_dies_or_hangs() {
+    let fleet = quick_fleet(1).await;
+    let mut prometheus = start(&fleet, json!({})).await;
+    let up = proxy(&fleet, &prometheus, 100).await;
+    let source_becomes = async |is_available: bool| {
+        up.admin
+            .metric_becomes("warmpath_gate_metric_source_available", is_available.into())
+            .await;
+        up.admin
+            .waiting_becomes(if is_available { 0 } else { 8 })
+            .await;
+    };
+    let events = async {
+        source_becomes(true).await;
+        prometheus.kill();
+        source_becomes(false).await;
+        prometheus.restart().await;
+        source_becomes(true).await;
+        prometheus.signal(Signal::STOP);
+        source_becomes(false).await;
+        prometheus.signal(Signal::CONT);
+        source_becomes(true).await;
+    };
+    let (whole, broken) = up.client.under_load(events).await;
+    assert!(whole >= 16 && broken == 0, "{whole} whole, {broken} broken");
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn a_server_may_ask_for_tls_and_a_password() {
+    let fleet = quick_fleet(1).await;
+    let web = json!({"tls_server_config": {"cert_file": "cert.pem", "key_file": "key.pem"}, "basic_auth_users": {"shim": HASH}});
+    let prometheus = start(&fleet, web).await;
+    let password = prometheus.scratch.write("password", "wrong");
+    let up = Up::start(json!({
+        "replicas": fleet.urls(),
+        "ca_file": prometheus.scratch.path("ca.pem"),
+        "prometheus": {
+            "url": format!("https://{}", prometheus.address), "cache_ttl": "100ms", "timeout": "20s",
+            "username": "shim", "password": {"file": password},
+        },
+        "gate": gate("prometheus-query", json!({"query": "vector(0.5)"})),
+    }))
+    .await;
+    up.admin
+        .state_shows("a 401", |state| {
+            state["pools"][0]["gates"][0]["problem"]
+                .to_string()
+                .contains("401")
+        })
+        .await;
+    Reply::to(up.client.named("hi"))
+        .await
+        .assert_openai_error(429, "gate_closed");
+    prometheus.scratch.write("password", "test");
+    up.admin.gate_shows("budget", 0.5).await;
+}
+
+/// Both Google's token service and its Prometheus are stand-ins. With a key in
+/// `GOOGLE_APPLICATION_CREDENTIALS`, no other source of credentials is tried.
+#[tokio::test]
+async fn a_managed_prometheus_gets_a_token_that_is_renewed() {
+    let issued = Arc::new(AtomicUsize::new(0));
+    let counter = issued.clone();
+    let token = async move |form: String| {
+        assert!(
+            form.contains("grant-type%3Ajwt-bearer&assertion="),
+            "{form}"
+        );
+        let number = counter.fetch_add(1, Ordering::Relaxed);
+        // The first has as good as expired.
+        let lifetime = if number == 0 { 1 } else { 3600 };
+        axum::Json(json!({"access_token": format!("token-{number}"), "expires_in": lifetime}))
+    };
+    let queries = Arc::new(AtomicUsize::new(0));
+    let counter = queries.clone();
+    let query = async move |headers: HeaderMap| {
+        counter.fetch_add(1, Ordering::Relaxed);
+        let queue = if headers["authorization"] == "Bearer token-1" {
+            "0"
+        } else {
+            "5"
+        };
+        axum::Json(json!({"data": {"resultType": "vector", "result": [{"value": [0, queue]}]}}))
+    };
+    let google = serve(
+        axum::Router::new()
+            .route("/token", post(token))
+            .route("/api/v1/query", post(query)),
+    )
+    .await;
+
+    let key = Command::new("openssl")
+        .args(["genpkey", "-algorithm", "RSA"])
+        .output()
+        .unwrap()
+        .stdout;
+    let account = json!({
+        "type": "service_account", "project_id": "p", "client_email": "shim@p.invalid",
+        "private_key": String::from_utf8(key).unwrap(), "token_uri": format!("http://{google}/token"),
+    });
+    let (scratch, fleet) = (Scratch::new(), quick_fleet(1).await);
+    let account = scratch.write("account.json", account.to_string());
+    let document = json!({
+        "replicas": fleet.urls(),
+        "prometheus": {"gcp_project": "p", "url": format!("http://{google}"), "timeout": "20s"},
+        "gate": gate("prometheus-binary", json!({"model_name": "sim", "fallback": 0})),
+    });
+    let up = Up::start_with(document, |command| {
+        command.env("GOOGLE_APPLICATION_CREDENTIALS", account)
+    })
+    .await;
+    up.admin.gate_shows("budget", 1.0).await;
+    eventually("more queries", async || queries.load(Ordering::Relaxed) > 5).await;
+    assert_eq!(issued.load(Ordering::Relaxed), 2);
+}

@@ -1,0 +1,253 @@
+//! Budgets and quotas in a real Redis.
+
+use std::process::Command;
+
+use futures::future::join_all;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::Service;
+use crate::harness::{Deployment, Mocks, Pending, Reply, Up, eventually, gate, quick_fleet};
+
+async fn start() -> Service {
+    let redis = Service::prepare();
+    let arguments = format!("--bind 127.0.0.1 --port {}", redis.address.port());
+    redis.run("redis-server", &arguments).await
+}
+
+fn call(redis: &Service, arguments: &[&str]) -> String {
+    let mut client = Command::new("redis-cli");
+    let output = client
+        .args(["-p", &redis.address.port().to_string()])
+        .args(arguments)
+        .output();
+    String::from_utf8(output.unwrap().stdout)
+        .unwrap()
+        .trim()
+        .into()
+}
+
+fn document(replicas: Vec<String>, redis: &Service, kind: &str, mut params: Value) -> Value {
+    params["address"] = redis.address.to_string().into();
+    json!({"replicas": replicas, "gate": gate(kind, params), "trust_hints": true, "redis": {"timeout": "2s"}})
+}
+
+fn wait_on_refuse(mut document: Value) -> Value {
+    document["gate"] = gate("wait-on-refuse", json!({"gate": document["gate"]}));
+    document
+}
+
+#[tokio::test]
+async fn a_key_holds_the_budget() {
+    let (mut redis, fleet) = (start().await, quick_fleet(1).await);
+    let up = Up::start(wait_on_refuse(document(
+        fleet.urls(),
+        &redis,
+        "redis",
+        json!({}),
+    )))
+    .await;
+    up.admin.gate_shows("budget", 1.0).await;
+    for (value, budget) in [
+        ("-3", 0.0),
+        ("abc", 1.0),
+        ("NaN", 0.0),
+        ("0.25", 0.25),
+        ("0", 0.0),
+    ] {
+        call(&redis, &["SET", "dispatch-gate-budget", value]);
+        up.admin.gate_shows("budget", budget).await;
+    }
+    let line = up
+        .admin
+        .line_up([(); 3].map(|()| up.client.named("held")))
+        .await;
+    call(&redis, &["SET", "dispatch-gate-budget", "0.0001"]);
+    for request in line {
+        assert_eq!(request.reply().await.status, 200);
+    }
+    redis.kill();
+    up.admin.gate_shows("source_available", false).await;
+    up.admin.gate_shows("budget", 0.0).await;
+    redis.restart().await;
+    up.admin.gate_shows("budget", 1.0).await;
+}
+
+#[tokio::test]
+async fn two_shims_share_one_quota_exactly() {
+    let (redis, fleet) = (start().await, quick_fleet(2).await);
+    let document = document(
+        fleet.urls(),
+        &redis,
+        "redis-quota",
+        json!({"limit": 25, "window": "1h"}),
+    );
+    let proxies = [Up::start(document.clone()).await, Up::start(document).await];
+    let tenants = ["alice", "a:b *\"{x}", &"long".repeat(500)];
+    let ask = |index: usize| {
+        Reply::to(
+            proxies[index % 2]
+                .client
+                .named("hi")
+                .header("userid", tenants[index % 3]),
+        )
+    };
+    let replies = join_all((0..180).map(ask)).await;
+    for tenant in 0..3 {
+        let own = || replies.iter().skip(tenant).step_by(3);
+        assert_eq!(own().filter(|reply| reply.status == 200).count(), 25);
+        own()
+            .filter(|reply| reply.status != 200)
+            .for_each(|reply| reply.assert_openai_error(429, "quota_exhausted"));
+    }
+    assert_eq!(call(&redis, &["DBSIZE"]), "3");
+    let key = "quota:userid:a%3Ab%20%2A%22%7Bx%7D:v1-requests-3600000ms";
+    assert_eq!(call(&redis, &["ZSCORE", key, "total"]), "-25");
+}
+
+#[tokio::test]
+async fn a_window_slides_and_unused_tokens_come_back() {
+    let (redis, fleet) = (start().await, quick_fleet(1).await);
+    let sliding = document(
+        fleet.urls(),
+        &redis,
+        "redis-quota",
+        json!({"limit": 2, "window": "300ms"}),
+    );
+    let up = Up::start(wait_on_refuse(sliding)).await;
+    let ask = |_| Reply::to(up.client.named("hi").header("userid", "alice"));
+    assert!(
+        join_all((0..7).map(ask))
+            .await
+            .iter()
+            .all(|reply| reply.status == 200)
+    );
+    eventually("the key to expire", async || {
+        call(&redis, &["DBSIZE"]) == "0"
+    })
+    .await;
+
+    let up = Up::start(document(
+        fleet.urls(),
+        &redis,
+        "token-quota",
+        json!({"limit": 5000, "window": "1h"}),
+    ))
+    .await;
+    let body = json!({"model": "sim", "prompt": "a b c"});
+    let reply = Reply::to(up.client.named_with("hi", &body).header("userid", "alice")).await;
+    let total = format!("-{}", reply.json()["usage"]["total_tokens"]);
+    let key = "quota:userid:alice:v1-tokens-3600000ms";
+    eventually("the refund", async || {
+        call(&redis, &["ZSCORE", key, "total"]) == total
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_slot_outlives_its_lease_while_it_runs_but_not_a_killed_shim() {
+    let (redis, mut mocks) = (start().await, Mocks::start(1));
+    let params = json!({"mode": "concurrency", "limit": 1, "window": "2s"});
+    let document = wait_on_refuse(document(mocks.urls(), &redis, "redis-quota", params));
+    let doomed = Deployment::new().await;
+    let (_envoy, shim) = doomed.start(document.clone()).await;
+    let other = Up::start(document).await;
+    let _long = mocks
+        .run(doomed.client.named("long").header("userid", "alice"))
+        .await;
+    let held = other.client.named("held").header("userid", "alice");
+    let longer_than_the_lease = held
+        .try_clone()
+        .unwrap()
+        .header("x-warmpath-queue-timeout-ms", "5000");
+    Reply::to(longer_than_the_lease)
+        .await
+        .assert_openai_error(429, "queue_timeout");
+
+    let line = vec![Pending::send(held)];
+    mocks
+        .run(other.client.named("bob").header("userid", "bob"))
+        .await
+        .finish()
+        .await;
+    shim.process.signal(Signal::KILL);
+    assert_eq!(mocks.serve(line).await, ["held"]);
+    eventually("the slots to be free", async || {
+        call(&redis, &["DBSIZE"]) == "0"
+    })
+    .await;
+
+    let _shim = doomed.shim().await;
+    eventually("the new shim to hold the slot", async || {
+        call(&redis, &["DBSIZE"]) == "1"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn traffic_outlives_a_redis_that_dies_or_hangs() {
+    let (mut redis, fleet) = (start().await, quick_fleet(2).await);
+    let mut document = document(
+        fleet.urls(),
+        &redis,
+        "redis-quota",
+        json!({"mode": "concurrency", "limit": 3, "window": "2s"}),
+    );
+    document["trust_hints"] = false.into();
+    let up = Up::start(wait_on_refuse(document)).await;
+    let outage = async || {
+        up.admin.gate_shows("source_available", false).await;
+        up.admin
+            .state_shows("all to wait", |state| state["waiting"] == 8)
+            .await;
+    };
+    let recovery = async || {
+        let before = up.admin.metric("warmpath_requests_total").await;
+        eventually("traffic", async || {
+            up.admin.metric("warmpath_requests_total").await > before + 16
+        })
+        .await;
+    };
+    let events = async {
+        recovery().await;
+        redis.kill();
+        outage().await;
+        redis.restart().await;
+        recovery().await;
+        redis.signal(Signal::STOP);
+        outage().await;
+        let hasty = Reply::to(up.client.named("hasty").header("x-warmpath-no-queue", "1")).await;
+        hasty.assert_openai_error(429, "gate_error");
+        redis.signal(Signal::CONT);
+        recovery().await;
+    };
+    assert_eq!(up.client.under_load(events).await.1, 0);
+    up.admin.idle().await;
+    assert!(up.admin.metric("warmpath_gate_decisions_total").await > 0);
+    eventually("the slots to be free", async || {
+        call(&redis, &["DBSIZE"]) == "0"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_server_may_ask_for_tls_and_a_password() {
+    let (redis, fleet) = (Service::prepare(), quick_fleet(1).await);
+    let arguments = format!(
+        "--bind 127.0.0.1 --port 0 --tls-port {} --tls-cert-file cert.pem --tls-key-file key.pem \
+         --tls-auth-clients no --user default off --user shim on >right ~quota:* +@all",
+        redis.address.port()
+    );
+    let redis = redis.run("redis-server", &arguments).await;
+    let mut document = document(fleet.urls(), &redis, "redis-quota", json!({"limit": 9}));
+    let password = redis.scratch.write("password", "wrong");
+    document["redis"] =
+        json!({"tls": true, "username": "shim", "password": {"file": password}, "timeout": "5s"});
+    document["ca_file"] = redis.scratch.path("ca.pem").into();
+    let up = Up::start(document).await;
+    let ask = || Reply::to(up.client.named("hi").header("userid", "alice"));
+    ask().await.assert_openai_error(429, "gate_error");
+    redis.scratch.write("password", "right\n");
+    up.admin.gate_shows("source_available", true).await;
+    assert_eq!(ask().await.status, 200);
+}
