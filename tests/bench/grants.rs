@@ -52,7 +52,7 @@ fn cost_of_a_grant(waiters: u32) -> Result<Duration> {
         queue: QueueReport {
             tickets,
             ended,
-            returned: Vec::new(),
+            ..QueueReport::default()
         },
     };
     scheduler.handle(
