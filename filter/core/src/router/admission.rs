@@ -315,7 +315,7 @@ impl Router {
         if let Some(overload) = &waiter.overflow {
             return overload.clone().into();
         }
-        if let Some(shut) = waiter.wait.shut.clone() {
+        if let Some(shut) = waiter.wait.shut.as_deref().cloned() {
             return match waiter.hints.declines() {
                 true => Overload::Gate(shut).into(),
                 false => Overload::ExpiredAtGate(shut.gate).into(),

@@ -180,7 +180,7 @@ impl Pool {
                             is_deferred,
                             cached_tokens,
                         } => Unplaced::Wait(Wait {
-                            shut,
+                            shut: shut.map(Box::new),
                             is_deferred,
                             cached_tokens,
                             ..wait(Cause::Gate)

@@ -33,7 +33,7 @@ impl Router {
             None => {}
             Some(Answer::Waiting(shut)) => {
                 if let Some(waiter) = pool.waiters.get_mut(id) {
-                    waiter.wait.shut = Some(shut);
+                    waiter.wait.shut = Some(shut.into());
                 }
             }
             Some(Answer::Refused(shut)) => {

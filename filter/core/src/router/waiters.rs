@@ -50,7 +50,7 @@ pub(super) struct Wait {
     /// The replicas in its subset, if it has one.
     pub subset: Vec<Slot>,
     /// The gate that holds it.
-    pub shut: Option<Shut>,
+    pub shut: Option<Box<Shut>>,
     /// Whether that gate sent it to the back.
     pub is_deferred: bool,
 }
