@@ -10,11 +10,11 @@ use warmpath_core::inspect::Api;
 use warmpath_core::reply::{self, TAIL_BYTES, Usage};
 use warmpath_core::route::{self, Path};
 use warmpath_core::{
-    Attempt, Delivery, Dialect, End, Holder, Purpose, Refusal, Request, RequestId,
+    Attempt, Delivery, Dialect, End, Holder, Purpose, Refusal, Request, RequestId, response_key,
 };
 
 use crate::host;
-use crate::worker::Worker;
+use crate::worker::{RANK_HEADER, Worker};
 
 pub struct Exchange {
     id: RequestId,
@@ -24,7 +24,11 @@ pub struct Exchange {
     draft: Request,
     /// The attempt that it is back from.
     failed: Option<Holder>,
-    /// The end of the reply so far, if a quota wants its usage.
+    /// Whether its reply will end with its usage.
+    has_usage: bool,
+    /// The start of the reply so far, until it has named the response that it makes.
+    head: Option<Vec<u8>>,
+    /// The end of the reply so far, if its usage is wanted.
     tail: Option<Vec<u8>>,
 }
 
@@ -82,13 +86,20 @@ impl Exchange {
             stage: Stage::New,
             draft: Request::default(),
             failed: None,
+            has_usage: false,
+            head: None,
             tail: None,
         }
     }
 
     /// Notes where the request belongs: by its last attempt, or else by its route.
     fn locate(&mut self, path: &Path<'_>) {
+        if let Some(id) = path.response() {
+            (self.draft.response, self.draft.purpose) =
+                (Some(response_key(id.as_bytes())), Purpose::Query);
+        }
         if let Some(failed) = failed_attempt() {
+            host::remove_request_header(RANK_HEADER);
             self.failed = Some(failed.holder);
             return failed.resume(&mut self.draft);
         }
@@ -142,13 +153,14 @@ impl Exchange {
     fn inspect(&mut self, api: Api, bytes: usize) -> Action {
         let body = host::buffer(BufferType::HttpRequestBody, 0, bytes);
         // A body that cannot be read is routed by load, and left for the engine to judge.
-        let inspection = self
-            .worker
-            .borrow_mut()
-            .inspector
-            .inspect(api, &body)
-            .unwrap_or_default();
+        let mut worker = self.worker.borrow_mut();
+        let inspection = worker.inspector.inspect(api, &body).unwrap_or_default();
+        self.has_usage = !inspection.stream || inspection.includes_usage || api == Api::Responses;
+        self.head = (api == Api::Responses).then(Vec::new);
         self.draft.read(api, inspection);
+        let has_prompt = self.draft.prompt.size.weight() > 0;
+        self.draft.body = (has_prompt && worker.router().needs_bodies()).then_some(body);
+        drop(worker);
         self.draft.body_bytes = bytes as u64;
         self.route()
     }
@@ -184,6 +196,19 @@ impl Exchange {
         match self.stage {
             Stage::Held(_) if self.worker.borrow().holds(self.id) => Action::Pause,
             _ => Action::Continue,
+        }
+    }
+
+    fn look_for_the_response(&mut self) {
+        let mut head = self.head.take().unwrap_or_default();
+        head.extend(host::buffer(BufferType::HttpResponseBody, 0, TAIL_BYTES));
+        match reply::response_id(&head) {
+            Some(id) => self
+                .worker
+                .borrow_mut()
+                .router()
+                .responded(self.id, id, host::now()),
+            None => self.head = Some(head).filter(|head| head.len() < TAIL_BYTES),
         }
     }
 
@@ -266,7 +291,11 @@ impl HttpContext for Exchange {
         {
             worker.router().served_by(self.id, &address, host::now());
         }
-        self.tail = worker.router().counts_tokens(self.id).then(Vec::new);
+        worker.label_reply(self.id);
+        let router = worker.router();
+        self.tail = (router.counts_tokens(self.id)
+            || (self.has_usage && router.doubts_cache(self.id)))
+        .then(Vec::new);
         self.stage = match (host::response_status(), expect) {
             (101 | 200..300, Expect::Nothing) => Stage::Over(End::Relayed),
             (200..300, Expect::NoOutput) => Stage::Over(End::Answered {
@@ -289,6 +318,9 @@ impl HttpContext for Exchange {
                 TAIL_BYTES,
             )
         };
+        if self.head.is_some() {
+            self.look_for_the_response();
+        }
         if let Some(kept) = &mut self.tail {
             kept.extend(tail());
             kept.drain(..kept.len().saturating_sub(TAIL_BYTES));

@@ -50,6 +50,33 @@ pub fn set_request_header(name: &str, value: &str) {
     let _ = hostcalls::set_map_value(MapType::HttpRequestHeaders, name, Some(value));
 }
 
+pub fn set_response_header(name: &str, value: &str) {
+    let _ = hostcalls::set_map_value(MapType::HttpResponseHeaders, name, Some(value));
+}
+
+pub fn remove_request_header(name: &str) {
+    let _ = hostcalls::set_map_value(MapType::HttpRequestHeaders, name, None);
+}
+
+/// Replaces a body that is buffered whole.
+pub fn set_request_body(body: &[u8]) {
+    let _ = hostcalls::set_buffer(BufferType::HttpRequestBody, 0, i32::MAX as usize, body);
+    if request_header("content-length").is_some() {
+        set_request_header("content-length", &body.len().to_string());
+    }
+}
+
+/// Of a call that the filter made. 0 if it got no answer.
+pub fn call_status() -> u16 {
+    let status = hostcalls::get_map_value_bytes(MapType::HttpCallResponseHeaders, ":status");
+    number(status.ok().flatten()).unwrap_or(0)
+}
+
+pub fn cluster_name() -> String {
+    let name = property(&["xds", "cluster_name"]).and_then(|name| String::from_utf8(name).ok());
+    name.unwrap_or_default()
+}
+
 pub fn response_status() -> u16 {
     let status = hostcalls::get_map_value_bytes(MapType::HttpResponseHeaders, ":status");
     number(status.ok().flatten()).unwrap_or(0)

@@ -15,6 +15,7 @@
 mod exchange;
 mod failures;
 mod host;
+mod legs;
 mod root;
 mod worker;
 

@@ -75,6 +75,10 @@ impl Context for Root {
         });
     }
 
+    fn on_http_call_response(&mut self, token: u32, headers: usize, length: usize, _: usize) {
+        self.with_worker(|worker| worker.call_answered(token, (headers > 0).then_some(length)));
+    }
+
     fn on_grpc_stream_close(&mut self, stream: u32, status: u32) {
         self.with_worker(|worker| worker.link_closed(stream, status));
     }

@@ -5,16 +5,25 @@ use std::time::Duration;
 
 use prost::Message;
 use proxy_wasm::hostcalls;
+use proxy_wasm::types::BufferType;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
 use warmpath_core::link::{self, Down, DownKind, Hello, Up, UpKind};
 use warmpath_core::session::{Session, Step};
-use warmpath_core::{Attempt, Dialect, End, Holder, Outcome, RequestId, Router, Time};
+use warmpath_core::{
+    Attempt, Dialect, End, Forward, Holder, Outcome, Prefill, Refusal, RequestId, Router, Time,
+};
 
 use crate::failures::Failures;
 use crate::host::{self, SharedData};
+use crate::legs::Legs;
 
 const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+pub const RANK_HEADER: &str = "x-data-parallel-rank";
+const PREFILLER_HEADER: &str = "x-prefiller-host-port";
+const DECODE_URL_HEADER: &str = "x-sgl-decode-url";
+/// The most of a prefill engine's complaint that is passed on.
+const MAX_COMPLAINT_BYTES: usize = 64 << 10;
 /// The gRPC statuses with which the shim turns a filter away: a wrong version, a wrong token.
 const REJECTIONS: [u32; 2] = [9, 16];
 /// A new worker expects the shim for this long. Giving up sooner would let its first waiters past
@@ -34,6 +43,8 @@ pub struct Worker {
     /// The shared queue on which other workers have this one end a booking.
     mailbox: u32,
     failures: Failures,
+    legs: Legs,
+    decode_urls: HashMap<RequestId, String>,
     session: Session<u32>,
     shim_expected_until: Time,
     was_rejected: bool,
@@ -53,6 +64,8 @@ impl Worker {
             router: None,
             mailbox: 0,
             failures: Failures::default(),
+            legs: Legs::default(),
+            decode_urls: HashMap::new(),
             session: Session::default(),
             shim_expected_until: Time::default(),
             was_rejected: false,
@@ -82,11 +95,7 @@ impl Worker {
     ) -> bool {
         match outcome {
             Outcome::Forward(forward) => {
-                host::set_request_header(
-                    DESTINATION_HEADER,
-                    &(forward.address + &self.reentry_suffix),
-                );
-                host::set_request_header(Attempt::HEADER, &forward.attempt.to_string());
+                self.direct(id, forward);
                 return true;
             }
             Outcome::Hold => drop(self.held.insert(id, dialect())),
@@ -115,7 +124,26 @@ impl Worker {
 
     pub fn finish(&mut self, id: RequestId, end: End) {
         self.held.remove(&id);
+        self.decode_urls.remove(&id);
+        self.legs
+            .disown(id, matches!(end, End::Failed | End::Declined));
         self.router().finish(id, end, host::now());
+        self.catch_up();
+    }
+
+    /// Says in the current reply's headers which replica decodes it, as SGLang's router does.
+    pub fn label_reply(&mut self, id: RequestId) {
+        if let Some(url) = self.decode_urls.remove(&id) {
+            host::set_response_header(DECODE_URL_HEADER, &url);
+        }
+    }
+
+    /// A call has ended, with a body of `length` unless it got no answer.
+    pub fn call_answered(&mut self, token: u32, length: Option<usize>) {
+        if let Some(id) = self.legs.answered(token) {
+            let status = length.map_or(0, |_| host::call_status());
+            self.prefill_ended(id, status, length.unwrap_or(0));
+        }
         self.catch_up();
     }
 
@@ -135,6 +163,10 @@ impl Worker {
                 let _ = hostcalls::resume_http_request();
             }
             let _ = hostcalls::set_effective_context(self.root_id);
+        }
+        if self.legs.has_unsent() {
+            // Rings the root context.
+            let _ = hostcalls::enqueue_shared_queue(self.mailbox, Some(&[0]));
         }
         if self.session.handle().is_some() && self.router().has_urgent_news() {
             self.speak(true, host::now());
@@ -172,8 +204,13 @@ impl Worker {
     pub fn read_mail(&mut self) {
         while let Ok(Some(note)) = hostcalls::dequeue_shared_queue(self.mailbox) {
             if let Some(holder) = Holder::from_bytes(&note) {
+                self.decode_urls.remove(&holder.request);
+                self.legs.disown(holder.request, true);
                 self.router().void(holder, host::now());
             }
+        }
+        for id in self.legs.send() {
+            self.prefill_ended(id, 0, 0);
         }
         self.catch_up();
     }
@@ -193,6 +230,85 @@ impl Worker {
         if let Some(stream) = self.session.handle() {
             let _ = hostcalls::cancel_grpc_stream(stream);
         }
+    }
+
+    /// Sets the current request on its way.
+    fn direct(&mut self, id: RequestId, forward: Forward) {
+        host::set_request_header(
+            DESTINATION_HEADER,
+            &(forward.address.clone() + &self.reentry_suffix),
+        );
+        host::set_request_header(Attempt::HEADER, &forward.attempt.to_string());
+        if let Some(rank) = forward.rank {
+            host::set_request_header(RANK_HEADER, &rank.to_string());
+        }
+        match forward.prefill.map(|prefill| *prefill) {
+            // The sidecar calls whatever host this names, so a client must not.
+            None => host::remove_request_header(PREFILLER_HEADER),
+            Some(Prefill::Sidecar(address)) => host::set_request_header(PREFILLER_HEADER, &address),
+            Some(Prefill::Call {
+                address,
+                rank,
+                bootstrap,
+            }) => {
+                let body = host::buffer(BufferType::HttpRequestBody, 0, self.config.max_body_bytes);
+                let Ok(spliced) = self.inspector.splice(&body, &bootstrap) else {
+                    return self.router().prefill_ended(id, End::Declined, host::now());
+                };
+                host::set_request_body(&spliced.body);
+                let decode_url = format!("http://{}", forward.address);
+                host::set_request_header(DECODE_URL_HEADER, &decode_url);
+                self.decode_urls.insert(id, decode_url.clone());
+                let mut headers = vec![
+                    (":authority", address.clone()),
+                    (DESTINATION_HEADER, address),
+                    (DECODE_URL_HEADER, decode_url),
+                ];
+                headers.extend(rank.map(|rank| (RANK_HEADER, rank.to_string())));
+                self.legs
+                    .open(id, headers, spliced.body, spliced.request_id);
+            }
+        }
+    }
+
+    /// A decode engine would wait for a failed prefill for minutes, so its leg is ended here.
+    fn prefill_ended(&mut self, id: RequestId, status: u16, length: usize) {
+        let is_needed = self.legs.close(id);
+        let end = match status {
+            200..300 => End::Answered {
+                output_tokens: Some(0),
+            },
+            400..500 => End::Declined,
+            _ if is_needed => End::Failed,
+            _ => End::Declined,
+        };
+        self.router().prefill_ended(id, end, host::now());
+        if matches!(end, End::Answered { .. }) || !is_needed {
+            return;
+        }
+        // The decode engine is not to blame for what follows.
+        self.router().finish(id, End::Declined, host::now());
+        let complaint = (end == End::Declined).then(|| {
+            host::buffer(
+                BufferType::HttpCallResponseBody,
+                0,
+                length.min(MAX_COMPLAINT_BYTES),
+            )
+        });
+        if hostcalls::set_effective_context(id as u32).is_ok() {
+            match complaint {
+                Some(body) => host::reply(
+                    status,
+                    &[("content-type", "application/json".into())],
+                    &String::from_utf8_lossy(&body),
+                ),
+                None => {
+                    let outcome = self.router().refuse(Refusal::PrefillFailed);
+                    self.carry_out(id, outcome, Dialect::default);
+                }
+            }
+        }
+        let _ = hostcalls::set_effective_context(self.root_id);
     }
 
     fn is_linked(&self, now: Time) -> bool {

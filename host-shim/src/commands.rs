@@ -38,7 +38,7 @@ pub struct DocumentArgs {
     /// A Warmpath document, in YAML or JSON.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// eta (the default), kv-cost, prefix-aware, power-of-two, least-request or round-robin.
+    /// eta (the default), kv-cost, prefix-aware, cache-aware, session-aware, power-of-two, least-request or round-robin.
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
     /// A file of policy classes, in Dynamo's format.

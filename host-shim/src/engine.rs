@@ -1,14 +1,17 @@
 //! What the shim learns by asking an engine: whether it answers, its models and its metrics.
 
 mod client;
+pub mod loads;
 mod metrics;
+mod profile;
 mod watcher;
 
 use std::net::SocketAddr;
 
-pub use self::client::{Access, Client};
+pub use self::client::{Access, CONNECT_TIMEOUT, Client};
 pub use self::metrics::Metrics;
-pub use self::watcher::watch;
+pub use self::profile::{EventSource, MAX_RANKS, Profile};
+pub use self::watcher::{Polling, watch};
 
 /// The result of one poll.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +29,10 @@ pub enum Observation {
         address: SocketAddr,
         metrics: Option<Metrics>,
         models: Option<Vec<Model>>,
+        /// Once after each start or outage.
+        profile: Option<Box<Profile>>,
+        /// SGLang's, by rank, if they were asked for.
+        loads: Vec<loads::Load>,
     },
 }
 

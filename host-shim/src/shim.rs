@@ -14,6 +14,7 @@ mod grpc;
 mod link;
 mod load;
 mod locality;
+mod lookups;
 mod metrics;
 mod mirror;
 mod pool;
@@ -40,15 +41,19 @@ pub use self::admin::TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE;
 use self::board::Board;
 use self::errands::Errands;
 pub use self::locality::Locality;
+use self::lookups::Lookups;
 pub use self::socket::{DEFAULT_LINK, LinkAddress, LinkSocket, TOKEN_VARIABLE};
 use self::state::{Publication, State};
 use self::tasks::Tasks;
+use crate::events::Lexicons;
 use crate::gates::Quotas;
 
 /// How often readings go out and load is sampled. Changes of membership go out at once.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
 /// Changes that come together are published together.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(5);
+
+const CACHE_PAUSE: Duration = Duration::from_millis(10);
 
 /// A running shim. Dropping it stops it.
 pub struct Shim {
@@ -69,6 +74,10 @@ struct Shared {
     board: watch::Sender<Board>,
     errands: Errands,
     quotas: Quotas,
+    lookups: Lookups,
+    lexicons: Lexicons,
+    /// Rings when there is news of the engines' caches.
+    cached: Notify,
     /// False while the process's owner wants no traffic.
     in_service: AtomicBool,
 }
@@ -83,6 +92,7 @@ impl Shim {
         tasks.spawn(admin::serve(admin, shared.clone()));
         tasks.spawn(publish(shared.clone()));
         tasks.spawn(keep_time(shared.clone()));
+        tasks.spawn(relay_caches(shared.clone()));
         Self {
             shared,
             _tasks: tasks,
@@ -120,7 +130,11 @@ impl Shared {
 
     /// Under the state's lock, so that verdicts keep their order.
     fn deliver(&self, state: &mut State) {
-        for (stream, message) in state.take_mail(now()) {
+        self.post(state.take_mail(now()));
+    }
+
+    fn post(&self, mail: Vec<(u64, DownKind)>) {
+        for (stream, message) in mail {
             if let Some(mailbox) = self.mailboxes().get(&stream) {
                 let _ = mailbox.send(message);
             }
@@ -158,6 +172,16 @@ async fn keep_time(shared: Arc<Shared>) {
                 .map_or(Duration::MAX, |deadline| deadline.since(now))
         };
         let _ = tokio::time::timeout(delay, shared.rescheduled.notified()).await;
+    }
+}
+
+/// However many engines there are, the filters hear of their caches only so often.
+async fn relay_caches(shared: Arc<Shared>) {
+    loop {
+        shared.cached.notified().await;
+        let mail = shared.state().take_caches();
+        shared.post(mail);
+        tokio::time::sleep(CACHE_PAUSE).await;
     }
 }
 

@@ -12,12 +12,22 @@ use warmpath_loadgen::{
 
 use crate::routers::{MODEL, Router};
 
-const REPLICAS: usize = 8;
+pub const REPLICAS: usize = 8;
 /// Fewer chunks leave the cores to the routers.
 const TOKENS_PER_CHUNK: NonZeroU32 = NonZeroU32::new(32).unwrap();
 
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    load: Load,
+    /// Warmpath is compared with these.
+    #[arg(long, value_delimiter = ',', default_value = "round-robin,sglang,vllm")]
+    peers: Vec<Router>,
+}
+
+/// The requests, and their pace.
+#[derive(clap::Args)]
+pub struct Load {
     /// A trace in Mooncake's format, by its absolute path.
     #[arg(long, required_unless_present = "workload")]
     trace: Option<PathBuf>,
@@ -35,26 +45,39 @@ pub struct Args {
     requests: usize,
     /// How many times faster than real time the fleet runs.
     #[arg(long, default_value_t = 8.0)]
-    time_scale: f64,
-    /// Warmpath is compared with these.
-    #[arg(long, value_delimiter = ',', default_value = "round-robin,sglang,vllm")]
-    peers: Vec<Router>,
+    pub time_scale: f64,
+}
+
+impl Load {
+    pub fn workload(&self) -> Result<Workload> {
+        Ok(match (&self.trace, self.workload) {
+            (Some(path), _) => {
+                Workload::read_trace(path, MOONCAKE_BLOCK_SIZE)?.first(self.requests)
+            }
+            (None, shape) => Workload::generate(
+                shape.unwrap_or(Shape::Chat),
+                self.rate,
+                Length::Requests(self.requests),
+                1,
+            )?,
+        })
+    }
+
+    pub fn options(&self, url: &str) -> ReplayOptions {
+        let mut options = ReplayOptions::new(url);
+        options.model = Some(MODEL.into());
+        options.speed = self.speed;
+        options.time_scale = self.time_scale;
+        options
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let workload = match (&args.trace, args.workload) {
-        (Some(path), _) => Workload::read_trace(path, MOONCAKE_BLOCK_SIZE)?.first(args.requests),
-        (None, shape) => Workload::generate(
-            shape.unwrap_or(Shape::Chat),
-            args.rate,
-            Length::Requests(args.requests),
-            1,
-        )?,
-    };
-    let ours = measure(Router::Warmpath, &workload, &args).await?;
+    let workload = args.load.workload()?;
+    let ours = measure(Router::Warmpath, &workload, &args.load).await?;
     let mut peers = Vec::new();
     for peer in &args.peers {
-        peers.push((peer.name(), measure(*peer, &workload, &args).await?));
+        peers.push((peer.name(), measure(*peer, &workload, &args.load).await?));
     }
     let columns = peers.iter().map(|(name, report)| (*name, report));
     println!(
@@ -75,15 +98,11 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-async fn measure(router: Router, workload: &Workload, args: &Args) -> Result<Report> {
+async fn measure(router: Router, workload: &Workload, load: &Load) -> Result<Report> {
     eprintln!("{}", router.name());
-    let fleet = fresh_fleet(args.time_scale).await?;
-    let running = router.start(&fleet.urls(), args.time_scale).await?;
-    let mut options = ReplayOptions::new(&running.url);
-    options.model = Some(MODEL.into());
-    options.speed = args.speed;
-    options.time_scale = args.time_scale;
-    let report = replay(workload, &options).await?;
+    let fleet = fresh_fleet(load.time_scale).await?;
+    let running = router.start(&fleet.urls(), load.time_scale).await?;
+    let report = replay(workload, &load.options(&running.url)).await?;
     let received: Vec<_> = fleet
         .iter()
         .map(|replica| replica.stats().received)
@@ -96,18 +115,17 @@ async fn measure(router: Router, workload: &Workload, args: &Args) -> Result<Rep
 }
 
 pub async fn fresh_fleet(time_scale: f64) -> Result<Fleet> {
+    Ok(Fleet::start(REPLICAS, replica_config(time_scale)).await?)
+}
+
+pub fn replica_config(time_scale: f64) -> ReplicaConfig {
     let engine = EngineConfig {
         stream_interval: TOKENS_PER_CHUNK,
         ..EngineConfig::default()
     };
-    let fleet = Fleet::start(
-        REPLICAS,
-        ReplicaConfig {
-            time_scale,
-            engine,
-            ..ReplicaConfig::default()
-        },
-    )
-    .await?;
-    Ok(fleet)
+    ReplicaConfig {
+        time_scale,
+        engine,
+        ..ReplicaConfig::default()
+    }
 }

@@ -2,7 +2,9 @@
 //!
 //! `docs/benchmarks.md` has the method and the figures.
 
+mod bypass;
 mod cpu;
+mod events;
 mod first_token;
 mod flood;
 mod grants;
@@ -38,6 +40,10 @@ enum Benchmark {
     Waiters,
     /// The delay of a change of targets, and the CPU for idle replicas.
     Membership,
+    /// Belief beside cache events, while a third of the traffic bypasses the proxy.
+    Bypass(first_token::Load),
+    /// How many cache events the shim takes a second.
+    Events,
 }
 
 #[tokio::main]
@@ -48,6 +54,8 @@ async fn main() -> Result<()> {
         Benchmark::Flood => flood::classes().await,
         Benchmark::Gate => flood::gated().await,
         Benchmark::Membership => membership::run().await,
+        Benchmark::Bypass(load) => bypass::run(load).await,
+        Benchmark::Events => events::run(),
         Benchmark::Grants => grants::run(),
         Benchmark::Waiters => waiters::run().await,
     }

@@ -30,13 +30,18 @@ async fn a_later_arrival_never_takes_a_waiters_slot() {
 #[tokio::test]
 async fn by_default_requests_wait_behind_a_long_prefill_and_the_short_one_goes_first() {
     let mut mocks = Mocks::start(1);
-    let Up { client, admin, .. } = &Up::start(json!({"replicas": mocks.urls()})).await;
+    // Two workers would race for a window that is open to both.
+    let document = json!({"replicas": mocks.urls()});
+    let Up { client, admin, .. } =
+        &Up::start_with(document, |up| up.args(["--workers", "1"])).await;
     let stream = |name, seed, tokens| client.named_with(name, &endless_chat(&text(seed, tokens)));
     let prefilling = mocks.run(stream("huge", 0, 400_000)).await;
     let line = [stream("long", 1, 100_000), stream("short", 2, 20_000)];
     let line = admin.line_up(line).await;
     mocks.assert_no_call();
-    prefilling.finish().await;
+    // An answer would teach it a speed at which both start at once.
+    drop(prefilling.client);
+    prefilling.call.abandoned().await;
 
     assert_eq!(mocks.serve(line).await, ["short", "long"]);
     admin.idle().await;

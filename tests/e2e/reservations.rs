@@ -31,6 +31,7 @@ async fn a_reservation_holds_its_slot_and_is_spent_once() {
     let reservation = reserve("").await;
     let mut described = replica.clone();
     described["address"] = json!(mocks.addresses[0]);
+    described["rank"] = json!(null);
     assert_eq!(reservation["replica"], described);
     admin
         .metric_becomes("warmpath_reserved_slots_active", 1)

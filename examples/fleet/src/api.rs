@@ -5,6 +5,7 @@ mod error;
 mod inference;
 mod metrics;
 mod request;
+mod stages;
 mod stream;
 
 use std::{sync::Arc, time::Duration};
@@ -12,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, Request, State},
-    http::{HeaderMap, StatusCode, header::AUTHORIZATION},
+    http::{HeaderMap, StatusCode, Uri, header::AUTHORIZATION},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::{get, post},
@@ -22,9 +23,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::{process::Process, replica::Command};
+use crate::{events, process::Process, replica::Command, tokenizer};
 use error::ApiError;
 use request::{Body, Route};
+pub(crate) use stages::Transfer;
 
 /// vLLM has no limit. This one is well above any that a proxy in front would set.
 const MAX_BODY_BYTES: usize = 256 << 20;
@@ -34,8 +36,8 @@ type Shared = State<Arc<Process>>;
 pub(crate) fn router(process: Arc<Process>) -> Router {
     let infer = |route| {
         post(
-            move |State(process): Shared, headers: HeaderMap, body: Bytes| async move {
-                inference::handle(&process, route, &headers, body).await
+            move |State(process): Shared, uri: Uri, headers: HeaderMap, body: Bytes| async move {
+                inference::handle(&process, route, &uri, &headers, body).await
             },
         )
     };
@@ -47,6 +49,11 @@ pub(crate) fn router(process: Arc<Process>) -> Router {
         .route("/v1/messages", infer(Route::Messages))
         .route("/generate", infer(Route::Generate))
         .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
+        .route("/kv_event_sources", get(event_sources))
+        .route("/server_info", get(stages::server_info))
+        .route("/abort_request", post(stages::abort))
+        .route("/sim/transfer/{room}", post(stages::transfer))
         .route("/v1/chat/completions/render", post(render_chat))
         .route("/v1/completions/render", post(render_completions))
         .route("/v1/models", get(models))
@@ -91,7 +98,7 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 }
 
 async fn tokenize(State(process): Shared, body: Bytes) -> Result<Json<Value>, ApiError> {
-    let body = Body::parse(&body, &process.config.model)?;
+    let body = Body::parse(&body, &process.config)?;
     let route = if body.has_messages() {
         Route::Chat
     } else {
@@ -106,6 +113,27 @@ async fn tokenize(State(process): Shared, body: Bytes) -> Result<Json<Value>, Ap
     })))
 }
 
+#[derive(Deserialize)]
+struct Ids {
+    tokens: Vec<u32>,
+}
+
+async fn detokenize(body: Bytes) -> Result<Json<Value>, ApiError> {
+    let Ids { tokens } = serde_json::from_slice(&body)?;
+    Ok(Json(json!({"prompt": tokenizer::detokenize(&tokens)})))
+}
+
+async fn event_sources(State(process): Shared) -> Result<Json<Value>, StatusCode> {
+    let publisher = process.publisher.as_ref().ok_or(StatusCode::NOT_FOUND)?;
+    Ok(Json(json!({"0": {
+        "enable_kv_cache_events": true,
+        "publisher": "zmq",
+        "endpoint": publisher.endpoint,
+        "replay_endpoint": publisher.replay_endpoint,
+        "topic": events::TOPIC,
+    }})))
+}
+
 /// A request as the engine would receive it. Typed, since routers ask for one per prompt.
 #[derive(serde::Serialize)]
 struct Rendered {
@@ -115,7 +143,9 @@ struct Rendered {
 
 async fn render_chat(State(process): Shared, body: Bytes) -> Result<Json<Rendered>, ApiError> {
     let model = process.config.model.clone();
-    let token_ids = Body::parse(&body, &model)?.prompts(Route::Chat)?.concat();
+    let token_ids = Body::parse(&body, &process.config)?
+        .prompts(Route::Chat)?
+        .concat();
     Ok(Json(Rendered { model, token_ids }))
 }
 
@@ -124,7 +154,7 @@ async fn render_completions(
     body: Bytes,
 ) -> Result<Json<Vec<Rendered>>, ApiError> {
     let model = &process.config.model;
-    let prompts = Body::parse(&body, model)?
+    let prompts = Body::parse(&body, &process.config)?
         .prompts(Route::Completions)?
         .into_iter();
     Ok(Json(

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{Fleet, MetricNames, ReplicaConfig, engine::EngineConfig};
+use crate::{Fleet, MetricNames, ReplicaConfig, Stage, engine::EngineConfig};
 
 /// Serve simulated vLLM replicas, and print their URLs
 #[derive(Clone, Debug, clap::Args)]
@@ -32,6 +32,12 @@ pub struct Args {
     /// Whose metric names to report
     #[arg(long, value_name = "NAMES", value_enum, default_value = "vllm")]
     metrics: MetricNames,
+    /// Publish cache events, and advertise them at /kv_event_sources
+    #[arg(long)]
+    kv_events: bool,
+    /// Run only this stage, as a disaggregated SGLang does
+    #[arg(long, value_enum)]
+    stage: Option<Stage>,
     /// Run this many times faster than real time
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
     time_scale: f64,
@@ -125,6 +131,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         api_key: args.api_key,
         metrics: args.metrics,
         time_scale: args.time_scale,
+        kv_events: args.kv_events,
+        stage: args.stage,
         ..ReplicaConfig::default()
     };
     let configs: Vec<_> = (args.speed.iter().cycle().take(args.replicas.get().into()))

@@ -19,6 +19,10 @@ pub struct ReplicaConfig {
     pub metrics: MetricNames,
     /// How many times faster than real time the engine's clock runs. Default 1.
     pub time_scale: f64,
+    /// Whether it publishes cache events, as vLLM does. Default false.
+    pub kv_events: bool,
+    /// The one stage that it runs, as SGLang does. Default: both.
+    pub stage: Option<Stage>,
     /// The engine.
     pub engine: EngineConfig,
 }
@@ -32,6 +36,8 @@ impl Default for ReplicaConfig {
             api_key: None,
             metrics: MetricNames::Vllm,
             time_scale: 1.0,
+            kv_events: false,
+            stage: None,
             engine: EngineConfig::default(),
         }
     }
@@ -46,4 +52,13 @@ pub enum MetricNames {
     Sglang,
     /// No metrics: /metrics answers 404.
     None,
+}
+
+/// One half of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Stage {
+    /// Computes prompts, and hands their caches over.
+    Prefill,
+    /// Fetches a prompt's cache, and answers.
+    Decode,
 }

@@ -10,11 +10,11 @@ use std::{
 
 use hashbrown::HashMap;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, mpsc, watch},
     time::{Instant, timeout_at},
 };
 
-use crate::engine::{Engine, EngineStats, EventKind, Prompt, Rejection, RequestId};
+use crate::engine::{CacheEvent, Engine, EngineStats, EventKind, Prompt, Rejection, RequestId};
 
 /// A request's token counts so far.
 #[derive(Clone, Copy, Debug)]
@@ -41,10 +41,15 @@ struct State {
     engine: Engine,
     watchers: HashMap<RequestId, watch::Sender<Usage>>,
     next_id: RequestId,
+    subscriber: Option<mpsc::UnboundedSender<Vec<CacheEvent>>>,
 }
 
 impl State {
     fn deliver_events(&mut self) {
+        let batch = self.engine.take_cache_events();
+        if let Some(subscriber) = self.subscriber.as_ref().filter(|_| !batch.is_empty()) {
+            let _ = subscriber.send(batch);
+        }
         while let Some(event) = self.engine.poll_event() {
             let Some(watcher) = self.watchers.get(&event.request) else {
                 continue;
@@ -76,6 +81,7 @@ impl Driver {
                 engine,
                 watchers: HashMap::new(),
                 next_id: 0,
+                subscriber: None,
             }),
             submitted: Notify::new(),
             origin: Instant::now(),
@@ -118,6 +124,16 @@ impl Driver {
             id,
             usage,
         })
+    }
+
+    /// The cache's events from now on, in batches.
+    pub fn subscribe(&self) -> mpsc::UnboundedReceiver<Vec<CacheEvent>> {
+        let (subscriber, batches) = mpsc::unbounded_channel();
+        self.with_state(|state, _| {
+            state.engine.record_cache_events();
+            state.subscriber = Some(subscriber);
+        });
+        batches
     }
 
     pub fn stats(&self) -> EngineStats {

@@ -29,6 +29,7 @@ mod prompt;
 
 use std::{collections::VecDeque, time::Duration};
 
+pub use cache::CacheEvent;
 use cache::{BlockCache, Lease};
 use config::Batch;
 pub(crate) use config::check_factor;
@@ -137,7 +138,7 @@ impl Running {
             batch.prefill_tokens += chunk;
             self.prefilled += chunk;
             // As in vLLM, a later request of the same step can already use these blocks.
-            cache.publish(&mut self.lease, prompt.blocks_within(self.prefilled));
+            cache.publish(&mut self.lease, prompt, self.prefilled);
         }
         batch.context_tokens += u64::from(self.prefilled + self.generated);
     }
@@ -236,10 +237,24 @@ impl Engine {
         self.events.pop_front()
     }
 
+    /// Has the cache's events kept from now on. They pile up until they are taken.
+    pub fn record_cache_events(&mut self) {
+        self.cache.journal.get_or_insert_default();
+    }
+
+    /// Those since the last call.
+    pub fn take_cache_events(&mut self) -> Vec<CacheEvent> {
+        self.cache
+            .journal
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
     /// Empties the cache. Like vLLM, declines and returns `false` while requests are running.
     pub fn reset_prefix_cache(&mut self) -> bool {
         if self.running.is_empty() {
-            self.cache = BlockCache::new(self.config.cache_blocks());
+            self.cache.clear();
         }
         self.running.is_empty()
     }
@@ -317,10 +332,14 @@ impl Engine {
         let cached_tokens = lease.shared_blocks() as u32 * block_size;
         let request = self.waiting.pop_front()?;
         Some(Running {
+            prefilled: if request.prompt.is_transferred() {
+                request.prompt.tokens() - 1
+            } else {
+                cached_tokens
+            },
             request,
             lease,
             cached_tokens,
-            prefilled: cached_tokens,
             generated: 0,
         })
     }

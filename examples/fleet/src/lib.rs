@@ -20,6 +20,7 @@ pub mod cli;
 mod config;
 mod driver;
 pub mod engine;
+mod events;
 mod fault;
 mod fleet;
 mod process;
@@ -27,7 +28,8 @@ mod replica;
 mod server;
 mod tokenizer;
 
-pub use config::{MetricNames, ReplicaConfig};
+pub use config::{MetricNames, ReplicaConfig, Stage};
+pub use events::encode as encode_events;
 pub use fault::Fault;
 pub use fleet::Fleet;
 pub use process::Stats;

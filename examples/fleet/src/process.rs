@@ -1,9 +1,10 @@
 //! One life of a replica, from start to stop. A restart forgets everything here.
 
 use std::{
+    collections::HashMap,
     io,
     sync::{
-        Arc,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
     time::{Duration, SystemTime},
@@ -14,8 +15,10 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     Fault, ReplicaConfig,
+    api::Transfer,
     driver::Driver,
     engine::{Engine, check_factor},
+    events::Publisher,
     replica::Command,
 };
 
@@ -44,6 +47,9 @@ pub(crate) struct Process {
     pub config: ReplicaConfig,
     pub name: HeaderValue,
     pub driver: Arc<Driver>,
+    pub publisher: Option<Arc<Publisher>>,
+    /// The transfers under way, by bootstrap room.
+    rooms: Mutex<HashMap<u64, watch::Sender<Transfer>>>,
     pub fault: watch::Sender<Option<Fault>>,
     pub supervisor: mpsc::UnboundedSender<Command>,
     /// Since the Unix epoch.
@@ -52,7 +58,7 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    pub fn new(
+    pub async fn new(
         config: ReplicaConfig,
         supervisor: mpsc::UnboundedSender<Command>,
     ) -> io::Result<Arc<Self>> {
@@ -63,8 +69,14 @@ impl Process {
             let problem = format!("the name {:?} cannot be sent in a header", config.name);
             io::Error::new(io::ErrorKind::InvalidInput, problem)
         })?;
+        let publisher = match config.kv_events {
+            true => Some(Publisher::bind(config.addr.ip()).await?),
+            false => None,
+        };
         Ok(Arc::new(Self {
             name,
+            publisher,
+            rooms: Mutex::default(),
             driver: Arc::new(Driver::new(engine, config.time_scale)),
             config,
             fault: watch::Sender::new(None),
@@ -72,6 +84,10 @@ impl Process {
             started: unix_time(),
             received: AtomicU64::new(0),
         }))
+    }
+
+    pub fn rooms(&self) -> MutexGuard<'_, HashMap<u64, watch::Sender<Transfer>>> {
+        self.rooms.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Counts an inference request, and returns how many came before it.

@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpSocket},
     sync::{mpsc, oneshot, watch},
     task::JoinHandle,
 };
@@ -24,9 +24,9 @@ impl Replica {
     /// Fails if the address is taken, or with [`io::ErrorKind::InvalidInput`] for a bad setting.
     pub async fn start(config: ReplicaConfig) -> io::Result<Self> {
         let (sender, commands) = mpsc::unbounded_channel();
-        let first = Process::new(config, sender)?;
-        let listener = server::listen(server::bind(first.config.addr)?)?;
+        let listener = server::listen(server::bind(config.addr)?)?;
         let addr = listener.local_addr()?;
+        let first = Process::new(ReplicaConfig { addr, ..config }, sender).await?;
         let (current, process) = watch::channel(first);
         let supervisor = tokio::spawn(
             Supervisor {
@@ -138,10 +138,7 @@ impl Supervisor {
             if let Some(delay) = restart_after {
                 tokio::time::sleep(delay).await;
                 let socket = held.take().map_or_else(|| server::bind(self.addr), Ok);
-                match socket
-                    .and_then(server::listen)
-                    .and_then(|listener| self.renew(listener))
-                {
+                match self.renew(socket).await {
                     Ok(listener) => {
                         let _ = done.send(Ok(()));
                         return Some(listener);
@@ -154,10 +151,11 @@ impl Supervisor {
         }
     }
 
-    fn renew(&self, listener: TcpListener) -> io::Result<TcpListener> {
+    async fn renew(&self, socket: io::Result<TcpSocket>) -> io::Result<TcpListener> {
+        let listener = server::listen(socket?)?;
         let old = Arc::clone(&self.current.borrow());
-        self.current
-            .send_replace(Process::new(old.config.clone(), old.supervisor.clone())?);
+        let process = Process::new(old.config.clone(), old.supervisor.clone()).await?;
+        self.current.send_replace(process);
         Ok(listener)
     }
 }

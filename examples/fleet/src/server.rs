@@ -47,6 +47,10 @@ pub(crate) async fn serve<T>(
     let mut tasks = JoinSet::new();
     let driver = Arc::clone(&process.driver);
     tasks.spawn(async move { driver.keep_time().await });
+    if let Some(publisher) = process.publisher.clone() {
+        let batches = process.driver.subscribe();
+        tasks.spawn(async move { _ = publisher.serve(batches).await });
+    }
     let reason = tokio::select! {
         reason = stop => reason,
         never = accept(listener, api::router(process), &mut tasks) => match never {},

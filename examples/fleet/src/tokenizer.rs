@@ -1,9 +1,12 @@
 //! A word-piece rule that stands in for a tokeniser, and a chat template over it.
 //!
 //! A token is an optional space followed by either up to six letters and digits or any one other
-//! byte. Its id is a hash of those bytes. No vocabulary is needed, and token boundaries bear no
-//! relation to a router's byte blocks, just as with a real model.
+//! byte. Its id is a hash of those bytes, or, where ids must be turned back into text, its place in
+//! a vocabulary that grows as they come. Token boundaries bear no relation to a router's byte blocks, just as with a real model.
 
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use hashbrown::HashMap;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -19,15 +22,51 @@ const IMAGE_TOKENS: u64 = 256;
 /// Starts a system block that Claude Code changes on every request, and that engines drop.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
+/// Shared by all replicas of a process, as a model's is.
+static PIECES: LazyLock<Mutex<Vocabulary>> = LazyLock::new(Mutex::default);
+
+#[derive(Default)]
+struct Vocabulary {
+    /// By hash.
+    ids: HashMap<u64, u32>,
+    /// By id, from [`VOCABULARY`] on.
+    pieces: Vec<Box<[u8]>>,
+}
+
+impl Vocabulary {
+    fn lock() -> MutexGuard<'static, Self> {
+        PIECES.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The text of reversible ids. Any other id has none.
+pub(crate) fn detokenize(ids: &[u32]) -> String {
+    let vocabulary = Vocabulary::lock();
+    let pieces = ids.iter().map(|id| match *id {
+        TURN_START => b"<|turn|>",
+        TURN_END => &b"<|end|>"[..],
+        id => id
+            .checked_sub(VOCABULARY)
+            .and_then(|index| vocabulary.pieces.get(index as usize))
+            .map_or("\u{fffd}".as_bytes(), |piece| piece),
+    });
+    String::from_utf8_lossy(&Vec::from_iter(pieces).concat()).into_owned()
+}
+
 /// Token ids under construction.
 #[derive(Debug, Default)]
-pub(crate) struct Tokens(pub Vec<u32>);
+pub(crate) struct Tokens {
+    pub ids: Vec<u32>,
+    /// Whether [`detokenize`] must know them.
+    pub is_reversible: bool,
+}
 
 impl Tokens {
     pub fn text(&mut self, text: &str) {
         let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii();
         let mut rest = text.as_bytes();
-        self.0.reserve(rest.len() / 4);
+        let mut vocabulary = self.is_reversible.then(Vocabulary::lock);
+        self.ids.reserve(rest.len() / 4);
         while let Some(&first) = rest.first() {
             let space = usize::from(first == b' ');
             let word = rest[space..]
@@ -36,7 +75,7 @@ impl Tokens {
                 .take_while(|byte| is_word(byte));
             let length = (space + word.count().max(1)).min(rest.len());
             let (piece, after) = rest.split_at(length);
-            self.push_hash(xxh3_64(piece));
+            self.push_piece(piece, vocabulary.as_deref_mut());
             rest = after;
         }
     }
@@ -47,12 +86,13 @@ impl Tokens {
         for content in contents {
             self.content(content);
         }
-        self.0.push(TURN_END);
+        self.ids.push(TURN_END);
     }
 
     pub fn open_turn(&mut self, role: &str) {
-        self.0.push(TURN_START);
-        self.push_hash(xxh3_64(role.as_bytes()));
+        self.ids.push(TURN_START);
+        let mut vocabulary = self.is_reversible.then(Vocabulary::lock);
+        self.push_piece(role.as_bytes(), vocabulary.as_deref_mut());
     }
 
     /// Renders what a model would see of a string, a list of parts, a tool or a tool call.
@@ -79,8 +119,18 @@ impl Tokens {
         }
     }
 
+    fn push_piece(&mut self, piece: &[u8], vocabulary: Option<&mut Vocabulary>) {
+        let Some(Vocabulary { ids, pieces }) = vocabulary else {
+            return self.push_hash(xxh3_64(piece));
+        };
+        self.ids.push(*ids.entry(xxh3_64(piece)).or_insert_with(|| {
+            pieces.push(piece.into());
+            VOCABULARY + pieces.len() as u32 - 1
+        }));
+    }
+
     fn push_hash(&mut self, hash: u64) {
-        self.0
+        self.ids
             .push(FIRST_ORDINARY_ID + hash as u32 % (VOCABULARY - FIRST_ORDINARY_ID));
     }
 }
@@ -101,13 +151,13 @@ mod tests {
     fn count(text: &str) -> usize {
         let mut tokens = Tokens::default();
         tokens.text(text);
-        tokens.0.len()
+        tokens.ids.len()
     }
 
     fn turn(message: Value) -> Vec<u32> {
         let mut tokens = Tokens::default();
         tokens.turn("user", [&message]);
-        tokens.0
+        tokens.ids
     }
 
     #[test]

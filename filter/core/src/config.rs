@@ -22,7 +22,7 @@ pub use self::discovery::{Controller, Discovery, Dns, Kubernetes, Port};
 pub use self::document::{ConfigError, MAX_DOCUMENT_BYTES, Settings, parse_document};
 pub(crate) use self::document::{check_url, deserialize, require, unknown};
 pub use self::pool::{PoolConfig, is_pool_name};
-pub use self::replica::{ReplicaConfig, ReplicaUrl, Secret};
+pub use self::replica::{KvEvents, ReplicaConfig, ReplicaUrl, Secret};
 pub use self::services::{Prometheus, Redis};
 pub use self::targets::Targets;
 use crate::classes::Classes;

@@ -15,7 +15,7 @@ use crate::config::Admission;
 use crate::fleet::{ReplicaId, Slot};
 use crate::policy::{Candidate, Policy};
 use crate::refusal::{Overload, Refusal};
-use crate::request::Request;
+use crate::request::{Purpose, Request};
 use crate::time::Time;
 
 /// The most times that one request is sent to a replica.
@@ -24,27 +24,14 @@ pub const MAX_ATTEMPTS: usize = 8;
 /// All that a decision rests on.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
-    /// The replicas that could take the request.
-    pub supply: Supply<'a>,
-    /// The pool's policy.
+    /// One group's replicas that serve the model: all of a small one's, a shortlist of a large one's.
+    pub candidates: &'a [Candidate],
+    /// The group's policy.
     pub policy: &'a dyn Policy,
     /// What makes a replica too busy for the request.
     pub threshold: Threshold<'a>,
     /// Where it stands among the waiters.
     pub turn: Turn,
-}
-
-/// What a pool has to offer one request.
-#[derive(Clone, Copy, Debug)]
-pub enum Supply<'a> {
-    /// The shim has not named the replicas yet.
-    FleetUnknown,
-    /// The pool's source says that it has failed.
-    Unavailable,
-    /// The pool has never heard of the request's model.
-    ModelUnknown,
-    /// Replicas that serve the model: all of a small pool's, a shortlist of a large one's.
-    Candidates(&'a [Candidate]),
 }
 
 /// Where a request stands among the waiters.
@@ -96,19 +83,13 @@ impl<'a> Threshold<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     /// Book and send it.
-    Go(Plan),
+    Go(Leg),
+    /// The engines are at their caps. Another bucket may take it.
+    Reject,
     /// Hold it.
     Wait(Cause),
     /// Answer it here.
     Refuse(Refusal),
-}
-
-/// Where a request goes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Plan {
-    /// The leg that answers the client.
-    pub leg: Leg,
 }
 
 /// One replica's part in a plan.
@@ -133,6 +114,8 @@ pub struct Leg {
 pub enum Cause {
     /// Envoy is up ahead of the shim.
     FleetUnknown,
+    /// A remote indexer has yet to answer.
+    Lookup,
     /// The shim has yet to grant its quotas.
     Quota,
     /// A gate's budget is spent.
@@ -157,20 +140,13 @@ pub enum Cause {
 /// Decides where `request` goes.
 pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> Decision {
     let needs_room = request.purpose.needs_room();
-    let mut tier = match view.supply {
-        Supply::FleetUnknown => return Decision::Wait(Cause::FleetUnknown),
-        Supply::ModelUnknown => {
-            return Decision::Refuse(Refusal::UnknownModel(
-                request.model.clone().unwrap_or_default(),
-            ));
-        }
-        Supply::Unavailable => return Decision::Refuse(Refusal::Unavailable),
+    let mut tier = match view.candidates {
         // A subset names endpoints that exist, so there is nothing to wait for.
-        Supply::Candidates([]) if !needs_room || request.subset.is_some() => {
+        [] if !needs_room || request.subset.is_some() => {
             return Decision::Refuse(Refusal::NoReplica);
         }
-        Supply::Candidates([]) => return Decision::Wait(Cause::Empty),
-        Supply::Candidates(candidates) => candidates.to_vec(),
+        [] => return Decision::Wait(Cause::Empty),
+        candidates => candidates.to_vec(),
     };
     let is_untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
     // A replica that is believed dead is still worth one try: it may have just come back.
@@ -184,8 +160,12 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
         return Decision::Refuse(Overload::Backpressure.into());
     }
     prefer(&mut tier, |candidate| !candidate.is_ailing);
+    prefer(&mut tier, |candidate| candidate.is_bound);
     if !prefer(&mut tier, |candidate| candidate.has_room(now)) && needs_room {
         return Decision::Wait(Cause::Full);
+    }
+    if !view.policy.goes_by_reports() {
+        prefer(&mut tier, |candidate| !candidate.is_capped);
     }
     prefer(&mut tier, is_untried);
     let threshold = view.threshold;
@@ -198,6 +178,9 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
     let Some(chosen) = tier.get(view.policy.pick(request, &tier, rng).0) else {
         return Decision::Refuse(Refusal::NoReplica);
     };
+    if chosen.is_capped && request.purpose != Purpose::Query {
+        return Decision::Reject;
+    }
     if let Turn::Arriving { is_behind } = view.turn {
         if threshold.binds_late
             && (is_behind || threshold.is_reached(chosen))
@@ -215,9 +198,7 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
             return Decision::Wait(Cause::Behind);
         }
     }
-    Decision::Go(Plan {
-        leg: Leg::on(chosen, request),
-    })
+    Decision::Go(Leg::on(chosen, request))
 }
 
 impl Leg {

@@ -1,8 +1,14 @@
 //! A pool's replicas as the shim last described them, arranged for lookup by slot and by model.
 
+use std::time::Duration;
+
 use hashbrown::{HashMap, HashSet};
 
-use crate::link::{Adapters, ForeignLoad, Member, Membership, ModelCard, Nearness, Readings};
+use crate::buckets::Stage;
+use crate::link::{
+    Adapters, ForeignLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
+};
+use crate::time::Time;
 
 /// The most replicas in one pool.
 pub const MAX_REPLICAS: usize = 4096;
@@ -10,6 +16,9 @@ pub const MAX_REPLICAS: usize = 4096;
 pub const DEFAULT_CACHE_TOKENS: u64 = 500_000;
 /// Typical of English prose and code, and used until a model's own ratio is learned.
 pub const DEFAULT_BYTES_PER_TOKEN: f64 = 4.0;
+
+/// An older report says nothing of an engine's load.
+const FRESH: Duration = Duration::from_secs(5);
 
 /// A replica's place in a pool's tables. It is reused after the replica leaves.
 pub type Slot = u16;
@@ -29,6 +38,25 @@ impl Member {
         ReplicaId {
             slot: self.slot as Slot,
             generation: self.generation,
+        }
+    }
+
+    /// Whether it answers clients.
+    pub fn decodes(&self) -> bool {
+        !self.only_prefills
+    }
+
+    /// Whether it is there for one stage of some requests.
+    pub fn is_staged(&self) -> bool {
+        self.prefills || self.bootstraps
+    }
+
+    /// Whether it can be in a group of `stage`.
+    pub fn runs(&self, stage: Stage) -> bool {
+        match stage {
+            Stage::Plain => self.decodes() && !self.bootstraps,
+            Stage::Prefill => self.prefills,
+            Stage::Decode => self.decodes(),
         }
     }
 }
@@ -65,6 +93,7 @@ pub(crate) struct Fleet {
     readings: Readings,
     has_request_limits: bool,
     has_near_members: bool,
+    has_stages: bool,
 }
 
 impl Fleet {
@@ -118,6 +147,7 @@ impl Fleet {
         self.has_near_members = members
             .iter()
             .any(|member| member.nearness() > Nearness::Far);
+        self.has_stages = members.iter().any(Member::is_staged);
         self.membership = membership;
         true
     }
@@ -143,6 +173,23 @@ impl Fleet {
 
     pub fn has_near_members(&self) -> bool {
         self.has_near_members
+    }
+
+    pub fn has_stages(&self) -> bool {
+        self.has_stages
+    }
+
+    /// Whether SGLang's stages serve `model`.
+    pub fn bootstraps(&self, model: Option<&str>) -> bool {
+        let mut serving = self.serving(model).unwrap_or_default().iter();
+        self.has_stages
+            && serving.any(|slot| self.member(*slot).is_some_and(|member| member.bootstraps))
+    }
+
+    pub fn report(&self, slot: Slot, now: Time) -> Option<LoadReport> {
+        let report = self.readings.reports.get(&slot.into())?;
+        (Duration::from_nanos(now.as_nanos().saturating_sub(report.as_of_nanos)) <= FRESH)
+            .then_some(*report)
     }
 
     pub fn is_unavailable(&self) -> bool {

@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::buckets::Slo;
 use crate::classes::ClassId;
 use crate::config::Admission;
 use crate::fleet::adapter_id;
@@ -30,7 +31,9 @@ pub(crate) struct Routing {
     pub class: Option<String>,
     /// The URL or id of the only replica that may serve it.
     pub replica: Option<String>,
-    /// The headers that gates read.
+    /// The targets that order its buckets.
+    pub slo: Slo,
+    /// The headers that gates and sessions read.
     pub labels: BTreeMap<String, String>,
 }
 
@@ -64,20 +67,19 @@ impl Routing {
         let mut routing = Self {
             class: hint(headers, "x-dynamo-meta-policy-class"),
             replica: hint(headers, "x-warmpath-replica"),
-            labels: BTreeMap::new(),
+            ..Self::default()
         };
-        routing.read_labels(headers, admission);
+        routing.read_labels(headers, admission.trusted_labels());
         routing
     }
 
     /// Unlike a hint, a malformed label counts: if it were absent, no quota would apply.
-    pub fn read_labels(&mut self, headers: Headers<'_>, admission: &Admission) {
-        for name in admission
-            .gates
-            .headers()
-            .iter()
-            .filter(|_| admission.trust_hints)
-        {
+    pub fn read_labels<'a>(
+        &mut self,
+        headers: Headers<'_>,
+        names: impl Iterator<Item = &'a String>,
+    ) {
+        for name in names {
             let label = match headers(name).map(String::from_utf8) {
                 None => continue,
                 Some(Ok(text)) if text.len() <= MAX_HINT_BYTES => text,

@@ -11,6 +11,7 @@ mod hash;
 mod hints;
 mod json;
 mod section;
+mod splice;
 mod string;
 
 use self::content::Shape;
@@ -18,8 +19,10 @@ use self::digest::{Digest, Keys};
 use self::hints::Hints;
 use self::json::{Kind, Reader};
 use self::section::{Sections, Slot};
+pub use self::splice::{Bootstrap, Spliced};
 use self::string::Page;
 use crate::prompt::Prompt;
+use crate::request::response_key;
 
 /// The weight of a full block: 256 bytes of text, or 64 token ids.
 pub const BLOCK_WEIGHT: u32 = 256;
@@ -86,6 +89,10 @@ pub struct Inspection {
     pub priority: Option<i32>,
     /// `nvext.agent_hints.strict_priority`, likewise.
     pub strict_priority: Option<u32>,
+    /// Whether a streamed reply is to end with its usage.
+    pub includes_usage: bool,
+    /// The [key](response_key) of `previous_response_id`.
+    pub previous_response: Option<u64>,
     /// The prompt. Empty if it is absent or has an unexpected type.
     pub prompt: Prompt,
 }
@@ -139,13 +146,18 @@ impl Inspector {
                 continue;
             }
             match key.name {
-                b"model" => settings.model = model_name(json)?,
+                b"model" => settings.model = short_text(json)?,
                 b"stream" => settings.stream = is_true(json)?,
                 b"max_tokens" => settings.max_tokens = count(json)?,
                 b"max_completion_tokens" => settings.max_completion_tokens = count(json)?,
                 b"max_output_tokens" => settings.max_output_tokens = count(json)?,
                 b"sampling_params" if api == Api::Generate => {
                     settings.max_new_tokens = max_new_tokens(json)?;
+                }
+                b"stream_options" => settings.includes_usage = includes_usage(json)?,
+                b"previous_response_id" if api == Api::Responses => {
+                    settings.previous_response =
+                        short_text(json)?.map(|id| response_key(id.as_bytes()));
                 }
                 b"nvext" => settings.hints = Hints::read(json)?,
                 b"lora_path" => settings.adapter = Digest::of_field(json, Keys::Protocol)?,
@@ -162,6 +174,8 @@ impl Inspector {
             stream: settings.stream,
             priority: settings.hints.priority,
             strict_priority: settings.hints.strict_priority,
+            includes_usage: settings.includes_usage,
+            previous_response: settings.previous_response,
             model: settings.model,
         })
     }
@@ -176,6 +190,8 @@ struct Settings {
     max_completion_tokens: Option<u32>,
     max_output_tokens: Option<u32>,
     max_new_tokens: Option<u32>,
+    includes_usage: bool,
+    previous_response: Option<u64>,
     hints: Hints,
     adapter: Digest,
     cache_salt: Digest,
@@ -200,7 +216,7 @@ impl Settings {
     }
 }
 
-fn model_name(json: &mut Reader) -> Result<Option<String>> {
+fn short_text(json: &mut Reader) -> Result<Option<String>> {
     if json.peek()? != Kind::String {
         return json.skip().map(|()| None);
     }
@@ -218,6 +234,21 @@ fn is_true(json: &mut Reader) -> Result<bool> {
     let kind = json.peek()?;
     json.skip()?;
     Ok(kind == Kind::True)
+}
+
+fn includes_usage(json: &mut Reader) -> Result<bool> {
+    if json.peek()? != Kind::Object {
+        return json.skip().map(|()| false);
+    }
+    let mut includes = false;
+    json.enter()?;
+    while let Some(key) = json.next_key()? {
+        match key.name {
+            b"include_usage" => includes = is_true(json)?,
+            _ => json.skip()?,
+        }
+    }
+    Ok(includes)
 }
 
 /// Reads a whole number, saturating. Engines take `100.0` for 100, so this does too.

@@ -42,8 +42,12 @@ pub(crate) struct Booking {
     tally: Tally,
     /// `None` once its prefill is known to be over.
     place: Option<Place>,
+    /// Whether the time to its first token is its own replica's doing.
+    prefills: bool,
     /// The stamp of the prompt's head.
     pub stamp: Stamp,
+    /// The prompt's start, as the replica was believed to hold it.
+    pub reused: Vec<Reuse>,
 }
 
 impl Booking {
@@ -64,6 +68,8 @@ pub(crate) struct Claim<'a> {
     pub touch: Option<Touch<'a>>,
     /// Book even if another worker has chosen the same replica since the decision.
     pub insist: bool,
+    /// False if another replica prefills for it.
+    pub prefills: bool,
 }
 
 /// Tokens that pass through a replica's cache.
@@ -72,10 +78,13 @@ pub(crate) struct Touch<'a> {
     pub tokens: u32,
     pub reused: &'a [Reuse],
     pub cache_tokens: u64,
+    /// The least that their stamp may be.
+    pub not_before: Stamp,
 }
 
 impl Touch<'_> {
     fn apply(self, row: &mut Row) -> Stamp {
+        row.residency.skip_to(self.not_before);
         row.residency
             .touch(self.tokens, self.reused, self.cache_tokens)
     }
@@ -277,6 +286,7 @@ impl Ledger {
                 let prefill_seconds = row.pace.backlog(rate, 0, now) / rate;
                 let due = request
                     .tokens_before_output()
+                    .filter(|_| claim.prefills)
                     .map(|tokens| patience.due(prefill_seconds, tokens, now));
                 row.health.booked(due, now);
             }
@@ -285,7 +295,9 @@ impl Ledger {
                 replica,
                 tally,
                 place: Some(place),
+                prefills: claim.prefills,
                 stamp,
+                reused: Vec::new(),
             })
         })?;
         self.keep_share(replica, share);
@@ -306,8 +318,10 @@ impl Ledger {
         let (pool_rate, patience) = (self.pool_rate, self.patience);
         self.release(store, booking.replica, prefill, |row, left| {
             row.answered(left, patience, pool_rate, now);
-            row.pace
-                .first_token(&place, left.awaited_tokens, pool_rate, now);
+            if booking.prefills {
+                row.pace
+                    .first_token(&place, left.awaited_tokens, pool_rate, now);
+            }
         });
     }
 
@@ -326,7 +340,7 @@ impl Ledger {
         self.release(store, booking.replica, booking.tally, |row, left| {
             if let Some(place) = &booking.place {
                 match end {
-                    End::Answered { output_tokens } => {
+                    End::Answered { output_tokens } if booking.prefills => {
                         row.pace.whole_reply(place, output_tokens, pool_rate, now)
                     }
                     _ => row.pace.leave(place, pool_rate, now),
@@ -352,6 +366,12 @@ impl Ledger {
                 row.backoff_until = now + backoff.after(row.refusals);
             }
         });
+    }
+
+    /// A reply shows that `slot`'s replica has evicted the token with this stamp.
+    pub fn evicted(&mut self, store: &dyn Store, slot: Slot, stamp: Stamp) {
+        self.copy(slot)
+            .update(store, |page| page.row_mut(slot).residency.missed(stamp));
     }
 
     /// Brings the rows in line with a new membership.

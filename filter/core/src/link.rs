@@ -3,6 +3,7 @@
 //! They are protocol buffers, so a field can be added without a new [`VERSION`]. Loads are
 //! absolute and versioned: streams have no order between them, and a skipped report loses nothing.
 
+mod caches;
 mod errands;
 mod fleet;
 mod gates;
@@ -13,8 +14,11 @@ use std::time::Duration;
 
 use prost::{Message, Oneof};
 
+pub use self::caches::{Caches, Horizons, Lookup, Matches, SourceMatch, Stored};
 pub use self::errands::{Choice, Errand, ErrandResult, Occupation, Reply, Reservation, Task};
-pub use self::fleet::{Adapters, ForeignLoad, Member, Membership, ModelCard, Nearness, Readings};
+pub use self::fleet::{
+    Adapters, ForeignLoad, FullLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
+};
 pub use self::gates::{
     Allowance, Allowances, Claim, Clearance, Debit, Decisions, Demand, GateReport, Miss, Reason,
     Settlement,
@@ -55,7 +59,7 @@ pub enum UpKind {
 #[derive(Clone, PartialEq, Message)]
 pub struct Down {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6, 7, 8")]
+    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10")]
     pub kind: Option<DownKind>,
 }
 
@@ -86,6 +90,12 @@ pub enum DownKind {
     /// A claim on quotas is answered.
     #[prost(message, tag = "8")]
     Clearance(Clearance),
+    /// The engines' caches changed.
+    #[prost(message, tag = "9")]
+    Caches(Caches),
+    /// A lookup is answered.
+    #[prost(message, tag = "10")]
+    Matches(Matches),
 }
 
 /// Introduces a filter, with all that a restarted shim needs to carry on.
@@ -146,6 +156,9 @@ pub struct PoolReport {
     /// The gates' news.
     #[prost(message, optional, tag = "6")]
     pub gates: Option<GateReport>,
+    /// For the remote indexers.
+    #[prost(message, repeated, tag = "7")]
+    pub lookups: Vec<Lookup>,
 }
 
 /// One page of the ledger, summed over all workers.

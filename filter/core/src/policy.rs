@@ -1,20 +1,24 @@
 //! Policies pick one replica among those that may take a request.
 
+mod cache_aware;
 mod catalog;
 mod eta;
 mod kv_cost;
 mod prefix_aware;
+mod pressure;
+mod session_aware;
 
 use std::time::Duration;
 
-use rand::RngExt;
 use serde::Deserialize;
 
+pub use self::cache_aware::{CacheAware, Ground, Indexer};
 pub use self::catalog::{PolicyChoice, register};
 pub use self::kv_cost::KvCost;
+pub use self::session_aware::Sessions;
 use crate::Rng;
 use crate::fleet::ReplicaId;
-use crate::link::{Member, Nearness};
+use crate::link::{LoadReport, Member, Nearness};
 use crate::request::Request;
 use crate::time::Time;
 
@@ -26,6 +30,27 @@ pub trait Policy {
     /// Whether it reads [`Candidate::cached_tokens`]. If not, the prefix index is not kept.
     fn uses_prefixes(&self) -> bool {
         true
+    }
+
+    /// Whether it reads [`Candidate::report`]. It then also sees the replicas that
+    /// [are capped](Candidate::is_capped), and picking one fails the bucket.
+    fn goes_by_reports(&self) -> bool {
+        false
+    }
+
+    /// Whether a decode group may have it.
+    fn serves_decode(&self) -> bool {
+        true
+    }
+
+    /// Where [`Candidate::cached_tokens`] comes from, if not from the prefix index.
+    fn indexer(&self) -> Option<&Indexer> {
+        None
+    }
+
+    /// With these, a session stays on the replica that was first picked for it.
+    fn sessions(&self) -> Option<&Sessions> {
+        None
     }
 
     /// How long the request should wait for `chosen`, which is busy, before it takes another.
@@ -61,6 +86,14 @@ pub struct Candidate {
     pub active_prefill_tokens: u64,
     /// Requests in flight.
     pub requests: u32,
+    /// Those of them that came through this proxy.
+    pub in_flight: u32,
+    /// Its load in its own words, if those are fresh and the pool goes by them.
+    pub report: Option<LoadReport>,
+    /// Whether it is at one of its group's caps.
+    pub is_capped: bool,
+    /// Whether the request's session is bound to it.
+    pub is_bound: bool,
     /// The tokens that it must prefill before it gets to a new request.
     pub backlog_tokens: f64,
     /// Its prefill speed, in tokens a second.
@@ -100,9 +133,11 @@ pub struct Candidate {
 impl Candidate {
     /// `member` with this many requests booked on it, and no other load.
     pub(crate) fn of(member: &Member, booked: u64) -> Self {
+        let requests = u32::try_from(booked).unwrap_or(u32::MAX);
         Self {
             id: member.id(),
-            requests: u32::try_from(booked).unwrap_or(u32::MAX),
+            requests,
+            in_flight: requests,
             cache_tokens: member.cache_tokens.max(1),
             reachable: member.reachable,
             nearness: member.nearness(),
@@ -172,19 +207,13 @@ impl Policy for LeastRequest {
 struct PowerOfTwo {}
 
 impl Policy for PowerOfTwo {
-    fn pick(&self, _: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick {
-        let count = candidates.len();
-        if count < 2 {
-            return Pick(0);
-        }
-        let first = rng.random_range(0..count);
-        let second = (first + rng.random_range(1..count)) % count;
-        let requests = |index: usize| candidates.get(index).map(|candidate| candidate.requests);
-        Pick(if requests(second) < requests(first) {
-            second
-        } else {
-            first
-        })
+    fn pick(&self, request: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick {
+        pressure::power_of_two(
+            request.stage,
+            candidates.len(),
+            |nth| candidates.get(nth),
+            rng,
+        )
     }
 
     fn uses_prefixes(&self) -> bool {

@@ -49,6 +49,24 @@ pub enum Refusal {
     /// No replica can take the request now.
     #[error("No replica is available for this request.")]
     NoReplica,
+    /// The request is too small or too large for every bucket.
+    #[error("No bucket takes a request of this size.")]
+    NoBucket,
+    /// The header of this name holds no target.
+    #[error("The header {0} must be a number above zero.")]
+    InvalidSlo(&'static str),
+    /// No bucket that it fits has an engine for this stage.
+    #[error("No {0} engine is available for this request.")]
+    EmptyStage(&'static str),
+    /// The engines that it could have are at their caps.
+    #[error("The engines for this request are at their admission caps.")]
+    Capped,
+    /// The remote indexer answered with this gRPC status.
+    #[error("The prefix indexer failed: {0}.")]
+    IndexerFailed(String),
+    /// Its prefill leg failed.
+    #[error("The prefill engine failed.")]
+    PrefillFailed,
     /// The shim never told the filter its replicas.
     #[error(
         "No replicas are known. Check that `warmpath shim` runs, that Envoy reaches it, and that it reaches the pool's source."
@@ -209,6 +227,9 @@ impl Refusal {
     /// The HTTP status.
     pub fn status(&self) -> u16 {
         match self {
+            Self::NoBucket | Self::InvalidSlo(_) => 400,
+            Self::IndexerFailed(_) => 500,
+            Self::PrefillFailed => 502,
             Self::ControlRoute => 403,
             Self::UnknownModel(_) | Self::NoPool => 404,
             Self::InvalidReservation => 410,
@@ -216,6 +237,8 @@ impl Refusal {
             Self::NoReplica
             | Self::FleetUnknown
             | Self::Unavailable
+            | Self::EmptyStage(_)
+            | Self::Capped
             | Self::ReservedReplicaGone => 503,
             Self::Overloaded { status, .. } => *status,
         }
@@ -231,7 +254,12 @@ impl Refusal {
             Self::Unavailable => "pool_unavailable",
             Self::InvalidReservation => "invalid_reservation",
             Self::ReservedReplicaGone => "reserved_replica_gone",
-            Self::NoReplica => "no_replica",
+            Self::NoReplica | Self::EmptyStage(_) => "no_replica",
+            Self::NoBucket => "no_bucket",
+            Self::InvalidSlo(_) => "invalid_slo",
+            Self::Capped => "selection_failed",
+            Self::IndexerFailed(_) => "indexer_failed",
+            Self::PrefillFailed => "prefill_failed",
             Self::FleetUnknown => "fleet_unknown",
             Self::Overloaded { cause, .. } => cause.code(),
         }
@@ -252,7 +280,8 @@ impl Refusal {
                 headers.push(("x-should-retry", "false".into()));
                 return headers;
             }
-            Self::NoReplica | Self::FleetUnknown | Self::Unavailable => {
+            Self::Capped => (1, "rejected-saturated"),
+            Self::NoReplica | Self::EmptyStage(_) | Self::FleetUnknown | Self::Unavailable => {
                 (1, "rejected-no-endpoints")
             }
             Self::Overloaded {
@@ -273,7 +302,7 @@ impl Refusal {
         let (openai_type, anthropic_type) = match self.status() {
             403 => ("permission_error", "permission_error"),
             404 => ("invalid_request_error", "not_found_error"),
-            410 => ("invalid_request_error", "invalid_request_error"),
+            400 | 410 => ("invalid_request_error", "invalid_request_error"),
             413 => ("invalid_request_error", "request_too_large"),
             429 => ("rate_limit_error", "rate_limit_error"),
             _ if matches!(self, Self::Overloaded { .. }) => {

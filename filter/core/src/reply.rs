@@ -10,11 +10,20 @@ pub fn carries_token(chunk: &[u8]) -> bool {
     memmem::find(chunk, b"\"delta\"").is_some()
 }
 
+/// The id of the response that the start of a reply of the Responses API holds or announces.
+pub fn response_id(head: &[u8]) -> Option<&[u8]> {
+    let (_, value) = head.split_at_checked(memmem::find(head, b"\"id\":")? + b"\"id\":".len())?;
+    let value = value.trim_ascii_start().strip_prefix(b"\"")?;
+    value.get(..memchr::memchr(b'"', value)?)
+}
+
 /// The tokens that the end of a reply reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// Those of the prompt.
     pub prompt_tokens: Option<u32>,
+    /// The part of those that was cached.
+    pub cached_tokens: Option<u32>,
     /// Those that were generated.
     pub output_tokens: Option<u32>,
 }
@@ -23,7 +32,8 @@ impl Usage {
     /// Reads the last [`TAIL_BYTES`] of a reply.
     pub fn read(tail: &[u8]) -> Self {
         Self {
-            prompt_tokens: tokens(tail, [b"\"prompt", b"\"input"]),
+            prompt_tokens: tokens(tail, &[b"\"prompt", b"\"input"]),
+            cached_tokens: tokens(tail, &[b"\"cached"]),
             output_tokens: output_tokens(tail),
         }
     }
@@ -31,10 +41,10 @@ impl Usage {
 
 /// The generated tokens that the end of a reply reports.
 pub fn output_tokens(tail: &[u8]) -> Option<u32> {
-    tokens(tail, [b"\"completion", b"\"output"])
+    tokens(tail, &[b"\"completion", b"\"output"])
 }
 
-fn tokens(tail: &[u8], kinds: [&[u8]; 2]) -> Option<u32> {
+fn tokens(tail: &[u8], kinds: &[&[u8]]) -> Option<u32> {
     // From the end, past `"total_tokens"` and the like. Quotes inside generated text are escaped.
     memmem::rfind_iter(tail, b"_tokens\":").find_map(|at| {
         let (before, after) = tail.split_at_checked(at)?;

@@ -1,7 +1,9 @@
 //! A request as routing sees it.
 
+use crate::buckets::Stage;
 use crate::fleet::Slot;
 use crate::inspect::{Api, Inspection};
+use crate::link::Matches;
 use crate::prompt::Prompt;
 use crate::time::Time;
 
@@ -42,6 +44,19 @@ pub struct Request {
     pub tokens: u32,
     /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
     pub popular_tokens: u32,
+    /// The [key](response_key) of the stored response that it follows, reads or cancels.
+    pub response: Option<u64>,
+    /// Its body, if the router [needs that](crate::Router::needs_bodies).
+    pub body: Option<Vec<u8>>,
+    /// What the remote indexers said. The router fills it in.
+    pub matches: Option<Box<Matches>>,
+    /// The stage for which a replica is being picked. The router fills it in.
+    pub stage: Stage,
+}
+
+/// Stands for the id of a response.
+pub fn response_key(id: &[u8]) -> u64 {
+    xxhash_rust::xxh64::xxh64(id, 0)
 }
 
 /// Why a request is routed.
@@ -102,6 +117,7 @@ impl Request {
         self.prompt = inspection.prompt;
         self.priority = inspection.priority;
         self.strict_priority = inspection.strict_priority;
+        self.response = self.response.or(inspection.previous_response);
     }
 
     /// Notes an adapter that the body does not name. Prefixes under it match no others.
@@ -116,7 +132,15 @@ impl Request {
     pub(crate) fn estimate_tokens(&mut self, bytes_per_token: f64) {
         let size = self.prompt.size;
         let text_tokens = (f64::from(size.text_bytes) / bytes_per_token).ceil() as u32;
-        self.tokens = text_tokens.saturating_add(size.known_tokens());
+        let counted = self.matches.as_ref().and_then(|matches| matches.tokens);
+        self.tokens = counted.unwrap_or(text_tokens.saturating_add(size.known_tokens()));
+    }
+
+    /// Whether it has a prefill and then an answer, which different replicas could run.
+    pub(crate) fn may_split(&self) -> bool {
+        self.purpose == Purpose::Work
+            && !self.prompt.blocks.is_empty()
+            && self.max_tokens != Some(0)
     }
 
     /// The most tokens that an engine generates before the client sees any, if that is known.

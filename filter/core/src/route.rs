@@ -113,6 +113,15 @@ impl<'a> Path<'a> {
         Some(self.0.split_once("/v1/models/")?.1)
     }
 
+    /// The id of the stored response that it reads, cancels or deletes.
+    pub fn response(&self) -> Option<&str> {
+        let (_, rest) = self.0.rsplit_once("/v1/responses/")?;
+        // These two take a body like that of a new response.
+        rest.split('/')
+            .next()
+            .filter(|id| !matches!(*id, "input_tokens" | "compact"))
+    }
+
     /// Whether it empties an engine's prefix cache.
     pub fn clears_cache(&self) -> bool {
         self.ends_with("reset_prefix_cache") || self.ends_with("flush_cache")

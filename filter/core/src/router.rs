@@ -6,12 +6,15 @@
 
 mod adapters;
 mod admission;
+mod bindings;
 mod dispatch;
 mod errands;
 mod gatekeeper;
+mod lookups;
 mod pool;
 mod pools;
 mod quotas;
+mod replies;
 mod reservations;
 mod shortlist;
 mod waiters;
@@ -31,6 +34,7 @@ use crate::attempt::{Attempt, Holder};
 use crate::config::Config;
 use crate::fleet::ReplicaId;
 use crate::hints::Headers;
+use crate::inspect::Bootstrap;
 use crate::ledger::{Booking, End, Owner, Roster};
 use crate::link::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
 use crate::refusal::Refusal;
@@ -60,8 +64,28 @@ pub struct Forward {
     pub replica: ReplicaId,
     /// Its `ip:port`.
     pub address: String,
+    /// Its data-parallel rank, if several share that address.
+    pub rank: Option<u32>,
+    /// The other leg, if another replica prefills.
+    pub prefill: Option<Box<Prefill>>,
     /// The note that it carries there.
     pub attempt: Attempt,
+}
+
+/// How a request's prompt gets to the replica that prefills it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Prefill {
+    /// llm-d's sidecar sends it to this `ip:port`, which a header names.
+    Sidecar(String),
+    /// The driver sends the same body there, and tells [`Router::prefill_ended`].
+    Call {
+        /// Its `ip:port`.
+        address: String,
+        /// Its data-parallel rank.
+        rank: Option<u32>,
+        /// What both bodies must hold.
+        bootstrap: Bootstrap,
+    },
 }
 
 struct Booked {
@@ -82,6 +106,8 @@ pub struct Router {
     mail: Vec<Holder>,
     pools: Vec<Pool>,
     booked: HashMap<RequestId, Booked>,
+    /// The second legs.
+    prefills: HashMap<RequestId, Booked>,
     released: Vec<(RequestId, Outcome)>,
     reported_waiting: u32,
     refusals: BTreeMap<String, u64>,
@@ -113,6 +139,7 @@ impl Router {
             mail: Vec::new(),
             pools,
             booked: HashMap::new(),
+            prefills: HashMap::new(),
             released: Vec::new(),
             reported_waiting: 0,
             refusals: BTreeMap::new(),
@@ -152,7 +179,7 @@ impl Router {
         {
             return self.dispatch(id, request, &token, headers, now);
         }
-        let Some(pool) = self.pool_for(&request) else {
+        let Some(pool) = self.pool_for(&request, now) else {
             return self.refuse(Refusal::NoPool);
         };
         if let (Some(failed), Some(pool)) = (request.tried.last(), self.pools.get_mut(pool)) {
@@ -167,6 +194,13 @@ impl Router {
 
     /// The request's first token is on its way to the client.
     pub fn first_token(&mut self, id: RequestId, now: Time) {
+        self.end_sidecar_prefill(
+            id,
+            End::Answered {
+                output_tokens: None,
+            },
+            now,
+        );
         if let Some(Booked {
             pool,
             request,
@@ -268,6 +302,16 @@ impl Router {
                     self.obey(pool, verdicts, now);
                 }
             }
+            DownKind::Caches(caches) => {
+                if let Some(pool) = self.pools.iter_mut().find(|pool| pool.name == caches.pool) {
+                    pool.observe_caches(&*self.store, caches);
+                }
+            }
+            DownKind::Matches(matches) => {
+                if let Some(pool) = self.pool_named(&matches.pool) {
+                    self.matched(pool, matches, now);
+                }
+            }
             DownKind::Clearance(clearance) => {
                 if let Some(pool) = self.pool_named(&clearance.pool) {
                     self.clear(pool, &clearance, now);
@@ -280,6 +324,7 @@ impl Router {
     pub fn greet(&mut self, now: Time) -> Vec<Membership> {
         self.is_eager = false;
         self.abandon_errands(now);
+        (0..self.pools.len()).for_each(|pool| self.restart_lookups(pool, now));
         self.pools.iter_mut().for_each(Pool::forget_reports);
         self.pools
             .iter()
@@ -301,6 +346,7 @@ impl Router {
             || self.pools.iter().any(|pool| {
                 pool.waiters.has_news()
                     || pool.gatekeeper.has_urgent_news()
+                    || pool.lookups.has_news()
                     || (self.is_eager && pool.has_news())
             })
     }
@@ -321,6 +367,16 @@ impl Router {
 
     /// Ends a request's booking or its wait. What it holds of the gates stays.
     fn unbook(&mut self, id: RequestId, end: End, now: Time) {
+        // What went wrong may have been either replica's fault.
+        self.end_sidecar_prefill(
+            id,
+            if matches!(end, End::Answered { .. }) {
+                End::Relayed
+            } else {
+                End::Declined
+            },
+            now,
+        );
         match self.booked.remove(&id) {
             Some(Booked {
                 pool,

@@ -8,104 +8,32 @@
 
 mod budgets;
 mod capacity;
+mod lanes;
+mod messages;
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
 use self::budgets::Budgets;
 use self::capacity::Capacity;
+use self::lanes::{Lane, opening};
+pub use self::messages::{Action, Event, TicketId};
 use crate::classes::ClassId;
 use crate::config::Admission;
-use crate::decide::Threshold;
 use crate::fleet::Slot;
-use crate::gate::{Check, CheckId};
-use crate::link::{Allowance, ClassLimit, Membership, QueueReport, ReplicaLoad, Ticket};
-use crate::queue::{Queue, Usage, Waiter};
-use crate::request::RequestId;
+use crate::gate::Check;
+use crate::link::{ClassLimit, Ticket};
+use crate::queue::{Queue, Usage};
 use crate::time::Time;
 
-/// A grant that comes back twice shows that a filter sees the pool differently. This lets it catch up.
+/// A grant that comes back twice shows that a filter sees the pool differently. Its lane rests
+/// for this long, while the filter catches up or the engines that it rejects make room.
 const DISAGREEMENT_PAUSE: Duration = Duration::from_millis(10);
 
 /// So many groups of replicas may outlast their waiters.
 const SPARE_GROUPS: usize = 64;
-
-/// Names a waiter among those of all filters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TicketId {
-    /// The driver's name for the filter.
-    pub filter: u64,
-    /// The filter's name for the request.
-    pub request: RequestId,
-}
-
-/// Something that bears on the waiters.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Event {
-    /// A filter reported. The loads already hold the bookings that it confirms.
-    Report {
-        /// Which filter.
-        filter: u64,
-        /// The replicas whose load changed.
-        loads: Vec<ReplicaLoad>,
-        /// Its waiters' news.
-        queue: QueueReport,
-    },
-    /// A filter's stream ended. It sends its tickets again if it returns.
-    FilterGone(u64),
-    /// The replicas changed.
-    Membership(Membership),
-    /// The settings changed.
-    Configured(Admission),
-    /// The meters were read.
-    Allowances(BTreeMap<CheckId, Allowance>),
-    /// [`Scheduler::next_deadline`] has come.
-    Timer,
-}
-
-/// What the driver must tell a filter.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Action {
-    /// The request may start.
-    Grant {
-        /// The request.
-        ticket: TicketId,
-        /// A replica that has room for it.
-        slot: Slot,
-        /// The class in which it waited.
-        class: ClassId,
-        /// The time since it first arrived.
-        waited: Duration,
-    },
-    /// The request may not wait.
-    Reject {
-        /// The request.
-        ticket: TicketId,
-        /// The class that it would have waited in.
-        class: ClassId,
-        /// The limit that it met, or `None` if it declined to wait.
-        limit: Option<ClassLimit>,
-    },
-}
-
-/// Waiters in one lane need the same replicas, so only its head is ever examined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Lane {
-    replicas: Replicas,
-    /// Whether they need their class's gates to open too.
-    is_gated: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Replicas {
-    /// Any of a group of replicas, by its index.
-    Shared(usize),
-    One(Slot),
-}
 
 #[derive(Debug)]
 struct Held {
@@ -118,6 +46,8 @@ struct Held {
     /// Whether its class was charged for that grant.
     was_charged: bool,
     was_returned: bool,
+    /// The lane that rests until its grant is answered.
+    tries_for: Option<(ClassId, Lane)>,
 }
 
 /// Orders one pool's waiters.
@@ -135,6 +65,8 @@ pub struct Scheduler {
     /// The distinct sets of replicas that serve the waiters' models.
     groups: Vec<Vec<Slot>>,
     warm_waits: BTreeSet<(Time, TicketId)>,
+    /// The lanes whose grants keep coming back, until then.
+    resting: HashMap<(ClassId, Lane), Time>,
     paused_until: Time,
 }
 
@@ -156,6 +88,7 @@ impl Scheduler {
             next_queue: 0,
             groups: Vec::new(),
             warm_waits: BTreeSet::new(),
+            resting: HashMap::new(),
             paused_until: start,
         }
     }
@@ -218,6 +151,7 @@ impl Scheduler {
             self.warm_waits.pop_first();
             self.change_lane(id, now);
         }
+        self.resting.retain(|_, until| *until > now);
         self.drain(now, actions);
         for id in arrivals {
             self.arrive(id, now, actions);
@@ -235,10 +169,15 @@ impl Scheduler {
         }
         let pause = Some(self.paused_until).filter(|until| *until > now);
         let warm_wait = self.warm_waits.first().map(|(until, _)| *until);
-        [pause, warm_wait, self.capacity.next_change(now)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            pause,
+            warm_wait,
+            self.resting.values().copied().min(),
+            self.capacity.next_change(now),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Whether it holds no ticket, granted or not.
@@ -293,6 +232,7 @@ impl Scheduler {
                 granted: None,
                 was_charged: false,
                 was_returned: false,
+                tries_for: None,
             },
         );
     }
@@ -313,7 +253,8 @@ impl Scheduler {
         let Some(ticket) = self.held.get(&id).map(|held| &held.ticket) else {
             return;
         };
-        let must_follow = rules.has_threshold() && queue.usage(class.class).requests > 0;
+        let must_follow = rules.has_threshold() && queue.usage(class.class).requests > 0
+            || self.resting.contains_key(&(class, waiter.lane));
         let opening = opening(
             &self.admission,
             (&self.capacity, &self.budgets),
@@ -371,13 +312,25 @@ impl Scheduler {
                     now,
                 )
             };
-            let next = self
-                .queues
-                .get_mut(self.next_queue)
-                .and_then(|queue| queue.pop(now, |class, lane| opening(class, lane).is_some()));
-            match next.and_then(|(id, waiter)| Some((id, opening(waiter.class, waiter.lane)?))) {
-                Some((id, slot)) => {
+            let next = self.queues.get_mut(self.next_queue).and_then(|queue| {
+                queue.pop(now, |class, lane| {
+                    !self
+                        .resting
+                        .contains_key(&(ClassId { profile, class }, lane))
+                        && opening(class, lane).is_some()
+                })
+            });
+            match next.and_then(|(id, waiter)| {
+                Some((id, waiter.lane, opening(waiter.class, waiter.lane)?))
+            }) {
+                Some((id, lane, slot)) => {
                     self.grant(id, slot, true, now, actions);
+                    // Those behind it would most likely come back too, or else overtake it.
+                    if let Some(held) = self.held.get_mut(&id).filter(|held| held.was_returned) {
+                        held.tries_for = Some((held.class, lane));
+                        self.resting
+                            .insert((held.class, lane), now + DISAGREEMENT_PAUSE);
+                    }
                     blocked = 0;
                 }
                 None => blocked += 1,
@@ -417,15 +370,22 @@ impl Scheduler {
         };
         self.capacity.settle(slot, held.ticket.uncached_tokens());
         self.budgets.settle(held.class, &held.ticket);
-        if std::mem::replace(&mut held.was_returned, true) {
-            self.paused_until = self.paused_until.max(now + DISAGREEMENT_PAUSE);
+        held.tries_for = None;
+        let (was_returned, was_charged) = (
+            std::mem::replace(&mut held.was_returned, true),
+            held.was_charged,
+        );
+        let Some((class, waiter)) = self.waiter(id, now) else {
+            return;
+        };
+        if was_returned {
+            self.resting
+                .insert((class, waiter.lane), now + DISAGREEMENT_PAUSE);
         }
-        if !held.was_charged {
-            self.enqueue(id, now);
-        } else if let Some((class, waiter)) = self.waiter(id, now)
-            && let Some(queue) = self.queue(class)
-        {
-            queue.refund(id, waiter);
+        match self.queue(class) {
+            Some(queue) if was_charged => queue.refund(id, waiter),
+            Some(queue) => queue.push(id, waiter),
+            None => {}
         }
     }
 
@@ -435,6 +395,9 @@ impl Scheduler {
         };
         self.warm_waits.remove(&(held.warm_until, id));
         self.gated -= usize::from(held.ticket.is_gated);
+        if let Some(lane) = held.tries_for {
+            self.resting.remove(&lane);
+        }
         if let Some(slot) = held.granted {
             self.capacity.settle(slot, held.ticket.uncached_tokens());
             self.budgets.settle(held.class, &held.ticket);
@@ -472,70 +435,6 @@ impl Scheduler {
         }
     }
 
-    fn regroup(&mut self, now: Time) {
-        self.groups.clear();
-        self.waiting()
-            .into_iter()
-            .for_each(|id| self.change_lane(id, now));
-    }
-
-    fn change_lane(&mut self, id: TicketId, now: Time) {
-        if let Some((class, waiter)) = self.waiter(id, now)
-            && let Some(queue) = self.queue(class)
-        {
-            queue.move_to_lane(id, waiter.lane);
-        }
-    }
-
-    /// A ticket as its queue should have it now.
-    fn waiter(&mut self, id: TicketId, now: Time) -> Option<(ClassId, Waiter<Lane>)> {
-        let Held {
-            ticket,
-            class,
-            warm_until,
-            ..
-        } = self.held.get(&id)?;
-        let serving = self.capacity.fleet.serving(ticket.model.as_deref());
-        let mut serving = Cow::Borrowed(serving.unwrap_or_default());
-        if !ticket.subset.is_empty() {
-            serving
-                .to_mut()
-                .retain(|slot| ticket.subset.binary_search(&u32::from(*slot)).is_ok());
-        }
-        let is_kept = |slot: &Slot| {
-            serving.contains(slot)
-                && (ticket.patience_micros == 0
-                    || (now < *warm_until && self.capacity.answers(*slot)))
-        };
-        let replicas = match ticket.slot.map(|slot| slot as Slot).filter(is_kept) {
-            Some(slot) => Replicas::One(slot),
-            None => Replicas::Shared(
-                self.groups
-                    .iter()
-                    .position(|group| **group == *serving)
-                    .unwrap_or_else(|| {
-                        self.groups.push(serving.to_vec());
-                        self.groups.len() - 1
-                    }),
-            ),
-        };
-        let waiter = Waiter {
-            class: class.class,
-            lane: Lane {
-                replicas,
-                is_gated: ticket.is_gated,
-            },
-            tenant: ticket.tenant,
-            arrived: ticket.arrived(),
-            raw: ticket.tokens,
-            cached: ticket.cached_tokens,
-            priority: ticket.priority,
-            strict_priority: ticket.strict_priority,
-            handicap: Duration::from_micros(ticket.handicap_micros),
-        };
-        Some((*class, waiter))
-    }
-
     fn waiting(&self) -> Vec<TicketId> {
         self.held
             .iter()
@@ -555,23 +454,4 @@ fn classify(admission: &Admission, ticket: &Ticket) -> ClassId {
         ticket.class_hint.as_deref(),
         ticket.uncached_tokens(),
     )
-}
-
-/// A replica on which a waiter of this class and lane could start.
-fn opening(
-    admission: &Admission,
-    (capacity, budgets): (&Capacity, &Budgets),
-    groups: &[Vec<Slot>],
-    class: ClassId,
-    lane: Lane,
-    now: Time,
-) -> Option<Slot> {
-    if lane.is_gated && !budgets.is_open(&admission.gates, class, capacity.replicas()) {
-        return None;
-    }
-    let slots = match &lane.replicas {
-        Replicas::Shared(group) => groups.get(*group)?,
-        Replicas::One(slot) => std::slice::from_ref(slot),
-    };
-    capacity.opening(slots, Threshold::of(admission, class), now)
 }

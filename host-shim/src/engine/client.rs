@@ -3,9 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use http::{HeaderValue, Method, StatusCode};
 use reqwest::{RequestBuilder, redirect};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use warmpath_core::config::{ReplicaConfig, ReplicaUrl, Secret};
 
 use crate::{net, secret};
@@ -103,6 +106,28 @@ impl Client {
                 }
             }
         }
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
+        let response = self.request(Method::POST, path).json(body).send().await?;
+        ensure!(
+            response.status().is_success(),
+            "{path} answers {}",
+            response.status()
+        );
+        let answer = serde_json::from_slice(&net::read_body(response, MAX_REPLY_BYTES).await?);
+        // The error could quote a prompt.
+        answer
+            .ok()
+            .with_context(|| format!("the answer of {path} is malformed"))
+    }
+
+    pub async fn tokenize(&self, request: &Value) -> Result<Vec<u32>> {
+        #[derive(Deserialize)]
+        struct Answer {
+            tokens: Vec<u32>,
+        }
+        Ok(self.post::<Answer>("/tokenize", request).await?.tokens)
     }
 
     /// `path` starts with a slash.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use nom_openmetrics::{Sample, parser};
 
-/// One scrape. A port with several data-parallel ranks counts as one engine.
+/// One scrape, over all data-parallel ranks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics {
     pub running: u64,
@@ -22,6 +22,8 @@ pub struct Metrics {
     /// The adapters of its running and waiting requests.
     pub adapters: Vec<String>,
     pub max_lora: Option<u32>,
+    /// The same for each rank, if there are several.
+    pub ranks: BTreeMap<u32, Metrics>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,6 +82,21 @@ impl Metrics {
         if series.0.is_empty() {
             return None;
         }
+        let labels = series
+            .0
+            .get(&Figure::Running)
+            .into_iter()
+            .flat_map(BTreeMap::keys);
+        let ranks =
+            super::profile::several(labels.filter_map(|rank| rank.parse().ok())).into_iter();
+        let ranks = ranks.map(|rank| (rank, Self::of(&series.of_rank(&rank.to_string()), &lora)));
+        Some(Self {
+            ranks: ranks.collect(),
+            ..Self::of(&series, &lora)
+        })
+    }
+
+    fn of(series: &Series, lora: &Lora) -> Self {
         let count = |figure| series.sum(figure).unwrap_or(0.0) as u64;
         let cache_tokens = series
             .sum(Figure::CacheConfig)
@@ -88,7 +105,7 @@ impl Metrics {
         let prompts = series
             .sum(Figure::FinishedRequests)
             .or(series.sum(Figure::FirstTokens));
-        Some(Self {
+        Self {
             running: count(Figure::Running),
             waiting: count(Figure::Waiting),
             cache_usage: series.mean(Figure::CacheUsage).unwrap_or(0.0).min(1.0),
@@ -99,9 +116,10 @@ impl Metrics {
             prompt_tokens: count(Figure::PromptTokens),
             started: series.mean(Figure::Started),
             pulse: series.sum(Figure::Pulse),
-            adapters: lora.adapters,
+            adapters: lora.adapters.clone(),
             max_lora: lora.limit,
-        })
+            ranks: BTreeMap::new(),
+        }
     }
 }
 
@@ -173,6 +191,15 @@ impl Series {
             // Tensor-parallel ranks each repeat their group's gauges.
             _ => known.max(value),
         };
+    }
+
+    /// A figure that names no rank is taken to be each one's.
+    fn of_rank(&self, rank: &str) -> Self {
+        let figures = self.0.iter().filter_map(|(figure, ranks)| {
+            let value = ranks.get(rank).or(ranks.get(""))?;
+            Some((*figure, BTreeMap::from([(String::new(), *value)])))
+        });
+        Self(figures.collect())
     }
 
     fn sum(&self, figure: Figure) -> Option<f64> {

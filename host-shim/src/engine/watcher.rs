@@ -2,16 +2,18 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::future::select_all;
 use serde::Deserialize;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Access, CONNECT_TIMEOUT, Client, Reply};
-use super::{Metrics, Model, Observation};
+use super::{Metrics, Model, Observation, Profile, loads};
 
 /// The models are read on one poll in this many, and so are metrics that were missing.
 const SLOW_POLLS: u32 = 5;
@@ -23,14 +25,26 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_MODELS: usize = 10_000;
 const MAX_CARD_BYTES: usize = 4096;
 
-/// Reports an observation every `interval`, and at once when `alarm` rings.
+/// How one replica is polled.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Polling {
+    pub access: Access,
+    pub interval: Duration,
+    /// Whether SGLang is asked for its loads too.
+    pub wants_loads: bool,
+}
+
+/// Reports an observation every `interval`, and at once when one of the `alarms` rings.
 pub async fn watch(
-    access: Access,
-    interval: Duration,
-    alarm: &Notify,
+    Polling {
+        access,
+        interval,
+        wants_loads,
+    }: Polling,
+    alarms: &[Arc<Notify>],
     report: impl Fn(Observation),
 ) {
-    let mut watcher = Watcher::new(access);
+    let mut watcher = Watcher::new(access, wants_loads);
     // Replicas that were added together must not all be polled together.
     let mut pause = interval.mul_f64(RandomState::new().hash_one(()) as f64 / u64::MAX as f64);
     loop {
@@ -39,9 +53,10 @@ pub async fn watch(
             pause = pause.min(DOWN_INTERVAL);
         }
         report(observation);
+        let alarm = select_all(alarms.iter().map(|alarm| Box::pin(alarm.notified())));
         tokio::select! {
             () = sleep(pause) => {}
-            _ = async { tokio::join!(alarm.notified(), sleep(MIN_INTERVAL)) } => watcher.polls = 0,
+            _ = async { tokio::join!(alarm, sleep(MIN_INTERVAL)) } => watcher.polls = 0,
         }
         pause = interval;
     }
@@ -54,6 +69,9 @@ struct Watcher {
     /// Since it last failed. The first poll asks for everything.
     polls: u32,
     has_metrics: bool,
+    wants_loads: bool,
+    /// Once its profile has been read: whether it is SGLang, and when it had started.
+    described: Option<(bool, Option<f64>)>,
     /// Whether it has answered since it last refused a connection.
     is_up: bool,
     /// Why its models are unknown, as last logged.
@@ -61,8 +79,10 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn new(access: Access) -> Self {
+    fn new(access: Access, wants_loads: bool) -> Self {
         Self {
+            wants_loads,
+            described: None,
             access,
             client: None,
             resolve_at: Instant::now(),
@@ -87,14 +107,29 @@ impl Watcher {
                 .unwrap_or_default();
             return Observation::Unresolved { cause };
         };
-        let observation = self.ask(&client).await;
+        let mut observation = self.ask(&client).await;
+        if let Observation::Answered {
+            metrics,
+            profile,
+            loads,
+            ..
+        } = &mut observation
+        {
+            *profile = self.describe(&client, metrics.as_ref()).await.map(Box::new);
+            if self.wants_loads
+                && matches!(self.described, Some((true, _)))
+                && let Reply::Body(text) = client.get("/v1/loads").await
+            {
+                *loads = loads::parse(&text).unwrap_or_default();
+            }
+        }
         self.client = Some(client);
         if let Observation::Answered { .. } = observation {
             self.polls += 1;
             self.is_up = true;
         } else {
             self.is_up &= !matches!(observation, Observation::Absent { .. });
-            self.polls = 0;
+            (self.polls, self.described) = (0, None);
             self.resolve_at = Instant::now();
         }
         observation
@@ -118,6 +153,8 @@ impl Watcher {
                 address,
                 metrics,
                 models: None,
+                profile: None,
+                loads: Vec::new(),
             };
         }
         let models = match client.get("/v1/models").await {
@@ -145,7 +182,37 @@ impl Watcher {
             address,
             metrics,
             models: models.ok(),
+            profile: None,
+            loads: Vec::new(),
         }
+    }
+
+    /// The profile, unless it is known already or the engine fails to say.
+    async fn describe(&mut self, client: &Client, metrics: Option<&Metrics>) -> Option<Profile> {
+        let started = metrics.and_then(|metrics| metrics.started);
+        if self
+            .described
+            .is_some_and(|(_, before)| started.is_none_or(|_| started == before))
+        {
+            return None;
+        }
+        let ask = async |path| match client.get(path).await {
+            Reply::Body(text) => Some(serde_json::from_str(&text).unwrap_or_default()),
+            Reply::Unusable(_) | Reply::NotReady => Some(serde_json::Value::Null),
+            _ => None,
+        };
+        let host = client.address.ip();
+        let mut profile = match Profile::of_vllm(&ask("/kv_event_sources").await?, host) {
+            Some(profile) if !profile.events.is_empty() => profile,
+            _ => Profile::of_sglang(&ask("/server_info").await?, host).unwrap_or_default(),
+        };
+        if profile.ranks.is_empty() {
+            profile
+                .ranks
+                .extend(metrics.into_iter().flat_map(|metrics| metrics.ranks.keys()));
+        }
+        self.described = Some((profile.is_sglang, started));
+        Some(profile)
     }
 
     /// Keeps the current address while it works and the name still has it.

@@ -13,7 +13,7 @@ use warmpath_core::link::{self, Down, DownKind, Hello, Readings, SILENCE, Up, Up
 use super::claims::Claims;
 use super::grpc::{self, Outbox};
 use super::state::Publication;
-use super::{Shared, now};
+use super::{Shared, lookups, now};
 
 pub fn routes(shared: &Arc<Shared>) -> Router {
     grpc::route(
@@ -45,6 +45,7 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
     shared.mailboxes().insert(stream, mailbox);
     shared.change(|state| state.attach(stream, &hello, config, now()));
     drop(hello);
+    shared.cached.notify_one();
     converse(&shared, stream, &mut inbox, &mut mail, &outbox).await;
     shared.mailboxes().remove(&stream);
     shared.errands.detach(stream);
@@ -65,7 +66,7 @@ fn vet(hello: &Hello) -> Result<Config, String> {
 
 /// Runs until the filter leaves or falls silent.
 async fn converse(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     stream: u64,
     inbox: &mut Streaming<Up>,
     mail: &mut mpsc::UnboundedReceiver<DownKind>,
@@ -85,6 +86,11 @@ async fn converse(
                 heard = Instant::now();
                 let Some(UpKind::Report(mut report)) = message.ok()??.kind else { continue };
                 let results = std::mem::take(&mut report.errands);
+                for (pool, news) in &mut report.pools {
+                    for lookup in news.lookups.drain(..) {
+                        tokio::spawn(lookups::answer(shared.clone(), stream, pool.clone(), lookup));
+                    }
+                }
                 claims.follow(shared, stream, &report);
                 shared.schedule(|state| state.report(stream, report, now()));
                 results.into_iter().for_each(|result| shared.errands.conclude(result));

@@ -10,7 +10,7 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet, t
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::pool::Standing;
+use super::pool::{EventRecord, Standing};
 use super::snapshot::{ClassSnapshot, PoolSnapshot, ReplicaSnapshot, Snapshot};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -41,6 +41,25 @@ const REPLICA_METRICS: &[ReplicaMetric] = &[
     ("replica_indexed_tokens", Gauge, "Tokens believed to be in the replica's cache.", |r| r.indexed_tokens),
     ("replica_cache_tokens", Gauge, "The size of the replica's cache.", |r| r.cache_tokens),
     ("replica_prefill_tokens_per_second", Gauge, "The replica's learned speed.", |r| r.prefill_tokens_per_second as u64),
+];
+
+type EventMetric = (
+    &'static str,
+    MetricType,
+    &'static str,
+    fn(&EventRecord) -> u64,
+);
+
+#[rustfmt::skip]
+const EVENT_METRICS: &[EventMetric] = &[
+    ("kv_events_exact", Gauge, "Whether the index follows the engine's cache events.", |e| e.is_exact.into()),
+    ("kv_events_blocks", Gauge, "Blocks that the engine is known to hold.", |e| e.blocks as u64),
+    ("kv_events_stored_blocks", Counter, "Blocks that it has stored.", |e| e.totals.stored),
+    ("kv_events_removed_blocks", Counter, "Blocks that it has removed.", |e| e.totals.removed),
+    ("kv_events_skipped", Counter, "Events and batches that were malformed, oversized or unknown.", |e| e.totals.skipped),
+    ("kv_events_duplicates", Counter, "Batches that came twice.", |e| e.totals.duplicates),
+    ("kv_events_replayed", Counter, "Batches that were missed and then replayed.", |e| e.totals.replayed),
+    ("kv_events_resets", Counter, "Gaps that could not be replayed, and restarts.", |e| e.totals.resets),
 ];
 
 type PoolMetric = (
@@ -120,16 +139,22 @@ impl Collector for Snapshot {
             refusals,
         )?;
 
+        let replicas = self.pools.iter().flat_map(|pool| {
+            let labels = move |replica| vec![("pool", &*pool.name), ("replica", url(replica))];
+            pool.replicas
+                .iter()
+                .map(move |replica| (labels(replica), replica))
+        });
         for &(name, kind, help, value) in REPLICA_METRICS {
-            let series = self.pools.iter().flat_map(|pool| {
-                let labelled = move |replica| {
-                    (
-                        vec![("pool", &*pool.name), ("replica", url(replica))],
-                        value(replica),
-                    )
-                };
-                pool.replicas.iter().map(labelled)
-            });
+            let series = replicas
+                .clone()
+                .map(|(labels, replica)| (labels, value(replica)));
+            family(&mut encoder, (name, kind, help), series)?;
+        }
+        for &(name, kind, help, value) in EVENT_METRICS {
+            let series = replicas
+                .clone()
+                .filter_map(|(labels, replica)| Some((labels, value(replica.events.as_ref()?))));
             family(&mut encoder, (name, kind, help), series)?;
         }
         encode_pools(self, &mut encoder)?;
@@ -223,7 +248,7 @@ fn encode_classes(snapshot: &Snapshot, encoder: &mut DescriptorEncoder<'_>) -> f
 }
 
 fn url(replica: &ReplicaSnapshot) -> &str {
-    &replica.url
+    &replica.label
 }
 
 fn family<'a>(

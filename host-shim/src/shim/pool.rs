@@ -1,5 +1,6 @@
 //! One pool in the shim: its replicas, what is booked on them, and who waits for them.
 
+mod caches;
 mod deployment;
 mod gates;
 mod membership;
@@ -10,11 +11,14 @@ use std::time::Duration;
 
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use warmpath_core::Time;
-use warmpath_core::config::{Autoscaling, PoolConfig};
+use warmpath_core::config::{Autoscaling, PoolConfig, ReplicaUrl};
 use warmpath_core::fleet::{ReplicaId, Slot};
-use warmpath_core::link::{ForeignLoad, Membership, PoolReport, Readings};
+use warmpath_core::link::{Caches, ForeignLoad, Membership, PoolReport, Readings};
+use warmpath_core::policy::Indexer;
 use warmpath_core::scheduler::Event;
 
+pub use self::caches::EventRecord;
+use self::caches::TextRatios;
 pub use self::deployment::Deployment;
 use self::gates::GateRecords;
 pub use self::membership::{Drawn, Standing};
@@ -49,7 +53,16 @@ pub struct Pool {
     pub is_revised: bool,
     /// The last membership, if there has been one.
     pub drawn: Option<Drawn>,
-    /// Whether that may be out of date.
+    /// Those of its policies.
+    pub indexers: Vec<Indexer>,
+    pub goes_by_reports: bool,
+    uses_prefixes: bool,
+    /// For the filters.
+    caches: Caches,
+    text_ratios: TextRatios,
+    /// Of the engines that have said that they have several.
+    ranks: HashMap<ReplicaUrl, Vec<u32>>,
+    /// Whether the membership may be out of date.
     is_stale: bool,
     version: u64,
     generations: HashMap<Slot, u32>,
@@ -76,6 +89,12 @@ impl Pool {
             reserved: HashMap::new(),
             is_revised: true,
             drawn: None,
+            indexers: Vec::new(),
+            goes_by_reports: false,
+            uses_prefixes: false,
+            caches: Caches::default(),
+            text_ratios: TextRatios::default(),
+            ranks: HashMap::new(),
             is_stale: true,
             version: inherited.version,
             generations: inherited
@@ -109,6 +128,20 @@ impl Pool {
         {
             self.models.describe(models);
         }
+        if let Observation::Answered {
+            profile: Some(profile),
+            ..
+        } = &observation
+        {
+            self.is_revised |= profile.events != replica.profile.events;
+            let url = &replica.config.url;
+            if profile.ranks != self.ranks.get(url).map_or(&[][..], Vec::as_slice) {
+                self.ranks.insert(url.clone(), profile.ranks.clone());
+                self.reconcile(now);
+                self.observe(id, observation, now);
+                return true;
+            }
+        }
         let view = |replica: &Replica| {
             (
                 replica.member(&[], true),
@@ -128,20 +161,23 @@ impl Pool {
         }
         let is_changed = view(replica) != before;
         self.is_stale |= is_changed;
+        // A subscription rests on its address, its model and its last restart.
+        self.is_revised |= is_changed
+            && (replica.config.kv_events.is_some() || !replica.profile.events.is_empty());
         is_changed
     }
 
     /// A call of the shim's own may have changed the replica's models, or emptied its cache.
-    pub fn touched(&mut self, id: ReplicaId, cleared_cache: bool) {
-        if let Some(replica) = self
+    pub fn touched(&mut self, url: &ReplicaUrl, cleared_cache: bool, now: Time) {
+        for replica in self
             .replicas
-            .get_mut(&id.slot)
-            .filter(|replica| replica.id == id)
+            .values_mut()
+            .filter(|replica| replica.config.url == *url)
         {
             replica.alarm.notify_one();
             if cleared_cache {
-                replica.forget_cache();
-                self.is_stale = true;
+                replica.forget_cache(now);
+                (self.is_stale, self.is_revised) = (true, true);
             }
         }
     }
@@ -212,6 +248,10 @@ impl Pool {
             ..Readings::default()
         };
         for replica in self.replicas.values() {
+            let report = replica.report.filter(|_| self.goes_by_reports);
+            readings
+                .reports
+                .extend(report.map(|report| (u32::from(replica.id.slot), report)));
             for model in replica.models().unwrap_or_default() {
                 counts.entry(model).or_default().push(replica.prompts);
             }
@@ -231,7 +271,8 @@ impl Pool {
         self.bytes_per_token
             .retain(|model, _| counts.contains_key(model));
         for (model, counts) in counts {
-            if let Some(ratio) = token_ratio::bytes_per_token(counts.into_iter()) {
+            let read = self.text_ratios.bytes_per_token(model);
+            if let Some(ratio) = read.or_else(|| token_ratio::bytes_per_token(counts.into_iter())) {
                 self.bytes_per_token.insert(model.clone(), ratio);
             }
         }
@@ -294,7 +335,13 @@ impl Pool {
         });
         Sample {
             queued: self.queued(),
-            running: running.collect(),
+            running: running.fold(
+                Default::default(),
+                |mut sums: BTreeMap<_, _>, (name, requests)| {
+                    *sums.entry(name).or_default() += requests;
+                    sums
+                },
+            ),
         }
     }
 

@@ -9,10 +9,12 @@ use tokio::sync::Notify;
 use warmpath_core::Time;
 use warmpath_core::config::ReplicaConfig;
 use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
-use warmpath_core::link::{Adapters, ForeignLoad, Member, ReplicaLoad, Traffic};
+use warmpath_core::link::{Adapters, ForeignLoad, LoadReport, Member, ReplicaLoad, Traffic};
 
+use super::pool::EventRecord;
 use super::token_ratio::PromptCounts;
-use crate::engine::{Metrics, Observation};
+use crate::engine::loads::{self, Load};
+use crate::engine::{Metrics, Observation, Profile};
 
 /// Warmth is published in this many steps.
 const WARM_UP_STEPS: f64 = 20.0;
@@ -21,6 +23,18 @@ const WARM_UP_STEPS: f64 = 20.0;
 pub struct Replica {
     pub config: ReplicaConfig,
     pub id: ReplicaId,
+    /// Its data-parallel rank, if several share its URL.
+    pub rank: Option<u32>,
+    /// How many do.
+    pub ranks: u32,
+    pub profile: Profile,
+    /// Once its cache events are followed.
+    pub events: Option<EventRecord>,
+    /// When it last lost its cache.
+    pub cleared_at: Time,
+    /// Its load, as it last gave it.
+    pub report: Option<LoadReport>,
+    loads: Vec<Load>,
     /// Rings to have the replica polled now.
     pub alarm: Arc<Notify>,
     pub address: Option<SocketAddr>,
@@ -87,6 +101,13 @@ impl Replica {
         Self {
             config,
             id,
+            rank: None,
+            ranks: 1,
+            profile: Profile::default(),
+            events: None,
+            cleared_at: Time::default(),
+            report: None,
+            loads: Vec::new(),
             alarm: Arc::default(),
             address: None,
             contact: Contact::NotYet,
@@ -123,10 +144,29 @@ impl Replica {
                 [] => Listed::NeverAnswered,
                 models => Listed::Models(models.to_vec()),
             },
+            rank: member.rank,
+            ranks: member.ranks,
+            profile: Profile::inherit(member),
             cache_epoch: member.cache_epoch,
             reported_cache_tokens: Some(member.cache_tokens),
             ..Self::new(config, member.id())
         }
+    }
+
+    /// Its URL, and its rank if it has one.
+    pub fn label(&self) -> String {
+        let url = &self.config.url;
+        self.rank
+            .map_or_else(|| url.to_string(), |rank| format!("{url}@{rank}"))
+    }
+
+    /// Whether it prefills for others. What SGLang says of itself overrules a role.
+    pub fn prefills(&self) -> bool {
+        self.profile.prefills || (self.config.has_stage("prefill") && !self.profile.decodes)
+    }
+
+    pub fn decodes(&self) -> bool {
+        self.profile.decodes || (self.config.decodes() && !self.profile.prefills)
     }
 
     /// The models that it is configured with or lists.
@@ -167,6 +207,16 @@ impl Replica {
             .cloned()
             .collect(),
             name: self.config.name(),
+            rank: self.rank,
+            ranks: self.ranks,
+            prefills: self.prefills(),
+            only_prefills: !self.decodes(),
+            bootstraps: self.profile.prefills || self.profile.decodes,
+            bootstrap_port: self
+                .profile
+                .bootstrap_port
+                .filter(|_| self.profile.prefills)
+                .map(Into::into),
             nearness: 0,
             serves_any_model: is_unlisted && declared.is_empty(),
             cache_tokens: self.cache_tokens(),
@@ -208,7 +258,8 @@ impl Replica {
             .then(|| (left.div_duration_f64(warm_up) * WARM_UP_STEPS).ceil() / WARM_UP_STEPS)
     }
 
-    pub fn forget_cache(&mut self) {
+    pub fn forget_cache(&mut self, now: Time) {
+        self.cleared_at = now;
         self.cache_epoch += 1;
     }
 
@@ -233,11 +284,27 @@ impl Replica {
     /// Takes a poll's result, with what is `booked` on it now.
     pub fn observe(
         &mut self,
-        observation: Observation,
+        mut observation: Observation,
         booked: ReplicaLoad,
         hang_timeout: Duration,
         now: Time,
     ) {
+        if let Observation::Answered {
+            metrics,
+            profile,
+            loads,
+            ..
+        } = &mut observation
+        {
+            self.profile = profile
+                .take()
+                .map_or_else(|| std::mem::take(&mut self.profile), |profile| *profile);
+            if let Some(rank) = self.rank {
+                *metrics = metrics.take().and_then(|mut all| all.ranks.remove(&rank));
+                loads.retain(|load| load.dp_rank == rank);
+            }
+            self.take_report(metrics.as_ref(), std::mem::take(loads), now);
+        }
         let has_served = std::mem::take(&mut self.has_served);
         let lost = |cause: &str| Contact::Lost {
             cause: cause.into(),
@@ -275,7 +342,7 @@ impl Replica {
             }
         };
         if self.address.is_some() && self.address != address {
-            self.restarted();
+            self.restarted(now);
         }
         self.address = address;
         let was_lost = self.contact.problem().is_some();
@@ -295,7 +362,7 @@ impl Replica {
         {
             if was_lost && metrics.is_none() && self.listed != Listed::NeverAnswered {
                 // With no counters to say otherwise, a replica that was gone has restarted.
-                self.restarted();
+                self.restarted(now);
             }
             match models {
                 Some(models) => {
@@ -304,9 +371,30 @@ impl Replica {
                 None if self.listed == Listed::NeverAnswered => self.listed = Listed::Nothing,
                 None => {}
             }
-            fresh = metrics.inspect(|metrics| self.read(metrics));
+            fresh = metrics.inspect(|metrics| self.read(metrics, now));
         }
         self.estimate_foreign_load(&fresh.unwrap_or_default(), booked.requests);
+    }
+
+    /// Without figures the last report stands, and goes stale.
+    fn take_report(&mut self, metrics: Option<&Metrics>, loads: Vec<Load>, now: Time) {
+        let counts = loads
+            .iter()
+            .map(|load| (load.num_running_reqs, load.num_waiting_reqs));
+        let counts =
+            counts.reduce(|sum, rank| (sum.0.saturating_add(rank.0), sum.1.saturating_add(rank.1)));
+        if let Some((running, waiting)) =
+            counts.or(metrics.map(|metrics| (metrics.running, metrics.waiting)))
+        {
+            let full = loads::full(&loads, &self.loads);
+            self.report = Some(LoadReport {
+                as_of_nanos: now.as_nanos(),
+                running,
+                waiting,
+                full,
+            });
+        }
+        self.loads = loads;
     }
 
     fn may_have_moved(&self, now: Option<&Metrics>) -> bool {
@@ -316,14 +404,14 @@ impl Replica {
         figures(now).is_none() || figures(now) != figures(self.metrics.as_ref())
     }
 
-    fn read(&mut self, metrics: &Metrics) {
+    fn read(&mut self, metrics: &Metrics, now: Time) {
         self.reported_cache_tokens = metrics.cache_tokens.or(self.reported_cache_tokens);
         match self.metrics.take() {
             Some(last)
                 if last.started != metrics.started
                     || last.prompt_tokens > metrics.prompt_tokens =>
             {
-                self.restarted()
+                self.restarted(now)
             }
             Some(last) => self.prompts.prefilled(
                 metrics.prompts.saturating_sub(last.prompts),
@@ -334,10 +422,10 @@ impl Replica {
         self.metrics = Some(metrics.clone());
     }
 
-    pub fn restarted(&mut self) {
+    pub fn restarted(&mut self, now: Time) {
         tracing::info!("{} has restarted; its cache is forgotten", self.config.url);
         self.restarts += 1;
-        self.forget_cache();
+        self.forget_cache(now);
         self.metrics = None;
         self.prompts = PromptCounts::default();
     }

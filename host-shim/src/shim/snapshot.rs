@@ -14,7 +14,7 @@ use warmpath_core::link::Traffic;
 
 pub use self::gates::GateSnapshot;
 use super::load::Averages;
-use super::pool::{Pool, Standing};
+use super::pool::{EventRecord, Pool, Standing};
 use super::queue::Record;
 use super::replica::{Contact, Replica};
 use super::state::State;
@@ -81,7 +81,14 @@ pub struct ClassSnapshot {
 #[derive(Debug, Serialize)]
 pub struct ReplicaSnapshot {
     id: String,
-    pub url: String,
+    url: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rank: Option<u32>,
+    /// Both in one.
+    #[serde(skip)]
+    pub label: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub events: Option<EventRecord>,
     address: Option<SocketAddr>,
     pub state: Standing,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -174,9 +181,10 @@ impl ClassSnapshot {
         });
         let classes = classes.zip(pool.queue.scheduler.usage());
         let snapshots = classes.map(|((class, id), (profile, name, usage))| {
-            let thresholds = pool.replicas.values().filter_map(|Replica { config, .. }| {
-                let threshold = class.threshold(config.max_num_batched_tokens.map(Into::into))?;
-                Some((config.url.to_string(), threshold))
+            let thresholds = pool.replicas.values().filter_map(|replica| {
+                let threshold =
+                    class.threshold(replica.config.max_num_batched_tokens.map(Into::into))?;
+                Some((replica.label(), threshold))
             });
             Self {
                 name: name.into(),
@@ -198,6 +206,9 @@ impl ReplicaSnapshot {
         let booked = pool.mirror.load(replica.id);
         Self {
             url: replica.config.url.to_string(),
+            rank: replica.rank,
+            label: replica.label(),
+            events: replica.events.clone(),
             address: replica.address,
             reachable: replica.contact == Contact::Reachable,
             problem: replica.contact.problem().map(Into::into),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::{Config, MAX_POOLS};
-use warmpath_core::link::{DownKind, Hello, Membership, Readings, Report};
+use warmpath_core::link::{Caches, DownKind, Hello, Membership, Readings, Report};
 use warmpath_core::scheduler::Event;
 
 use super::Locality;
@@ -75,9 +75,10 @@ impl State {
             configured_at: hello.configured_at,
         };
         self.filters.insert(stream, filter);
-        self.pools
-            .values_mut()
-            .for_each(|pool| pool.gates.is_told = false);
+        for pool in self.pools.values_mut() {
+            pool.gates.is_told = false;
+            pool.repeat_horizons();
+        }
         self.follow_newest_config(&hello.memberships, now);
     }
 
@@ -157,6 +158,31 @@ impl State {
         {
             filter.is_eager = is_eager;
             mail.push((*stream, DownKind::Eager(is_eager)));
+        }
+        mail
+    }
+
+    /// Horizons are for every filter. Stores go into shared data, so one filter of each Envoy will do.
+    pub fn take_caches(&mut self) -> Vec<(u64, DownKind)> {
+        let mut writers = HashMap::new();
+        for (stream, filter) in &self.filters {
+            let writer = writers.entry(filter.table).or_default();
+            *writer = (filter.configured_at, *stream).max(*writer);
+        }
+        let mut mail = Vec::new();
+        for caches in self.pools.values_mut().filter_map(Pool::take_caches) {
+            for (stream, filter) in &self.filters {
+                let caches = match writers[&filter.table] == (filter.configured_at, *stream) {
+                    true => caches.clone(),
+                    false if caches.horizons.is_empty() => continue,
+                    false => Caches {
+                        pool: caches.pool.clone(),
+                        horizons: caches.horizons.clone(),
+                        stores: Vec::new(),
+                    },
+                };
+                mail.push((*stream, DownKind::Caches(caches)));
+            }
         }
         mail
     }

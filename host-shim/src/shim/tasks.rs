@@ -1,4 +1,4 @@
-//! The background work that the state calls for: a watcher for each replica, pool's source and gate.
+//! The background work that the state calls for: a watcher for each engine, feed of events, pool's source and gate.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -7,13 +7,16 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
+use warmpath_core::config::ReplicaUrl;
 use warmpath_core::fleet::ReplicaId;
 use warmpath_core::gate::{self, CheckId, Limit};
 
+use super::replica::Replica;
 use super::state::State;
 use super::{Shared, now};
 use crate::discovery::Source;
-use crate::engine::{self, Access};
+use crate::engine::{self, Access, Polling};
+use crate::events::{self, Reader, Subscription};
 use crate::gates::Services;
 
 /// How often a gate on the shim's own view of the load looks at it.
@@ -21,7 +24,9 @@ const SATURATION_INTERVAL: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub struct Tasks {
-    watchers: Running<(String, ReplicaId), (Access, Duration)>,
+    /// Each for all ranks of one engine.
+    watchers: Running<(String, Vec<ReplicaId>), Polling>,
+    feeds: Running<(String, ReplicaId), Subscription>,
     sources: Running<String, Source>,
     gates: Running<(String, CheckId), (Limit, Services)>,
 }
@@ -30,37 +35,55 @@ pub struct Tasks {
 type Running<K, S> = HashMap<K, (S, JoinSet<()>)>;
 
 impl Tasks {
-    pub fn follow(&mut self, shared: &Arc<Shared>, state: &State) {
+    pub fn follow(&mut self, shared: &Arc<Shared>, state: &mut State) {
         let Self {
             mut watchers,
+            mut feeds,
             mut sources,
             mut gates,
         } = std::mem::take(self);
         let ca_file = state.ca_file();
         for (name, pool) in &state.pools {
+            let mut engines: HashMap<&ReplicaUrl, Vec<&Replica>> = HashMap::new();
             for replica in pool
                 .replicas
                 .values()
                 .filter(|replica| replica.removed_at.is_none())
             {
-                let settings = (
-                    Access::new(&replica.config, ca_file),
-                    pool.config.poll_interval,
-                );
-                let start = |settings| {
-                    watch(
-                        shared.clone(),
-                        name.clone(),
-                        replica.id,
-                        replica.alarm.clone(),
-                        settings,
-                    )
+                engines
+                    .entry(&replica.config.url)
+                    .or_default()
+                    .push(replica);
+                if let Some(subscription) = pool.subscription(replica, ca_file) {
+                    let start = |subscription| {
+                        subscribe(shared.clone(), name.clone(), replica.id, subscription)
+                    };
+                    keep(
+                        &mut feeds,
+                        &mut self.feeds,
+                        (name.clone(), replica.id),
+                        subscription,
+                        start,
+                    );
+                }
+            }
+            for ranks in engines.into_values() {
+                let polling = Polling {
+                    access: Access::new(&ranks[0].config, ca_file),
+                    interval: pool.config.poll_interval,
+                    wants_loads: pool.goes_by_reports,
                 };
+                let (ids, alarms): (Vec<_>, _) = ranks
+                    .iter()
+                    .map(|rank| (rank.id, rank.alarm.clone()))
+                    .unzip();
+                let start =
+                    |polling| watch(shared.clone(), name.clone(), ids.clone(), alarms, polling);
                 keep(
                     &mut watchers,
                     &mut self.watchers,
-                    (name.clone(), replica.id),
-                    settings,
+                    (name.clone(), ids.clone()),
+                    polling,
                     start,
                 );
             }
@@ -83,6 +106,12 @@ impl Tasks {
                 };
                 let start = |source| follow(shared.clone(), source, pool.load.urgent.clone());
                 keep(&mut sources, &mut self.sources, name.clone(), source, start);
+            }
+        }
+        for (pool, id) in feeds.into_keys() {
+            if let Some(pool) = state.pools.get_mut(&pool) {
+                pool.forget_events(id);
+                shared.cached.notify_one();
             }
         }
     }
@@ -108,24 +137,45 @@ fn keep<K: Eq + Hash, S: Clone + PartialEq, F>(
 async fn watch(
     shared: Arc<Shared>,
     pool: String,
-    id: ReplicaId,
-    alarm: Arc<Notify>,
-    (access, interval): (Access, Duration),
+    ranks: Vec<ReplicaId>,
+    alarms: Vec<Arc<Notify>>,
+    polling: Polling,
 ) {
-    if let Err(error) = access.verify() {
-        tracing::error!("{}: {error:#}", access.url);
+    if let Err(error) = polling.access.verify() {
+        tracing::error!("{}: {error:#}", polling.access.url);
     }
     let report = |observation| {
         let mut state = shared.state();
-        if state
-            .pools
-            .get_mut(&pool)
-            .is_some_and(|pool| pool.observe(id, observation, now()))
+        for (id, observation) in ranks
+            .iter()
+            .zip(std::iter::repeat_n(observation, ranks.len()))
         {
-            shared.changed.notify_one();
+            if state
+                .pools
+                .get_mut(&pool)
+                .is_some_and(|pool| pool.observe(*id, observation, now()))
+            {
+                shared.changed.notify_one();
+            }
         }
     };
-    engine::watch(access, interval, &alarm, report).await;
+    engine::watch(polling, &alarms, report).await;
+}
+
+async fn subscribe(shared: Arc<Shared>, pool: String, id: ReplicaId, subscription: Subscription) {
+    let model = &subscription.model;
+    let reader = Reader::new(
+        model.clone(),
+        subscription.is_sglang,
+        shared.lexicons.get(&pool, model),
+    );
+    let report = |news| {
+        if let Some(pool) = shared.state().pools.get_mut(&pool) {
+            pool.take_cache_news(id, model, news);
+        }
+        shared.cached.notify_one();
+    };
+    events::follow(&subscription, reader, now, &report).await;
 }
 
 async fn read_gate(

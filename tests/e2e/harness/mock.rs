@@ -1,5 +1,6 @@
 //! Replicas that a test plays itself. They answer the shim's polls, and hand it all else.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -21,6 +22,14 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::{Reply, in_time};
 
+const POLLED: [&str; 5] = [
+    "/metrics",
+    "/v1/models",
+    "/kv_event_sources",
+    "/server_info",
+    "/v1/loads",
+];
+
 /// Replicas of the model `sim`, without metrics, whose requests arrive in one queue.
 pub struct Mocks {
     pub addresses: Vec<SocketAddr>,
@@ -34,6 +43,8 @@ struct Shared {
     /// Which replica was polled, and with which headers.
     polls: Mutex<Vec<(usize, HeaderMap)>>,
     lists_models: bool,
+    /// What else the shim may read, by replica and path.
+    pages: Mutex<HashMap<(usize, String), String>>,
     /// The replica that hangs up on the shim.
     deaf: Mutex<Option<usize>>,
 }
@@ -83,6 +94,15 @@ impl Mocks {
         let _ = (&mut self.listeners[replica]).await;
     }
 
+    /// Answers the shim's polls of `path` with `page`.
+    pub fn show(&self, replica: usize, path: &str, page: impl ToString) {
+        self.shared
+            .pages
+            .lock()
+            .unwrap()
+            .insert((replica, path.into()), page.to_string());
+    }
+
     pub fn drop_polls_of(&self, replica: Option<usize>) {
         *self.shared.deaf.lock().unwrap() = replica;
     }
@@ -130,6 +150,7 @@ impl Mocks {
                 calls: sender,
                 polls: Mutex::default(),
                 deaf: Mutex::default(),
+                pages: Mutex::default(),
                 lists_models,
             }),
         }
@@ -140,6 +161,20 @@ impl Call {
     pub async fn body(&mut self) -> Bytes {
         let body = in_time("the request's body", self.request.body_mut().collect());
         body.await.unwrap().to_bytes()
+    }
+
+    pub async fn json(&mut self) -> serde_json::Value {
+        serde_json::from_slice(&self.body().await).unwrap()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        Some(self.request.headers().get(name)?.to_str().unwrap())
+    }
+
+    /// Until the proxy hangs up on it.
+    pub async fn abandoned(mut self) {
+        self.body().await;
+        in_time("the proxy to hang up", self.answer.closed()).await;
     }
 
     pub fn answer(self, response: impl IntoResponse) {
@@ -196,7 +231,7 @@ async fn serve(
 ) {
     let service = hyper::service::service_fn(async |request: http::Request<Incoming>| {
         // Envoy adds this header to all that it forwards.
-        let is_poll = ["/metrics", "/v1/models"].contains(&request.uri().path());
+        let is_poll = POLLED.contains(&request.uri().path());
         if is_poll && !request.headers().contains_key("x-forwarded-proto") {
             return shared.answer_poll(replica, &request).ok_or("hung up");
         }
@@ -220,7 +255,14 @@ impl Shared {
         self.polls.lock().unwrap().push(poll);
         let answer = match request.uri().path() {
             "/v1/models" if self.lists_models => r#"{"data": [{"id": "sim"}]}"#.into_response(),
-            _ => StatusCode::NOT_FOUND.into_response(),
+            path => self
+                .pages
+                .lock()
+                .unwrap()
+                .get(&(replica, path.into()))
+                .cloned()
+                .ok_or(StatusCode::NOT_FOUND)
+                .into_response(),
         };
         (*self.deaf.lock().unwrap() != Some(replica)).then_some(answer)
     }

@@ -261,7 +261,7 @@ async fn an_inference_pools_ready_pods_are_followed_with_their_labels() {
 
     let Up { client, admin, .. } = &cluster.follow(json!({"inference_pool": "llm"})).await;
     client.reaches(&[0]).await;
-    assert_eq!(admin.column("state").await, ["serving", "standby"]);
+    assert_eq!(admin.column("state").await, ["serving"; 2]);
     assert_eq!(admin.column("role").await, ["decode", "prefill"]);
     assert_eq!(admin.column("zone").await, ["b"; 2]);
     assert_eq!(admin.column("node").await, ["node-2"; 2]);

@@ -2,7 +2,7 @@
 
 use axum::{
     Json,
-    http::{HeaderMap, HeaderValue},
+    http::{HeaderMap, HeaderValue, Uri},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use super::{
     dialect::{self, Dialect, Envelope},
     error::ApiError,
     request::{Body, Route},
+    stages::{self, Leg},
     stream,
 };
 use crate::{
@@ -27,6 +28,7 @@ const EMBEDDING_DIMENSIONS: u64 = 8;
 pub(super) async fn handle(
     process: &Process,
     route: Route,
+    uri: &Uri,
     headers: &HeaderMap,
     body: Bytes,
 ) -> Result<Response, ApiError> {
@@ -36,7 +38,12 @@ pub(super) async fn handle(
         Some(Fault::Disconnect { after_tokens }) => Some(after_tokens),
         Some(Fault::Hang) | None => None,
     };
-    let (mut generation, reply) = submit(process, route, serial, body)?;
+    let leg = stages::begin(process, uri, headers, &body).await?;
+    let (mut generation, reply) = submit(process, route, &leg, serial, body)?;
+    if let Leg::Prefill(Some(room)) = leg {
+        generation.reach(1).await;
+        room.hand_over().await?;
+    }
     let whole = match (reply, cut_after) {
         (Reply::Streamed(dialect), _) => {
             let interval = process.config.engine.stream_interval.get();
@@ -79,11 +86,12 @@ async fn outlast_hang(process: &Process) -> Option<Fault> {
 fn submit(
     process: &Process,
     route: Route,
+    leg: &Leg,
     serial: u64,
     body: Bytes,
 ) -> Result<(Generation, Reply), ApiError> {
     let config = &process.config;
-    let body = Body::parse(&body, &config.model)?;
+    let body = Body::parse(&body, config)?;
     let prompts = body.prompts(route)?;
     let envelope = Envelope {
         id: xxh3_64_with_seed(&process.started.as_nanos().to_le_bytes(), serial),
@@ -100,7 +108,16 @@ fn submit(
             1,
         ),
     };
-    let prompt = Prompt::from_tokens(&prompts.concat(), body.salt(), config.engine.block_size);
+    let ids = prompts.concat();
+    let mut prompt = Prompt::from_tokens(&ids, body.salt(), config.engine.block_size);
+    if config.kv_events {
+        prompt = prompt.published_as(ids.into(), body.cache_salt);
+    }
+    let (prompt, output) = match leg {
+        Leg::Whole => (prompt, output),
+        Leg::Prefill(_) => (prompt, 1),
+        Leg::Decode => (prompt.transferred(), output),
+    };
     let prompt_tokens = prompt.tokens();
     match process.driver.submit(prompt, output) {
         Ok(generation) => Ok((generation, reply)),

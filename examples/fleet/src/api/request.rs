@@ -5,7 +5,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::error::ApiError;
-use crate::tokenizer::Tokens;
+use crate::{ReplicaConfig, tokenizer::Tokens};
 
 /// The output length of a request that sets none.
 const DEFAULT_OUTPUT_TOKENS: u32 = 16;
@@ -24,7 +24,9 @@ pub(super) enum Route {
 #[serde(default, expecting = "a JSON object")]
 pub(super) struct Body {
     model: Option<String>,
-    cache_salt: Option<String>,
+    pub cache_salt: Option<String>,
+    #[serde(skip)]
+    is_reversible: bool,
     stream: Option<bool>,
     stream_options: Value,
 
@@ -49,8 +51,12 @@ struct SamplingParams {
 }
 
 impl Body {
-    pub fn parse(bytes: &[u8], served_model: &str) -> Result<Self, ApiError> {
-        let body: Self = serde_json::from_slice(bytes)?;
+    pub fn parse(bytes: &[u8], config: &ReplicaConfig) -> Result<Self, ApiError> {
+        let served_model = &config.model;
+        let body = Self {
+            is_reversible: config.kv_events,
+            ..serde_json::from_slice(bytes)?
+        };
         match &body.model {
             Some(model) if model != served_model => {
                 Err(ApiError::unknown_model(model, served_model))
@@ -96,11 +102,11 @@ impl Body {
                 Ok(vec![self.template(std::slice::from_ref(&self.input))])
             }
             Route::Responses => self.conversation("input", &self.input),
-            Route::Completions => batch("prompt", &self.prompt),
+            Route::Completions => self.batch("prompt", &self.prompt),
             Route::Embeddings if self.has_messages() => self.prompts(Route::Chat),
-            Route::Embeddings => batch("input", &self.input),
-            Route::Generate if self.text.is_null() => batch("input_ids", &self.input_ids),
-            Route::Generate => batch("text", &self.text),
+            Route::Embeddings => self.batch("input", &self.input),
+            Route::Generate if self.text.is_null() => self.batch("input_ids", &self.input_ids),
+            Route::Generate => self.batch("text", &self.text),
         }
     }
 
@@ -117,7 +123,7 @@ impl Body {
     }
 
     fn template(&self, turns: &[Value]) -> Vec<u32> {
-        let mut tokens = Tokens::default();
+        let mut tokens = self.tokens();
         let preamble = [&self.tools, &self.system, &self.instructions];
         if preamble.iter().any(|part| !part.is_null()) {
             tokens.turn("system", preamble);
@@ -126,32 +132,42 @@ impl Body {
             tokens.turn(turn["role"].as_str().unwrap_or("user"), [turn]);
         }
         tokens.open_turn("assistant");
-        tokens.0
+        tokens.ids
     }
-}
 
-fn batch(param: &'static str, value: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
-    let prompts = match plain_prompt(value) {
-        Some(prompt) => Some(vec![prompt]),
-        None => value
-            .as_array()
-            .and_then(|prompts| prompts.iter().map(plain_prompt).collect()),
-    };
-    prompts.ok_or_else(|| {
-        let message = format!("{param} must be a string, token ids, or a list of either");
-        ApiError::bad_request(param, message)
-    })
-}
-
-fn plain_prompt(value: &Value) -> Option<Vec<u32>> {
-    if let Some(text) = value.as_str() {
-        let mut tokens = Tokens::default();
-        tokens.text(text);
-        return Some(tokens.0);
+    fn tokens(&self) -> Tokens {
+        Tokens {
+            ids: Vec::new(),
+            is_reversible: self.is_reversible,
+        }
     }
-    value
-        .as_array()?
-        .iter()
-        .map(|id| id.as_u64()?.try_into().ok())
-        .collect()
+
+    fn batch(&self, param: &'static str, value: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
+        let prompts = match self.plain_prompt(value) {
+            Some(prompt) => Some(vec![prompt]),
+            None => value.as_array().and_then(|prompts| {
+                prompts
+                    .iter()
+                    .map(|prompt| self.plain_prompt(prompt))
+                    .collect()
+            }),
+        };
+        prompts.ok_or_else(|| {
+            let message = format!("{param} must be a string, token ids, or a list of either");
+            ApiError::bad_request(param, message)
+        })
+    }
+
+    fn plain_prompt(&self, value: &Value) -> Option<Vec<u32>> {
+        if let Some(text) = value.as_str() {
+            let mut tokens = self.tokens();
+            tokens.text(text);
+            return Some(tokens.ids);
+        }
+        value
+            .as_array()?
+            .iter()
+            .map(|id| id.as_u64()?.try_into().ok())
+            .collect()
+    }
 }

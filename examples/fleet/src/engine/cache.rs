@@ -6,7 +6,27 @@
 //!
 //! Shared blocks that no lease pins form a ring, in the order that they will be evicted.
 
+use std::ops::Range;
+
 use hashbrown::{HashMap, hash_map::Entry};
+
+use super::Prompt;
+
+/// A change in what can be found in the cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CacheEvent {
+    /// Some consecutive blocks were computed.
+    Stored {
+        /// What they are of.
+        prompt: Prompt,
+        /// Which of its blocks.
+        blocks: Range<usize>,
+    },
+    /// The block with this hash was evicted.
+    Removed(u64),
+    /// All were.
+    Cleared,
+}
 
 /// An index into [`BlockCache::blocks`].
 type Slot = u32;
@@ -43,6 +63,8 @@ pub(super) struct BlockCache {
     vacant: Vec<Slot>,
     private: usize,
     evictable: usize,
+    /// `None` while no one listens.
+    pub journal: Option<Vec<CacheEvent>>,
 }
 
 impl BlockCache {
@@ -54,7 +76,18 @@ impl BlockCache {
             vacant: Vec::new(),
             private: 0,
             evictable: 0,
+            journal: None,
         }
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self {
+            journal: self.journal.take(),
+            ..Self::new(self.capacity)
+        };
+        self.journal
+            .iter_mut()
+            .for_each(|journal| journal.push(CacheEvent::Cleared));
     }
 
     pub fn pinned(&self) -> usize {
@@ -88,9 +121,15 @@ impl BlockCache {
         Some(Lease { shared, private })
     }
 
-    /// Shares the lease's private blocks until its shared ones are all of `computed`.
-    pub fn publish(&mut self, lease: &mut Lease, computed: &[u64]) {
-        for &hash in &computed[lease.shared.len()..] {
+    /// Shares the lease's private blocks until its shared ones hold the `computed` tokens of `prompt`.
+    pub fn publish(&mut self, lease: &mut Lease, prompt: &Prompt, computed: u32) {
+        let mut stored: Vec<Range<usize>> = Vec::new();
+        for (index, &hash) in prompt
+            .blocks_within(computed)
+            .iter()
+            .enumerate()
+            .skip(lease.shared.len())
+        {
             let slot = match self.by_hash.entry(hash) {
                 Entry::Occupied(entry) => {
                     let slot = *entry.get();
@@ -98,6 +137,10 @@ impl BlockCache {
                     slot
                 }
                 Entry::Vacant(entry) => {
+                    match stored.last_mut() {
+                        Some(run) if run.end == index => run.end += 1,
+                        _ => stored.push(index..index + 1),
+                    }
                     let slot = self.vacant.pop().unwrap_or_else(|| {
                         self.blocks.push(Block::default());
                         (self.blocks.len() - 1) as Slot
@@ -113,6 +156,12 @@ impl BlockCache {
             lease.shared.push(slot);
             lease.private -= 1;
             self.private -= 1;
+        }
+        if let Some(journal) = &mut self.journal {
+            journal.extend(stored.into_iter().map(|blocks| CacheEvent::Stored {
+                prompt: prompt.clone(),
+                blocks,
+            }));
         }
     }
 
@@ -137,7 +186,11 @@ impl BlockCache {
     fn evict_oldest(&mut self) {
         let slot = self.block(ANCHOR).next;
         self.unlink(slot);
-        self.by_hash.remove(&self.blocks[slot as usize].hash);
+        let hash = self.blocks[slot as usize].hash;
+        self.by_hash.remove(&hash);
+        self.journal
+            .iter_mut()
+            .for_each(|journal| journal.push(CacheEvent::Removed(hash)));
         self.vacant.push(slot);
     }
 

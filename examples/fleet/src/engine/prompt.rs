@@ -3,6 +3,7 @@
 //! Each hash covers the one before it, so equal hashes mean equal prompts up to that block.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -11,7 +12,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub struct Prompt {
     tokens: u32,
     block_size: NonZeroU32,
-    blocks: Vec<u64>,
+    blocks: Arc<[u64]>,
+    /// Empty unless they are to be published.
+    ids: Arc<[u32]>,
+    salt: Option<String>,
+    is_transferred: bool,
 }
 
 impl Prompt {
@@ -26,11 +31,7 @@ impl Prompt {
             hash
         });
         let tokens = u32::try_from(ids.len()).unwrap_or(u32::MAX);
-        Self {
-            tokens,
-            block_size,
-            blocks: blocks.collect(),
-        }
+        Self::new(tokens, block_size, blocks.collect())
     }
 
     /// Hashes `(segment id, token count)` runs, without making any tokens.
@@ -40,28 +41,36 @@ impl Prompt {
         runs: impl IntoIterator<Item = (u64, u32)>,
         block_size: NonZeroU32,
     ) -> Self {
-        let mut prompt = Self {
-            tokens: 0,
-            block_size,
-            blocks: Vec::new(),
-        };
-        let mut hash = 0;
+        let (mut length, mut blocks, mut hash) = (0, Vec::new(), 0);
         for (id, tokens) in runs {
-            let mut left = tokens.min(u32::MAX - prompt.tokens);
-            prompt.blocks.reserve((left / block_size) as usize);
+            let mut left = tokens.min(u32::MAX - length);
+            blocks.reserve((left / block_size) as usize);
             while left > 0 {
-                let room = block_size.get() - prompt.tokens % block_size;
+                let room = block_size.get() - length % block_size;
                 let taken = left.min(room);
                 let piece = u128::from(id) << 32 | u128::from(taken);
                 hash = xxh3_64_with_seed(&piece.to_le_bytes(), hash);
                 if taken == room {
-                    prompt.blocks.push(hash);
+                    blocks.push(hash);
                 }
-                prompt.tokens += taken;
+                length += taken;
                 left -= taken;
             }
         }
-        prompt
+        Self::new(length, block_size, blocks.into())
+    }
+
+    /// The same, with the token ids and the salt that its cache events are to show.
+    pub fn published_as(self, ids: Arc<[u32]>, salt: Option<String>) -> Self {
+        Self { ids, salt, ..self }
+    }
+
+    /// The same, for an engine that gets its cache from another and computes only its last token.
+    pub fn transferred(self) -> Self {
+        Self {
+            is_transferred: true,
+            ..self
+        }
     }
 
     /// The length in tokens.
@@ -74,7 +83,30 @@ impl Prompt {
         &self.blocks
     }
 
-    pub(super) fn block_size(&self) -> NonZeroU32 {
+    pub(crate) fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    pub(crate) fn salt(&self) -> Option<&str> {
+        self.salt.as_deref()
+    }
+
+    pub(super) fn is_transferred(&self) -> bool {
+        self.is_transferred
+    }
+
+    fn new(tokens: u32, block_size: NonZeroU32, blocks: Arc<[u64]>) -> Self {
+        Self {
+            tokens,
+            block_size,
+            blocks,
+            ids: Arc::default(),
+            salt: None,
+            is_transferred: false,
+        }
+    }
+
+    pub(crate) fn block_size(&self) -> NonZeroU32 {
         self.block_size
     }
 

@@ -85,6 +85,11 @@ impl Admission {
         self.late_binding && class.late_binding
     }
 
+    /// The headers that its gates may read.
+    pub(crate) fn trusted_labels(&self) -> impl Iterator<Item = &String> {
+        self.gates.headers().iter().filter(|_| self.trust_hints)
+    }
+
     pub(super) fn of(written: &Written) -> Result<Self, ConfigError> {
         let queued = written.max_queued_requests;
         require(

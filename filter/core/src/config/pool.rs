@@ -1,7 +1,7 @@
 //! One pool's settings.
 
 use std::collections::BTreeMap;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -11,16 +11,17 @@ use serde_json::Value;
 use super::document::{self, require};
 use super::targets::Duplicates;
 use super::{
-    Admission, Autoscaling, ConfigError, Discovery, Objective, Prometheus, Redis, ReplicaConfig,
-    Secret, Settings, deserialize, replica,
+    Admission, Autoscaling, ConfigError, Discovery, KvEvents, Objective, Prometheus, Redis,
+    ReplicaConfig, Secret, Settings, deserialize, replica,
 };
+use crate::buckets::{self, Buckets, Caps, SloMode};
 use crate::classes::Classes;
 use crate::fleet::MAX_REPLICAS;
 use crate::gate::{Check, Gate, Source};
 use crate::policy::PolicyChoice;
 
 /// The keys that other pools do not inherit from the top level.
-const OWN_KEYS: [&str; 4] = ["replicas", "discovery", "models", "routes"];
+const OWN_KEYS: [&str; 5] = ["replicas", "discovery", "models", "routes", "buckets"];
 /// The keys that only the document may set: they say whom the proxy trusts.
 const FIXED_KEYS: [&str; 7] = [
     "replicas",
@@ -46,6 +47,10 @@ pub struct PoolConfig {
     pub routes: Vec<String>,
     /// What picks among the replicas.
     pub policy: PolicyChoice,
+    /// Which replicas take which requests, and by which policy if not that one.
+    pub buckets: Buckets,
+    /// Behind llm-d's sidecar, the uncached tokens from which another replica prefills.
+    pub non_cached_tokens: u32,
     /// When requests wait, and when they are refused.
     pub admission: Admission,
     /// Where its gates send their queries.
@@ -74,6 +79,8 @@ pub struct PoolConfig {
     max_ongoing_requests: Option<NonZeroU32>,
     max_num_batched_tokens: Option<NonZeroU64>,
     max_lora: Option<NonZeroU32>,
+    kv_events: Option<KvEvents>,
+    data_parallel_size: Option<NonZeroU16>,
     /// As written, without the replicas.
     settings: Settings,
 }
@@ -87,6 +94,13 @@ pub(super) struct Written {
     routes: Vec<String>,
     pub policy: String,
     policy_params: Settings,
+    buckets: Vec<buckets::Written>,
+    admission: Caps,
+    ttft_slo: SloMode,
+    tps_slo: SloMode,
+    non_cached_tokens: u32,
+    kv_events: Option<KvEvents>,
+    data_parallel_size: Option<NonZeroU16>,
     models: Vec<String>,
     accept_unloaded_adapters: bool,
     max_lora: Option<NonZeroU32>,
@@ -128,6 +142,13 @@ impl Default for Written {
             routes: Vec::new(),
             policy: "eta".into(),
             policy_params: Settings::new(),
+            buckets: Vec::new(),
+            admission: Caps::default(),
+            ttft_slo: SloMode::Disabled,
+            tps_slo: SloMode::Disabled,
+            non_cached_tokens: 1024,
+            kv_events: None,
+            data_parallel_size: None,
             models: Vec::new(),
             accept_unloaded_adapters: false,
             max_lora: None,
@@ -184,6 +205,18 @@ impl PoolConfig {
         })
     }
 
+    /// Whether its policies or caps need the load that engines report.
+    pub fn goes_by_reports(&self) -> bool {
+        let mut groups = self.buckets.groups();
+        groups.any(|group| group.caps != Caps::default() || group.policy.build().goes_by_reports())
+    }
+
+    /// Whether any of its policies goes by the prefix index.
+    pub fn uses_prefixes(&self) -> bool {
+        let mut policies = self.buckets.groups().map(|group| group.policy.build());
+        policies.any(|policy| policy.uses_prefixes() && policy.indexer().is_none())
+    }
+
     /// `replica` with the pool's defaults filled in.
     pub fn complete(&self, replica: ReplicaConfig) -> ReplicaConfig {
         ReplicaConfig {
@@ -194,6 +227,8 @@ impl PoolConfig {
                 .max_num_batched_tokens
                 .or(self.max_num_batched_tokens),
             max_lora: replica.max_lora.or(self.max_lora),
+            kv_events: replica.kv_events.or_else(|| self.kv_events.clone()),
+            data_parallel_size: replica.data_parallel_size.or(self.data_parallel_size),
             ..replica
         }
     }
@@ -216,12 +251,21 @@ impl PoolConfig {
             "prometheus.url",
             "a gate needs it; set it, or pass --prometheus-url",
         )?;
+        let policy = PolicyChoice::new(&written.policy, written.policy_params)?;
         Ok(Self {
             name: name.into(),
             admission,
+            buckets: Buckets::new(
+                &written.buckets,
+                (&policy, written.admission),
+                [written.ttft_slo, written.tps_slo],
+            )?,
+            non_cached_tokens: written.non_cached_tokens,
+            kv_events: written.kv_events,
+            data_parallel_size: written.data_parallel_size,
             prometheus: written.prometheus,
             redis: written.redis,
-            policy: PolicyChoice::new(&written.policy, written.policy_params)?,
+            policy,
             replicas: written
                 .replicas
                 .into_iter()

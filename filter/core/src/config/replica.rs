@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::str::FromStr;
 
 use serde::de::{self, Deserializer, MapAccess, Visitor};
@@ -61,6 +61,34 @@ pub struct ReplicaConfig {
     /// The budget of one of its steps, of which a class's threshold may be a fraction.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_num_batched_tokens: Option<NonZeroU64>,
+    /// Its cache events, overriding what it advertises.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kv_events: Option<KvEvents>,
+    /// The data-parallel ranks behind its port, overriding what it reports. With 1 it balances them itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_parallel_size: Option<NonZeroU16>,
+}
+
+/// Whether an engine's cache events are followed, and where.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "write true, false or {port, replay_port, topic}"
+)]
+pub enum KvEvents {
+    /// Where the engine advertises them, if it does.
+    Advertised(bool),
+    /// On the engine's host. Each rank adds its number to the ports.
+    At {
+        /// Where it publishes.
+        port: u16,
+        /// Where it replays.
+        replay_port: Option<u16>,
+        /// What the topic starts with.
+        #[serde(default)]
+        topic: String,
+    },
 }
 
 impl ReplicaConfig {
@@ -81,6 +109,8 @@ impl ReplicaConfig {
             max_lora: None,
             max_ongoing_requests: None,
             max_num_batched_tokens: None,
+            kv_events: None,
+            data_parallel_size: None,
         }
     }
 
@@ -101,6 +131,13 @@ impl ReplicaConfig {
     /// The address that its certificate must hold, if it speaks https and has no name.
     pub fn tls_ip(&self) -> Option<IpAddr> {
         self.origin().tls_ip()
+    }
+
+    /// Whether its role includes `stage`.
+    pub fn has_stage(&self, stage: &str) -> bool {
+        self.role
+            .as_ref()
+            .is_some_and(|role| role.split('-').any(|own| own == stage))
     }
 
     /// Whether it answers whole requests, and not only their first stages.

@@ -46,6 +46,11 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// How many bytes are left.
+    pub fn unread(&self) -> usize {
+        self.rest.len()
+    }
+
     /// Whether only whitespace is left.
     pub fn at_end(&mut self) -> bool {
         skip_whitespace(&mut self.rest);

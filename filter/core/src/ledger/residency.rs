@@ -12,6 +12,8 @@ use bytemuck::{Pod, Zeroable};
 const SPANS: usize = 16;
 /// A span is closed when it holds this fraction of the cache, which bounds the horizon's error.
 const SPANS_PER_CACHE: u64 = 12;
+/// This fraction of the cache counts as young.
+const YOUNG_FRACTION: u64 = 8;
 
 /// A reading of a replica's clock.
 pub(crate) type Stamp = u64;
@@ -52,6 +54,26 @@ impl Residency {
         self.horizon = self.clock();
         self.ends = [self.horizon; SPANS];
         self.tokens = [0; SPANS];
+    }
+
+    /// Moves the clock on without any tokens.
+    pub fn skip_to(&mut self, stamp: Stamp) {
+        self.ends[SPANS - 1] = self.clock().max(stamp);
+    }
+
+    /// The token with this stamp was not found, so none that is older will be.
+    ///
+    /// A young one is more likely to have differed in some way that the router cannot see.
+    pub fn missed(&mut self, stamp: Stamp) {
+        let age = self.clock().saturating_sub(stamp);
+        if stamp <= self.horizon || age < (self.clock() - self.horizon) / YOUNG_FRACTION {
+            return;
+        }
+        for (end, held) in self.ends.iter().zip(&mut self.tokens) {
+            let (span, left) = (end.saturating_sub(self.horizon), end.saturating_sub(stamp));
+            *held = (f64::from(*held) * (left as f64 / span.max(1) as f64).min(1.0)) as u32;
+            self.horizon = self.horizon.max(stamp.min(*end));
+        }
     }
 
     /// Passes `tokens` through the cache and returns the stamp of their head.

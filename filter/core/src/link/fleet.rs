@@ -104,6 +104,24 @@ pub struct Member {
     /// Its source's name for it.
     #[prost(string, tag = "13")]
     pub name: String,
+    /// Its data-parallel rank, if several share its address.
+    #[prost(uint32, optional, tag = "14")]
+    pub rank: Option<u32>,
+    /// How many do.
+    #[prost(uint32, tag = "15")]
+    pub ranks: u32,
+    /// Whether it prefills for others.
+    #[prost(bool, tag = "16")]
+    pub prefills: bool,
+    /// Whether that is all that it does.
+    #[prost(bool, tag = "17")]
+    pub only_prefills: bool,
+    /// Whether it is a stage of SGLang, and needs the bootstrap fields.
+    #[prost(bool, tag = "18")]
+    pub bootstraps: bool,
+    /// Where its decode engines call it.
+    #[prost(uint32, optional, tag = "19")]
+    pub bootstrap_port: Option<u32>,
 }
 
 /// What the engines' metrics add to the ledger.
@@ -124,6 +142,46 @@ pub struct Readings {
     /// By slot, for the replicas that have any, or a limit.
     #[prost(btree_map = "uint32, message", tag = "5")]
     pub adapters: BTreeMap<u32, Adapters>,
+    /// By slot, in a pool that goes by them.
+    #[prost(btree_map = "uint32, message", tag = "6")]
+    pub reports: BTreeMap<u32, LoadReport>,
+}
+
+/// A replica's load in its own words.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct LoadReport {
+    /// When it said so, in nanoseconds.
+    #[prost(fixed64, tag = "1")]
+    pub as_of_nanos: u64,
+    /// Requests in prefill or decoding.
+    #[prost(uint64, tag = "2")]
+    pub running: u64,
+    /// Requests that have not started.
+    #[prost(uint64, tag = "3")]
+    pub waiting: u64,
+    /// What only SGLang adds.
+    #[prost(message, optional, tag = "4")]
+    pub full: Option<FullLoad>,
+}
+
+/// The rest of a full report.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct FullLoad {
+    /// The prefill that waits.
+    #[prost(uint64, tag = "1")]
+    pub waiting_uncached_tokens: u64,
+    /// The cache that running requests hold.
+    #[prost(uint64, tag = "2")]
+    pub used_tokens: u64,
+    /// That, and the prompts that wait.
+    #[prost(uint64, tag = "3")]
+    pub total_tokens: u64,
+    /// The size of the cache.
+    #[prost(uint64, tag = "4")]
+    pub capacity_tokens: u64,
+    /// How long the prefill that waits will take, at the latest speed.
+    #[prost(double, optional, tag = "5")]
+    pub queue_millis: Option<f64>,
 }
 
 /// The adapters that a replica has loaded.

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::eta::Eta;
 use super::prefix_aware::PrefixAware;
-use super::{KvCost, LeastRequest, Policy, PowerOfTwo, RoundRobin};
+use super::{CacheAware, KvCost, LeastRequest, Policy, PowerOfTwo, RoundRobin, Sessions};
 use crate::config::{self, ConfigError, Settings};
 
 type Entry = (
@@ -14,13 +14,15 @@ type Entry = (
     fn(&Settings) -> Result<Box<dyn Policy>, ConfigError>,
 );
 
-const BUILT_IN: [Entry; 6] = [
+const BUILT_IN: [Entry; 8] = [
     ("eta", build::<Eta>),
     ("power-of-two", build::<PowerOfTwo>),
     ("least-request", build::<LeastRequest>),
     ("round-robin", build::<RoundRobin>),
     ("kv-cost", build::<KvCost>),
     ("prefix-aware", build::<PrefixAware>),
+    ("cache-aware", build::<CacheAware>),
+    ("session-aware", build::<Sessions>),
 ];
 
 static REGISTERED: RwLock<Vec<Entry>> = RwLock::new(Vec::new());

@@ -145,8 +145,8 @@ impl Estimate<'_> {
         } else {
             0
         };
-        candidate
-            .cached_tokens
+        // Loading an offloaded prefix takes a part of the time that computing it would.
+        (candidate.cached_tokens + candidate.host_tokens / 4 * 3 + candidate.disk_tokens / 4)
             .max(opening)
             .max(tokens / NEGLIGIBLE_FRACTION)
     }

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use super::pool::{Ask, Pool, Unplaced};
+use rand::RngExt;
+
+use super::pool::{Ask, Placement, Pool, Unplaced};
 use super::waiters::{Wait, Waiter};
-use super::{Booked, Forward, Outcome, Router};
+use super::{Booked, Forward, Outcome, Prefill, Router};
+use crate::Rng;
 use crate::attempt::Attempt;
-use crate::config::Admission;
+use crate::config::{Admission, ReplicaUrl};
 use crate::decide::Cause;
 use crate::fleet::Slot;
 use crate::hints::{self, Headers};
-use crate::ledger::Booking;
-use crate::link::Verdicts;
+use crate::inspect::Bootstrap;
+use crate::link::{Member, Verdicts};
 use crate::refusal::{Overload, Refusal, Shut};
 use crate::request::{Purpose, Request, RequestId};
 use crate::store::Store;
@@ -34,7 +37,12 @@ impl Router {
         let Some(pool) = self.pools.get(index) else {
             return self.refuse(Refusal::NoReplica);
         };
-        let routing = hints::Routing::read(headers, &mut request, &pool.admission);
+        let mut routing = hints::Routing::read(headers, &mut request, &pool.admission);
+        routing.read_labels(headers, pool.session_headers());
+        match pool.buckets.slo(headers) {
+            Ok(slo) => routing.slo = slo,
+            Err(refusal) => return self.refuse(refusal),
+        }
         let hints = |request: &Request, admission: &Admission| {
             hints::Waiting::read(headers, request, admission)
         };
@@ -45,14 +53,29 @@ impl Router {
         {
             // It may yet move to another pool, and its headers will be out of reach then.
             for other in before.iter().chain(&*after) {
-                waiter.routing.read_labels(headers, &other.admission);
+                waiter.routing.read_labels(
+                    headers,
+                    other
+                        .admission
+                        .trusted_labels()
+                        .chain(other.session_headers()),
+                );
             }
         }
         outcome
     }
 
+    /// A waiter that only asked the shim something now comes to the queue, and meets its limits like any other.
+    pub(super) fn reenter(&mut self, id: RequestId, index: usize, now: Time) {
+        if let Some(waiter) = self.dismiss(id, index, None) {
+            let entrant = (waiter.request, waiter.routing);
+            let outcome = self.enter(id, index, entrant, Ask::Return, |_, _| waiter.hints, now);
+            self.release(id, outcome, now);
+        }
+    }
+
     /// Books, holds or refuses a request that is not among the waiters.
-    pub(super) fn enter(
+    fn enter(
         &mut self,
         id: RequestId,
         index: usize,
@@ -86,8 +109,8 @@ impl Router {
             Cause::Gate => wait.shut.is_none(),
             cause => matches!(cause, Cause::Behind | Cause::Warm { .. }),
         };
-        // Asking for its quotas is no wait, so it meets no limit for that.
-        let only_asks = wait.cause == Cause::Quota;
+        // Asking the shim is no wait, so it meets no limit for that.
+        let only_asks = matches!(wait.cause, Cause::Lookup | Cause::Quota);
         let mut waiter = Waiter {
             class: routing.classify(&request, wait.cached_tokens, &pool.admission),
             request,
@@ -150,6 +173,9 @@ impl Router {
                 && let Some(waiter) = self.dismiss(id, index, None)
             {
                 self.release_refused(id, index, self.expiry(index, &waiter), now);
+            }
+            if !self.is_linked {
+                self.miss_lookups(index, now);
             }
             self.clear_unanswered(index, now);
             self.serve(index, now);
@@ -231,7 +257,9 @@ impl Router {
                 self.dismiss(id, index, None);
                 self.release_refused(id, index, refusal, now);
             }
-            Err(Unplaced::Wait(_)) if declines => {
+            Err(Unplaced::Wait(wait))
+                if declines && !matches!(wait.cause, Cause::Lookup | Cause::Quota) =>
+            {
                 if let Some(waiter) = self.dismiss(id, index, None) {
                     self.release_refused(id, index, self.expiry(index, &waiter), now);
                 }
@@ -264,7 +292,7 @@ impl Router {
         id: RequestId,
         index: usize,
         mut request: Request,
-        booking: Booking,
+        Placement { booking, prefill }: Placement,
         now: Time,
     ) -> Outcome {
         let holder = self.holder(id);
@@ -279,10 +307,20 @@ impl Router {
         }
         let mut tried = std::mem::take(&mut request.tried);
         tried.push(replica.slot);
-        let address = pool
-            .fleet
-            .member(replica.slot)
-            .map(|member| member.address.clone());
+        let member = pool.fleet.member(replica.slot);
+        let prefill = prefill.and_then(|booking| {
+            let member = pool.fleet.member(booking.replica().slot);
+            self.prefills.insert(
+                id,
+                Booked {
+                    pool: index,
+                    request: request.clone(),
+                    booking,
+                },
+            );
+            Some(Box::new(prefill_on(member?, &mut self.rng)))
+        });
+        request.body = None;
         let attempt = Attempt {
             holder,
             arrived,
@@ -300,7 +338,11 @@ impl Router {
         );
         Outcome::Forward(Forward {
             replica,
-            address: address.unwrap_or_default(),
+            address: member
+                .map(|member| member.address.clone())
+                .unwrap_or_default(),
+            rank: member.and_then(|member| member.rank),
+            prefill,
             attempt,
         })
     }
@@ -368,6 +410,25 @@ impl Router {
     }
 }
 
+fn prefill_on(member: &Member, rng: &mut Rng) -> Prefill {
+    if !member.bootstraps {
+        return Prefill::Sidecar(member.address.clone());
+    }
+    let ranks = u64::from(member.ranks.max(1));
+    let host = member.url.parse().map(|url: ReplicaUrl| url.host().into());
+    let bootstrap = Bootstrap {
+        host: host.unwrap_or_default(),
+        port: member.bootstrap_port.and_then(|port| port.try_into().ok()),
+        room: rng.random_range(0..(1 << 62) / ranks) * ranks + u64::from(member.rank.unwrap_or(0)),
+        ranks,
+    };
+    Prefill::Call {
+        address: member.address.clone(),
+        rank: member.rank,
+        bootstrap,
+    }
+}
+
 /// Adds a waiter that the headcount has already.
 fn hold(pool: &mut Pool, store: &dyn Store, id: RequestId, mut waiter: Waiter) {
     if waiter.wait.cause == Cause::Quota {
@@ -375,6 +436,9 @@ fn hold(pool: &mut Pool, store: &dyn Store, id: RequestId, mut waiter: Waiter) {
         let has_room = pool.headcount.is_at_most_half(store, &pool.admission);
         pool.gatekeeper
             .lodge(id, has_room && !waiter.hints.declines());
+    }
+    if waiter.wait.cause == Cause::Lookup {
+        pool.lookups.lodge(id, &mut waiter.request);
     }
     waiter.deadline = deadline(pool, &waiter);
     pool.waiters.insert(id, waiter);

@@ -75,7 +75,7 @@ impl Router {
                     Some((index, booking))
                 });
         match booked {
-            Some((index, booking)) => self.forward(id, index, request, booking, now),
+            Some((index, booking)) => self.forward(id, index, request, booking.into(), now),
             None => self.refuse(Refusal::ReservedReplicaGone),
         }
     }

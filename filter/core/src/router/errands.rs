@@ -142,6 +142,7 @@ impl Router {
             })
         });
         let request = Request {
+            body: self.needs_bodies().then(|| choice.body.clone()),
             purpose: terms.map_or(Purpose::Pick, |_| Purpose::Reserve),
             pool: choice.pool,
             body_bytes: choice.body.len() as u64,
@@ -150,7 +151,7 @@ impl Router {
             ..Request::new(api, inspection)
         };
         self.errands.open.insert(id, terms.unwrap_or(Open::Picking));
-        let outcome = match self.pool_for(&request) {
+        let outcome = match self.pool_for(&request, now) {
             None => self.refuse(Refusal::NoPool),
             Some(pool) => match self.entry_limit(pool, request.purpose) {
                 Some(overload) => self.refuse_in(pool, overload.into(), now),

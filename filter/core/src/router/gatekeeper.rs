@@ -69,7 +69,7 @@ pub(super) struct Approach<'a> {
     /// False while the shim is silent, when its readings go stale.
     pub trusts_shim: bool,
     /// Whether there are waiters that it must not overtake.
-    pub is_behind: &'a dyn Fn() -> bool,
+    pub is_behind: bool,
 }
 
 /// Why a request is not through.
@@ -191,7 +191,7 @@ impl Gatekeeper {
         let would_wait = budgets.find(|check| waits(verdict(check), is_deferrable));
         let spent = match would_wait {
             _ if allowances.is_empty() => None,
-            Some(check) if (approach.is_behind)() => {
+            Some(check) if approach.is_behind => {
                 let spent = self.debits.first_spent(store, &allowances);
                 Some(spent.ok_or(Halt::Wait {
                     shut: None,

@@ -42,8 +42,17 @@ impl Router {
         ))
     }
 
-    /// The pool of its route, or else the first of those that fit its model best.
-    pub(super) fn pool_for(&self, request: &Request) -> Option<usize> {
+    /// The pool of its route, or that holds its response, or else the first of those that fit its model best.
+    pub(super) fn pool_for(&self, request: &Request, now: Time) -> Option<usize> {
+        let holding = request.response.and_then(|response| {
+            let mut pools = self.reachable_pools(request.pool.as_deref());
+            pools.find(|(_, pool)| pool.holder_of(&*self.store, response, now).is_some())
+        });
+        if let Some((index, _)) =
+            holding.filter(|(_, pool)| pool.fleet.serving(request.model.as_deref()).is_some())
+        {
+            return Some(index);
+        }
         let reachable = self.reachable_pools(request.pool.as_deref());
         let best = reachable.min_by_key(|(_, pool)| Reverse(pool.fit(request.model.as_deref())));
         best.map(|(index, _)| index)
@@ -62,7 +71,7 @@ impl Router {
                         .get(*best)
                         .is_some_and(|best| best.fit(model) > pool.fit(model))
                 };
-                if let Some(better) = self.pool_for(&waiter.request).filter(fits_better) {
+                if let Some(better) = self.pool_for(&waiter.request, now).filter(fits_better) {
                     moves.push((id, index, better));
                 } else if pool.fleet.serving(model).is_none() {
                     refusals.push((
@@ -72,6 +81,9 @@ impl Router {
                     ));
                 } else if pool.fleet.is_unavailable() {
                     refusals.push((id, index, Refusal::Unavailable));
+                } else if pool.is_divided() && waiter.has_ticket() {
+                    // Its ticket lists the replicas that its groups had.
+                    moves.push((id, index, index));
                 }
             }
         }
@@ -85,7 +97,9 @@ impl Router {
     }
 
     fn move_waiter(&mut self, id: RequestId, from: usize, to: usize, now: Time) {
-        self.close_pass(id, End::Declined);
+        if from != to {
+            self.close_pass(id, End::Declined);
+        }
         if let Some(mut waiter) = self.dismiss(id, from, None)
             && let Some(pool) = self.pools.get_mut(to)
         {

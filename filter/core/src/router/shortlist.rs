@@ -1,5 +1,7 @@
 //! Which replicas a decision weighs, so that its cost does not grow with the pool.
 
+use std::cell::Cell;
+
 use crate::fleet::Slot;
 
 /// Up to this many replicas are all weighed.
@@ -12,22 +14,22 @@ const HOLDERS: usize = 8;
 #[derive(Debug, Default)]
 pub(super) struct Shortlist {
     /// Moves on with each decision, so that every replica gets its turn.
-    cursor: usize,
+    cursor: Cell<usize>,
 }
 
 impl Shortlist {
     /// Picks from `serving`, in order of slot. `cached` is indexed by slot. Some of each kind
     /// of `favourites` are added.
     pub fn draw(
-        &mut self,
+        &self,
         serving: &[Slot],
         cached: &[u32],
         including: Option<Slot>,
         is_promising: impl Fn(Slot) -> bool,
         favourites: &[&dyn Fn(Slot) -> bool],
     ) -> Vec<Slot> {
-        self.cursor = self.cursor.wrapping_add(NEIGHBOURS);
-        let (before, after) = serving.split_at(self.cursor % serving.len().max(1));
+        self.cursor.update(|cursor| cursor.wrapping_add(NEIGHBOURS));
+        let (before, after) = serving.split_at(self.cursor.get() % serving.len().max(1));
         let in_turn = || after.iter().chain(before).copied();
 
         let mut slots: Vec<Slot> = in_turn()

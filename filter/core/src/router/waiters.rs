@@ -72,9 +72,12 @@ impl Wait {
 }
 
 impl Waiter {
-    /// Whether it has come to the queue. Until then it waits for the fleet or for its quotas.
+    /// Whether it has come to the queue. Until then it waits for the fleet, or for an answer of the shim.
     pub fn has_ticket(&self) -> bool {
-        !matches!(self.wait.cause, Cause::FleetUnknown | Cause::Quota)
+        !matches!(
+            self.wait.cause,
+            Cause::FleetUnknown | Cause::Lookup | Cause::Quota
+        )
     }
 
     pub fn needs(&self) -> Needs {

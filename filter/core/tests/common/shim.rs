@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use warmpath_core::config::Config;
 use warmpath_core::gate::CheckId;
 use warmpath_core::link::{
-    Allowance, Allowances, DownKind, ErrandResult, GateReport, Grant, Membership, Rejection,
-    Report, Verdicts,
+    Allowance, Allowances, DownKind, ErrandResult, GateReport, Grant, Lookup, Membership,
+    Rejection, Report, Verdicts,
 };
 use warmpath_core::scheduler::{Action, Event, Scheduler};
 use warmpath_core::{Router, Time};
@@ -20,6 +20,8 @@ pub struct Shim {
     pub reserved: Vec<u32>,
     /// All reports in one. The test plays the quotas itself.
     pub gates: GateReport,
+    /// The test plays the indexer too.
+    pub lookups: Vec<Lookup>,
     page_versions: HashMap<u32, u64>,
     up: Vec<VecDeque<Report>>,
     down: Vec<VecDeque<DownKind>>,
@@ -39,6 +41,7 @@ impl Shim {
             errand_results: HashMap::new(),
             reserved: vec![0; workers.len()],
             gates: GateReport::default(),
+            lookups: Vec::new(),
             page_versions: HashMap::new(),
             up: vec![VecDeque::new(); workers.len()],
             down: vec![VecDeque::new(); workers.len()],
@@ -88,6 +91,7 @@ impl Shim {
             .extend(report.errands.into_iter().map(|result| (result.id, result)));
         for pool in report.pools.into_values() {
             self.reserved[index] = pool.reserved;
+            self.lookups.extend(pool.lookups);
             let news = pool.gates.unwrap_or_default();
             self.gates.claims.extend(news.claims);
             self.gates.settlements.extend(news.settlements);

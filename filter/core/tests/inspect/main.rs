@@ -8,6 +8,7 @@ mod limits;
 mod oracle;
 mod properties;
 mod spelling;
+mod splice;
 
 use serde_json::Value;
 use warmpath_core::inspect::{Api, Inspection, Inspector, Unreadable};

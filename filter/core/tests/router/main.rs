@@ -3,6 +3,9 @@
 mod admission;
 mod backpressure;
 mod bookings;
+mod buckets;
+mod cache_aware;
+mod caches;
 mod classes;
 mod config;
 mod faults;
@@ -18,8 +21,10 @@ mod queue_config;
 mod reservations;
 mod rig;
 mod selection;
+mod sessions;
 #[path = "../common/shim.rs"]
 mod shim;
 mod site;
+mod stages;
 mod waiting;
 mod wire;

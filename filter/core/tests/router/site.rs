@@ -260,7 +260,7 @@ impl Site {
         assert!(self.running.contains_key(&probe));
     }
 
-    fn arrive(&mut self, request: Request, hints: Hints<'_>) -> RequestId {
+    pub fn arrive(&mut self, request: Request, hints: Hints<'_>) -> RequestId {
         self.requests += 1;
         let id = self.requests;
         let headers = |name: &str| {

@@ -1,5 +1,6 @@
 //! One request to every replica of a pool, as for loading an adapter or flushing caches.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,8 +20,8 @@ use super::Shim;
 use super::error::{Error, Result};
 use crate::engine::{Access, Client};
 use crate::net;
-use crate::shim::Shared;
 use crate::shim::errands::Errand;
+use crate::shim::{Shared, now};
 
 const AT_ONCE: usize = 256;
 /// Loading weights takes a while.
@@ -60,8 +61,10 @@ pub async fn send(
             .ok_or_else(|| Error::no_pool(&pool))?
             .replicas
             .values();
+        // The ranks behind one port share its control routes.
+        let mut urls = HashSet::new();
         let recipients = replicas
-            .filter(|replica| replica.removed_at.is_none())
+            .filter(|replica| replica.removed_at.is_none() && urls.insert(&replica.config.url))
             .map(|replica| Recipient {
                 id: replica.id,
                 name: replica.config.name(),
@@ -117,7 +120,7 @@ impl Broadcast {
                     state
                         .pools
                         .get_mut(&self.pool)
-                        .map(|pool| pool.touched(recipient.id, cleared_cache))
+                        .map(|pool| pool.touched(&recipient.access.url, cleared_cache, now()))
                 });
                 result["status"] = status.as_u16().into();
                 result["body"] = serde_json::from_slice(&body)

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use warmpath_core::Time;
-use warmpath_core::config::ReplicaUrl;
+use warmpath_core::config::{ReplicaConfig, ReplicaUrl};
 use warmpath_core::fleet::{MAX_REPLICAS, ReplicaId, Slot};
 use warmpath_core::link::{Member, Membership};
 use warmpath_core::scheduler::Event;
 
 use super::Pool;
+use crate::engine::MAX_RANKS;
 use crate::shim::Locality;
 use crate::shim::replica::{Contact, Replica};
 
@@ -38,7 +39,7 @@ pub enum Standing {
     Ailing,
     Unreachable,
     Dead,
-    /// Its role is an early stage only.
+    /// Its role is to encode only.
     Standby,
     Draining,
     Drained,
@@ -53,7 +54,7 @@ impl Pool {
             Contact::NotYet => Standing::Starting,
             Contact::Lost { .. } => Standing::Unreachable,
             Contact::Dead { .. } => Standing::Dead,
-            _ if !replica.config.decodes() => Standing::Standby,
+            _ if !replica.decodes() && !replica.prefills() => Standing::Standby,
             _ if load.is_ailing(now.since(replica.reported_at)) => Standing::Ailing,
             _ if replica.coldness(self.config.warm_up, now).is_some() => Standing::Warming,
             _ => Standing::Serving,
@@ -136,15 +137,20 @@ impl Pool {
     }
 
     pub(super) fn inherit(&mut self, inherited: &Membership) {
-        let by_url: HashMap<&str, &Member> = inherited
-            .members
-            .iter()
-            .map(|member| (&*member.url, member))
+        let targets = self.deployment.replicas().iter();
+        let by_url: HashMap<String, _> = targets
+            .map(|target| (target.url.to_string(), target))
             .collect();
-        for target in self.deployment.replicas() {
-            if let Some(member) = by_url.get(&*target.url.to_string()) {
-                self.replicas
-                    .insert(member.id().slot, Replica::inherit(target.clone(), member));
+        for member in &inherited.members {
+            if let Some(target) = by_url.get(&member.url) {
+                self.replicas.insert(
+                    member.id().slot,
+                    Replica::inherit((*target).clone(), member),
+                );
+                self.ranks
+                    .entry(target.url.clone())
+                    .or_default()
+                    .extend(member.rank);
             }
         }
     }
@@ -158,50 +164,86 @@ impl Pool {
         (self.is_stale, self.is_revised) = (true, true);
         self.listed_at = self.listed_at.or(self.deployment.is_known().then_some(now));
 
-        let targets = self.deployment.replicas().iter();
-        let mut wanted: HashMap<_, _> = targets
-            .zip(0..)
-            .map(|(target, place)| {
-                (
-                    target.url.clone(),
-                    (place, self.config.complete(target.clone())),
-                )
-            })
+        let policies = self
+            .config
+            .buckets
+            .groups()
+            .map(|group| group.policy.build());
+        self.indexers = policies
+            .filter_map(|policy| policy.indexer().cloned())
+            .collect();
+        (self.goes_by_reports, self.uses_prefixes) =
+            (self.config.goes_by_reports(), self.config.uses_prefixes());
+
+        let urls: HashSet<_> = self
+            .deployment
+            .replicas()
+            .iter()
+            .map(|target| target.url.clone())
             .collect();
         // A replica that has left takes its mark along, or its address's next owner would inherit it.
-        self.deployment.drained.retain(|url| {
-            url.parse()
-                .is_ok_and(|url: ReplicaUrl| wanted.contains_key(&url))
-        });
+        self.deployment
+            .drained
+            .retain(|url| url.parse().is_ok_and(|url: ReplicaUrl| urls.contains(&url)));
+        self.ranks.retain(|url, _| urls.contains(url));
+        let mut wanted = HashMap::new();
+        for (place, target) in self.deployment.replicas().iter().enumerate() {
+            let target = self.config.complete(target.clone());
+            let ranks = self.ranks_of(&target);
+            for rank in &ranks {
+                wanted.insert(
+                    (target.url.clone(), *rank),
+                    ((place, *rank), ranks.len() as u32, target.clone()),
+                );
+            }
+        }
         for replica in self.replicas.values_mut() {
-            let Some((_, target)) = wanted.remove(&replica.config.url) else {
+            let Some((_, ranks, target)) =
+                wanted.remove(&(replica.config.url.clone(), replica.rank))
+            else {
                 replica.removed_at.get_or_insert(now);
                 continue;
             };
             let is_another = target.id != replica.config.id;
-            (replica.config, replica.removed_at) = (target, None);
+            (replica.config, replica.ranks, replica.removed_at) = (target, ranks, None);
             if is_another {
-                replica.restarted();
+                replica.restarted(now);
                 replica.joined_at = Some(now);
                 replica.alarm.notify_one();
             }
         }
-        let mut added: Vec<(usize, _)> = wanted.into_values().collect();
-        added.sort_by_key(|(place, _)| *place);
-        for (slot, (_, target)) in self.free_slots(added.len()).into_iter().zip(added) {
+        let mut added = Vec::from_iter(wanted.into_values());
+        added.sort_by_key(|(place, ..)| *place);
+        for (slot, ((_, rank), ranks, target)) in
+            self.free_slots(added.len()).into_iter().zip(added)
+        {
             // From the clock, so that it also exceeds those of shims that came before.
             let generation = self.generations.entry(slot).or_default();
             *generation = (*generation + 1).max(now.since(Time::default()).as_secs() as u32);
-            self.replicas.insert(
-                slot,
-                Replica::new(
-                    target,
-                    ReplicaId {
-                        slot,
-                        generation: *generation,
-                    },
-                ),
+            let mut replica = Replica::new(
+                target,
+                ReplicaId {
+                    slot,
+                    generation: *generation,
+                },
             );
+            (replica.rank, replica.ranks) = (rank, ranks);
+            self.replicas.insert(slot, replica);
+        }
+        // One that only stood in until its engine's ranks were known has never been sent anything.
+        self.replicas
+            .retain(|_, replica| replica.removed_at.is_none() || replica.address.is_some());
+    }
+
+    /// Each is a replica of its own.
+    fn ranks_of(&self, target: &ReplicaConfig) -> Vec<Option<u32>> {
+        let ranks = match target.data_parallel_size {
+            Some(size) => (0..size.get().into()).take(MAX_RANKS).collect(),
+            None => self.ranks.get(&target.url).cloned().unwrap_or_default(),
+        };
+        match ranks.len() {
+            ..2 => vec![None],
+            _ => ranks.into_iter().map(Some).collect(),
         }
     }
 
@@ -230,11 +272,11 @@ impl Pool {
             // Where replicas come and go, a request does better to wait for the next than to fail on this.
             let is_gone =
                 self.deployment.is_live() && matches!(replica.contact, Contact::Dead { .. });
-            let address = replica
-                .address
-                .filter(|_| !is_gone && !self.is_leaving(replica) && replica.config.decodes())?;
+            let address = replica.address.filter(|_| {
+                !is_gone && !self.is_leaving(replica) && (replica.decodes() || replica.prefills())
+            })?;
             // Envoy tells hosts apart by address alone.
-            if !addresses.insert(address) {
+            if !addresses.insert((address, replica.rank)) {
                 tracing::warn!(
                     "{} is skipped: another replica has the same address",
                     replica.config.url

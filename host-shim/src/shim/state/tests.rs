@@ -50,6 +50,8 @@ fn poll_at(state: &mut State, metrics: &Metrics, second: u64) {
         let answer = Observation::Answered {
             address: ([127, 0, 0, 1], port).into(),
             metrics: Some(metrics.clone()),
+            profile: None,
+            loads: Vec::new(),
             models: Some(vec![Model {
                 id: "sim".into(),
                 ..Model::default()

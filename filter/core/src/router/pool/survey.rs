@@ -1,11 +1,16 @@
 //! The candidates for one request: which replicas are weighed, and how each stands.
 
+use std::borrow::Cow;
+
+use super::plan::{Crew, Inquiry};
 use super::{Ask, Pool};
+use crate::buckets::Stage;
 use crate::config::ReplicaUrl;
-use crate::fleet::Slot;
+use crate::fleet::{ReplicaId, Slot};
 use crate::hints;
 use crate::index::Path;
-use crate::link::{Member, Nearness};
+use crate::ledger::Stamp;
+use crate::link::{Horizons, Member, Nearness};
 use crate::policy::Candidate;
 use crate::request::Request;
 use crate::router::adapters::Placements;
@@ -22,7 +27,14 @@ pub(super) struct Scope {
 }
 
 impl Pool {
-    pub(super) fn scope(&self, request: &Request, routing: &hints::Routing, ask: Ask) -> Scope {
+    pub(super) fn scope(
+        &self,
+        store: &dyn Store,
+        request: &Request,
+        routing: &hints::Routing,
+        ask: Ask,
+        now: Time,
+    ) -> Scope {
         let serving = self
             .fleet
             .serving(request.model.as_deref())
@@ -38,6 +50,10 @@ impl Pool {
             let mut allowed = subset.as_deref().unwrap_or(serving).iter().copied();
             allowed.find(|slot| self.fleet.member(*slot).is_some_and(is_named))
         });
+        let holder = request
+            .response
+            .and_then(|response| self.holder_of(store, response, now));
+        let pin = pin.or(holder.filter(|slot| subset.as_deref().unwrap_or(serving).contains(slot)));
         let granted = if let Ask::Grant { slot } = ask {
             slot
         } else {
@@ -50,58 +66,134 @@ impl Pool {
         }
     }
 
-    /// The candidates as shared data has them now, or `None` for an unknown model.
+    /// The replicas of a crew that may take the request, in order of slot.
+    pub(super) fn allowed<'a>(
+        &'a self,
+        request: &Request,
+        scope: &'a Scope,
+        crew: &Crew,
+    ) -> Cow<'a, [Slot]> {
+        let is_prefill = |slot: &Slot| {
+            self.fleet
+                .member(*slot)
+                .is_some_and(|member| !member.decodes())
+        };
+        // A pin or a subset says who answers. It leaves the prefill free.
+        let slots = match (&scope.pin, &scope.subset) {
+            (Some(pin), _) if (crew.group.stage == Stage::Prefill) == is_prefill(pin) => {
+                std::slice::from_ref(pin)
+            }
+            (_, Some(subset)) if crew.group.stage != Stage::Prefill => subset,
+            _ => self
+                .fleet
+                .serving(request.model.as_deref())
+                .unwrap_or_default(),
+        };
+        if !self.is_divided() {
+            return slots.into();
+        }
+        let bootstraps =
+            crew.group.stage != Stage::Plain && self.fleet.bootstraps(request.model.as_deref());
+        let belongs = |member: &Member| crew.group.has(member) && member.bootstraps == bootstraps;
+        slots
+            .iter()
+            .copied()
+            .filter(|slot| self.fleet.member(*slot).is_some_and(belongs))
+            .collect()
+    }
+
+    /// A crew's candidates as shared data has them now.
     pub(super) fn survey(
         &mut self,
-        store: &dyn Store,
+        inquiry: &Inquiry<'_>,
         request: &Request,
-        path: &Path,
-        scope: &Scope,
-        now: Time,
-    ) -> Option<Vec<Candidate>> {
-        let serving = self.fleet.serving(request.model.as_deref())?;
-        let allowed = match scope {
-            Scope {
-                pin: Some(slot), ..
-            } => std::slice::from_ref(slot),
-            Scope { subset, .. } => subset.as_deref().unwrap_or(serving),
+        crew: usize,
+        bound: Option<ReplicaId>,
+    ) -> Vec<Candidate> {
+        let slots = self.shortlist(inquiry, request, crew, bound);
+        let mut candidates =
+            self.candidates(inquiry.store, request, inquiry.path, &slots, inquiry.now);
+        let Some(Crew { group, policy, .. }) = self.crews.get(crew) else {
+            return candidates;
         };
-        let slots = if allowed.len() <= WEIGH_ALL {
-            allowed.to_vec()
-        } else {
-            let (fleet, ledger, trusts_shim) = (&self.fleet, &self.ledger, self.trusts_shim);
-            let cached = &mut self.cached;
-            cached.clear();
-            cached.resize(fleet.slots(), 0);
-            path.cached_tokens(request, |slot| ledger.horizon(slot), cached);
-            let has =
-                |slot, quality: &dyn Fn(&Member) -> bool| fleet.member(slot).is_some_and(quality);
-            let is_promising = |slot| {
-                !request.tried.contains(&slot)
-                    && has(slot, &|member| member.reachable || !trusts_shim)
-            };
-            let mut draw = |favourites: &[&dyn Fn(Slot) -> bool]| {
-                self.shortlist
-                    .draw(allowed, cached, scope.granted, is_promising, favourites)
-            };
-            let is_at = |nearness| move |slot| has(slot, &|member| member.nearness() == nearness);
-            match request.adapter {
-                Some(adapter) => {
-                    let sent_to = Placements::read(store, &self.name, now).slots_of(adapter);
-                    let reports = |slot| {
-                        fleet
-                            .adapters(slot)
-                            .is_some_and(|its| its.loaded.contains(&adapter))
-                    };
-                    draw(&[&|slot| sent_to.contains(&slot.into()) || reports(slot)])
-                }
-                None if fleet.has_near_members() => {
-                    draw(&[&is_at(Nearness::Node), &is_at(Nearness::Zone)])
-                }
-                None => draw(&[]),
+        let source = policy.indexer().map(|indexer| {
+            request
+                .matches
+                .as_ref()
+                .and_then(|all| all.sources.get(&indexer.id()))
+        });
+        for candidate in &mut candidates {
+            candidate.is_capped = group
+                .caps
+                .is_reached(candidate.report.as_ref(), candidate.in_flight);
+            if let Some(source) = source {
+                let matched =
+                    source.and_then(|source| source.tokens.get(&candidate.id.slot.into()));
+                (candidate.host_tokens, candidate.disk_tokens) = (0, 0);
+                candidate.cached_tokens = matched.copied().unwrap_or(0);
             }
+        }
+        candidates
+    }
+
+    fn shortlist(
+        &mut self,
+        inquiry: &Inquiry<'_>,
+        request: &Request,
+        crew: usize,
+        bound: Option<ReplicaId>,
+    ) -> Vec<Slot> {
+        let Inquiry {
+            store,
+            path,
+            scope,
+            now,
+            ..
+        } = *inquiry;
+        let Some(crew) = self.crews.get(crew) else {
+            return Vec::new();
         };
-        Some(self.candidates(store, request, path, &slots, now))
+        let allowed = &*self.allowed(request, scope, crew);
+        // Its rules speak of every engine in the group.
+        if allowed.len() <= WEIGH_ALL
+            || (crew.policy.goes_by_reports() && crew.policy.uses_prefixes())
+        {
+            return allowed.to_vec();
+        }
+        let including = bound.map(|bound| bound.slot).or(scope.granted);
+        let (fleet, trusts_shim) = (&self.fleet, self.trusts_shim);
+        let cached = &self.held(request, path, |slot| self.horizon(slot));
+        let has = |slot, quality: &dyn Fn(&Member) -> bool| fleet.member(slot).is_some_and(quality);
+        let is_promising = |slot| {
+            !request.tried.contains(&slot) && has(slot, &|member| member.reachable || !trusts_shim)
+        };
+        let draw = |favourites: &[&dyn Fn(Slot) -> bool]| {
+            self.shortlist
+                .draw(allowed, cached, including, is_promising, favourites)
+        };
+        let is_at = |nearness| move |slot| has(slot, &|member| member.nearness() == nearness);
+        match request.adapter {
+            Some(adapter) => {
+                let sent_to = Placements::read(store, &self.name, now).slots_of(adapter);
+                let reports = |slot| {
+                    fleet
+                        .adapters(slot)
+                        .is_some_and(|its| its.loaded.contains(&adapter))
+                };
+                draw(&[&|slot| sent_to.contains(&slot.into()) || reports(slot)])
+            }
+            None if fleet.has_near_members() => {
+                draw(&[&is_at(Nearness::Node), &is_at(Nearness::Zone)])
+            }
+            None => draw(&[]),
+        }
+    }
+
+    /// By slot, the leading tokens of the prompt that lie above each replica's `horizon`.
+    fn held(&self, request: &Request, path: &Path, horizon: impl Fn(Slot) -> Stamp) -> Vec<u32> {
+        let mut held = vec![0; self.fleet.slots()];
+        path.cached_tokens(request, horizon, &mut held);
+        held
     }
 
     pub(super) fn candidates(
@@ -112,16 +204,17 @@ impl Pool {
         slots: &[Slot],
         now: Time,
     ) -> Vec<Candidate> {
-        let Self {
-            fleet,
-            ledger,
-            cached,
-            ..
-        } = self;
-        ledger.refresh(store, slots);
-        cached.clear();
-        cached.resize(fleet.slots(), 0);
-        path.cached_tokens(request, |slot| ledger.horizon(slot), cached);
+        self.ledger.refresh(store, slots);
+        let Self { fleet, ledger, .. } = &*self;
+        let cached = self.held(request, path, |slot| self.horizon(slot));
+        let offloaded = |tier: fn(&Horizons) -> Option<Stamp>| {
+            let horizon = |slot| self.reported(slot).and_then(tier);
+            match slots.iter().any(|slot| horizon(*slot).is_some()) {
+                true => self.held(request, path, |slot| horizon(slot).unwrap_or(Stamp::MAX)),
+                false => Vec::new(),
+            }
+        };
+        let (on_host, on_disk) = (offloaded(|tiers| tiers.host), offloaded(|tiers| tiers.disk));
         let placements = request
             .adapter
             .map(|adapter| (adapter, Placements::read(store, &self.name, now)));
@@ -131,7 +224,12 @@ impl Pool {
             let mut candidate = ledger.candidate(member, now);
             let slot = candidate.id.slot;
             let foreign = fleet.foreign_load(slot);
-            candidate.cached_tokens = cached.get(usize::from(slot)).copied().unwrap_or(0);
+            let [cached, on_host, on_disk] = [&cached, &on_host, &on_disk]
+                .map(|held| held.get(usize::from(slot)).copied().unwrap_or(0));
+            candidate.cached_tokens = cached;
+            candidate.host_tokens = on_host.saturating_sub(cached);
+            candidate.disk_tokens = on_disk.saturating_sub(cached.max(on_host));
+            candidate.report = fleet.report(slot, now);
             candidate.requests = candidate.requests.saturating_add(foreign.requests);
             candidate.pinned_tokens = candidate
                 .pinned_tokens

@@ -1,0 +1,234 @@
+//! A decision's way into the ledger and the index, and out again.
+
+use super::plan::{Inquiry, Plan};
+use super::{Placement, Pool};
+use crate::decide::Leg;
+use crate::fleet::Slot;
+use crate::index::Path;
+use crate::ledger::{Booking, Claim, End, Outdated};
+use crate::link::Traffic;
+use crate::request::{Delivery, Purpose, Request};
+use crate::router::adapters::Placements;
+use crate::store::Store;
+use crate::time::Time;
+
+/// What may stop a booking.
+#[derive(Clone, Copy)]
+struct Terms {
+    limit: Option<u32>,
+    /// Book even if another worker has chosen the same replica since the decision.
+    insist: bool,
+    /// Whether the request's prefill is this replica's work.
+    prefills: bool,
+}
+
+impl Pool {
+    /// Books both legs, or neither.
+    pub(super) fn book_plan(
+        &mut self,
+        inquiry: &Inquiry<'_>,
+        request: &mut Request,
+        plan: &Plan,
+        insist: bool,
+    ) -> Result<Placement, Outdated> {
+        let Inquiry {
+            store, path, now, ..
+        } = *inquiry;
+        let book = |pool: &mut Self, request: &Request, leg: &Leg, prefills| {
+            let limit = pool
+                .fleet
+                .member(leg.replica.slot)
+                .and_then(|member| member.max_ongoing_requests);
+            pool.book(
+                store,
+                request,
+                path,
+                leg,
+                Terms {
+                    limit,
+                    insist,
+                    prefills,
+                },
+                now,
+            )
+        };
+        let Some(prefill) = &plan.prefill else {
+            return book(self, request, &plan.leg, true).map(Placement::from);
+        };
+        let booking = book(
+            self,
+            request,
+            &Leg {
+                uncached_tokens: 0,
+                ..plan.leg
+            },
+            false,
+        )?;
+        let delivery = request.delivery;
+        // The end of SGLang's prefill leg is seen, however the reply is delivered.
+        if self
+            .fleet
+            .member(prefill.replica.slot)
+            .is_some_and(|member| member.bootstraps)
+        {
+            request.delivery = Delivery::Stream;
+        }
+        let booked = book(self, request, prefill, true);
+        request.delivery = delivery;
+        match booked {
+            Ok(prefill) => Ok(Placement {
+                booking,
+                prefill: Some(prefill),
+            }),
+            Err(outdated) => {
+                self.settle(store, request, booking, End::Declined, now);
+                Err(outdated)
+            }
+        }
+    }
+
+    /// Books a request whose replica is settled already, whatever its limits say.
+    pub fn impose(
+        &mut self,
+        store: &dyn Store,
+        request: &mut Request,
+        slot: Slot,
+        now: Time,
+    ) -> Option<Booking> {
+        let path = self.match_prefix(store, request);
+        let candidate = self.candidates(store, request, &path, &[slot], now).pop()?;
+        let terms = Terms {
+            limit: None,
+            insist: true,
+            prefills: true,
+        };
+        let booking = self
+            .book(
+                store,
+                request,
+                &path,
+                &Leg::on(&candidate, request),
+                terms,
+                now,
+            )
+            .ok()?;
+        Some(self.commit(store, request, path, booking, now))
+    }
+
+    /// Lets the next decision know what `booking` puts on its replica.
+    pub(super) fn commit(
+        &self,
+        store: &dyn Store,
+        request: &Request,
+        path: Path,
+        booking: Booking,
+        now: Time,
+    ) -> Booking {
+        self.record(store, request, path, booking.replica().slot, booking.stamp);
+        if let Some(adapter) = request.adapter {
+            Placements::record(store, &self.name, adapter, booking.replica(), now);
+        }
+        booking
+    }
+
+    fn book(
+        &mut self,
+        store: &dyn Store,
+        request: &Request,
+        path: &Path,
+        leg: &Leg,
+        terms: Terms,
+        now: Time,
+    ) -> Result<Booking, Outdated> {
+        let slot = leg.replica.slot;
+        let reused = path.reuse(request, slot, self.horizon(slot));
+        let touch = self.touch(slot, request.tokens, &reused, now);
+        let claim = Claim {
+            leg,
+            request,
+            max_ongoing_requests: terms.limit,
+            touch: self.is_indexed(request, slot).then_some(touch),
+            insist: terms.insist,
+            prefills: terms.prefills,
+        };
+        let mut booking = self.ledger.book(store, &claim, now)?;
+        if terms.prefills {
+            booking.reused = reused;
+        }
+        if request.purpose == Purpose::Reserve {
+            return Ok(booking);
+        }
+        let traffic = self.traffic(slot);
+        traffic.requests += 1;
+        traffic.prompt_tokens += u64::from(request.tokens);
+        traffic.cached_tokens += u64::from(leg.cached_tokens);
+        Ok(booking)
+    }
+
+    pub fn first_token(
+        &mut self,
+        store: &dyn Store,
+        request: &Request,
+        booking: &mut Booking,
+        now: Time,
+    ) {
+        if booking.is_prefilling() {
+            self.count_prefill(request, booking);
+            self.ledger.first_token(store, booking, now);
+        }
+    }
+
+    pub fn settle(
+        &mut self,
+        store: &dyn Store,
+        request: &Request,
+        booking: Booking,
+        end: End,
+        now: Time,
+    ) {
+        let slot = booking.replica().slot;
+        let End::Answered { output_tokens } = end else {
+            if end == End::Failed && self.fleet.member(slot).is_some() {
+                self.traffic(slot).failures += 1;
+            }
+            self.ledger.settle(store, booking, end, None, now);
+            return;
+        };
+        if booking.is_prefilling() {
+            self.count_prefill(request, &booking);
+        }
+        self.settle_answered(
+            store,
+            request,
+            booking,
+            end,
+            output_tokens.unwrap_or(0),
+            now,
+        );
+    }
+
+    /// `slot`'s replica refused the connection or the work. Envoy does not say which.
+    pub fn back_off(&mut self, store: &dyn Store, slot: Slot, purpose: Purpose, now: Time) {
+        if self.fleet.member(slot).is_some() {
+            self.traffic(slot).reentries += 1;
+            if purpose.needs_room() {
+                self.ledger
+                    .back_off(store, slot, self.admission.backoff, now);
+            }
+        }
+    }
+
+    fn count_prefill(&mut self, request: &Request, booking: &Booking) {
+        let size = request.prompt.size;
+        if size.weight() > 0 {
+            let traffic = self.traffic(booking.replica().slot);
+            traffic.prefilled_prompts += 1;
+            traffic.prefilled_text_bytes += u64::from(size.text_bytes);
+            traffic.prefilled_known_tokens += u64::from(size.known_tokens());
+        }
+    }
+
+    fn traffic(&mut self, slot: Slot) -> &mut Traffic {
+        self.traffic.entry(slot.into()).or_default()
+    }
+}

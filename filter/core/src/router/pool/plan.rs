@@ -1,0 +1,401 @@
+//! A request's way through its buckets and their stages, with one decision for each group that it tries.
+
+use std::time::Duration;
+
+use super::survey::Scope;
+use super::{Ask, Pool};
+use crate::Rng;
+use crate::buckets::{Bucket, Group, Stage};
+use crate::decide::{Cause, Decision, Leg, Threshold, Turn, View, decide};
+use crate::fleet::{ReplicaId, Slot};
+use crate::hints::Routing;
+use crate::index::Path;
+use crate::policy::{Candidate, Policy, Sessions};
+use crate::refusal::Refusal;
+use crate::request::{Purpose, Request};
+use crate::router::bindings::{Bindings, MAX_BINDINGS};
+use crate::store::Store;
+use crate::time::Time;
+
+/// Engines keep responses until they restart, so the bound on the table is what ends most of these.
+const RESPONSE_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// A group, with an instance of its policy.
+pub(super) struct Crew {
+    pub group: Group,
+    pub policy: Box<dyn Policy>,
+    /// The index of its bucket.
+    bucket: usize,
+}
+
+impl Crew {
+    pub fn all_of(buckets: &[Bucket]) -> Vec<Self> {
+        let crews = buckets.iter().enumerate().flat_map(|(bucket, groups)| {
+            groups.groups().map(move |group| Self {
+                group: group.clone(),
+                policy: group.policy.build(),
+                bucket,
+            })
+        });
+        crews.collect()
+    }
+}
+
+/// All that stays the same while one request is decided.
+pub(super) struct Inquiry<'a> {
+    pub store: &'a dyn Store,
+    pub routing: &'a Routing,
+    pub path: &'a Path,
+    pub scope: &'a Scope,
+    pub ask: Ask,
+    pub now: Time,
+}
+
+/// Where a request goes.
+pub(super) struct Plan {
+    /// The leg that answers the client.
+    pub leg: Leg,
+    /// The leg that prefills for it, if another replica does.
+    pub prefill: Option<Leg>,
+}
+
+/// Why there is no plan.
+pub(super) enum Setback {
+    Wait {
+        cause: Cause,
+        /// The only replicas whose room it needs, if not all of its scope's.
+        slots: Vec<Slot>,
+        /// The replica of its session.
+        bound: Option<Slot>,
+    },
+    Refuse(Refusal),
+    /// Another worker bound its session meanwhile.
+    Outdated,
+}
+
+/// Why one group does not take a request.
+struct Miss {
+    decision: Decision,
+    crew: usize,
+    bound: Option<Slot>,
+}
+
+enum Failure {
+    Miss(Box<Miss>),
+    Outdated,
+}
+
+impl Pool {
+    /// The crews that a request tries: for each bucket a plain one, or a prefill and a decode one.
+    pub(super) fn itinerary(
+        &self,
+        request: &Request,
+        routing: &Routing,
+    ) -> Vec<(Option<usize>, usize)> {
+        let serving = || {
+            self.fleet
+                .serving(request.model.as_deref())
+                .unwrap_or_default()
+                .iter()
+        };
+        let is_staged = self.fleet.has_stages()
+            && serving()
+                .filter_map(|slot| self.fleet.member(*slot))
+                .any(|member| member.is_staged());
+        if !self.buckets.is_declared() && !is_staged {
+            return vec![(None, 0)];
+        }
+        // What has no prompt may go to any replica that answers.
+        let order = match request.prompt.blocks.is_empty() || request.response.is_some() {
+            true => Vec::from_iter(0..self.buckets.all().len()),
+            false => self.buckets.order(request, routing.slo),
+        };
+        let crews = order.into_iter().filter_map(|bucket| {
+            let of = |stage| {
+                self.crews
+                    .iter()
+                    .position(|crew| crew.bucket == bucket && crew.group.stage == stage)
+            };
+            let staged = of(Stage::Decode).map(|decode| (of(Stage::Prefill), decode));
+            staged.or(of(Stage::Plain).map(|plain| (None, plain)))
+        });
+        crews.collect()
+    }
+
+    /// `first` is the survey of the first crew that prefills, if that is still current.
+    pub(super) fn plan(
+        &mut self,
+        inquiry: &Inquiry<'_>,
+        request: &mut Request,
+        itinerary: &[(Option<usize>, usize)],
+        mut first: Option<Vec<Candidate>>,
+        cached_tokens: u32,
+        rng: &mut Rng,
+    ) -> Result<Plan, Setback> {
+        let mut misses: Vec<Miss> = Vec::new();
+        for &(prefill, answering) in itinerary {
+            let mut pick = |pool: &mut Self, crew, request: &mut Request, may_be_busy| {
+                let surveyed = first.take_if(|_| crew == prefill.unwrap_or(answering));
+                pool.pick(
+                    inquiry,
+                    request,
+                    (crew, surveyed),
+                    (cached_tokens, may_be_busy),
+                    rng,
+                )
+            };
+            let attempt = match prefill.filter(|_| request.may_split()) {
+                None => pick(self, answering, request, true).map(|leg| Plan { leg, prefill: None }),
+                // SGLang's engines each run one stage and no other.
+                Some(prefill) if self.fleet.bootstraps(request.model.as_deref()) => {
+                    pick(self, prefill, request, true).and_then(|prefill| {
+                        Ok(Plan {
+                            leg: pick(self, answering, request, false)?,
+                            prefill: Some(prefill),
+                        })
+                    })
+                }
+                // Behind llm-d's sidecar, a decode engine prefills what is short, or what no other can.
+                Some(prefill) => pick(self, answering, request, true).and_then(|leg| {
+                    let is_long = leg.uncached_tokens >= self.non_cached_tokens;
+                    match is_long
+                        .then(|| pick(self, prefill, request, true))
+                        .transpose()
+                    {
+                        Err(Failure::Miss(miss)) if !is_busy(&miss.decision) => {
+                            Ok(Plan { leg, prefill: None })
+                        }
+                        prefill => Ok(Plan {
+                            prefill: prefill?.filter(|prefill| prefill.replica != leg.replica),
+                            leg,
+                        }),
+                    }
+                }),
+            };
+            first = None;
+            match attempt {
+                Ok(plan) => return Ok(plan),
+                Err(Failure::Outdated) => return Err(Setback::Outdated),
+                Err(Failure::Miss(miss)) => {
+                    // A busy group is about to have room, and is still the better one.
+                    let is_last = is_busy(&miss.decision)
+                        || matches!(miss.decision, Decision::Refuse(Refusal::IndexerFailed(_)));
+                    misses.push(*miss);
+                    if is_last {
+                        break;
+                    }
+                }
+            }
+        }
+        Err(self.setback(inquiry, request, misses, cached_tokens))
+    }
+
+    /// The replica that holds the response which a request names.
+    pub fn holder_of(&self, store: &dyn Store, response: u64, now: Time) -> Option<Slot> {
+        let holder = self.responses(store).get(response, now)?;
+        self.fleet
+            .member(holder.slot)
+            .filter(|member| member.id() == holder)
+            .map(|_| holder.slot)
+    }
+
+    pub fn responses<'a>(&'a self, store: &'a dyn Store) -> Bindings<'a> {
+        Bindings {
+            store,
+            pool: &self.name,
+            table: "responses",
+            lifetime: RESPONSE_LIFETIME,
+            capacity: MAX_BINDINGS,
+        }
+    }
+
+    /// The key of a request's session in a crew, and the replica that it is bound to.
+    pub(super) fn session(
+        &self,
+        inquiry: &Inquiry<'_>,
+        request: &Request,
+        crew: &Crew,
+    ) -> Option<(u64, Option<ReplicaId>)> {
+        let sessions = crew.policy.sessions()?;
+        let name = inquiry
+            .routing
+            .labels
+            .get(&sessions.session_id_header)
+            .filter(|name| !name.is_empty())?;
+        let bucket = &self.buckets.all().get(crew.bucket)?.id;
+        let key = format!("{:?}", (crew.group.stage, &request.model, bucket, name));
+        let key = xxhash_rust::xxh64::xxh64(key.as_bytes(), 0);
+        Some((
+            key,
+            self.sessions(inquiry.store, sessions).get(key, inquiry.now),
+        ))
+    }
+
+    fn sessions<'a>(&'a self, store: &'a dyn Store, sessions: &Sessions) -> Bindings<'a> {
+        Bindings {
+            store,
+            pool: &self.name,
+            table: "sessions",
+            lifetime: sessions.lifetime(),
+            capacity: sessions.max_bindings.get(),
+        }
+    }
+
+    fn pick(
+        &mut self,
+        inquiry: &Inquiry<'_>,
+        request: &mut Request,
+        (index, surveyed): (usize, Option<Vec<Candidate>>),
+        (cached_tokens, may_be_busy): (u32, bool),
+        rng: &mut Rng,
+    ) -> Result<Leg, Failure> {
+        let Inquiry {
+            store, ask, now, ..
+        } = *inquiry;
+        let session = self
+            .crews
+            .get(index)
+            .and_then(|crew| self.session(inquiry, request, crew));
+        let bound = session.and_then(|(_, bound)| bound);
+        let mut candidates = surveyed
+            .filter(|_| bound.is_none())
+            .unwrap_or_else(|| self.survey(inquiry, request, index, bound));
+        // Its sidecar would fail the request, which its decode replica can run alone.
+        if self
+            .crews
+            .get(index)
+            .is_some_and(|crew| crew.group.stage == Stage::Prefill)
+            && !self.fleet.bootstraps(request.model.as_deref())
+        {
+            candidates.retain(|candidate| candidate.health() == (true, true));
+        }
+        candidates
+            .iter_mut()
+            .for_each(|candidate| candidate.is_bound = Some(candidate.id) == bound);
+        let is_healthy =
+            |candidate: &&Candidate| candidate.is_bound && candidate.health() == (true, true);
+        let miss = |decision| {
+            let bound = candidates
+                .iter()
+                .find(is_healthy)
+                .map(|candidate| candidate.id.slot);
+            Failure::Miss(Box::new(Miss {
+                decision,
+                crew: index,
+                bound,
+            }))
+        };
+        let crew = self
+            .crews
+            .get(index)
+            .ok_or_else(|| miss(Decision::Reject))?;
+        let source = crew
+            .policy
+            .indexer()
+            .and_then(|indexer| request.matches.as_ref()?.sources.get(&indexer.id()));
+        if let Some(status) = source.and_then(|source| source.failure.clone()) {
+            return Err(miss(Decision::Refuse(Refusal::IndexerFailed(status))));
+        }
+
+        request.stage = crew.group.stage;
+        let class = inquiry
+            .routing
+            .classify(request, cached_tokens, &self.admission);
+        let threshold = if may_be_busy {
+            Threshold::of(&self.admission, class)
+        } else {
+            Threshold::default()
+        };
+        let turn = match ask {
+            Ask::Arrive | Ask::Return | Ask::Resume
+                if may_be_busy && request.purpose.needs_room() =>
+            {
+                // With no threshold and no limit, it competes with no waiter for anything.
+                let competes = threshold.exists() || self.fleet.has_request_limits();
+                Turn::Arriving {
+                    is_behind: competes && self.others_wait(store, ask),
+                }
+            }
+            _ => Turn::Granted,
+        };
+        let view = View {
+            candidates: &candidates,
+            policy: &*crew.policy,
+            threshold,
+            turn,
+        };
+        let leg = match decide(request, &view, now, rng) {
+            Decision::Go(leg) => leg,
+            decision => return Err(miss(decision)),
+        };
+        match session.zip(crew.policy.sessions()) {
+            Some(((key, seen), sessions))
+                if !self
+                    .sessions(store, sessions)
+                    .bind(key, seen, leg.replica, now) =>
+            {
+                Err(Failure::Outdated)
+            }
+            _ => Ok(leg),
+        }
+    }
+
+    /// What becomes of a request that no bucket takes now.
+    fn setback(
+        &self,
+        inquiry: &Inquiry<'_>,
+        request: &Request,
+        misses: Vec<Miss>,
+        cached_tokens: u32,
+    ) -> Setback {
+        let class = inquiry
+            .routing
+            .classify(request, cached_tokens, &self.admission);
+        let queues =
+            request.purpose != Purpose::Pick && Threshold::of(&self.admission, class).exists();
+        let stage = |miss: &Miss| {
+            self.crews
+                .get(miss.crew)
+                .map_or(Stage::Plain, |crew| crew.group.stage)
+        };
+        // The least of these says what happens, and of equals the last.
+        let weight = |miss: &&Miss| match &miss.decision {
+            Decision::Refuse(Refusal::IndexerFailed(_)) => 0,
+            Decision::Wait(Cause::Empty) => 3,
+            Decision::Wait(_) => 1,
+            Decision::Reject => 2,
+            _ => 4,
+        };
+        let Some(telling) = misses.iter().rev().min_by_key(weight) else {
+            return Setback::Refuse(Refusal::NoBucket);
+        };
+        let cause = match &telling.decision {
+            Decision::Refuse(refusal) => return Setback::Refuse(refusal.clone()),
+            Decision::Wait(Cause::Empty) if self.buckets.is_declared() && !queues => {
+                return Setback::Refuse(Refusal::EmptyStage(stage(telling).name()));
+            }
+            Decision::Wait(cause) => *cause,
+            _ if queues => Cause::Full,
+            _ => return Setback::Refuse(Refusal::Capped),
+        };
+        let mut slots = Vec::new();
+        if self.is_divided() {
+            let crews = misses.iter().filter_map(|miss| self.crews.get(miss.crew));
+            crews.for_each(|crew| slots.extend(self.allowed(request, inquiry.scope, crew).iter()));
+            slots.sort_unstable();
+            slots.dedup();
+        }
+        Setback::Wait {
+            cause,
+            slots,
+            bound: telling.bound.filter(|_| misses.len() == 1),
+        }
+    }
+}
+
+fn is_busy(decision: &Decision) -> bool {
+    matches!(
+        decision,
+        Decision::Wait(Cause::Busy | Cause::Behind | Cause::Warm { .. })
+    )
+}

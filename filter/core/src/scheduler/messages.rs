@@ -1,0 +1,70 @@
+//! What the scheduler is told, and what it answers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::classes::ClassId;
+use crate::config::Admission;
+use crate::fleet::Slot;
+use crate::gate::CheckId;
+use crate::link::{Allowance, ClassLimit, Membership, QueueReport, ReplicaLoad};
+use crate::request::RequestId;
+
+/// Names a waiter among those of all filters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TicketId {
+    /// The driver's name for the filter.
+    pub filter: u64,
+    /// The filter's name for the request.
+    pub request: RequestId,
+}
+
+/// Something that bears on the waiters.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A filter reported. The loads already hold the bookings that it confirms.
+    Report {
+        /// Which filter.
+        filter: u64,
+        /// The replicas whose load changed.
+        loads: Vec<ReplicaLoad>,
+        /// Its waiters' news.
+        queue: QueueReport,
+    },
+    /// A filter's stream ended. It sends its tickets again if it returns.
+    FilterGone(u64),
+    /// The replicas changed.
+    Membership(Membership),
+    /// The settings changed.
+    Configured(Admission),
+    /// The meters were read.
+    Allowances(BTreeMap<CheckId, Allowance>),
+    /// [`next_deadline`](super::Scheduler::next_deadline) has come.
+    Timer,
+}
+
+/// What the driver must tell a filter.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// The request may start.
+    Grant {
+        /// The request.
+        ticket: TicketId,
+        /// A replica that has room for it.
+        slot: Slot,
+        /// The class in which it waited.
+        class: ClassId,
+        /// The time since it first arrived.
+        waited: Duration,
+    },
+    /// The request may not wait.
+    Reject {
+        /// The request.
+        ticket: TicketId,
+        /// The class that it would have waited in.
+        class: ClassId,
+        /// The limit that it met, or `None` if it declined to wait.
+        limit: Option<ClassLimit>,
+    },
+}

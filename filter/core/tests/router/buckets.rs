@@ -1,0 +1,284 @@
+//! Buckets, their caps and their prefix sources. Numbers are those of SGLang's worked examples.
+
+use serde_json::{Value, json};
+use warmpath_core::config::Config;
+use warmpath_core::link::{DownKind, FullLoad, LoadReport, Matches, Readings, SourceMatch};
+use warmpath_core::{Request, RequestId};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::rig::prompt;
+use crate::site::{Hints, Site, worker_of};
+
+/// A bucket of the one replica in `slot`.
+fn bucket(id: &str, slot: u32, mut more: Value) -> Value {
+    (more["id"], more["plain"]["engines"]) = (id.into(), json!([format!("HTTP://R{slot}/")]));
+    more
+}
+
+fn sized(tokens: u32, max_tokens: u32) -> Request {
+    let mut request = prompt(&[(1, tokens)]);
+    request.max_tokens = Some(max_tokens);
+    request
+}
+
+#[test]
+fn example_14_the_order_of_buckets() {
+    let order = |mode: &str, max_tokens, hints: Hints<'_>| {
+        let buckets = [
+            bucket("x", 2, json!({})),
+            bucket(
+                "m",
+                1,
+                json!({"max_input_tokens": 16384, "max_context_tokens": 32768, "ttft_ms": 100}),
+            ),
+            bucket(
+                "s",
+                0,
+                json!({"max_input_tokens": 4096, "max_context_tokens": 8192, "ttft_ms": 400}),
+            ),
+        ];
+        let settings = json!({"buckets": buckets, "ttft_slo": mode, "policy": "round-robin", "admission": {"max_inflight_requests": 1}});
+        let mut site = Site::new(settings, 3);
+        for _ in 0..4 {
+            site.route(sized(4096, max_tokens), hints);
+        }
+        assert_eq!(site.code(4), "selection_failed");
+        String::from_iter(
+            site.started
+                .iter()
+                .map(|id| ['s', 'm', 'x'][usize::from(site.slot(*id))]),
+        )
+    };
+    let target = [("x-sgl-ttft-slo-ms", "200")];
+    assert_eq!(order("Disabled", 4096, &target), "smx");
+    assert_eq!(order("SloFirst", 4097, &[]), "mx");
+    assert_eq!(order("SloFirst", 4096, &target), "msx");
+    assert_eq!(order("best_effort", 4096, &target), "sxm");
+}
+
+#[test]
+fn what_no_bucket_can_take_is_refused_for_its_cause() {
+    let buckets = [
+        bucket("short", 0, json!({"max_input_tokens": 100})),
+        bucket("long", 7, json!({"min_input_tokens": 200})),
+    ];
+    let mut site = Site::new(
+        json!({"buckets": buckets, "tps_slo": "slo_first", "policy": "round-robin"}),
+        1,
+    );
+    let ids = [
+        site.send(150, &[]),
+        site.send(8, &[("x-sgl-tps-slo", "inf")]),
+        site.send(300, &[]),
+    ];
+    let found = ids.map(|id| (site.refused[&id].status(), site.code(id)));
+    assert_eq!(
+        found,
+        [
+            (400, "no_bucket"),
+            (400, "invalid_slo"),
+            (503, "no_replica")
+        ]
+    );
+    assert!(site.refused[&3].to_string().contains("plain"));
+    let ignored = site.send(8, &[("x-sgl-ttft-slo-ms", "soon")]);
+    assert_eq!(site.slot(ignored), 0);
+}
+
+#[test]
+fn a_class_that_queues_waits_for_any_of_its_buckets_and_holds_up_no_other() {
+    let buckets = [
+        bucket("short", 0, json!({"max_input_tokens": 100})),
+        bucket("spill", 1, json!({"max_input_tokens": 150})),
+        bucket("long", 2, json!({"min_input_tokens": 200})),
+    ];
+    let mut site = Site::new(
+        json!({"buckets": buckets, "admission": {"max_inflight_requests": 1}}),
+        3,
+    );
+    let ids = [8, 8, 8, 8, 300].map(|tokens| site.send(tokens, &[]));
+    site.wait_millis(15);
+    assert_eq!((site.waiters(), site.slot(ids[4])), (vec![3, 4], 2));
+    site.finish(2);
+    site.wait_millis(15);
+    assert_eq!((site.waiters(), site.slot(3)), (vec![4], 1));
+    site.drain();
+    site.wait_millis(15);
+    site.drain();
+    site.assert_idle();
+}
+
+#[test]
+fn a_waiter_gets_a_replica_that_joins_its_bucket() {
+    let mut site = Site::new(json!({"buckets": [bucket("only", 1, json!({}))]}), 1);
+    let id = site.send(8, &[]);
+    site.publish(|members| {
+        let mut joining = members[0].clone();
+        (joining.slot, joining.url) = (1, "http://r1:80".into());
+        members.push(joining);
+    });
+    site.wait_millis(15);
+    assert_eq!(site.slot(id), 1);
+}
+
+#[test]
+fn each_cap_rejects_at_its_limit_until_the_report_is_stale() {
+    let full = FullLoad {
+        total_tokens: 4,
+        waiting_uncached_tokens: 5,
+        used_tokens: 1,
+        ..FullLoad::default()
+    };
+    for (cap, load) in [
+        ("max_running_requests", 2),
+        ("max_waiting_requests", 3),
+        ("max_kv_tokens", 4),
+        ("max_pending_prefill_tokens", 5),
+    ] {
+        for limit in [load, load + 1] {
+            let mut site = Site::new(
+                json!({"policy": "cache-aware", "admission": {cap: limit}}),
+                1,
+            );
+            let report = LoadReport {
+                as_of_nanos: site.rig.now.as_nanos(),
+                running: 2,
+                waiting: 3,
+                full: Some(full),
+            };
+            site.set_readings(Readings {
+                reports: [(0, report)].into(),
+                ..Readings::default()
+            });
+            let fresh = site.send(8, &[]);
+            assert_eq!(site.refused.contains_key(&fresh), limit == load, "{cap}");
+            site.wait_millis(5001);
+            let stale = site.send(8, &[]);
+            assert_eq!(site.slot(stale), 0);
+        }
+    }
+}
+
+/// Two buckets share an indexer, by which the first one's replica holds most of the prompt.
+fn through_the_indexer(in_flight: usize, source: Option<SourceMatch>) -> (Site, RequestId) {
+    let mut site = Site::new(
+        json!({
+            "buckets": [bucket("a", 0, json!({})), bucket("b", 1, json!({}))],
+            "policy": "cache-aware",
+            "policy_params": {"indexer": {"endpoint": "http://indexer:1"}},
+            "admission": {"max_inflight_requests": 8},
+        }),
+        2,
+    );
+    (0..in_flight).for_each(|_| _ = site.send(8, &[]));
+    let mut request = sized(8000, 1);
+    request.body = Some(b"{}".into());
+    let id = site.route(request, &[]);
+    let indexer = site.rig.config.pools[0]
+        .policy
+        .build()
+        .indexer()
+        .unwrap()
+        .id();
+    let sources = source.map(|source| (indexer, source)).into_iter().collect();
+    let matches = Matches {
+        pool: "default".into(),
+        request: id,
+        tokens: Some(8192),
+        sources,
+    };
+    assert_eq!(site.waiters(), [id]);
+    site.rig.workers[worker_of(id)].receive(DownKind::Matches(matches), site.rig.now);
+    site.settle();
+    assert_eq!(site.shim.as_ref().unwrap().lookups.len(), 1);
+    (site, id)
+}
+
+#[test]
+fn example_12_buckets_share_one_query() {
+    let held = SourceMatch {
+        tokens: [(0, 7168)].into(),
+        failure: None,
+    };
+    for (in_flight, source, slot, cached) in [
+        (8, Some(held.clone()), 1, 0),
+        (0, Some(held), 0, 7168),
+        (0, None, 0, 0),
+    ] {
+        let (site, id) = through_the_indexer(in_flight, source);
+        assert_eq!(
+            (site.slot(id), site.shim.unwrap().predicted_cached_tokens),
+            (slot, cached)
+        );
+    }
+    let (site, id) = through_the_indexer(
+        0,
+        Some(SourceMatch {
+            failure: Some("Internal".into()),
+            ..SourceMatch::default()
+        }),
+    );
+    assert_eq!(
+        (site.refused[&id].status(), site.code(id)),
+        (500, "indexer_failed")
+    );
+}
+
+#[test]
+fn without_a_shim_a_lookup_is_a_miss() {
+    let mut site = Site::new(
+        json!({"policy": "cache-aware", "policy_params": {"indexer": {"endpoint": "unix:/i"}}}),
+        1,
+    );
+    let mut request = sized(8, 1);
+    request.body = Some(b"{}".into());
+    let id = site.route(request, &[]);
+    site.stop_shim();
+    site.wait_millis(100);
+    assert_eq!(site.slot(id), 0);
+}
+
+#[test]
+fn a_new_stream_takes_the_unsent_lookups_and_misses_the_others() {
+    let params = json!({"indexer": {"endpoint": "unix:/i"}});
+    let mut site = Site::new(json!({"policy": "cache-aware", "policy_params": params}), 1);
+    let mut request = sized(8, 1);
+    request.body = Some(b"{}".into());
+    let sent = site.route(request.clone(), &[]);
+    let unsent = site.arrive(request, &[]);
+    site.start_shim();
+    assert_eq!((site.slot(sent), site.waiters()), (0, vec![unsent]));
+    assert_eq!(site.shim.as_ref().unwrap().lookups.len(), 1);
+}
+
+#[test]
+fn a_bucket_that_cannot_work_is_an_error() {
+    let staged = json!({"id": "pd", "prefill": {}, "decode": {}});
+    for (buckets, phrase) in [
+        (json!([{"id": "a"}]), "buckets[0].plain: give either"),
+        (
+            json!([{"id": "a", "prefill": {}}]),
+            "both `prefill` and `decode`",
+        ),
+        (json!([{"plain": {}}]), "buckets[0].id"),
+        (json!([staged, staged]), "buckets[1].id: is that of another"),
+        (json!([staged, {"id": "a", "plain": {}}]), "cannot mix"),
+        (
+            json!([{"id": "a", "prefill": {}, "decode": {"policy": "cache-aware"}}]),
+            "buckets[0].decode.policy",
+        ),
+        (
+            json!([{"id": "a", "plain": {}, "min_input_tokens": 9, "max_context_tokens": 8}]),
+            "leaves no prompt",
+        ),
+        (
+            json!([{"id": "a", "plain": {"engine": []}}]),
+            "did you mean `engines`",
+        ),
+    ] {
+        let error = Config::from_document(&json!({"replicas": ["http://r"], "buckets": buckets}))
+            .unwrap_err();
+        assert!(error.to_string().contains(phrase), "{error}");
+    }
+}

@@ -1,0 +1,133 @@
+//! The index under cache events, and under the usage in replies.
+
+use std::time::Duration;
+
+use serde_json::json;
+use warmpath_core::Request;
+use warmpath_core::link::{Caches, DownKind, Horizons, Stored};
+use warmpath_core::reply::Usage;
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::rig::{Rig, prompt};
+
+const EXACT: Horizons = Horizons {
+    generation: 1,
+    gpu: 0,
+    host: None,
+    disk: None,
+    is_exact: true,
+};
+
+impl Rig {
+    fn tell_caches(&mut self, slot: u32, horizons: Horizons, stores: Vec<Stored>) {
+        self.tell(&DownKind::Caches(Caches {
+            pool: "default".into(),
+            horizons: [(slot, horizons)].into(),
+            stores,
+        }));
+        self.now = self.now + Duration::from_millis(1);
+    }
+
+    /// Returns the stamp.
+    fn store(&mut self, slot: u32, request: &Request) -> u64 {
+        let (blocks, stamp) = (request.prompt.blocks.iter(), self.now.as_nanos());
+        let (hashes, ends) = blocks.map(|block| (block.hash, block.end)).unzip();
+        self.tell_caches(
+            slot,
+            EXACT,
+            vec![Stored {
+                slot,
+                stamp,
+                tokens: request.prompt.size.token_ids,
+                hashes,
+                ends,
+            }],
+        );
+        stamp
+    }
+}
+
+#[test]
+fn what_others_have_stored_is_found_until_it_is_evicted_from_its_tail() {
+    let (mut rig, request) = (Rig::new("eta", 4), prompt(&[(1, 6400)]));
+    let stamp = rig.store(2, &request);
+    rig.tell_caches(
+        2,
+        Horizons {
+            gpu: stamp - 4000,
+            ..EXACT
+        },
+        Vec::new(),
+    );
+    assert_eq!(rig.cached(request.clone()), 4000);
+    assert_eq!(rig.ask(request.clone()), 2);
+    rig.tell_caches(
+        2,
+        Horizons {
+            gpu: rig.now.as_nanos() + 99_000,
+            ..EXACT
+        },
+        Vec::new(),
+    );
+    assert_eq!(rig.cached(request), 0);
+}
+
+#[test]
+fn events_overrule_the_belief_only_while_they_are_exact() {
+    for (is_exact, cached) in [(true, 6400), (false, 0)] {
+        let mut rig = Rig::new("eta", 1);
+        rig.tell_caches(0, Horizons { is_exact, ..EXACT }, Vec::new());
+        for name in 0..30 {
+            rig.ask(prompt(&[(name, 6400)]));
+        }
+        assert_eq!(rig.cached(prompt(&[(0, 6400)])), cached);
+    }
+}
+
+#[test]
+fn a_prefix_in_host_memory_still_draws_its_request() {
+    for policy in ["eta", "kv-cost", "cache-aware"] {
+        let (mut rig, request) = (
+            Rig::configured(json!({"policy": policy, "late_binding": false}), 4),
+            prompt(&[(1, 6400)]),
+        );
+        rig.publish(|_| {});
+        let stamp = rig.store(3, &request);
+        rig.tell_caches(
+            3,
+            Horizons {
+                gpu: stamp,
+                host: Some(0),
+                ..EXACT
+            },
+            Vec::new(),
+        );
+        assert_eq!(rig.ask(request), 3, "{policy}");
+    }
+}
+
+#[test]
+fn without_events_a_reply_that_misses_corrects_the_belief() {
+    let after_a_miss_of = |name, cached_tokens| {
+        let mut rig = Rig::new("eta", 1);
+        for name in 0..12 {
+            rig.ask(prompt(&[(name, 6400)]));
+        }
+        let sent = rig.send(prompt(&[(name, 6400)]));
+        assert!(rig.workers[sent.worker].doubts_cache(sent.id));
+        let tail = format!(
+            r#""usage":{{"prompt_tokens":6400,"prompt_tokens_details":{{"cached_tokens":{cached_tokens}}}}}"#
+        );
+        rig.workers[sent.worker].used(sent.id, Usage::read(tail.as_bytes()));
+        rig.finish(sent);
+        [7, 2].map(|name| rig.cached(prompt(&[(name, 6400)])))
+    };
+    assert_eq!(after_a_miss_of(5, 0), [6400, 0]);
+    assert_eq!(after_a_miss_of(5, 6384), [6400, 6400]);
+    assert_eq!(
+        after_a_miss_of(11, 0),
+        [6400, 6400],
+        "the newest cannot have been evicted"
+    );
+}

@@ -1,0 +1,147 @@
+//! Prefill on one replica and decoding on another.
+
+use serde_json::{Value, json};
+use warmpath_core::{End, Prefill, RequestId};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::rig::{for_model, prompt};
+use crate::site::{Site, worker_of};
+
+const PREFILLED: End = End::Answered {
+    output_tokens: Some(0),
+};
+
+/// Slot 0 prefills, and slot 1 decodes.
+fn staged(settings: Value, is_sglang: bool) -> Site {
+    let mut site = Site::new(settings, 2);
+    site.publish(|members| {
+        members
+            .iter_mut()
+            .for_each(|member| member.bootstraps = is_sglang);
+        (
+            members[0].prefills,
+            members[0].only_prefills,
+            members[0].bootstrap_port,
+        ) = (true, true, Some(8998));
+    });
+    site
+}
+
+impl Site {
+    fn prefill(&self, id: RequestId) -> Option<Prefill> {
+        assert_eq!(self.slot(id), 1);
+        self.running[&id].1.prefill.as_deref().cloned()
+    }
+
+    /// For each slot, its requests and its prefill.
+    fn legs(&self) -> [(u64, u64); 2] {
+        let loads = self.rig.loads();
+        [0, 1].map(|slot| (loads[&slot].requests, loads[&slot].active_prefill_tokens))
+    }
+
+    fn end_prefill(&mut self, id: RequestId) {
+        self.rig.workers[worker_of(id)].prefill_ended(id, PREFILLED, self.rig.now);
+        self.settle();
+    }
+}
+
+#[test]
+fn each_of_sglangs_legs_has_its_own_booking() {
+    let mut site = staged(json!({}), true);
+    site.publish(|members| (members[0].rank, members[0].ranks) = (Some(2), 3));
+    let id = site.send(40, &[]);
+    let Some(Prefill::Call {
+        address,
+        rank,
+        bootstrap,
+    }) = site.prefill(id)
+    else {
+        panic!("it has no prefill leg");
+    };
+    assert_eq!(
+        (&*address, rank, &*bootstrap.host, bootstrap.port),
+        ("127.0.0.1:8000", Some(2), "r0", Some(8998))
+    );
+    assert_eq!((bootstrap.room % 3, site.legs()), (2, [(1, 40), (1, 0)]));
+    site.cancel(id);
+    assert_eq!(
+        site.legs(),
+        [(1, 40), (0, 0)],
+        "the prefill outlives its client"
+    );
+    site.end_prefill(id);
+    let promptless = site.route(for_model("m"), &[]);
+    assert_eq!(site.prefill(promptless), None);
+    site.drain();
+    site.assert_idle();
+}
+
+#[test]
+fn a_request_waits_for_either_stage_and_books_both_or_neither() {
+    let mut site = staged(json!({"max_ongoing_requests": 1}), true);
+    let ids = [(); 3].map(|()| site.send(40, &[]));
+    site.end_prefill(ids[0]);
+    site.wait_millis(15);
+    assert_eq!(
+        (site.waiters(), site.legs()),
+        (vec![2, 3], [(0, 0), (1, 0)])
+    );
+    site.finish(ids[0]);
+    site.wait_millis(15);
+    site.finish(ids[1]);
+    site.wait_millis(15);
+    assert_eq!((site.waiters(), site.legs()), (vec![3], [(1, 40), (0, 0)]));
+    site.end_prefill(ids[1]);
+    site.wait_millis(15);
+    assert_eq!(site.started, ids);
+}
+
+#[test]
+fn late_binding_goes_by_the_prefill_replicas() {
+    let mut site = staged(json!({}), true);
+    let ids = [(); 2].map(|()| site.send(20_000, &[]));
+    assert_eq!(site.waiters(), [ids[1]]);
+    site.end_prefill(ids[0]);
+    assert!(site.prefill(ids[1]).is_some());
+}
+
+#[test]
+fn an_empty_stage_is_named() {
+    let buckets = json!([{"id": "pd", "prefill": {}, "decode": {"engines": []}}]);
+    let mut site = staged(json!({"policy": "cache-aware", "buckets": buckets}), true);
+    let id = site.send(40, &[]);
+    assert!(
+        site.refused[&id]
+            .to_string()
+            .starts_with("No decode engine")
+    );
+    assert_eq!(site.rig.requests_in_flight(), 0);
+}
+
+#[test]
+fn a_sidecar_gets_a_prefiller_only_for_what_is_long_and_uncached() {
+    let mut site = staged(
+        json!({"non_cached_tokens": 640, "late_binding": false}),
+        false,
+    );
+    let short = site.send(639, &[]);
+    assert_eq!(site.prefill(short), None);
+    site.finish(short);
+    let long = site.route(prompt(&[(1, 640)]), &[]);
+    assert_eq!(
+        site.prefill(long),
+        Some(Prefill::Sidecar("127.0.0.1:8000".into()))
+    );
+    assert_eq!(site.legs(), [(1, 640), (1, 0)]);
+    site.first_token(long);
+    assert_eq!(site.legs(), [(0, 0), (1, 0)]);
+    let next_turn = site.route(prompt(&[(1, 640), (2, 100)]), &[]);
+    assert_eq!(site.prefill(next_turn), None);
+
+    site.publish(|members| members[0].reachable = false);
+    let alone = site.send(5000, &[]);
+    assert_eq!(site.prefill(alone), None);
+    site.drain();
+    site.assert_idle();
+}

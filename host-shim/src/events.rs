@@ -1,0 +1,24 @@
+//! An engine's cache events, turned into what the prefix index understands.
+//!
+//! Evictions become a [horizon](warmpath_core::link::Horizons), which needs no link between the
+//! engine's blocks and the index's. Stores are read back into the prompts that they came from, and
+//! hashed as the filter would hash those. So traffic that bypasses the proxy counts like its own.
+
+mod feed;
+mod lexicon;
+mod mirror;
+mod packed;
+mod pieces;
+mod reader;
+mod subscriber;
+mod template;
+mod wire;
+
+pub use self::feed::{Feed, News, Totals};
+pub use self::lexicon::{Lexicon, Lexicons};
+pub use self::reader::Reader;
+pub use self::subscriber::{Subscription, follow};
+pub use self::template::Template;
+
+#[cfg(test)]
+mod tests;

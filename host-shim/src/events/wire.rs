@@ -1,0 +1,188 @@
+//! vLLM's and SGLang's batches of events, in MessagePack: as maps, or as the older arrays.
+
+use std::sync::Arc;
+
+use rmp::decode::read_array_len;
+
+use super::packed::{Packed, take_fields};
+
+/// A larger batch is skipped.
+pub const MAX_BATCH_BYTES: usize = 64 << 20;
+/// So is one with more events.
+const MAX_BATCH_EVENTS: u32 = 1 << 20;
+/// In the order of a stored event's array.
+const FIELDS: [&str; 11] = [
+    "type",
+    "block_hashes",
+    "parent_block_hash",
+    "token_ids",
+    "block_size",
+    "lora_id",
+    "medium",
+    "lora_name",
+    "extra_keys",
+    "group_idx",
+    "kv_cache_spec_kind",
+];
+
+#[derive(Debug, PartialEq)]
+pub struct Batch {
+    /// On the engine's clock, in seconds.
+    pub timestamp: f64,
+    /// `None` for each that is malformed or unknown.
+    pub events: Vec<Option<Event>>,
+    pub rank: Option<u64>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    Stored(Store),
+    Removed {
+        hashes: Vec<u64>,
+        /// `None` is all of them.
+        tier: Option<Tier>,
+        group: u64,
+    },
+    Cleared,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Store {
+    pub hashes: Vec<u64>,
+    pub parent: Option<u64>,
+    /// Empty if the engine leaves them out, or pairs them for speculative decoding.
+    pub tokens: Arc<[u32]>,
+    pub block_size: u32,
+    pub tier: Tier,
+    /// A hybrid model has a group for each kind of layer.
+    pub group: u64,
+    pub is_full_attention: bool,
+    pub namespace: Namespace,
+}
+
+/// What keeps equal tokens apart in the cache.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Namespace {
+    pub adapter: Option<String>,
+    pub salt: Option<String>,
+    /// Something else does too, such as an image.
+    pub is_opaque: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Gpu,
+    Host,
+    Disk,
+}
+
+pub fn decode(mut payload: &[u8]) -> Option<Batch> {
+    if payload.len() > MAX_BATCH_BYTES {
+        return None;
+    }
+    let input = &mut payload;
+    let length = read_array_len(input).ok().filter(|length| *length >= 2)?;
+    let timestamp = Packed::take(input)?.number()?;
+    let count = read_array_len(input)
+        .ok()
+        .filter(|count| *count <= MAX_BATCH_EVENTS)?;
+    let events = (0..count).map(|_| take_fields(input, FIELDS).map(event));
+    let events = events.collect::<Option<_>>()?;
+    let rank = if length > 2 {
+        Packed::take(input)?.integer()
+    } else {
+        None
+    };
+    Some(Batch {
+        timestamp,
+        events,
+        rank,
+    })
+}
+
+fn event((is_map, fields): (bool, [Option<Packed<'_>>; FIELDS.len()])) -> Option<Event> {
+    let [
+        kind,
+        hashes,
+        parent,
+        tokens,
+        block_size,
+        lora_id,
+        medium,
+        lora_name,
+        extra_keys,
+        group,
+        layers,
+    ] = fields;
+    let hashes = || hashes?.elements()?.map(hash).collect::<Option<_>>();
+    let index = |group: Option<Packed<'_>>| group.and_then(Packed::integer).unwrap_or(0);
+    Some(match kind?.text()? {
+        "AllBlocksCleared" => Event::Cleared,
+        "BlockRemoved" => {
+            let (medium, group) = if is_map {
+                (medium, group)
+            } else {
+                (fields[2], fields[3])
+            };
+            Event::Removed {
+                hashes: hashes()?,
+                tier: medium.and_then(tier),
+                group: index(group),
+            }
+        }
+        "BlockStored" => Event::Stored(Store {
+            hashes: hashes()?,
+            parent: parent.map_or(Some(None), |parent| hash(parent).map(Some))?,
+            tokens: tokens.and_then(Packed::integers).unwrap_or_default().into(),
+            block_size: block_size?.integer()?,
+            tier: medium.map_or(Some(Tier::Gpu), tier)?,
+            group: index(group),
+            is_full_attention: layers
+                .and_then(Packed::text)
+                .is_none_or(|kind| kind.contains("full") || kind == "mla_attention"),
+            namespace: namespace(
+                lora_name.and_then(Packed::text),
+                lora_id.is_some(),
+                extra_keys,
+            ),
+        }),
+        _ => return None,
+    })
+}
+
+/// vLLM's are unsigned or whole digests, and SGLang's are signed.
+fn hash(value: Packed<'_>) -> Option<u64> {
+    let number = value.integer::<i128>().map(|number| number as u64);
+    number.or_else(|| value.bytes()?.last_chunk().copied().map(u64::from_be_bytes))
+}
+
+fn tier(medium: Packed<'_>) -> Option<Tier> {
+    match medium.text()? {
+        "GPU" => Some(Tier::Gpu),
+        "CPU" | "CPU_PINNED" => Some(Tier::Host),
+        "DISK" | "STORAGE" | "EXTERNAL" => Some(Tier::Disk),
+        _ => None,
+    }
+}
+
+/// The first block's extra keys are the adapter's name, then any images, then the salt.
+fn namespace(
+    adapter: Option<&str>,
+    has_adapter: bool,
+    extra_keys: Option<Packed<'_>>,
+) -> Namespace {
+    let first = extra_keys.and_then(|blocks| blocks.elements()?.next()?.elements());
+    let mut keys = first
+        .into_iter()
+        .flatten()
+        .map(Packed::text)
+        .skip(adapter.iter().len());
+    let salt = keys.next();
+    Namespace {
+        is_opaque: salt == Some(None)
+            || keys.next().is_some()
+            || (has_adapter && adapter.is_none()),
+        adapter: adapter.map(Into::into),
+        salt: salt.flatten().map(Into::into),
+    }
+}

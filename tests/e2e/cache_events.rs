@@ -1,0 +1,206 @@
+//! Engines that publish their caches, and those that have several ranks.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use warmpath_fleet::engine::EngineConfig;
+use warmpath_fleet::{Fleet, ReplicaConfig};
+use zeromq::{PubSocket, Socket, SocketSend, ZmqMessage};
+
+use crate::harness::{CHAT, Client, Deployment, Mocks, Up, chat, eventually, fifties, quick, text};
+
+const PREDICTED: &str = "warmpath_predicted_cached_tokens_total";
+
+async fn publishing(replicas: usize) -> Fleet {
+    let engine = EngineConfig {
+        cache_tokens: 16_000,
+        max_model_len: 8000,
+        ..EngineConfig::default()
+    };
+    Fleet::start(
+        replicas,
+        ReplicaConfig {
+            kv_events: true,
+            engine,
+            ..quick()
+        },
+    )
+    .await
+    .unwrap()
+}
+
+/// Sends a request that must be predicted to find about `cached` tokens, and returns its replica.
+async fn is_predicted(up: &Up, body: &Value, cached: u64) -> usize {
+    let before = (
+        up.admin.metric(PREDICTED).await,
+        up.admin.metric("warmpath_requests_total").await,
+    );
+    let replica = up
+        .client
+        .post(
+            if body["prompt"].is_null() {
+                CHAT
+            } else {
+                "/v1/completions"
+            },
+            body,
+        )
+        .await
+        .replica();
+    up.admin
+        .metric_becomes("warmpath_requests_total", before.1 + 1)
+        .await;
+    let predicted = up.admin.metric(PREDICTED).await - before.0;
+    assert!(
+        predicted.abs_diff(cached) <= 64,
+        "{predicted} were predicted, not {cached}"
+    );
+    replica
+}
+
+/// Until the shim has read as many blocks as the engines have computed, and a filter has heard of them.
+async fn settled(up: &Up, fleet: &Fleet) {
+    let computed: u64 = fleet
+        .iter()
+        .map(|replica| replica.stats())
+        .map(|stats| stats.prompt_tokens - stats.cached_tokens)
+        .sum();
+    let requests: u64 = fleet.iter().map(|replica| replica.stats().completed).sum();
+    eventually("the events", async || {
+        up.admin
+            .metric("warmpath_kv_events_stored_blocks_total")
+            .await
+            + requests
+            >= computed / 16
+    })
+    .await;
+    up.admin
+        .state_shows("a ratio", |state| {
+            state["pools"][0]["bytes_per_token"]["sim"].is_number()
+        })
+        .await;
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+}
+
+#[tokio::test]
+async fn traffic_past_the_proxy_is_found_and_evicts() {
+    let fleet = publishing(3).await;
+    let direct = Client::new(fleet[2].addr());
+    // Before the shim is there, so that it must be replayed.
+    direct.ask(&text(1, 2000)).await;
+    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let ids = json!({"model": "sim", "prompt": Vec::from_iter(0..1280), "max_tokens": 1});
+    direct.post("/v1/completions", &ids).await;
+    settled(&up, &fleet).await;
+    assert_eq!(is_predicted(&up, &chat(&text(1, 2100)), 2000).await, 2);
+    assert_eq!(is_predicted(&up, &ids, 1280).await, 2);
+    up.admin
+        .metric_becomes("warmpath_kv_events_replayed_total", 1)
+        .await;
+
+    // The cache has room for 700 of its tokens beside these.
+    direct.ask(&text(1, 2200)).await;
+    for seed in 10..13 {
+        direct.ask(&text(seed, 5090)).await;
+    }
+    settled(&up, &fleet).await;
+    assert_eq!(is_predicted(&up, &chat(&text(1, 2300)), 700).await, 2);
+
+    fleet[2].restart().await.unwrap();
+    up.admin
+        .metric_becomes("warmpath_replica_restarts_total", 1)
+        .await;
+    eventually("the new engine's events", async || {
+        direct.ask(&text(fastrand::usize(100..), 20)).await;
+        up.admin.state().await["pools"][0]["replicas"][2]["events"]["is_exact"] == true
+    })
+    .await;
+    settled(&up, &fleet).await;
+    is_predicted(&up, &chat(&text(12, 5090)), 0).await;
+}
+
+#[tokio::test]
+async fn bad_events_and_gaps_are_counted() {
+    let (mocks, mut publisher) = (Mocks::start(1), PubSocket::new());
+    let endpoint = publisher
+        .bind("tcp://127.0.0.1:0")
+        .await
+        .unwrap()
+        .to_string();
+    let port: u16 = endpoint.rsplit(':').next().unwrap().parse().unwrap();
+    let up = Up::start(json!({"replicas": mocks.urls(), "kv_events": {"port": port}})).await;
+    let mut publish = async |sequence: u64, payload: Vec<u8>| {
+        let frames = vec![
+            Vec::new().into(),
+            sequence.to_be_bytes().to_vec().into(),
+            bytes::Bytes::from(payload),
+        ];
+        publisher
+            .send(ZmqMessage::try_from(frames).unwrap())
+            .await
+            .unwrap();
+    };
+    let cleared = rmp_serde::to_vec(&json!([1.0, [["AllBlocksCleared"]]])).unwrap();
+    eventually("the subscription", async || {
+        publish(0, cleared.clone()).await;
+        up.admin.metric("warmpath_kv_events_exact").await == 1
+    })
+    .await;
+    publish(1, b"nonsense".into()).await;
+    publish(
+        5,
+        rmp_serde::to_vec(&json!([2.0, [{"type": "BlockMoved"}]])).unwrap(),
+    )
+    .await;
+    for (name, value) in [("skipped_total", 2), ("resets_total", 1), ("exact", 0)] {
+        up.admin
+            .metric_becomes(&format!("warmpath_kv_events_{name}"), value)
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn each_rank_is_a_replica_also_after_a_restart_of_the_shim() {
+    let mut mocks = Mocks::start(1);
+    mocks.show(
+        0,
+        "/metrics",
+        "vllm:num_requests_running{engine=\"0\"} 0\nvllm:num_requests_running{engine=\"1\"} 0\n",
+    );
+    let deployment = Deployment::new().await;
+    let (_envoy, mut shim) = deployment
+        .start(json!({"replicas": mocks.urls(), "max_ongoing_requests": 1}))
+        .await;
+    let ask = |seed| {
+        deployment
+            .client
+            .named_with("r", &fifties(&[seed; 20]))
+            .header("x-data-parallel-rank", "7")
+    };
+    let running = [mocks.run(ask(1)).await, mocks.run(ask(2)).await];
+    let ranks = Vec::from_iter(running.iter().map(|running| {
+        running
+            .call
+            .header("x-data-parallel-rank")
+            .unwrap()
+            .to_owned()
+    }));
+    assert_eq!(
+        BTreeSet::from_iter(ranks.iter().map(String::as_str)),
+        ["0", "1"].into()
+    );
+    shim.admin.column_becomes("load/requests", [1, 1]).await;
+    for running in running {
+        running.finish().await;
+    }
+    shim.admin.idle().await;
+
+    drop(shim);
+    shim = deployment.shim().await;
+    shim.admin.column_becomes("rank", [0, 1]).await;
+    for seed in [2, 2, 1] {
+        let (_, arrived) = mocks.relay(ask(seed)).await;
+        assert_eq!(arrived.headers()["x-data-parallel-rank"], ranks[seed - 1]);
+        shim.admin.idle().await;
+    }
+}

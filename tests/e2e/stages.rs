@@ -1,0 +1,224 @@
+//! Prefill on one replica and decoding on another.
+
+use http::StatusCode;
+use serde_json::{Value, json};
+use warmpath_fleet::{Fleet, ReplicaConfig, Stage};
+
+use crate::harness::{
+    CHAT, Call, Mocks, Pending, Reply, Up, chat, eventually, quick, quick_fleet, text,
+};
+
+/// Replica 0 prefills, and replica 1 decodes.
+async fn sglang(mut settings: Value) -> (Mocks, Up) {
+    let mocks = Mocks::start(2);
+    mocks.show(
+        0,
+        "/server_info",
+        json!({"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 8998}),
+    );
+    mocks.show(1, "/server_info", json!({"disaggregation_mode": "decode"}));
+    settings["replicas"] = mocks.urls().into();
+    let up = Up::start(settings).await;
+    (mocks, up)
+}
+
+/// Both must arrive before either is answered.
+async fn legs(mocks: &mut Mocks) -> [Call; 2] {
+    let mut legs = [mocks.next().await, mocks.next().await];
+    legs.sort_by_key(|leg| leg.replica);
+    assert_eq!(legs.each_ref().map(|leg| leg.replica), [0, 1]);
+    legs
+}
+
+#[tokio::test]
+async fn both_legs_get_the_same_body_also_after_a_wait() {
+    let (mut mocks, up) = sglang(json!({"max_ongoing_requests": 1})).await;
+    let members =
+        r#"{"seed": 123456789012345678901234567890,"text":["b","a"], "bootstrap_room": 1"#;
+    let ask = || {
+        up.client
+            .labelled_json("/generate?x=1", format!("{members}}}"))
+            .bearer_auth("key")
+    };
+    let mut pending = Pending::send(ask());
+    for has_next in [true, false] {
+        let [mut prefill, mut decode] = legs(&mut mocks).await;
+        let body = prefill.body().await;
+        assert_eq!(body, decode.body().await);
+        assert!(body.starts_with(members.split_once(", \"boot").unwrap().0.as_bytes()));
+        let fields: Value = serde_json::from_slice(&body).unwrap();
+        assert_eq!(
+            (&fields["bootstrap_host"][1], &fields["bootstrap_port"]),
+            (&json!("127.0.0.1"), &json!([8998, 8998]))
+        );
+        assert_eq!(
+            (
+                prefill.request.uri().to_string(),
+                prefill.header("authorization")
+            ),
+            ("/generate?x=1".into(), Some("Bearer key"))
+        );
+        assert_eq!(prefill.header("x-sgl-decode-url"), Some(&*mocks.urls()[1]));
+
+        up.admin.waiting_becomes(0).await;
+        let next = up.admin.line_up(has_next.then(ask)).await.pop();
+        prefill.answer("discarded");
+        up.admin.column_becomes("load/requests", [0, 1]).await;
+        decode.answer("answer");
+        let reply = pending.reply().await;
+        assert_eq!(
+            (reply.text(), &reply.headers["x-sgl-decode-url"]),
+            ("answer".into(), &mocks.urls()[1].parse().unwrap())
+        );
+        let Some(next) = next else { break };
+        pending = next;
+    }
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn a_failed_prefill_ends_the_decode_leg_at_once() {
+    let (mut mocks, up) = sglang(json!({})).await;
+    for status in [
+        Some(StatusCode::BAD_REQUEST),
+        Some(StatusCode::INTERNAL_SERVER_ERROR),
+        None,
+    ] {
+        let pending = Pending::send(up.client.named("hi"));
+        let [prefill, decode] = legs(&mut mocks).await;
+        match status {
+            Some(status) => prefill.answer((status, r#"{"error": {"code": "own"}}"#)),
+            None => drop(prefill),
+        }
+        let reply = pending.reply().await;
+        let expected = if status == Some(StatusCode::BAD_REQUEST) {
+            (400, "own")
+        } else {
+            (502, "prefill_failed")
+        };
+        assert_eq!(
+            (
+                reply.status,
+                reply.json()["error"]["code"].as_str().unwrap()
+            ),
+            expected
+        );
+        decode.abandoned().await;
+    }
+
+    let response = up.client.begin(&chat("its headers are out"));
+    let [prefill, decode] = legs(&mut mocks).await;
+    let _stream = decode.stream();
+    let response = response.await.unwrap();
+    drop(prefill);
+    assert!(
+        response
+            .bytes()
+            .await
+            .is_err_and(|error| !error.is_timeout())
+    );
+    up.admin.idle().await;
+    let failures = format!(
+        r#"warmpath_replica_failures_total{{pool="default",replica="{}"}}"#,
+        mocks.urls()[1]
+    );
+    assert_eq!(up.admin.metric(&failures).await, 0);
+}
+
+#[tokio::test]
+async fn a_failed_decode_aborts_the_prefill_but_a_client_that_leaves_does_not() {
+    let (mut mocks, up) = sglang(json!({})).await;
+    let pending = Pending::send(up.client.named("fails"));
+    let [mut prefill, decode] = legs(&mut mocks).await;
+    decode.answer(StatusCode::INTERNAL_SERVER_ERROR);
+    assert_eq!(pending.reply().await.status, 500);
+    let mut abort = mocks.next().await;
+    assert_eq!(
+        (abort.replica, abort.request.uri().path()),
+        (0, "/abort_request")
+    );
+    assert_eq!(
+        abort.json().await["rid"].as_str().unwrap(),
+        prefill.json().await["rid"]
+    );
+    prefill.answer(StatusCode::INTERNAL_SERVER_ERROR);
+    up.admin.idle().await;
+
+    let pending = Pending::send(up.client.named("leaves"));
+    let [prefill, decode] = legs(&mut mocks).await;
+    drop(pending);
+    decode.abandoned().await;
+    up.admin.column_becomes("load/requests", [1, 0]).await;
+    mocks.assert_no_call();
+    prefill.answer("done");
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn a_decode_leg_that_is_refused_is_sent_again_in_a_new_room() {
+    let (mut mocks, up) = sglang(json!({})).await;
+    let pending = Pending::send(up.client.named("hi"));
+    let [mut first, mut refusing] = legs(&mut mocks).await;
+    refusing.body().await;
+    refusing.answer(StatusCode::TOO_MANY_REQUESTS);
+    let mut calls = [mocks.next().await, mocks.next().await, mocks.next().await];
+    calls.sort_by_key(|call| (call.request.uri() == CHAT, call.replica));
+    let [mut abort, mut prefill, mut decode] = calls;
+    let (old, new) = (first.json().await, prefill.json().await);
+    assert_eq!(
+        (&abort.json().await["rid"], &decode.json().await),
+        (&old["rid"], &new)
+    );
+    assert!(old["bootstrap_room"] != new["bootstrap_room"] && old["rid"] != new["rid"]);
+    first.answer(StatusCode::INTERNAL_SERVER_ERROR);
+    prefill.answer("done");
+    up.admin.column_becomes("load/requests", [0, 1]).await;
+    decode.answer("answer");
+    assert_eq!(pending.reply().await.text(), "answer");
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn simulated_stages_serve_a_load() {
+    let stages = [Stage::Prefill, Stage::Prefill, Stage::Decode, Stage::Decode];
+    let fleet = Fleet::start_each(stages.map(|stage| ReplicaConfig {
+        stage: Some(stage),
+        ..quick()
+    }))
+    .await
+    .unwrap();
+    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let busy = eventually("work on all", async || {
+        fleet.iter().all(|replica| replica.stats().completed >= 10)
+    });
+    let (whole, broken) = up.client.under_load(busy).await;
+    up.admin.idle().await;
+    let completed = |replicas: [usize; 2]| {
+        replicas
+            .map(|index| fleet[index].stats().completed as usize)
+            .iter()
+            .sum()
+    };
+    assert_eq!(
+        (broken, completed([0, 1]), completed([2, 3])),
+        (0, whole, whole)
+    );
+}
+
+#[tokio::test]
+async fn a_sidecar_is_named_a_prefiller_for_long_prompts_and_never_by_a_client() {
+    let fleet = quick_fleet(2).await;
+    let replicas = json!([{"url": fleet[0].url(), "role": "prefill"}, {"url": fleet[1].url(), "role": "decode"}]);
+    let up = Up::start(json!({"replicas": replicas})).await;
+    let forged = up
+        .client
+        .named("short")
+        .header("x-prefiller-host-port", fleet[0].addr().to_string());
+    assert_eq!(Reply::to(forged).await.replica(), 1);
+    assert_eq!(fleet[0].stats().received, 0);
+    for tokens in [2000, 2100] {
+        assert_eq!(up.client.ask(&text(1, tokens)).await, 1);
+        assert_eq!(fleet[0].stats().completed, 1);
+    }
+    up.admin.idle().await;
+}
