@@ -22,7 +22,9 @@ CONVERSATIONS = 5
 TURNS = 4
 # For the filter's counters to reach the shim, and the engine's events to reach the filter.
 SETTLE_SECONDS = 0.4
-TEXT = "a river carries cold water from the high hills down to the sea and feeds every town on its way"
+TEXT = (
+    "a river carries cold water from the high hills down to the sea and feeds every town on its way"
+)
 
 
 def prose(rng: random.Random, words: int) -> str:
