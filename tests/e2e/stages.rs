@@ -183,6 +183,7 @@ async fn simulated_stages_serve_a_load() {
     let stages = [Stage::Prefill, Stage::Prefill, Stage::Decode, Stage::Decode];
     let fleet = Fleet::start_each(stages.map(|stage| ReplicaConfig {
         stage: Some(stage),
+        kv_events: true,
         ..quick()
     }))
     .await
@@ -193,6 +194,7 @@ async fn simulated_stages_serve_a_load() {
     });
     let (whole, broken) = up.client.under_load(busy).await;
     up.admin.idle().await;
+    assert!(up.admin.column("events").await.iter().all(Value::is_object));
     let completed = |replicas: [usize; 2]| {
         replicas
             .map(|index| fleet[index].stats().completed as usize)

@@ -23,7 +23,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::{events, process::Process, replica::Command, tokenizer};
+use crate::{process::Process, replica::Command, tokenizer};
 use error::ApiError;
 use request::{Body, Route};
 pub(crate) use stages::Transfer;
@@ -124,14 +124,14 @@ async fn detokenize(body: Bytes) -> Result<Json<Value>, ApiError> {
 }
 
 async fn event_sources(State(process): Shared) -> Result<Json<Value>, StatusCode> {
-    let publisher = process.publisher.as_ref().ok_or(StatusCode::NOT_FOUND)?;
-    Ok(Json(json!({"0": {
-        "enable_kv_cache_events": true,
-        "publisher": "zmq",
-        "endpoint": publisher.endpoint,
-        "replay_endpoint": publisher.replay_endpoint,
-        "topic": events::TOPIC,
-    }})))
+    // One with a stage is an SGLang, which has no such route.
+    let publisher = process
+        .publisher
+        .as_ref()
+        .filter(|_| process.config.stage.is_none());
+    Ok(Json(
+        json!({"0": publisher.ok_or(StatusCode::NOT_FOUND)?.settings()}),
+    ))
 }
 
 /// A request as the engine would receive it. Typed, since routers ask for one per prompt.

@@ -32,7 +32,7 @@ pub struct Args {
     /// Whose metric names to report
     #[arg(long, value_name = "NAMES", value_enum, default_value = "vllm")]
     metrics: MetricNames,
-    /// Publish cache events, and advertise them at /kv_event_sources
+    /// Publish cache events, and advertise them at /kv_event_sources, or with --stage at /server_info
     #[arg(long)]
     kv_events: bool,
     /// Run only this stage, as a disaggregated SGLang does

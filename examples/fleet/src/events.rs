@@ -13,13 +13,13 @@ use zeromq::{PubSocket, RouterSocket, Socket, SocketRecv, SocketSend, ZmqMessage
 use crate::engine::CacheEvent;
 use crate::process::unix_time;
 
-pub(crate) const TOPIC: &str = "kv";
+const TOPIC: &str = "kv";
 const REPLAYED_BATCHES: usize = 10_000;
 
 /// One life's sockets, on ports of their own.
 pub(crate) struct Publisher {
-    pub endpoint: String,
-    pub replay_endpoint: String,
+    endpoint: String,
+    replay_endpoint: String,
     sockets: Mutex<Option<(PubSocket, RouterSocket)>>,
 }
 
@@ -42,6 +42,17 @@ enum Event<'a> {
 }
 
 impl Publisher {
+    /// As both engines' `--kv-events-config` has them.
+    pub fn settings(&self) -> serde_json::Value {
+        serde_json::json!({
+            "enable_kv_cache_events": true,
+            "publisher": "zmq",
+            "endpoint": self.endpoint,
+            "replay_endpoint": self.replay_endpoint,
+            "topic": TOPIC,
+        })
+    }
+
     pub async fn bind(host: IpAddr) -> io::Result<Arc<Self>> {
         let any_port = format!("tcp://{}", SocketAddr::new(host, 0));
         let (mut live, mut replay) = (PubSocket::new(), RouterSocket::new());

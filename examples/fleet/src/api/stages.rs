@@ -146,6 +146,7 @@ pub(super) async fn server_info(State(process): Shared) -> Result<Json<Value>, S
         "disaggregation_mode": if stage == Stage::Prefill { "prefill" } else { "decode" },
         "disaggregation_bootstrap_port": process.config.addr.port(),
         "page_size": process.config.engine.block_size,
+        "kv_events_config": process.publisher.as_ref().map(|publisher| publisher.settings().to_string()),
     })))
 }
 
