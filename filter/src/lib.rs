@@ -19,6 +19,8 @@ mod legs;
 mod root;
 mod worker;
 
+pub use self::host::SharedData;
+
 /// Installs the filter. A module's entry point calls this, after it has registered its policies.
 pub fn start() {
     proxy_wasm::set_log_level(proxy_wasm::types::LogLevel::Info);

@@ -5,6 +5,7 @@ pub mod demo;
 pub mod drain;
 pub mod envoy_config;
 pub mod shim;
+pub mod simulate;
 pub mod up;
 pub mod wasm;
 
@@ -24,7 +25,7 @@ const DEFAULT_ADMIN_PORT: u16 = 9190;
 const CONTROLLER_TOKEN_VARIABLE: &str = "WARMPATH_CONTROLLER_TOKEN";
 
 /// The configuration document: a file, with flags added to it.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct DocumentArgs {
     /// A replica, such as http://gpu-1:8000. Repeat it for each.
     #[arg(long = "replica", value_name = "URL", num_args = 1..)]

@@ -19,6 +19,8 @@ use anyhow::{Result, anyhow};
 use clap::Parser;
 use clap::error::ErrorKind;
 
+pub use self::envoy::locate as locate_envoy;
+
 /// An LLM request router that lives inside Envoy.
 #[derive(Parser)]
 #[command(name = "warmpath", version)]
@@ -41,6 +43,8 @@ enum Command {
     Demo(commands::demo::Args),
     /// Replay a trace or a generated workload against any URL.
     Bench(warmpath_loadgen::cli::Args),
+    /// Try a configuration and a fleet size on a trace, on virtual time.
+    Simulate(commands::simulate::Args),
     /// Serve simulated vLLM replicas.
     Fleet(warmpath_fleet::cli::Args),
 }
@@ -85,6 +89,7 @@ async fn run_command(module: &'static [u8]) -> Result<()> {
         Command::Resume(target) => commands::drain::resume(&target).await,
         Command::Demo(args) => commands::demo::run(args, module).await,
         Command::Bench(args) => warmpath_loadgen::cli::run(args).await,
+        Command::Simulate(args) => commands::simulate::run(args),
         Command::Fleet(args) => warmpath_fleet::cli::run(args).await,
     }
 }

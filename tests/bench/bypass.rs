@@ -7,7 +7,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 use warmpath_loadgen::{Report, Table, Workload, replay};
 
 use crate::first_token::{Load, REPLICAS, replica_config};
-use crate::routers::Router;
+use crate::routers::{Options, Router};
 
 pub async fn run(load: Load) -> Result<()> {
     let workload = load.workload()?;
@@ -39,7 +39,10 @@ async fn measure(workload: &Workload, load: &Load, follows_events: bool) -> Resu
     .await?;
     let proxy = Router::Warmpath
         .start_with(
-            json!({"kv_events": follows_events}),
+            Options {
+                settings: json!({"kv_events": follows_events}),
+                flags: "",
+            },
             &fleet.urls(),
             load.time_scale,
         )

@@ -7,7 +7,7 @@ use warmpath_core::config::parse_document;
 use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, replay};
 
 use crate::first_token::fresh_fleet;
-use crate::routers::{MODEL, Router};
+use crate::routers::{MODEL, Options, Router};
 
 const UNGATED: &str = include_str!("../../examples/configs/interactive-and-batch.yaml");
 const GATED: &str = include_str!("../../examples/configs/spare-capacity.yaml");
@@ -74,7 +74,14 @@ async fn measure(document: &str, interactive_rate: f64, with_batch: bool) -> Res
     let fleet = fresh_fleet(TIME_SCALE).await?;
     let settings = parse_document(document.as_bytes())?;
     let running = Router::Warmpath
-        .start_with(settings, &fleet.urls(), TIME_SCALE)
+        .start_with(
+            Options {
+                settings,
+                flags: "",
+            },
+            &fleet.urls(),
+            TIME_SCALE,
+        )
         .await?;
     let send = async |class: &str, rate, seed| {
         let workload = Workload::generate(Shape::NoSharing, rate, Length::Duration(LENGTH), seed)?;

@@ -8,8 +8,12 @@ mod events;
 mod first_token;
 mod flood;
 mod grants;
+mod instant;
 mod membership;
+mod memory;
+mod micro;
 mod routers;
+mod suite;
 mod waiters;
 
 use anyhow::Result;
@@ -26,10 +30,22 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Benchmark {
-    /// Time to the first token on a simulated fleet.
+    /// Every router on every workload, from light load to overload, with tables and plots.
+    Suite(suite::Args),
+    /// The peers at several settings.
+    Tune(suite::TuneArgs),
+    /// Time to the first token, for one workload at one rate.
     FirstToken(first_token::Args),
     /// The router's CPU time for each request.
     Cpu(cpu::Args),
+    /// The hot path piece by piece, natively and in V8.
+    Micro(micro::Args),
+    /// Memory over a million distinct prompts.
+    Memory,
+    /// Time and memory as bodies grow.
+    Bodies,
+    /// Writes to shared data that eight workers make again.
+    Retries,
     /// An interactive class beside a flood of batch traffic.
     Flood,
     /// Batch traffic that a gate lets onto a half-idle fleet.
@@ -49,6 +65,12 @@ enum Benchmark {
 #[tokio::main]
 async fn main() -> Result<()> {
     match Args::parse().benchmark {
+        Benchmark::Suite(args) => suite::run(args).await,
+        Benchmark::Tune(args) => suite::tune(args).await,
+        Benchmark::Micro(args) => micro::run(args).await,
+        Benchmark::Memory => memory::prompts().await,
+        Benchmark::Bodies => memory::bodies().await,
+        Benchmark::Retries => memory::retries().await,
         Benchmark::FirstToken(args) => first_token::run(args).await,
         Benchmark::Cpu(args) => cpu::run(args).await,
         Benchmark::Flood => flood::classes().await,
@@ -59,4 +81,10 @@ async fn main() -> Result<()> {
         Benchmark::Grants => grants::run(),
         Benchmark::Waiters => waiters::run().await,
     }
+}
+
+/// There must be at least one value.
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 use warmpath_loadgen::Latency;
 
-use crate::routers::{MODEL, Router, Running};
+use crate::routers::{MODEL, Options, Router, Running};
 
 const CHANGES: usize = 50;
 const IDLE_REPLICAS: usize = 1000;
@@ -27,7 +27,14 @@ pub async fn run() -> Result<()> {
         .zip(newcomers.chunks(CHANGES))
     {
         let proxy = Router::Warmpath
-            .start_with(json!({"trust_hints": true}), &idle[..replicas], 1.0)
+            .start_with(
+                Options {
+                    settings: json!({"trust_hints": true}),
+                    flags: "",
+                },
+                &idle[..replicas],
+                1.0,
+            )
             .await?;
         let before = (proxy.own_cpu_time()?, proxy.cpu_time()?);
         tokio::time::sleep(IDLE_TIME).await;

@@ -1,17 +1,23 @@
 //! Installs, starts and meters the routers that are compared.
 
+mod envoy;
+mod peers;
+
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
+use self::peers::{SGLANG, SMG, VLLM};
+
 pub const MODEL: &str = "sim";
-const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
+pub const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// The unit of `/proc`'s CPU times.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
@@ -30,33 +36,23 @@ pub enum Router {
     AtOnce,
     Sglang,
     Vllm,
+    Smg,
+    EnvoyRoundRobin,
+    EnvoyLeastRequest,
+    /// Envoy with a filter that waits for the body and does nothing with it.
+    Buffering,
+    /// Envoy with the micro-benchmarks as its filter.
+    #[value(skip)]
+    Probe,
 }
 
-/// A peer from PyPI, which runs its cache-aware policy at the defaults.
-struct Peer {
-    package: &'static str,
-    version: &'static str,
-    module: &'static str,
-    eviction_seconds: f64,
-    /// The level at which it logs no line for a request.
-    quiet: &'static str,
+/// What a router is started with beyond its defaults.
+#[derive(Clone, Debug, Default)]
+pub struct Options<'a> {
+    /// Keys of Warmpath's document.
+    pub settings: Value,
+    pub flags: &'a str,
 }
-
-const SGLANG: Peer = Peer {
-    package: "sglang-router",
-    version: "0.3.2",
-    module: "sglang_router.launch_router",
-    eviction_seconds: 60.0,
-    quiet: "warn",
-};
-const VLLM: Peer = Peer {
-    package: "vllm-router",
-    version: "0.1.17",
-    module: "vllm_router.launch_router",
-    eviction_seconds: 120.0,
-    quiet: "warning",
-};
-const HEALTH_CHECK_SECONDS: f64 = 60.0;
 
 impl Router {
     pub fn name(self) -> &'static str {
@@ -66,38 +62,53 @@ impl Router {
             Self::AtOnce => "Bound at once",
             Self::Sglang => SGLANG.package,
             Self::Vllm => VLLM.package,
+            Self::Smg => SMG.package,
+            Self::EnvoyRoundRobin => "Envoy, round robin",
+            Self::EnvoyLeastRequest => "Envoy, least request",
+            Self::Buffering => "Envoy, buffering",
+            Self::Probe => "V8",
         }
     }
 
     /// Starts it with its intervals scaled like the fleet's clock, and waits until it routes.
     pub async fn start(self, replicas: &[String], time_scale: f64) -> Result<Running> {
-        self.start_with(json!({}), replicas, time_scale).await
+        self.start_with(Options::default(), replicas, time_scale)
+            .await
     }
 
-    /// The same, with further `settings` for Warmpath's document.
+    /// The same, with further `options`.
     pub async fn start_with(
         self,
-        mut settings: Value,
+        Options {
+            mut settings,
+            flags,
+        }: Options<'_>,
         replicas: &[String],
         time_scale: f64,
     ) -> Result<Running> {
         raise_descriptor_limit()?;
         let port = free_port()?;
         let admin = format!("127.0.0.1:{}", free_port()?);
+        match self {
+            Self::RoundRobin => settings["policy"] = "round-robin".into(),
+            Self::AtOnce => settings["late_binding"] = false.into(),
+            _ => {}
+        }
         let mut command = match self {
-            Self::Warmpath => warmpath(settings, port, &admin, replicas, time_scale)?,
-            Self::RoundRobin => {
-                settings["policy"] = "round-robin".into();
-                warmpath(settings, port, &admin, replicas, time_scale)?
+            Self::Warmpath | Self::RoundRobin | Self::AtOnce => {
+                let mut command = warmpath(settings, port, &admin, replicas, time_scale)?;
+                command.args(flags.split_whitespace());
+                command
             }
-            Self::AtOnce => {
-                settings["late_binding"] = false.into();
-                warmpath(settings, port, &admin, replicas, time_scale)?
-            }
-            Self::Sglang => SGLANG.command(port, replicas, time_scale)?,
-            Self::Vllm => VLLM.command(port, replicas, time_scale)?,
+            Self::Sglang => SGLANG.command(port, replicas, time_scale, flags)?,
+            Self::Vllm => VLLM.command(port, replicas, time_scale, flags)?,
+            Self::Smg => SMG.command(port, replicas, time_scale, flags)?,
+            Self::EnvoyRoundRobin => envoy::command(port, replicas, "ROUND_ROBIN", None)?,
+            Self::EnvoyLeastRequest => envoy::command(port, replicas, "LEAST_REQUEST", None)?,
+            Self::Buffering => envoy::command(port, replicas, "ROUND_ROBIN", Some("buffer"))?,
+            Self::Probe => envoy::command(port, replicas, "ROUND_ROBIN", Some("measure"))?,
         };
-        let log_path = Path::new(SCRATCH).join(format!("{self:?}.log"));
+        let log_path = Path::new(SCRATCH).join(format!("{self:?}-{port}.log"));
         let log = File::create(&log_path)?;
         let child = command.stdout(log.try_clone()?).stderr(log).spawn()?;
         let mut running = Running {
@@ -120,10 +131,9 @@ fn warmpath(
     replicas: &[String],
     time_scale: f64,
 ) -> Result<Command> {
-    let document = Path::new(SCRATCH).join("warmpath.json");
+    let document = Path::new(SCRATCH).join(format!("warmpath-{port}.json"));
     settings["replicas"] = replicas.into();
     settings["poll_interval"] = format!("{}ms", (1000.0 / time_scale).round()).into();
-    settings["queue_timeout"] = format!("{}ms", (60_000.0 / time_scale).round()).into();
     fs::write(&document, settings.to_string())?;
     let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
     command
@@ -139,63 +149,9 @@ fn warmpath(
     Ok(command)
 }
 
-impl Peer {
-    fn command(&self, port: u16, replicas: &[String], time_scale: f64) -> Result<Command> {
-        let scaled = |seconds: f64| (seconds / time_scale).round().max(1.0).to_string();
-        let mut command = Command::new(self.install()?);
-        command
-            .args([
-                "-m",
-                self.module,
-                "--policy",
-                "cache_aware",
-                "--log-level",
-                self.quiet,
-            ])
-            .args(["--host", "127.0.0.1", "--port", &port.to_string()])
-            .args([
-                "--prometheus-host",
-                "127.0.0.1",
-                "--prometheus-port",
-                &free_port()?.to_string(),
-            ])
-            .args(["--worker-startup-check-interval", "1"])
-            .args([
-                "--health-check-interval-secs",
-                &scaled(HEALTH_CHECK_SECONDS),
-            ])
-            .args(["--eviction-interval-secs", &scaled(self.eviction_seconds)])
-            .arg("--worker-urls")
-            .args(replicas);
-        Ok(command)
-    }
-
-    /// Returns the Python of the peer's own virtual environment.
-    fn install(&self) -> Result<PathBuf> {
-        let home = Path::new(SCRATCH).join(format!("{}-{}", self.package, self.version));
-        let (python, installed) = (home.join("bin/python"), home.join("installed"));
-        if !installed.exists() {
-            eprintln!("Installing {} {}", self.package, self.version);
-            ensure!(
-                Command::new("python3")
-                    .args(["-m", "venv"])
-                    .arg(&home)
-                    .status()?
-                    .success(),
-                "venv failed"
-            );
-            let pinned = format!("{}=={}", self.package, self.version);
-            ensure!(
-                Command::new(&python)
-                    .args(["-m", "pip", "install", "--quiet", &pinned])
-                    .status()?
-                    .success(),
-                "pip failed"
-            );
-            File::create(installed)?;
-        }
-        Ok(python)
-    }
+/// As many as `warmpath up` starts.
+fn workers() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4))
 }
 
 pub struct Running {
@@ -250,7 +206,7 @@ impl Running {
                 .await;
             if reply.is_ok_and(|reply| reply.status().is_success()) {
                 // A peer starts to route with its first replica, and registers the others soon after.
-                tokio::time::sleep(Duration::from_secs(3)).await;
+                tokio::time::sleep(Duration::from_millis(1500)).await;
                 return Ok(());
             }
             ensure!(self.child.try_wait()?.is_none(), "the router exited");
@@ -268,7 +224,8 @@ impl Drop for Running {
         use rustix::process::{Pid, Signal, kill_process};
         let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
         let asked = Instant::now();
-        while matches!(self.child.try_wait(), Ok(None)) && asked.elapsed() < Duration::from_secs(1)
+        while matches!(self.child.try_wait(), Ok(None))
+            && asked.elapsed() < Duration::from_millis(300)
         {
             std::thread::sleep(Duration::from_millis(20));
         }
@@ -289,6 +246,12 @@ pub fn raise_descriptor_limit() -> Result<()> {
     Ok(())
 }
 
+/// From below the ephemeral range, where no connection can take it before its router has started.
 fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    const PORTS: u16 = 4096;
+    (0..PORTS)
+        .map(|_| 20_000 + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .context("no port is free")
 }

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use warmpath_fleet::Fault;
 
 use crate::first_token::fresh_fleet;
-use crate::routers::{MODEL, Router, Running};
+use crate::routers::{MODEL, Options, Router, Running};
 
 const WAITERS: u64 = 10_000;
 const SMALL_BYTES: usize = 2 << 10;
@@ -21,7 +21,14 @@ pub async fn run() -> Result<()> {
     let fleet = fresh_fleet(1.0).await?;
     let settings = json!({"max_ongoing_requests": 1});
     let proxy = Router::Warmpath
-        .start_with(settings, &fleet.urls()[..1], 1.0)
+        .start_with(
+            Options {
+                settings,
+                flags: "",
+            },
+            &fleet.urls()[..1],
+            1.0,
+        )
         .await?;
     fleet[0].set_fault(Fault::Hang);
     let _running = send(&proxy, SMALL_BYTES).await?;

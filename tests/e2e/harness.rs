@@ -3,8 +3,6 @@
 mod admin;
 mod authority;
 mod client;
-#[path = "../../host-shim/src/envoy/binary.rs"]
-mod envoy_binary;
 mod line;
 mod mock;
 mod own_envoy;

@@ -53,8 +53,10 @@ pub struct Args {
     engine: EngineArgs,
 }
 
+/// The flags that describe an engine.
 #[derive(Clone, Debug, clap::Args)]
-struct EngineArgs {
+#[command(about = None, long_about = None)]
+pub struct EngineArgs {
     /// Tokens in a cache block
     #[arg(long, value_name = "N", default_value_t = defaults().block_size)]
     block_size: NonZeroU32,
@@ -96,7 +98,8 @@ fn micros(duration: Duration) -> f64 {
 }
 
 impl EngineArgs {
-    fn config(&self) -> anyhow::Result<EngineConfig> {
+    /// The engine, at speed 1.
+    pub fn config(&self) -> anyhow::Result<EngineConfig> {
         let cost = |flag: &str, micros: f64| {
             Duration::try_from_secs_f64(micros / 1e6)
                 .ok()

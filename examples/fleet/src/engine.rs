@@ -29,8 +29,8 @@ mod prompt;
 
 use std::{collections::VecDeque, time::Duration};
 
-pub use cache::CacheEvent;
 use cache::{BlockCache, Lease};
+pub use cache::{CacheEvent, PrefixCache};
 use config::Batch;
 pub(crate) use config::check_factor;
 pub use config::{EngineConfig, InvalidConfig};
@@ -225,6 +225,26 @@ impl Engine {
             self.end_step(end);
             self.begin_step(end);
         }
+    }
+
+    /// Advances to `now` and then does `act`, with `pooled` in place of its own cache.
+    ///
+    /// An engine that shares a cache must always be called like this, and also when another's request ends.
+    pub fn sharing<T>(
+        &mut self,
+        pooled: &mut PrefixCache,
+        now: Duration,
+        act: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        std::mem::swap(&mut self.cache, &mut pooled.0);
+        self.cache_full = false;
+        self.advance(now);
+        if self.step_ends.is_none() {
+            self.begin_step(self.now);
+        }
+        let result = act(self);
+        std::mem::swap(&mut self.cache, &mut pooled.0);
+        result
     }
 
     /// When the current step ends, or `None` if the engine is idle.

@@ -35,6 +35,8 @@ pub const METHOD: &str = "Attach";
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A shim that is silent for this long is taken to be frozen.
 pub const SILENCE: Duration = Duration::from_secs(5);
+/// Filters stay eager this long after the last waiter, as more are likely to come.
+pub const EAGER_LINGER: Duration = Duration::from_millis(250);
 
 /// From a filter to the shim.
 #[derive(Clone, PartialEq, Message)]
@@ -133,6 +135,9 @@ pub struct Report {
     /// The errands that are done.
     #[prost(message, repeated, tag = "4")]
     pub errands: Vec<ErrandResult>,
+    /// The writes to shared data that had to be made again.
+    #[prost(uint64, tag = "5")]
+    pub retries: u64,
 }
 
 /// A report's part for one pool.

@@ -19,7 +19,9 @@ mod reservations;
 mod shortlist;
 mod waiters;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -39,7 +41,7 @@ use crate::ledger::{Booking, End, Owner, Roster};
 use crate::link::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
 use crate::refusal::Refusal;
 use crate::request::{Request, RequestId};
-use crate::store::Store;
+use crate::store::{Contended, Store};
 use crate::time::Time;
 
 /// How often the driver calls [`Router::tick`].
@@ -97,6 +99,8 @@ struct Booked {
 /// Routes one worker's requests.
 pub struct Router {
     store: Box<dyn Store>,
+    /// Since the last report.
+    conflicts: Rc<Cell<u64>>,
     rng: Rng,
     owner: Owner,
     table: u64,
@@ -129,8 +133,13 @@ impl Router {
             .map(|pool| Pool::new(pool, owner))
             .collect();
         pools.iter_mut().for_each(|pool| pool.recall(&store));
+        let conflicts = Rc::<Cell<u64>>::default();
         Self {
-            store: Box::new(store),
+            store: Box::new(Contended {
+                store,
+                conflicts: conflicts.clone(),
+            }),
+            conflicts,
             rng: Rng::seed_from_u64(seed ^ owner.0.rotate_left(32)),
             owner,
             table: roster.table(),
@@ -362,6 +371,7 @@ impl Router {
             refusals: std::mem::take(&mut self.refusals),
             waiting: self.reported_waiting,
             errands: std::mem::take(&mut self.errands.results),
+            retries: self.conflicts.take(),
         }
     }
 

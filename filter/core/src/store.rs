@@ -3,7 +3,7 @@
 //! Envoy's shared data copies a whole value on every access, under one lock, and offers
 //! compare-and-swap but no delete. Everything built on it keeps its values small and its keys few.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use hashbrown::HashMap;
@@ -52,6 +52,24 @@ pub(crate) fn update<T>(
             return result;
         }
         entry = store.get(key);
+    }
+}
+
+/// Counts the writes that another worker got ahead of.
+pub(crate) struct Contended<S> {
+    pub store: S,
+    pub conflicts: Rc<Cell<u64>>,
+}
+
+impl<S: Store> Store for Contended<S> {
+    fn get(&self, key: &str) -> Entry {
+        self.store.get(key)
+    }
+
+    fn swap(&self, key: &str, bytes: &[u8], seen: Option<u32>) -> Result<(), Conflict> {
+        self.store
+            .swap(key, bytes, seen)
+            .inspect_err(|_| self.conflicts.update(|count| count + 1))
     }
 }
 

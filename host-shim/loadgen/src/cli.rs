@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use crate::{Length, MOONCAKE_BLOCK_SIZE, ReplayOptions, Report, Shape, Table, Workload, replay};
+use crate::{Length, MOONCAKE_BLOCK_SIZE, ReplayOptions, Shape, Table, Workload, replay};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(60);
 
@@ -61,9 +61,11 @@ pub struct Args {
     source: Source,
 }
 
+/// The flags that name a trace, or a workload to generate.
 #[derive(Clone, Debug, clap::Args)]
 #[group(skip)]
-struct Source {
+#[command(about = None, long_about = None)]
+pub struct Source {
     /// Replay this Mooncake-format trace
     #[arg(long, value_name = "FILE", conflicts_with_all = ["workload", "rate", "duration", "seed"])]
     trace: Option<PathBuf>,
@@ -98,7 +100,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Source {
-    fn load(&self) -> Result<Workload, crate::Error> {
+    /// Reads or generates it.
+    pub fn load(&self) -> Result<Workload, crate::Error> {
         let requests = self.requests.map(NonZeroUsize::get);
         if let Some(path) = &self.trace {
             let trace = Workload::read_trace(path, self.trace_block_size)?;
@@ -112,15 +115,7 @@ impl Source {
 
 /// Runs the benchmark and prints its report. Fails if it cannot start or no request succeeds.
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    // Better to learn this now than after an hour's run.
-    let directory = args.json.as_deref().and_then(Path::parent);
-    if let Some(directory) = directory.filter(|directory| !directory.as_os_str().is_empty()) {
-        ensure!(
-            directory.is_dir(),
-            "--json: there is no directory {}",
-            directory.display()
-        );
-    }
+    check_json_path(args.json.as_deref())?;
     let workload = args.source.load()?;
     let options = ReplayOptions {
         url: args.url,
@@ -135,7 +130,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         progress: !args.quiet,
     };
     let report = replay(&workload, &options).await?;
-    publish(&report, args.json.as_deref())?;
+    publish(
+        &Table::new([("Result", &report)]),
+        &report,
+        args.json.as_deref(),
+    )?;
 
     for (cause, failures) in &report.errors {
         eprintln!("{cause}, for example: {}", failures.example);
@@ -147,9 +146,27 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn publish(report: &Report, json_path: Option<&Path>) -> anyhow::Result<()> {
+/// Better to learn this at the start than after an hour's run.
+pub fn check_json_path(path: Option<&Path>) -> anyhow::Result<()> {
+    let directory = path.and_then(Path::parent);
+    if let Some(directory) = directory.filter(|directory| !directory.as_os_str().is_empty()) {
+        ensure!(
+            directory.is_dir(),
+            "--json: there is no directory {}",
+            directory.display()
+        );
+    }
+    Ok(())
+}
+
+/// Prints the table, and writes the same figures as JSON if `--json` asks.
+pub fn publish(
+    table: &Table,
+    report: &impl serde::Serialize,
+    json_path: Option<&Path>,
+) -> anyhow::Result<()> {
     let json = serde_json::to_string_pretty(report)? + "\n";
-    let table = Table::new([("Result", report)]).to_string();
+    let table = table.to_string();
     let (printed, file) = match json_path {
         Some(path) if path == "-" => (&json, None),
         path => (&table, path),
@@ -164,7 +181,8 @@ fn publish(report: &Report, json_path: Option<&Path>) -> anyhow::Result<()> {
     printing
 }
 
-fn parse_header(text: &str) -> Result<(String, String), &'static str> {
+/// Reads `NAME: VALUE`.
+pub fn parse_header(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once(':').ok_or("write it as NAME: VALUE")?;
     Ok((name.trim().into(), value.trim().into()))
 }

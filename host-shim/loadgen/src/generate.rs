@@ -27,6 +27,8 @@ pub enum Shape {
     HotPrefix,
     /// Prompts with nothing in common
     NoSharing,
+    /// Short questions with long answers
+    LongDecodes,
 }
 
 /// When a generated workload ends.
@@ -115,6 +117,13 @@ impl Profile {
             Shape::HotPrefix => Self {
                 system_prompts: 1,
                 system_tokens: 6000..=6000,
+                ..question
+            },
+            Shape::LongDecodes => Self {
+                system_prompts: 4,
+                system_tokens: 200..=400,
+                opening_tokens: 500,
+                output_tokens: 2000,
                 ..question
             },
             Shape::NoSharing => Self {

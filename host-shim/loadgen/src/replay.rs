@@ -15,10 +15,10 @@ use std::{
 
 use tokio::task::JoinSet;
 
-use crate::{Error, Report, Workload, error::check_factor, report::Tally};
+use crate::{Error, Report, Sample, Workload, error::check_factor};
 use client::Client;
+use pacer::Departure;
 use progress::Progress;
-pub(crate) use reply::{Answer, Failure};
 
 /// Where and how to replay a workload.
 #[derive(Clone, Debug)]
@@ -63,18 +63,19 @@ impl ReplayOptions {
     }
 }
 
-/// What became of one request.
-pub(crate) struct Outcome {
-    pub due: Instant,
-    pub sent: Instant,
-    pub ended: Instant,
-    pub result: Result<Answer, Failure>,
-}
-
 /// Sends every request as a chat completion, and waits for the last answer.
 ///
 /// Fails only if the run cannot start. Dropping the future cancels the requests in flight.
 pub async fn replay(workload: &Workload, options: &ReplayOptions) -> Result<Report, Error> {
+    let samples = replay_each(workload, options).await?;
+    Ok(Report::of(&samples, options.time_scale))
+}
+
+/// Like [`replay`], but returns what became of each request, in the order that they ended.
+pub async fn replay_each(
+    workload: &Workload,
+    options: &ReplayOptions,
+) -> Result<Vec<Sample>, Error> {
     check_factor("speed", options.speed)?;
     check_factor("time scale", options.time_scale)?;
     if options.timeout.is_zero() {
@@ -88,33 +89,45 @@ pub async fn replay(workload: &Workload, options: &ReplayOptions) -> Result<Repo
     let mut departures = pacer::start(workload.clone(), pace, move |r| encoder.encode(r));
 
     let mut progress = Progress::new(workload.requests().len(), options.progress);
-    let mut tally = Tally::new(options.time_scale);
+    let mut samples = Vec::with_capacity(workload.requests().len());
     let mut in_flight = JoinSet::new();
     let mut all_sent = false;
     while !(all_sent && in_flight.is_empty()) {
         tokio::select! {
             departure = departures.recv(), if !all_sent => match departure {
-                Some((due, body)) => {
-                    in_flight.spawn(attempt(Arc::clone(&client), due, body));
+                Some(departure) => {
+                    let arrival = workload.requests()[departure.index].arrival.as_secs_f64() / options.speed;
+                    in_flight.spawn(attempt(Arc::clone(&client), departure, arrival, options.time_scale));
                 }
                 None => all_sent = true,
             },
-            Some(outcome) = in_flight.join_next() => {
-                tally.record(outcome.expect("a request's task neither panics nor is cancelled"));
+            Some(sample) = in_flight.join_next() => {
+                samples.push(sample.expect("a request's task neither panics nor is cancelled"));
             }
-            () = progress.due() => progress.show(&tally, in_flight.len()),
+            () = progress.due() => progress.show(&samples, in_flight.len()),
         }
     }
-    Ok(tally.into_report())
+    Ok(samples)
 }
 
-async fn attempt(client: Arc<Client>, due: Instant, body: Vec<u8>) -> Outcome {
-    let sent = Instant::now();
-    let result = client.complete(body).await;
-    Outcome {
-        due,
-        sent,
-        ended: Instant::now(),
-        result,
+async fn attempt(
+    client: Arc<Client>,
+    Departure { due, body, .. }: Departure,
+    arrival: f64,
+    time_scale: f64,
+) -> Sample {
+    let since_due = |at: Instant| at.duration_since(due).as_secs_f64() * time_scale;
+    let lateness = since_due(Instant::now());
+    let answer = client.complete(body).await;
+    Sample {
+        arrival,
+        lateness,
+        first_token: answer
+            .as_ref()
+            .ok()
+            .and_then(|answer| answer.first_token)
+            .map(since_due),
+        end_to_end: since_due(Instant::now()),
+        result: answer.map(|answer| answer.usage.map(|usage| usage.tokens()).unwrap_or_default()),
     }
 }

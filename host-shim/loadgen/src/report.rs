@@ -2,11 +2,11 @@
 
 mod table;
 
-use std::{collections::BTreeMap, ops::Range, time::Instant};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::replay::{Answer, Failure, Outcome};
+use crate::{Failure, Sample};
 pub use table::Table;
 
 /// Lateness is worth a warning when its mean passes this share of the mean latency...
@@ -45,6 +45,63 @@ pub struct Report {
 }
 
 impl Report {
+    /// Sums up a run whose real times were multiplied by `time_scale`.
+    pub fn of(samples: &[Sample], time_scale: f64) -> Self {
+        let mut report = Self {
+            requests: samples.len() as u64,
+            time_scale,
+            ..Self::default()
+        };
+        let mut cached_tokens = None;
+        for sample in samples {
+            match &sample.result {
+                Ok(tokens) => {
+                    report.prompt_tokens += u64::from(tokens.prompt);
+                    report.output_tokens += u64::from(tokens.output);
+                    // Some servers leave the count out when it is zero, so every prompt counts above.
+                    if let Some(cached) = tokens.cached {
+                        *cached_tokens.get_or_insert(0) += u64::from(cached);
+                    }
+                }
+                Err(Failure { cause, detail }) => {
+                    let first = || Failures {
+                        count: 0,
+                        example: detail.clone(),
+                    };
+                    report
+                        .errors
+                        .entry(cause.clone())
+                        .or_insert_with(first)
+                        .count += 1;
+                }
+            }
+        }
+        let start = samples.iter().map(|sample| sample.arrival).reduce(f64::min);
+        let end = samples
+            .iter()
+            .map(|sample| sample.arrival + sample.end_to_end)
+            .reduce(f64::max);
+        let duration = start.zip(end).map_or(0.0, |(start, end)| end - start);
+        let ratio = |amount: u64, whole: f64| {
+            if whole > 0.0 {
+                amount as f64 / whole
+            } else {
+                0.0
+            }
+        };
+        let answered = || samples.iter().filter(|sample| sample.result.is_ok());
+        Self {
+            duration,
+            hit_rate: cached_tokens.map(|cached| ratio(cached, report.prompt_tokens as f64)),
+            requests_per_second: ratio(answered().count() as u64, duration),
+            output_tokens_per_second: ratio(report.output_tokens, duration),
+            first_token: Latency::of(answered().filter_map(|sample| sample.first_token).collect()),
+            end_to_end: Latency::of(answered().map(|sample| sample.end_to_end).collect()),
+            lateness: Latency::of(samples.iter().map(|sample| sample.lateness).collect()),
+            ..report
+        }
+    }
+
     /// Requests that failed, whatever the cause.
     pub fn failed(&self) -> u64 {
         self.errors.values().map(|failures| failures.count).sum()
@@ -104,134 +161,25 @@ impl Latency {
     }
 }
 
-/// A report in the making.
-#[derive(Default)]
-pub(crate) struct Tally {
-    report: Report,
-    span: Option<Range<Instant>>,
-    cached_tokens: Option<u64>,
-    first_token: Vec<f64>,
-    end_to_end: Vec<f64>,
-    lateness: Vec<f64>,
-}
-
-impl Tally {
-    pub fn new(time_scale: f64) -> Self {
-        Self {
-            report: Report {
-                time_scale,
-                ..Report::default()
-            },
-            ..Self::default()
-        }
-    }
-
-    pub fn requests(&self) -> u64 {
-        self.report.requests
-    }
-
-    pub fn failed(&self) -> u64 {
-        self.report.failed()
-    }
-
-    pub fn record(
-        &mut self,
-        Outcome {
-            due,
-            sent,
-            ended,
-            result,
-        }: Outcome,
-    ) {
-        self.report.requests += 1;
-        self.lateness.push(self.seconds(due..sent));
-        let span = self.span.get_or_insert(due..ended);
-        *span = span.start.min(due)..span.end.max(ended);
-        match result {
-            Ok(answer) => self.record_answer(answer, due..ended),
-            Err(Failure { cause, detail }) => {
-                let first = Failures {
-                    count: 0,
-                    example: detail,
-                };
-                self.report.errors.entry(cause).or_insert(first).count += 1;
-            }
-        }
-    }
-
-    pub fn into_report(self) -> Report {
-        let duration = self.span.clone().map_or(0.0, |span| self.seconds(span));
-        let ratio = |amount: u64, whole: f64| {
-            if whole > 0.0 {
-                amount as f64 / whole
-            } else {
-                0.0
-            }
-        };
-        let Report {
-            prompt_tokens,
-            output_tokens,
-            ..
-        } = self.report;
-        Report {
-            duration,
-            hit_rate: self
-                .cached_tokens
-                .map(|cached| ratio(cached, prompt_tokens as f64)),
-            requests_per_second: ratio(self.end_to_end.len() as u64, duration),
-            output_tokens_per_second: ratio(output_tokens, duration),
-            first_token: Latency::of(self.first_token),
-            end_to_end: Latency::of(self.end_to_end),
-            lateness: Latency::of(self.lateness),
-            ..self.report
-        }
-    }
-
-    fn record_answer(&mut self, answer: Answer, span: Range<Instant>) {
-        if let Some(first_token) = answer.first_token {
-            self.first_token.push(self.seconds(span.start..first_token));
-        }
-        self.end_to_end.push(self.seconds(span));
-        let Some(usage) = answer.usage else { return };
-        self.report.prompt_tokens += u64::from(usage.prompt_tokens);
-        self.report.output_tokens += u64::from(usage.completion_tokens.unwrap_or(0));
-        // Some servers leave the count out when it is zero, so every prompt counts above.
-        if let Some(cached) = usage.cached_tokens() {
-            *self.cached_tokens.get_or_insert(0) += u64::from(cached);
-        }
-    }
-
-    fn seconds(&self, span: Range<Instant>) -> f64 {
-        span.end.duration_since(span.start).as_secs_f64() * self.report.time_scale
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
+    use crate::Tokens;
 
-    fn one_request(late_ms: u64) -> Report {
-        let due = Instant::now();
-        let at = |millis| due + Duration::from_millis(millis);
-        let result = Ok(Answer {
-            first_token: Some(at(250)),
-            usage: None,
-        });
-        let mut tally = Tally::new(10.0);
-        tally.record(Outcome {
-            due,
-            sent: at(late_ms),
-            ended: at(500),
-            result,
-        });
-        tally.into_report()
+    fn one_request(lateness: f64) -> Report {
+        let sample = Sample {
+            arrival: 7.0,
+            lateness,
+            first_token: Some(2.5),
+            end_to_end: 5.0,
+            result: Ok(Tokens::default()),
+        };
+        Report::of(&[sample], 10.0)
     }
 
     #[test]
     fn times_count_from_the_schedule_in_fleet_seconds() {
-        let report = one_request(100);
+        let report = one_request(1.0);
         assert_eq!(report.first_token.unwrap().mean, 2.5);
         assert_eq!(report.end_to_end.unwrap().p99, 5.0);
         assert_eq!(report.requests_per_second, 0.2);
@@ -240,8 +188,8 @@ mod tests {
 
     #[test]
     fn only_lateness_that_matters_is_warned_of() {
-        assert_eq!(one_request(2).lateness_warning(), None);
-        assert!(one_request(100).lateness_warning().unwrap().contains("40%"));
+        assert_eq!(one_request(0.02).lateness_warning(), None);
+        assert!(one_request(1.0).lateness_warning().unwrap().contains("40%"));
     }
 
     #[test]

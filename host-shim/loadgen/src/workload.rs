@@ -4,6 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use serde::Serialize;
 
+use crate::{Error, error::check_factor};
+
 /// The most requests that a trace or a generator may yield.
 pub(crate) const MAX_REQUESTS: usize = 1_000_000;
 
@@ -21,6 +23,16 @@ impl Workload {
     /// The requests, earliest first.
     pub fn requests(&self) -> &[Request] {
         &self.0
+    }
+
+    /// The same requests, arriving `speed` times as fast.
+    pub fn at_speed(&self, speed: f64) -> Result<Self, Error> {
+        check_factor("speed", speed)?;
+        let sped = |request: &Request| Request {
+            arrival: request.arrival.div_f64(speed),
+            ..request.clone()
+        };
+        Ok(Self(self.0.iter().map(sped).collect()))
     }
 
     /// The earliest `count` requests, or all of them if there are fewer.

@@ -15,6 +15,7 @@ const WHEEL_HASHES: [&str; 2] = [
     "e2363933ab1feec24f00c3ad3acc40fbe1311fe4d19b5579f43fb1a1ac434cd1",
 ];
 
+/// The Envoy that `warmpath up` runs, which is fetched if there is none.
 pub fn locate() -> Result<PathBuf> {
     if let Some(named) = env::var_os("ENVOY_BIN").filter(|named| !named.is_empty()) {
         return which::which(&named).map_err(|_| {

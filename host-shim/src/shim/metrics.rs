@@ -125,6 +125,10 @@ impl Collector for Snapshot {
                 .encode_descriptor(name, help, None, Gauge)?
                 .encode_gauge(&value)?;
         }
+        let help = "Writes to shared data that were made again because another worker wrote first.";
+        encoder
+            .encode_descriptor("shared_data_retries", help, None, Counter)?
+            .encode_counter::<NoLabelSet, _, u64>(&self.shared_data_retries, None)?;
         let refusals = self
             .refusals
             .iter()

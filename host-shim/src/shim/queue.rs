@@ -7,7 +7,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use warmpath_core::Time;
 use warmpath_core::classes::{ClassId, Classes};
 use warmpath_core::config::PoolConfig;
-use warmpath_core::link::{Grant, Rejection, Verdicts};
+use warmpath_core::link::Verdicts;
 use warmpath_core::scheduler::{Action, Event, Scheduler};
 
 /// All filters reconnect within this, so a restarted shim knows every waiter before it orders them.
@@ -77,25 +77,16 @@ impl Queue {
                 pool: self.pool.clone(),
                 ..Verdicts::default()
             });
-            match action {
-                Action::Grant { slot, waited, .. } => {
-                    record.waits.observe(waited.as_secs_f64());
-                    of_filter.grants.push(Grant {
-                        request: ticket.request,
-                        slot: slot.into(),
-                    });
-                }
+            match &action {
+                Action::Grant { waited, .. } => record.waits.observe(waited.as_secs_f64()),
                 Action::Reject { limit, .. } => {
                     let reason = limit
                         .as_ref()
                         .map_or("queueing_declined", |limit| &limit.reason);
                     *record.rejections.entry(reason.into()).or_default() += 1;
-                    of_filter.rejections.push(Rejection {
-                        request: ticket.request,
-                        limit,
-                    });
                 }
             }
+            action.add_to(of_filter);
         }
         verdicts
     }

@@ -29,6 +29,7 @@ pub struct Snapshot {
     pub pools: Vec<PoolSnapshot>,
     #[serde(skip)]
     pub refusals: BTreeMap<String, u64>,
+    pub shared_data_retries: u64,
     #[serde(skip)]
     pub transmissions: u64,
 }
@@ -167,6 +168,7 @@ impl Snapshot {
                 .sum(),
             pools: pools.collect(),
             refusals: state.refusals.clone(),
+            shared_data_retries: state.shared_data_retries,
             transmissions: state.transmissions,
         }
     }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::BitOr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::{Config, MAX_POOLS};
-use warmpath_core::link::{Caches, DownKind, Hello, Membership, Readings, Report};
+use warmpath_core::link::{Caches, DownKind, EAGER_LINGER, Hello, Membership, Readings, Report};
 use warmpath_core::scheduler::Event;
 
 use super::Locality;
@@ -15,9 +14,6 @@ use super::board::Board;
 use super::endpoints::{Assignment, Endpoints};
 use super::pool::Pool;
 use super::replica::Contact;
-
-/// Filters stay eager this long after the last waiter, as more are likely to come.
-const EAGER_LINGER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub struct State {
@@ -33,6 +29,7 @@ pub struct State {
     is_revised: bool,
     /// Totals by refusal code.
     pub refusals: BTreeMap<String, u64>,
+    pub shared_data_retries: u64,
     /// Whether a membership has ever gone out.
     has_published: bool,
     /// When a scheduler last held a ticket.
@@ -107,6 +104,7 @@ impl State {
                 pool.report(stream, filter.table, report, now);
             }
         }
+        self.shared_data_retries += report.retries;
         for (code, count) in report.refusals {
             *self.refusals.entry(code).or_default() += count;
         }

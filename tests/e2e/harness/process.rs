@@ -9,10 +9,10 @@ use std::sync::LazyLock;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{envoy_binary, eventually};
+use super::eventually;
 
 /// Found once, so that a first download shows up in no test's output.
-pub(super) static ENVOY: LazyLock<PathBuf> = LazyLock::new(|| envoy_binary::locate().unwrap());
+pub(super) static ENVOY: LazyLock<PathBuf> = LazyLock::new(|| warmpath::locate_envoy().unwrap());
 
 /// A test's directory, in which its commands run.
 pub struct Scratch(TempDir);

@@ -28,6 +28,31 @@ pub enum CacheEvent {
     Cleared,
 }
 
+/// A cache that belongs to no one engine.
+#[derive(Debug)]
+pub struct PrefixCache(pub(super) BlockCache);
+
+impl PrefixCache {
+    /// An empty cache of this many blocks.
+    pub fn new(blocks: usize) -> Self {
+        Self(BlockCache::new(blocks))
+    }
+
+    /// How many of the prompt's leading blocks it holds.
+    pub fn held(&self, prompt: &Prompt) -> usize {
+        let is_held = |hash: &&u64| self.0.by_hash.contains_key(*hash);
+        prompt.blocks().iter().take_while(is_held).count()
+    }
+
+    /// Makes the prompt the most recently used, unless it is larger than the cache.
+    pub fn store(&mut self, prompt: &Prompt) {
+        if let Some(mut lease) = self.0.lease(prompt.blocks(), prompt.blocks().len()) {
+            self.0.publish(&mut lease, prompt, prompt.tokens());
+            self.0.release(lease);
+        }
+    }
+}
+
 /// An index into [`BlockCache::blocks`].
 type Slot = u32;
 

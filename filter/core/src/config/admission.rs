@@ -14,6 +14,7 @@ use crate::gate::Gates;
 
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
+const DEFAULT_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Under the idle time-out of the shipped Envoy settings.
 const MAX_QUEUE_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 const MAX_BACKOFF_SECONDS: f64 = 60.0;
@@ -41,6 +42,9 @@ pub struct Admission {
     pub max_queued_bytes: u64,
     /// The longest wait, in a class without a deadline of its own.
     pub queue_timeout: Duration,
+    /// Whether a request that only late binding holds is sent when that is over, and not refused.
+    /// So it is while no one has asked for a deadline or a class.
+    pub sends_overdue: bool,
     /// The status of a refusal for overload.
     pub refusal_status: u16,
     /// Whether requests may name their class, priority, replica, tier and quota.
@@ -97,7 +101,7 @@ impl Admission {
             "max_queued_requests",
             "must be from 0 to 100000, or -1 for the most",
         )?;
-        let timeout = written.queue_timeout;
+        let timeout = written.queue_timeout.unwrap_or(DEFAULT_QUEUE_TIMEOUT);
         require(
             !timeout.is_zero() && timeout <= MAX_QUEUE_TIMEOUT,
             "queue_timeout",
@@ -140,6 +144,7 @@ impl Admission {
             max_queued_requests: u64::try_from(queued).unwrap_or(MAX_QUEUED_REQUESTS),
             max_queued_bytes: written.max_queued_bytes.as_u64(),
             queue_timeout: timeout,
+            sends_overdue: written.queue_timeout.is_none() && written.policy_config.is_none(),
             refusal_status: written.refusal_status,
             trust_hints: written.trust_hints,
             objectives: written.objectives.clone(),

@@ -119,7 +119,7 @@ pub(super) struct Written {
     pub max_queued_requests: i64,
     pub max_queued_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
-    pub queue_timeout: Duration,
+    pub queue_timeout: Option<Duration>,
     pub refusal_status: u16,
     pub trust_hints: bool,
     pub objectives: BTreeMap<String, Objective>,
@@ -166,7 +166,7 @@ impl Default for Written {
             max_num_batched_tokens: None,
             max_queued_requests: -1,
             max_queued_bytes: ByteSize::gib(1),
-            queue_timeout: Duration::from_secs(60),
+            queue_timeout: None,
             refusal_status: 429,
             trust_hints: false,
             objectives: BTreeMap::new(),

@@ -170,15 +170,32 @@ impl Router {
                 .pools
                 .get(index)
                 .and_then(|pool| pool.waiters.first_expired(now))
-                && let Some(waiter) = self.dismiss(id, index, None)
             {
-                self.release_refused(id, index, self.expiry(index, &waiter), now);
+                self.expire(id, index, now);
             }
             if !self.is_linked {
                 self.miss_lookups(index, now);
             }
             self.clear_unanswered(index, now);
             self.serve(index, now);
+        }
+    }
+
+    /// Late binding is there to speed requests up, so by itself it fails none.
+    fn expire(&mut self, id: RequestId, index: usize, now: Time) {
+        let may_go = self.pools.get(index).is_some_and(|pool| {
+            let has_no_deadline = |waiter: &Waiter| {
+                waiter.hints.timeout.is_none()
+                    && waiter.has_ticket()
+                    && waiter.wait.cause != Cause::Gate
+            };
+            pool.admission.sends_overdue && pool.waiters.get(id).is_some_and(has_no_deadline)
+        });
+        if may_go {
+            self.offer(id, index, None, now);
+        }
+        if let Some(waiter) = self.dismiss(id, index, None) {
+            self.release_refused(id, index, self.expiry(index, &waiter), now);
         }
     }
 

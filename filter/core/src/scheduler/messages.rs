@@ -7,7 +7,9 @@ use crate::classes::ClassId;
 use crate::config::Admission;
 use crate::fleet::Slot;
 use crate::gate::CheckId;
-use crate::link::{Allowance, ClassLimit, Membership, QueueReport, ReplicaLoad};
+use crate::link::{
+    Allowance, ClassLimit, Grant, Membership, QueueReport, Rejection, ReplicaLoad, Verdicts,
+};
 use crate::request::RequestId;
 
 /// Names a waiter among those of all filters.
@@ -67,4 +69,24 @@ pub enum Action {
         /// The limit that it met, or `None` if it declined to wait.
         limit: Option<ClassLimit>,
     },
+}
+
+impl Action {
+    /// The waiter that it is about.
+    pub fn ticket(&self) -> TicketId {
+        let (Self::Grant { ticket, .. } | Self::Reject { ticket, .. }) = self;
+        *ticket
+    }
+
+    /// Adds it to the message for that waiter's filter.
+    pub fn add_to(self, verdicts: &mut Verdicts) {
+        let request = self.ticket().request;
+        match self {
+            Self::Grant { slot, .. } => verdicts.grants.push(Grant {
+                request,
+                slot: slot.into(),
+            }),
+            Self::Reject { limit, .. } => verdicts.rejections.push(Rejection { request, limit }),
+        }
+    }
 }

@@ -22,7 +22,6 @@ mod reservations;
 mod rig;
 mod selection;
 mod sessions;
-#[path = "../common/shim.rs"]
 mod shim;
 mod site;
 mod stages;

@@ -8,8 +8,8 @@ use reqwest::{
 };
 use serde_json::{Value, json};
 
-use super::reply::{Answer, Failure, Reader};
-use crate::{Error, ReplayOptions, Request, error::root_cause};
+use super::reply::{Answer, Reader};
+use crate::{Error, Failure, ReplayOptions, Request, error::root_cause};
 
 /// How long the first contact may take before the server counts as unreachable.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -12,12 +12,20 @@ use crate::{Request, Workload};
 /// Bodies kept ready. It covers a burst, and bounds the memory that text takes.
 const LOOKAHEAD: usize = 256;
 
-/// Yields each body with the time that it was due. The threads end once the receiver is dropped.
+/// A request that is due.
+pub(super) struct Departure {
+    /// Its place in the workload.
+    pub index: usize,
+    pub due: Instant,
+    pub body: Vec<u8>,
+}
+
+/// Yields each request when it is due. The threads end once the receiver is dropped.
 pub(super) fn start(
     workload: Workload,
     pace: f64,
     encode: impl Fn(&Request) -> Vec<u8> + Send + 'static,
-) -> mpsc::UnboundedReceiver<(Instant, Vec<u8>)> {
+) -> mpsc::UnboundedReceiver<Departure> {
     let (departures, receiver) = mpsc::unbounded_channel();
     thread::spawn(move || {
         let (prepared, ready) = sync_channel(LOOKAHEAD);
@@ -30,11 +38,14 @@ pub(super) fn start(
         thread::scope(|scope| {
             scope.spawn(move || later.iter().try_for_each(prepare));
             let origin = Instant::now();
-            let _ = ready.into_iter().try_for_each(|(arrival, body)| {
-                let due = origin + arrival.div_f64(pace);
-                thread::sleep(due.saturating_duration_since(Instant::now()));
-                departures.send((due, body))
-            });
+            let _ = ready
+                .into_iter()
+                .enumerate()
+                .try_for_each(|(index, (arrival, body))| {
+                    let due = origin + arrival.div_f64(pace);
+                    thread::sleep(due.saturating_duration_since(Instant::now()));
+                    departures.send(Departure { index, due, body })
+                });
         });
     });
     receiver

@@ -8,7 +8,7 @@ use std::{
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
-use crate::report::Tally;
+use crate::Sample;
 
 const BAR_PERIOD: Duration = Duration::from_millis(200);
 const LINE_PERIOD: Duration = Duration::from_secs(5);
@@ -49,16 +49,19 @@ impl Progress {
         self.ticks.tick().await;
     }
 
-    pub fn show(&self, tally: &Tally, in_flight: usize) {
-        let (done, total) = (tally.requests(), self.total);
+    pub fn show(&self, samples: &[Sample], in_flight: usize) {
+        let (done, total) = (samples.len(), self.total);
         let status = format!(
             "{done}/{total} done, {in_flight} in flight, {} failed",
-            tally.failed()
+            samples
+                .iter()
+                .filter(|sample| sample.result.is_err())
+                .count()
         );
         match &self.display {
             Display::Off => {}
             Display::Bar(bar) => {
-                bar.set_position(done);
+                bar.set_position(done as u64);
                 bar.set_message(status);
             }
             Display::Lines => {

@@ -5,7 +5,7 @@ use std::{mem, time::Instant};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
-use crate::error::root_cause;
+use crate::{Failure, Tokens, error::root_cause};
 
 /// The most of one event that is buffered.
 const MAX_EVENT_BYTES: usize = 16 << 20;
@@ -35,17 +35,18 @@ impl Usage {
     pub fn cached_tokens(&self) -> Option<u32> {
         self.prompt_tokens_details.as_ref()?.cached_tokens
     }
-}
 
-/// A request that did not: the heading that it is counted under, and one line of detail.
-#[derive(Debug)]
-pub(crate) struct Failure {
-    pub cause: String,
-    pub detail: String,
+    pub fn tokens(&self) -> Tokens {
+        Tokens {
+            prompt: self.prompt_tokens,
+            cached: self.cached_tokens(),
+            output: self.completion_tokens.unwrap_or(0),
+        }
+    }
 }
 
 impl Failure {
-    pub fn new(cause: impl Into<String>, detail: impl AsRef<str>) -> Self {
+    pub(crate) fn new(cause: impl Into<String>, detail: impl AsRef<str>) -> Self {
         let detail = detail.as_ref().trim().chars().take(MAX_DETAIL_CHARS);
         let detail = detail
             .map(|char| if char.is_control() { ' ' } else { char })
@@ -57,7 +58,7 @@ impl Failure {
     }
 
     /// Takes the detail from an OpenAI error if `body` is one, or else from its text.
-    pub fn from_body(cause: impl Into<String>, body: &[u8]) -> Self {
+    pub(crate) fn from_body(cause: impl Into<String>, body: &[u8]) -> Self {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         match json["error"]["message"].as_str() {
             Some(message) => Self::new(cause, message),

@@ -52,9 +52,11 @@ impl Table {
         row("Output tokens/s", &|report| {
             Some(format!("{:.0}", report.output_tokens_per_second))
         });
-        row("Sent late, mean", &|report| {
-            Some(time(report.lateness?.mean))
-        });
+        if reports.iter().any(|report| report.lateness.is_some()) {
+            row("Sent late, mean", &|report| {
+                Some(time(report.lateness?.mean))
+            });
+        }
         Self { rows }
     }
 }

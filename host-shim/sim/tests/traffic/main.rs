@@ -1,12 +1,7 @@
 //! What `eta` promises, shown on whole workloads against simulated engines.
 
-#![cfg(not(target_arch = "wasm32"))]
-
 mod late_binding;
-#[path = "../common/shim.rs"]
-#[allow(dead_code, reason = "the router's tests use the rest")]
-mod shim;
-mod simulation;
+mod setup;
 
 use std::collections::HashMap;
 
@@ -14,7 +9,7 @@ use warmpath_core::Delivery;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::{Length, Shape, Workload};
 
-use self::simulation::{Run, Setup};
+use self::setup::{Run, Setup};
 
 const REPLICAS: usize = 4;
 
@@ -98,7 +93,7 @@ fn conversations_stay_on_their_replicas() {
     let run = fleet("policy: eta").run(&workload);
     let mut homes = HashMap::new();
     let (mut turns, mut moves) = (0, 0);
-    for (request, replica) in workload.requests().iter().zip(&run.replicas) {
+    for (request, replica) in workload.requests().iter().zip(&run.0.replicas) {
         let opening = request.runs().nth(1).unwrap();
         if let Some(home) = homes.insert(opening, replica) {
             turns += 1;
@@ -142,7 +137,7 @@ fn the_index_forgets_as_the_engines_do() {
             .iter_mut()
             .for_each(|engine| engine.cache_tokens = cache_tokens);
         let run = setup.run(&workload);
-        let forecast = run.predicted_cached_tokens as f64 / run.cached() as f64;
+        let forecast = run.0.predicted_cached_tokens as f64 / run.cached() as f64;
         assert!(
             (0.95..1.05).contains(&forecast),
             "{forecast} with {cache_tokens} tokens of cache"

@@ -6,7 +6,7 @@ use warmpath_core::Delivery;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::{Latency, Length, Shape, Workload};
 
-use crate::simulation::{Run, Setup};
+use crate::setup::{Run, Setup};
 use crate::{fleet, workload};
 
 /// Bound at once, then bound late.
@@ -39,7 +39,7 @@ fn prompts(rate: f64, count: usize, output_tokens: u32, scale: impl Fn(usize) ->
 
 fn assert_same_throughput(engines: &[EngineConfig], workload: &Workload) {
     for delivery in [Delivery::Stream, Delivery::Whole] {
-        let [at_once, late] = both(engines, delivery, workload).map(|run| run.makespan(workload));
+        let [at_once, late] = both(engines, delivery, workload).map(|run| run.makespan());
         assert!(
             late < 1.02 * at_once,
             "{delivery:?}: {late} s against {at_once} s"
@@ -94,8 +94,8 @@ fn a_flood_of_batch_traffic_leaves_interactive_first_tokens_within_twice_their_t
     let is_batch = |index: usize| !interactive.requests().contains(&both.requests()[index]);
 
     let run = setup.run_in_classes(&both, &|index| is_batch(index).then_some("batch"));
-    let flooded = (0..run.first_token.len()).filter(|index| !is_batch(*index));
-    let flooded = Latency::of(flooded.map(|index| run.first_token[index]).collect()).unwrap();
+    let flooded = (0..run.0.prefilled.len()).filter(|index| !is_batch(*index));
+    let flooded = Latency::of(flooded.map(|index| run.0.prefilled[index]).collect()).unwrap();
     let alone = setup.run(&interactive).first_token();
     assert!(
         flooded.p95 < 2.0 * alone.p95,

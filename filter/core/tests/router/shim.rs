@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use warmpath_core::config::Config;
 use warmpath_core::gate::CheckId;
 use warmpath_core::link::{
-    Allowance, Allowances, DownKind, ErrandResult, GateReport, Grant, Lookup, Membership,
-    Rejection, Report, Verdicts,
+    Allowance, Allowances, DownKind, ErrandResult, GateReport, Lookup, Membership, Report, Verdicts,
 };
-use warmpath_core::scheduler::{Action, Event, Scheduler};
+use warmpath_core::scheduler::{Event, Scheduler};
 use warmpath_core::{Router, Time};
 
 pub struct Shim {
@@ -37,6 +36,7 @@ impl Shim {
         }
         Self {
             scheduler: Scheduler::new(config.pools[0].admission.clone(), now),
+
             predicted_cached_tokens: 0,
             errand_results: HashMap::new(),
             reserved: vec![0; workers.len()],
@@ -130,7 +130,6 @@ impl Shim {
     }
 
     /// This worker's stream ends, and what was on it is lost.
-    #[allow(dead_code, reason = "not every test crate loses a worker")]
     pub fn disconnect(&mut self, index: usize, now: Time) {
         self.up[index].clear();
         self.down[index].clear();
@@ -151,22 +150,8 @@ impl Shim {
                 pool: "default".into(),
                 ..Verdicts::default()
             };
-            let ticket = match action {
-                Action::Grant { ticket, slot, .. } => {
-                    verdicts.grants.push(Grant {
-                        request: ticket.request,
-                        slot: slot.into(),
-                    });
-                    ticket
-                }
-                Action::Reject { ticket, limit, .. } => {
-                    verdicts.rejections.push(Rejection {
-                        request: ticket.request,
-                        limit,
-                    });
-                    ticket
-                }
-            };
+            let ticket = action.ticket();
+            action.add_to(&mut verdicts);
             self.down[ticket.filter as usize].push_back(DownKind::Verdicts(verdicts));
         }
     }

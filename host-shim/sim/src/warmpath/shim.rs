@@ -1,0 +1,166 @@
+//! The shim's part: it describes the replicas, polls them, and runs the scheduler.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use warmpath_core::Time;
+use warmpath_core::config::{PoolConfig, ReplicaConfig};
+use warmpath_core::link::{
+    DownKind, EAGER_LINGER, LoadReport, Member, Membership, Readings, Report, Verdicts,
+};
+use warmpath_core::scheduler::{Event, Scheduler};
+use warmpath_fleet::engine::{EngineConfig, EngineStats};
+
+use crate::fleet::Fleet;
+
+pub struct Shim {
+    /// When the scheduler wants to be woken.
+    pub timer: Option<Duration>,
+    pub predicted_cached_tokens: u64,
+    pool: String,
+    workers: usize,
+    scheduler: Scheduler,
+    page_versions: HashMap<u32, u64>,
+    eager_until: Duration,
+    is_eager: bool,
+    /// `None` unless the policy goes by the engines' own words.
+    poll_interval: Option<Duration>,
+    next_poll: Duration,
+    mail: Vec<(usize, DownKind)>,
+}
+
+pub fn membership(pool: &PoolConfig, engines: &[EngineConfig]) -> Membership {
+    let unnamed = [ReplicaConfig::new(
+        "http://simulated".parse().expect("the URL is valid"),
+    )];
+    let written = if pool.replicas.is_empty() {
+        &unnamed
+    } else {
+        &*pool.replicas
+    };
+    let members =
+        engines
+            .iter()
+            .zip(written.iter().cycle())
+            .zip(0..)
+            .map(|((engine, written), slot)| {
+                let replica = pool.complete(written.clone());
+                Member {
+                    slot,
+                    generation: 1,
+                    url: replica.url.to_string(),
+                    name: replica.name(),
+                    reachable: true,
+                    serves_any_model: true,
+                    cache_tokens: replica
+                        .cache_tokens
+                        .map_or(engine.cache_tokens.into(), Into::into),
+                    max_ongoing_requests: replica.max_ongoing_requests.map(Into::into),
+                    max_num_batched_tokens: replica.max_num_batched_tokens.map(Into::into),
+                    ..Member::default()
+                }
+            });
+    Membership {
+        pool: pool.name.clone(),
+        version: 1,
+        members: members.collect(),
+        ..Membership::default()
+    }
+}
+
+impl Shim {
+    pub fn new(pool: &PoolConfig, membership: Membership, workers: usize) -> Self {
+        let mut shim = Self {
+            timer: None,
+            predicted_cached_tokens: 0,
+            pool: pool.name.clone(),
+            workers,
+            scheduler: Scheduler::new(pool.admission.clone(), Time::default()),
+            page_versions: HashMap::new(),
+            eager_until: Duration::ZERO,
+            is_eager: false,
+            poll_interval: pool.goes_by_reports().then_some(pool.poll_interval),
+            next_poll: Duration::ZERO,
+            mail: Vec::new(),
+        };
+        shim.handle(Event::Membership(membership), Duration::ZERO);
+        shim
+    }
+
+    pub fn count(&mut self, report: &Report) {
+        let traffic = report.pools.values().flat_map(|pool| pool.traffic.values());
+        self.predicted_cached_tokens += traffic.map(|traffic| traffic.cached_tokens).sum::<u64>();
+    }
+
+    pub fn receive(&mut self, worker: usize, report: Report, now: Duration) {
+        for pool in report.pools.into_values() {
+            let fresh = pool.pages.into_iter().filter(|page| {
+                let known = self.page_versions.entry(page.page).or_default();
+                *known = page.version.max(*known);
+                *known == page.version
+            });
+            let loads = fresh.flat_map(|page| page.replicas).collect();
+            self.handle(
+                Event::Report {
+                    filter: worker as u64,
+                    loads,
+                    queue: pool.queue,
+                },
+                now,
+            );
+        }
+    }
+
+    /// Does what is due, and returns the messages for each worker.
+    pub fn take_mail(&mut self, now: Duration, fleet: &Fleet) -> Vec<(usize, DownKind)> {
+        if self.timer.is_some_and(|timer| timer <= now) {
+            self.handle(Event::Timer, now);
+        }
+        if !self.scheduler.is_idle() {
+            self.eager_until = now + EAGER_LINGER;
+        }
+        if self.is_eager != (now < self.eager_until) {
+            self.is_eager = !self.is_eager;
+            self.broadcast(&DownKind::Eager(self.is_eager));
+        }
+        if let Some(interval) = self.poll_interval.filter(|_| self.next_poll <= now) {
+            self.next_poll = now + interval;
+            let report = |(stats, _): (EngineStats, _)| LoadReport {
+                as_of_nanos: Time::after_origin(now).as_nanos(),
+                running: stats.running as u64,
+                waiting: stats.waiting as u64,
+                full: None,
+            };
+            let reports = (0..).zip(fleet.stats().map(report)).collect();
+            self.broadcast(&DownKind::Readings(Readings {
+                pool: self.pool.clone(),
+                reports,
+                ..Readings::default()
+            }));
+        }
+        std::mem::take(&mut self.mail)
+    }
+
+    fn broadcast(&mut self, message: &DownKind) {
+        self.mail
+            .extend((0..self.workers).map(|worker| (worker, message.clone())));
+    }
+
+    fn handle(&mut self, event: Event, now: Duration) {
+        let (now, mut actions) = (Time::after_origin(now), Vec::new());
+        self.scheduler.handle(now, event, &mut actions);
+        self.timer = self
+            .scheduler
+            .next_deadline(now)
+            .map(|timer| timer.since(Time::default()));
+        for action in actions {
+            let worker = action.ticket().filter as usize;
+            let mut verdicts = Verdicts {
+                pool: self.pool.clone(),
+                ..Verdicts::default()
+            };
+            action.add_to(&mut verdicts);
+            self.mail.push((worker, DownKind::Verdicts(verdicts)));
+        }
+    }
+}

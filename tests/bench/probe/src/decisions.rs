@@ -1,0 +1,118 @@
+//! A router with a full index, and conversations of two turns.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rand::{RngExt, SeedableRng};
+use serde::{Deserialize, Serialize};
+use warmpath_core::config::Config;
+use warmpath_core::inspect::BLOCK_WEIGHT;
+use warmpath_core::link::{DownKind, Member, Membership};
+use warmpath_core::prompt::{Block, Size};
+use warmpath_core::store::Store;
+use warmpath_core::{Delivery, End, Outcome, Request, Rng, Router, Time};
+
+/// Each turn adds this many blocks, which is about 2,000 tokens.
+const TURN_BLOCKS: usize = 32;
+const TOKENS_PER_BLOCK: u64 = 64;
+const SYSTEM_PROMPTS: u64 = 4;
+/// How many other conversations begin between a conversation's turns.
+const PAUSE: usize = 100;
+const ROUND_REQUESTS: usize = 1000;
+/// Each replica gets a request this often, and is idle again by the next.
+const REPLICA_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A pool and its requests.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Traffic {
+    /// The size of the pool.
+    pub replicas: u32,
+    /// The blocks that its caches hold in all, which are filled first.
+    pub blocks: u64,
+    /// The length of a system prompt, which every replica comes to hold.
+    pub system_blocks: usize,
+}
+
+pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Duration) -> f64 {
+    let config = Config::parse(b"replicas: ['http://unused']").expect("the document is valid");
+    let member = |slot| Member {
+        slot,
+        generation: 1,
+        reachable: true,
+        serves_any_model: true,
+        cache_tokens: traffic.blocks * TOKENS_PER_BLOCK / u64::from(traffic.replicas),
+        ..Member::default()
+    };
+    let membership = Membership {
+        pool: config.pools[0].name.clone(),
+        version: 1,
+        members: (0..traffic.replicas).map(member).collect(),
+        ..Membership::default()
+    };
+    let mut now = Time::default();
+    let mut router = Router::new(&config, store, 1, now);
+    router.receive(DownKind::Membership(membership), now);
+
+    let mut requests = conversations(traffic.system_blocks);
+    let mut round = || {
+        let requests = Vec::from_iter(requests.by_ref().take(ROUND_REQUESTS));
+        let started = clock();
+        for request in requests {
+            now = now + REPLICA_INTERVAL / traffic.replicas;
+            assert!(matches!(
+                router.route(1, request, &|_| None, now),
+                Outcome::Forward(_)
+            ));
+            router.first_token(1, now + Duration::from_millis(200));
+            router.finish(
+                1,
+                End::Answered {
+                    output_tokens: Some(1),
+                },
+                now + Duration::from_millis(200),
+            );
+        }
+        let elapsed = clock() - started;
+        router.take_report(now);
+        elapsed.as_nanos() as f64 / ROUND_REQUESTS as f64
+    };
+    for _ in 0..(traffic.blocks as usize / TURN_BLOCKS).div_ceil(ROUND_REQUESTS) {
+        round();
+    }
+    crate::median_of(round)
+}
+
+fn conversations(system_blocks: usize) -> impl Iterator<Item = Request> {
+    let mut rng = Rng::seed_from_u64(1);
+    let mut paused = VecDeque::new();
+    let prompts = std::iter::repeat_with(move || {
+        let mut system = Rng::seed_from_u64(2 + rng.random_range(0..SYSTEM_PROMPTS));
+        let mut whole = Vec::from_iter((0..system_blocks).map(|_| system.random::<u64>()));
+        whole.extend((0..2 * TURN_BLOCKS).map(|_| rng.random::<u64>()));
+        let opening = whole[..system_blocks + TURN_BLOCKS].to_vec();
+        paused.push_back(whole);
+        let follow_up = if paused.len() > PAUSE {
+            paused.pop_front()
+        } else {
+            None
+        };
+        [opening].into_iter().chain(follow_up)
+    });
+    prompts.flatten().map(|hashes| {
+        let mut request = Request::default();
+        request.prompt.size = Size {
+            text_bytes: hashes.len() as u32 * BLOCK_WEIGHT,
+            ..Size::default()
+        };
+        request.prompt.blocks = hashes
+            .into_iter()
+            .zip(1..)
+            .map(|(hash, count)| Block {
+                hash,
+                end: count * BLOCK_WEIGHT,
+            })
+            .collect();
+        request.delivery = Delivery::Stream;
+        request
+    })
+}

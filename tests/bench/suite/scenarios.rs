@@ -1,0 +1,162 @@
+//! The fleets, the workloads and the bounds. They stay fixed while Warmpath is tuned.
+
+use anyhow::{Context, Result};
+use warmpath_fleet::engine::EngineConfig;
+use warmpath_loadgen::{Length, Shape, Workload};
+
+const REPLICAS: usize = 8;
+const SEED: u64 = 1;
+/// This part of the requests comes first, at half the rate, to fill the caches. It does not count.
+const WARM_UP_FRACTION: usize = 4;
+
+pub struct Scenario {
+    pub key: &'static str,
+    /// `None` for the Mooncake trace.
+    pub shape: Option<Shape>,
+    pub requests: usize,
+    /// The replicas' speeds, repeating. All else is the simulated fleet's default.
+    pub speeds: &'static [f64],
+    pub stream: bool,
+    /// Requests a second that no router sustains.
+    pub overload: f64,
+    /// The bound on the p90 of the first token, in seconds.
+    pub bound: f64,
+    /// The fleet's clock runs at most this fast, so that real delays stay small beside a first token.
+    pub max_time_scale: f64,
+    /// The best flags that were found for `sglang-router`, `vllm-router` and `smg`.
+    pub tuned: [&'static str; 3],
+}
+
+const PLAIN: Scenario = Scenario {
+    key: "",
+    shape: None,
+    requests: 4000,
+    speeds: &[1.0],
+    stream: true,
+    overload: 0.0,
+    bound: 1.0,
+    max_time_scale: 4.0,
+    tuned: [BALANCED; 3],
+};
+
+const BALANCED: &str = "--balance-abs-threshold 8 --balance-rel-threshold 1.2";
+
+/// The settings that `tune` tries for each peer, beside its defaults.
+pub const TRIALS: [&str; 3] = [
+    BALANCED,
+    "--balance-abs-threshold 2 --balance-rel-threshold 1.1",
+    "--balance-abs-threshold 24 --balance-rel-threshold 1.5 --cache-threshold 0.7",
+];
+
+pub static SCENARIOS: [Scenario; 8] = [
+    Scenario {
+        key: "chat-trace",
+        requests: 3000,
+        overload: 9.0,
+        bound: 5.0,
+        max_time_scale: 24.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "system-prompts",
+        shape: Some(Shape::SystemPrompts),
+        requests: 6000,
+        overload: 140.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "agents",
+        shape: Some(Shape::Agents),
+        overload: 44.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "mixed-speeds",
+        shape: Some(Shape::Agents),
+        speeds: &[1.0, 0.5],
+        overload: 34.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "hot-prefix",
+        shape: Some(Shape::HotPrefix),
+        overload: 170.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "no-sharing",
+        shape: Some(Shape::NoSharing),
+        requests: 3000,
+        overload: 38.0,
+        max_time_scale: 8.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "long-decodes",
+        shape: Some(Shape::LongDecodes),
+        overload: 24.0,
+        max_time_scale: 12.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "unstreamed",
+        shape: Some(Shape::Chat),
+        stream: false,
+        overload: 56.0,
+        bound: 20.0,
+        max_time_scale: 12.0,
+        ..PLAIN
+    },
+];
+
+impl Scenario {
+    pub fn engines(&self) -> Vec<EngineConfig> {
+        // Fewer chunks leave the cores to the routers.
+        let stream_interval = if self.shape == Some(Shape::LongDecodes) {
+            512
+        } else {
+            128
+        };
+        let engine = EngineConfig {
+            stream_interval: stream_interval.try_into().expect("it is not zero"),
+            ..EngineConfig::default()
+        };
+        self.speeds
+            .iter()
+            .cycle()
+            .take(REPLICAS)
+            .map(|&speed| EngineConfig { speed, ..engine })
+            .collect()
+    }
+
+    /// Its requests at `rate` a second, after the warm-up.
+    pub fn workload(&self, rate: f64, trace: Option<&Workload>) -> Result<Workload> {
+        let steady = match self.shape {
+            Some(shape) => Workload::generate(shape, rate, Length::Requests(self.requests), SEED)?,
+            None => {
+                let trace = trace
+                    .context("this workload needs --trace")?
+                    .first(self.requests);
+                let span = trace
+                    .requests()
+                    .last()
+                    .context("the trace is empty")?
+                    .arrival;
+                trace.at_speed(rate * span.as_secs_f64() / trace.requests().len() as f64)?
+            }
+        };
+        let mut requests = steady.requests().to_vec();
+        let warm = requests[requests.len() / WARM_UP_FRACTION].arrival;
+        requests
+            .iter_mut()
+            .for_each(|request| request.arrival += request.arrival.min(warm));
+        Ok(Workload::new(requests))
+    }
+}
+
+/// When the warm-up of a scenario's workload ends, in seconds.
+pub fn warm_at(workload: &Workload) -> f64 {
+    workload.requests()[workload.requests().len() / WARM_UP_FRACTION]
+        .arrival
+        .as_secs_f64()
+}
