@@ -32,8 +32,9 @@ struct Args {
 enum Benchmark {
     /// Every router on every workload, from light load to overload, with tables and plots.
     Suite(suite::Args),
-    /// The peers at several settings.
-    Tune(suite::TuneArgs),
+    /// One router's part in the suite, which starts these itself.
+    #[command(hide = true)]
+    Lane { orders: String },
     /// Time to the first token, for one workload at one rate.
     FirstToken(first_token::Args),
     /// The router's CPU time for each request.
@@ -66,7 +67,7 @@ enum Benchmark {
 async fn main() -> Result<()> {
     match Args::parse().benchmark {
         Benchmark::Suite(args) => suite::run(args).await,
-        Benchmark::Tune(args) => suite::tune(args).await,
+        Benchmark::Lane { orders } => suite::lane::run(&orders).await,
         Benchmark::Micro(args) => micro::run(args).await,
         Benchmark::Memory => memory::prompts().await,
         Benchmark::Bodies => memory::bodies().await,

@@ -7,7 +7,6 @@ use std::fs::{self, File};
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command};
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -27,7 +26,9 @@ const USER_TIME: usize = 11;
 const SYSTEM_TIME: usize = 12;
 const RESIDENT_PAGES: usize = 21;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
 pub enum Router {
     Warmpath,
     /// Warmpath with `--policy round-robin`.
@@ -70,6 +71,16 @@ impl Router {
         }
     }
 
+    /// Fetches it, if it is a peer, so that several can then start at once.
+    pub fn install(self) -> Result<()> {
+        match self {
+            Self::Sglang => SGLANG.install().map(drop),
+            Self::Vllm => VLLM.install().map(drop),
+            Self::Smg => SMG.install().map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// Starts it with its intervals scaled like the fleet's clock, and waits until it routes.
     pub async fn start(self, replicas: &[String], time_scale: f64) -> Result<Running> {
         self.start_with(Options::default(), replicas, time_scale)
@@ -89,6 +100,8 @@ impl Router {
         raise_descriptor_limit()?;
         let port = free_port()?;
         let admin = format!("127.0.0.1:{}", free_port()?);
+        let files = tempfile::tempdir_in(SCRATCH)?;
+        let document = files.path().join("configuration.json");
         match self {
             Self::RoundRobin => settings["policy"] = "round-robin".into(),
             Self::AtOnce => settings["late_binding"] = false.into(),
@@ -96,45 +109,55 @@ impl Router {
         }
         let mut command = match self {
             Self::Warmpath | Self::RoundRobin | Self::AtOnce => {
-                let mut command = warmpath(settings, port, &admin, replicas, time_scale)?;
+                let mut command =
+                    warmpath(settings, &document, port, &admin, replicas, time_scale)?;
                 command.args(flags.split_whitespace());
                 command
             }
             Self::Sglang => SGLANG.command(port, replicas, time_scale, flags)?,
             Self::Vllm => VLLM.command(port, replicas, time_scale, flags)?,
             Self::Smg => SMG.command(port, replicas, time_scale, flags)?,
-            Self::EnvoyRoundRobin => envoy::command(port, replicas, "ROUND_ROBIN", None)?,
-            Self::EnvoyLeastRequest => envoy::command(port, replicas, "LEAST_REQUEST", None)?,
-            Self::Buffering => envoy::command(port, replicas, "ROUND_ROBIN", Some("buffer"))?,
-            Self::Probe => envoy::command(port, replicas, "ROUND_ROBIN", Some("measure"))?,
+            Self::EnvoyRoundRobin => {
+                envoy::command(&document, port, replicas, "ROUND_ROBIN", None)?
+            }
+            Self::EnvoyLeastRequest => {
+                envoy::command(&document, port, replicas, "LEAST_REQUEST", None)?
+            }
+            Self::Buffering => {
+                envoy::command(&document, port, replicas, "ROUND_ROBIN", Some("buffer"))?
+            }
+            Self::Probe => {
+                envoy::command(&document, port, replicas, "ROUND_ROBIN", Some("measure"))?
+            }
         };
-        let log_path = Path::new(SCRATCH).join(format!("{self:?}-{port}.log"));
+        let log_path = files.path().join("log");
         let log = File::create(&log_path)?;
         let child = command.stdout(log.try_clone()?).stderr(log).spawn()?;
         let mut running = Running {
             child,
             url: format!("http://127.0.0.1:{port}"),
             admin: format!("http://{admin}"),
+            _files: files,
         };
         running
             .wait_until_it_routes()
             .await
-            .with_context(|| format!("see {}", log_path.display()))?;
+            .with_context(|| fs::read_to_string(log_path).unwrap_or_default())?;
         Ok(running)
     }
 }
 
 fn warmpath(
     mut settings: Value,
+    document: &Path,
     port: u16,
     admin: &str,
     replicas: &[String],
     time_scale: f64,
 ) -> Result<Command> {
-    let document = Path::new(SCRATCH).join(format!("warmpath-{port}.json"));
     settings["replicas"] = replicas.into();
     settings["poll_interval"] = format!("{}ms", (1000.0 / time_scale).round()).into();
-    fs::write(&document, settings.to_string())?;
+    fs::write(document, settings.to_string())?;
     let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
     command
         .args([
@@ -159,6 +182,7 @@ pub struct Running {
     pub url: String,
     /// Only Warmpath listens there.
     pub admin: String,
+    _files: tempfile::TempDir,
 }
 
 impl Running {
@@ -248,10 +272,8 @@ pub fn raise_descriptor_limit() -> Result<()> {
 
 /// From below the ephemeral range, where no connection can take it before its router has started.
 fn free_port() -> Result<u16> {
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    const PORTS: u16 = 4096;
-    (0..PORTS)
-        .map(|_| 20_000 + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS)
+    (0..100)
+        .map(|_| fastrand::u16(10_000..32_000))
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
         .context("no port is free")
 }

@@ -63,19 +63,17 @@ pub(crate) struct Tokens {
 
 impl Tokens {
     pub fn text(&mut self, text: &str) {
-        let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii();
         let mut rest = text.as_bytes();
         let mut vocabulary = self.is_reversible.then(Vocabulary::lock);
         self.ids.reserve(rest.len() / 4);
         while let Some(&first) = rest.first() {
             let space = usize::from(first == b' ');
-            let word = rest[space..]
-                .iter()
-                .take(MAX_PIECE)
-                .take_while(|byte| is_word(byte));
-            let length = (space + word.count().max(1)).min(rest.len());
+            let length = (space + word_length(&rest[space..]).clamp(1, MAX_PIECE)).min(rest.len());
             let (piece, after) = rest.split_at(length);
-            self.push_piece(piece, vocabulary.as_deref_mut());
+            match vocabulary.as_deref_mut() {
+                None => self.push_hash(short_hash(rest, length)),
+                vocabulary => self.push_piece(piece, vocabulary),
+            }
             rest = after;
         }
     }
@@ -135,6 +133,38 @@ impl Tokens {
     }
 }
 
+/// Up to eight bytes of `text`, the first lowest.
+fn head(text: &[u8]) -> u64 {
+    match text.first_chunk() {
+        Some(bytes) => u64::from_le_bytes(*bytes),
+        None => text
+            .iter()
+            .rev()
+            .fold(0, |head, byte| head << 8 | u64::from(*byte)),
+    }
+}
+
+/// How many letters, digits and bytes beyond ASCII `text` starts with, up to eight.
+///
+/// Words vary in length at random, so a loop over their bytes would mispredict on most of them.
+fn word_length(text: &[u8]) -> usize {
+    let each = |byte: u8| u64::from_le_bytes([byte; 8]);
+    let within =
+        |bytes: u64, low: u8, high: u8| (bytes + each(0x80 - low)) & !(bytes + each(0x7f - high));
+    let bytes = head(text);
+    let ascii = bytes & each(0x7f);
+    let in_word = bytes | within(ascii, b'0', b'9') | within(ascii | each(0x20), b'a', b'z');
+    (!in_word & each(0x80)).trailing_zeros() as usize / 8
+}
+
+/// A hash of the first `length` bytes of `text`, which are from one to eight.
+fn short_hash(text: &[u8], length: usize) -> u64 {
+    (head(text) << (64 - 8 * length))
+        .swap_bytes()
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        >> 32
+}
+
 fn is_image(part: &Value) -> bool {
     matches!(
         part["type"].as_str(),
@@ -167,6 +197,18 @@ mod tests {
         assert_eq!(count("internationalisation"), 4);
         assert_eq!(count("he said \"no\"\n "), 7);
         assert_eq!(count("日本語です"), 3);
+    }
+
+    #[test]
+    fn every_byte_is_in_a_word_or_not() {
+        for byte in 0..=u8::MAX {
+            let expected = if byte.is_ascii_alphanumeric() || !byte.is_ascii() {
+                3
+            } else {
+                1
+            };
+            assert_eq!(word_length(&[b'a', byte, b'b']), expected, "{byte}");
+        }
     }
 
     #[test]

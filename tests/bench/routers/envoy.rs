@@ -14,6 +14,7 @@ const TYPES: &str = "type.googleapis.com/envoy.extensions";
 
 /// `probe` is the configuration of the probe module, if that is to be loaded.
 pub fn command(
+    bootstrap: &Path,
     port: u16,
     replicas: &[String],
     balancer: &str,
@@ -52,9 +53,8 @@ pub fn command(
         "load_assignment": {"cluster_name": "fleet", "endpoints": [{"lb_endpoints": endpoints}]},
         "circuit_breakers": {"thresholds": [{"max_connections": 100_000, "max_pending_requests": 100_000, "max_requests": 100_000}]},
     });
-    let bootstrap = Path::new(SCRATCH).join(format!("envoy-{port}.json"));
     fs::write(
-        &bootstrap,
+        bootstrap,
         json!({"static_resources": {"listeners": [listener], "clusters": [cluster]}}).to_string(),
     )?;
     let mut command = Command::new(warmpath::locate_envoy()?);

@@ -81,7 +81,7 @@ impl Peer {
     }
 
     /// Returns the Python of its environment.
-    fn install(&self) -> Result<PathBuf> {
+    pub fn install(&self) -> Result<PathBuf> {
         let home = Path::new(SCRATCH).join(format!("{}-{}", self.package, self.version));
         let (python, installed) = (home.join("bin/python"), home.join("installed"));
         if !installed.exists() {

@@ -15,6 +15,8 @@ pub struct Figures {
     pub hit_rate: f64,
     /// Answers a second, from the end of the warm-up until nine tenths of all are in.
     pub sustained: f64,
+    /// The load generator's own mean delay, which is part of both latencies.
+    pub lateness: f64,
 }
 
 impl Figures {
@@ -46,6 +48,7 @@ impl Figures {
             first_token: latency(|sample| sample.first_token.unwrap_or(sample.end_to_end)),
             end_to_end: latency(|sample| sample.end_to_end).mean,
             failed: report.failed(),
+            lateness: report.lateness.map_or(0.0, |lateness| lateness.mean),
             hit_rate: report.hit_rate.unwrap_or(0.0),
             sustained: ends
                 .last()
@@ -59,11 +62,12 @@ impl std::fmt::Display for Figures {
         let Latency { mean, p90, p99, .. } = self.first_token;
         write!(
             f,
-            "mean {mean:7.3}  p90 {p90:7.3}  p99 {p99:7.3}  end to end {:7.2}  hits {:4.1}%  {:6.2}/s  {} failed",
+            "mean {mean:7.3}  p90 {p90:7.3}  p99 {p99:7.3}  end to end {:7.2}  hits {:4.1}%  {:6.2}/s  {} failed  {:4.1} ms late",
             self.end_to_end,
             100.0 * self.hit_rate,
             self.sustained,
-            self.failed
+            self.failed,
+            1e3 * self.lateness
         )
     }
 }

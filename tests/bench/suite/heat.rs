@@ -2,37 +2,46 @@
 //! they meet the same noise and the fleets' clocks can stay close to real time.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use futures::StreamExt;
 use futures::future::try_join_all;
+use futures::stream::FuturesUnordered;
 use serde::{Deserialize, Serialize};
-use warmpath_fleet::{Fleet, ReplicaConfig};
-use warmpath_loadgen::{ReplayOptions, Workload, replay_each};
+use warmpath_loadgen::Workload;
 use warmpath_sim::Simulation;
 
+use super::field::Peer;
 use super::figures::Figures;
-use super::scenarios::{Scenario, TRIALS, warm_at};
-use crate::routers::{MODEL, Options, Router};
+use super::lane::{Lane, Orders};
+use super::scenarios::{Scenario, read_trace, warm_at};
+use crate::routers::Router;
 
-const CACHE_AWARE: [Router; 3] = [Router::Sglang, Router::Vllm, Router::Smg];
+const WARMPATH: Peer = Peer {
+    router: Router::Warmpath,
+    flags: "",
+};
 /// Keeps the routers' bursts apart.
 const STAGGER: Duration = Duration::from_millis(137);
-/// A prompt of this many tokens costs the machine as much again as an empty one.
-const TOKENS_PER_WORK: f64 = 8000.0;
+/// Once Warmpath and this many peers are done, the rest get a part of that time more.
+const PACESETTERS: usize = 2;
+const GRACE: f64 = 0.15;
 
-pub struct Contestant {
-    name: String,
-    router: Router,
-    flags: &'static str,
+pub struct Plan {
+    /// The share of the best peer's sustained throughput. `None` is overload.
+    pub load: Option<f64>,
+    pub rate: f64,
+    pub peers: Vec<Peer>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Heat {
-    /// The share of the best peer's sustained throughput. `None` is overload.
     pub load: Option<f64>,
     pub rate: f64,
     pub warmpath: Figures,
+    /// Without those that fell behind.
     pub peers: BTreeMap<String, Figures>,
     /// These three ran on virtual time.
     pub simulated: Figures,
@@ -40,128 +49,59 @@ pub struct Heat {
     pub pooled: Figures,
 }
 
-impl Contestant {
-    fn plain(router: Router) -> Self {
-        Self {
-            name: router.name().into(),
-            router,
-            flags: "",
-        }
-    }
+/// Runs heats at the same time, with the fleets' clocks as fast as `cores` allow.
+pub async fn run(
+    scenario: &Scenario,
+    plans: &[Plan],
+    trace: Option<&Path>,
+    cores: f64,
+) -> Result<Vec<Heat>> {
+    let (started, requests) = (Instant::now(), read_trace(trace)?);
+    let workloads = plans
+        .iter()
+        .map(|plan| scenario.workload(plan.rate, plan.load, requests.as_ref()));
+    let workloads = workloads.collect::<Result<Vec<_>>>()?;
+    let demand: f64 = plans
+        .iter()
+        .zip(&workloads)
+        .map(|(plan, workload)| plan.cores(workload))
+        .sum();
+    let time_scale = (cores / demand).min(scenario.max_time_scale);
 
-    pub fn all(scenario: &Scenario) -> Vec<Self> {
-        let others = [
-            Router::Warmpath,
-            Router::EnvoyRoundRobin,
-            Router::EnvoyLeastRequest,
-        ];
-        let tuned = CACHE_AWARE
-            .into_iter()
-            .zip(scenario.tuned)
-            .map(|(router, flags)| Self {
-                name: format!("{}, tuned", router.name()),
-                router,
-                flags,
-            });
-        others
-            .into_iter()
-            .chain(CACHE_AWARE)
-            .map(Self::plain)
-            .chain(tuned)
-            .collect()
-    }
+    let orders = |plan: &Plan, Peer { router, flags }| Orders {
+        scenario: scenario.key.into(),
+        trace: trace.filter(|_| scenario.shape.is_none()).map(Into::into),
+        load: plan.load,
+        rate: plan.rate,
+        time_scale,
+        router,
+        flags: flags.into(),
+    };
+    let prepare = async |plan: &Plan| {
+        try_join_all(
+            plan.field()
+                .map(async |peer| Lane::prepare(&orders(plan, peer)).await),
+        )
+        .await
+    };
+    let mut lanes = try_join_all(plans.iter().map(prepare)).await?;
+    let races = plans
+        .iter()
+        .zip(&mut lanes)
+        .zip(0..)
+        .map(|((plan, lanes), nth)| plan.race(lanes, STAGGER * nth * 5));
+    let results = try_join_all(races).await?;
+    try_join_all(lanes.into_iter().flatten().map(Lane::close)).await?;
 
-    pub fn trials() -> Vec<Self> {
-        let trials = CACHE_AWARE.into_iter().flat_map(|router| {
-            TRIALS.map(|flags| Self {
-                name: format!("{} {flags}", router.name()),
-                router,
-                flags,
-            })
-        });
-        [Router::Warmpath]
-            .into_iter()
-            .chain(CACHE_AWARE)
-            .map(Self::plain)
-            .chain(trials)
-            .collect()
-    }
-}
-
-impl Heat {
-    /// Warmpath must be among the contestants.
-    pub async fn run(
-        scenario: &Scenario,
-        contestants: &[Contestant],
-        workload: &Workload,
-        rate: f64,
-        pace: f64,
-    ) -> Result<Self> {
-        let started = Instant::now();
-        let requests = workload.requests();
-        let tokens = requests
-            .iter()
-            .map(|request| f64::from(request.prompt_tokens()))
-            .sum::<f64>()
-            / requests.len() as f64;
-        let work = contestants.len() as f64 * rate * (1.0 + tokens / TOKENS_PER_WORK);
-        let time_scale = (pace / work).min(scenario.max_time_scale);
+    let mut heats = Vec::new();
+    for ((plan, workload), mut peers) in plans.iter().zip(&workloads).zip(results) {
         eprintln!(
-            "{} at {rate:.2} requests a second, time scale {time_scale:.2}",
-            scenario.key
+            "{} at {:.2} requests a second, time scale {time_scale:.2}",
+            scenario.key, plan.rate
         );
-
-        let lanes = try_join_all(contestants.iter().map(async |contestant| {
-            let replica = |engine| ReplicaConfig {
-                engine,
-                time_scale,
-                ..ReplicaConfig::default()
-            };
-            let fleet = Fleet::start_each(scenario.engines().into_iter().map(replica)).await?;
-            let options = Options {
-                flags: contestant.flags,
-                ..Options::default()
-            };
-            anyhow::Ok((
-                contestant
-                    .router
-                    .start_with(options, &fleet.urls(), time_scale)
-                    .await?,
-                fleet,
-            ))
-        }))
-        .await?;
-        let replays = lanes.iter().zip(0..).map(|((router, _), lane)| {
-            let mut options = ReplayOptions::new(&router.url);
-            (options.model, options.stream, options.time_scale) =
-                (Some(MODEL.into()), scenario.stream, time_scale);
-            let workload = workload.clone();
-            tokio::spawn(async move {
-                tokio::time::sleep(STAGGER * lane).await;
-                replay_each(&workload, &options).await
-            })
-        });
-        let mut peers = BTreeMap::new();
-        for (contestant, samples) in contestants.iter().zip(try_join_all(replays).await?) {
-            let samples = samples?;
-            let figures = Figures::of(&samples, warm_at(workload));
-            let late =
-                samples.iter().map(|sample| sample.lateness).sum::<f64>() / samples.len() as f64;
-            eprintln!(
-                "  {figures}  {:4.1} ms late  {}",
-                late * 1e3,
-                contestant.name
-            );
-            if let Some(failure) = samples
-                .iter()
-                .find_map(|sample| sample.result.as_ref().err())
-            {
-                eprintln!("    {}, for example: {}", failure.cause, failure.detail);
-            }
-            peers.insert(contestant.name.clone(), figures);
-        }
-        drop(lanes);
-
+        peers
+            .iter()
+            .for_each(|(name, figures)| eprintln!("  {figures}  {name}"));
         let simulate = |name: &str, router| {
             let mut simulation = Simulation::new(scenario.engines());
             simulation.stream = scenario.stream;
@@ -169,22 +109,78 @@ impl Heat {
                 &simulation.run(&router, workload)?.samples,
                 warm_at(workload),
             );
-            eprintln!("  {figures}  virtual time  {name}");
+            eprintln!("  {figures}  {name}, on virtual time");
             anyhow::Ok(figures)
         };
-        let heat = Self {
-            load: None,
-            rate,
-            warmpath: peers.remove(Router::Warmpath.name()).expect("Warmpath ran"),
+        heats.push(Heat {
+            load: plan.load,
+            rate: plan.rate,
+            warmpath: peers
+                .remove(&WARMPATH.name())
+                .context("Warmpath has no figures")?,
             peers,
             simulated: simulate("Warmpath", warmpath_sim::Router::warmpath("")?)?,
             llm_d: simulate("llm-d", warmpath_sim::Router::LlmD)?,
-            pooled: simulate("pooled cache", warmpath_sim::Router::Pooled)?,
-        };
-        eprintln!("  in {:.0?}", started.elapsed());
-        Ok(heat)
+            pooled: simulate("Pooled cache", warmpath_sim::Router::Pooled)?,
+        });
+    }
+    eprintln!("That took {:.0?}", started.elapsed());
+    Ok(heats)
+}
+
+impl Plan {
+    fn field(&self) -> impl Iterator<Item = Peer> {
+        [WARMPATH].into_iter().chain(self.peers.iter().copied())
     }
 
+    /// About what its routers, fleets and clients take in real time.
+    fn cores(&self, workload: &Workload) -> f64 {
+        let requests = workload.requests();
+        let tokens = requests
+            .iter()
+            .map(|request| f64::from(request.prompt_tokens()))
+            .sum::<f64>()
+            / requests.len() as f64;
+        // `vllm-router` has every prompt tokenised twice, and parses the ids.
+        let seconds = |peer: Peer| {
+            0.7e-3
+                + tokens
+                    * if peer.router == Router::Vllm {
+                        400e-9
+                    } else {
+                        65e-9
+                    }
+        };
+        self.rate * self.field().map(seconds).sum::<f64>()
+    }
+
+    async fn race(&self, lanes: &mut [Lane], delay: Duration) -> Result<BTreeMap<String, Figures>> {
+        let started = Instant::now();
+        let races = self
+            .field()
+            .zip(lanes)
+            .zip(0..)
+            .map(async |((peer, lane), nth)| {
+                tokio::time::sleep(delay + STAGGER * nth).await;
+                anyhow::Ok((peer.name(), lane.race().await?))
+            });
+        let mut races = FuturesUnordered::from_iter(races);
+        let mut done = BTreeMap::new();
+        while (done.len() <= PACESETTERS || !done.contains_key(&WARMPATH.name()))
+            && let Some(result) = races.next().await
+        {
+            done.extend([result?]);
+        }
+        let deadline =
+            started + started.elapsed().mul_f64(1.0 + GRACE) + STAGGER * self.peers.len() as u32;
+        while let Ok(Some(result)) = tokio::time::timeout_at(deadline.into(), races.next()).await {
+            done.extend([result?]);
+        }
+        Ok(done)
+    }
+}
+
+impl Heat {
     /// The real peer with the least of `figure`.
     pub fn best(&self, figure: impl Fn(&Figures) -> f64) -> (&str, &Figures) {
         let best = self

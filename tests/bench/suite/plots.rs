@@ -6,13 +6,13 @@ use anyhow::Result;
 use plotters::prelude::*;
 
 use super::heat::Heat;
-use super::tables::{Results, by_rate, mean, typical};
+use super::tables::{Results, by_rate, mean, typical_if_any};
 
 const PANEL: (u32, u32) = (460, 270);
 const COLUMNS: usize = 2;
 
 /// A name, a colour, and the figure of a heat.
-type Line = (&'static str, RGBColor, fn(&Heat) -> f64);
+type Line = (&'static str, RGBColor, fn(&Heat) -> Option<f64>);
 
 const LINES: [Line; 7] = [
     ("Envoy", RGBColor(153, 153, 153), |heat| {
@@ -26,20 +26,20 @@ const LINES: [Line; 7] = [
     }),
     ("smg", RGBColor(0, 158, 115), |heat| best_of(heat, "smg")),
     ("llm-d, modelled", RGBColor(204, 121, 167), |heat| {
-        mean(&heat.llm_d)
+        Some(mean(&heat.llm_d))
     }),
-    ("Pooled cache", RGBColor(0, 0, 0), |heat| mean(&heat.pooled)),
+    ("Pooled cache", RGBColor(0, 0, 0), |heat| {
+        Some(mean(&heat.pooled))
+    }),
     ("Warmpath", RGBColor(213, 94, 0), |heat| {
-        mean(&heat.warmpath)
+        Some(mean(&heat.warmpath))
     }),
 ];
 
 /// The best of a peer's settings.
-fn best_of(heat: &Heat, peer: &str) -> f64 {
+fn best_of(heat: &Heat, peer: &str) -> Option<f64> {
     let settings = heat.peers.iter().filter(|(name, _)| name.starts_with(peer));
-    settings
-        .map(|(_, figures)| mean(figures))
-        .fold(f64::MAX, f64::min)
+    settings.map(|(_, figures)| mean(figures)).reduce(f64::min)
 }
 
 pub fn draw(results: &Results, path: &Path) -> Result<()> {
@@ -64,7 +64,7 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
                 Vec::from_iter(
                     rungs
                         .iter()
-                        .map(|heats| (heats[0].rate, typical(heats, figure))),
+                        .filter_map(|heats| Some((heats[0].rate, typical_if_any(heats, figure)?))),
                 ),
             )
         });
@@ -97,10 +97,13 @@ pub fn draw(results: &Results, path: &Path) -> Result<()> {
             })
             .draw()?;
         for (name, colour, points) in lines {
-            chart.draw_series(LineSeries::new(
-                points,
-                colour.stroke_width(if name == "Warmpath" { 3 } else { 1 }),
-            ))?;
+            chart.draw_series(
+                LineSeries::new(
+                    points,
+                    colour.stroke_width(if name == "Warmpath" { 3 } else { 1 }),
+                )
+                .point_size(2),
+            )?;
         }
     }
     Ok(sheet.present()?)

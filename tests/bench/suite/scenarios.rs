@@ -1,9 +1,13 @@
 //! The fleets, the workloads and the bounds. They stay fixed while Warmpath is tuned.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use warmpath_fleet::engine::EngineConfig;
-use warmpath_loadgen::{Length, Shape, Workload};
+use warmpath_loadgen::{Length, MOONCAKE_BLOCK_SIZE, Shape, Workload};
 
+/// The share of the best peer's sustained throughput that counts as near saturation.
+pub const NEAR_SATURATION: f64 = 0.9;
 const REPLICAS: usize = 8;
 const SEED: u64 = 1;
 /// This part of the requests comes first, at half the rate, to fill the caches. It does not count.
@@ -23,8 +27,6 @@ pub struct Scenario {
     pub bound: f64,
     /// The fleet's clock runs at most this fast, so that real delays stay small beside a first token.
     pub max_time_scale: f64,
-    /// The best flags that were found for `sglang-router`, `vllm-router` and `smg`.
-    pub tuned: [&'static str; 3],
 }
 
 const PLAIN: Scenario = Scenario {
@@ -36,17 +38,7 @@ const PLAIN: Scenario = Scenario {
     overload: 0.0,
     bound: 1.0,
     max_time_scale: 4.0,
-    tuned: [BALANCED; 3],
 };
-
-const BALANCED: &str = "--balance-abs-threshold 8 --balance-rel-threshold 1.2";
-
-/// The settings that `tune` tries for each peer, beside its defaults.
-pub const TRIALS: [&str; 3] = [
-    BALANCED,
-    "--balance-abs-threshold 2 --balance-rel-threshold 1.1",
-    "--balance-abs-threshold 24 --balance-rel-threshold 1.5 --cache-threshold 0.7",
-];
 
 pub static SCENARIOS: [Scenario; 8] = [
     Scenario {
@@ -129,14 +121,20 @@ impl Scenario {
             .collect()
     }
 
-    /// Its requests at `rate` a second, after the warm-up.
-    pub fn workload(&self, rate: f64, trace: Option<&Workload>) -> Result<Workload> {
+    /// Its requests at `rate` a second, after the warm-up. A light `load` has fewer, and so takes no longer.
+    pub fn workload(
+        &self,
+        rate: f64,
+        load: Option<f64>,
+        trace: Option<&Workload>,
+    ) -> Result<Workload> {
+        let count = (self.requests as f64
+            * load.map_or(1.0, |load| (load / NEAR_SATURATION).min(1.0)))
+            as usize;
         let steady = match self.shape {
-            Some(shape) => Workload::generate(shape, rate, Length::Requests(self.requests), SEED)?,
+            Some(shape) => Workload::generate(shape, rate, Length::Requests(count), SEED)?,
             None => {
-                let trace = trace
-                    .context("this workload needs --trace")?
-                    .first(self.requests);
+                let trace = trace.context("this workload needs --trace")?.first(count);
                 let span = trace
                     .requests()
                     .last()
@@ -152,6 +150,12 @@ impl Scenario {
             .for_each(|request| request.arrival += request.arrival.min(warm));
         Ok(Workload::new(requests))
     }
+}
+
+pub fn read_trace(path: Option<&Path>) -> Result<Option<Workload>> {
+    Ok(path
+        .map(|path| Workload::read_trace(path, MOONCAKE_BLOCK_SIZE))
+        .transpose()?)
 }
 
 /// When the warm-up of a scenario's workload ends, in seconds.

@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Write};
 
-use super::NEAR_SATURATION;
+use super::field;
 use super::figures::Figures;
 use super::heat::Heat;
-use super::scenarios::Scenario;
+use super::scenarios::{NEAR_SATURATION, Scenario};
 use crate::median;
 
 pub type Results = [(&'static Scenario, Vec<Heat>)];
@@ -33,8 +33,14 @@ pub fn by_rate(heats: &[Heat]) -> Vec<Vec<&Heat>> {
         .collect()
 }
 
-pub fn typical(heats: &[&Heat], figure: impl Fn(&Heat) -> f64) -> f64 {
+fn typical(heats: &[&Heat], figure: impl Fn(&Heat) -> f64) -> f64 {
     median(heats.iter().map(|heat| figure(heat)).collect())
+}
+
+/// The same, over the heats that have the figure.
+pub fn typical_if_any(heats: &[&Heat], figure: impl Fn(&Heat) -> Option<f64>) -> Option<f64> {
+    let figures = Vec::from_iter(heats.iter().filter_map(|heat| figure(heat)));
+    (!figures.is_empty()).then(|| median(figures))
 }
 
 pub fn mean(figures: &Figures) -> f64 {
@@ -110,23 +116,28 @@ fn within_the_bound(results: &Results, out: &mut String) -> fmt::Result {
         ],
     )?;
     for (scenario, heats) in results {
-        let highest = |of: &dyn Fn(&Heat) -> Figures| {
-            let rungs = by_rate(heats).into_iter().map(|heats| {
-                (
+        let highest = |of: &dyn Fn(&Heat) -> Option<Figures>| {
+            let rungs = by_rate(heats).into_iter().filter_map(|heats| {
+                Some((
                     heats[0].rate,
-                    typical(&heats, |heat| of(heat).first_token.p90),
-                )
+                    typical_if_any(&heats, |heat| Some(of(heat)?.first_token.p90))?,
+                ))
             });
             crossing(rungs, scenario.bound)
         };
-        let peers = heats[0]
-            .peers
-            .keys()
-            .map(|name| (name, highest(&|heat| heat.peers[name])));
+        let peers = field::everyone().into_iter().map(|peer| {
+            (
+                peer.router.name(),
+                highest(&|heat| heat.peers.get(&peer.name()).copied()),
+            )
+        });
         let Some((name, best)) = peers.max_by(|a, b| a.1.total_cmp(&b.1)) else {
             continue;
         };
-        let (own, pooled) = (highest(&|heat| heat.warmpath), highest(&|heat| heat.pooled));
+        let (own, pooled) = (
+            highest(&|heat| Some(heat.warmpath)),
+            highest(&|heat| Some(heat.pooled)),
+        );
         writeln!(
             out,
             "| {} | {} | {name} | {best:.1} | {own:.1} | {:.2} | {pooled:.1} |",
@@ -191,31 +202,31 @@ fn every_load(results: &Results, out: &mut String) -> fmt::Result {
 
 fn every_router(results: &Results, out: &mut String) -> fmt::Result {
     let near = Vec::from_iter(near(results));
-    let Some((_, first)) = near.first() else {
-        return Ok(());
-    };
     let columns = Vec::from_iter([""].into_iter().chain(near.iter().map(|(key, _)| *key)));
     table(
         out,
         "Every router near saturation: mean and p99 first token",
         &columns,
     )?;
-    let mut row = |name: &str, of: &dyn Fn(&Heat) -> Figures| {
+    let mut row = |name: &str, of: &dyn Fn(&Heat) -> Option<Figures>| {
         write!(out, "| {name} |")?;
         for (_, heats) in &near {
-            write!(
-                out,
-                " {:.2}, {:.1} |",
-                typical(heats, |heat| mean(&of(heat))),
-                typical(heats, |heat| of(heat).first_token.p99)
-            )?;
+            let figure = |figure: fn(&Figures) -> f64| {
+                typical_if_any(heats, |heat| of(heat).as_ref().map(figure))
+            };
+            match figure(mean).zip(figure(|figures| figures.first_token.p99)) {
+                Some((mean, p99)) => write!(out, " {mean:.2}, {p99:.1} |")?,
+                None => write!(out, " Behind |")?,
+            }
         }
         writeln!(out)
     };
-    for name in first[0].peers.keys() {
-        row(name, &|heat| heat.peers[name])?;
+    let mut names = Vec::from_iter(field::everyone().into_iter().map(field::Peer::name));
+    names.sort();
+    for name in names {
+        row(&name, &|heat| heat.peers.get(&name).copied())?;
     }
-    row("llm-d, modelled", &|heat| heat.llm_d)?;
-    row("**Warmpath**", &|heat| heat.warmpath)?;
-    row("Pooled cache, modelled", &|heat| heat.pooled)
+    row("llm-d, modelled", &|heat| Some(heat.llm_d))?;
+    row("**Warmpath**", &|heat| Some(heat.warmpath))?;
+    row("Pooled cache, modelled", &|heat| Some(heat.pooled))
 }
