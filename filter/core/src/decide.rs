@@ -8,7 +8,7 @@ mod tiers;
 
 use std::time::Duration;
 
-use self::tiers::prefer;
+use self::tiers::{Tier, prefer};
 use crate::Rng;
 use crate::classes::{Class, ClassId};
 use crate::config::Admission;
@@ -146,7 +146,7 @@ pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> D
             return Decision::Refuse(Refusal::NoReplica);
         }
         [] => return Decision::Wait(Cause::Empty),
-        candidates => candidates.to_vec(),
+        candidates => Tier::Borrowed(candidates),
     };
     let is_untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
     // A replica that is believed dead is still worth one try: it may have just come back.

@@ -181,9 +181,12 @@ impl Fleet {
 
     /// Whether SGLang's stages serve `model`.
     pub fn bootstraps(&self, model: Option<&str>) -> bool {
-        let mut serving = self.serving(model).unwrap_or_default().iter();
         self.has_stages
-            && serving.any(|slot| self.member(*slot).is_some_and(|member| member.bootstraps))
+            && self
+                .serving(model)
+                .unwrap_or_default()
+                .iter()
+                .any(|slot| self.member(*slot).is_some_and(|member| member.bootstraps))
     }
 
     pub fn report(&self, slot: Slot, now: Time) -> Option<LoadReport> {
@@ -204,9 +207,9 @@ impl Fleet {
             && self.membership.catalog.iter().all(serves_all)
     }
 
-    /// One more than the highest slot in use.
-    pub fn slots(&self) -> usize {
-        self.positions.len()
+    /// How many replicas it has.
+    pub fn size(&self) -> usize {
+        self.everyone.len()
     }
 
     /// The replicas that may take a request for `model`, or `None` if it does not exist.

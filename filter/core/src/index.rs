@@ -42,13 +42,43 @@ pub(crate) struct Path {
 struct Step {
     /// The prompt's blocks that this run matches.
     blocks: std::ops::Range<usize>,
-    key: u64,
+    /// The first of those, in tokens.
+    start: u32,
     shard: Entry,
+    /// Where the run stands in that.
+    offset: usize,
+}
+
+impl Step {
+    fn run(&self) -> Run<'_> {
+        Run::at(&self.shard.bytes, self.offset)
+    }
+
+    /// What `slot`'s replica still holds of it, shortest first.
+    fn stretches(
+        &self,
+        request: &Request,
+        slot: Slot,
+        horizon: Stamp,
+    ) -> impl Iterator<Item = Stretch> {
+        let [_, own, _] = self.run().holders_around(slot);
+        own.iter().filter_map(move |&Holder { stamp, reach, .. }| {
+            // Stamps fall by one a token, so this many tokens are still above the horizon.
+            let surviving = stamp.checked_sub(horizon).filter(|tokens| *tokens > 0)?;
+            let sent =
+                request.tokens_in(self.blocks.end.min(self.blocks.start + usize::from(reach)));
+            let end = u64::from(sent).min(surviving.saturating_add(self.start.into())) as u32;
+            Some(Stretch {
+                start: self.start,
+                end,
+                stamp,
+            })
+        })
+    }
 }
 
 /// A stretch of the prompt that one replica holds, in tokens.
 struct Stretch {
-    slot: Slot,
     start: u32,
     end: u32,
     /// The stamp of the token at `start`.
@@ -58,7 +88,7 @@ struct Stretch {
 impl Index {
     pub fn new(pool: &str) -> Self {
         Self {
-            stem: store::key(pool, "prefix/"),
+            stem: store::key(pool, "runs/"),
         }
     }
 
@@ -69,15 +99,17 @@ impl Index {
             && path.steps.len() < MAX_PATH_RUNS
         {
             let shard = store.get(&self.shard_key(first.hash));
-            let matched = Run::find(&shard.bytes, first.hash).map_or(0, |run| run.matching(rest));
+            let (matched, offset) = Run::find(&shard.bytes, first.hash)
+                .map_or((0, 0), |(run, offset)| (run.matching(rest), offset));
             if matched == 0 {
                 path.frontier = Some(shard);
                 break;
             }
             path.steps.push(Step {
                 blocks: start..start + matched,
-                key: first.hash,
+                start: request.tokens_in(start),
                 shard,
+                offset,
             });
             start += matched;
         }
@@ -143,29 +175,55 @@ impl Path {
         self.steps.iter().map(|step| step.blocks.end)
     }
 
-    /// Sets `cached[slot]` to the leading tokens that each replica holds. It must start at zero.
-    pub fn cached_tokens(
+    /// The leading tokens that `slot`'s replica holds above `horizon`.
+    pub fn held(&self, request: &Request, slot: Slot, horizon: Stamp) -> u32 {
+        let mut held = 0;
+        for step in &self.steps {
+            // An engine can use a block only if it has all that come before.
+            if held < step.start {
+                break;
+            }
+            held = step
+                .stretches(request, slot, horizon)
+                .fold(held, |held, stretch| held.max(stretch.end));
+        }
+        held
+    }
+
+    /// The replicas that may hold more than `beyond` tokens, the deepest first, and some more than
+    /// once. Among equals they start from the slot `first`.
+    pub fn holders(
         &self,
         request: &Request,
-        horizon: impl Fn(Slot) -> Stamp,
-        cached: &mut [u32],
-    ) {
-        for stretch in self.stretches(request, &horizon) {
-            // An engine can use a block only if it has all that come before.
-            if let Some(reach) = cached.get_mut(usize::from(stretch.slot))
-                && *reach >= stretch.start
-            {
-                *reach = stretch.end.max(*reach);
-            }
-        }
+        beyond: u32,
+        first: Slot,
+    ) -> impl Iterator<Item = Slot> {
+        let deep = self
+            .steps
+            .iter()
+            .rev()
+            .take_while(move |step| request.tokens_in(step.blocks.end) > beyond);
+        deep.flat_map(move |step| {
+            let [before, own, after] = step.run().holders_around(first);
+            let in_turn = [own, after, before].into_iter().flatten();
+            let is_whole = |holder: &&Holder| usize::from(holder.reach) >= step.blocks.len();
+            let partial = in_turn.clone().filter(move |holder| !is_whole(holder));
+            in_turn
+                .filter(is_whole)
+                .chain(partial)
+                .map(|holder| holder.slot)
+        })
     }
 
     /// The tokens in `slot`'s cache that this prompt would use again.
     pub fn reuse(&self, request: &Request, slot: Slot, horizon: Stamp) -> Vec<Reuse> {
-        let only_this_slot = |other: Slot| if other == slot { horizon } else { Stamp::MAX };
         let mut covered = 0;
         let mut reused = Vec::new();
-        for stretch in self.stretches(request, &only_this_slot) {
+        for stretch in self
+            .steps
+            .iter()
+            .flat_map(|step| step.stretches(request, slot, horizon))
+        {
             let start = stretch.start.max(covered);
             if start < stretch.end {
                 let stamp = stretch.stamp - u64::from(start - stretch.start);
@@ -177,35 +235,5 @@ impl Path {
             }
         }
         reused
-    }
-
-    fn stretches(
-        &self,
-        request: &Request,
-        horizon: &impl Fn(Slot) -> Stamp,
-    ) -> impl Iterator<Item = Stretch> {
-        self.steps.iter().flat_map(move |step| {
-            let start = request.tokens_in(step.blocks.start);
-            let holders = Run::find(&step.shard.bytes, step.key)
-                .unwrap_or_default()
-                .holders;
-            holders
-                .iter()
-                .filter_map(move |&Holder { stamp, slot, reach }| {
-                    // Stamps fall by one a token, so this many tokens are still above the horizon.
-                    let surviving = stamp
-                        .checked_sub(horizon(slot))
-                        .filter(|tokens| *tokens > 0)?;
-                    let sent = request
-                        .tokens_in(step.blocks.end.min(step.blocks.start + usize::from(reach)));
-                    let end = u64::from(sent).min(surviving.saturating_add(start.into())) as u32;
-                    Some(Stretch {
-                        slot,
-                        start,
-                        end,
-                        stamp,
-                    })
-                })
-        })
     }
 }

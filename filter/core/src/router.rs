@@ -278,31 +278,19 @@ impl Router {
             DownKind::Errand(errand) => self.run_errand(errand, now),
             DownKind::Eager(is_eager) => self.is_eager = is_eager,
             DownKind::Membership(membership) => {
-                if let Some(pool) = self
-                    .pools
-                    .iter_mut()
-                    .find(|pool| pool.name == membership.pool)
-                {
+                if let Some(pool) = named(&mut self.pools, &membership.pool) {
                     pool.adopt(&*self.store, membership);
                     self.review_waiters(now);
                     self.wake(now);
                 }
             }
             DownKind::Readings(readings) => {
-                if let Some(pool) = self
-                    .pools
-                    .iter_mut()
-                    .find(|pool| pool.name == readings.pool)
-                {
+                if let Some(pool) = named(&mut self.pools, &readings.pool) {
                     pool.fleet.set_readings(readings);
                 }
             }
             DownKind::Allowances(allowances) => {
-                if let Some(pool) = self
-                    .pools
-                    .iter_mut()
-                    .find(|pool| pool.name == allowances.pool)
-                {
+                if let Some(pool) = named(&mut self.pools, &allowances.pool) {
                     pool.gatekeeper.allowances.extend(allowances.checks);
                 }
             }
@@ -312,7 +300,7 @@ impl Router {
                 }
             }
             DownKind::Caches(caches) => {
-                if let Some(pool) = self.pools.iter_mut().find(|pool| pool.name == caches.pool) {
+                if let Some(pool) = named(&mut self.pools, &caches.pool) {
                     pool.observe_caches(&*self.store, caches);
                 }
             }
@@ -445,4 +433,8 @@ impl Router {
             pool.audit(&*self.store, &roster);
         }
     }
+}
+
+fn named<'a>(pools: &'a mut [Pool], name: &str) -> Option<&'a mut Pool> {
+    pools.iter_mut().find(|pool| pool.name == name)
 }

@@ -1,5 +1,7 @@
 //! The preferences that stand ahead of every policy. None of them makes a request wait.
 
+use std::borrow::Cow;
+
 use super::Threshold;
 use crate::link::Nearness;
 use crate::policy::Candidate;
@@ -11,17 +13,20 @@ const SPREAD_MARGIN: u32 = 8;
 /// A busy replica must hold this many more tokens than an open one to take a granted request.
 const WARMER_TOKENS: u32 = 128;
 
+/// Most preferences exclude no one, so the candidates are copied only once one does.
+pub type Tier<'a> = Cow<'a, [Candidate]>;
+
 /// Narrows `tier` to those that `is_preferred`, and tells whether there are any. If not, all stay.
-pub fn prefer(tier: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) -> bool {
+pub fn prefer(tier: &mut Tier<'_>, is_preferred: impl Fn(&Candidate) -> bool) -> bool {
     let any = tier.iter().any(&is_preferred);
-    if any {
-        tier.retain(is_preferred);
+    if any && !tier.iter().all(&is_preferred) {
+        tier.to_mut().retain(is_preferred);
     }
     any
 }
 
 /// Narrows replicas that all have room: by adapter or else by locality, and by warm-up.
-pub fn favour(tier: &mut Vec<Candidate>, request: &Request, threshold: Threshold<'_>) {
+pub fn favour(tier: &mut Tier<'_>, request: &Request, threshold: Threshold<'_>) {
     if request.adapter.is_some() {
         prefer(tier, |candidate| {
             candidate.holds_adapter || !candidate.is_at_max_lora
@@ -40,7 +45,7 @@ pub fn favour(tier: &mut Vec<Candidate>, request: &Request, threshold: Threshold
 
 /// A grant is for an open window. Spent elsewhere, it leaves that open for the next grant too, and
 /// the queue moves into the engines.
-pub fn fill_the_opening(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
+pub fn fill_the_opening(tier: &mut Tier<'_>, threshold: Threshold<'_>) {
     // The shim's estimate may be a few tokens ahead of this one, and then no window is open yet.
     let widest = tier
         .iter()
@@ -53,13 +58,14 @@ pub fn fill_the_opening(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
     if let Some(cached) = open.map(|candidate| candidate.cached_tokens).max() {
         let is_warmer =
             |candidate: &Candidate| candidate.cached_tokens > cached.saturating_add(WARMER_TOKENS);
-        tier.retain(|candidate| is_open(candidate) || is_warmer(candidate));
+        tier.to_mut()
+            .retain(|candidate| is_open(candidate) || is_warmer(candidate));
     }
 }
 
 /// Like [`prefer`], but not if that leaves only busy replicas.
 fn prefer_unless_busy(
-    tier: &mut Vec<Candidate>,
+    tier: &mut Tier<'_>,
     threshold: Threshold<'_>,
     is_preferred: impl Fn(&Candidate) -> bool,
 ) -> bool {
@@ -68,7 +74,7 @@ fn prefer_unless_busy(
 }
 
 /// A new replica's share of the warm ones' load grows with its warmth.
-fn spare_the_cold(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
+fn spare_the_cold(tier: &mut Tier<'_>, threshold: Threshold<'_>) {
     let warm = || tier.iter().filter(|candidate| candidate.coldness == 0.0);
     let count = warm().count();
     if count == 0 || count == tier.len() {
@@ -85,7 +91,7 @@ fn spare_the_cold(tier: &mut Vec<Candidate>, threshold: Threshold<'_>) {
 }
 
 /// Loading an adapter costs more than a short queue, so only real imbalance spreads one.
-fn follow_the_adapter(tier: &mut Vec<Candidate>) {
+fn follow_the_adapter(tier: &mut Tier<'_>) {
     let fewest_requests = tier.iter().map(|candidate| candidate.requests).min();
     let crowded = fewest_requests
         .unwrap_or(0)

@@ -18,6 +18,9 @@ pub(super) const MAX_RUN_BLOCKS: usize = 512;
 /// How many different depths of one run are remembered for one replica.
 const MAX_DEPTHS: usize = 4;
 
+/// A write looks at this many of a run's other holders for those that have evicted it.
+const REVIEWED_HOLDERS: usize = 32;
+
 type Fingerprint = [u8; 4];
 
 fn fingerprint(block: &Block) -> Fingerprint {
@@ -45,15 +48,37 @@ struct Header {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Run<'a> {
     key: u64,
-    /// One replica's entries stand in order of rising reach, and so of falling stamp.
+    /// In order of slot. One replica's stand in order of rising reach, and so of falling stamp.
     pub holders: &'a [Holder],
     fingerprints: &'a [Fingerprint],
     encoded: &'a [u8],
 }
 
 impl<'a> Run<'a> {
-    pub fn find(shard: &'a [u8], key: u64) -> Option<Self> {
-        runs(shard).find(|run| run.key == key)
+    /// The run, and where in the shard it starts.
+    pub fn find(shard: &'a [u8], key: u64) -> Option<(Self, usize)> {
+        let mut offset = 0;
+        let run = runs(shard).find(|run| {
+            offset += run.encoded.len();
+            run.key == key
+        })?;
+        Some((run, offset - run.encoded.len()))
+    }
+
+    pub fn at(shard: &'a [u8], offset: usize) -> Self {
+        runs(shard.get(offset..).unwrap_or_default())
+            .next()
+            .unwrap_or_default()
+    }
+
+    /// Its holders before `slot`, those of that slot, and those after it.
+    pub fn holders_around(&self, slot: Slot) -> [&'a [Holder]; 3] {
+        let (before, rest) = self
+            .holders
+            .split_at(self.holders.partition_point(|holder| holder.slot < slot));
+        let (own, after) =
+            rest.split_at(rest.iter().take_while(|holder| holder.slot == slot).count());
+        [before, own, after]
     }
 
     /// How many of `blocks` this run starts with.
@@ -130,42 +155,68 @@ impl Hold<'_> {
         } else {
             matched
         };
-        let holders = self.holders(run.holders.iter().copied().filter(is_live), reach as u16);
+        // A prefix that a large fleet holds must cost no more than a copy, so most holders go unread.
+        let [before, own, after] = run.holders_around(self.slot);
+        let (head, before) = before.split_at(before.len().saturating_sub(REVIEWED_HOLDERS / 2));
+        let (after, tail) = after.split_at(after.len().min(REVIEWED_HOLDERS / 2));
+        let mut reviewed = Vec::with_capacity(before.len() + own.len() + after.len() + 1);
+        reviewed.extend(before.iter().copied().filter(is_live));
+        self.renew(
+            own.iter().copied().filter(is_live),
+            reach as u16,
+            &mut reviewed,
+        );
+        reviewed.extend(after.iter().copied().filter(is_live));
         // A tail that no replica holds any more is cut off.
-        let blocks = holders.iter().map(|holder| holder.reach).max().unwrap_or(0);
+        let unread_reach = if head.is_empty() && tail.is_empty() {
+            0
+        } else {
+            run.fingerprints.len() as u16
+        };
+        let blocks = reviewed
+            .iter()
+            .map(|holder| holder.reach)
+            .fold(unread_reach, u16::max);
 
+        let holders = (head.len() + reviewed.len() + tail.len()) as u16;
         bytes.extend_from_slice(bytemuck::bytes_of(&Header {
             key,
-            holders: holders.len() as u16,
+            holders,
             blocks,
         }));
-        bytes.extend_from_slice(bytemuck::cast_slice(&holders));
+        for holders in [head, &reviewed, tail] {
+            bytes.extend_from_slice(bytemuck::cast_slice(holders));
+        }
         bytes.extend_from_slice(
             run.fingerprints
                 .get(..blocks.into())
                 .unwrap_or(run.fingerprints)
                 .as_flattened(),
         );
-        for block in self.blocks.get(matched..reach).unwrap_or_default() {
-            bytes.extend_from_slice(&fingerprint(block));
-        }
+        bytes.extend(
+            self.blocks
+                .get(matched..reach)
+                .unwrap_or_default()
+                .iter()
+                .flat_map(fingerprint),
+        );
         (bytes, reach)
     }
 
     /// The new entry replaces this replica's shorter ones. Its longer ones keep their older stamps.
-    fn holders(&self, live: impl Iterator<Item = Holder>, reach: u16) -> Vec<Holder> {
-        let mut holders = vec![Holder {
+    fn renew(
+        &self,
+        own: impl Iterator<Item = Holder> + Clone,
+        reach: u16,
+        holders: &mut Vec<Holder>,
+    ) {
+        holders.push(Holder {
             stamp: self.stamp,
             slot: self.slot,
             reach,
-        }];
-        holders.extend(live.filter(|holder| holder.slot != self.slot || holder.reach > reach));
-        let is_own = |holder: &Holder| holder.slot == self.slot;
-        if holders.iter().filter(|holder| is_own(holder)).count() > MAX_DEPTHS
-            && let Some(next) = holders.iter().skip(1).position(is_own)
-        {
-            holders.remove(next + 1);
-        }
-        holders
+        });
+        let longer = own.filter(|holder| holder.reach > reach);
+        let excess = longer.clone().count().saturating_sub(MAX_DEPTHS - 1);
+        holders.extend(longer.skip(excess));
     }
 }

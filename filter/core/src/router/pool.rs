@@ -154,7 +154,7 @@ impl Pool {
         }
         let path = self.match_prefix(store, request);
         if matches!(ask, Ask::Arrive) && self.uses_prefixes {
-            let replicas = self.fleet.serving(None).map_or(0, <[Slot]>::len);
+            let replicas = self.fleet.size();
             request.popular_tokens = self.popularity.observe(request, &path, replicas);
         }
         if request.body.is_some() && self.has_indexer() {
@@ -409,7 +409,7 @@ impl Pool {
             routing: inquiry.routing,
             cached_tokens,
             admission: &self.admission,
-            replicas: self.fleet.serving(None).map_or(0, <[Slot]>::len),
+            replicas: self.fleet.size(),
             trusts_shim: self.trusts_shim,
             is_behind: self.others_wait(inquiry.store, inquiry.ask),
         };

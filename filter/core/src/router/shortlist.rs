@@ -9,7 +9,9 @@ pub(super) const WEIGH_ALL: usize = 32;
 /// Otherwise this many neighbours are, which take up few pages of the ledger…
 const NEIGHBOURS: usize = 16;
 /// …and this many of those that hold most of the prompt.
-const HOLDERS: usize = 8;
+const HOLDERS: usize = 4;
+/// To find those, this many entries of the index are tried.
+const TRIED_HOLDERS: usize = 64;
 
 #[derive(Debug, Default)]
 pub(super) struct Shortlist {
@@ -18,12 +20,12 @@ pub(super) struct Shortlist {
 }
 
 impl Shortlist {
-    /// Picks from `serving`, in order of slot. `cached` is indexed by slot. Some of each kind
-    /// of `favourites` are added.
-    pub fn draw(
+    /// Picks from `serving`, in order of slot. `held` gives the tokens that a replica has of the prompt, and
+    /// `holders` those that [may have more](crate::index::Path::holders). Some of each kind of `favourites` are added.
+    pub fn draw<I: Iterator<Item = Slot>>(
         &self,
         serving: &[Slot],
-        cached: &[u32],
+        (held, holders): (impl Fn(Slot) -> u32, impl Fn(u32, Slot) -> I),
         including: Option<Slot>,
         is_promising: impl Fn(Slot) -> bool,
         favourites: &[&dyn Fn(Slot) -> bool],
@@ -40,13 +42,17 @@ impl Shortlist {
             slots.extend(in_turn().take(NEIGHBOURS));
         }
         // A holder matters only if it has more of the prompt than a neighbour has.
-        let held = |slot: Slot| cached.get(usize::from(slot)).copied().unwrap_or(0);
-        let common = slots.iter().copied().map(held).min().unwrap_or(0);
-        let mut holders: Vec<Slot> = in_turn()
-            .filter(|slot| held(*slot) > common && is_promising(*slot))
-            .collect();
-        holders.sort_by_key(|slot| std::cmp::Reverse(held(*slot)));
-        slots.extend(holders.into_iter().take(HOLDERS));
+        let common = slots.iter().copied().map(&held).min().unwrap_or(0);
+        let (neighbours, first) = (slots.len(), slots.last().map_or(0, |last| last + 1));
+        let may_serve = |slot: &Slot| serving.binary_search(slot).is_ok() && is_promising(*slot);
+        for slot in holders(common, first).filter(may_serve).take(TRIED_HOLDERS) {
+            if !slots.contains(&slot) && held(slot) > common {
+                slots.push(slot);
+            }
+            if slots.len() == neighbours + HOLDERS {
+                break;
+            }
+        }
         for is_favourite in favourites {
             let favoured = in_turn().filter(|slot| is_favourite(*slot) && is_promising(*slot));
             slots.extend(favoured.take(HOLDERS));

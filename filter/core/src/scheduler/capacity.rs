@@ -63,7 +63,7 @@ impl Capacity {
     }
 
     pub fn replicas(&self) -> usize {
-        self.fleet.serving(None).map_or(0, <[Slot]>::len)
+        self.fleet.size()
     }
 
     pub fn answers(&self, slot: Slot) -> bool {

@@ -61,10 +61,8 @@ impl Pool {
 
     /// What its events show, if it has any.
     pub(super) fn reported(&self, slot: Slot) -> Option<&Horizons> {
-        let generation = self.fleet.member(slot)?.generation;
-        self.horizons
-            .get(&slot)
-            .filter(|reported| reported.generation == generation)
+        let reported = self.horizons.get(&slot)?;
+        (reported.generation == self.fleet.member(slot)?.generation).then_some(reported)
     }
 
     pub(super) fn touch<'a>(

@@ -9,8 +9,7 @@ use crate::config::ReplicaUrl;
 use crate::fleet::{ReplicaId, Slot};
 use crate::hints;
 use crate::index::Path;
-use crate::ledger::Stamp;
-use crate::link::{Horizons, Member, Nearness};
+use crate::link::{Member, Nearness};
 use crate::policy::Candidate;
 use crate::request::Request;
 use crate::router::adapters::Placements;
@@ -162,14 +161,20 @@ impl Pool {
         }
         let including = bound.map(|bound| bound.slot).or(scope.granted);
         let (fleet, trusts_shim) = (&self.fleet, self.trusts_shim);
-        let cached = &self.held(request, path, |slot| self.horizon(slot));
+        let held = |slot| path.held(request, slot, self.horizon(slot));
+        let holders = |beyond, first| path.holders(request, beyond, first);
         let has = |slot, quality: &dyn Fn(&Member) -> bool| fleet.member(slot).is_some_and(quality);
         let is_promising = |slot| {
             !request.tried.contains(&slot) && has(slot, &|member| member.reachable || !trusts_shim)
         };
         let draw = |favourites: &[&dyn Fn(Slot) -> bool]| {
-            self.shortlist
-                .draw(allowed, cached, including, is_promising, favourites)
+            self.shortlist.draw(
+                allowed,
+                (held, holders),
+                including,
+                is_promising,
+                favourites,
+            )
         };
         let is_at = |nearness| move |slot| has(slot, &|member| member.nearness() == nearness);
         match request.adapter {
@@ -189,13 +194,6 @@ impl Pool {
         }
     }
 
-    /// By slot, the leading tokens of the prompt that lie above each replica's `horizon`.
-    fn held(&self, request: &Request, path: &Path, horizon: impl Fn(Slot) -> Stamp) -> Vec<u32> {
-        let mut held = vec![0; self.fleet.slots()];
-        path.cached_tokens(request, horizon, &mut held);
-        held
-    }
-
     pub(super) fn candidates(
         &mut self,
         store: &dyn Store,
@@ -206,15 +204,6 @@ impl Pool {
     ) -> Vec<Candidate> {
         self.ledger.refresh(store, slots);
         let Self { fleet, ledger, .. } = &*self;
-        let cached = self.held(request, path, |slot| self.horizon(slot));
-        let offloaded = |tier: fn(&Horizons) -> Option<Stamp>| {
-            let horizon = |slot| self.reported(slot).and_then(tier);
-            match slots.iter().any(|slot| horizon(*slot).is_some()) {
-                true => self.held(request, path, |slot| horizon(slot).unwrap_or(Stamp::MAX)),
-                false => Vec::new(),
-            }
-        };
-        let (on_host, on_disk) = (offloaded(|tiers| tiers.host), offloaded(|tiers| tiers.disk));
         let placements = request
             .adapter
             .map(|adapter| (adapter, Placements::read(store, &self.name, now)));
@@ -224,8 +213,11 @@ impl Pool {
             let mut candidate = ledger.candidate(member, now);
             let slot = candidate.id.slot;
             let foreign = fleet.foreign_load(slot);
-            let [cached, on_host, on_disk] = [&cached, &on_host, &on_disk]
-                .map(|held| held.get(usize::from(slot)).copied().unwrap_or(0));
+            let held = |horizon| path.held(request, slot, horizon);
+            let cached = held(self.horizon(slot));
+            let [on_host, on_disk] = self.reported(slot).map_or([0; 2], |tiers| {
+                [tiers.host, tiers.disk].map(|tier| tier.map_or(0, held))
+            });
             candidate.cached_tokens = cached;
             candidate.host_tokens = on_host.saturating_sub(cached);
             candidate.disk_tokens = on_disk.saturating_sub(cached.max(on_host));
@@ -243,6 +235,8 @@ impl Pool {
             }
             candidate
         });
-        candidates.collect()
+        let mut all = Vec::with_capacity(slots.len());
+        all.extend(candidates);
+        all
     }
 }
