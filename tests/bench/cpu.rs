@@ -44,13 +44,13 @@ pub async fn run(args: Args) -> Result<()> {
         let (label, body, connections, units) = match kilobytes {
             0 => (
                 "A streamed chunk".into(),
-                chat_body(2 << 10, true),
+                instant::streamed_body(),
                 STREAMS,
                 CHUNKS,
             ),
             _ => (
                 format!("A request of {kilobytes} KB"),
-                chat_body(kilobytes << 10, false),
+                chat_body(kilobytes << 10),
                 CONNECTIONS,
                 1,
             ),

@@ -39,8 +39,15 @@ pub fn prose(bytes: usize) -> String {
     text
 }
 
-pub fn chat_body(prompt_bytes: usize, stream: bool) -> String {
-    json!({"stream": stream, "model": MODEL, "messages": [{"role": "user", "content": prose(prompt_bytes)}], "max_tokens": CHUNKS}).to_string()
+/// A streamed turn whose start every replica soon holds, and whose reply is to end with its usage.
+/// No other reply costs the filter more.
+pub fn streamed_body() -> String {
+    let messages = json!([{"role": "system", "content": prose(2 << 10).replace(SERIAL, "")}, {"role": "user", "content": SERIAL}]);
+    json!({"stream": true, "stream_options": {"include_usage": true}, "model": MODEL, "messages": messages}).to_string()
+}
+
+pub fn chat_body(prompt_bytes: usize) -> String {
+    json!({"model": MODEL, "messages": [{"role": "user", "content": prose(prompt_bytes)}], "max_tokens": 8}).to_string()
 }
 
 pub fn client() -> Result<reqwest::Client> {

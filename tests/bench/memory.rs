@@ -16,7 +16,7 @@ pub async fn prompts() -> Result<()> {
     let proxy = Router::Warmpath
         .start(&instant::fleet().await?, 1.0)
         .await?;
-    let (body, mut sent) = (chat_body(2 << 10, false), 0);
+    let (body, mut sent) = (chat_body(2 << 10), 0);
     println!("| Distinct prompts | Resident, MiB |\n|---|---|");
     for _ in 0..STEPS {
         sent += drive(&proxy, &body, 32, |sent| sent < PROMPTS / STEPS).await?;
@@ -35,7 +35,7 @@ pub async fn bodies() -> Result<()> {
             ..Options::default()
         };
         let proxy = Router::Warmpath.start_with(options, &replicas, 1.0).await?;
-        let body = chat_body(mebibytes << 20, false);
+        let body = chat_body(mebibytes << 20);
         let (resident, cpu) = (proxy.resident_bytes()?, proxy.cpu_time()?);
         let requests = drive(&proxy, &body, 1, |sent| sent < 1000 / mebibytes as u64).await?;
         let millis = (proxy.cpu_time()? - cpu).as_secs_f64() * 1e3 / requests as f64;
@@ -58,10 +58,7 @@ pub async fn retries() -> Result<()> {
     let proxy = Router::Warmpath
         .start_with(options, &instant::fleet().await?, 1.0)
         .await?;
-    let requests = drive(&proxy, &chat_body(2 << 10, false), 64, |sent| {
-        sent < 100_000
-    })
-    .await?;
+    let requests = drive(&proxy, &chat_body(2 << 10), 64, |sent| sent < 100_000).await?;
     // For the filters' last reports.
     tokio::time::sleep(Duration::from_secs(1)).await;
     let metrics = instant::client()?

@@ -48,7 +48,7 @@ async fn inspection(envoy: &Running) -> Result<()> {
         (
             format!("Prose, {size}"),
             Case::InspectChat,
-            chat_body(bytes, false),
+            chat_body(bytes),
         )
     }));
     cases.extend([

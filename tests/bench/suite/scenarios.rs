@@ -46,7 +46,7 @@ pub static SCENARIOS: [Scenario; 8] = [
         requests: 3000,
         overload: 9.0,
         bound: 5.0,
-        max_time_scale: 24.0,
+        max_time_scale: 8.0,
         ..PLAIN
     },
     Scenario {

@@ -29,7 +29,7 @@ const OVERDUE_SHARE: f64 = 0.02;
 /// The late-binding window holds at least a step of this many tokens.
 const STEP_TOKENS: f64 = 2048.0;
 /// The next request is sent when this share of a typical one is left, to cover its way there.
-const LEAD: f64 = 0.12;
+const LEAD: f64 = 0.03;
 /// It also holds at least this many times an engine's fixed delay, so that its steps stay full.
 const OVERHEAD_GAIN: f64 = 9.0;
 /// A wide window hides how quick an engine can be, and so would stay wide. For the first

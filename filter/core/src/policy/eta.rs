@@ -14,8 +14,10 @@ use super::{Candidate, Pick, Policy, cheapest};
 use crate::Rng;
 use crate::request::Request;
 
-/// Prefill that is repeated delays all who come after, and evicts someone else's prefix.
-const REPEAT_CHARGE: f64 = 4.0;
+/// Prefill that is repeated evicts someone else's prefix…
+const REPEAT_CHARGE: f64 = 0.5;
+/// …and delays all who come after. This is added once every replica has a backlog.
+const CONGESTION_CHARGE: f64 = 4.0;
 /// The share of this request's prefill that is charged for each request whose decoding it stalls.
 const STALL_CHARGE: f64 = 0.06;
 /// A cold prompt stalls someone wherever it goes. Its charge levels off towards this many requests,
@@ -31,7 +33,7 @@ const CROWDING_CHARGE: f64 = 0.3;
 /// About an engine's step, in tokens of prefill.
 const STEP_TOKENS: f64 = 128.0;
 /// A prefill of up to this many tokens holds up no one for long.
-const SHORT_TOKENS: u32 = 3000;
+const SHORT_TOKENS: u32 = 500;
 /// A match shorter than this fraction of the prompt is no reason to prefer a replica.
 const NEGLIGIBLE_FRACTION: u32 = 32;
 
@@ -45,9 +47,16 @@ impl Policy for Eta {
             .iter()
             .map(|candidate| candidate.prefill_rate)
             .sum();
+        let backlogged = candidates
+            .iter()
+            .filter(|candidate| candidate.backlog_tokens > 0.0);
+        let congestion = (backlogged.count() as f64 / candidates.len() as f64).powi(2);
         let estimate = Estimate {
             request,
-            mean_rate: total_rate / candidates.len() as f64,
+            // At the pool's speed, so that a slow replica is not robbed of the conversations it holds.
+            repeat_seconds: (REPEAT_CHARGE + CONGESTION_CHARGE * congestion)
+                * candidates.len() as f64
+                / total_rate,
             is_cold: candidates
                 .iter()
                 .all(|candidate| candidate.cached_tokens <= request.tokens / 4),
@@ -94,7 +103,8 @@ impl Policy for Eta {
 
 struct Estimate<'a> {
     request: &'a Request,
-    mean_rate: f64,
+    /// What each uncached token costs everyone else.
+    repeat_seconds: f64,
     /// No replica holds more than a quarter of the prompt.
     is_cold: bool,
 }
@@ -128,8 +138,7 @@ impl Estimate<'_> {
             + PINNED_CHARGE * pinned
             + CROWDING_CHARGE * crowding
             + tie_break;
-        // At the pool's speed, so that a slow replica is not robbed of the conversations it holds.
-        work / candidate.prefill_rate + REPEAT_CHARGE * uncached / self.mean_rate
+        work / candidate.prefill_rate + self.repeat_seconds * uncached
     }
 
     /// The tokens that `candidate` holds. A prompt that only opens like many others is cold

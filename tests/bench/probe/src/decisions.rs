@@ -18,9 +18,13 @@ const TOKENS_PER_BLOCK: u64 = 64;
 const SYSTEM_PROMPTS: u64 = 4;
 /// How many other conversations begin between a conversation's turns.
 const PAUSE: usize = 100;
+/// The caches turn over this often first, so that the index also holds what they have evicted.
+const OVERFILL: usize = 2;
 const ROUND_REQUESTS: usize = 1000;
-/// Each replica gets a request this often, and is idle again by the next.
+/// Each replica gets a request this often.
 const REPLICA_INTERVAL: Duration = Duration::from_millis(500);
+/// As long as a turn takes to prefill.
+const ANSWER_TIME: Duration = Duration::from_millis(200);
 
 /// A pool and its requests.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -53,33 +57,54 @@ pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Dur
     let mut router = Router::new(&config, store, 1, now);
     router.receive(DownKind::Membership(membership), now);
 
-    let mut requests = conversations(traffic.system_blocks);
+    let mut requests = (0..).zip(conversations(traffic.system_blocks));
+    let mut running = VecDeque::new();
     let mut round = || {
         let requests = Vec::from_iter(requests.by_ref().take(ROUND_REQUESTS));
         let started = clock();
-        for request in requests {
+        for (id, request) in requests {
             now = now + REPLICA_INTERVAL / traffic.replicas;
+            while let Some((due, id)) = running.pop_front_if(|(due, _)| *due <= now) {
+                router.first_token(id, due);
+                router.finish(
+                    id,
+                    End::Answered {
+                        output_tokens: Some(1),
+                    },
+                    due,
+                );
+            }
             assert!(matches!(
-                router.route(1, request, &|_| None, now),
+                router.route(id, request, &|_| None, now),
                 Outcome::Forward(_)
             ));
-            router.first_token(1, now + Duration::from_millis(200));
-            router.finish(
-                1,
-                End::Answered {
-                    output_tokens: Some(1),
-                },
-                now + Duration::from_millis(200),
-            );
+            running.push_back((now + ANSWER_TIME, id));
         }
         let elapsed = clock() - started;
         router.take_report(now);
         elapsed.as_nanos() as f64 / ROUND_REQUESTS as f64
     };
-    for _ in 0..(traffic.blocks as usize / TURN_BLOCKS).div_ceil(ROUND_REQUESTS) {
+    for _ in 0..(OVERFILL * traffic.blocks as usize / TURN_BLOCKS).div_ceil(ROUND_REQUESTS) {
         round();
     }
-    crate::median_of(round)
+    let nanos = crate::median_of(round);
+
+    router.greet(now);
+    let pages = router
+        .take_report(now)
+        .pools
+        .into_values()
+        .flat_map(|pool| pool.pages);
+    let indexed = pages
+        .flat_map(|page| page.replicas)
+        .map(|load| load.indexed_tokens)
+        .sum::<u64>()
+        / TOKENS_PER_BLOCK;
+    assert!(
+        indexed >= traffic.blocks / 100 * 99,
+        "only {indexed} blocks are indexed"
+    );
+    nanos
 }
 
 fn conversations(system_blocks: usize) -> impl Iterator<Item = Request> {
