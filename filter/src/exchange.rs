@@ -16,6 +16,10 @@ use warmpath_core::{
 use crate::host;
 use crate::worker::{RANK_HEADER, Worker};
 
+/// To see a stream's usage, every chunk must be copied in. What it says of a cache holds for the
+/// whole replica, so one stream in this many will do.
+const USAGE_SAMPLING: RequestId = 8;
+
 pub struct Exchange {
     id: RequestId,
     worker: Rc<RefCell<Worker>>,
@@ -24,7 +28,7 @@ pub struct Exchange {
     draft: Request,
     /// The attempt that it is back from.
     failed: Option<Holder>,
-    /// Whether its reply will end with its usage.
+    /// Whether its reply will end with a usage that is worth reading for the cache.
     has_usage: bool,
     /// The start of the reply so far, until it has named the response that it makes.
     head: Option<Vec<u8>>,
@@ -155,7 +159,9 @@ impl Exchange {
         // A body that cannot be read is routed by load, and left for the engine to judge.
         let mut worker = self.worker.borrow_mut();
         let inspection = worker.inspector.inspect(api, &body).unwrap_or_default();
-        self.has_usage = !inspection.stream || inspection.includes_usage || api == Api::Responses;
+        let streams_usage = inspection.includes_usage || api == Api::Responses;
+        self.has_usage =
+            !inspection.stream || (streams_usage && self.id.is_multiple_of(USAGE_SAMPLING));
         self.head = (api == Api::Responses).then(Vec::new);
         self.draft.read(api, inspection);
         let has_prompt = self.draft.prompt.size.weight() > 0;

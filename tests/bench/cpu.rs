@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 
 use crate::instant::{self, CHUNKS, chat_body, drive};
 use crate::median;
-use crate::routers::Router;
+use crate::routers::{Options, Router};
 
 const CONNECTIONS: usize = 8;
 const STREAMS: usize = 64;
@@ -22,6 +22,9 @@ pub struct Args {
     /// The prompts' sizes. With 0, the cost of a streamed chunk is measured.
     #[arg(long, value_delimiter = ',', default_value = "2,48,512,0")]
     kilobytes: Vec<usize>,
+    /// Flags for `warmpath up`, such as `--workers 2`.
+    #[arg(long, default_value = "", allow_hyphen_values = true)]
+    flags: String,
     /// Warmpath is compared with these.
     #[arg(
         long,
@@ -40,7 +43,7 @@ pub async fn run(args: Args) -> Result<()> {
         names.join(" | "),
         "|---".repeat(names.len())
     );
-    for kilobytes in args.kilobytes {
+    for kilobytes in args.kilobytes.iter().copied() {
         let (label, body, connections, units) = match kilobytes {
             0 => (
                 "A streamed chunk".into(),
@@ -55,8 +58,22 @@ pub async fn run(args: Args) -> Result<()> {
                 1,
             ),
         };
-        let running =
-            try_join_all(routers.iter().map(|router| router.start(&replicas, 1.0))).await?;
+        let start = |router: &Router| {
+            let flags = if *router == Router::Warmpath {
+                &args.flags
+            } else {
+                ""
+            };
+            router.start_with(
+                Options {
+                    flags,
+                    ..Options::default()
+                },
+                &replicas,
+                1.0,
+            )
+        };
+        let running = try_join_all(routers.iter().map(start)).await?;
         let mut costs = vec![Vec::new(); routers.len()];
         // The first round warms up.
         for round in 0..=args.rounds {

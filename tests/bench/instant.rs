@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::DefaultBodyLimit;
@@ -25,7 +25,9 @@ pub const CHUNKS: usize = 200;
 const CHUNK_INTERVAL: Duration = Duration::from_millis(5);
 /// Stands where each prompt's serial number goes.
 const SERIAL: &str = "################";
-const STREAMED: &str = r#"{"stream":true,"#;
+const STREAMED: &str = r#""stream":true"#;
+/// No longer body is streamed, or searched for that.
+const MAX_STREAMED_BYTES: usize = 4096;
 
 /// It has the newlines and quotes that JSON must escape.
 pub fn prose(bytes: usize) -> String {
@@ -75,13 +77,17 @@ pub async fn drive(
                 .fetch_add(1, Ordering::Relaxed)
                 .wrapping_mul(0x9E37_79B9_7F4A_7C15);
             let request = client.post(&url).header("content-type", "application/json");
-            request
+            let reply = request
                 .body(format!("{head}{serial:016x}{tail}"))
                 .send()
                 .await?
                 .error_for_status()?
                 .bytes()
                 .await?;
+            ensure!(
+                reply.starts_with(b"data:") == is_streamed(body.as_bytes()),
+                "the reply came in the wrong form"
+            );
         }
         anyhow::Ok(())
     };
@@ -108,8 +114,12 @@ pub async fn replica() -> Result<String> {
     Ok(url)
 }
 
+fn is_streamed(body: &[u8]) -> bool {
+    body.len() <= MAX_STREAMED_BYTES && memchr::memmem::find(body, STREAMED.as_bytes()).is_some()
+}
+
 async fn answer(request: Bytes) -> Response {
-    if !request.starts_with(STREAMED.as_bytes()) {
+    if !is_streamed(&request) {
         let choice = json!({"index": 0, "message": {"role": "assistant", "content": "Yes."}, "finish_reason": "stop"});
         let usage = json!({"prompt_tokens": 500, "completion_tokens": 2, "total_tokens": 502});
         return Json(json!({"id": "1", "object": "chat.completion", "created": 0, "model": MODEL, "choices": [choice], "usage": usage})).into_response();

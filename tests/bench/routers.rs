@@ -174,7 +174,7 @@ fn warmpath(
 
 /// As many as `warmpath up` starts.
 fn workers() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4))
+    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4))
 }
 
 pub struct Running {

@@ -10,7 +10,8 @@ use crate::net;
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
 
-/// One worker carries thousands of requests a second, and each more costs a VM.
+/// One worker carries thousands of requests a second, and each more costs a VM. Fewer and busier
+/// ones also keep their CPU caches warm, and so spend less on each request.
 const MAX_DEFAULT_WORKERS: u32 = 4;
 
 #[derive(clap::Args)]
@@ -24,7 +25,7 @@ pub struct Args {
     admin: AdminArgs,
     #[command(flatten)]
     locality: Locality,
-    /// Envoy's worker threads [default: one for each core, up to 4]
+    /// Envoy's worker threads [default: one for every two cores, up to 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     workers: Option<u32>,
     /// How long SIGTERM waits for the requests in flight.
@@ -35,7 +36,9 @@ pub struct Args {
 pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-    let workers = args.workers.unwrap_or(cores.min(MAX_DEFAULT_WORKERS));
+    let workers = args
+        .workers
+        .unwrap_or((cores / 2).clamp(1, MAX_DEFAULT_WORKERS));
     let document = args.document.load()?;
     let launch = Launch {
         listen: args.listen,

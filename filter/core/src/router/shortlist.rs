@@ -7,7 +7,7 @@ use crate::fleet::Slot;
 /// Up to this many replicas are all weighed.
 pub(super) const WEIGH_ALL: usize = 32;
 /// Otherwise this many neighbours are, which take up few pages of the ledger…
-const NEIGHBOURS: usize = 16;
+const NEIGHBOURS: usize = 8;
 /// …and this many of those that hold most of the prompt.
 const HOLDERS: usize = 4;
 /// To find those, this many entries of the index are tried.

@@ -22,7 +22,7 @@ const PAUSE: usize = 100;
 const OVERFILL: usize = 2;
 const ROUND_REQUESTS: usize = 1000;
 /// Each replica gets a request this often.
-const REPLICA_INTERVAL: Duration = Duration::from_millis(500);
+const REPLICA_INTERVAL: Duration = Duration::from_secs(5);
 /// As long as a turn takes to prefill.
 const ANSWER_TIME: Duration = Duration::from_millis(200);
 
@@ -74,11 +74,11 @@ pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Dur
                     due,
                 );
             }
-            assert!(matches!(
-                router.route(id, request, &|_| None, now),
-                Outcome::Forward(_)
-            ));
-            running.push_back((now + ANSWER_TIME, id));
+            match router.route(id, request, &|_| None, now) {
+                Outcome::Forward(_) => running.push_back((now + ANSWER_TIME, id)),
+                // One in fifty finds its replica busy, and there is no shim.
+                _ => router.finish(id, End::Cut, now),
+            }
         }
         let elapsed = clock() - started;
         router.take_report(now);
