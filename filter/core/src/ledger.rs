@@ -205,7 +205,7 @@ impl Ledger {
         let prefill_rate = row.pace.rate(self.pool_rate, now);
         Candidate {
             backlog_tokens: row.pace.backlog(prefill_rate, total.awaited_tokens, now),
-            headroom_tokens: row.pace.headroom(prefill_rate, total.awaited_tokens, now).0,
+            headroom_tokens: row.pace.headroom(prefill_rate, total, now).0,
             active_prefill_tokens: total.active_tokens,
             prefill_rate,
             pinned_tokens: total.pinned_tokens,
@@ -446,7 +446,7 @@ impl Ledger {
                 });
                 let prefill_rate = row.pace.rate(self.pool_rate, now);
                 let (headroom_tokens, max_headroom_tokens) =
-                    row.pace.headroom(prefill_rate, total.awaited_tokens, now);
+                    row.pace.headroom(prefill_rate, total, now);
                 ReplicaLoad {
                     slot: slot as u32,
                     generation: row.generation,

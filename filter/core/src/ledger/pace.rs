@@ -6,6 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::page::Tally;
 use crate::time::Time;
 
 /// Tokens a second, assumed until any replica of the pool has been measured.
@@ -28,10 +29,16 @@ const WHOLE_REPLY_WEIGHT: f64 = 0.25;
 const OVERDUE_SHARE: f64 = 0.02;
 /// The late-binding window holds at least a step of this many tokens.
 const STEP_TOKENS: f64 = 2048.0;
-/// The next request is sent when this share of a typical one is left, to cover its way there.
+/// The next request is sent when this share of a typical one is left, to cover errors of the estimate…
 const LEAD: f64 = 0.03;
+/// …and this much sooner, to cover the shim's timer, the grant and the request's way there.
+const GRANT_SECONDS: f64 = 0.004;
 /// It also holds at least this many times an engine's fixed delay, so that its steps stay full.
 const OVERHEAD_GAIN: f64 = 9.0;
+/// The more requests decode in a step, the more a half-empty one costs the prefill. So the window
+/// holds this many tokens for each beyond a small batch, up to a step.
+const DECODING_GAIN: f64 = 16.0;
+const SMALL_BATCH: f64 = 32.0;
 /// A wide window hides how quick an engine can be, and so would stay wide. For the first
 /// `PROBE_REQUESTS` in every `PROBE_PERIOD` tokens, the fixed delay is left out, to be measured again.
 const PROBE_REQUESTS: f64 = 32.0;
@@ -161,7 +168,8 @@ impl Pace {
     }
 
     /// The room in the late-binding window now, and the most that time alone can make it.
-    pub fn headroom(&self, rate: f64, awaited: u64, now: Time) -> (f64, f64) {
+    pub fn headroom(&self, rate: f64, load: Tally, now: Time) -> (f64, f64) {
+        let awaited = load.awaited_tokens;
         if self.evidence.tokens == 0.0 && awaited == 0 {
             // Nothing has shown how fast this engine is, and nothing is about to.
             return (f64::MAX, f64::MAX);
@@ -180,7 +188,10 @@ impl Pace {
         };
         // Small requests must fill a step between them, while a large one fills several alone.
         let batch = (STEP_TOKENS.max(OVERHEAD_GAIN * overhead) - self.typical_tokens).max(1.0);
-        let window = batch + (LEAD + OVERLAP_GAIN * overlap) * self.typical_tokens;
+        let decoding = (DECODING_GAIN * (load.requests as f64 - SMALL_BATCH)).min(STEP_TOKENS);
+        let window = batch.max(decoding)
+            + (LEAD + OVERLAP_GAIN * overlap) * self.typical_tokens
+            + GRANT_SECONDS * rate;
         (
             window - self.backlog(rate, awaited, now),
             window - awaited as f64 * OVERDUE_SHARE,
