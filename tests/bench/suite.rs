@@ -38,7 +38,7 @@ pub struct Args {
     /// How often the heat near saturation is run.
     #[arg(long, default_value_t = 3)]
     repeats: usize,
-    /// How many of the best peers near saturation run the other heats. With 13, all do.
+    /// How many of the best peers near saturation run the other heats. With 12, all do.
     #[arg(long, default_value_t = 2)]
     finalists: usize,
     /// The directory for the results, by its absolute path [default: target/tmp/suite]

@@ -31,6 +31,7 @@ mod routing;
 mod scale;
 mod selection;
 mod shim_outage;
+mod simulate;
 mod stages;
 mod start_up;
 #[cfg(feature = "system-tests")]

@@ -350,13 +350,21 @@ impl Scheduler {
             return;
         };
         (held.granted, held.was_charged) = (Some(slot), was_charged);
-        self.capacity.grant(slot, held.ticket.uncached_tokens());
+        let waited = now.since(held.ticket.arrived());
+        // Batch work waits long by design, and must not widen the windows ahead of other classes.
+        let telling = if self.admission.is_classless {
+            waited
+        } else {
+            Duration::ZERO
+        };
+        self.capacity
+            .grant(slot, held.ticket.uncached_tokens(), telling);
         self.budgets.grant(held.class, &held.ticket);
         actions.push(Action::Grant {
             ticket: id,
             slot,
             class: held.class,
-            waited: now.since(held.ticket.arrived()),
+            waited,
         });
     }
 

@@ -40,6 +40,8 @@ pub struct Simulation<'a> {
     pub stream: bool,
     /// Envoy's workers. Default 2.
     pub workers: usize,
+    /// A request takes a random time up to this to reach its engine, as behind a busy tokenizer. Default 0.
+    pub jitter: Duration,
     /// Looks up a header of a request, by its index. Default: none has any.
     pub headers: &'a dyn Fn(usize, &str) -> Option<Vec<u8>>,
 }
@@ -112,6 +114,7 @@ impl Simulation<'_> {
             engines,
             stream: true,
             workers: 2,
+            jitter: Duration::ZERO,
             headers: &|_, _| None,
         }
     }
@@ -141,12 +144,7 @@ impl Simulation<'_> {
                 &mut Warmpath::new(self, &config, only_pool(&config)?)
             }
         };
-        Ok(run::run(
-            dispatcher,
-            fleet,
-            workload.requests(),
-            self.stream,
-        ))
+        Ok(run::run(dispatcher, fleet, workload.requests(), self))
     }
 }
 

@@ -1,18 +1,24 @@
 //! The event loop: time jumps to the next arrival, the next end of a step, or the router's next timer.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use rand::{RngExt, SeedableRng};
+use warmpath_core::Rng;
 use warmpath_fleet::engine::{Event, EventKind};
 use warmpath_loadgen::{Failure, Request, Sample, Tokens};
 
 use crate::fleet::Fleet;
-use crate::{Dispatcher, Run};
+use crate::{Dispatcher, Run, Simulation};
 
 struct Course<'a> {
     dispatcher: &'a mut dyn Dispatcher,
     fleet: Fleet,
     requests: &'a [Request],
-    stream: bool,
+    simulation: &'a Simulation<'a>,
+    /// When each reaches its engine, with its index and its replica.
+    under_way: BTreeSet<(Duration, usize, usize)>,
+    rng: Rng,
     run: Run,
     unfinished: usize,
 }
@@ -21,7 +27,7 @@ pub fn run(
     dispatcher: &mut dyn Dispatcher,
     fleet: Fleet,
     requests: &[Request],
-    stream: bool,
+    simulation: &Simulation<'_>,
 ) -> Run {
     let samples = requests.iter().map(|request| Sample {
         arrival: request.arrival.as_secs_f64(),
@@ -40,7 +46,9 @@ pub fn run(
         dispatcher,
         fleet,
         requests,
-        stream,
+        simulation,
+        under_way: BTreeSet::new(),
+        rng: Rng::seed_from_u64(1),
         run,
         unfinished: requests.len(),
     };
@@ -54,6 +62,7 @@ pub fn run(
         let next = [
             arrival,
             course.fleet.next_deadline(),
+            course.under_way.first().map(|(due, ..)| *due),
             Some(timer).filter(|_| !is_idle),
         ];
         now = next.into_iter().flatten().min().unwrap_or(timer).max(now);
@@ -81,24 +90,42 @@ pub fn run(
 impl Course<'_> {
     fn dispatch(&mut self, now: Duration) {
         for (index, verdict) in self.dispatcher.take_verdicts() {
-            let sent = verdict.and_then(|replica| {
-                self.run.replicas[index] = Some(replica);
-                let submitted =
-                    self.fleet
-                        .submit(now, replica, index as u64, &self.requests[index]);
-                submitted.map_err(|rejection| {
-                    self.dispatcher.finish(now, index, None);
+            match verdict {
+                Ok(replica) => {
+                    self.run.replicas[index] = Some(replica);
+                    self.under_way.insert((
+                        now + self.simulation.jitter.mul_f64(self.rng.random()),
+                        index,
+                        replica,
+                    ));
+                }
+                Err(failure) => self.fail(index, failure, now),
+            }
+        }
+        while let Some(&(_, index, replica)) =
+            self.under_way.first().filter(|(due, ..)| *due <= now)
+        {
+            self.under_way.pop_first();
+            if let Err(rejection) =
+                self.fleet
+                    .submit(now, replica, index as u64, &self.requests[index])
+            {
+                self.dispatcher.finish(now, index, None);
+                self.fail(
+                    index,
                     Failure {
                         cause: "HTTP 400".into(),
                         detail: rejection.to_string(),
-                    }
-                })
-            });
-            if let Err(failure) = sent {
-                self.run.samples[index].result = Err(failure);
-                self.end(index, now);
+                    },
+                    now,
+                );
             }
         }
+    }
+
+    fn fail(&mut self, index: usize, failure: Failure, now: Duration) {
+        self.run.samples[index].result = Err(failure);
+        self.end(index, now);
     }
 
     fn observe(&mut self, Event { at, request, kind }: Event) {
@@ -119,7 +146,7 @@ impl Course<'_> {
             output: request.output_tokens,
         });
         self.run.prefilled[index] = elapsed;
-        if self.stream {
+        if self.simulation.stream {
             sample.first_token = Some(elapsed);
             self.dispatcher.first_token(at, index);
         }

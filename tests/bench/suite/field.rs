@@ -15,7 +15,7 @@ pub struct Peer {
 }
 
 /// The first [`CALIBRATORS`] are the defaults, and a setting that balances sooner.
-const PEERS: [(Router, &str); 13] = [
+const PEERS: [(Router, &str); 12] = [
     (Router::EnvoyRoundRobin, ""),
     (Router::EnvoyLeastRequest, ""),
     (Router::Sglang, ""),
@@ -36,13 +36,12 @@ const PEERS: [(Router, &str); 13] = [
         Router::Sglang,
         "--balance-abs-threshold 32 --cache-threshold 0.8",
     ),
-    (Router::Vllm, STICKY),
     (
         Router::Smg,
         "--load-monitor-interval 1 --balance-rel-threshold 3 --disable-worker-overload-protection",
     ),
 ];
-const CALIBRATORS: usize = 8;
+const CALIBRATORS: usize = 6;
 
 impl Peer {
     pub fn name(self) -> String {

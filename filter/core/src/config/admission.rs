@@ -45,6 +45,8 @@ pub struct Admission {
     /// Whether a request that only late binding holds is sent when that is over, and not refused.
     /// So it is while no one has asked for a deadline or a class.
     pub sends_overdue: bool,
+    /// Whether it has neither a policy file nor a gate.
+    pub is_classless: bool,
     /// The status of a refusal for overload.
     pub refusal_status: u16,
     /// Whether requests may name their class, priority, replica, tier and quota.
@@ -137,8 +139,10 @@ impl Admission {
                 declared.any(|profile| profile.classes.iter().any(|class| class.late_binding))
             });
         let classes = written.policy_config.clone().unwrap_or_default();
+        let gates = Gates::new(&written.gate, &classes)?;
         Ok(Self {
-            gates: Gates::new(&written.gate, &classes)?,
+            is_classless: written.policy_config.is_none() && gates.checks().is_empty(),
+            gates,
             classes,
             late_binding: written.late_binding.unwrap_or(asks_for_it),
             max_queued_requests: u64::try_from(queued).unwrap_or(MAX_QUEUED_REQUESTS),

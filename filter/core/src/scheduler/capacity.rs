@@ -11,10 +11,21 @@ use crate::link::{Membership, ReplicaLoad};
 use crate::policy::Candidate;
 use crate::time::Time;
 
+/// A long wait may be the windows' own doing: delays on the way to an engine leave it idle, and then
+/// look like a slow engine. So once requests wait longer than this many seconds…
+const TOLERATED_WAIT: f64 = 0.3;
+/// …each window also holds this share of the excess, up to so many seconds of prefill.
+const SLACK_SHARE: f64 = 0.5;
+const MAX_SLACK: f64 = 1.0;
+/// The weight of the latest wait in the typical one.
+const WAIT_WEIGHT: f64 = 0.05;
+
 #[derive(Debug, Default)]
 pub(super) struct Capacity {
     pub fleet: Fleet,
     replicas: HashMap<Slot, Replica>,
+    /// In seconds.
+    typical_wait: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,7 +46,12 @@ impl Capacity {
         (replica.load, replica.as_of) = (Some(load), now);
     }
 
-    pub fn grant(&mut self, slot: Slot, tokens: u32) {
+    pub fn grant(&mut self, slot: Slot, tokens: u32, waited: Duration) {
+        // One long prompt that many have overtaken says nothing of the windows.
+        let waited = waited
+            .as_secs_f64()
+            .min(TOLERATED_WAIT + MAX_SLACK / SLACK_SHARE);
+        self.typical_wait += WAIT_WEIGHT * (waited - self.typical_wait);
         let replica = self.replicas.entry(slot).or_default();
         replica.granted_requests += 1;
         replica.granted_tokens += u64::from(tokens);
@@ -76,7 +92,7 @@ impl Capacity {
     pub fn next_change(&self, now: Time) -> Option<Time> {
         let changes = self.replicas.values().flat_map(|replica| {
             let load = replica.load.unwrap_or_default();
-            let granted = replica.granted_tokens as f64;
+            let granted = replica.granted_tokens as f64 - self.slack(&load);
             let drain = Duration::try_from_secs_f64(
                 (granted + 1.0 - load.headroom_tokens) / load.prefill_rate,
             )
@@ -91,6 +107,11 @@ impl Capacity {
                 .map(|delay| replica.as_of + delay)
         });
         changes.filter(|change| *change > now).min()
+    }
+
+    /// In tokens.
+    fn slack(&self, load: &ReplicaLoad) -> f64 {
+        SLACK_SHARE * (self.typical_wait - TOLERATED_WAIT).max(0.0) * load.prefill_rate
     }
 
     fn candidate(&self, slot: Slot, now: Time) -> Option<Candidate> {
@@ -110,7 +131,8 @@ impl Capacity {
         Some(Candidate {
             is_ailing: load.is_ailing(now.since(replica.as_of)),
             active_prefill_tokens: load.active_prefill_tokens + replica.granted_tokens,
-            headroom_tokens: drained.min(load.max_headroom_tokens) - replica.granted_tokens as f64,
+            headroom_tokens: drained.min(load.max_headroom_tokens) + self.slack(&load)
+                - replica.granted_tokens as f64,
             backoff_until: replica.as_of + Duration::from_micros(load.backoff_micros),
             ..Candidate::of(member, load.requests + replica.granted_requests)
         })

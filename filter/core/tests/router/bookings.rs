@@ -178,4 +178,8 @@ fn two_workers_that_race_for_one_replica_end_on_two() {
     rival.replace(Some((rig.worker(rig.store.clone()), rig.now)));
     worker.route(1, Request::default(), &|_| None, rig.now);
     assert!(rig.loads().values().all(|load| load.requests == 1));
+    assert_eq!(
+        [(); 2].map(|()| worker.take_report(rig.now).retries),
+        [1, 0]
+    );
 }

@@ -143,6 +143,32 @@ fn a_large_pool_finds_the_holder_and_uses_every_replica() {
 }
 
 #[test]
+fn a_conversation_is_found_among_hundreds_that_hold_its_system_prompt() {
+    let mut rig = Rig::new("eta", 200);
+    let opening = |name| [(0, 640), (name, 640)];
+    let sent: Vec<_> = (1..=600)
+        .map(|name| rig.send(prompt(&opening(name))))
+        .collect();
+    sent.iter().for_each(|sent| rig.finish(*sent));
+    assert!(
+        sent.iter()
+            .map(|sent| sent.slot)
+            .collect::<HashSet<_>>()
+            .len()
+            > 190
+    );
+    // The first of them is stored in one run with the system prompt.
+    for (name, first) in (1..).zip(&sent).step_by(7) {
+        let [system, question] = opening(name);
+        assert_eq!(
+            rig.ask(prompt(&[system, question, (0, 8)])),
+            first.slot,
+            "{name}"
+        );
+    }
+}
+
+#[test]
 fn text_is_sized_by_its_models_learned_ratio() {
     let mut rig = Rig::new("eta", 1);
     let readings = Readings {

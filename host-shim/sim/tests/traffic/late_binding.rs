@@ -5,6 +5,7 @@ use std::time::Duration;
 use warmpath_core::Delivery;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::{Latency, Length, Shape, Workload};
+use warmpath_sim::{Router, Simulation};
 
 use crate::setup::{Run, Setup};
 use crate::{fleet, workload};
@@ -101,4 +102,36 @@ fn a_flood_of_batch_traffic_leaves_interactive_first_tokens_within_twice_their_t
         flooded.p95 < 2.0 * alone.p95,
         "{flooded:?} against {alone:?}"
     );
+}
+
+#[test]
+fn in_overload_first_tokens_come_no_later_than_when_bound_at_once() {
+    let workload = workload(Shape::NoSharing, 19.0, 1500);
+    let [at_once, late] =
+        both(&fleet("").engines, Delivery::Stream, &workload).map(|run| run.first_token().mean);
+    assert!(late < at_once, "{late} s against {at_once} s");
+}
+
+#[test]
+fn it_fails_no_request_unless_a_deadline_or_a_limit_was_asked_for() {
+    // About three minutes of work, all at once.
+    let workload = prompts(1000.0, 75, 1, |_| 10.0);
+    let failed = |settings, deadline: Option<&str>| {
+        let headers = |_, name: &str| {
+            deadline
+                .filter(|_| name == "x-warmpath-queue-timeout-ms")
+                .map(Into::into)
+        };
+        let mut simulation = Simulation::new(fleet("").engines[..1].into());
+        simulation.headers = &headers;
+        simulation
+            .run(&Router::warmpath(settings).unwrap(), &workload)
+            .unwrap()
+            .report()
+            .failed()
+    };
+    assert_eq!(failed("", None), 0);
+    assert!(failed("queue_timeout: 60s", None) > 0);
+    assert!(failed("", Some("60000")) > 0);
+    assert!(failed("max_ongoing_requests: 2", None) > 0);
 }

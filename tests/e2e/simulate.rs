@@ -1,0 +1,83 @@
+//! `warmpath simulate`, which reads files and starts nothing.
+
+use serde_json::Value;
+
+use crate::harness::Scratch;
+
+/// Four requests of one prompt, a second apart.
+fn scratch_with_a_trace() -> Scratch {
+    let scratch = Scratch::new();
+    let line = |second| {
+        format!(
+            r#"{{"timestamp": {second}000, "input_length": 1025, "output_length": 300, "hash_ids": [1, 2, 3]}}"#
+        )
+    };
+    scratch.write("trace", [1, 2, 3, 4].map(line).join("\n"));
+    scratch
+}
+
+async fn reports(scratch: &Scratch, flags: &str) -> Value {
+    let command = format!("simulate --trace trace --json - {flags}");
+    let outcome = scratch
+        .run(&Vec::from_iter(command.split_whitespace()))
+        .await;
+    assert_eq!(outcome.code, Some(0), "{outcome:?}");
+    serde_json::from_str(&outcome.stdout).unwrap()
+}
+
+#[tokio::test]
+async fn a_trace_runs_beside_each_baseline() {
+    let scratch = scratch_with_a_trace();
+    let reports = reports(&scratch, "").await;
+    let hit_rates = ["warmpath", "round-robin", "llm-d", "pooled"]
+        .map(|key| reports[key]["hit_rate"].as_f64().unwrap());
+    let three_hits = 3072.0 / 4100.0;
+    assert_eq!(hit_rates[1..], [0.0, three_hits, three_hits]);
+    assert!(hit_rates[0] > 0.4, "{hit_rates:?}");
+
+    let table = scratch
+        .run(&["simulate", "--trace", "trace", "--against", "pooled"])
+        .await
+        .stdout;
+    assert_eq!(
+        Vec::from_iter(table.lines().next().unwrap().split_whitespace()),
+        ["Warmpath", "Pooled", "cache"]
+    );
+}
+
+#[tokio::test]
+async fn the_document_and_the_fleets_size_take_effect() {
+    let scratch = scratch_with_a_trace();
+    scratch.write("limited", "max_ongoing_requests: 1\nmax_queued_requests: 0");
+    let refused = async |flags: &str| {
+        reports(&scratch, &format!("--against --speed 10 {flags}")).await["warmpath"]["errors"]["HTTP 429"]["count"].clone()
+    };
+    assert_eq!(refused("--config limited").await, Value::Null);
+    assert_eq!(refused("--config limited -n 1").await, 3);
+
+    scratch.write(
+        "listed",
+        "replicas: [http://a, http://b]\nmax_ongoing_requests: 1\nmax_queued_requests: 0",
+    );
+    assert_eq!(refused("--config listed").await, 2);
+}
+
+#[tokio::test]
+async fn bad_input_is_named() {
+    let scratch = scratch_with_a_trace();
+    scratch.write("misspelt", "polcy: eta");
+    scratch.write("list", "[1, 2]");
+    for (flags, cause) in [
+        (["--config", "misspelt"], "policy"),
+        (["--config", "list"], "map"),
+        (["--speed", "0"], "speed"),
+        (["--replica-speed", "-1"], "speed"),
+        (["--replicas", "5000"], "4096"),
+    ] {
+        let outcome = scratch
+            .run(&[&["simulate", "--trace", "trace"], &flags[..]].concat())
+            .await;
+        assert_eq!(outcome.code, Some(2), "{outcome:?}");
+        assert!(outcome.stderr.contains(cause), "{outcome:?}");
+    }
+}
