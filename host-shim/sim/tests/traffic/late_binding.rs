@@ -135,3 +135,18 @@ fn it_fails_no_request_unless_a_deadline_or_a_limit_was_asked_for() {
     assert!(failed("", Some("60000")) > 0);
     assert!(failed("max_ongoing_requests: 2", None) > 0);
 }
+
+#[test]
+fn uneven_delays_on_the_way_to_the_engines_cost_no_throughput() {
+    let workload = workload(Shape::NoSharing, 13.0, 1200);
+    let mut simulation = Simulation::new(fleet("").engines);
+    simulation.jitter = Duration::from_millis(600);
+    let [at_once, late] = ["late_binding: false", ""].map(|settings| {
+        simulation
+            .run(&Router::warmpath(settings).unwrap(), &workload)
+            .unwrap()
+            .report()
+            .duration
+    });
+    assert!(late < 1.05 * at_once, "{late} s against {at_once} s");
+}
