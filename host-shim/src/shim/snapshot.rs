@@ -29,6 +29,7 @@ pub struct Snapshot {
     pub pools: Vec<PoolSnapshot>,
     #[serde(skip)]
     pub refusals: BTreeMap<String, u64>,
+    #[serde(skip)]
     pub shared_data_retries: u64,
     #[serde(skip)]
     pub transmissions: u64,
