@@ -3,6 +3,7 @@
 mod head;
 mod reply;
 mod upload;
+mod usage;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -17,12 +18,9 @@ use warmpath_core::{
     TRACE_HEADER,
 };
 
+use self::usage::UsageReader;
 use crate::host;
 use crate::worker::Worker;
-
-/// To see a stream's usage, every chunk must be copied in. What it says of a cache holds for the
-/// whole replica, so one stream in this many will do.
-const USAGE_SAMPLING: RequestId = 8;
 
 pub struct Exchange {
     id: RequestId,
@@ -32,12 +30,9 @@ pub struct Exchange {
     draft: Request,
     /// The attempt that it is back from.
     failed: Option<Holder>,
-    /// Whether its reply will end with a usage that is worth reading for the cache.
-    has_usage: bool,
+    usage: UsageReader,
     /// The start of the reply so far, until it has named the response that it makes.
     head: Option<Vec<u8>>,
-    /// The end of the reply so far, if its usage is wanted.
-    tail: Option<Vec<u8>>,
     is_whole: bool,
 }
 
@@ -95,9 +90,8 @@ impl Exchange {
             phase: Phase::New,
             draft: Request::default(),
             failed: None,
-            has_usage: false,
+            usage: UsageReader::new(id),
             head: None,
-            tail: None,
             is_whole: false,
         }
     }
@@ -120,7 +114,7 @@ impl Exchange {
             self.phase = Phase::Sent(expect);
             return Action::Continue;
         }
-        let outcome = router.route(self.id, request, &host::request_header, now);
+        let outcome = router.route(self.id, request, &host::hint, now);
         let is_sent = worker.carry_out(self.id, outcome, dialect);
         if let Some(failed) = self.failed {
             worker.void(failed, self.id);

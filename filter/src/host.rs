@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{BufferType, MapType};
 use warmpath_core::store::{Conflict, Entry, Store};
-use warmpath_core::{SUBSET, Time};
+use warmpath_core::{CLIENT_ADDRESS, SUBSET, Time};
 
 /// Envoy's shared data.
 pub struct SharedData;
@@ -44,6 +44,14 @@ pub fn request_header(name: &str) -> Option<Vec<u8>> {
     hostcalls::get_map_value_bytes(MapType::HttpRequestHeaders, name)
         .ok()
         .flatten()
+}
+
+/// A request's header, or its client's address under the name [`CLIENT_ADDRESS`].
+pub fn hint(name: &str) -> Option<Vec<u8>> {
+    match name {
+        CLIENT_ADDRESS => property(&["source", "address"]),
+        _ => request_header(name),
+    }
 }
 
 pub fn set_request_header(name: &str, value: &str) {

@@ -214,6 +214,10 @@ impl Worker {
     /// The last that is done for a request that goes upstream.
     fn see_off(&mut self, id: RequestId) {
         self.router().close_span(id, None, host::now);
+        // The tokens of a compressed reply could not be counted.
+        if self.router().has_token_quota(id) {
+            host::remove_request_header("accept-encoding");
+        }
         if self.config.annotations.access_log
             && let Some(label) = self.router().label(id)
         {

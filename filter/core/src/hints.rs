@@ -22,6 +22,9 @@ const MAX_SUBSET_BYTES: usize = 32 << 10;
 /// The header, and the key in Envoy's metadata, that limits a request to some endpoints.
 pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 
+/// The name under which [`Headers`] gives the `ip:port` of the client. No header can have it.
+pub const CLIENT_ADDRESS: &str = ":client-address";
+
 /// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
 pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 

@@ -50,7 +50,7 @@ pub use self::attempt::{Attempt, Holder};
 pub use self::decide::{
     Cause, Decision, Grounds, Leg, MAX_ATTEMPTS, Threshold, Turn, View, decide,
 };
-pub use self::hints::{Headers, SUBSET, subset};
+pub use self::hints::{CLIENT_ADDRESS, Headers, SUBSET, subset};
 pub use self::ledger::{End, Owner};
 pub use self::refusal::{Dialect, Overload, Refusal, Shut};
 pub use self::request::{Delivery, Purpose, Request, RequestId, response_key};

@@ -2,7 +2,7 @@
 
 use proxy_wasm::types::{Action, BufferType};
 use warmpath_core::End;
-use warmpath_core::reply::{self, TAIL_BYTES, Usage};
+use warmpath_core::reply::{self, TAIL_BYTES};
 
 use super::{Exchange, Expect, Phase};
 use crate::host;
@@ -14,10 +14,7 @@ impl Exchange {
         };
         let mut worker = self.worker.borrow_mut();
         worker.reply_began(self.id);
-        let router = worker.router();
-        self.tail = (router.counts_tokens(self.id)
-            || (self.has_usage && router.doubts_cache(self.id)))
-        .then(Vec::new);
+        self.usage.begin(worker.router());
         self.phase = match (host::response_status(), expect) {
             (101 | 200..300, Expect::Nothing) => Phase::Over(End::Relayed),
             (200..300, Expect::NoOutput) => Phase::Over(End::Answered {
@@ -44,9 +41,9 @@ impl Exchange {
         if self.head.is_some() {
             self.look_for_the_response();
         }
-        if let Some(kept) = &mut self.tail {
-            kept.extend(tail());
-            kept.drain(..kept.len().saturating_sub(TAIL_BYTES));
+        if self.usage.is_wanted() {
+            let chunk = host::buffer(BufferType::HttpResponseBody, 0, bytes);
+            self.usage.read(&chunk, &self.worker);
         }
         match &mut self.phase {
             // Every token passes here: no host call, no borrow.
@@ -83,9 +80,7 @@ impl Exchange {
             _ => End::Cut,
         };
         let mut worker = self.worker.borrow_mut();
-        if let Some(tail) = &self.tail {
-            worker.router().used(self.id, Usage::read(tail));
-        }
+        self.usage.close(worker.router());
         worker.finish(self.id, end);
     }
 

@@ -5,7 +5,7 @@ use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
 use warmpath_core::{Refusal, route};
 
-use super::{Exchange, Phase, USAGE_SAMPLING};
+use super::{Exchange, Phase};
 use crate::host;
 
 impl Exchange {
@@ -70,9 +70,7 @@ impl Exchange {
         // A body that cannot be read is routed by load, and left for the engine to judge.
         let mut worker = self.worker.borrow_mut();
         let inspection = worker.inspector.inspect(api, &body).unwrap_or_default();
-        let streams_usage = inspection.includes_usage || api == Api::Responses;
-        self.has_usage =
-            !inspection.stream || (streams_usage && self.id.is_multiple_of(USAGE_SAMPLING));
+        self.usage.expect(api, &inspection, body.len());
         self.head = (api == Api::Responses).then(Vec::new);
         self.draft.read(api, inspection);
         let has_prompt = self.draft.prompt.size.weight() > 0;

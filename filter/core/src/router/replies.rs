@@ -9,11 +9,14 @@ use crate::time::Time;
 impl Router {
     /// Whether a quota or a recording wants to hear of the request's [usage](Self::used).
     pub fn counts_tokens(&self, id: RequestId) -> bool {
-        self.is_recording
-            || self
-                .pools
-                .iter()
-                .any(|pool| pool.gatekeeper.counts_tokens(id, &pool.admission.gates))
+        self.is_recording || self.has_token_quota(id)
+    }
+
+    /// Whether the request's tokens are charged to a quota.
+    pub fn has_token_quota(&self, id: RequestId) -> bool {
+        self.pools
+            .iter()
+            .any(|pool| pool.gatekeeper.counts_tokens(id, &pool.admission.gates))
     }
 
     /// Whether its usage could correct what is believed of its replica's cache.
