@@ -1,5 +1,6 @@
 //! What the requests of one worker thread share: the router, and the stream to the shim.
 
+mod forward;
 mod link;
 mod prefill;
 
@@ -7,13 +8,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use proxy_wasm::hostcalls;
-use proxy_wasm::types::BufferType;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
 use warmpath_core::session::Session;
-use warmpath_core::{
-    Attempt, Dialect, End, Forward, Holder, Outcome, Prefill, RequestId, Router, Time,
-};
+use warmpath_core::{Dialect, End, Holder, Outcome, RequestId, Router, Time};
 
 use crate::annotations;
 use crate::failures::Failures;
@@ -225,45 +223,6 @@ impl Worker {
         }
         if warmpath_core::route::is_for_waiting(&host::route_name()) {
             host::forget_route();
-        }
-    }
-
-    /// Addresses the current request.
-    fn direct(&mut self, id: RequestId, forward: Forward) {
-        host::set_request_header(
-            DESTINATION_HEADER,
-            &(forward.address.clone() + &self.reentry_suffix),
-        );
-        host::set_request_header(Attempt::HEADER, &forward.attempt.to_string());
-        if let Some(rank) = forward.rank {
-            host::set_request_header(RANK_HEADER, &rank.to_string());
-        }
-        match forward.prefill.map(|prefill| *prefill) {
-            // The sidecar calls whatever host this names, so a client must not.
-            None => host::remove_request_header(PREFILLER_HEADER),
-            Some(Prefill::Sidecar(address)) => host::set_request_header(PREFILLER_HEADER, &address),
-            Some(Prefill::Call {
-                address,
-                rank,
-                bootstrap,
-            }) => {
-                let body = host::buffer(BufferType::HttpRequestBody, 0, self.config.max_body_bytes);
-                let Ok(spliced) = self.inspector.splice(&body, &bootstrap) else {
-                    return self.router().prefill_ended(id, End::Declined, host::now());
-                };
-                host::set_request_body(&spliced.body);
-                let decode_url = format!("http://{}", forward.address);
-                host::set_request_header(DECODE_URL_HEADER, &decode_url);
-                self.legs.decode_urls.insert(id, decode_url.clone());
-                let mut headers = vec![
-                    (":authority", address.clone()),
-                    (DESTINATION_HEADER, address),
-                    (DECODE_URL_HEADER, decode_url),
-                ];
-                headers.extend(rank.map(|rank| (RANK_HEADER, rank.to_string())));
-                self.legs
-                    .open(id, headers, spliced.body, spliced.request_id);
-            }
         }
     }
 }
