@@ -21,6 +21,13 @@ async fn control_routes_are_closed_unless_allowed() {
         "/v1/models/../../pause",
         "/reset_prefix_cache",
         "/update_weights_from_disk",
+        "/reset_prefix_cache%0A",
+        "/checkpoint/prepare",
+        "/invocations",
+        "/api/delete",
+        "/server_info",
+        "/cors-proxy/v1/completions",
+        "/metrics/v1/models",
         "http://test/sleep",
     ] {
         for method in ["POST", "GET"] {
@@ -37,7 +44,7 @@ async fn control_routes_are_closed_unless_allowed() {
     reply.assert_anthropic_error(403, "permission_error");
     mocks.assert_no_call();
 
-    for target in ["/flush_cache", "/team/flush_cache", "/is_sleeping"] {
+    for target in ["/flush_cache", "/team/flush_cache"] {
         mocks.relay(up.client.request(Method::POST, target)).await;
     }
     up.client

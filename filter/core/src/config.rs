@@ -49,7 +49,7 @@ pub struct Config {
     pub pools: Vec<PoolConfig>,
     /// The largest body that is inspected. Each request in flight may hold this much in Envoy.
     pub max_body_bytes: usize,
-    /// The engines' control routes that clients may call.
+    /// The routes that clients may call beside the inference routes.
     pub allow_control_routes: AllowedControlRoutes,
     /// A PEM file of the authorities that sign https replicas, in place of the system's.
     pub ca_file: Option<String>,
@@ -96,7 +96,7 @@ struct Written {
     /// The largest body that is inspected, up to `1GiB`. A larger one gets 413.
     #[cfg_attr(feature = "schema", schemars(with = "schema::Bytes"))]
     max_body_bytes: ByteSize,
-    /// The engines' control routes that clients may call: `true` for all, or a list.
+    /// The routes that clients may call beside the inference routes: `true` for all, or a list.
     #[cfg_attr(feature = "schema", schemars(extend("default" = false)))]
     allow_control_routes: AllowedControlRoutes,
     /// A PEM file of the authorities that sign https servers, in place of the system's.

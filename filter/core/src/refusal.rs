@@ -26,9 +26,9 @@ pub enum Refusal {
         /// In bytes.
         limit: usize,
     },
-    /// The path is a control route that is not allowed.
+    /// The route is neither an inference route nor opened by the operator.
     #[error(
-        "This route controls an engine and is closed. Call the replica itself, or list the route in allow_control_routes."
+        "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]."
     )]
     ControlRoute,
     /// No pool declares the model or has served it.

@@ -1,174 +1,170 @@
-//! What a request's path says about it: which API it calls, or that it controls the engine.
+//! Which open route a request calls, if any.
 //!
-//! Paths match by their last segments, so any prefix works. They are compared as an engine's
-//! server reads them: without the query, percent-decoded, and with dot segments resolved.
+//! A path is compared as an engine's server reads it: without the query, and percent-decoded once.
+//! Servers differ on all else, such as `..`, `//`, `;` and a final newline, so those match nothing.
+
+mod opened;
+mod pattern;
+mod table;
 
 use std::borrow::Cow;
 
-use serde::Deserialize;
-use serde_json::Value;
+pub use self::opened::AllowedControlRoutes;
+use self::table::ROUTES;
+use crate::inspect::{Api, MAX_MODEL_BYTES};
 
-use crate::inspect::Api;
+/// The most segments in front of a route.
+const MAX_PREFIX_SEGMENTS: usize = 16;
 
-/// The last segments of vLLM's and SGLang's routes that change an engine for all of its users.
-/// A final `*` stands for any ending.
-const CONTROL_ROUTES: &[&str] = &[
-    // Sleeping and pausing.
-    "sleep",
-    "wake_up",
-    "pause",
-    "resume",
-    "pause_generation",
-    "continue_generation",
-    "release_kv_cache_memory",
-    "release_memory_occupation",
-    "resume_memory_occupation",
-    "abort_request*",
-    "slow_down",
-    // Caches.
-    "reset_prefix_cache",
-    "reset_mm_cache",
-    "reset_encoder_cache",
-    "flush_cache",
-    "clear_hicache_storage_backend",
-    "hicache/storage-backend",
-    "hicache/storage-backend/clear",
-    // Adapters and weights.
-    "load_lora_adapter*",
-    "unload_lora_adapter",
-    "update_weight*",
-    "start_weight_update",
-    "start_draft_weight_update",
-    "finish_weight_update",
-    "init_weight*",
-    "shutdown_weight_transfer_engine",
-    "destroy_weights_update_group",
-    "send_weights_to_remote_instance",
-    "get_weights_by_name",
-    "weight_checker",
-    "weights_checker",
-    // The process itself.
-    "collective_rpc",
-    "scale_elastic_ep",
-    "fault_tolerance/apply",
-    "start_profile",
-    "stop_profile",
-    "set_internal_state",
-    "configure_logging",
-    "freeze_gc",
-    "start_expert_distribution_record",
-    "stop_expert_distribution_record",
-    "dump_expert_distribution_record",
-];
+/// An open route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// What it is for.
+    pub kind: Kind,
+    /// Where its body has a prompt.
+    pub api: Api,
+}
 
-/// The first match wins, so `chat/completions` stands before `completions`.
-const APIS: &[(&str, Api)] = &[
-    ("chat/completions", Api::Chat),
-    ("completions", Api::Completions),
-    ("responses", Api::Responses),
-    ("embeddings", Api::Embeddings),
-    ("messages", Api::Messages),
-    ("generate", Api::Generate),
-];
+/// What a route is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It runs a model or its tokenizer, and answers with the result.
+    Inference,
+    /// The same, but vLLM does not check its API key there.
+    Keyless,
+    /// The same, over a WebSocket.
+    Socket,
+    /// It starts work whose result the engine keeps under an id.
+    Job,
+    /// It reads, cancels or deletes what the engine keeps.
+    Object,
+    /// It lists the models in OpenAI's shape, or describes one.
+    Models,
+    /// Any replica can answer it, at no cost.
+    Status,
+    /// The operator has opened it.
+    Opened,
+}
 
-/// A request's path, normalised.
+impl Route {
+    /// Whether a request leaves nothing behind if an engine refuses it, so that it may be sent again.
+    pub fn is_inference(self) -> bool {
+        matches!(self.kind, Kind::Inference | Kind::Keyless | Kind::Socket)
+    }
+
+    /// Whether its requests are no load, with or without a body.
+    pub fn is_query(self) -> bool {
+        matches!(self.kind, Kind::Object | Kind::Models | Kind::Status)
+    }
+}
+
+/// A request's path and query.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Path<'a>(Cow<'a, str>);
+pub struct Path<'a> {
+    decoded: Cow<'a, str>,
+    query: &'a [u8],
+}
 
 impl<'a> Path<'a> {
-    /// Normalises a request target, such as `/team/v1/completions?api-version=1`.
+    /// Reads a request target, such as `/team/v1/completions?api-version=1`.
     pub fn new(target: &'a [u8]) -> Self {
-        let path = target
-            .split(|byte| matches!(byte, b'?' | b'#'))
-            .next()
-            .unwrap_or_default();
-        let decoded = percent_encoding::percent_decode(path).decode_utf8_lossy();
-        if !decoded.ends_with('/') && !decoded.contains("//") && !decoded.contains("/.") {
-            return Self(decoded);
+        let mut parts = target.splitn(2, |byte| *byte == b'?');
+        let path = parts.next().unwrap_or_default();
+        // Engines redirect such a path to the one without the slash.
+        let path = path.strip_suffix(b"/").unwrap_or(path);
+        Self {
+            decoded: percent_encoding::percent_decode(path).decode_utf8_lossy(),
+            query: parts.next().unwrap_or_default(),
         }
-        let mut segments = Vec::new();
-        for segment in decoded.split('/') {
-            match segment {
-                "" | "." => {}
-                ".." => drop(segments.pop()),
-                _ => segments.push(segment),
-            }
-        }
-        Self(format!("/{}", segments.join("/")).into())
+    }
+
+    /// The route that `method` calls here, with the object or model that the path names.
+    /// `None` if it is closed.
+    pub fn route(
+        &self,
+        method: &str,
+        opened: &AllowedControlRoutes,
+    ) -> Option<(Route, Option<&str>)> {
+        let route = |kind, api| Route { kind, api };
+        // An engine's own routes under its `/v1` are no prefixes.
+        let mut is_own = false;
+        let endings = self.endings().take_while(|ending| {
+            let is_next_own = ending.starts_with("/v1/") || ending.starts_with("/v2/");
+            !std::mem::replace(&mut is_own, is_next_own)
+        });
+        let found = listed(method, endings).or_else(|| {
+            let id = opened.find(method, self.endings())?;
+            Some((route(Kind::Opened, self.api()), id))
+        })?;
+        Some(match method {
+            "HEAD" if found.0.kind == Kind::Models => (route(Kind::Status, Api::Other), None),
+            "OPTIONS" if found.0.kind != Kind::Opened => (route(Kind::Status, Api::Other), None),
+            _ => found,
+        })
+    }
+
+    /// Whether `method` calls an [inference route](Route::is_inference) here.
+    pub fn is_inference(&self, method: &str) -> bool {
+        let found = self.route(method, &AllowedControlRoutes::default());
+        found.is_some_and(|(route, _)| route.is_inference())
     }
 
     /// The API whose prompts this path takes, or [`Api::Other`].
     pub fn api(&self) -> Api {
-        let known = APIS.iter().find(|(ending, _)| self.ends_with(ending));
-        known.map_or(Api::Other, |(_, api)| *api)
+        listed("POST", self.endings()).map_or(Api::Other, |(route, _)| route.api)
     }
 
-    /// Whether it lists the models.
-    pub fn lists_models(&self) -> bool {
-        self.ends_with("v1/models")
+    /// The model that its query names.
+    pub fn model(&self) -> Option<String> {
+        let mut model = self.parameter("model")?.into_owned();
+        model.truncate(model.floor_char_boundary(MAX_MODEL_BYTES));
+        Some(model)
     }
 
-    /// The model that it asks about.
-    pub fn model(&self) -> Option<&str> {
-        Some(self.0.split_once("/v1/models/")?.1)
-    }
-
-    /// The id of the stored response that it reads, cancels or deletes.
-    pub fn response(&self) -> Option<&str> {
-        let (_, rest) = self.0.rsplit_once("/v1/responses/")?;
-        // These two take a body like that of a new response.
-        rest.split('/')
-            .next()
-            .filter(|id| !matches!(*id, "input_tokens" | "compact"))
+    /// The last value of a parameter of its query, as Python's servers take it, unless that is empty.
+    pub fn parameter(&self, name: &str) -> Option<Cow<'a, str>> {
+        let named = form_urlencoded::parse(self.query).filter(|(key, _)| key == name);
+        Some(named.last()?.1).filter(|value| !value.is_empty())
     }
 
     /// Whether it empties an engine's prefix cache.
     pub fn clears_cache(&self) -> bool {
-        self.ends_with("reset_prefix_cache") || self.ends_with("flush_cache")
-    }
-
-    pub(crate) fn starts_with(&self, segments: &str) -> bool {
-        let rest = self.0.strip_prefix(segments.trim_end_matches('/'));
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        self.decoded.ends_with("/reset_prefix_cache") || self.decoded.ends_with("/flush_cache")
     }
 
     /// Whether Anthropic's clients call this path.
     pub fn is_anthropic(&self) -> bool {
-        self.ends_with("messages") || self.ends_with("messages/count_tokens")
+        self.decoded.ends_with("/messages") || self.decoded.contains("/v1/messages/")
     }
 
-    /// Whether this is a control route that `allowed` leaves closed.
-    pub fn is_closed(&self, allowed: &AllowedControlRoutes) -> bool {
-        self.is_control()
-            && match allowed {
-                AllowedControlRoutes::All => false,
-                AllowedControlRoutes::Listed(routes) => {
-                    !routes.iter().any(|route| self.ends_with(route))
-                }
-            }
+    pub(crate) fn starts_with(&self, segments: &str) -> bool {
+        let rest = self.decoded.strip_prefix(segments.trim_end_matches('/'));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 
-    fn is_control(&self) -> bool {
-        // A model may be called anything, `sleep` too.
-        let names_a_model = self.0.rsplit('/').nth(1) == Some("models");
-        !names_a_model
-            && CONTROL_ROUTES
-                .iter()
-                .any(|route| match route.strip_suffix('*') {
-                    Some(start) => self.last_segment().starts_with(start),
-                    None => self.ends_with(route),
-                })
+    /// The path, and then what is left of it after each segment that may be a prefix.
+    fn endings(&self) -> impl Iterator<Item = &str> {
+        let endings = std::iter::successors(Some(&*self.decoded), |path| {
+            let path = path.strip_prefix('/')?;
+            let (segment, rest) = path.split_at_checked(path.find('/')?)?;
+            (pattern::is_plain(segment) && !table::takes_any_ending(segment)).then_some(rest)
+        });
+        endings.take(MAX_PREFIX_SEGMENTS + 1)
     }
+}
 
-    fn last_segment(&self) -> &str {
-        self.0.rsplit('/').next().unwrap_or_default()
-    }
-
-    fn ends_with(&self, segments: &str) -> bool {
-        self.0
-            .strip_suffix(segments)
-            .is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
-    }
+/// The route of the table that has the first of `endings`.
+fn listed<'a>(
+    method: &str,
+    mut endings: impl Iterator<Item = &'a str>,
+) -> Option<(Route, Option<&'a str>)> {
+    endings.find_map(|ending| {
+        let mut rows = ROUTES.iter();
+        rows.find_map(|&(own, path, kind, api)| {
+            let id = pattern::takes(own, method).then(|| pattern::find(path, ending))??;
+            Some((Route { kind, api }, id))
+        })
+    })
 }
 
 /// Whether a request's body is worth buffering. `header` is asked for as little as possible.
@@ -188,45 +184,6 @@ pub fn has_readable_body(api: Api, header: impl Fn(&str) -> Option<Vec<u8>>) -> 
         && header("content-encoding").is_none_or(|coding| coding.eq_ignore_ascii_case(b"identity"))
         // An upgrade is a GET whose stream stays open.
         && header(":method").is_some_and(|method| method == b"POST" || method == b"PUT")
-}
-
-/// The control routes that clients may call: `true` for all, or a list such as `[/flush_cache]`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "Value")]
-pub enum AllowedControlRoutes {
-    /// Every one.
-    All,
-    /// Those that end in one of these segments.
-    Listed(Vec<String>),
-}
-
-impl Default for AllowedControlRoutes {
-    fn default() -> Self {
-        Self::Listed(Vec::new())
-    }
-}
-
-impl TryFrom<Value> for AllowedControlRoutes {
-    type Error = String;
-
-    fn try_from(written: Value) -> Result<Self, String> {
-        let listed = |route: &Value| match route.as_str().map(|route| Path::new(route.as_bytes())) {
-            Some(path) if path.is_control() => Ok(path.0.trim_start_matches('/').to_owned()),
-            _ => Err(format!(
-                "{route} is not a control route such as /reset_prefix_cache; remove it"
-            )),
-        };
-        match written {
-            Value::Bool(true) => Ok(Self::All),
-            Value::Bool(false) => Ok(Self::default()),
-            Value::Array(routes) => routes
-                .iter()
-                .map(listed)
-                .collect::<Result<_, _>>()
-                .map(Self::Listed),
-            _ => Err("write true, false or a list such as [/reset_prefix_cache]".into()),
-        }
-    }
 }
 
 pub(crate) const WAITING_SUFFIX: &[u8] = b"-waiting";

@@ -1,7 +1,7 @@
 //! What a request's method, path and headers decide.
 
 use proxy_wasm::types::Action;
-use warmpath_core::route::Path;
+use warmpath_core::route::{Kind, Path};
 use warmpath_core::{Purpose, Refusal, response_key};
 
 use super::{Exchange, failed_attempt};
@@ -12,22 +12,31 @@ impl Exchange {
     pub(super) fn read_head(&mut self, end_of_stream: bool) -> Action {
         let target = host::request_header(":path").unwrap_or_default();
         let path = Path::new(&target);
-        if path.is_closed(&self.worker.borrow().config.allow_control_routes) {
+        let method = host::request_header(":method").unwrap_or_default();
+        let found = path.route(
+            str::from_utf8(&method).unwrap_or_default(),
+            &self.worker.borrow().config.allow_control_routes,
+        );
+        let Some((route, id)) = found else {
             return self.refuse(Refusal::ControlRoute);
-        }
+        };
         self.locate(&path);
-        if end_of_stream {
-            return self.query(&path);
+        self.draft.model = path.model();
+        match route.kind {
+            Kind::Models if id.is_some() => self.draft.model = id.map(Into::into),
+            _ => self.draft.response = id.map(|id| response_key(id.as_bytes())),
         }
-        self.await_body(path.api())
+        if end_of_stream || route.is_query() {
+            self.draft.purpose = Purpose::Query;
+        }
+        if end_of_stream {
+            return self.query(route.kind == Kind::Models && id.is_none());
+        }
+        self.await_body(route.api)
     }
 
     /// Notes where the request belongs: by its last attempt, or else by its route.
     fn locate(&mut self, path: &Path<'_>) {
-        if let Some(id) = path.response() {
-            (self.draft.response, self.draft.purpose) =
-                (Some(response_key(id.as_bytes())), Purpose::Query);
-        }
         if let Some(failed) = failed_attempt() {
             host::remove_request_header(RANK_HEADER);
             self.failed = Some(failed.holder);
@@ -41,8 +50,8 @@ impl Exchange {
         self.draft.subset = host::subset();
     }
 
-    fn query(&mut self, path: &Path<'_>) -> Action {
-        let list = path.lists_models().then(|| {
+    fn query(&mut self, lists_models: bool) -> Action {
+        let list = lists_models.then(|| {
             self.worker
                 .borrow_mut()
                 .router()
@@ -52,8 +61,6 @@ impl Exchange {
             host::reply(200, &[("content-type", "application/json".into())], &list);
             return Action::Pause;
         }
-        self.draft.purpose = Purpose::Query;
-        self.draft.model = path.model().map(Into::into);
         self.route()
     }
 }

@@ -181,8 +181,8 @@ fn errors_name_the_place_and_the_cure_in_one_line() {
             "poll_interval: must be between",
         ),
         (
-            "{replicas: [http://a], allow_control_routes: [/slep]}",
-            "\"/slep\" is not a control route",
+            "{replicas: [http://a], allow_control_routes: [SEND /sleep]}",
+            "\"SEND /sleep\" is not a route",
         ),
         (
             "{replicas: [http://a], envoy: {reentry_address: '0.0.0.0:1'}}",

@@ -24,6 +24,7 @@ mod prefixes;
 mod queue_config;
 mod reservations;
 mod rig;
+mod routes;
 mod selection;
 mod sessions;
 mod shim;

@@ -113,7 +113,7 @@ fn a_request_goes_to_the_pool_of_its_route_or_else_of_its_model() {
         ("/paid/v1/completions", "", "paid"),
         ("/v1/completions", "by-name", "paid"),
         ("/paidx", "other", "default"),
-        ("/paid/../v1", "", "default"),
+        ("/%70aid/v1/completions", "", "paid"),
     ] {
         let mut request = for_model("a");
         request.pool = rig

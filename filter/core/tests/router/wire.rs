@@ -4,59 +4,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_core::inspect::Api;
-use warmpath_core::route::{AllowedControlRoutes, Path, has_readable_body};
+use warmpath_core::route::has_readable_body;
 use warmpath_core::session::{Session, Step};
 use warmpath_core::{Attempt, Dialect, Refusal, Time, reply};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
-
-#[test]
-fn apis_match_by_whole_segments_under_any_prefix() {
-    for (target, api) in [
-        ("/v1/chat/completions", Api::Chat),
-        ("/team/a/v1/chat/completions/?x=/generate", Api::Chat),
-        ("/groupchat/completions", Api::Completions),
-        ("/v1/responses", Api::Responses),
-        ("/v1/responses/resp_1/cancel", Api::Other),
-        ("/v1/embeddings", Api::Embeddings),
-        ("/v1/messages?beta=true", Api::Messages),
-        ("/v1/messages/count_tokens", Api::Other),
-        ("/generate", Api::Generate),
-        ("/health_generate", Api::Other),
-    ] {
-        assert_eq!(Path::new(target.as_bytes()).api(), api, "{target}");
-    }
-}
-
-#[test]
-fn control_routes_are_closed_however_they_are_spelled() {
-    let is_closed = |target: &str, allowed: Value| {
-        Path::new(target.as_bytes()).is_closed(&AllowedControlRoutes::try_from(allowed).unwrap())
-    };
-    for target in [
-        "/sleep?level=2",
-        "/x/sleep/",
-        "/%73leep",
-        "/x%2Fsleep",
-        "//sleep/.",
-        "/sleep/x/..",
-        "/v1/load_lora_adapter",
-        "/update_weights_from_disk",
-    ] {
-        assert!(is_closed(target, json!(false)), "{target}");
-        assert!(is_closed(target, json!(["/flush_cache"])), "{target}");
-        assert!(!is_closed(target, json!(true)), "{target}");
-    }
-    assert!(!is_closed("/a/flush_cache/", json!(["/flush_cache"])));
-    for target in [
-        "/is_sleeping",
-        "/v1/models/sleep",
-        "/v1/models?x=/sleep",
-        "/asleep",
-    ] {
-        assert!(!is_closed(target, json!(false)), "{target}");
-    }
-}
 
 #[test]
 fn only_bodies_that_may_be_json_are_buffered() {

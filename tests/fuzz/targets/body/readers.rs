@@ -59,38 +59,23 @@ pub fn check_reply(input: &[u8]) {
     assert_eq!(reply::response_id(reply.as_bytes()), Some(&b"r"[..]));
 }
 
-/// No spelling of a path changes what it calls, so none opens a control route.
+/// An open path is one that no server reads as another, and no ending opens a wildcard route.
 pub fn check_path(input: &[u8]) {
     let target = [b"/", input].concat();
-    let path = Path::new(&target);
-    let plain = split(split(&target, b'?').0, b'#').0;
-    let mut is_escape = 0_u8;
-    let escaped = String::from_iter(plain.iter().enumerate().map(|(at, byte)| {
-        if matches!(plain[at..], [b'%', a, b, ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit())
-        {
-            is_escape = 3;
-        }
-        match is_escape.checked_sub(1) {
-            Some(left) => {
-                is_escape = left;
-                char::from(*byte).into()
-            }
-            None => format!("%{byte:02x}"),
-        }
-    }));
-    for respelled in [
-        escaped.as_bytes(),
-        &[plain, b"?/sleep"].concat(),
-        &[plain, b"/./x/%2E./"].concat(),
-        &[b"//x/..", plain].concat(),
-    ] {
-        assert_eq!(Path::new(respelled), path);
+    let plain = split(&target, b'?').0;
+    let none = AllowedControlRoutes::default();
+    let route = |target: &[u8], method| Some(Path::new(target).route(method, &none)?.0);
+    for method in ["GET", "POST", "DELETE"] {
+        let found = route(&target, method);
+        assert_eq!(route(&[plain, b"?/sleep"].concat(), method), found);
+        assert_eq!(route(&[b"/cors-proxy", plain].concat(), method), None);
+        assert_eq!(route(&[plain, b"/../generate"].concat(), method), None);
+        assert_eq!(route(&[plain, b"%0A"].concat(), method), None);
+        let is_special = |byte: &u8| byte.is_ascii_control() || b" ;#\\".contains(byte);
+        assert!(found.is_none() || !plain.iter().any(is_special));
     }
-    let is_closed = path.is_closed(&AllowedControlRoutes::default());
-    assert!(!is_closed || (path.api() == Api::Other && !path.lists_models()));
-    let control = [plain, b"/x/flush_cache"].concat();
-    assert!(Path::new(&control).is_closed(&AllowedControlRoutes::default()));
-    let _ = (path.model(), path.response(), path.is_anthropic());
+    let path = Path::new(&target);
+    let _ = (path.api(), path.model(), path.is_anthropic());
 }
 
 /// A byte for the settings, and a `name:value` on each line. Whatever they say, requests are answered.

@@ -43,7 +43,7 @@ define!(replica::Written as "Replica", |generator| json_schema!({
 
 define!(AllowedControlRoutes as "AllowedControlRoutes", |_| json_schema!({
     "type": ["boolean", "array"],
-    "items": {"description": "A control route, such as `/reset_prefix_cache`.", "type": "string"},
+    "items": {"description": "A method and a path, such as `POST /flush_cache` or `GET /v1/files/{id}`. A path alone is open to any method.", "type": "string"},
 }));
 
 /// Schemars does not read serde's `alias`.
