@@ -10,6 +10,7 @@ mod dispatch;
 mod errands;
 mod gatekeeper;
 mod lookups;
+mod outage;
 mod pool;
 mod pools;
 mod quotas;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 
+use super::outage::blames_load;
 use super::pool::{Ask, Placement, Pool, Unplaced};
 use super::waiters::{Wait, Waiter};
 use super::{Booked, Forward, Outcome, Prefill, Router};
@@ -96,7 +97,9 @@ impl Router {
         );
         let wait = match placed {
             Ok(booking) => return self.forward(id, index, request, booking, now),
-            Err(Unplaced::Refuse(refusal)) => return self.refuse_in(index, refusal, now),
+            Err(Unplaced::Refuse(refusal)) => {
+                return self.refuse_in(index, refusal, (&request, None), now);
+            }
             Err(Unplaced::Wait(wait)) => wait,
         };
 
@@ -123,7 +126,7 @@ impl Router {
         // A busy shortlist or someone else's wait proves nothing; the shim knows if it could start.
         let shim_may_know_better = self.is_linked && waiter.has_ticket() && !is_admitted;
         if hints.declines() && !shim_may_know_better && !only_asks {
-            return self.refuse_in(index, self.expiry(index, &waiter), now);
+            return self.refuse_waiter(index, None, &waiter, now);
         }
         let mut enter = |limits| {
             pool.headcount
@@ -135,7 +138,7 @@ impl Router {
             waiter.hints.timeout = Some(Duration::ZERO);
         }
         if let Err(overload) = entered {
-            return self.refuse_in(index, overload.into(), now);
+            return self.refuse_waiter(index, Some(overload.into()), &waiter, now);
         }
         hold(pool, &*self.store, id, waiter);
         Outcome::Hold
@@ -346,12 +349,7 @@ impl Router {
     }
 
     /// The answer for a request that can wait no longer.
-    fn expiry(&self, index: usize, waiter: &Waiter) -> Refusal {
-        let model = waiter.request.model.as_deref();
-        let serving = self
-            .pools
-            .get(index)
-            .and_then(|pool| pool.fleet.serving(model));
+    fn expiry(waiter: &Waiter) -> Refusal {
         if let Some(overload) = &waiter.overflow {
             return overload.clone().into();
         }
@@ -363,7 +361,6 @@ impl Router {
         }
         match waiter.wait.cause {
             Cause::FleetUnknown => Refusal::FleetUnknown,
-            _ if serving.is_none_or(<[Slot]>::is_empty) => Refusal::NoReplica,
             _ if waiter.hints.declines() => Overload::Declined.into(),
             _ => Overload::Expired.into(),
         }
@@ -378,14 +375,34 @@ impl Router {
         now: Time,
     ) {
         if let Some(waiter) = self.dismiss(id, index, None) {
-            let refusal = refusal.unwrap_or_else(|| self.expiry(index, &waiter));
-            let outcome = self.refuse_in(index, refusal, now);
+            let outcome = self.refuse_waiter(index, refusal, &waiter, now);
             self.release(id, outcome, now);
         }
     }
 
+    fn refuse_waiter(
+        &mut self,
+        index: usize,
+        refusal: Option<Refusal>,
+        waiter: &Waiter,
+        now: Time,
+    ) -> Outcome {
+        let refusal = refusal.unwrap_or_else(|| Self::expiry(waiter));
+        self.refuse_in(index, refusal, (&waiter.request, Some(&waiter.wait)), now)
+    }
+
     /// Gives an overload its pool's status, and the time that its queue needs to clear.
-    pub(super) fn refuse_in(&mut self, index: usize, mut refusal: Refusal, now: Time) -> Outcome {
+    pub(super) fn refuse_in(
+        &mut self,
+        index: usize,
+        refusal: Refusal,
+        (request, wait): (&Request, Option<&Wait>),
+        now: Time,
+    ) -> Outcome {
+        let pool = self.pools.get(index).filter(|_| blames_load(&refusal));
+        let mut refusal = pool
+            .and_then(|pool| pool.outage(request, wait))
+            .unwrap_or(refusal);
         if let (
             Refusal::Overloaded {
                 cause,

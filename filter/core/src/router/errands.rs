@@ -157,7 +157,7 @@ impl Router {
         let outcome = match self.pool_for(&request, now) {
             None => self.refuse(Refusal::NoPool),
             Some(pool) => match self.entry_limit(pool, request.purpose) {
-                Some(overload) => self.refuse_in(pool, overload.into(), now),
+                Some(overload) => self.refuse_in(pool, overload.into(), (&request, None), now),
                 None => self.arrive(
                     id,
                     pool,

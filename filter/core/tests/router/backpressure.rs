@@ -1,5 +1,7 @@
 //! Ray Serve's worked examples, and the limits on a pool's whole queue.
 
+mod outages;
+
 use serde_json::json;
 use warmpath_core::{MAX_ATTEMPTS, Request};
 #[cfg(target_arch = "wasm32")]

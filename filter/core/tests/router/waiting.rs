@@ -45,7 +45,7 @@ fn an_empty_pool_holds_requests_past_the_class_limits_and_then_answers_503() {
     site.wait_millis(59_900);
     assert_eq!(
         (site.waiters(), site.code(4)),
-        (vec![1, 2, 3], "queue_full")
+        (vec![1, 2, 3], "no_replica")
     );
     site.wait_millis(100);
     for id in 1..=3 {
