@@ -1,12 +1,13 @@
 //! A pool's replicas as the shim last described them, arranged for lookup by slot and by model.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
 
 use crate::buckets::Stage;
 use crate::link::{
-    Adapters, ForeignLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
+    Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
 };
 use crate::time::Time;
 
@@ -16,6 +17,11 @@ pub const MAX_REPLICAS: usize = 4096;
 pub const DEFAULT_CACHE_TOKENS: u64 = 500_000;
 /// Typical of English prose and code, and used until a model's own ratio is learned.
 pub const DEFAULT_BYTES_PER_TOKEN: f64 = 4.0;
+
+/// The alias that stands for every unknown name without a colon.
+pub const ANY_NAME: &str = "*";
+/// The same for those with one, which SGLang would read as `base:adapter`.
+pub const ANY_TAGGED_NAME: &str = "*:*";
 
 /// An older report says nothing of an engine's load.
 const FRESH: Duration = Duration::from_secs(5);
@@ -39,6 +45,11 @@ impl Member {
             slot: self.slot as Slot,
             generation: self.generation,
         }
+    }
+
+    /// Whether it may be sent requests, if only as a last resort.
+    pub fn is_in_service(&self) -> bool {
+        !self.frozen && !self.paused
     }
 
     /// Whether it answers clients.
@@ -66,6 +77,23 @@ pub fn adapter_id(name: &str) -> u64 {
     xxhash_rust::xxh64::xxh64(name.as_bytes(), 0)
 }
 
+/// The model that a request for `name` gets, if `aliases` say so.
+pub(crate) fn model_of_alias<'a>(
+    aliases: &'a BTreeMap<String, String>,
+    name: &str,
+) -> Option<&'a String> {
+    aliases
+        .get(name)
+        .or_else(|| aliases.get(wildcard_for(name)))
+}
+
+fn wildcard_for(name: &str) -> &'static str {
+    match name.contains(':') {
+        true => ANY_TAGGED_NAME,
+        false => ANY_NAME,
+    }
+}
+
 /// How well a pool fits a model, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fit {
@@ -75,7 +103,9 @@ pub(crate) enum Fit {
     Blank,
     /// Its replicas take any name.
     Open,
-    /// It declares the model or has served it.
+    /// It has the model under another name.
+    Alias,
+    /// It declares the model, or its replicas of it have left.
     Known,
     /// It has replicas of the model now.
     Serving,
@@ -86,10 +116,17 @@ pub(crate) struct Fleet {
     membership: Membership,
     /// For each slot, the index of its member.
     positions: Vec<Option<usize>>,
-    /// These three lists are ordered by slot, so neighbours share a page of the ledger.
+    /// These lists hold the members in service. They are ordered by slot, so neighbours share a
+    /// page of the ledger.
     everyone: Vec<Slot>,
-    serving_any: Vec<Slot>,
+    /// For a name that nothing else matches, unless that does not exist.
+    serving_any: Option<Vec<Slot>>,
     serving: HashMap<String, Vec<Slot>>,
+    /// By model, those that may read `model:adapter` as SGLang does.
+    serving_adapters: HashMap<String, Vec<Slot>>,
+    serving_alias: HashMap<String, Vec<Slot>>,
+    /// Only the shim can tell that a frozen replica is back.
+    is_shim_silent: bool,
     readings: Readings,
     has_request_limits: bool,
     has_near_members: bool,
@@ -112,35 +149,13 @@ impl Fleet {
             .retain(|member| (member.slot as usize) < MAX_REPLICAS);
         membership.members.sort_by_key(|member| member.slot);
         membership.members.dedup_by_key(|member| member.slot);
+        membership.dropped_models.sort_unstable();
         let members = &membership.members;
 
-        self.everyone = members.iter().map(|member| member.id().slot).collect();
-        self.positions = (0..self.everyone.last().map_or(0, |last| last + 1))
-            .map(|slot| self.everyone.binary_search(&slot).ok())
+        let slots = Vec::from_iter(members.iter().map(|member| member.id().slot));
+        self.positions = (0..slots.last().map_or(0, |last| last + 1))
+            .map(|slot| slots.binary_search(&slot).ok())
             .collect();
-        self.serving_any = members
-            .iter()
-            .filter(|member| member.serves_any_model)
-            .map(|member| member.id().slot)
-            .collect();
-        self.serving = membership
-            .models
-            .iter()
-            .map(|model| (model.clone(), Vec::new()))
-            .collect();
-        for member in members {
-            for model in &member.models {
-                self.serving
-                    .entry_ref(model)
-                    .or_default()
-                    .push(member.id().slot);
-            }
-        }
-        for slots in self.serving.values_mut() {
-            slots.extend(&self.serving_any);
-            slots.sort_unstable();
-            slots.dedup();
-        }
         self.has_request_limits = members
             .iter()
             .any(|member| member.max_ongoing_requests.is_some());
@@ -148,12 +163,14 @@ impl Fleet {
             .iter()
             .any(|member| member.nearness() > Nearness::Far);
         self.has_stages = members.iter().any(Member::is_staged);
-        self.membership = membership;
+        (self.membership, self.is_shim_silent) = (membership, false);
+        self.index();
         true
     }
 
     pub fn set_readings(&mut self, readings: Readings) {
         self.readings = readings;
+        self.set_shim_silent(false);
     }
 
     /// Drops the readings that only a live shim keeps true.
@@ -161,6 +178,7 @@ impl Fleet {
         self.readings.foreign.clear();
         self.readings.coldness.clear();
         self.readings.round_micros = 0;
+        self.set_shim_silent(true);
     }
 
     pub fn member(&self, slot: Slot) -> Option<&Member> {
@@ -213,7 +231,7 @@ impl Fleet {
             && self.membership.catalog.iter().all(serves_all)
     }
 
-    /// How many replicas it has.
+    /// How many replicas it has in service.
     pub fn size(&self) -> usize {
         self.everyone.len()
     }
@@ -223,11 +241,10 @@ impl Fleet {
         let Some(model) = model else {
             return Some(&self.everyone);
         };
-        match self.listing(model) {
+        match self.listing(model).or_else(|| self.aliased(model)) {
             Some(slots) => Some(slots),
             None if self.membership.accepts_unloaded_adapters => Some(&self.everyone),
-            None if self.serving_any.is_empty() && !self.serving.is_empty() => None,
-            None => Some(&self.serving_any),
+            None => self.serving_any.as_deref(),
         }
     }
 
@@ -264,6 +281,7 @@ impl Fleet {
         match (listing, self.serving(model)) {
             (Some([_, ..]), _) if !self.is_unavailable() => Fit::Serving,
             (Some(_), _) => Fit::Known,
+            _ if model.is_some_and(|model| self.aliased(model).is_some()) => Fit::Alias,
             (None, Some([_, ..])) => Fit::Open,
             (None, Some([])) => Fit::Blank,
             (None, None) => Fit::None,
@@ -275,12 +293,12 @@ impl Fleet {
         if self.membership.adapters.contains_key(model) {
             return Some(adapter_id(model));
         }
-        if self.serving.contains_key(model) {
+        if self.serving.contains_key(model) || self.serving_alias.contains_key(model) {
             return None;
         }
         match model
             .split_once(':')
-            .filter(|(base, _)| self.serving.contains_key(*base))
+            .filter(|(base, _)| self.serving_adapters.contains_key(*base))
         {
             Some((_, adapter)) => Some(adapter_id(adapter)),
             None => self
@@ -318,7 +336,9 @@ impl Fleet {
     pub fn bytes_per_token(&self, model: Option<&str>) -> f64 {
         let learned = &self.readings.bytes_per_token;
         let ratio = match model {
-            Some(model) => learned.get(model),
+            Some(model) => learned
+                .get(model)
+                .or_else(|| learned.get(model_of_alias(&self.membership.aliases, model)?)),
             None => learned.values().next(),
         };
         ratio
@@ -337,8 +357,81 @@ impl Fleet {
         if *accepts_unloaded_adapters && let Some(base) = adapters.get(model) {
             return Some(self.serving.get(base).unwrap_or(&self.everyone));
         }
-        // SGLang spells an adapter `base:adapter`.
-        let base = || self.serving.get(model.split_once(':')?.0);
+        let base = || self.serving_adapters.get(model.split_once(':')?.0);
         self.serving.get(model).or_else(base).map(Vec::as_slice)
+    }
+
+    /// The replicas that take `name` for their model's.
+    fn aliased(&self, name: &str) -> Option<&[Slot]> {
+        let slots = self.serving_alias.get(name);
+        let slots = slots.or_else(|| self.serving_alias.get(wildcard_for(name)))?;
+        let dropped = &self.membership.dropped_models;
+        let is_dropped = dropped.binary_search_by_key(&name, String::as_str).is_ok();
+        (!is_dropped).then_some(slots)
+    }
+
+    fn set_shim_silent(&mut self, is_silent: bool) {
+        if std::mem::replace(&mut self.is_shim_silent, is_silent) != is_silent {
+            self.index();
+        }
+    }
+
+    /// Lists who serves each name.
+    fn index(&mut self) {
+        let Membership {
+            members,
+            models,
+            aliases,
+            dropped_models,
+            ..
+        } = &self.membership;
+        let offered = |mut members: Vec<&Member>| -> Vec<Slot> {
+            let tries_frozen =
+                self.is_shim_silent && !members.iter().any(|member| member.is_in_service());
+            members.retain(|member| !member.paused && (!member.frozen || tries_frozen));
+            let mut slots = Vec::from_iter(members.iter().map(|member| member.id().slot));
+            slots.sort_unstable();
+            slots.dedup();
+            slots
+        };
+        let open = Vec::from_iter(members.iter().filter(|member| member.serves_any_model));
+        let by_name = |names: Vec<&String>, of: fn(&Member) -> &Vec<String>| {
+            let mut lists: HashMap<String, Vec<&Member>> = names
+                .into_iter()
+                .map(|name| (name.clone(), Vec::new()))
+                .collect();
+            for member in members {
+                for name in of(member) {
+                    lists.entry_ref(name).or_default().push(member);
+                }
+            }
+            lists.values_mut().for_each(|list| list.extend(&open));
+            lists
+        };
+        let listed = by_name(models.iter().collect(), |member| &member.models);
+        let aliased = by_name(aliases.keys().collect(), |member| &member.aliases);
+
+        // The others would answer `llama3:70b` with their `llama3`, or look for a model of that name.
+        let reads_adapters = |member: &&Member| {
+            matches!(
+                member.engine(),
+                Engine::Sglang | Engine::Vllm | Engine::Unknown
+            )
+        };
+        self.serving_adapters = listed
+            .iter()
+            .filter(|(_, list)| list.is_empty() || list.iter().any(reads_adapters))
+            .map(|(name, list)| {
+                let list = list.iter().copied().filter(reads_adapters);
+                (name.clone(), offered(list.collect()))
+            })
+            .collect();
+        let is_blank = listed.is_empty() && dropped_models.is_empty();
+        self.serving_any = (is_blank || !open.is_empty()).then(|| offered(open.clone()));
+        self.everyone = offered(members.iter().collect());
+        [self.serving, self.serving_alias] = [listed, aliased].map(|lists| {
+            let lists = lists.into_iter();
+            lists.map(|(name, list)| (name, offered(list))).collect()
+        });
     }
 }

@@ -392,7 +392,7 @@ impl Ledger {
             // Requests that were sent before the last refusal was known say nothing new.
             if row.backoff_until <= now {
                 row.refusals = row.refusals.saturating_add(1);
-                row.backoff_until = now + backoff.after(row.refusals);
+                row.backoff_until = now + backoff.after(row.refusals.into());
             }
         });
     }

@@ -20,7 +20,8 @@ pub use self::caches::{Caches, Horizons, Lookup, Matches, SourceMatch, Stored};
 pub use self::decisions::{Course, Estimate, Explanation, Label, Round, Served, Span, Trial};
 pub use self::errands::{Choice, Errand, ErrandResult, Occupation, Reply, Reservation, Task};
 pub use self::fleet::{
-    Adapters, ForeignLoad, FullLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
+    Adapters, Engine, ForeignLoad, FullLoad, LoadReport, Member, Membership, ModelCard, Nearness,
+    Readings,
 };
 pub use self::gates::{
     Allowance, Allowances, Claim, Clearance, Debit, Decisions, Demand, GateReport, Miss, Reason,

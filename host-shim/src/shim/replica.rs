@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use warmpath_core::Time;
 use warmpath_core::config::ReplicaConfig;
 use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
-use warmpath_core::link::{Adapters, ForeignLoad, LoadReport, Member, Traffic};
+use warmpath_core::link::{Adapters, Engine, ForeignLoad, LoadReport, Member, Traffic};
 
 use super::journal::CacheUse;
 use super::pool::EventRecord;
@@ -238,11 +238,15 @@ impl Replica {
                 .bootstrap_port
                 .filter(|_| self.profile.prefills)
                 .map(Into::into),
-            nearness: 0,
             serves_any_model: is_unlisted && declared.is_empty(),
             cache_tokens: self.cache_tokens(),
             max_ongoing_requests: self.config.max_ongoing_requests.map(Into::into),
             max_num_batched_tokens: self.config.max_num_batched_tokens.map(Into::into),
+            engine: match self.profile.is_sglang {
+                true => Engine::Sglang.into(),
+                false => Engine::Unknown.into(),
+            },
+            ..Member::default()
         })
     }
 

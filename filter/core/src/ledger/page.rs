@@ -27,7 +27,8 @@ pub(super) struct Row {
     pub last_booked: Time,
     pub backoff_until: Time,
     /// How often it has refused since it last did any work.
-    pub refusals: u64,
+    pub refusals: u32,
+    health_epoch: u32,
     pub health: Health,
     pub pace: Pace,
     pub residency: Residency,
@@ -68,6 +69,10 @@ impl Row {
             self.cache_epoch = member.cache_epoch;
             self.health = Health::default();
             self.residency.clear();
+        }
+        if member.generation == self.generation && member.health_epoch > self.health_epoch {
+            self.health_epoch = member.health_epoch;
+            self.health = Health::default();
         }
     }
 }

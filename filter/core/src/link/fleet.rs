@@ -16,7 +16,7 @@ pub struct Membership {
     /// In no order.
     #[prost(message, repeated, tag = "3")]
     pub members: Vec<Member>,
-    /// Every model that the pool declares or has served.
+    /// The models that exist: those that are declared or listed, and those whose replicas have left.
     #[prost(string, repeated, tag = "4")]
     pub models: Vec<String>,
     /// Its source says that it has failed.
@@ -37,6 +37,12 @@ pub struct Membership {
     /// What a restarted shim needs to carry on. Filters only keep it.
     #[prost(string, tag = "10")]
     pub memento: String,
+    /// Other names that engines take, each with its model. A name in `models` is never among them.
+    #[prost(btree_map = "string, string", tag = "11")]
+    pub aliases: BTreeMap<String, String>,
+    /// The models that every replica has dropped. No alias stands in for them.
+    #[prost(string, repeated, tag = "12")]
+    pub dropped_models: Vec<String>,
 }
 
 /// An entry of `/v1/models`.
@@ -62,6 +68,24 @@ pub enum Nearness {
     Node = 2,
 }
 
+/// The server that a replica runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
+#[repr(i32)]
+pub enum Engine {
+    /// None of those below, or it has yet to say.
+    Unknown = 0,
+    /// vLLM.
+    Vllm = 1,
+    /// SGLang.
+    Sglang = 2,
+    /// llama.cpp's server.
+    LlamaCpp = 3,
+    /// Ollama.
+    Ollama = 4,
+    /// TensorRT-LLM's `trtllm-serve`.
+    TensorRtLlm = 5,
+}
+
 /// One replica, as the shim knows it.
 #[derive(Clone, PartialEq, Message)]
 pub struct Member {
@@ -80,7 +104,7 @@ pub struct Member {
     /// `ip:port`, as Envoy spells it.
     #[prost(string, tag = "5")]
     pub address: String,
-    /// Whether it answered the shim's last call.
+    /// False if it is only a last resort: it does not answer the shim, or the shim is testing it.
     #[prost(bool, tag = "6")]
     pub reachable: bool,
     /// The models that it serves.
@@ -104,7 +128,7 @@ pub struct Member {
     /// Its source's name for it.
     #[prost(string, tag = "13")]
     pub name: String,
-    /// Its data-parallel rank, if several share its address.
+    /// Its data-parallel rank as requests name it, if several share its address.
     #[prost(uint32, optional, tag = "14")]
     pub rank: Option<u32>,
     /// How many do.
@@ -122,6 +146,24 @@ pub struct Member {
     /// Where its decode engines call it.
     #[prost(uint32, optional, tag = "19")]
     pub bootstrap_port: Option<u32>,
+    /// The server that it runs.
+    #[prost(enumeration = "Engine", tag = "20")]
+    pub engine: i32,
+    /// It accepts requests and does no work. It gets none, and those that it holds should move.
+    #[prost(bool, tag = "21")]
+    pub frozen: bool,
+    /// It sleeps, drains or loads. It gets no requests, and those that it holds run on.
+    #[prost(bool, tag = "22")]
+    pub paused: bool,
+    /// Rises each time that it comes back, which clears what the ledger holds against it.
+    #[prost(uint32, tag = "23")]
+    pub health_epoch: u32,
+    /// Its rank in its engine's metrics and events.
+    #[prost(uint32, optional, tag = "24")]
+    pub global_rank: Option<u32>,
+    /// Those of the pool's aliases that it takes.
+    #[prost(string, repeated, tag = "25")]
+    pub aliases: Vec<String>,
 }
 
 /// What the engines' metrics add to the ledger.

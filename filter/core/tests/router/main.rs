@@ -17,6 +17,7 @@ mod gates;
 mod health;
 mod hints;
 mod interleavings;
+mod members;
 mod peers;
 mod policies;
 mod pools;

@@ -121,6 +121,7 @@ impl Pool {
                 .map(ToString::to_string)
                 .unwrap_or_default(),
             memento: self.deployment.memento(),
+            ..Membership::default()
         };
         if self
             .drawn
