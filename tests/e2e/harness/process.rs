@@ -36,11 +36,17 @@ impl Scratch {
     }
 
     pub fn warmpath(&self, arguments: &[&str]) -> Command {
+        // Proxies share the key that is made there, which must not be the user's real one.
+        let state = format!(
+            "/tmp/warmpath-tests-{}",
+            rustix::process::geteuid().as_raw()
+        );
         let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
         command
             .args(arguments)
             .current_dir(&self.0)
             .env("TMPDIR", self.0.path())
+            .env("XDG_STATE_HOME", state)
             .env("ENVOY_BIN", &*ENVOY);
         for name in [
             "LINK_TOKEN",

@@ -1,0 +1,1 @@
+//! Clients of the shim's endpoint discovery service that misbehave.

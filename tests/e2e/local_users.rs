@@ -1,0 +1,1 @@
+//! What other users of the machine, and web pages in the operator's browser, cannot do.

@@ -1,0 +1,1 @@
+//! Secrets that are empty, or hold more than a secret.
