@@ -62,19 +62,16 @@ impl Services {
         Ok(())
     }
 
-    /// Reports a limit's readings for ever. A quota's are 1 while its server answers.
+    /// Reports a limit's readings for ever. A quota's are 1 while its server takes writes.
     pub async fn watch(&self, limit: &Limit, servers: &Servers, report: impl Fn(Reading)) {
         match limit {
             Limit::Meter(meter) => self.watch_meter(meter, servers, report).await,
             Limit::Quota(quota) => {
                 if let Some(address) = &quota.address {
                     let server = servers.get(address, self);
-                    poll(
-                        UNCACHED_INTERVAL,
-                        || async { server.connection().await.map(|_| 1.0) },
-                        report,
-                    )
-                    .await;
+                    let key = quota.key("");
+                    let probe = || async { server.check_writable(&key).await.map(|()| 1.0) };
+                    poll(UNCACHED_INTERVAL, probe, report).await;
                 }
             }
             Limit::Concurrency(_) => {}

@@ -5,6 +5,7 @@ mod discovery;
 mod engine;
 mod envoy;
 pub mod events;
+mod exposition;
 mod files;
 mod gates;
 mod indexer;

@@ -107,7 +107,11 @@ impl<'a> Prometheus<'a> {
             }
             Ok(Answer {
                 data: Some(data), ..
-            }) if status.is_success() => data.samples(),
+            }) if status.is_success() => {
+                let samples = data.samples()?;
+                ensure!(!samples.is_empty(), "{url} has no samples for {query}");
+                Ok(samples)
+            }
             _ => bail!("{url} answers {status}, and with no result"),
         }
     }

@@ -1,12 +1,15 @@
 //! One connection to each Redis server, which is watched, so that calls to a lost one fail at once.
+//!
+//! After a failover the address leads to another server, while the old one keeps its connections and
+//! answers `READONLY` or the like. So an error from a server has the address dialled again.
 
-use std::convert::Infallible;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use futures::FutureExt;
 use redis::aio::MultiplexedConnection;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use warmpath_core::gate::RedisAddress;
@@ -28,6 +31,7 @@ pub struct Server {
     services: Services,
     /// `None` until the first attempt has ended.
     state: watch::Receiver<Option<Result<MultiplexedConnection, String>>>,
+    redial: Arc<Notify>,
     _keeper: JoinSet<()>,
 }
 
@@ -42,11 +46,14 @@ impl Servers {
             return server;
         }
         let (sender, state) = watch::channel(None);
+        let redial = Arc::<Notify>::default();
+        let keeper = keep(address.clone(), services.clone(), sender, redial.clone());
         let server = Arc::new(Server {
             address: address.clone(),
             services: services.clone(),
             state,
-            _keeper: JoinSet::from_iter([keep(address.clone(), services.clone(), sender)]),
+            redial,
+            _keeper: JoinSet::from_iter([keeper]),
         });
         servers.push(Arc::downgrade(&server));
         server
@@ -67,10 +74,21 @@ impl Server {
         F: Future<Output = redis::RedisResult<T>>,
     {
         let answer = timeout(self.services.redis.timeout, call(self.connection().await?)).await;
+        if matches!(&answer, Ok(Err(error)) if error.code().is_some()) {
+            self.redial.notify_one();
+        }
         let answer = answer
             .map_err(anyhow::Error::from)
             .and_then(|answer| Ok(answer?));
         answer.map_err(|error| anyhow!("Redis at {}: {error}", self.address))
+    }
+
+    /// A write to `key` that changes nothing. A replica answers pings, but not this.
+    pub async fn check_writable(&self, key: &str) -> Result<()> {
+        let mut write = redis::cmd("ZREM");
+        write.arg(key).arg("");
+        self.call(|mut connection| async move { write.exec_async(&mut connection).await })
+            .await
     }
 
     pub async fn budget(&self, key: &str) -> Result<f64> {
@@ -95,8 +113,9 @@ async fn keep(
     address: RedisAddress,
     services: Services,
     state: watch::Sender<Option<Result<MultiplexedConnection, String>>>,
+    redial: Arc<Notify>,
 ) {
-    let stay_connected = async || -> Result<Infallible> {
+    let stay_connected = async || -> Result<()> {
         let ca_file = services.ca_file.as_deref();
         let mut connection =
             net::redis_connection(&address, &services.redis, ca_file, Duration::ZERO).await?;
@@ -104,11 +123,16 @@ async fn keep(
             redis::cmd("PING").exec_async(&mut connection).await?;
             state.send_replace(Some(Ok(connection.clone())));
             sleep(PROBE_INTERVAL).await;
+            if redial.notified().now_or_never().is_some() {
+                return Ok(());
+            }
         }
     };
     loop {
-        let Err(error) = stay_connected().await;
-        state.send_replace(Some(Err(error.to_string())));
-        sleep(PROBE_INTERVAL).await;
+        // Calls go on over the old connection meanwhile, as the error may concern only one key.
+        if let Err(error) = stay_connected().await {
+            state.send_replace(Some(Err(error.to_string())));
+            sleep(PROBE_INTERVAL).await;
+        }
     }
 }

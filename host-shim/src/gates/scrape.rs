@@ -1,11 +1,11 @@
 //! A load that is read straight from a page of metrics.
 
 use anyhow::{Context, Result, ensure};
-use nom_openmetrics::parser;
 use tokio::sync::OnceCell;
 use warmpath_core::gate::{Reduce, Scrape};
 
 use super::{Services, read_body, reduce};
+use crate::exposition;
 
 pub struct Scraper<'a> {
     services: &'a Services,
@@ -69,54 +69,22 @@ impl<'a> Scraper<'a> {
 
 /// Only the metric's own lines are parsed.
 pub(super) fn samples(page: &str, Scrape { metric, labels, .. }: &Scrape) -> Result<Vec<f64>> {
-    let mut samples = Vec::new();
-    for line in page.trim_start_matches('\u{feff}').lines().map(str::trim) {
-        if line.starts_with('#') {
-            let words = Vec::from_iter(line.split_whitespace().take(4));
-            let is_skipped =
-                matches!(words[..], [_, "TYPE", name, "histogram" | "summary"] if name == metric);
-            ensure!(!is_skipped, "it is no gauge or counter");
-        }
-        let Some(rest) = line
-            .strip_prefix(metric.as_str())
-            .filter(|rest| rest.starts_with(['{', ' ', '\t']))
-        else {
-            continue;
-        };
-        // The parser knows no timestamps, exemplars or trailing commas, so it gets only the labels.
-        let (pairs, rest) = split_labels(rest.trim_start()).context("a line is cut short")?;
-        let series = format!("m{{{}}} 0\n", pairs.trim_end().trim_end_matches(','))
-            .replacen("m{} ", "m ", 1);
-        let (_, family) = parser::family(&series)
-            .ok()
-            .context("a line's labels are malformed")?;
-        let found = Vec::from_iter(family.samples.iter().flat_map(|sample| sample.labels()));
-        let value_of = |name: &str| {
-            found
-                .iter()
-                .find(|label| label.name == name)
-                .map_or("", |label| &label.value)
-        };
-        if labels.iter().all(|(name, value)| value_of(name) == value) {
-            let value = rest
-                .split_whitespace()
-                .next()
-                .and_then(|value| value.parse().ok());
-            samples.push(value.context("a line's value is not a number")?);
+    for comment in page
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix('#'))
+    {
+        let words = Vec::from_iter(comment.split_whitespace().take(3));
+        let is_skipped =
+            matches!(words[..], ["TYPE", name, "histogram" | "summary"] if name == metric);
+        ensure!(!is_skipped, "it is no gauge or counter");
+    }
+    let mut values = Vec::new();
+    for sample in exposition::samples(page, |name| name == metric) {
+        let sample = sample?;
+        let mut labels = labels.iter();
+        if labels.all(|(name, value)| sample.label(name).unwrap_or_default() == value) {
+            values.push(sample.value);
         }
     }
-    Ok(samples)
-}
-
-/// What is between the braces, if there are any, and what follows.
-fn split_labels(text: &str) -> Option<(&str, &str)> {
-    let Some(text) = text.strip_prefix('{') else {
-        return Some(("", text));
-    };
-    let (mut is_quoted, mut is_escaped) = (false, false);
-    text.split_once(|character| {
-        is_quoted ^= character == '"' && !is_escaped;
-        is_escaped = character == '\\' && !is_escaped;
-        character == '}' && !is_quoted
-    })
+    Ok(values)
 }

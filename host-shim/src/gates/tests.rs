@@ -152,7 +152,7 @@ fn a_page_may_be_in_any_of_the_formats_dialects() {
         labels: labels.into(),
     };
     let page = "\u{feff}load{pool=\"a\\\"}\"} 1 1700000000\r\n\
-        load{x=\"\\\\\",pool=\"a\\\"}\",} 2e0 # {trace=\"t\"} 9\n\
+        load{x=\"\\\\\", pool=\"a\\\"}\",} 2e0 # {trace=\"t\"} 9\n\
         load{pool=\"b\"} 3\nload{} 4\nload_total{pool=\"a\\\"}\"} 5\n# EOF";
     assert_eq!(scrape::samples(page, &scrape).unwrap(), [1.0, 2.0]);
     for malformed in [

@@ -37,6 +37,10 @@ async fn start(fleet: &Fleet, web: Value) -> Service {
         {"targets": engines, "labels": {"inference_pool": POOL}},
         {"targets": [picker], "labels": {"name": POOL}},
     ]);
+    scrape(targets, web).await
+}
+
+async fn scrape(targets: Value, web: Value) -> Service {
     let config = json!({"scrape_configs": [{"job_name": "fleet", "scrape_interval": "500ms", "static_configs": targets}]});
     let prometheus = Service::prepare();
     prometheus.scratch.write("config.json", config.to_string());
@@ -92,6 +96,65 @@ async fn a_gate_closes_and_reopens_with_the_load() {
     }
     streams.clear();
     up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn the_pickers_metrics_are_read_under_their_present_names_and_their_older_ones() {
+    let present = |pool| {
+        format!(
+            "llm_d_epp_flow_control_pool_saturation{{inference_pool=\"{pool}\",stage=\"effective\"}} 0.875\n\
+             llm_d_epp_flow_control_queue_size{{inference_pool=\"{pool}\",priority=\"0\"}} 25\n\
+             llm_d_epp_ready_endpoints{{name=\"{pool}\"}} 2\n\
+             llm_d_epp_average_queue_size{{name=\"{pool}\"}} 3\n"
+        )
+    };
+    let older = |pool| {
+        format!(
+            "inference_extension_flow_control_pool_saturation{{inference_pool=\"{pool}\"}} 0.875\n\
+             inference_extension_flow_control_queue_size{{inference_pool=\"{pool}\"}} 25\n\
+             inference_pool_ready_pods{{name=\"{pool}\"}} 2\n\
+             inference_pool_average_queue_size{{name=\"{pool}\"}} 3\n"
+        )
+    };
+    let no_flow_control = "llm_d_epp_per_endpoint_queue_size{name=\"stock\"} 50\n";
+    let page = present("new") + &older("old") + &present("both") + &older("both") + no_flow_control;
+    let mut pickers = Vec::new();
+    for _ in 0..2 {
+        pickers.push(serve(axum::Router::new().route("/metrics", get(page.clone()))).await);
+    }
+    let prometheus = scrape(json!([{"targets": pickers}]), json!({})).await;
+
+    let (mut gates, mut expected) = (Vec::new(), Vec::new());
+    for pool in ["new", "old", "both"] {
+        gates.push(gate("prometheus-saturation", json!({"pool": pool})));
+        gates.push(gate("prometheus-budget", json!({"pool": pool})));
+        gates.push(gate("prometheus-binary", json!({"model_name": pool})));
+        expected.extend([Some(0.125), Some(0.75), Some(0.0)]);
+    }
+    gates.push(gate("prometheus-budget", json!({"pool": "stock"})));
+    gates.push(gate("prometheus-saturation", json!({"pool": "stock"})));
+    expected.extend([Some(0.5), None]);
+    let fleet = quick_fleet(1).await;
+    let up = Up::start(json!({
+        "replicas": fleet.urls(),
+        "prometheus": {"url": format!("http://{}", prometheus.address), "cache_ttl": "200ms"},
+        "gate": gate("composite", json!({"gates": gates})),
+    }))
+    .await;
+    up.admin
+        .state_shows(
+            "each gate's reading, or the metric that it lacks",
+            |state| {
+                let gates = state["pools"][0]["gates"].as_array().unwrap();
+                let values = Vec::from_iter(gates.iter().map(|gate| gate["value"].as_f64()));
+                let problem = gates[10]["problem"].to_string();
+                values == expected && problem.contains("no samples for 1 - (llm_d_epp_flow_control")
+            },
+        )
+        .await;
+    Reply::to(up.client.named("hi"))
+        .await
+        .assert_openai_error(429, "gate_closed");
 }
 
 #[tokio::test]

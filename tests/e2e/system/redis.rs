@@ -1,13 +1,19 @@
 //! Budgets and quotas in a real Redis.
 
+use std::net::SocketAddr;
 use std::process::Command;
 
 use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 
 use super::Service;
-use crate::harness::{Deployment, Mocks, Pending, Reply, Up, eventually, gate, quick_fleet};
+use crate::harness::{
+    ANY_PORT, Deployment, Mocks, Pending, Reply, Up, eventually, gate, quick_fleet,
+};
 
 pub async fn start() -> Service {
     let redis = Service::prepare();
@@ -226,6 +232,54 @@ async fn traffic_outlives_a_redis_that_dies_or_hangs() {
     assert!(up.admin.metric("warmpath_gate_decisions_total").await > 0);
     eventually("the slots to be free", async || {
         call(&redis, &["DBSIZE"]) == "0"
+    })
+    .await;
+}
+
+/// An address whose new connections go to the server that `target` names, as a Service's do.
+async fn front(target: watch::Receiver<SocketAddr>) -> String {
+    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let target = *target.borrow();
+            tokio::spawn(async move {
+                copy_bidirectional(&mut client, &mut TcpStream::connect(target).await?).await
+            });
+        }
+    });
+    address
+}
+
+#[tokio::test]
+async fn quotas_and_peers_leave_a_server_that_has_become_a_replica() {
+    let (old, new, fleet) = (start().await, start().await, quick_fleet(1).await);
+    let (fail_over, target) = watch::channel(old.address);
+    let address = front(target).await;
+    let mut document = document(fleet.urls(), &old, "redis-quota", json!({"limit": 1000}));
+    document["gate"]["gate_params"]["address"] = json!(address);
+    document["peers"] = json!({"address": address});
+    let up = Up::start(document).await;
+    let ask = || Reply::to(up.client.named("hi").header("userid", "alice"));
+    assert_eq!(ask().await.status, 200);
+
+    call(
+        &old,
+        &["REPLICAOF", "127.0.0.1", &new.address.port().to_string()],
+    );
+    up.admin
+        .state_shows("that the server takes no writes", |state| {
+            let problem = state["pools"][0]["gates"][0]["problem"].to_string();
+            problem.contains("read only replica")
+        })
+        .await;
+    ask().await.assert_openai_error(429, "gate_error");
+
+    fail_over.send_replace(new.address);
+    up.admin.gate_shows("source_available", true).await;
+    assert_eq!(ask().await.status, 200);
+    eventually("the peers' stream on the new server", async || {
+        !call(&new, &["KEYS", "*:peers:*"]).is_empty()
     })
     .await;
 }

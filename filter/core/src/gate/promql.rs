@@ -3,6 +3,46 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+/// One of the endpoint picker's metrics.
+struct Metric {
+    /// In llm-d's router, and in its older releases and the Gateway API's picker.
+    names: [&'static str; 2],
+    pool_label: &'static str,
+}
+
+const SATURATION: Metric = Metric {
+    names: [
+        "llm_d_epp_flow_control_pool_saturation",
+        "inference_extension_flow_control_pool_saturation",
+    ],
+    pool_label: "inference_pool",
+};
+const QUEUE: Metric = Metric {
+    names: [
+        "llm_d_epp_flow_control_queue_size",
+        "inference_extension_flow_control_queue_size",
+    ],
+    pool_label: "inference_pool",
+};
+const READY_PODS: Metric = Metric {
+    names: ["llm_d_epp_ready_endpoints", "inference_pool_ready_pods"],
+    pool_label: "name",
+};
+const POD_QUEUE: Metric = Metric {
+    names: [
+        "llm_d_epp_per_endpoint_queue_size",
+        "inference_pool_per_pod_queue_size",
+    ],
+    pool_label: "name",
+};
+const AVERAGE_QUEUE: Metric = Metric {
+    names: [
+        "llm_d_epp_average_queue_size",
+        "inference_pool_average_queue_size",
+    ],
+    pool_label: "name",
+};
+
 /// `metric{label="value",…}`, with the labels sorted.
 pub fn selector(metric: &str, matchers: &BTreeMap<&str, &str>) -> String {
     let matchers: Vec<String> = matchers
@@ -23,29 +63,32 @@ pub(super) struct InferencePool {
 
 impl InferencePool {
     pub fn saturation(&self) -> String {
-        let metric = "inference_extension_flow_control_pool_saturation";
-        format!("1 - {}", self.select(metric, "inference_pool"))
+        format!("1 - ({})", self.either(SATURATION, |series| series))
     }
 
     /// The picker's queue, or else the pods' queues, or else what runs on them.
     pub fn cascade(&self, max_concurrency: f64) -> Vec<String> {
         let each = number(max_concurrency);
-        let pods = self.select("inference_pool_ready_pods", "name");
-        let queued = self.select(
-            "inference_extension_flow_control_queue_size",
-            "inference_pool",
-        );
-        let queued_in_pods = self.select("inference_pool_per_pod_queue_size", "name");
+        // Each replica of the picker counts the same pods, and has a queue of its own.
+        let pods = self.either(READY_PODS, |series| format!("max({series})"));
+        let queued = self.either(QUEUE, |series| format!("sum({series})"));
+        let queued_in_pods = self.either(POD_QUEUE, |series| format!("avg({series})"));
         let running = self.select("vllm:num_requests_running", "inference_pool");
         vec![
-            format!("1 - (sum by(inference_pool)({queued}) / on() ({pods} * {each}))"),
-            format!("1 - (avg by(name)({queued_in_pods}) / {each})"),
-            format!("1 - (sum({running}) / on() ({pods} * {each}))"),
+            format!("1 - ({queued}) / (({pods}) * {each})"),
+            format!("1 - ({queued_in_pods}) / {each}"),
+            format!("1 - sum({running}) / (({pods}) * {each})"),
         ]
     }
 
     pub fn average_queue(&self) -> String {
-        self.select("inference_pool_average_queue_size", "name")
+        self.either(AVERAGE_QUEUE, |series| series)
+    }
+
+    /// Some pickers export both names, so each is aggregated by itself.
+    fn either(&self, metric: Metric, aggregate: impl Fn(String) -> String) -> String {
+        let select = |name| aggregate(self.select(name, metric.pool_label));
+        metric.names.map(select).join(" or ")
     }
 
     fn select(&self, metric: &str, label: &str) -> String {
@@ -83,7 +126,7 @@ fn quote(value: &str) -> String {
     quoted + "\""
 }
 
-/// As Go's `%g` has it, so that queries match llm-d's to the letter.
+/// As Go's `%g` has it, which is how llm-d writes it.
 fn number(value: f64) -> String {
     let scientific = format!("{value:e}");
     let parts = scientific.split_once('e');

@@ -86,22 +86,20 @@ fn a_reading_that_is_no_number_gives_the_fallback() {
 }
 
 #[test]
-fn the_queries_are_llm_ds() {
+fn the_queries_take_llm_ds_present_names_or_its_older_ones() {
     assert_eq!(
         check("prometheus-saturation", json!({"pool": "P"})).queries(),
-        [r#"1 - inference_extension_flow_control_pool_saturation{inference_pool="P"}"#]
+        [
+            r#"1 - (llm_d_epp_flow_control_pool_saturation{inference_pool="P"} or inference_extension_flow_control_pool_saturation{inference_pool="P"})"#
+        ]
     );
     let budget = check(
         "prometheus-budget",
         json!({"pool": "P", "namespace": "n", "max_concurrency": 2.5}),
     );
     assert_eq!(
-        budget.queries(),
-        [
-            r#"1 - (sum by(inference_pool)(inference_extension_flow_control_queue_size{inference_pool="P",namespace="n"}) / on() (inference_pool_ready_pods{name="P",namespace="n"} * 2.5))"#,
-            r#"1 - (avg by(name)(inference_pool_per_pod_queue_size{name="P",namespace="n"}) / 2.5)"#,
-            r#"1 - (sum(vllm:num_requests_running{inference_pool="P",namespace="n"}) / on() (inference_pool_ready_pods{name="P",namespace="n"} * 2.5))"#,
-        ]
+        budget.queries()[1],
+        r#"1 - (avg(llm_d_epp_per_endpoint_queue_size{name="P",namespace="n"}) or avg(inference_pool_per_pod_queue_size{name="P",namespace="n"})) / 2.5"#,
     );
     assert_eq!(
         (&*budget.closes_at(), &*budget.in_an_outage()),
@@ -111,7 +109,7 @@ fn the_queries_are_llm_ds() {
         "prometheus-budget",
         json!({"pool": "P", "max_concurrency": 1_000_000}),
     );
-    assert!(huge.queries()[1].ends_with("/ 1e+06)"));
+    assert!(huge.queries()[1].ends_with("/ 1e+06"));
 }
 
 #[test]
