@@ -24,6 +24,7 @@ pub mod buckets;
 pub mod classes;
 pub mod config;
 mod decide;
+pub mod encoding;
 pub mod fleet;
 pub mod form;
 pub mod gate;
@@ -45,6 +46,7 @@ pub mod session;
 pub mod store;
 pub mod text;
 mod time;
+pub mod upload;
 
 pub use self::attempt::{Attempt, Holder};
 pub use self::decide::{

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::encoding::ENCODINGS;
 use crate::link::{ClassLimit, Reason};
 
 /// Whose error format a client reads.
@@ -25,6 +26,30 @@ pub enum Refusal {
     BodyTooLarge {
         /// In bytes.
         limit: usize,
+    },
+    /// The body could never fit in `max_queued_bytes`.
+    #[error(
+        "The request body is larger than the {limit} bytes that max_queued_bytes leaves for it."
+    )]
+    BodyOverMemory {
+        /// In bytes.
+        limit: u64,
+    },
+    /// The body stalls or trickles.
+    #[error("The request body arrives too slowly.")]
+    UploadTooSlow,
+    /// The body is compressed in a way of this name.
+    #[error(
+        "The content encoding `{0}` is not supported. Send the body plain, or in one of: {ENCODINGS}."
+    )]
+    UnsupportedEncoding(String),
+    /// The body is not compressed as it says.
+    #[error("The request body is not valid {name}: {cause}")]
+    InvalidEncoding {
+        /// The encoding.
+        name: &'static str,
+        /// What its decoder said.
+        cause: String,
     },
     /// The route is neither an inference route nor opened by the operator.
     #[error(
@@ -98,7 +123,7 @@ pub enum Overload {
     },
     /// Its body does not fit in `max_queued_bytes`.
     #[error(
-        "The queue has no room for this body: max_queued_bytes reached (current={current}, limit={limit})."
+        "There is no room for this body: max_queued_bytes reached (current={current}, limit={limit})."
     )]
     BytesFull {
         /// The bytes that are held.
@@ -233,7 +258,10 @@ impl Refusal {
             Self::ControlRoute => 403,
             Self::UnknownModel(_) | Self::NoPool => 404,
             Self::InvalidReservation => 410,
-            Self::BodyTooLarge { .. } => 413,
+            Self::InvalidEncoding { .. } => 400,
+            Self::UploadTooSlow => 408,
+            Self::BodyTooLarge { .. } | Self::BodyOverMemory { .. } => 413,
+            Self::UnsupportedEncoding(_) => 415,
             Self::NoReplica
             | Self::FleetUnknown
             | Self::Unavailable
@@ -247,7 +275,10 @@ impl Refusal {
     /// A stable name: the error's `code`, and the `reason` label in metrics.
     pub fn code(&self) -> &str {
         match self {
-            Self::BodyTooLarge { .. } => "request_too_large",
+            Self::BodyTooLarge { .. } | Self::BodyOverMemory { .. } => "request_too_large",
+            Self::UploadTooSlow => "upload_timeout",
+            Self::UnsupportedEncoding(_) => "unsupported_encoding",
+            Self::InvalidEncoding { .. } => "invalid_encoding",
             Self::ControlRoute => "control_route_closed",
             Self::UnknownModel(_) => "model_not_found",
             Self::NoPool => "no_pool",
@@ -280,6 +311,10 @@ impl Refusal {
                 headers.push(("x-should-retry", "false".into()));
                 return headers;
             }
+            Self::UnsupportedEncoding(_) => {
+                headers.push(("accept-encoding", ENCODINGS.into()));
+                return headers;
+            }
             Self::Capped => (1, "rejected-saturated"),
             Self::NoReplica | Self::EmptyStage(_) | Self::FleetUnknown | Self::Unavailable => {
                 (1, "rejected-no-endpoints")
@@ -302,7 +337,7 @@ impl Refusal {
         let (openai_type, anthropic_type) = match self.status() {
             403 => ("permission_error", "permission_error"),
             404 => ("invalid_request_error", "not_found_error"),
-            400 | 410 => ("invalid_request_error", "invalid_request_error"),
+            400 | 408 | 410 | 415 => ("invalid_request_error", "invalid_request_error"),
             413 => ("invalid_request_error", "request_too_large"),
             429 => ("rate_limit_error", "rate_limit_error"),
             _ if matches!(self, Self::Overloaded { .. }) => {

@@ -5,6 +5,7 @@
 //! [`Router::take_mail`], and sends a report if [`Router::has_urgent_news`].
 
 mod admission;
+mod bodies;
 mod booked;
 mod dispatch;
 mod errands;
@@ -29,6 +30,7 @@ use hashbrown::HashMap;
 use rand::SeedableRng;
 
 pub use self::admission::FLEET_WAIT;
+use self::bodies::Bodies;
 use self::booked::Booked;
 pub use self::dispatch::RESERVATION_HEADER;
 use self::errands::Errands;
@@ -108,6 +110,7 @@ pub struct Router {
     /// Other workers' bookings that must end.
     mail: Vec<Holder>,
     pools: Vec<Pool>,
+    bodies: Bodies,
     booked: HashMap<RequestId, Booked>,
     /// The second legs.
     prefills: HashMap<RequestId, Booked>,
@@ -151,6 +154,7 @@ impl Router {
             mailbox: 0,
             errands: Errands::default(),
             mail: Vec::new(),
+            bodies: Bodies::new(config, &pools, owner, now),
             pools,
             booked: HashMap::new(),
             prefills: HashMap::new(),
@@ -234,6 +238,7 @@ impl Router {
     /// The request is over, for whatever reason. Calling this again changes nothing.
     pub fn finish(&mut self, id: RequestId, end: End, now: Time) {
         self.close_span(id, None, || now);
+        self.release_body(id);
         if self.is_observed(id) {
             self.observed.remove(&id);
         }
@@ -280,6 +285,7 @@ impl Router {
         }
         self.pools.iter_mut().for_each(Pool::review_speed);
         self.expire_reservations(now);
+        self.review_uploads(now);
         self.wake(now);
     }
 
@@ -449,6 +455,7 @@ impl Router {
     fn beat(&mut self, now: Time) {
         self.beat_at = now;
         let roster = Roster::beat(&*self.store, self.owner, now);
+        self.bodies.audit(&*self.store, &roster);
         let shim_is_silent = now.since(self.heard_shim_at) >= SILENCE;
         if shim_is_silent {
             self.abandon_errands(now);

@@ -12,6 +12,7 @@ use crate::config::Admission;
 use crate::refusal::Overload;
 use crate::store::{self, Store};
 use crate::time::Time;
+use crate::upload::Memory;
 
 const MAX_RETRY_AFTER_SECONDS: f64 = 60.0;
 /// The weight of the latest gap in the mean gap between two waiters' starts.
@@ -124,7 +125,7 @@ impl Headcount {
                         limit: limits.max_queued_requests,
                     });
                 }
-                Some(limits) if held.saturating_add(bytes) > limits.max_queued_bytes => {
+                Some(limits) if held.saturating_add(bytes) > room_to_wait(limits) => {
                     return Err(Overload::BytesFull {
                         current: held,
                         limit: limits.max_queued_bytes,
@@ -185,6 +186,12 @@ impl Headcount {
             )
         })
     }
+}
+
+/// Waiters leave some memory free, or no request could be read that need not wait.
+fn room_to_wait(limits: &Admission) -> u64 {
+    let limit = limits.max_queued_bytes;
+    limit.min(Memory::of(limit).for_large())
 }
 
 impl Head {

@@ -1,5 +1,6 @@
 //! Ray Serve's worked examples, and the limits on a pool's whole queue.
 
+mod bodies;
 mod outages;
 
 use serde_json::json;
