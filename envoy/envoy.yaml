@@ -23,6 +23,14 @@ static_resources:
                 request_headers_timeout: 60s
                 generate_request_id: false
                 upgrade_configs: [{upgrade_type: websocket}]
+                # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
+                http_protocol_options:
+                  accept_http_10: true
+                  default_host_for_http_10: warmpath
+                  # An offer of anything but a WebSocket is passed over, and not refused.
+                  ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
+                max_request_headers_kb: 128
+                common_http_protocol_options: {max_headers_count: 1000}
                 http2_protocol_options:
                   max_concurrent_streams: 10000
                   initial_stream_window_size: 1048576
@@ -121,6 +129,9 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: warmpath_reentry
+                # With room for the headers that the filter adds.
+                max_request_headers_kb: 256
+                common_http_protocol_options: {max_headers_count: 1100}
                 stream_idle_timeout: 1800s
                 generate_request_id: false
                 upgrade_configs: [{upgrade_type: websocket}]
@@ -218,6 +229,9 @@ static_resources:
           explicit_http_config:
             http2_protocol_options:
               connection_keepalive: {interval: 10s, timeout: 10s}
+
+# Without this, Envoy keeps the memory of its largest burst of bodies.
+memory_allocator_manager: {bytes_to_release: 67108864, memory_release_interval: 1s}
 
 overload_manager:
   resource_monitors:

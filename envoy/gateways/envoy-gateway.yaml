@@ -32,6 +32,11 @@ kind: EnvoyProxy
 metadata: {name: warmpath, namespace: default}
 spec:
   shutdown: {drainTimeout: 600s}
+  bootstrap:
+    type: Merge
+    value: |
+      # Without this, Envoy keeps the memory of its largest burst of bodies.
+      memory_allocator_manager: {bytes_to_release: 67108864, memory_release_interval: 1s}
   provider:
     type: Kubernetes
     kubernetes:
@@ -93,8 +98,10 @@ kind: ClientTrafficPolicy
 metadata: {name: warmpath, namespace: default}
 spec:
   targetRefs: [{group: gateway.networking.k8s.io, kind: Gateway, name: llm}]
-  # Clients cannot choose a destination.
   headers:
+    # Codex sends session_id.
+    withUnderscoresAction: Allow
+    # Clients cannot choose a destination.
     earlyRequestHeaders:
       remove: [x-gateway-destination-endpoint, x-warmpath-attempt]
 ---
@@ -185,3 +192,22 @@ spec:
                   discovery:
                     kubernetes: {service: vllm, namespace: default}
                   envoy: {eds: false}
+
+    # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
+    - type: type.googleapis.com/envoy.config.listener.v3.Listener
+      name: default/llm/http
+      operation:
+        op: add
+        jsonPath: &manager "..filters[?(@.name == 'envoy.filters.network.http_connection_manager')].typed_config"
+        path: /http_protocol_options
+        value:
+          accept_http_10: true
+          default_host_for_http_10: warmpath
+          # An offer of anything but a WebSocket is passed over, and not refused.
+          ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
+    - type: type.googleapis.com/envoy.config.listener.v3.Listener
+      name: default/llm/http
+      operation: {op: add, jsonPath: *manager, path: /max_request_headers_kb, value: 128}
+    - type: type.googleapis.com/envoy.config.listener.v3.Listener
+      name: default/llm/http
+      operation: {op: add, jsonPath: *manager, path: /common_http_protocol_options/max_headers_count, value: 1000}

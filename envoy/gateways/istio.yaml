@@ -198,3 +198,23 @@ spec:
                   discovery:
                     kubernetes: {service: vllm}
                   envoy: {eds: false}
+
+    - applyTo: NETWORK_FILTER
+      match:
+        context: GATEWAY
+        listener:
+          filterChain:
+            filter: {name: envoy.filters.network.http_connection_manager}
+      patch:
+        operation: MERGE
+        value:
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+            # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
+            http_protocol_options:
+              accept_http_10: true
+              default_host_for_http_10: warmpath
+              # An offer of anything but a WebSocket is passed over, and not refused.
+              ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
+            max_request_headers_kb: 128
+            common_http_protocol_options: {max_headers_count: 1000}

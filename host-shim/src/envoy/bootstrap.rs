@@ -10,6 +10,7 @@ use minijinja::{Environment, UndefinedBehavior, context};
 use serde_json::{Value, json};
 use warmpath_core::Attempt;
 use warmpath_core::config::{Config, DEFAULT_POOL, parse_document};
+use warmpath_core::upload::BUFFER_MARGIN;
 
 use crate::shim::{LINK_TOKEN_VARIABLE, LinkAddress};
 
@@ -21,8 +22,6 @@ const SYSTEM_CA_FILES: [&str; 4] = [
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-/// Envoy may buffer this much beyond the body limit, so that the filter is the one to refuse.
-const BUFFER_MARGIN: usize = 2 << 20;
 
 /// Envoy waits this much longer than the filter, so that the filter is the one to refuse.
 const WAIT_MARGIN: Duration = Duration::from_secs(2);
