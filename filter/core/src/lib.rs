@@ -28,11 +28,13 @@ pub mod encoding;
 pub mod fleet;
 pub mod form;
 pub mod gate;
+pub mod headers;
 mod hints;
 mod index;
 pub mod inspect;
 mod ledger;
 pub mod link;
+pub mod objects;
 pub mod policy;
 pub mod prompt;
 pub mod queue;
@@ -57,7 +59,8 @@ pub use self::ledger::{End, Owner};
 pub use self::refusal::{Dialect, Overload, Refusal, Shut};
 pub use self::request::{Delivery, Purpose, Request, RequestId, response_key};
 pub use self::router::{
-    FLEET_WAIT, Forward, Outcome, Prefill, RESERVATION_HEADER, Router, TICK, TRACE_HEADER,
+    FLEET_WAIT, Forward, KeyCheck, KeyVerdict, Outcome, Prefill, Probe, RESERVATION_HEADER, Router,
+    TICK, TRACE_HEADER,
 };
 pub use self::time::Time;
 

@@ -56,6 +56,9 @@ pub enum Refusal {
         "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]."
     )]
     ControlRoute,
+    /// An engine refuses the client's key, on a route where it would not check it.
+    #[error("The API key is missing or wrong.")]
+    InvalidKey,
     /// No pool declares the model or has served it.
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
@@ -255,6 +258,7 @@ impl Refusal {
             Self::NoBucket | Self::InvalidSlo(_) => 400,
             Self::IndexerFailed(_) => 500,
             Self::PrefillFailed => 502,
+            Self::InvalidKey => 401,
             Self::ControlRoute => 403,
             Self::UnknownModel(_) | Self::NoPool => 404,
             Self::InvalidReservation => 410,
@@ -279,6 +283,7 @@ impl Refusal {
             Self::UploadTooSlow => "upload_timeout",
             Self::UnsupportedEncoding(_) => "unsupported_encoding",
             Self::InvalidEncoding { .. } => "invalid_encoding",
+            Self::InvalidKey => "invalid_api_key",
             Self::ControlRoute => "control_route_closed",
             Self::UnknownModel(_) => "model_not_found",
             Self::NoPool => "no_pool",
@@ -335,6 +340,7 @@ impl Refusal {
     /// The reply's JSON body.
     pub fn body(&self, dialect: Dialect) -> String {
         let (openai_type, anthropic_type) = match self.status() {
+            401 => ("invalid_request_error", "authentication_error"),
             403 => ("permission_error", "permission_error"),
             404 => ("invalid_request_error", "not_found_error"),
             400 | 408 | 410 | 415 => ("invalid_request_error", "invalid_request_error"),

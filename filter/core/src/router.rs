@@ -18,6 +18,7 @@ mod quotas;
 mod replies;
 mod reservations;
 mod spans;
+mod streams;
 mod trial;
 mod waiters;
 
@@ -35,6 +36,8 @@ use self::booked::Booked;
 pub use self::dispatch::RESERVATION_HEADER;
 use self::errands::Errands;
 use self::pool::Pool;
+use self::pools::keys::AcceptedKeys;
+pub use self::pools::keys::{KeyCheck, KeyVerdict, Probe};
 use self::spans::Spans;
 pub use self::spans::TRACE_HEADER;
 use self::trial::Observed;
@@ -115,6 +118,7 @@ pub struct Router {
     /// The second legs.
     prefills: HashMap<RequestId, Booked>,
     observed: HashMap<RequestId, Observed>,
+    accepted_keys: AcceptedKeys,
     spans: Spans,
     released: Vec<(RequestId, Outcome)>,
     reported_waiting: u32,
@@ -159,6 +163,7 @@ impl Router {
             booked: HashMap::new(),
             prefills: HashMap::new(),
             observed: HashMap::new(),
+            accepted_keys: AcceptedKeys::default(),
             spans: Spans::new(config),
             released: Vec::new(),
             reported_waiting: 0,

@@ -1,5 +1,7 @@
 //! Which of several pools a request belongs to.
 
+pub(super) mod keys;
+
 use std::cmp::Reverse;
 
 use hashbrown::HashSet;
@@ -22,6 +24,20 @@ impl Router {
             || reachable.next().is_some()
     }
 
+    /// Whether the pool that gets a request has `trust_hints`. One that has no pool to serve it now
+    /// may yet move to any, so all must.
+    pub fn trusts_hints(&self, request: &Request, now: Time) -> bool {
+        let pool = self
+            .pool_for(request, now)
+            .and_then(|index| self.pools.get(index));
+        pool.is_some_and(|pool| {
+            let mut reachable = self.reachable_pools(request.pool.as_deref());
+            pool.admission.trust_hints
+                && (!pool.fleet.slots(request.model.as_deref()).is_empty()
+                    || reachable.all(|(_, pool)| pool.admission.trust_hints))
+        })
+    }
+
     /// The body that answers `/v1/models`, or `None` if any replica can give it.
     pub fn list_models(&self, pool: Option<&str>) -> Option<String> {
         let memberships = self
@@ -41,7 +57,7 @@ impl Router {
         ))
     }
 
-    /// The pool of its route, or that holds its response, or else the first of those that fit its model best.
+    /// The pool of its route, or that holds its object, or else the first of those that fit its model best.
     pub(super) fn pool_for(&self, request: &Request, now: Time) -> Option<usize> {
         let holding = request.response.and_then(|response| {
             let mut pools = self.reachable_pools(request.pool.as_deref());

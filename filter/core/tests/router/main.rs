@@ -10,6 +10,7 @@ mod classes;
 mod config;
 mod damage;
 mod explanations;
+mod exposure;
 mod faults;
 mod files;
 mod gate_config;

@@ -1,4 +1,4 @@
-//! Which replica a session or a stored response is tied to.
+//! Which replica a session or an object that an engine keeps is tied to.
 
 use std::time::Duration;
 
@@ -15,13 +15,20 @@ use crate::time::Time;
 const RESPONSE_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 impl Pool {
-    /// `replica` has made the response of this key, and holds it.
+    /// `replica` has made the object of this key, and holds it.
     pub fn tie_response(&mut self, store: &dyn Store, key: u64, replica: ReplicaId, now: Time) {
         self.responses(store).bind(key, None, replica, now);
         self.share_tie(key, true, replica);
     }
 
-    /// The replica that holds the response which a request names.
+    /// `replica` holds the stream of this key. A client uses one name again and again.
+    pub fn tie_stream(&mut self, store: &dyn Store, key: u64, replica: ReplicaId, now: Time) {
+        let table = self.responses(store);
+        table.bind(key, table.get(key, now), replica, now);
+        self.share_tie(key, true, replica);
+    }
+
+    /// The replica that holds the object which a request names.
     pub fn holder_of(&self, store: &dyn Store, response: u64, now: Time) -> Option<Slot> {
         let holder = self.responses(store).get(response, now)?;
         self.fleet

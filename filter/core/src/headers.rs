@@ -1,0 +1,7 @@
+//! The headers that must not pass between a client and an engine.
+
+mod addresses;
+mod steering;
+
+pub use self::addresses::{is_about_replica, without_replica};
+pub use self::steering::{overrides_route, steers};
