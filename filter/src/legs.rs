@@ -7,20 +7,33 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use proxy_wasm::hostcalls;
-use warmpath_core::RequestId;
+use proxy_wasm::types::MapType;
+use warmpath_core::{Attempt, RequestId};
 
 use crate::host;
+use crate::worker::{DESTINATION_HEADER, RANK_HEADER};
 
 /// Longer than any engine waits for its other stage.
 const PREFILL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The client's headers that the prefill engine needs too.
-const PASSED_ON: [&str; 5] = [
-    ":path",
-    "authorization",
-    "x-api-key",
-    "traceparent",
-    "x-request-id",
+/// The headers that describe the decode leg's connection, body or destination. All others are copied.
+const NOT_COPIED: [&str; 16] = [
+    ":authority",
+    ":method",
+    ":scheme",
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "content-type",
+    "expect",
+    "keep-alive",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    Attempt::HEADER,
+    DESTINATION_HEADER,
+    RANK_HEADER,
 ];
 
 #[derive(Default)]
@@ -56,17 +69,20 @@ impl Legs {
         body: Vec<u8>,
         engine_id: Option<String>,
     ) {
-        let passed = PASSED_ON
+        let all = hostcalls::get_map_bytes(MapType::HttpRequestHeaders).unwrap_or_default();
+        let copied = all
             .into_iter()
-            .filter_map(|name| Some((name, String::from_utf8(host::request_header(name)?).ok()?)));
+            // Envoy obeys its own headers in a filter's call.
+            .filter(|(name, _)| !NOT_COPIED.contains(&&**name) && !name.starts_with("x-envoy-"))
+            .filter_map(|(name, value)| Some((name, String::from_utf8(value).ok()?)));
         let fixed = [
             (":method", "POST".into()),
             ("content-type", "application/json".into()),
         ];
-        let headers = passed
-            .chain(fixed)
-            .chain(headers)
-            .map(|(name, value)| (name.to_owned(), value));
+        let own = fixed.into_iter().chain(headers);
+        let headers = own
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(copied);
         let mut call = Call {
             cluster: host::cluster_name(),
             headers: headers.collect(),

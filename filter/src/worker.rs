@@ -18,7 +18,7 @@ use crate::failures::Failures;
 use crate::host::{self, SharedData};
 use crate::legs::Legs;
 
-const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 /// A destination that is no host, for which Envoy balances by itself.
 const ANYWHERE: &str = "0.0.0.0:0";
 pub const RANK_HEADER: &str = "x-data-parallel-rank";

@@ -5,24 +5,36 @@
 //! on their own as they go by. Only at the end are the pieces put in order and chained into
 //! [blocks](crate::prompt::Block), which touches one hash per block and none of the text.
 
+mod api;
 mod content;
 mod digest;
+mod encoding;
+mod engines;
+mod fields;
+mod form;
 mod hash;
 mod hints;
 mod json;
+mod output;
 mod section;
 mod splice;
+mod stages;
+mod steering;
 mod string;
+mod template;
+mod values;
 
-use self::content::Shape;
-use self::digest::{Digest, Keys};
-use self::hints::Hints;
+pub use self::api::Api;
+pub use self::engines::Engines;
+use self::fields::{Case, Fields};
+pub use self::form::FormSteering;
 use self::json::{Kind, Reader};
-use self::section::{Sections, Slot};
+use self::section::Sections;
 pub use self::splice::{Bootstrap, Spliced};
+pub use self::steering::Steering;
 use self::string::Page;
+use crate::link::Engine;
 use crate::prompt::Prompt;
-use crate::request::response_key;
 
 /// The weight of a full block: 256 bytes of text, or 64 token ids.
 pub const BLOCK_WEIGHT: u32 = 256;
@@ -35,47 +47,6 @@ pub const MAX_MODEL_BYTES: usize = 1024;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// The API that a body was sent to, which says where its prompt is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Api {
-    /// OpenAI's `/v1/chat/completions`.
-    Chat,
-    /// OpenAI's `/v1/completions`.
-    Completions,
-    /// OpenAI's `/v1/responses`.
-    Responses,
-    /// OpenAI's `/v1/embeddings`.
-    Embeddings,
-    /// Anthropic's `/v1/messages`.
-    Messages,
-    /// SGLang's `/generate`.
-    Generate,
-    /// Any other JSON request. It has no prompt.
-    Other,
-}
-
-impl Api {
-    /// Where a top-level field goes in the prompt and what it should hold, if it is part of it.
-    fn prompt_field(self, name: &[u8]) -> Option<(Slot, Shape)> {
-        use Api::*;
-        Some(match (self, name) {
-            (Chat | Responses | Messages, b"tools") => (Slot::Tools, Shape::Tools),
-            (Messages, b"system") => (Slot::System, Shape::AnthropicSystem),
-            (Responses, b"instructions") => (Slot::System, Shape::Content),
-            (Chat | Embeddings | Messages, b"messages") => (Slot::Messages, Shape::Messages),
-            (Responses, b"input") => (Slot::Messages, Shape::ResponsesInput),
-            (Completions, b"prompt") | (Embeddings, b"input") | (Generate, b"text") => {
-                (Slot::Input, Shape::Batch)
-            }
-            (Generate, b"input_ids") => (Slot::InputIds, Shape::Batch),
-            (Generate, b"image_data") => (Slot::Images, Shape::Media),
-            (Generate, b"video_data") => (Slot::Videos, Shape::Media),
-            (Generate, b"audio_data") => (Slot::Sounds, Shape::Media),
-            _ => return None,
-        })
-    }
-}
-
 /// What a request asks for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Inspection {
@@ -83,18 +54,28 @@ pub struct Inspection {
     pub model: Option<String>,
     /// Whether the reply will be streamed.
     pub stream: bool,
-    /// The most tokens that the reply may have.
+    /// The most tokens that one answer may have.
     pub max_tokens: Option<u32>,
+    /// How many answers are generated, for all prompts together.
+    pub sequences: u32,
     /// `nvext.agent_hints.priority`, if it is a whole number in range.
     pub priority: Option<i32>,
     /// `nvext.agent_hints.strict_priority`, likewise.
     pub strict_priority: Option<u32>,
     /// Whether a streamed reply is to end with its usage.
     pub includes_usage: bool,
-    /// The [key](response_key) of `previous_response_id`.
+    /// The [key](crate::response_key) of `previous_response_id`, or else of `conversation`.
     pub previous_response: Option<u64>,
+    /// Whether llama.cpp is to take commands for it while it runs.
+    pub is_controllable: bool,
     /// The prompt. Empty if it is absent or has an unexpected type.
     pub prompt: Prompt,
+    /// The length of a prompt that could not be cut into blocks.
+    pub unread_bytes: u32,
+    /// The fields that need `trust_hints`.
+    pub steering: Steering,
+    /// A field that needs prefill and decode on one replica.
+    pub unsplittable: Option<&'static str>,
 }
 
 /// Why nothing could be read from a body.
@@ -112,11 +93,30 @@ pub enum Unreadable {
     /// The body is some other JSON value.
     #[error("the body is not a JSON object")]
     NotAnObject,
+    /// Go's decoder would read the object, and ignore the rest.
+    #[error("the body has more data after its JSON object")]
+    TrailingData,
+    /// Python's parser would read it.
+    #[error("the body is in UTF-16 or UTF-32, and must be in UTF-8")]
+    NotUtf8,
+    /// SGLang would inflate it, if a header of its own says so.
+    #[error("the body is compressed, and Content-Encoding does not say how")]
+    Compressed,
+    /// Some engines would read a key such as `Model`, and others would not.
+    #[error("a field's name must be in lower case")]
+    AmbiguousCase,
+}
+
+impl Unreadable {
+    /// Whether an engine might read such a body. If none can, it is safe to let the engine judge it.
+    pub fn an_engine_might_read(self) -> bool {
+        !matches!(self, Self::Empty | Self::NotJson | Self::NotAnObject)
+    }
 }
 
 type Result<T, E = Unreadable> = std::result::Result<T, E>;
 
-/// Inspects one body after another, reusing its buffers, which grow to about 2 MiB at most.
+/// Inspects one body after another, reusing its buffers, which grow to about 4 MiB at most.
 #[derive(Default)]
 pub struct Inspector {
     page: Box<Page>,
@@ -124,8 +124,37 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    /// Reads a whole body, in time linear in its length.
+    /// Reads a whole body for an unknown engine, in time linear in its length.
     pub fn inspect(&mut self, api: Api, body: &[u8]) -> Result<Inspection, Unreadable> {
+        self.inspect_for(api, body, &|_| Engines::default())
+    }
+
+    /// Reads it as the engines of its model would.
+    pub fn inspect_for(
+        &mut self,
+        api: Api,
+        body: &[u8],
+        engines_of: &dyn Fn(Option<&str>) -> Engines,
+    ) -> Result<Inspection, Unreadable> {
+        let mut fields = self.read(api, body, Case::Exact)?;
+        let mut engines = engines_of(fields.model.as_deref());
+        if fields.has_other_case && !engines.are_none(&[Engine::Ollama, Engine::Unknown]) {
+            // Ollama ignores case. Read so, the body may name another model.
+            fields = self.read(api, body, Case::Ignored)?;
+            engines = engines_of(fields.model.as_deref());
+            let ignoring: &[Engine] = match api.is_ollamas() {
+                true => &[Engine::Ollama, Engine::Unknown],
+                false => &[Engine::Ollama],
+            };
+            if !engines.are_all(ignoring) {
+                return Err(Unreadable::AmbiguousCase);
+            }
+        }
+        Ok(fields.sum_up(api, engines, &mut self.sections))
+    }
+
+    fn read(&mut self, api: Api, body: &[u8], case: Case) -> Result<Fields> {
+        encoding::check(body)?;
         let body = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
         let json = &mut Reader::new(body, &mut self.page);
         if json.at_end() {
@@ -136,155 +165,25 @@ impl Inspector {
             json.finish()?;
             return Err(Unreadable::NotAnObject);
         }
-
         self.sections.clear();
-        let mut settings = Settings::default();
-        json.enter()?;
-        while let Some(key) = json.next_key()? {
-            if let Some((slot, shape)) = api.prompt_field(key.name) {
-                content::read(json, shape, self.sections.restart(slot))?;
-                continue;
-            }
-            match key.name {
-                b"model" => settings.model = short_text(json)?,
-                b"stream" => settings.stream = is_true(json)?,
-                b"max_tokens" => settings.max_tokens = count(json)?,
-                b"max_completion_tokens" => settings.max_completion_tokens = count(json)?,
-                b"max_output_tokens" => settings.max_output_tokens = count(json)?,
-                b"sampling_params" if api == Api::Generate => {
-                    settings.max_new_tokens = max_new_tokens(json)?;
-                }
-                b"stream_options" => {
-                    settings.includes_usage = field(json, b"include_usage", is_true)?
-                }
-                b"previous_response_id" if api == Api::Responses => {
-                    settings.previous_response =
-                        short_text(json)?.map(|id| response_key(id.as_bytes()));
-                }
-                b"nvext" => settings.hints = Hints::read(json)?,
-                b"lora_path" => settings.adapter = Digest::of_field(json, Keys::Protocol)?,
-                b"cache_salt" => settings.cache_salt = Digest::of_field(json, Keys::Protocol)?,
-                b"extra_key" => settings.extra_key = Digest::of_field(json, Keys::Protocol)?,
-                _ => json.skip()?,
-            }
-        }
-        json.finish()?;
-
-        Ok(Inspection {
-            prompt: self.sections.chain(settings.seed()),
-            max_tokens: settings.reply_limit(),
-            stream: settings.stream,
-            priority: settings.hints.priority,
-            strict_priority: settings.hints.strict_priority,
-            includes_usage: settings.includes_usage,
-            previous_response: settings.previous_response,
-            model: settings.model,
-        })
+        let fields = Fields::read(json, api, case, &mut self.sections)?;
+        json.finish().or(Err(Unreadable::TrailingData))?;
+        Ok(fields)
     }
 }
 
-/// The top-level fields that are not part of the prompt. A repeated key overwrites its field.
-#[derive(Default)]
-struct Settings {
-    model: Option<String>,
-    stream: bool,
-    max_tokens: Option<u32>,
-    max_completion_tokens: Option<u32>,
-    max_output_tokens: Option<u32>,
-    max_new_tokens: Option<u32>,
-    includes_usage: bool,
-    previous_response: Option<u64>,
-    hints: Hints,
-    adapter: Digest,
-    cache_salt: Digest,
-    extra_key: Digest,
-}
-
-impl Settings {
-    /// A hash of everything by which an engine keeps equal prompts apart in its cache.
-    fn seed(&self) -> u64 {
-        let model = hash::bytes(self.model.as_deref().unwrap_or_default().as_bytes());
-        [self.adapter, self.cache_salt, self.extra_key]
-            .iter()
-            .map(|field| if field.is_blank() { 0 } else { field.hash })
-            .fold(model, hash::chain)
+/// A key as Go's decoder compares it, if that differs from how it is written.
+fn lower_case(name: &[u8]) -> Option<Vec<u8>> {
+    if !name
+        .iter()
+        .any(|byte| byte.is_ascii_uppercase() || !byte.is_ascii())
+    {
+        return None;
     }
-
-    fn reply_limit(&self) -> Option<u32> {
-        self.max_new_tokens
-            .or(self.max_output_tokens)
-            .or(self.max_completion_tokens)
-            .or(self.max_tokens)
-    }
-}
-
-fn short_text(json: &mut Reader) -> Result<Option<String>> {
-    if json.peek()? != Kind::String {
-        return json.skip().map(|()| None);
-    }
-    let cut = |text: &[u8]| {
-        let text = String::from_utf8_lossy(text);
-        let kept = text.get(..text.floor_char_boundary(MAX_MODEL_BYTES));
-        kept.filter(|name| !name.is_empty()).map(str::to_owned)
-    };
-    let mut name = None;
-    let tail = json.string(|page| name = name.take().or_else(|| cut(page)))?;
-    Ok(name.or_else(|| cut(tail)))
-}
-
-fn is_true(json: &mut Reader) -> Result<bool> {
-    let kind = json.peek()?;
-    json.skip()?;
-    Ok(kind == Kind::True)
-}
-
-/// Reads the last field called `name` of what should be an object, and skips the rest.
-fn field<T: Default>(
-    json: &mut Reader,
-    name: &[u8],
-    read: impl Fn(&mut Reader) -> Result<T>,
-) -> Result<T> {
-    let mut value = T::default();
-    if json.peek()? != Kind::Object {
-        return json.skip().map(|()| value);
-    }
-    json.enter()?;
-    while let Some(key) = json.next_key()? {
-        match key.name == name {
-            true => value = read(json)?,
-            false => json.skip()?,
-        }
-    }
-    Ok(value)
-}
-
-/// Reads a whole number, saturating. Engines take `100.0` for 100, so this does too.
-fn integer(json: &mut Reader) -> Result<Option<i64>> {
-    if json.peek()? != Kind::Number {
-        return json.skip().map(|()| None);
-    }
-    let literal = str::from_utf8(json.literal()?).unwrap_or_default();
-    let number = literal.parse::<f64>().ok();
-    Ok(number
-        .filter(|number| number.fract() == 0.0)
-        .map(|number| number as i64))
-}
-
-/// Reads a whole number that is not negative, saturating.
-fn count(json: &mut Reader) -> Result<Option<u32>> {
-    let number = integer(json)?.filter(|number| *number >= 0);
-    Ok(number.map(|number| number.try_into().unwrap_or(u32::MAX)))
-}
-
-/// Reads SGLang's `sampling_params`. A batch may have a list of them, whose largest limit counts.
-fn max_new_tokens(json: &mut Reader) -> Result<Option<u32>> {
-    if json.peek()? != Kind::Array {
-        return field(json, b"max_new_tokens", count);
-    }
-    let mut limit = None;
-    json.enter()?;
-    while json.next_element()? {
-        limit = limit.max(max_new_tokens(json)?);
-    }
-    Ok(limit)
+    // The Kelvin sign and the long s are the only other letters that fold to ASCII.
+    let name = str::from_utf8(name)
+        .ok()?
+        .replace('\u{212a}', "k")
+        .replace('\u{17f}', "s");
+    Some(name.to_ascii_lowercase().into())
 }

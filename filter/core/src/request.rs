@@ -19,8 +19,16 @@ pub struct Request {
     pub model: Option<String>,
     /// What the engine must prefill.
     pub prompt: Prompt,
-    /// The most tokens that it asks for.
+    /// The length of a prompt that could not be cut into blocks.
+    pub unread_bytes: u32,
+    /// The API that it calls.
+    pub api: Api,
+    /// The most tokens that it asks for in one answer.
     pub max_tokens: Option<u32>,
+    /// How many answers it asks for. [`Self::sequences`] reads it.
+    pub(crate) sequences: u32,
+    /// A field that needs prefill and decode on one replica.
+    pub unsplittable: Option<&'static str>,
     /// How its reply arrives.
     pub delivery: Delivery,
     /// The replicas that have already failed to take it.
@@ -111,16 +119,25 @@ impl Request {
             (true, Api::Responses | Api::Messages) => Delivery::AnnouncedStream,
             (true, _) => Delivery::Stream,
         };
-        self.max_tokens = if api == Api::Embeddings {
-            Some(0)
-        } else {
-            inspection.max_tokens
-        };
+        self.max_tokens = inspection.max_tokens.or(api.has_no_output().then_some(0));
+        (self.api, self.sequences) = (api, inspection.sequences);
+        self.unread_bytes = inspection.unread_bytes;
+        self.unsplittable = inspection.unsplittable;
         self.model = inspection.model;
         self.prompt = inspection.prompt;
         self.priority = inspection.priority;
         self.strict_priority = inspection.strict_priority;
         self.response = self.response.or(inspection.previous_response);
+    }
+
+    /// How many answers are generated for it: `n` or the like for each prompt of a batch.
+    pub fn sequences(&self) -> u32 {
+        self.sequences.max(1)
+    }
+
+    /// The most tokens in all of its answers, if it sets a limit that its engine honours.
+    pub fn max_output_tokens(&self) -> Option<u32> {
+        Some(self.max_tokens?.saturating_mul(self.sequences()))
     }
 
     /// Notes an adapter that the body does not name. Prefixes under it match no others.
@@ -134,7 +151,8 @@ impl Request {
 
     pub(crate) fn estimate_tokens(&mut self, bytes_per_token: f64) {
         let size = self.prompt.size;
-        let text_tokens = (f64::from(size.text_bytes) / bytes_per_token).ceil() as u32;
+        let text_bytes = size.text_bytes.saturating_add(self.unread_bytes);
+        let text_tokens = (f64::from(text_bytes) / bytes_per_token).ceil() as u32;
         let counted = self.matches.as_ref().and_then(|matches| matches.tokens);
         self.tokens = counted.unwrap_or(text_tokens.saturating_add(size.known_tokens()));
     }
@@ -142,8 +160,13 @@ impl Request {
     /// Whether it has a prefill and then an answer, which different replicas could run.
     pub(crate) fn may_split(&self) -> bool {
         self.purpose == Purpose::Work
-            && !self.prompt.blocks.is_empty()
-            && self.max_tokens != Some(0)
+            && (!self.prompt.blocks.is_empty() || self.unread_bytes > 0)
+            && !self.api.has_no_output()
+    }
+
+    /// Whether a decode engine that can also prefill gains by having another do it.
+    pub(crate) fn gains_by_split(&self) -> bool {
+        self.max_tokens != Some(0) && self.unsplittable.is_none()
     }
 
     /// The most tokens that an engine generates before the client sees any, if that is known.

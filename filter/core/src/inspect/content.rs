@@ -9,12 +9,13 @@
 use super::digest::{Digest, Keys};
 use super::json::{Kind, Reader};
 use super::section::{Mark, Section, sum};
+use super::values::each;
 use super::{BLOCK_WEIGHT, Result, hash};
 use crate::prompt::{Size, TOKEN_ID_WEIGHT};
 
 const BLOCK_TOKEN_IDS: u32 = BLOCK_WEIGHT / TOKEN_ID_WEIGHT;
 /// Claude Code opens its system prompt with a block that starts so and differs in every request.
-/// Engines drop it.
+/// Some engines drop it.
 const BILLING_HEADER: &[u8] = b"x-anthropic-billing-header";
 
 const NO_SIZE: Size = Size {
@@ -46,14 +47,33 @@ pub enum Shape {
     AnthropicSystem,
     /// The text of such a block.
     AnthropicSystemText,
+    /// A list of prompts, each a list of items or one item.
+    Conversations,
     /// A string, token ids, or a list of those.
     Batch,
+    /// The same, but a prompt may also mix strings with ids, or be an item.
+    MixedBatch,
+    /// The token ids of part of a prompt.
+    Ids,
+    /// A prompt's embeddings, as a matrix or a string, or a list of those.
+    Embeds,
     /// An image, sound or video in any encoding, or a list of those.
     Media,
 }
 
+/// Consumes the value of a top-level field into its `section`.
+pub fn read_field(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()> {
+    let before = json.unread();
+    read(json, shape, section)?;
+    section.written_bytes = u32::try_from(before - json.unread()).unwrap_or(u32::MAX);
+    if shape == Shape::Ids {
+        section.prompts = 0;
+    }
+    Ok(())
+}
+
 /// Consumes a value into `section`, which is rejected if the value does not have that shape.
-pub fn read(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()> {
+fn read(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()> {
     use Shape::*;
     match (shape, json.peek()?) {
         (_, Kind::Null) => json.skip(),
@@ -61,13 +81,22 @@ pub fn read(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()
         (Tools, Kind::Array) => list(json, Tool, section),
         (Messages | ResponsesInput, Kind::Array) => list(json, Message, section),
         (Content | AnthropicSystem | Media, Kind::Array) => list(json, shape, section),
-        (Batch, Kind::Array) => batch(json, section),
+        (Batch | MixedBatch | Ids, Kind::Array) => batch(json, shape, section),
+        (Conversations, Kind::Array) => each(json, |json| {
+            section.prompts = section.prompts.saturating_add(1);
+            read(json, Content, section)
+        }),
+        (Embeds, Kind::Array | Kind::String) => embeds(json, section),
 
-        (Content | AnthropicSystem | Batch, Kind::String) => text(json, section),
+        (Content | AnthropicSystem, Kind::String) => text(json, section),
+        (Batch | MixedBatch, Kind::String) => {
+            section.prompts = 1;
+            text(json, section)
+        }
         (AnthropicSystemText, Kind::String) => text_unless_billing_header(json, section),
         (ResponsesInput, Kind::String) => user_message(json, section),
 
-        (Message | Content, Kind::Object) => item(json, Content, section),
+        (Message | Content | MixedBatch, Kind::Object) => item(json, Content, section),
         (AnthropicSystem, Kind::Object) => item(json, AnthropicSystemText, section),
 
         (Tool, Kind::Object) => {
@@ -102,11 +131,11 @@ fn text(json: &mut Reader, section: &mut Section) -> Result<()> {
 
 fn text_unless_billing_header(json: &mut Reader, section: &mut Section) -> Result<()> {
     let mut is_header = None;
-    let mut push = |text: &[u8]| {
-        if !*is_header.get_or_insert_with(|| text.starts_with(BILLING_HEADER)) {
-            push_text(section, text);
-        }
-    };
+    let mut push =
+        |text: &[u8]| match *is_header.get_or_insert_with(|| text.starts_with(BILLING_HEADER)) {
+            true => section.billing_block = section.billing_block.then(Digest::of_bytes(text)),
+            false => push_text(section, text),
+        };
     let tail = json.string(&mut push)?;
     push(tail);
     Ok(())
@@ -135,27 +164,31 @@ fn user_message(json: &mut Reader, section: &mut Section) -> Result<()> {
     Ok(())
 }
 
-/// Reads a list of token ids, or of prompts.
-fn batch(json: &mut Reader, section: &mut Section) -> Result<()> {
+/// Reads a list of prompts, or the list that one prompt is if it holds a token id.
+fn batch(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()> {
+    let (mut has_ids, mut others) = (false, 0_u32);
     json.enter()?;
-    if !json.next_element()? {
-        return Ok(());
-    }
-    if json.peek()? == Kind::Number {
-        return token_ids(json, section);
-    }
-    loop {
-        read(json, Shape::Batch, section)?;
-        if !json.next_element()? {
-            return Ok(());
+    while json.next_element()? {
+        if json.peek()? == Kind::Number {
+            has_ids = true;
+            if token_ids(json, section)? {
+                break;
+            }
         }
+        others = others.saturating_add(1);
+        read(json, shape, section)?;
     }
+    if has_ids && others > 0 && shape != Shape::MixedBatch {
+        section.reject();
+    }
+    section.prompts = if has_ids { 1 } else { others };
+    Ok(())
 }
 
-/// Reads a list of token ids, from its first element on.
-fn token_ids(json: &mut Reader, section: &mut Section) -> Result<()> {
+/// Reads a run of token ids, and tells whether their list has ended.
+fn token_ids(json: &mut Reader, section: &mut Section) -> Result<bool> {
     let (mut hash, mut token_ids) = (0, 0);
-    let only_ids = json.token_ids(|id| {
+    let has_ended = json.token_ids(|id| {
         (hash, token_ids) = (hash::chain(hash, id), token_ids + 1);
         if token_ids == BLOCK_TOKEN_IDS {
             section.push(hash, ids_size(token_ids));
@@ -163,10 +196,21 @@ fn token_ids(json: &mut Reader, section: &mut Section) -> Result<()> {
         }
     })?;
     section.push(hash, ids_size(token_ids));
-    if !only_ids {
-        section.reject();
+    Ok(has_ended)
+}
+
+/// Each prompt counts as one medium.
+fn embeds(json: &mut Reader, section: &mut Section) -> Result<()> {
+    let is_matrix = json.arrays_ahead() == 2;
+    let mut prompt = |json: &mut Reader| {
+        section.prompts = section.prompts.saturating_add(1);
+        section.push(Digest::of_field(json, Keys::Protocol)?.hash, MEDIA_ITEM);
+        Ok(())
+    };
+    match is_matrix {
+        true => prompt(json),
+        false => each(json, prompt),
     }
-    Ok(())
 }
 
 fn ids_size(token_ids: u32) -> Size {
@@ -189,6 +233,8 @@ enum Field {
     Body(Body),
     Type,
     Media,
+    /// One medium or a list of them, beside the item's text.
+    MediaList,
     /// Media in Anthropic's images and documents, but a mere string in its search results.
     Source,
     Other(Keys),
@@ -199,13 +245,14 @@ impl Field {
     fn named(name: &[u8]) -> Self {
         match name {
             b"content" => Self::Body(Body::Content),
-            b"text" => Self::Body(Body::Text),
+            b"text" | b"prompt_string" => Self::Body(Body::Text),
             b"output" => Self::Body(Body::Output),
             b"type" => Self::Type,
             b"source" => Self::Source,
             b"image" | b"image_url" | b"image_embeds" | b"video" | b"video_url" | b"audio"
             | b"audio_url" | b"audio_embeds" | b"input_audio" | b"file" | b"file_data"
             | b"file_id" | b"file_url" => Self::Media,
+            b"images" | b"image_data" | b"multimodal_data" => Self::MediaList,
             _ => Keys::inside(name).map_or(Self::Unseen, Self::Other),
         }
     }
@@ -250,6 +297,19 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
             }
             (Field::Media, _) | (Field::Source, Kind::Object) => {
                 label.add_media(key, Digest::of_field(json, Keys::Protocol)?);
+            }
+            (Field::MediaList, _) => {
+                let mut key = key;
+                each(json, |json| {
+                    label.add(
+                        key,
+                        Digest::of_field(json, Keys::Protocol)?.hash,
+                        MEDIA_ITEM,
+                    );
+                    // Their order matters.
+                    key = key.wrapping_add(1);
+                    Ok(())
+                })?;
             }
             (Field::Type | Field::Source, _) => {
                 label.add_text(key, Digest::of_field(json, Keys::Protocol)?);

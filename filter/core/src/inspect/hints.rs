@@ -2,8 +2,9 @@
 //!
 //! A hint is only advice, so one of the wrong type or range counts as absent.
 
+use super::Result;
 use super::json::{Kind, Reader};
-use super::{Result, field, integer};
+use super::values::{field, integer};
 
 #[derive(Default)]
 pub(super) struct Hints {

@@ -2,6 +2,8 @@
 //!
 //! Callers [`peek`](Reader::peek) at each value and then consume it, with the method for its kind
 //! or with [`skip`](Reader::skip). The reader counts depth, which bounds their recursion too.
+//!
+//! As in Python, `NaN`, `Infinity` and `-Infinity` are numbers.
 
 use super::digest::Digest;
 use super::string::{self, Page};
@@ -51,6 +53,37 @@ impl<'a> Reader<'a> {
         self.rest.len()
     }
 
+    /// Where the next value is, for [`rewind`](Self::rewind).
+    pub fn position(&self) -> &'a [u8] {
+        self.rest
+    }
+
+    /// Goes back to the start of the value that was just consumed.
+    pub fn rewind(&mut self, position: &'a [u8]) {
+        self.rest = position;
+    }
+
+    /// Consumes a value with `read`, and also returns it as written.
+    pub fn with_text<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, &'a [u8])> {
+        let start = self.rest;
+        let value = read(self)?;
+        Ok((
+            value,
+            start
+                .get(..start.len() - self.rest.len())
+                .unwrap_or_default(),
+        ))
+    }
+
+    /// How many arrays open in a row at the next value.
+    pub fn arrays_ahead(&self) -> usize {
+        let syntax = self.rest.iter().filter(|byte| !byte.is_ascii_whitespace());
+        syntax.take_while(|byte| **byte == b'[').count()
+    }
+
     /// Whether only whitespace is left.
     pub fn at_end(&mut self) -> bool {
         skip_whitespace(&mut self.rest);
@@ -70,7 +103,7 @@ impl<'a> Reader<'a> {
             Some(b'"') => Ok(Kind::String),
             Some(b'{') => Ok(Kind::Object),
             Some(b'[') => Ok(Kind::Array),
-            Some(b'-' | b'0'..=b'9') => Ok(Kind::Number),
+            Some(b'-' | b'0'..=b'9' | b'N' | b'I') => Ok(Kind::Number),
             Some(b'n') => Ok(Kind::Null),
             Some(b't') => Ok(Kind::True),
             Some(b'f') => Ok(Kind::False),
@@ -139,17 +172,17 @@ impl<'a> Reader<'a> {
             [b'n', b'u', b'l', b'l', rest @ ..]
             | [b't', b'r', b'u', b'e', rest @ ..]
             | [b'f', b'a', b'l', b's', b'e', rest @ ..] => rest,
-            _ => after_number(start).ok_or(Unreadable::NotJson)?,
+            _ => (after_number(start).or_else(|| after_non_finite(start)))
+                .ok_or(Unreadable::NotJson)?,
         };
         start
             .get(..start.len() - self.rest.len())
             .ok_or(Unreadable::NotJson)
     }
 
-    /// Consumes an array's elements, from the current one on. Passes `on_id` a value that
-    /// identifies each token id, and returns whether there was nothing else.
+    /// Consumes an array's elements while they are token ids, and passes `on_id` a value that
+    /// identifies each. Returns whether the array has ended; if not, another element is next.
     pub fn token_ids(&mut self, mut on_id: impl FnMut(u64)) -> Result<bool> {
-        let mut only_ids = true;
         loop {
             let mut rest = self.rest;
             while let Some((id, after)) = short_id(rest) {
@@ -158,16 +191,17 @@ impl<'a> Reader<'a> {
             }
             self.rest = rest;
 
-            let digits = match self.peek()? {
-                Kind::Number => Some(self.literal()?),
-                _ => self.skip().map(|()| None)?,
-            };
-            match digits.filter(|digits| digits.iter().all(u8::is_ascii_digit)) {
-                Some(digits) => on_id(digits.iter().fold(0, pack_digit)),
-                None => only_ids = false,
+            if self.peek()? != Kind::Number {
+                return Ok(false);
             }
+            let digits = self.literal()?;
+            if !digits.iter().all(u8::is_ascii_digit) {
+                self.rest = rest;
+                return Ok(false);
+            }
+            on_id(digits.iter().fold(0, pack_digit));
             if !self.next_element()? {
-                return Ok(only_ids);
+                return Ok(true);
             }
             skip_whitespace(&mut self.rest);
         }
@@ -273,6 +307,14 @@ fn after_number(input: &[u8]) -> Option<&[u8]> {
         rest = after_digits(exponent)?;
     }
     Some(rest)
+}
+
+#[cold]
+fn after_non_finite(input: &[u8]) -> Option<&[u8]> {
+    let names = ["NaN", "Infinity", "-Infinity"];
+    names
+        .iter()
+        .find_map(|name| input.strip_prefix(name.as_bytes()))
 }
 
 fn after_digits(input: &[u8]) -> Option<&[u8]> {

@@ -3,22 +3,49 @@
 //! A piece is hashed without regard to what precedes it. Most are one block's worth of text. A
 //! heavier one, such as an image or a tool definition, becomes several blocks that match together.
 
+use super::digest::Digest;
 use super::{BLOCK_WEIGHT, MAX_BLOCKS, hash};
 use crate::prompt::{Block, Prompt, Size};
 
-/// The places in a prompt, in the order that the model reads them.
-#[derive(Clone, Copy)]
+/// The places in a prompt. A slot's number is part of its blocks' hashes, so a new one goes last.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Slot {
     Tools,
     System,
     Messages,
     Input,
     InputIds,
-    // Only a tokenizer knows where in the text these belong. Last, they hide no shared prefix.
     Images,
     Videos,
     Sounds,
+    LeadingIds,
+    PromptIds,
+    BillingBlock,
+    Documents,
+    Prefix,
+    Suffix,
+    Embeds,
 }
+
+/// The order in which the model reads them.
+const ORDER: [Slot; Slot::Embeds as usize + 1] = [
+    Slot::LeadingIds,
+    Slot::PromptIds,
+    Slot::Tools,
+    Slot::BillingBlock,
+    Slot::System,
+    Slot::Documents,
+    Slot::Messages,
+    Slot::Prefix,
+    Slot::Input,
+    Slot::InputIds,
+    Slot::Suffix,
+    Slot::Embeds,
+    // Only a tokenizer knows where in the text these belong. Last, they hide no shared prefix.
+    Slot::Images,
+    Slot::Videos,
+    Slot::Sounds,
+];
 
 /// A stretch of a prompt, hashed on its own.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +81,12 @@ pub struct Section {
     size: Size,
     /// Something in it had an unexpected type.
     rejected: bool,
+    /// The field's length in the body.
+    pub written_bytes: u32,
+    /// How many prompts it holds, if its field may be a batch.
+    pub prompts: u32,
+    /// Claude Code's billing block, set aside until the engine is known.
+    pub billing_block: Digest,
 }
 
 impl Section {
@@ -61,6 +94,8 @@ impl Section {
         self.pieces.clear();
         self.size = Size::default();
         self.rejected = false;
+        (self.written_bytes, self.prompts) = (0, 0);
+        self.billing_block = Digest::default();
     }
 
     /// Makes the whole prompt count as not understood.
@@ -112,7 +147,7 @@ impl Section {
 
 /// A section for each [`Slot`].
 #[derive(Default)]
-pub struct Sections([Section; Slot::Sounds as usize + 1]);
+pub struct Sections([Section; ORDER.len()]);
 
 impl Sections {
     pub fn clear(&mut self) {
@@ -125,6 +160,47 @@ impl Sections {
         let section = &mut self.0[slot as usize];
         section.clear();
         section
+    }
+
+    #[expect(clippy::indexing_slicing, reason = "there is a section for every slot")]
+    fn get(&self, slot: Slot) -> &Section {
+        &self.0[slot as usize]
+    }
+
+    pub fn has(&self, slot: Slot) -> bool {
+        !self.get(slot).pieces.is_empty()
+    }
+
+    /// Empties all other slots.
+    pub fn keep_only(&mut self, kept: Slot) {
+        for slot in ORDER.into_iter().filter(|slot| *slot != kept) {
+            self.restart(slot);
+        }
+    }
+
+    /// Puts the billing block back, in front of the system prompt.
+    pub fn keep_billing_block(&mut self) {
+        let block = self.get(Slot::System).billing_block;
+        let size = Size {
+            text_bytes: block.bytes,
+            ..Size::default()
+        };
+        self.restart(Slot::BillingBlock).push(block.hash, size);
+    }
+
+    /// How many prompts there are, if their fields may be batches.
+    pub fn prompts(&self) -> u32 {
+        let counts = self.0.iter().map(|section| section.prompts);
+        counts.fold(0, u32::saturating_add)
+    }
+
+    /// The weight of all of them. A field that was not understood counts at its length in the body.
+    pub fn weight(&self) -> u32 {
+        let weights = self.0.iter().map(|section| match section.rejected {
+            true => section.written_bytes,
+            false => section.size.weight(),
+        });
+        weights.fold(0, u32::saturating_add)
     }
 
     /// The prompt that the sections make up.
@@ -143,10 +219,10 @@ impl Sections {
 
         let mut blocks = Vec::with_capacity(count);
         let mut last = Block { hash: seed, end: 0 };
-        for (slot, section) in (0..).zip(&self.0) {
-            for piece in &section.pieces {
+        for slot in ORDER {
+            for piece in &self.get(slot).pieces {
                 // With the weight in it, equal hashes mean equal ends.
-                let hash = piece.hash ^ (u64::from(piece.weight) << 8 | slot);
+                let hash = piece.hash ^ (u64::from(piece.weight) << 8 | slot as u64);
                 let mut weight = piece.weight - (piece.blocks() - 1) * BLOCK_WEIGHT;
                 for _ in 0..piece.blocks() {
                     if blocks.len() == count {

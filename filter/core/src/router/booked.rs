@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Router;
 use crate::decide::{Grounds, Leg};
+use crate::inspect::Api;
 use crate::ledger::{Booking, End};
 use crate::link::{Label, Served, Stored};
 use crate::request::{Purpose, Request, RequestId};
@@ -63,6 +64,12 @@ impl Booked {
 }
 
 impl Router {
+    /// The API of a booked request.
+    pub fn api(&self, id: RequestId) -> Api {
+        let booked = self.booked.get(&id);
+        booked.map_or(Api::Other, |booked| booked.request.api)
+    }
+
     /// Where a request was sent and why. For one that is observed, where it would have been.
     pub fn label(&self, id: RequestId) -> Option<Label> {
         let (pool, replica, label) = match (self.observed.get(&id), self.booked.get(&id)) {

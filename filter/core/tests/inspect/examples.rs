@@ -201,34 +201,3 @@ fn a_batch_has_a_boundary_between_prompts() {
     assert_eq!(ends(json!(["ab", "", "c"])), [2, 3]);
     assert_eq!(ends(json!([vec![7; 65], [7]])), [256, 260, 264]);
 }
-
-#[test]
-fn each_api_has_its_own_name_for_the_reply_limit() {
-    for (api, body, limit) in [
-        (
-            Api::Chat,
-            r#"{"max_completion_tokens": 2, "max_tokens": 1}"#,
-            Some(2),
-        ),
-        (
-            Api::Chat,
-            r#"{"max_completion_tokens": null, "max_tokens": 1.0}"#,
-            Some(1),
-        ),
-        (Api::Responses, r#"{"max_output_tokens": 3}"#, Some(3)),
-        (
-            Api::Generate,
-            r#"{"sampling_params": {"n": 1, "max_new_tokens": 4}}"#,
-            Some(4),
-        ),
-        (
-            Api::Generate,
-            r#"{"sampling_params": [{"max_new_tokens": 5}, {}]}"#,
-            Some(5),
-        ),
-        (Api::Other, r#"{"max_tokens": 99999999999}"#, Some(u32::MAX)),
-        (Api::Other, r#"{"max_tokens": -1}"#, None),
-    ] {
-        assert_eq!(inspect(api, body).unwrap().max_tokens, limit, "{body}");
-    }
-}

@@ -14,12 +14,57 @@ fn an_unreadable_body_says_why() {
         ("", Unreadable::Empty),
         ("\u{feff} \n", Unreadable::Empty),
         ("model=m", Unreadable::NotJson),
-        ("{} {}", Unreadable::NotJson),
-        ("{\"a\": NaN}", Unreadable::NotJson),
+        ("{} {}", Unreadable::TrailingData),
+        ("{}\0", Unreadable::TrailingData),
+        ("{\"a\": nan}", Unreadable::NotJson),
         ("[1,]", Unreadable::NotJson),
         ("[1]", Unreadable::NotAnObject),
     ] {
         assert_eq!(inspect(Api::Chat, body), Err(why), "{body}");
+    }
+}
+
+#[test]
+fn pythons_numbers_are_read() {
+    let body = r#"{"a": [NaN, Infinity], "b": -Infinity, "model": "m", "prompt": "Hi"}"#;
+    assert_eq!(
+        inspect(Api::Completions, body),
+        inspect(Api::Completions, r#"{"model": "m", "prompt": "Hi"}"#)
+    );
+}
+
+#[test]
+fn the_encodings_that_python_detects_are_named() {
+    for text in ["{}", "\u{feff}{}", "\n {}"] {
+        let units = || text.encode_utf16();
+        let bodies: [Vec<u8>; 4] = [
+            units().flat_map(u16::to_le_bytes).collect(),
+            units().flat_map(u16::to_be_bytes).collect(),
+            units().map(u32::from).flat_map(u32::to_le_bytes).collect(),
+            units().map(u32::from).flat_map(u32::to_be_bytes).collect(),
+        ];
+        for body in bodies {
+            assert_eq!(
+                inspect(Api::Chat, &body),
+                Err(Unreadable::NotUtf8),
+                "{body:?}"
+            );
+        }
+    }
+    for frame in [b"\x28\xb5\x2f\xfd\0", b"\x5a\x2a\x4d\x18\0"] {
+        assert_eq!(inspect(Api::Chat, frame), Err(Unreadable::Compressed));
+    }
+}
+
+#[test]
+fn a_prompt_of_an_unexpected_type_still_has_a_length() {
+    let text = "a".repeat(1000);
+    for body in [
+        json!({"messages": [{"content": text, "text": 1}]}),
+        json!({"messages": [{"content": text}], "input_ids": "ignored by vLLM"}),
+    ] {
+        let seen = inspect(Api::Chat, body.to_string()).unwrap();
+        assert!((1000..1050).contains(&seen.unread_bytes), "{body}");
     }
 }
 

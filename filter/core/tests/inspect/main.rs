@@ -1,21 +1,30 @@
 //! Tests of body inspection, run natively and as wasm.
 
+mod apis;
 mod bodies;
 mod examples;
 mod form;
 mod hints;
 mod limits;
 mod oracle;
+mod output;
 mod properties;
 mod spelling;
 mod splice;
+mod steering;
 
 use serde_json::Value;
 use warmpath_core::inspect::{Api, Inspection, Inspector, Unreadable};
+use warmpath_core::link::Engine;
 use warmpath_core::prompt::Prompt;
 
 fn inspect(api: Api, body: impl AsRef<[u8]>) -> Result<Inspection, Unreadable> {
     Inspector::default().inspect(api, body.as_ref())
+}
+
+fn inspect_on(engines: &[Engine], api: Api, body: impl ToString) -> Result<Inspection, Unreadable> {
+    let engines_of = |_: Option<&str>| engines.iter().copied().collect();
+    Inspector::default().inspect_for(api, body.to_string().as_bytes(), &engines_of)
 }
 
 fn prompt(api: Api, body: &Value) -> Prompt {

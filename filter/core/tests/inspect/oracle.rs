@@ -12,9 +12,25 @@ pub fn model(body: &Value) -> Option<String> {
     Some(name).filter(|name| !name.is_empty())
 }
 
-pub fn max_tokens(body: &Value) -> Option<u32> {
-    let number = body["max_tokens"].as_f64()?;
-    (number >= 0.0 && number == number.trunc()).then_some(number as u32)
+pub fn stream(body: &Value) -> bool {
+    match &body["stream"] {
+        Value::String(text) => {
+            ["1", "on", "t", "true", "y", "yes"].contains(&&*text.to_lowercase())
+        }
+        value => value == true || value.as_f64() == Some(1.0),
+    }
+}
+
+/// For a body whose only limit is `max_tokens`.
+pub fn max_tokens(api: Api, body: &Value) -> Option<u32> {
+    let number = match (api, &body["max_tokens"]) {
+        (Api::Embeddings, _) => 0.0,
+        (Api::Responses | Api::Generate | Api::Other, _) => return None,
+        (_, Value::Bool(flag)) => f64::from(*flag),
+        (_, Value::String(text)) => text.trim().replace('_', "").parse().ok()?,
+        (_, value) => value.as_f64()?,
+    };
+    (number >= 0.0 && number.fract() == 0.0).then_some(number as u32)
 }
 
 pub fn size(api: Api, body: &Value) -> Size {
@@ -41,7 +57,7 @@ impl Tally {
                     .batch(&body["text"])
                     .and(self.batch(&body["input_ids"]));
             }
-            Api::Other => return Some(()),
+            _ => return Some(()),
         };
         for tool in objects(&body["tools"])? {
             self.0.text_bytes += length(tool, false);

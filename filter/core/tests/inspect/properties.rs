@@ -6,7 +6,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspector, Unreadable};
+use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspection, Inspector, Unreadable};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -20,7 +20,10 @@ const SYNTAX: &[u8] = b"\"\\{}[],:0123456789-+.eEudDtfn/ \n\0\x1f\x7f\x80\xff";
 /// Skipping a value, `serde_json` too takes any bytes beyond ASCII, lone surrogates and huge numbers.
 fn check_validity(api: Api, body: &[u8]) -> Result<(), TestCaseError> {
     let expected = serde_json::from_slice::<IgnoredAny>(body).is_ok();
-    let valid = matches!(inspect(api, body), Ok(_) | Err(Unreadable::NotAnObject));
+    let valid = matches!(
+        inspect(api, body),
+        Ok(_) | Err(Unreadable::NotAnObject | Unreadable::AmbiguousCase)
+    );
     prop_assert_eq!(valid, expected, "{}", body.escape_ascii());
     Ok(())
 }
@@ -37,14 +40,16 @@ proptest! {
     fn agrees_with_the_oracle((api, body) in request(), spelling in spelling()) {
         let seen = inspect(api, spelling.of(&body)).unwrap();
         prop_assert_eq!(seen.model, oracle::model(&body));
-        prop_assert_eq!(seen.stream, body["stream"] == true);
-        prop_assert_eq!(seen.max_tokens, oracle::max_tokens(&body));
+        prop_assert_eq!(seen.stream, oracle::stream(&body));
+        prop_assert_eq!(seen.max_tokens, oracle::max_tokens(api, &body));
         prop_assert_eq!(seen.prompt.size, oracle::size(api, &body));
     }
 
     #[test]
     fn spelling_changes_nothing((api, body) in request(), spelling in spelling()) {
-        prop_assert_eq!(inspect(api, spelling.of(&body)), inspect(api, body.to_string()));
+        // What is not understood counts at its length as written.
+        let read = |body: String| Inspection { unread_bytes: 0, ..inspect(api, body).unwrap() };
+        prop_assert_eq!(read(spelling.of(&body)), read(body.to_string()));
     }
 
     #[test]

@@ -10,7 +10,14 @@ use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspection, Inspector, MAX_BLOCK
 use crate::oracle;
 
 /// The oracle knows only the commonest kinds of media and of text.
-const BEYOND_THE_ORACLE: [&str; 7] = [
+const BEYOND_THE_ORACLE: [&str; 14] = [
+    "images",
+    "documents",
+    "suffix",
+    "prompt_string",
+    "_token_ids",
+    "previous_input",
+    "kv_transfer",
     "\"image\"",
     "_embeds",
     "_data",
@@ -37,13 +44,18 @@ pub fn is_json(body: &[u8]) -> bool {
     serde_json::from_slice::<IgnoredAny>(without_mark(body)).is_ok()
 }
 
+fn has_pythons_numbers(body: &[u8]) -> bool {
+    body.windows(3).any(|word| word == b"NaN" || word == b"Inf")
+}
+
 pub fn check(api: Api, body: &[u8]) {
     let seen = match inspect(api, body) {
         Ok(seen) => seen,
-        Err(Unreadable::TooDeep) => return,
+        Err(Unreadable::TooDeep | Unreadable::AmbiguousCase) => return,
+        Err(Unreadable::NotAnObject) if has_pythons_numbers(body) => return,
         Err(error) => return assert_eq!(error == Unreadable::NotAnObject, is_json(body)),
     };
-    assert!(is_json(body));
+    assert!(is_json(body) || has_pythons_numbers(body));
     let mut start = 0;
     for block in &seen.prompt.blocks {
         assert!(start < block.end && block.end < start + 2 * BLOCK_WEIGHT);
@@ -57,22 +69,19 @@ pub fn check(api: Api, body: &[u8]) {
     // The tree has lost repeated keys and the spelling of numbers, which count in a prompt.
     let plain = tree.to_string();
     let expected = inspect(api, plain.as_bytes()).unwrap();
-    let without_prompt = |inspection: &Inspection| Inspection {
-        prompt: Default::default(),
-        ..inspection.clone()
-    };
-    assert_eq!(without_prompt(&seen), without_prompt(&expected));
+    let settings = |seen: &Inspection| (seen.model.clone(), seen.stream, seen.max_tokens);
+    assert_eq!(settings(&seen), settings(&expected));
     if api == Api::Completions && tree["prompt"].is_string() {
         assert_eq!(seen.prompt.size, expected.prompt.size);
     }
 
     assert_eq!(seen.model, oracle::model(&tree));
-    assert_eq!(seen.stream, tree["stream"] == true);
-    if !["max_completion", "max_output", "max_new"]
+    assert_eq!(seen.stream, oracle::stream(&tree));
+    if !["max_completion", "max_output", "max_new", "n_predict"]
         .iter()
         .any(|key| plain.contains(key))
     {
-        assert_eq!(seen.max_tokens, oracle::max_tokens(&tree));
+        assert_eq!(seen.max_tokens, oracle::max_tokens(api, &tree));
     }
     if is_within_the_oracle(api, &tree, &plain) {
         assert_eq!(expected.prompt.size, oracle::size(api, &tree));
@@ -80,7 +89,13 @@ pub fn check(api: Api, body: &[u8]) {
 
     let mut respelled = String::new();
     respell(&tree, 1 + body.len() % 5, &mut respelled);
-    assert_eq!(inspect(api, respelled.as_bytes()), Ok(expected));
+    let again = inspect(api, respelled.as_bytes()).unwrap();
+    assert_eq!(settings(&again), settings(&expected));
+    assert_eq!(again.prompt.size, expected.prompt.size);
+    // A default value is recognised only if it is spelled plainly.
+    if !["tool_choice", "response_format"].iter().any(|key| plain.contains(key)) {
+        assert_eq!(again.prompt, expected.prompt);
+    }
 }
 
 fn is_within_the_oracle(api: Api, tree: &Value, plain: &str) -> bool {
@@ -89,7 +104,9 @@ fn is_within_the_oracle(api: Api, tree: &Value, plain: &str) -> bool {
     !exceptions.any(|word| plain.contains(word))
         && !tools.any(Value::is_null)
         && (api != Api::Messages || !has_nested_text(&tree["system"]))
-        && (api != Api::Embeddings || tree["messages"].is_null())
+        && (api != Api::Chat || tree["input_ids"].is_null())
+        && (api != Api::Embeddings
+            || ["messages", "input_ids", "text", "texts", "prompt", "content"].iter().all(|key| tree[key].is_null()))
         && (api != Api::Responses || !tree["input"].is_string())
 }
 

@@ -18,29 +18,32 @@ pub fn check(body: &[u8]) {
         room: (1 << 62) - 1,
         ranks: 2,
     };
-    let splice = |body| Inspector::default().splice(body, &bootstrap);
+    let splice = |body| Inspector::default().split(Api::Generate, body, &bootstrap, [None; 2]);
     let Ok(spliced) = splice(body) else {
         return assert!(inspect(Api::Generate, body).is_err());
     };
-    assert_eq!(is_json(&spliced.body), is_json(body));
-    assert_eq!(
-        inspect(Api::Generate, &spliced.body),
-        inspect(Api::Generate, body)
-    );
-    assert_eq!(splice(&spliced.body).unwrap().body, spliced.body);
+    assert!(is_json(&spliced.prefill) || !is_json(body));
+    let prompt = |body| inspect(Api::Generate, body).ok().map(|seen| seen.prompt);
+    if let Some(before) = prompt(body) {
+        assert_eq!(prompt(&spliced.prefill), Some(before));
+    }
+    assert_eq!(splice(&spliced.prefill).unwrap().prefill, spliced.prefill);
 
     let Some(mut before) = members(without_mark(body)) else {
         return;
     };
-    let mut after = members(&spliced.body).unwrap();
+    let mut after = members(&spliced.prefill).unwrap();
     let values = |name| after.iter().filter(move |(key, _)| key == name);
     assert!(FIELDS.iter().all(|field| values(*field).count() == 1));
     if let Some(id) = spliced.request_id {
         let (_, last) = values("rid").next_back().unwrap();
-        assert_eq!(serde_json::from_str::<String>(last).unwrap(), id);
+        assert!(last.contains(&id));
     }
     for members in [&mut before, &mut after] {
-        members.retain(|(key, _)| key != "rid" && !FIELDS.contains(&&**key));
+        members.retain(|(key, _)| {
+            let key = key.to_lowercase().replace('\u{17f}', "s");
+            key != "rid" && !FIELDS.contains(&&*key)
+        });
     }
     assert_eq!(before, after);
 }

@@ -177,10 +177,11 @@ impl Pool {
         self.uses_prefixes
             && request.purpose != Purpose::Reserve
             && (1..=self.cache_tokens(slot)).contains(&request.tokens.into())
-            && self
-                .fleet
-                .member(slot)
-                .is_some_and(|member| !member.bootstraps || member.prefills)
+            && self.fleet.member(slot).is_some_and(|member| {
+                // An engine that picks the rank itself does not say which has the prompt.
+                (!member.bootstraps || member.prefills)
+                    && (member.ranks <= 1 || !request.api.ignores_rank())
+            })
     }
 
     fn cache_tokens(&self, slot: Slot) -> u64 {

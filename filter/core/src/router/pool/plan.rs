@@ -145,7 +145,7 @@ impl Pool {
                 // Behind llm-d's sidecar, a decode engine prefills what is short, or what no other can.
                 Some(prefill) => pick(self, answering, request, true).and_then(|leg| {
                     let is_long = leg.uncached_tokens >= self.non_cached_tokens;
-                    match is_long
+                    match (is_long && request.gains_by_split())
                         .then(|| pick(self, prefill, request, true))
                         .transpose()
                     {

@@ -1,0 +1,314 @@
+//! Reads a body's top-level fields, and sums them up once the model is known.
+
+use super::content::{self, Shape};
+use super::digest::{Digest, Keys};
+use super::hints::Hints;
+use super::json::{Kind, Reader};
+use super::output::{Limit, Output, samples};
+use super::section::{Sections, Slot};
+use super::stages::{self, Stages};
+use super::steering::{self, Steering};
+use super::template::{self, Template};
+use super::values::{each, field, flag, is_true, short_text};
+use super::{Api, Engines, Inspection, Result, hash, lower_case};
+use crate::link::Engine;
+use crate::request::response_key;
+
+/// vLLM drops Claude Code's billing block, and llama.cpp blanks the part of it that changes.
+const KEEP_BILLING_BLOCK: [Engine; 3] = [Engine::Sglang, Engine::Ollama, Engine::TensorRtLlm];
+
+/// What a top-level key stands for.
+#[derive(Clone, Copy)]
+enum Field {
+    Prompt(Slot, Shape),
+    Model,
+    Stream,
+    StreamOptions,
+    MaxTokens,
+    MaxCompletionTokens,
+    MaxOutputTokens,
+    NPredict,
+    N,
+    NCmpl,
+    BestOf,
+    /// An object that holds the limit under this name.
+    Sampling(&'static [u8]),
+    /// Vertex's wrapper of the fields of `/generate`.
+    Parameters,
+    /// The requests of a batch of messages.
+    Requests,
+    PreviousResponse,
+    Conversation,
+    ReasoningControl,
+    Hints,
+    Adapter,
+    CacheSalt,
+    ExtraKey,
+    Template(usize),
+    Steering(&'static str),
+    Stages(stages::Field),
+}
+
+impl Field {
+    fn named(api: Api, name: &[u8]) -> Option<Self> {
+        use Api::*;
+        if let Some((slot, shape)) = api.prompt_field(name) {
+            return Some(Self::Prompt(slot, shape));
+        }
+        Some(match (api, name) {
+            (_, b"model") => Self::Model,
+            (_, b"stream") => Self::Stream,
+            (_, b"stream_options") => Self::StreamOptions,
+            (_, b"max_tokens") => Self::MaxTokens,
+            (_, b"max_completion_tokens") => Self::MaxCompletionTokens,
+            (_, b"max_output_tokens") => Self::MaxOutputTokens,
+            (_, b"n_predict") => Self::NPredict,
+            (Chat | ChatBatch | Completions | Responses | LlamaCpp, b"n") => Self::N,
+            (Chat | Completions | Responses | LlamaCpp, b"n_cmpl") => Self::NCmpl,
+            (Chat | ChatBatch | Completions, b"best_of") => Self::BestOf,
+            (Generate, b"sampling_params") => Self::Sampling(b"max_new_tokens"),
+            (TokenIds, b"sampling_params") => Self::Sampling(b"max_tokens"),
+            (OllamaChat | OllamaGenerate, b"options") => Self::Sampling(b"num_predict"),
+            (Vertex, b"parameters") => Self::Parameters,
+            (MessageBatches, b"requests") => Self::Requests,
+            (Responses, b"previous_response_id") => Self::PreviousResponse,
+            (Responses, b"conversation") => Self::Conversation,
+            (Chat, b"reasoning_control") => Self::ReasoningControl,
+            (_, b"nvext") => Self::Hints,
+            (_, b"lora_path") => Self::Adapter,
+            (_, b"cache_salt") => Self::CacheSalt,
+            (_, b"extra_key") => Self::ExtraKey,
+            _ => {
+                return (template::named(name).map(Self::Template))
+                    .or_else(|| steering::named(name).map(Self::Steering))
+                    .or_else(|| stages::Field::named(api, name).map(Self::Stages));
+            }
+        })
+    }
+}
+
+/// How keys are matched.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Case {
+    #[default]
+    Exact,
+    /// As Go's decoder does.
+    Ignored,
+}
+
+/// All of a body but its prompt. A repeated key overwrites its field.
+#[derive(Default)]
+pub struct Fields {
+    pub model: Option<String>,
+    /// Some key names a field only if case is ignored.
+    pub has_other_case: bool,
+    case: Case,
+    stream: Option<bool>,
+    includes_usage: bool,
+    previous_response: Option<u64>,
+    conversation: Option<u64>,
+    is_controllable: bool,
+    hints: Hints,
+    adapter: Digest,
+    cache_salt: Digest,
+    extra_key: Digest,
+    template: Template,
+    output: Output,
+    steering: Steering,
+    stages: Stages,
+    has_zero_keep_alive: bool,
+    /// The requests of a batch that is answered later, and the weight of their prompts.
+    batched: (u32, u32),
+}
+
+impl Fields {
+    /// Consumes what should be an object. Its prompt goes to `sections`.
+    pub fn read(json: &mut Reader, api: Api, case: Case, sections: &mut Sections) -> Result<Self> {
+        let mut fields = Self {
+            case,
+            ..Self::default()
+        };
+        if json.peek()? != Kind::Object {
+            return json.skip().map(|()| fields);
+        }
+        json.enter()?;
+        while let Some(key) = json.next_key()? {
+            let field = Field::named(api, key.name).or_else(|| {
+                let field = Field::named(api, &lower_case(key.name)?)?;
+                fields.has_other_case = true;
+                (case == Case::Ignored).then_some(field)
+            });
+            match field {
+                Some(field) => fields.read_one(field, json, sections)?,
+                None => json.skip()?,
+            }
+        }
+        Ok(fields)
+    }
+
+    fn read_one(&mut self, name: Field, json: &mut Reader, sections: &mut Sections) -> Result<()> {
+        let digest = |json| Digest::of_field(json, Keys::Protocol);
+        match name {
+            Field::Prompt(slot, shape) => content::read_field(json, shape, sections.restart(slot))?,
+            Field::Model => self.model = short_text(json)?,
+            Field::Stream => self.stream = flag(json)?,
+            Field::StreamOptions => self.includes_usage = field(json, b"include_usage", is_true)?,
+            Field::MaxTokens => self.output.max_tokens = Limit::read(json)?,
+            Field::MaxCompletionTokens => self.output.max_completion_tokens = Limit::read(json)?,
+            Field::MaxOutputTokens => self.output.max_output_tokens = Limit::read(json)?,
+            Field::NPredict => self.output.n_predict = Limit::read(json)?,
+            Field::N => self.output.n = samples(json)?,
+            Field::NCmpl => self.output.n_cmpl = samples(json)?,
+            Field::BestOf => self.output.candidates = samples(json)?,
+            Field::Sampling(limit) => {
+                self.output.clear_nested();
+                each(json, |json| self.read_sampling(json, limit))?;
+            }
+            Field::Parameters => {
+                let inner = Self::read(json, Api::Generate, self.case, sections)?;
+                self.steering.add_nested(inner.steering);
+                (self.output, self.stream) = (inner.output, inner.stream);
+            }
+            Field::Requests => each(json, |json| {
+                field(json, b"params", |json| self.read_batched(json, sections))
+            })?,
+            Field::PreviousResponse => self.previous_response = object_key(json)?,
+            Field::Conversation if json.peek()? == Kind::Object => {
+                self.conversation = field(json, b"id", object_key)?;
+            }
+            Field::Conversation => self.conversation = object_key(json)?,
+            Field::ReasoningControl => self.is_controllable = is_true(json)?,
+            Field::Hints => self.hints = Hints::read(json)?,
+            Field::Adapter => self.adapter = digest(json)?,
+            Field::CacheSalt => self.cache_salt = digest(json)?,
+            Field::ExtraKey => self.extra_key = digest(json)?,
+            Field::Template(index) => self.template.read(index, json)?,
+            Field::Steering(name) => self.read_steering(name, json, sections)?,
+            Field::Stages(field) => self.stages.read(field, json)?,
+        }
+        Ok(())
+    }
+
+    fn read_sampling(&mut self, json: &mut Reader, limit_name: &[u8]) -> Result<()> {
+        let mut limit = None;
+        if json.peek()? == Kind::Object {
+            json.enter()?;
+            while let Some(key) = json.next_key()? {
+                match key.name {
+                    name if name == limit_name => limit = Limit::read(json)?,
+                    b"n" => self.output.n = self.output.n.max(samples(json)?),
+                    b"beam_width" => {
+                        self.output.candidates = self.output.candidates.max(samples(json)?);
+                    }
+                    // Where vLLM keeps `vllm_xargs` and the transfer parameters.
+                    b"extra_args" => self.steering.read("sampling_params.extra_args", json)?,
+                    _ => json.skip()?,
+                }
+            }
+        } else {
+            json.skip()?;
+        }
+        self.output.add_nested(limit);
+        Ok(())
+    }
+
+    fn read_batched(&mut self, json: &mut Reader, sections: &mut Sections) -> Result<()> {
+        let inner = Self::read(json, Api::Messages, self.case, sections)?;
+        self.model = self.model.take().or(inner.model);
+        self.steering.add_nested(inner.steering);
+        self.output.add_nested(inner.output.max_tokens);
+        let (requests, weight) = self.batched;
+        self.batched = (
+            requests.saturating_add(1),
+            weight.saturating_add(sections.weight()),
+        );
+        sections.clear();
+        Ok(())
+    }
+
+    fn read_steering(
+        &mut self,
+        name: &'static str,
+        json: &mut Reader,
+        sections: &mut Sections,
+    ) -> Result<()> {
+        let start = json.position();
+        let ((), text) = json.with_text(|json| self.steering.read(name, json))?;
+        match name {
+            "keep_alive" => self.has_zero_keep_alive |= steering::is_zero_duration(text),
+            "kv_transfer_params" => {
+                json.rewind(start);
+                field(json, b"prompt_token_ids", |json| {
+                    content::read_field(json, Shape::Ids, sections.restart(Slot::PromptIds))
+                })?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// What the body asks of `engines`.
+    pub fn sum_up(mut self, api: Api, engines: Engines, sections: &mut Sections) -> Inspection {
+        if engines.are_all(&KEEP_BILLING_BLOCK) {
+            sections.keep_billing_block();
+        }
+        // Other engines ignore these ids, so there the messages must count as well.
+        for (ids, engine) in [
+            (Slot::LeadingIds, Engine::Sglang),
+            (Slot::PromptIds, Engine::TensorRtLlm),
+        ] {
+            if api == Api::Chat && sections.has(ids) && engines.are_all(&[engine]) {
+                sections.keep_only(ids);
+            }
+        }
+        let prompt = sections.chain(self.seed());
+        let unread_bytes = match prompt.blocks.is_empty() {
+            true => sections.weight().saturating_add(self.batched.1),
+            false => 0,
+        };
+
+        // Such a request asks for nothing but to unload the model.
+        if self.has_zero_keep_alive && api.is_ollamas() && prompt.blocks.is_empty() {
+            self.steering.refuse("keep_alive");
+        }
+        // On a route that the operator has opened, an id may be the very subject of the request.
+        self.steering.dropped.take_if(|_| api == Api::Other);
+
+        let prompts = sections.prompts().saturating_add(self.batched.0).max(1);
+        let unsplittable = (self.stages.unsplittable())
+            .or((self.output.n > 1).then_some("n"))
+            .or(self.previous_response.map(|_| "previous_response_id"));
+        Inspection {
+            prompt,
+            unread_bytes,
+            max_tokens: self.output.limit(api, engines),
+            sequences: prompts.saturating_mul(self.output.samples()),
+            stream: match api {
+                Api::ChatBatch | Api::MessageBatches => false,
+                _ => self.stream.unwrap_or(api.is_ollamas()),
+            },
+            priority: self.hints.priority,
+            strict_priority: self.hints.strict_priority,
+            includes_usage: self.includes_usage,
+            previous_response: self.previous_response.or(self.conversation),
+            is_controllable: self.is_controllable,
+            steering: self.steering,
+            unsplittable,
+            model: self.model,
+        }
+    }
+
+    /// A hash of everything by which an engine keeps equal texts apart in its cache.
+    fn seed(&self) -> u64 {
+        let model = hash::bytes(self.model.as_deref().unwrap_or_default().as_bytes());
+        let salted = [self.adapter, self.cache_salt, self.extra_key]
+            .iter()
+            .map(|field| if field.is_blank() { 0 } else { field.hash })
+            .fold(model, hash::chain);
+        self.template.seed(salted)
+    }
+}
+
+fn object_key(json: &mut Reader) -> Result<Option<u64>> {
+    Ok(short_text(json)?.map(|id| response_key(id.as_bytes())))
+}
