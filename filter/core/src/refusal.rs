@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::encoding::ENCODINGS;
+use crate::inspect::Unreadable;
 use crate::link::{ClassLimit, Reason};
 
 /// Whose error format a client reads.
@@ -62,6 +63,20 @@ pub enum Refusal {
     /// No pool declares the model or has served it.
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
+    /// An engine might read in the body what Warmpath could not.
+    #[error("The request cannot be read: {0}.")]
+    UnreadableBody(Unreadable),
+    /// The body has this field, which steers an engine, and the pool does not trust hints.
+    #[error("The field `{0}` steers the engine, and needs trust_hints. Leave it out.")]
+    UntrustedField(&'static str),
+    /// The field needs both stages on one replica, and the model has none that runs both.
+    #[error(
+        "The field `{0}` is not supported with this value, since prefill and decode run on separate engines."
+    )]
+    UnsplittableField(&'static str),
+    /// So does its route.
+    #[error("This route is not supported, since prefill and decode run on separate engines.")]
+    UnsplittableRoute,
     /// No pool takes requests on its route.
     #[error("No pool serves this route.")]
     NoPool,
@@ -256,6 +271,8 @@ impl Refusal {
     pub fn status(&self) -> u16 {
         match self {
             Self::NoBucket | Self::InvalidSlo(_) => 400,
+            Self::UnreadableBody(_) | Self::UntrustedField(_) => 400,
+            Self::UnsplittableField(_) | Self::UnsplittableRoute => 400,
             Self::IndexerFailed(_) => 500,
             Self::PrefillFailed => 502,
             Self::InvalidKey => 401,
@@ -286,6 +303,9 @@ impl Refusal {
             Self::InvalidKey => "invalid_api_key",
             Self::ControlRoute => "control_route_closed",
             Self::UnknownModel(_) => "model_not_found",
+            Self::UnreadableBody(_) => "unreadable_body",
+            Self::UntrustedField(_) => "untrusted_field",
+            Self::UnsplittableField(_) | Self::UnsplittableRoute => "unsupported_when_split",
             Self::NoPool => "no_pool",
             Self::Unavailable => "pool_unavailable",
             Self::InvalidReservation => "invalid_reservation",
@@ -352,7 +372,11 @@ impl Refusal {
             _ => ("server_error", "api_error"),
         };
         let message = self.to_string();
-        let param = matches!(self, Self::UnknownModel(_)).then_some("model");
+        let param = match self {
+            Self::UnknownModel(_) => Some("model"),
+            Self::UntrustedField(field) | Self::UnsplittableField(field) => Some(*field),
+            _ => None,
+        };
         let mut error = match dialect {
             Dialect::OpenAi => {
                 json!({"message": message, "type": openai_type, "param": param, "code": self.code()})

@@ -8,6 +8,7 @@ mod admission;
 mod bodies;
 mod booked;
 mod dispatch;
+mod engines;
 mod errands;
 mod gatekeeper;
 mod lookups;

@@ -19,6 +19,7 @@ use self::news::News;
 use self::plan::{Crew, Inquiry, Setback, Stop};
 use self::shortlist::Shortlist;
 use self::witness::Witness;
+use super::engines::refusal_by_stages;
 use super::gatekeeper::{Approach, Gatekeeper, Halt};
 use super::lookups::Lookups;
 use super::waiters::{Wait, Waiters};
@@ -29,6 +30,7 @@ use crate::decide::{Cause, Leg};
 use crate::fleet::{Fit, Fleet, Slot};
 use crate::hints::{self, Headers};
 use crate::index::{Index, Path, Popularity};
+use crate::inspect::Engines;
 use crate::ledger::{Booking, Headcount, Ledger, Owner, Roster};
 use crate::link::{GateReport, Horizons, Membership, PoolReport, QueueReport};
 use crate::policy::Candidate;
@@ -45,6 +47,8 @@ const MAX_DECISIONS: usize = 32;
 pub(super) struct Pool {
     pub name: String,
     pub fleet: Fleet,
+    /// The kinds of engine in it.
+    pub engines: Engines,
     pub admission: Admission,
     pub waiters: Waiters,
     pub headcount: Headcount,
@@ -123,6 +127,7 @@ impl Pool {
         let mut pool = Self {
             name: config.name.clone(),
             fleet: Fleet::default(),
+            engines: Engines::default(),
             admission: config.admission.clone(),
             waiters: Waiters::default(),
             headcount: Headcount::new(&config.name, owner),
@@ -408,6 +413,11 @@ impl Pool {
             && let Some(membership) = self.fleet.membership()
         {
             self.ledger.follow(store, &membership.members);
+            self.engines = membership
+                .members
+                .iter()
+                .map(|member| member.engine())
+                .collect();
             if membership.settings != self.settings {
                 self.settings = membership.settings.clone();
                 self.reconfigure();
@@ -474,6 +484,10 @@ impl Pool {
         if self.fleet.membership().is_none() {
             return Err(Unplaced::Wait(Wait::undecided(Cause::FleetUnknown, now)));
         } else if let Some(refusal) = self.refusal_for(model) {
+            return Err(Unplaced::Refuse(refusal));
+        } else if let Some(refusal) = refusal_by_stages(request)
+            && self.fleet.bootstraps(model)
+        {
             return Err(Unplaced::Refuse(refusal));
         }
         let path = self.match_prefix(store, request);

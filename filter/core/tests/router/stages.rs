@@ -1,11 +1,11 @@
 //! Prefill on one replica and decoding on another.
 
 use serde_json::{Value, json};
-use warmpath_core::{End, Prefill, RequestId};
+use warmpath_core::{End, Prefill, Refusal, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{for_model, prompt};
+use crate::rig::{for_model, prompt, request};
 use crate::site::{Site, worker_of};
 
 const PREFILLED: End = End::Answered {
@@ -144,4 +144,26 @@ fn a_sidecar_gets_a_prefiller_only_for_what_is_long_and_uncached() {
     assert_eq!(site.prefill(alone), None);
     site.drain();
     site.assert_idle();
+}
+
+#[test]
+fn what_needs_one_replica_is_refused_by_sglang_and_not_split_for_a_sidecar() {
+    let body = json!({"model": "m", "prompt": vec![7; 5000], "echo": true, "logprobs": 1});
+    let mut site = staged(json!({}), true);
+    let id = site.route(request(&body.to_string()), &[]);
+    assert_eq!(site.refused[&id], Refusal::UnsplittableField("echo"));
+    assert_eq!(site.rig.requests_in_flight(), 0);
+
+    let mut site = staged(json!({}), false);
+    let id = site.route(request(&body.to_string()), &[]);
+    assert_eq!(site.prefill(id), None);
+}
+
+#[test]
+fn a_prompt_of_an_odd_shape_is_split_and_booked_at_its_length() {
+    let mut site = staged(json!({}), true);
+    let body = json!({"model": "m", "prompt": {"a": "b".repeat(392)}});
+    let id = site.route(request(&body.to_string()), &[]);
+    assert!(site.prefill(id).is_some());
+    assert_eq!(site.legs(), [(1, 100), (1, 0)]);
 }
