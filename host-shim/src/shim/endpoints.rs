@@ -3,7 +3,7 @@
 //! Envoy silently balances a request whose chosen host it does not have. So a host joins the
 //! cluster before the filters hear of it, and leaves only after they have forgotten it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -12,6 +12,8 @@ use warmpath_core::config::ReplicaUrl;
 
 /// How long a host outlives its membership.
 const LINGER: Duration = Duration::from_secs(2);
+/// How long the other Envoys wait for one that does not accept what they have.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// One version of all pools' hosts.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,6 +31,10 @@ pub struct Endpoints {
     needed_at: HashMap<SocketAddr, Time>,
     /// For each EDS stream, the version that its Envoy has accepted.
     accepted: HashMap<u64, u64>,
+    /// The streams that are not waited for until they have caught up.
+    late: HashSet<u64>,
+    /// Since when some stream that is waited for has been behind another.
+    behind_since: Option<Time>,
     /// The version that last brought a new host.
     required: u64,
 }
@@ -38,22 +44,22 @@ impl Endpoints {
         &self.assignment
     }
 
-    /// Whether every Envoy has every member's host.
+    /// Whether every Envoy that is waited for has every member's host.
     pub fn are_settled(&self) -> bool {
-        self.required > 0
-            && self
-                .accepted
-                .values()
-                .min()
-                .is_some_and(|accepted| *accepted >= self.required)
+        let oldest = self.awaited().map(|(_, version)| *version).min();
+        self.required > 0 && oldest.is_some_and(|version| version >= self.required)
     }
 
     pub fn accept(&mut self, stream: u64, version: u64) {
         self.accepted.insert(stream, version);
+        if version >= self.required {
+            self.late.remove(&stream);
+        }
     }
 
     pub fn close(&mut self, stream: u64) {
         self.accepted.remove(&stream);
+        self.late.remove(&stream);
     }
 
     pub fn follow<'a>(
@@ -62,6 +68,7 @@ impl Endpoints {
         reentry: SocketAddr,
         now: Time,
     ) {
+        self.pass_over_late_streams(now);
         let mut next = Assignment {
             reentry: Some(reentry),
             ..self.assignment.clone()
@@ -88,6 +95,28 @@ impl Endpoints {
         if next != self.assignment {
             next.version += 1;
             self.assignment = next;
+        }
+    }
+
+    /// Each with the version that it has accepted.
+    fn awaited(&self) -> impl Iterator<Item = (&u64, &u64)> {
+        let streams = self.accepted.iter();
+        streams.filter(|(stream, _)| !self.late.contains(*stream))
+    }
+
+    /// One clock serves all streams, so that one which reconnects cannot start it anew.
+    fn pass_over_late_streams(&mut self, now: Time) {
+        let newest = self.accepted.values().copied().max().unwrap_or(0);
+        let behind = self
+            .awaited()
+            .filter(|(_, version)| **version < newest.min(self.required));
+        let behind = Vec::from_iter(behind.map(|(stream, _)| *stream));
+        if behind.is_empty() {
+            self.behind_since = None;
+        } else if now.since(*self.behind_since.get_or_insert(now)) >= PATIENCE {
+            tracing::warn!("an Envoy does not accept the replicas; the others go on without it");
+            self.late.extend(behind);
+            self.behind_since = None;
         }
     }
 }
@@ -129,6 +158,32 @@ mod tests {
         assert_eq!(follow(&mut endpoints, "127.0.0.1:2", 61), 2);
         assert_eq!(follow(&mut endpoints, "127.0.0.1:2", 63), 1);
         assert!(endpoints.are_settled());
+    }
+
+    #[test]
+    fn an_envoy_that_never_accepts_holds_up_the_others_only_once() {
+        let mut endpoints = Endpoints::default();
+        follow(&mut endpoints, "127.0.0.1:1", 0);
+        endpoints.accept(1, 1);
+        // It comes back as a new stream every second.
+        for second in 1..=4 {
+            assert!(second == 1 || !endpoints.are_settled());
+            endpoints.close(10 + second);
+            endpoints.accept(11 + second, 0);
+            follow(&mut endpoints, "127.0.0.1:1", second);
+        }
+        assert!(endpoints.are_settled());
+
+        follow(&mut endpoints, "127.0.0.1:2", 5);
+        assert!(!endpoints.are_settled());
+        endpoints.accept(1, 2);
+        assert!(endpoints.are_settled());
+
+        // Once it has caught up, it counts again.
+        endpoints.accept(15, 2);
+        follow(&mut endpoints, "127.0.0.1:3", 6);
+        endpoints.accept(1, 3);
+        assert!(!endpoints.are_settled());
     }
 
     #[test]
