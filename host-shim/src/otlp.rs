@@ -1,5 +1,7 @@
 //! The filters' spans, as an OpenTelemetry collector takes them.
 
+mod outcome;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -18,6 +20,7 @@ use tonic_prost::ProstCodec;
 use warmpath_core::config::{OtlpProtocol, Tracing};
 use warmpath_core::link::Span;
 
+pub use self::outcome::Failure;
 use crate::{net, secret};
 
 const HTTP_PATH: &str = "/v1/traces";
@@ -48,13 +51,12 @@ impl<'a> Exporter<'a> {
         exporter.headers().map(|_| exporter)
     }
 
-    pub async fn export(&self, spans: &[Span]) -> Result<()> {
+    pub async fn export(&self, spans: &[Span]) -> Result<(), Failure> {
         let sent = tokio::time::timeout(TIMEOUT, self.send(self.request(spans))).await;
-        sent.unwrap_or_else(|_| Err(anyhow!("it does not answer")))
-            .with_context(|| format!("cannot export spans to {}", self.settings.endpoint))
+        sent.map_err(|_| anyhow!("it does not answer"))?
     }
 
-    async fn send(&self, request: ExportTraceServiceRequest) -> Result<()> {
+    async fn send(&self, request: ExportTraceServiceRequest) -> Result<(), Failure> {
         match &self.transport {
             Transport::Http(client) => {
                 let base = self.settings.endpoint.trim_end_matches('/');
@@ -62,13 +64,8 @@ impl<'a> Exporter<'a> {
                 let post = post
                     .headers(self.headers()?)
                     .header("content-type", "application/x-protobuf");
-                let status = post
-                    .body(request.encode_to_vec())
-                    .send()
-                    .await
-                    .map_err(reqwest::Error::without_url)?
-                    .status();
-                anyhow::ensure!(status.is_success(), "it answers {status}");
+                let sent = post.body(request.encode_to_vec()).send().await;
+                outcome::of_http(sent.map_err(reqwest::Error::without_url)?).await
             }
             Transport::Grpc(channel) => {
                 let mut request = tonic::Request::new(request);
@@ -79,10 +76,9 @@ impl<'a> Exporter<'a> {
                 let called = client
                     .unary(request, PathAndQuery::from_static(GRPC_METHOD), codec)
                     .await;
-                called.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message()))?;
+                outcome::of_grpc(called.map(tonic::Response::into_inner))
             }
         }
-        Ok(())
     }
 
     /// Read for each call, so that a rotated file takes effect.
@@ -90,7 +86,7 @@ impl<'a> Exporter<'a> {
         let header = |(name, named)| {
             let key = format!("tracing.headers.{name}");
             let mut value = HeaderValue::try_from(secret::read(named, &key)?)
-                .with_context(|| format!("{key} is not a single line"))?;
+                .with_context(|| format!("{key} holds a control character"))?;
             value.set_sensitive(true);
             Ok((HeaderName::try_from(name)?, value))
         };

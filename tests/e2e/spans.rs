@@ -12,6 +12,8 @@ use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::json;
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::harness::{ANY_PORT, Mocks, Port, Reply, Up, eventually};
 
@@ -170,4 +172,79 @@ async fn a_collector_that_is_down_is_reported_and_fails_no_request() {
         .metric_becomes("warmpath_spans_dropped_total", 1)
         .await;
     mocks.relay(up.client.named("traced")).await;
+}
+
+/// Exports one span to a collector that gives `first` as its first answer and takes all else.
+/// Returns whether the span came a second time, and was then counted as exported.
+async fn is_sent_again(up: &Up, mocks: &mut Mocks, answers: &Answers, first: Answer) -> bool {
+    let counts = async || {
+        let exported = up.admin.metric("warmpath_spans_exported_total").await;
+        (
+            exported,
+            up.admin.metric("warmpath_spans_dropped_total").await,
+        )
+    };
+    let before = counts().await;
+    *answers.lock().unwrap() = Some(first);
+    mocks.relay(up.client.named("traced")).await;
+    eventually("the span's fate", async || counts().await != before).await;
+    counts().await.0 > before.0
+}
+
+type Answer = Response<axum::body::Body>;
+type Answers = Arc<Mutex<Option<Answer>>>;
+
+async fn scripted(protocol: &str, usual: fn() -> Answer) -> (Up, Mocks, Answers) {
+    let (mocks, answers) = (Mocks::start(1), Answers::default());
+    let next = answers.clone();
+    let answer = async move |_: Bytes| next.lock().unwrap().take().unwrap_or_else(usual);
+    let listener = tokio::net::TcpListener::bind(ANY_PORT).await.unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    let tracing = json!({"endpoint": endpoint, "protocol": protocol});
+    let up = Up::start(json!({"replicas": mocks.urls(), "tracing": tracing})).await;
+    (up, mocks, answers)
+}
+
+#[tokio::test]
+async fn only_the_http_statuses_that_otlp_names_are_retried() {
+    let (up, mut mocks, answers) = scripted("http/protobuf", Answer::default).await;
+    for (status, is_retried) in [
+        (400, false),
+        (413, false),
+        (500, false),
+        (429, true),
+        (503, true),
+    ] {
+        let first = Response::builder().status(status).body("".into()).unwrap();
+        let found = is_sent_again(&up, &mut mocks, &answers, first).await;
+        assert_eq!(found, is_retried, "{status}");
+    }
+    // A partial success that rejects one span.
+    let partial = Response::new(b"\x0a\x02\x08\x01"[..].into());
+    assert!(!is_sent_again(&up, &mut mocks, &answers, partial).await);
+}
+
+#[tokio::test]
+async fn only_the_grpc_codes_that_otlp_names_are_retried() {
+    let taken = || {
+        let status = HeaderMap::from_iter([("grpc-status".parse().unwrap(), HeaderValue::from(0))]);
+        let body = Full::new(Bytes::from_static(&[0; 5])).with_trailers(async { Some(Ok(status)) });
+        Response::new(axum::body::Body::new(body))
+    };
+    let (up, mut mocks, answers) = scripted("grpc", taken).await;
+    let advice = ErrorDetails::with_retry_info(Some(std::time::Duration::from_millis(1)));
+    for (status, is_retried) in [
+        (Status::invalid_argument("bad"), false),
+        (Status::internal("broken"), false),
+        (Status::resource_exhausted("too large"), false),
+        (
+            Status::with_error_details(Code::ResourceExhausted, "busy", advice),
+            true,
+        ),
+        (Status::unavailable("restarting"), true),
+    ] {
+        let found = is_sent_again(&up, &mut mocks, &answers, status.clone().into_http()).await;
+        assert_eq!(found, is_retried, "{status}");
+    }
 }

@@ -6,20 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::sleep;
 use warmpath_core::config::Tracing;
 use warmpath_core::link::Span;
 
 use super::Shared;
 use super::problems::Part;
-use crate::otlp::Exporter;
+use crate::otlp::{Exporter, Failure};
 
 const MAX_WAITING: usize = 50_000;
 const BATCH_SPANS: usize = 512;
 const INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-/// A batch that the collector will never take must not hold up the rest.
-const MAX_ATTEMPTS: usize = 5;
+/// The pauses before a batch is sent again. They end, so that it does not hold up the rest.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_max_times(4)
+    .with_jitter();
+/// The longest pause that a collector can ask for.
+const MAX_DELAY: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Spans {
@@ -61,25 +67,33 @@ async fn keep_exporting(
     let exporter = Exporter::new(settings, ca_file)?;
     loop {
         let batch = shared.state().spans.take_batch();
-        for attempt in (1..=MAX_ATTEMPTS).filter(|_| !batch.is_empty()) {
-            let failure = exporter.export(&batch).await.err();
-            shared.state().problems.set(
-                Part::Tracing,
-                failure.as_ref().map(|error| format!("{error:#}")),
-            );
-            match failure {
-                None => {
-                    shared.state().spans.exported += batch.len() as u64;
-                    break;
-                }
-                Some(_) if attempt == MAX_ATTEMPTS => {
-                    shared.state().spans.dropped += batch.len() as u64
-                }
-                Some(_) => sleep(RETRY_DELAY).await,
-            }
+        if !batch.is_empty() {
+            let dropped = deliver(shared, &exporter, &settings.endpoint, &batch).await;
+            let spans = &mut shared.state().spans;
+            spans.dropped += dropped;
+            spans.exported += batch.len() as u64 - dropped;
         }
         if batch.len() < BATCH_SPANS {
             sleep(INTERVAL).await;
+        }
+    }
+}
+
+/// Returns how many of the spans were lost.
+async fn deliver(shared: &Shared, exporter: &Exporter<'_>, endpoint: &str, batch: &[Span]) -> u64 {
+    let (all, mut pauses) = (batch.len() as u64, BACKOFF.build());
+    loop {
+        let failure = exporter.export(batch).await.err();
+        let describe = |it: &Failure| format!("cannot export spans to {endpoint}: {}", it.cause());
+        let problem = failure.as_ref().map(describe);
+        shared.state().problems.set(Part::Tracing, problem);
+        match (failure, pauses.next()) {
+            (None, _) => return 0,
+            (Some(Failure::Final { spans, .. }), _) => return spans.unwrap_or(all).min(all),
+            (Some(Failure::Transient { .. }), None) => return all,
+            (Some(Failure::Transient { delay, .. }), Some(pause)) => {
+                sleep(delay.min(MAX_DELAY).max(pause)).await;
+            }
         }
     }
 }
