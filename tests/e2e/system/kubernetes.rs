@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, Replica, ReplicaConfig};
 
 use super::cluster::{Cluster, own_address};
-use crate::harness::{Up, quick};
+use crate::harness::{Up, quick, quick_fleet};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const POOLS: &str = "/apis/inference.networking.k8s.io/v1/namespaces/default/inferencepools";
@@ -17,6 +17,36 @@ impl Cluster {
     async fn follow(&self, mut object: Value) -> Up {
         object["kubeconfig"] = self.kubeconfig("shim").into();
         Up::start(json!({"discovery": {"kubernetes": object}, "policy": "round-robin"})).await
+    }
+
+    async fn define_inference_pools(&self) {
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
+        let definition = json!({
+            "metadata": {"name": "inferencepools.inference.networking.k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+            "spec": {"group": "inference.networking.k8s.io", "scope": "Namespaced", "names": {"plural": "inferencepools", "kind": "InferencePool"}, "versions": [version]},
+        });
+        self.call(
+            Method::POST,
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+            &definition,
+        )
+        .await;
+    }
+
+    /// A slice of the Service `vllm` with one endpoint, for the pod of the same name.
+    async fn add_endpoint(&self, name: &str, port: (&str, u16), conditions: Value) {
+        let endpoint = json!({"addresses": [own_address()], "conditions": conditions, "targetRef": {"kind": "Pod", "name": name}});
+        let slice = json!({
+            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": "vllm"}},
+            "addressType": "IPv4", "ports": [{"name": port.0, "port": port.1}], "endpoints": [endpoint],
+        });
+        self.call(Method::POST, SLICES, &slice).await;
+    }
+
+    async fn add_pod(&self, metadata: Value) {
+        let spec = json!({"containers": [{"name": "engine", "image": "engine"}]});
+        let pod = json!({"metadata": metadata, "spec": spec});
+        self.call(Method::POST, PODS, &pod).await;
     }
 
     async fn add_slice(&self, service: &str, replica: &Replica) {
@@ -73,18 +103,7 @@ async fn a_services_ready_endpoints_are_followed_across_a_broken_watch() {
 #[tokio::test]
 async fn an_inference_pools_ready_pods_are_followed_with_their_labels() {
     let cluster = Cluster::start().await;
-    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
-    let definition = json!({
-        "metadata": {"name": "inferencepools.inference.networking.k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
-        "spec": {"group": "inference.networking.k8s.io", "scope": "Namespaced", "names": {"plural": "inferencepools", "kind": "InferencePool"}, "versions": [version]},
-    });
-    cluster
-        .call(
-            Method::POST,
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            &definition,
-        )
-        .await;
+    cluster.define_inference_pools().await;
     // Each pod has its own loopback address, with the same port.
     let first = Replica::start(ReplicaConfig {
         name: "pod-0".into(),
@@ -149,4 +168,116 @@ async fn an_inference_pools_ready_pods_are_followed_with_their_labels() {
         .call(Method::DELETE, &format!("{PODS}/pod-3"), &json!({}))
         .await;
     admin.serves(&[""; 0]).await;
+}
+
+async fn reachable_fleet(replicas: usize) -> Fleet {
+    let config = ReplicaConfig {
+        addr: (own_address(), 0).into(),
+        ..quick()
+    };
+    Fleet::start(replicas, config).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_slice_without_the_port_is_skipped_and_the_others_are_followed() {
+    let (cluster, fleet) = (Cluster::start().await, reachable_fleet(3).await);
+    let port = |replica: usize| fleet[replica].addr().port();
+    cluster
+        .add_endpoint("a", ("http", port(0)), json!({}))
+        .await;
+    let named = cluster
+        .follow(json!({"service": "vllm", "port": "http"}))
+        .await;
+    let unnamed = cluster.follow(json!({"service": "vllm"})).await;
+    cluster
+        .add_endpoint("odd", ("metrics", port(2)), json!({}))
+        .await;
+    cluster
+        .add_endpoint("b", ("http", port(1)), json!({}))
+        .await;
+    for Up { admin, .. } in [&named, &unnamed] {
+        admin.serves(&fleet.urls()[..2]).await;
+        admin.problem_becomes(Some("EndpointSlice odd")).await;
+    }
+}
+
+#[tokio::test]
+async fn an_endpoint_that_terminates_or_does_not_serve_gets_nothing_even_if_published() {
+    let (cluster, fleet) = (Cluster::start().await, reachable_fleet(3).await);
+    for (replica, serving, terminating) in [(0, true, false), (1, true, true), (2, false, false)] {
+        let conditions = json!({"ready": true, "serving": serving, "terminating": terminating});
+        let port = ("http", fleet[replica].addr().port());
+        cluster
+            .add_endpoint(&fleet[replica].name(), port, conditions)
+            .await;
+    }
+    let up = cluster.follow(json!({"service": "vllm"})).await;
+    assert_eq!(up.admin.column("url").await, [fleet[0].url()]);
+}
+
+#[tokio::test]
+async fn a_services_pods_have_their_roles_if_the_shim_may_read_pods() {
+    let (cluster, fleet) = (Cluster::start().await, reachable_fleet(1).await);
+    let role = |role| json!({"name": "a", "labels": {"llm-d.ai/role": role}});
+    cluster.add_pod(role("decode")).await;
+    let port = ("http", fleet[0].addr().port());
+    cluster.add_endpoint("a", port, json!({})).await;
+    let up = cluster.follow(json!({"service": "vllm"})).await;
+    assert_eq!(up.admin.column("role").await, ["decode"]);
+    let patch = json!({"metadata": role("prefill-decode")});
+    cluster
+        .call(Method::PATCH, &format!("{PODS}/a"), &patch)
+        .await;
+    up.admin.column_becomes("role", ["prefill-decode"]).await;
+
+    let rule = json!({"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]});
+    let path = "/apis/rbac.authorization.k8s.io/v1/namespaces/default/roles/warmpath";
+    cluster
+        .call(Method::PATCH, path, &json!({"rules": [rule]}))
+        .await;
+    let mut up = cluster.follow(json!({"service": "vllm"})).await;
+    up.client.reaches(&[0]).await;
+    up.process.logs("list and watch pods").await;
+    up.admin.problem_becomes(None).await;
+}
+
+#[tokio::test]
+async fn a_pod_of_an_inference_pool_is_a_replica_only_on_its_active_ports() {
+    let (cluster, fleet) = (Cluster::start().await, quick_fleet(3).await);
+    let ports = [0, 1, 2].map(|replica| fleet[replica].addr().port());
+    cluster.define_inference_pools().await;
+    let pool = json!({
+        "apiVersion": "inference.networking.k8s.io/v1", "kind": "InferencePool", "metadata": {"name": "llm"},
+        "spec": {"selector": {"matchLabels": {"app": "llm"}}, "targetPorts": ports.map(|port| json!({"number": port}))},
+    });
+    cluster.call(Method::POST, POOLS, &pool).await;
+    cluster
+        .add_pod(json!({"name": "a", "labels": {"app": "llm"}}))
+        .await;
+    let status = json!({"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]});
+    let (pod, status) = (format!("{PODS}/a"), json!({"status": status}));
+    cluster
+        .call(Method::PATCH, &format!("{pod}/status"), &status)
+        .await;
+    let up = cluster.follow(json!({"inference_pool": "llm"})).await;
+    let urls = fleet.urls();
+    up.admin.serves(&urls).await;
+    for (domain, active, served) in [
+        (
+            "inference.networking.k8s.io",
+            ports[2].to_string(),
+            &urls[2..],
+        ),
+        (
+            "llm-d.ai",
+            format!("{}, {},1,x", ports[0], ports[1]),
+            &urls[..2],
+        ),
+        ("llm-d.ai", String::new(), &[]),
+    ] {
+        let patch =
+            json!({"metadata": {"annotations": {format!("{domain}/active-ports"): active}}});
+        cluster.call(Method::PATCH, &pod, &patch).await;
+        up.admin.serves(served).await;
+    }
 }
