@@ -222,7 +222,7 @@ static_resources:
           - lb_endpoints:
               - endpoint:
                   address:
-                    pipe: {path: "/tmp/warmpath/link.sock"}
+                    pipe: {path: "warmpath.sock"}
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

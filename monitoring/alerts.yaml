@@ -58,6 +58,8 @@ groups:
             The watched file was rejected, and the last good one runs. Mend it before the next restart, with `warmpath check`.
             {{- else if eq $labels.part "tracing" -}}
             Spans cannot be exported, which does not affect requests. Check the collector and its address.
+            {{- else if eq $labels.part "secrets" -}}
+            A secret that the document names is empty or cannot be read. Put it back; no restart is needed.
             {{- end }}
 
       # The second half finds a proxy that has Redis, but not the server or the keys that the others use.

@@ -1,9 +1,9 @@
 //! Reading a document, and noticing that it has changed. Its metadata is polled, which also follows the
 //! symbolic links that Kubernetes swaps for a ConfigMap, and works on network file systems.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::Read;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -20,6 +20,22 @@ pub fn read_document(path: &Path) -> Result<Value> {
         })
         .with_context(|| format!("cannot read {}", path.display()))?;
     parse_document(&bytes).with_context(|| path.display().to_string())
+}
+
+/// Warmpath's directory under the XDG directory in `variable`, or under `default` in the user's home.
+pub fn user_directory(variable: &str, default: &str) -> Result<PathBuf> {
+    let named = std::env::var_os(variable).filter(|path| !path.is_empty());
+    let directory = named
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(default)))
+        .context("there is no home directory")?
+        .join("warmpath");
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&directory)
+        .with_context(|| format!("cannot create {}", directory.display()))?;
+    Ok(directory)
 }
 
 type Stamp = (u64, u64, i64, i64);

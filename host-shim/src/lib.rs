@@ -16,6 +16,7 @@ mod proxy;
 mod recording;
 mod secret;
 mod shim;
+mod users;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -1,6 +1,7 @@
 //! Listening addresses, with errors that name the flag to change, and clients of other servers.
 
 mod clients;
+mod owner;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -10,6 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
 pub use self::clients::{CONNECT_TIMEOUT, grpc_channel, http_client, read_body, redis_connection};
+pub use self::owner::{calling_user, listening_user};
 
 /// The usual soft limit is 1,024, and each stream takes two in Envoy, which inherits this.
 pub fn raise_descriptor_limit() {

@@ -4,6 +4,7 @@
 //! what each proxy has in flight now. No request ever waits for either.
 
 mod format;
+mod key;
 
 use std::time::Duration;
 
@@ -12,9 +13,11 @@ use prost::Message;
 use redis::RedisResult;
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamReadReply};
+use tokio::time::Instant;
 use warmpath_core::config::{Peers, PoolConfig, Redis};
 
-pub use self::format::{Bulletin, Engine, FORMAT, PeerLoad};
+pub use self::format::{Bulletin, ENCRYPTED, Engine, PLAIN, PeerLoad};
+pub use self::key::Key;
 use crate::net;
 
 /// A read returns after this long, even with nothing.
@@ -26,6 +29,8 @@ const KEPT_LOADS: u64 = 1000;
 const ENTRY_OVERHEAD_BYTES: f64 = 48.0;
 /// The streams of a fleet that has no proxy left go after this long.
 const LIFETIME: Duration = Duration::from_secs(3600);
+/// The key is read again this often, so that a rotated file takes effect.
+const KEY_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Where one pool's streams are.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,12 +52,16 @@ pub struct Batch {
     pub bulletins: Vec<Bulletin>,
     /// The format of an entry that had to be skipped.
     pub foreign_format: Option<String>,
+    /// Whether a running proxy has another key, so that its choices are skipped.
+    pub has_foreign_key: bool,
     pub has_more: bool,
 }
 
 pub struct Connection<'a> {
     channel: &'a Channel,
     redis: MultiplexedConnection,
+    key: Key,
+    key_read_at: Instant,
     /// Of an entry of choices, in bytes.
     typical_size: Option<f64>,
 }
@@ -78,6 +87,8 @@ impl Channel {
         let (address, ca_file) = (&self.peers.address, self.ca_file.as_deref());
         Ok(Connection {
             channel: self,
+            key: Key::load(self.peers.key.as_ref())?,
+            key_read_at: Instant::now(),
             redis: net::redis_connection(address, &self.redis, ca_file, READ_TIMEOUT).await?,
             typical_size: None,
         })
@@ -99,7 +110,8 @@ impl Connection<'_> {
         ]))
     }
 
-    pub async fn read(&mut self, Cursor(ids): &mut Cursor) -> RedisResult<Batch> {
+    pub async fn read(&mut self, Cursor(ids): &mut Cursor) -> Result<Batch> {
+        self.refresh_key()?;
         let keys = &self.channel.keys;
         // Before 7.2, Redis ends a blocked read with only the stream that was written first. So that
         // one only waits, and a second has the choices together with the loads that count them.
@@ -121,33 +133,40 @@ impl Connection<'_> {
                 batch.has_more |= stream.ids.len() == READ_ENTRIES;
                 for entry in &stream.ids {
                     last.clone_from(&entry.id);
-                    match open(entry) {
-                        Ok(bulletin) => batch.bulletins.push(bulletin),
+                    match open(entry, key, &self.key) {
+                        Ok(bulletin) => batch.bulletins.extend(bulletin),
                         Err(format) => batch.foreign_format = Some(format),
                     }
                 }
             }
         }
+        let mut key_ids = batch.bulletins.iter().filter_map(|it| it.key_id);
+        batch.has_foreign_key = key_ids.any(|id| id != self.key.id);
         Ok(batch)
     }
 
     /// In one transaction, so that no reader has the loads without the choices.
-    pub async fn write(&mut self, choices: Option<Bulletin>, loads: Bulletin) -> RedisResult<()> {
+    pub async fn write(&mut self, choices: Option<Bulletin>, mut loads: Bulletin) -> Result<()> {
+        self.refresh_key()?;
+        loads.key_id = Some(self.key.id);
         let choices = choices.map(|choices| {
-            let bytes = choices.encode_to_vec();
+            let bytes = self
+                .key
+                .encrypt(&self.channel.keys[0], choices.encode_to_vec());
             let size = bytes.len() as f64 + ENTRY_OVERHEAD_BYTES;
             let typical = self.typical_size.get_or_insert(size);
             *typical += (size - *typical) / 256.0;
             // Redis trims by count alone.
             (
                 (self.channel.peers.history.as_u64() as f64 / *typical).ceil() as u64,
+                ENCRYPTED,
                 bytes,
             )
         });
-        let entries = [choices, Some((KEPT_LOADS, loads.encode_to_vec()))];
+        let entries = [choices, Some((KEPT_LOADS, PLAIN, loads.encode_to_vec()))];
         let mut transaction = redis::pipe();
         for (key, entry) in self.channel.keys.iter().zip(entries) {
-            if let Some((kept, bytes)) = entry {
+            if let Some((kept, format, bytes)) = entry {
                 transaction
                     .cmd("XADD")
                     .arg(key)
@@ -156,22 +175,36 @@ impl Connection<'_> {
                     .arg("*");
                 transaction
                     .arg("format")
-                    .arg(FORMAT)
+                    .arg(format)
                     .arg("bulletin")
                     .arg(bytes);
             }
             transaction.cmd("EXPIRE").arg(key).arg(LIFETIME.as_secs());
         }
-        transaction.atomic().exec_async(&mut self.redis).await
+        Ok(transaction.atomic().exec_async(&mut self.redis).await?)
+    }
+
+    fn refresh_key(&mut self) -> Result<()> {
+        if self.key_read_at.elapsed() >= KEY_LIFETIME {
+            self.key = Key::load(self.channel.peers.key.as_ref())?;
+            self.key_read_at = Instant::now();
+        }
+        Ok(())
     }
 }
 
-/// Fails with the entry's format.
-fn open(entry: &StreamId) -> Result<Bulletin, String> {
+/// `None` for an entry under another key, as history is after a rotation. Fails with the entry's format.
+fn open(entry: &StreamId, stream: &str, key: &Key) -> Result<Option<Bulletin>, String> {
     let format: String = entry.get("format").unwrap_or_else(|| "none".into());
-    let bytes = entry
-        .get::<Vec<u8>>("bulletin")
-        .filter(|_| format == FORMAT.to_string());
-    let bulletin = bytes.and_then(|bytes| Bulletin::decode(&*bytes).ok());
-    bulletin.ok_or_else(|| format.chars().take(16).collect())
+    let bulletin = match (&*format, entry.get::<Vec<u8>>("bulletin")) {
+        (PLAIN, Some(bytes)) => Bulletin::decode(&*bytes).ok(),
+        (ENCRYPTED, Some(mut bytes)) => match key.decrypt(stream, &mut bytes) {
+            Some(bytes) => Bulletin::decode(bytes).ok(),
+            None => return Ok(None),
+        },
+        _ => None,
+    };
+    bulletin
+        .map(Some)
+        .ok_or_else(|| format.chars().take(16).collect())
 }

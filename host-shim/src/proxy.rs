@@ -19,6 +19,7 @@ use crate::net::HeldPort;
 use crate::otlp::Exporter;
 use crate::secret;
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
+use crate::users::Operator;
 
 /// A Unix socket's path holds about a hundred bytes.
 const MAX_DIRECTORY_BYTES: usize = 64;
@@ -191,6 +192,7 @@ fn verify(config: &Config) -> Result<()> {
         config.envoy.eds,
         "envoy.eds: `up` has no other control plane; remove the key"
     );
+    secret::verify(config)?;
     let ca_file = config.ca_file.as_deref();
     if let Some(tracing) = &config.tracing {
         Exporter::new(tracing, ca_file)?;
@@ -222,14 +224,18 @@ fn private_directory() -> Result<TempDir> {
     let parent =
         Some(std::env::temp_dir()).filter(|path| path.as_os_str().len() <= MAX_DIRECTORY_BYTES);
     let parent = parent.unwrap_or_else(|| "/tmp".into());
-    tempfile::Builder::new()
-        .prefix("warmpath-")
-        .permissions(fs::Permissions::from_mode(0o700))
-        .tempdir_in(&parent)
-        .with_context(|| {
-            format!(
-                "cannot write in {}; set TMPDIR to a writable directory",
-                parent.display()
-            )
-        })
+    let make = || {
+        let directory = tempfile::Builder::new()
+            .prefix("warmpath-")
+            .permissions(fs::Permissions::from_mode(0o700))
+            .tempdir_in(&parent)?;
+        Operator::of_this_process().require_control_of(directory.path())?;
+        anyhow::Ok(directory)
+    };
+    make().with_context(|| {
+        format!(
+            "cannot write in {}; set TMPDIR to a writable directory of your own",
+            parent.display()
+        )
+    })
 }

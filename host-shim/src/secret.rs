@@ -1,29 +1,101 @@
-//! The secrets that a document names.
+//! The secrets that a document names, and those in Warmpath's own variables.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+
+use anyhow::{Context, Result, ensure};
 use http::HeaderValue;
-use warmpath_core::config::Secret;
+use warmpath_core::config::{Config, Discovery, Secret};
 use warmpath_core::text::decode_text;
+
+const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// An `Authorization` header. Read it for each call, so that a rotated file takes effect.
 ///
 /// `key` is where the document names the secret.
 pub fn bearer(secret: &Secret, key: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("Bearer {}", read(secret, key)?))
-        .with_context(|| format!("the {key} is not a single line"))?;
+        .with_context(|| format!("the {key} holds a control character"))?;
     value.set_sensitive(true);
     Ok(value)
 }
 
+/// One line that is not empty, without the white space around it.
 pub fn read(secret: &Secret, key: &str) -> Result<String> {
-    let text = match secret {
-        Secret::Env(name) => std::env::var(name).ok().with_context(|| {
-            format!("{key} names the variable {name}, which is not set; export it")
-        })?,
+    let (text, place) = match secret {
+        Secret::Env(name) => {
+            let text = std::env::var(name).ok().with_context(|| {
+                format!("{key} names the variable {name}, which is not set; export it")
+            })?;
+            (text, format!("the {key} variable {name}"))
+        }
         Secret::File(path) => {
-            let context = || format!("cannot read the {key} file {path}");
-            decode_text(&std::fs::read(path).with_context(context)?).with_context(context)?
+            let place = format!("the {key} file {path}");
+            let text = read_file(path).with_context(|| format!("cannot read {place}"))?;
+            (text, place)
         }
     };
-    Ok(text.trim_start_matches('\u{feff}').trim().into())
+    let text = trim(&text);
+    ensure!(!text.is_empty(), "{place} is empty; put the secret in it");
+    ensure!(
+        !text.contains(['\n', '\r']),
+        "{place} is not a single line; leave only the secret in it"
+    );
+    Ok(text.into())
+}
+
+/// A variable that need not be set. A blank one is not, as `NAME=$UNSET` makes such.
+pub fn optional(variable: &str) -> Option<String> {
+    let text = std::env::var_os(variable)?;
+    Some(trim(&text.to_string_lossy()).to_owned()).filter(|text| !text.is_empty())
+}
+
+/// Checks that every secret which `config` names can be read.
+pub fn verify(config: &Config) -> Result<()> {
+    let headers = config.tracing.iter().flat_map(|tracing| &tracing.headers);
+    for (name, secret) in headers {
+        read(secret, &format!("tracing.headers.{name}"))?;
+    }
+    // Thousands of replicas may name one file.
+    let mut seen = BTreeSet::new();
+    for pool in &config.pools {
+        let controller = match &pool.discovery {
+            Some(Discovery::Controller(controller)) => &controller.token,
+            _ => &None,
+        };
+        let named = [
+            (&pool.api_key, "api_key"),
+            (controller, "token"),
+            (&pool.prometheus.token, "prometheus.token"),
+            (&pool.prometheus.password, "prometheus.password"),
+            (&pool.redis.password, "redis.password"),
+        ];
+        let own_keys = pool.replicas.iter().map(|it| (&it.api_key, "api_key"));
+        for (secret, key) in own_keys.chain(named) {
+            if let Some(secret @ (Secret::Env(name) | Secret::File(name))) = secret
+                && seen.insert((matches!(secret, Secret::File(_)), name))
+            {
+                read(secret, key)?;
+            }
+        }
+        if let Some(secret) = pool.peers.as_ref().and_then(|peers| peers.key.as_ref()) {
+            crate::peers::Key::read(secret)?;
+        }
+    }
+    Ok(())
+}
+
+fn read_file(path: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 64 KiB");
+    Ok(decode_text(&bytes)?)
+}
+
+fn trim(text: &str) -> &str {
+    // A key that was copied from a web page can have a zero-width space at its edge.
+    text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'))
 }

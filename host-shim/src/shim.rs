@@ -4,7 +4,7 @@
 //! [`State`] holds its knowledge and does no I/O. Its parts are `pool` (with `replica`, `queue`, `load`,
 //! `autoscaler`, `journal` and `token_ratio`), `endpoints`, `locality` and `problems`.
 //! `link`, `eds` and `admin` serve those who call, and `claims`, `errands` and `lookups` ride on the link.
-//! `tasks`, `peering` and `spans` call out. `snapshot`, `metrics`, `decision` and `board` show the state.
+//! `tasks`, `peering`, `secrets` and `spans` call out. `snapshot`, `metrics`, `decision` and `board` show the state.
 
 mod admin;
 mod autoscaler;
@@ -26,6 +26,7 @@ mod pool;
 mod problems;
 mod queue;
 mod replica;
+mod secrets;
 mod snapshot;
 mod socket;
 mod spans;
@@ -53,7 +54,7 @@ use self::errands::Errands;
 pub use self::locality::Locality;
 use self::lookups::Lookups;
 use self::problems::Part;
-pub use self::socket::{DEFAULT_LINK, LINK_TOKEN_VARIABLE, LinkAddress, LinkSocket};
+pub use self::socket::{LINK_TOKEN_VARIABLE, LinkAddress, LinkSocket};
 use self::state::{Publication, State};
 use self::tasks::Tasks;
 use crate::events::Lexicons;
@@ -114,6 +115,7 @@ impl Shim {
         tasks.spawn(link.serve(link::routes(&shared).merge(eds::routes(&shared))));
         tasks.spawn(admin::serve(admin, shared.clone()));
         tasks.spawn(publish(shared.clone()));
+        tasks.spawn(secrets::watch(shared.clone()));
         tasks.spawn(keep_time(shared.clone()));
         tasks.spawn(relay_caches(shared.clone()));
         Self {

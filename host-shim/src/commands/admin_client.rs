@@ -1,6 +1,6 @@
 //! How commands call a running shim.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -8,26 +8,53 @@ use http::Method;
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
 
-use crate::net;
+use super::DEFAULT_ADMIN_PORT;
 use crate::shim::ADMIN_TOKEN_VARIABLE;
+use crate::users::Operator;
+use crate::{net, secret};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// The shim's admin address. Its token, if it has one, is read from WARMPATH_ADMIN_TOKEN.
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9190", value_parser = net::parse_address)]
-    admin: SocketAddr,
+    /// The shim's admin address. Its token, if it has one, is read from WARMPATH_ADMIN_TOKEN [default: 127.0.0.1:9190]
+    #[arg(long, value_name = "HOST:PORT", value_parser = net::parse_address)]
+    admin: Option<SocketAddr>,
 }
 
 impl AdminClient {
+    /// For a route that needs no token, and is sent nothing private.
+    pub fn read(&self, path: &str) -> Result<RequestBuilder> {
+        self.anonymous(Method::GET, path)
+    }
+
     pub fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
-        let url = format!("http://{}{path}", self.admin);
-        let request = net::http_client(&url, None)?.build()?.request(method, url);
-        Ok(match std::env::var(ADMIN_TOKEN_VARIABLE) {
-            Ok(token) => request.bearer_auth(token.trim()),
-            Err(_) => request,
+        if self.admin.is_none() {
+            require_own_listener(self.address(), &Operator::of_this_process())?;
+        }
+        let request = self.anonymous(method, path)?;
+        Ok(match secret::optional(ADMIN_TOKEN_VARIABLE) {
+            Some(token) => request.bearer_auth(token),
+            None => request,
         })
+    }
+
+    fn anonymous(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+        let mut address = self.address();
+        // It leads to loopback, and the shim wants to be called by that name.
+        if address.ip().is_unspecified() {
+            address.set_ip(match address {
+                SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+            });
+        }
+        let url = format!("http://{address}{path}");
+        Ok(net::http_client(&url, None)?.build()?.request(method, url))
+    }
+
+    fn address(&self) -> SocketAddr {
+        let default = (Ipv4Addr::LOCALHOST, DEFAULT_ADMIN_PORT);
+        self.admin.unwrap_or(default.into())
     }
 
     /// Returns a reply that has begun well, and the shim's own words for any other.
@@ -56,7 +83,33 @@ impl AdminClient {
     pub fn absent(&self) -> anyhow::Error {
         anyhow!(
             "no shim answers on {}; name its address with --admin",
-            self.admin
+            self.address()
         )
+    }
+}
+
+/// A shim that finds the default port taken moves to another, so anyone may be listening there.
+fn require_own_listener(address: SocketAddr, operator: &Operator) -> Result<()> {
+    let cure = "name your shim's address with --admin, even if it is this one";
+    match net::listening_user(address) {
+        Ok(Some(user)) if operator.includes(user) => Ok(()),
+        Ok(Some(user)) => bail!("another user ({user}) listens on {address}; {cure}"),
+        Ok(None) => bail!("no shim answers on {address}; name its address with --admin"),
+        Err(error) => bail!("the system hides who listens on {address} ({error}); {cure}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_private_goes_to_another_users_listener() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let own = rustix::process::geteuid().as_raw();
+        require_own_listener(address, &Operator(vec![own])).unwrap();
+        let refused = require_own_listener(address, &Operator(vec![own + 1])).unwrap_err();
+        assert!(refused.to_string().starts_with("another user"), "{refused}");
     }
 }

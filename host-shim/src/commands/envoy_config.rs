@@ -11,7 +11,7 @@ use warmpath_core::config::Config;
 use super::{DEFAULT_LISTEN, DocumentArgs};
 use crate::envoy::Bootstrap;
 use crate::net;
-use crate::shim::{DEFAULT_LINK, LinkAddress};
+use crate::shim::LinkAddress;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,9 +20,9 @@ pub struct Args {
     /// Where clients connect.
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
     listen: SocketAddr,
-    /// Where the shim listens: a Unix socket, or HOST:PORT.
-    #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LINK)]
-    link: LinkAddress,
+    /// Where the shim listens: a Unix socket, or HOST:PORT [default: warmpath.sock, in the directory that Envoy runs in]
+    #[arg(long, value_name = "ADDRESS")]
+    link: Option<LinkAddress>,
     /// Where Envoy finds the module that `warmpath wasm` writes.
     #[arg(long, value_name = "FILE", default_value = "warmpath.wasm")]
     wasm: PathBuf,
@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
         document: &document,
         config: &config,
         listen: args.listen,
-        link: &args.link,
+        link: &args.link.clone().unwrap_or_default(),
         module: &args.wasm,
         admin_socket: None,
         access_log: args.document.access_log.as_deref(),

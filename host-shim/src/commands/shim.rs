@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::{AdminArgs, StopSignals};
-use crate::shim::{DEFAULT_LINK, LinkAddress, LinkSocket, Locality, Shim};
+use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where Envoy connects: a Unix socket, or HOST:PORT with a token in WARMPATH_LINK_TOKEN.
-    #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_LINK)]
-    link: LinkAddress,
+    /// Where Envoy connects: a Unix socket, or HOST:PORT with a token in WARMPATH_LINK_TOKEN [default: ./warmpath.sock]
+    #[arg(long, value_name = "ADDRESS")]
+    link: Option<LinkAddress>,
     #[command(flatten)]
     admin: AdminArgs,
     #[command(flatten)]
@@ -20,10 +20,12 @@ pub async fn run(args: Args) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let admin = args.admin.listen()?;
     let admin_address = admin.local_addr()?;
-    let socket = LinkSocket::bind(&args.link)?;
-    let link = match &socket {
-        LinkSocket::Tcp { listener, .. } => LinkAddress::Tcp(listener.local_addr()?),
-        LinkSocket::Unix(_) => args.link,
+    let link = args.link.unwrap_or_default();
+    let socket = LinkSocket::bind(&link)?;
+    let link = match (&socket, link) {
+        (LinkSocket::Tcp { listener, .. }, _) => LinkAddress::Tcp(listener.local_addr()?),
+        (_, LinkAddress::Unix(path)) => LinkAddress::Unix(std::path::absolute(path)?),
+        (_, link) => link,
     };
     let shim = Shim::start(socket, admin, args.locality);
     shim.set_in_service(true);

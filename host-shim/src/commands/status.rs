@@ -1,7 +1,6 @@
 //! `warmpath status`
 
 use anyhow::Result;
-use http::Method;
 use serde_json::Value;
 
 use super::admin_client::AdminClient;
@@ -17,7 +16,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { json, admin }: &Args) -> Result<()> {
-    let state = admin.call(admin.request(Method::GET, "/state")?).await?;
+    let state = admin.call(admin.read("/state")?).await?;
     let is_ready = state["ready"].as_bool().ok_or_else(|| admin.absent())?;
     if *json {
         return Ok(terminal::print(format!("{state:#}\n").as_bytes())?);

@@ -8,6 +8,9 @@ use std::{env, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use crate::files;
+use crate::users::Operator;
+
 const VERSION: &str = "1.40.2";
 /// The wheels for x86-64 and aarch64 Linux.
 const WHEEL_HASHES: [&str; 2] = [
@@ -30,17 +33,11 @@ pub fn locate() -> Result<PathBuf> {
 }
 
 fn cached() -> Result<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from);
-    let cache = cache
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("there is no home directory")?;
-    let directory = cache.join("warmpath");
+    let directory = files::user_directory("XDG_CACHE_HOME", ".cache")?;
+    let operator = Operator::of_this_process();
     let binary = directory.join(format!("envoy-{VERSION}"));
     if !binary.exists() {
-        fs::create_dir_all(&directory)
-            .with_context(|| format!("cannot create {}", directory.display()))?;
+        operator.require_control_of(&directory)?;
         // Several processes may start at once; one fetches and the others wait.
         let lock = fs::File::create(directory.join("fetch.lock"))?;
         lock.lock()?;
@@ -48,6 +45,7 @@ fn cached() -> Result<PathBuf> {
             fetch(&directory, &binary)?;
         }
     }
+    operator.require_control_of(&binary)?;
     Ok(binary)
 }
 

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use prost::Message;
 use warmpath_core::link::{Choices, Traffic};
 
-/// Changes when one release could misread another's bulletins. A new field needs no new format.
-pub const FORMAT: u32 = 1;
+/// The format of a bulletin as it is. A new field needs no new format.
+pub const PLAIN: &str = "1";
+/// The format of one that is [encrypted](super::Key::encrypt), as all with choices are written.
+pub const ENCRYPTED: &str = "2";
 
 /// One proxy's news. Its slots are that proxy's own, and `engines` says what they stand for.
 #[derive(Clone, PartialEq, Message)]
@@ -28,6 +30,9 @@ pub struct Bulletin {
     /// proxy can learn the bytes in a token.
     #[prost(btree_map = "uint32, message", tag = "6")]
     pub prefilled: BTreeMap<u32, Traffic>,
+    /// Of the key that the sender encrypts its choices with.
+    #[prost(fixed64, optional, tag = "7")]
+    pub key_id: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -112,6 +117,7 @@ mod tests {
             }),
             loads: [(2, load)].into(),
             is_whole: true,
+            key_id: None,
             prefilled: [(
                 2,
                 Traffic {

@@ -10,7 +10,6 @@ mod page;
 mod recording;
 mod selection;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, State};
@@ -21,8 +20,8 @@ use axum::routing::{any, delete, get, post, put};
 use axum::{Json, Router, middleware};
 use tokio::net::TcpListener;
 
-use self::guard::Guard;
 pub use self::guard::TOKEN_VARIABLE;
+use self::guard::{Connection, Guard};
 use super::pool::Pool;
 use super::snapshot::Snapshot;
 use super::{Shared, metrics, now};
@@ -47,27 +46,34 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         .route("/v1/recordings", post(recording::listen))
         .route("/v1/reservations", post(selection::reserve))
         .route("/v1/reservations/{token}", delete(selection::release))
-        .route_layer(middleware::from_fn_with_state(guard.clone(), guard::check))
+        .route_layer(middleware::from_fn_with_state(
+            guard.clone(),
+            guard::check_change,
+        ))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
-    let routes = Router::new()
-        .route("/ready", get(ready))
+    let reading = Router::new()
         .route("/state", get(state))
-        .route("/metrics", get(scrape))
         .route(POLL_PATH, post(controller::poll))
         .route("/v1/pools/{pool}/targets", get(controller::targets))
         .route("/v1/pools/{pool}/config", get(controller::settings))
         .route(
             "/v1/pools/{pool}/decisions",
             get(page::decisions).route_layer(middleware::from_fn_with_state(
-                guard,
-                guard::check_unless_local,
+                guard.clone(),
+                guard::check_private_read,
             )),
         )
         .merge(page::routes())
+        .route_layer(middleware::from_fn_with_state(guard, guard::check_read));
+    // Probes and scrapers call by whatever name they know the machine.
+    let routes = Router::new()
+        .route("/ready", get(ready))
+        .route("/metrics", get(scrape))
+        .merge(reading)
         .merge(changing);
     let service = routes
         .with_state(shared)
-        .into_make_service_with_connect_info::<SocketAddr>();
+        .into_make_service_with_connect_info::<Connection>();
     // `serve` retries failed accepts and never returns.
     let _ = axum::serve(listener, service).await;
 }

@@ -11,13 +11,17 @@ use warmpath_core::link::{PeerNews, SILENCE, Task};
 use super::errands::Errand;
 use super::pool::Pool;
 use super::{Shared, now, random};
-use crate::peers::{Channel, Connection, Cursor, FORMAT};
+use crate::peers::{Channel, Connection, Cursor, ENCRYPTED, PLAIN};
 
 /// All loads go out this often, which also tells the others that this proxy lives.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The others' counts of requests are published no more often. Their prefill goes to a filter at once.
 const PUBLISH_PAUSE: Duration = Duration::from_millis(25);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
+/// A proxy with another key is reported until it has been silent for this long.
+const FOREIGN_KEY_LINGER: Duration = Duration::from_secs(3);
+const FOREIGN_KEY: &str =
+    "a peer has another key, so only load is shared with it; give every proxy the same peers.key";
 
 struct Peering {
     shared: Arc<Shared>,
@@ -99,12 +103,21 @@ impl Peering {
         mut connection: Connection<'_>,
         cursor: &mut Cursor,
     ) -> Result<Infallible> {
-        let mut published = Instant::now();
+        let (mut published, mut foreign_key_at) = (Instant::now(), None);
         loop {
             let batch = connection.read(cursor).await?;
+            if batch.has_foreign_key && foreign_key_at.replace(Instant::now()).is_none() {
+                tracing::warn!("pool {}: {FOREIGN_KEY}", self.pool);
+            }
+            let is_mended = foreign_key_at
+                .take_if(|at| at.elapsed() > FOREIGN_KEY_LINGER)
+                .is_some();
             let news = self.with_pool(|pool| {
+                if batch.has_foreign_key || is_mended {
+                    pool.peers.problem = (!is_mended).then(|| FOREIGN_KEY.into());
+                }
                 if let Some(format) = batch.foreign_format {
-                    let problem = format!("a peer writes format {format:?}, which is skipped; this release reads {FORMAT}");
+                    let problem = format!("a peer writes format {format:?}, which is skipped; this release reads {PLAIN} and {ENCRYPTED}");
                     pool.peers.problem = Some(problem);
                 }
                 pool.hear_peers(batch.bulletins.into_iter(), now())

@@ -9,16 +9,19 @@ pub enum Part {
     /// The watched file was rejected.
     Config,
     Tracing,
+    /// A secret that the document names cannot be read.
+    Secrets,
 }
 
 impl Part {
-    pub const ALL: [Self; 3] = [Self::Link, Self::Config, Self::Tracing];
+    pub const ALL: [Self; 4] = [Self::Link, Self::Config, Self::Tracing, Self::Secrets];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Link => "link",
             Self::Config => "config",
             Self::Tracing => "tracing",
+            Self::Secrets => "secrets",
         }
     }
 }

@@ -15,11 +15,15 @@ use axum::extract::Request;
 use axum::middleware::{self, Next};
 use axum::serve::ListenerExt;
 use subtle::ConstantTimeEq;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, UnixListener, UnixSocket};
 
-use crate::net;
+use crate::users::{self, Operator};
+use crate::{net, secret};
 
-pub const DEFAULT_LINK: &str = "/tmp/warmpath/link.sock";
+/// In the working directory, like the module. Any fixed path that needs no root to make would be
+/// open to whichever user came first.
+const DEFAULT_LINK: &str = "warmpath.sock";
+const SET_GROUP_ID: u32 = 0o2000;
 /// Holds the token, for the shim and for Envoy.
 pub const LINK_TOKEN_VARIABLE: &str = "WARMPATH_LINK_TOKEN";
 const TOKEN_HEADER: &str = "x-warmpath-link-token";
@@ -28,6 +32,12 @@ const TOKEN_HEADER: &str = "x-warmpath-link-token";
 pub enum LinkAddress {
     Unix(PathBuf),
     Tcp(SocketAddr),
+}
+
+impl Default for LinkAddress {
+    fn default() -> Self {
+        Self::Unix(DEFAULT_LINK.into())
+    }
 }
 
 impl FromStr for LinkAddress {
@@ -67,11 +77,9 @@ impl LinkSocket {
                 .map(Self::Unix)
                 .with_context(|| format!("cannot listen on {address}; choose another --link")),
             LinkAddress::Tcp(address) => {
-                let token = std::env::var(LINK_TOKEN_VARIABLE).unwrap_or_default();
-                ensure!(
-                    !token.is_empty(),
-                    "a TCP link needs a token; set {LINK_TOKEN_VARIABLE} for both the shim and Envoy"
-                );
+                let token = secret::optional(LINK_TOKEN_VARIABLE).with_context(|| {
+                    format!("a TCP link needs a token; set {LINK_TOKEN_VARIABLE} for both the shim and Envoy")
+                })?;
                 Ok(Self::Tcp {
                     listener: net::listen(*address, "--link")?,
                     token,
@@ -116,29 +124,43 @@ async fn turn_away() -> axum::response::Response {
 }
 
 fn bind_unix(path: &Path) -> Result<UnixListener> {
-    let directory = path.parent().context("it names no file")?;
+    let whole = std::path::absolute(path)?;
+    let directory = whole.parent().context("it names no file")?;
     DirBuilder::new()
         .recursive(true)
         .mode(0o750)
         .create(directory)?;
-    let owner = fs::metadata(directory)?.uid();
-    ensure!(
-        owner == 0 || owner == rustix::process::geteuid().as_raw(),
-        "another user owns its directory"
-    );
+    let operator = Operator::of_this_process();
+    operator.require_control_of(directory)?;
+    if users::is_shared(directory)? {
+        let risk = format!(
+            "any user could make a socket in {} ahead of the shim",
+            directory.display()
+        );
+        ensure!(path != Path::new(DEFAULT_LINK), risk);
+        tracing::warn!("{risk}; give --link a directory of its own");
+    }
 
     match fs::symlink_metadata(path) {
         Ok(found) if !found.file_type().is_socket() => bail!("it exists and is not a socket"),
+        Ok(found) if !operator.includes(found.uid()) => bail!("another user has made it"),
         Ok(_) if std::os::unix::net::UnixStream::connect(path).is_ok() => {
             bail!("another shim is using it")
         }
-        // A shim that was killed left it behind.
+        // An earlier shim left it behind.
         Ok(_) => fs::remove_file(path)?,
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => return Err(error.into()),
     }
-    let listener = UnixListener::bind(path)?;
-    // The group is for an Envoy that runs as another user.
-    fs::set_permissions(path, Permissions::from_mode(0o660))?;
-    Ok(listener)
+    let socket = UnixSocket::new_stream()?;
+    socket.bind(path)?;
+    // The shim's own group may hold every user. One that the directory hands down was chosen, for
+    // an Envoy that runs as another user.
+    let mode = match fs::metadata(directory)?.mode() & SET_GROUP_ID {
+        0 => 0o600,
+        _ => 0o660,
+    };
+    // Before it listens, so that nobody connects under the umask's mode.
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    Ok(socket.listen(1024)?)
 }

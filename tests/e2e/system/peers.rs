@@ -1,11 +1,16 @@
 //! Several proxies before one fleet, with a real Redis between them.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::Service;
 use super::redis::{call, start};
-use crate::harness::{CHAT, Reply, Up, chat, eventually, quick_fleet, served_by, slow_fleet, text};
+use crate::harness::{
+    CHAT, Reply, Scratch, Up, chat, eventually, quick_fleet, served_by, slow_fleet, text,
+};
 
 const CHOICES: &str = "warmpath:peers:{default}:choices";
 const HEARD: &str = "warmpath_peer_placements_total";
@@ -220,7 +225,7 @@ async fn each_carries_on_alone_without_redis_and_skips_what_it_cannot_read() {
 
     call(
         &redis,
-        &["XADD", CHOICES, "*", "format", "2", "bulletin", "\x01"],
+        &["XADD", CHOICES, "*", "format", "3", "bulletin", "\x01"],
     );
     let says_so = |state: &Value| {
         state["pools"][0]["peers"]["problem"]
@@ -229,4 +234,116 @@ async fn each_carries_on_alone_without_redis_and_skips_what_it_cannot_read() {
     };
     first.admin.state_shows("the foreign format", says_so).await;
     assert_a_conversation_crosses(second, first, 30).await;
+}
+
+/// The choices that release 0.1.0 wrote for `old_prompt`, and for the session `old`.
+const RELEASED: [&[u8]; 2] = [
+    b"\t\xba\x08\xd8\xa8o\xab;I\x12#\x12!\n\x16http://127.0.0.1:16392\x11\xf1fO\xdd\"\xce\xdaA\
+      \x1a?\n=\n8\x118\x19\xe7\xa6\xc5\xdc\xf6\x18\x18\xd3\x01\" \x0ef\x9bur\xdb\xefK\
+      !\xdbm\xa1h\xfa\xf5j\x01e\x15\xdb\xd1\x98\x9a\xcc3S\x85*\xb7f\x8f\xa6\
+      *\x08\x84\x02\x84\x04\x84\x06\xcc\x06\x10\xd3\x01",
+    b"\tk\xa1mA\xb7\x93F \x12#\x12!\n\x16http://127.0.0.1:16392\x11\xf1fO\xdd\"\xce\xdaA\
+      \x1a\x1a\n\r\n\t\x11h\x81\x1e\xe3\xc8\xdc\xf6\x18\x10\x02\x12\t\x11n\xd1\xe6\x8e\xaa\x18h\xaf",
+];
+/// In those, the hash of the prompt's first block and that of the session.
+const GUESSES: [&[u8]; 2] = [b"\x0ef\x9bur\xdb\xefK", b"n\xd1\xe6\x8e\xaa\x18h\xaf"];
+
+fn old_prompt() -> String {
+    "an old prompt ".repeat(60)
+}
+
+fn connect(redis: &Service) -> redis::Connection {
+    let client = redis::Client::open(format!("redis://{}", redis.address));
+    client.unwrap().get_connection().unwrap()
+}
+
+fn in_the_old_session(client: &crate::harness::Client, path: &str) -> reqwest::RequestBuilder {
+    let request = client.labelled_json(path, chat("hi").to_string());
+    request.header("x-session-id", "old")
+}
+
+#[tokio::test]
+async fn a_stream_of_the_first_release_is_read_whole() {
+    let (redis, fleet) = (start().await, quick_fleet(3).await);
+    let url = fleet[2].url();
+    let length = url.len() as u8;
+    // A later entry of the map of engines replaces the recorded one.
+    let engine = [
+        &[0x12, length + 4, 0x12, length + 2, 0x0a, length],
+        url.as_bytes(),
+    ]
+    .concat();
+    for bulletin in RELEASED {
+        let mut add = redis::cmd("XADD");
+        add.arg(&[CHOICES, "*", "format", "1", "bulletin"]);
+        add.arg([bulletin, &engine].concat());
+        add.exec(&mut connect(&redis)).unwrap();
+    }
+    let mut document = document(fleet.urls(), &redis);
+    let by_prefix = Up::start(document.clone()).await;
+    assert!(believed(&by_prefix, &old_prompt()).await > 150);
+    assert_eq!(by_prefix.client.ask(&old_prompt()).await, 2);
+
+    document["policy"] = "session-aware".into();
+    let Up { client, admin, .. } = &Up::start(document).await;
+    let explained = Reply::to(in_the_old_session(&admin.client, "/v1/explain")).await;
+    assert_eq!(explained.json()["reason"], "session");
+    let reply = Reply::to(in_the_old_session(client, CHAT)).await;
+    assert_eq!(reply.replica(), 2);
+}
+
+#[tokio::test]
+async fn a_reader_of_redis_cannot_test_a_guess() {
+    let (redis, fleet) = (start().await, quick_fleet(1).await);
+    let mut document = document(fleet.urls(), &redis);
+    let by_prefix = Up::start(document.clone()).await;
+    document["policy"] = "session-aware".into();
+    let proxies = [by_prefix, Up::start(document).await];
+    meet(&proxies, 1).await;
+    proxies[0].client.ask(&old_prompt()).await;
+    Reply::to(in_the_old_session(&proxies[1].client, CHAT)).await;
+    for proxy in &proxies {
+        proxy.admin.metric_becomes(HEARD, 1).await;
+    }
+    let mut range = redis::cmd("XRANGE");
+    let entries: Vec<(String, Vec<Vec<u8>>)> = range
+        .arg(&[CHOICES, "-", "+"])
+        .query(&mut connect(&redis))
+        .unwrap();
+    let stored = Vec::from_iter(entries.into_iter().flat_map(|(_, fields)| fields.concat()));
+    assert!(!stored.is_empty());
+    assert!(!stored.windows(8).any(|bytes| GUESSES.contains(&bytes)));
+}
+
+#[tokio::test]
+async fn proxies_with_different_keys_say_so_and_share_prompts_once_they_agree() {
+    let (redis, fleet) = (start().await, quick_fleet(2).await);
+    let machines = Scratch::new();
+    let mut document = document(fleet.urls(), &redis);
+    let first = Up::start_with(document.clone(), |up| {
+        up.env("XDG_STATE_HOME", machines.path("first"))
+    })
+    .await;
+    document["peers"]["key"] = json!({"file": machines.write("key", "the key of another fleet")});
+    let proxies = [first, Up::start(document).await];
+    meet(&proxies, 1).await;
+    let problem_becomes = async |is_there| {
+        let holds = |state: &Value| {
+            let problem = state["pools"][0]["peers"]["problem"].to_string();
+            problem.contains("same peers.key") == is_there
+        };
+        for proxy in &proxies {
+            proxy.admin.state_shows("the keys", holds).await;
+        }
+    };
+    proxies[0].client.ask(&text(0, 1000)).await;
+    problem_becomes(true).await;
+    assert_eq!(proxies[1].admin.metric(HEARD).await, 0);
+
+    let made = machines.path("first/warmpath/peers.key");
+    assert_eq!(fs::metadata(&made).unwrap().mode() & 0o777, 0o600);
+    machines.write("key", fs::read(made).unwrap());
+    problem_becomes(false).await;
+    assert_a_conversation_crosses(&proxies[0], &proxies[1], 1).await;
+    assert_a_conversation_crosses(&proxies[1], &proxies[0], 2).await;
 }

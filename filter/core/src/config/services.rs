@@ -89,7 +89,9 @@ pub struct Peers {
     /// The Redis or Valkey server, as `HOST:PORT`.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub address: RedisAddress,
-    /// Starts every key. Fleets that share a server each need their own.
+    /// Encrypts what Redis is told of prompts. By default it is made for this user on this machine.
+    pub key: Option<Secret>,
+    /// Starts every key in Redis. Fleets that share a server each need their own.
     #[serde(default = "key_prefix")]
     pub key_prefix: String,
     /// About how much of the latest placements Redis keeps, from which a new proxy starts warm.

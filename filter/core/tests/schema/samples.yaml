@@ -24,7 +24,7 @@
 - discovery: {dns: {url: "http://d", interval: 1s, nameserver: "127.0.0.1:53"}}
   prometheus: {url: "http://p", cache_ttl: 1s, timeout: 1s, username: u, password: {env: P}}
   redis: {tls: true, username: u, password: {env: P}, timeout: 1s}
-  peers: {address: "r:6379", key_prefix: k, history: 1MiB, turn: 5ms}
+  peers: {address: "r:6379", key: {env: K}, key_prefix: k, history: 1MiB, turn: 5ms}
 - discovery: {kubernetes: {service: s, namespace: ns, port: http, server_name: s, kubeconfig: k}}
   prometheus: {gcp_project: p}
 - pools: [{name: p, discovery: {kubernetes: {inference_pool: p}}, policy: least-request, policy_params: {}, warm_up: 1s}]

@@ -109,7 +109,7 @@ impl Pool {
             prefilled,
             loads,
             is_whole,
-            choices: None,
+            ..Bulletin::default()
         };
         Some((choices, loads))
     }

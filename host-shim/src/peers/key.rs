@@ -1,0 +1,133 @@
+//! The fleet's key, which Redis never sees. With it, choices are encrypted on their way there.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, ensure};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
+use ring::hkdf::{HKDF_SHA256, Prk, Salt};
+use sha2::{Digest, Sha256};
+use warmpath_core::config::Secret;
+
+use crate::users::Operator;
+use crate::{files, secret};
+
+/// Whoever reads Redis can try keys at leisure.
+const MIN_KEY_BYTES: usize = 16;
+const SALT_BYTES: usize = 24;
+
+/// For a user without a home, as in a container. No other proxy has it.
+static OWN: LazyLock<Key> = LazyLock::new(|| Key::of(&random::<32>()));
+
+#[derive(Clone)]
+pub struct Key {
+    secret: Prk,
+    /// The same for proxies with the same key, and safe to show.
+    pub id: u64,
+}
+
+impl Key {
+    pub fn read(named: &Secret) -> Result<Self> {
+        let text = secret::read(named, "peers.key")?;
+        ensure!(
+            text.len() >= MIN_KEY_BYTES,
+            "peers.key is shorter than {MIN_KEY_BYTES} bytes; make one with `openssl rand -hex 32`"
+        );
+        Ok(Self::of(text.as_bytes()))
+    }
+
+    /// The key that the document names, or else the one of this user on this machine.
+    pub fn load(named: Option<&Secret>) -> Result<Self> {
+        if let Some(named) = named {
+            return Self::read(named);
+        }
+        let directory = files::user_directory("XDG_STATE_HOME", ".local/state");
+        match directory.and_then(|directory| key_file(&directory)) {
+            Ok(file) => Self::read(&file),
+            Err(_) => Ok(OWN.clone()),
+        }
+    }
+
+    fn of(secret: &[u8]) -> Self {
+        let digest = Sha256::new_with_prefix("warmpath key id").chain_update(secret);
+        let digest = digest.finalize();
+        Self {
+            secret: Salt::new(HKDF_SHA256, b"warmpath peers").extract(secret),
+            id: u64::from_le_bytes(std::array::from_fn(|index| digest[index])),
+        }
+    }
+
+    /// A random salt, and then `bytes` encrypted for `stream`.
+    pub fn encrypt(&self, stream: &str, mut bytes: Vec<u8>) -> Vec<u8> {
+        let salt = random::<SALT_BYTES>();
+        let (cipher, nonce) = self.cipher(&salt);
+        cipher
+            .seal_in_place_append_tag(nonce, Aad::from(stream), &mut bytes)
+            .expect("a bulletin is far below the cipher's limit");
+        [&salt[..], &bytes].concat()
+    }
+
+    /// `None` for what was encrypted with another key or for another stream, or has been changed.
+    pub fn decrypt<'a>(&self, stream: &str, bytes: &'a mut [u8]) -> Option<&'a [u8]> {
+        let (salt, bytes) = bytes.split_at_mut_checked(SALT_BYTES)?;
+        let (cipher, nonce) = self.cipher(salt);
+        Some(cipher.open_in_place(nonce, Aad::from(stream), bytes).ok()?)
+    }
+
+    /// Each entry has a key of its own, so that no nonce repeats however long the fleet's is kept.
+    fn cipher(&self, salt: &[u8]) -> (LessSafeKey, Nonce) {
+        let info = [salt];
+        let key = self.secret.expand(&info, &CHACHA20_POLY1305);
+        let key = key.expect("a key is far below HKDF's limit");
+        let nonce = Nonce::assume_unique_for_key([0; NONCE_LEN]);
+        (LessSafeKey::new(key.into()), nonce)
+    }
+}
+
+/// Makes it if it is not there yet.
+fn key_file(directory: &Path) -> Result<Secret> {
+    let path = directory.join("peers.key");
+    if !fs::exists(&path)? {
+        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        let text = String::from_iter(random::<32>().map(|byte| format!("{byte:02x}")));
+        writeln!(draft, "{text}")?;
+        draft.as_file().sync_all()?;
+        // Of proxies that start together, all take the first one's.
+        let _ = draft.persist_noclobber(&path);
+    }
+    Operator::of_this_process().require_control_of(&path)?;
+    let path = path.to_str().context("its path is not text")?;
+    Ok(Secret::File(path.into()))
+}
+
+fn random<const BYTES: usize>() -> [u8; BYTES] {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_opens_only_whole_with_its_key_and_in_its_stream() {
+        let (key, other) = (Key::of(b"one"), Key::of(b"another"));
+        let entry = key.encrypt("a", b"hashes".into());
+        assert_ne!(entry, key.encrypt("a", b"hashes".into()));
+        assert_eq!(
+            Key::of(b"one").decrypt("a", &mut entry.clone()),
+            Some(&b"hashes"[..])
+        );
+        assert_eq!(other.decrypt("a", &mut entry.clone()), None);
+        assert_eq!(key.decrypt("b", &mut entry.clone()), None);
+        for index in 0..entry.len() {
+            let mut changed = entry.clone();
+            changed[index] ^= 1;
+            assert_eq!(key.decrypt("a", &mut changed), None);
+            assert_eq!(key.decrypt("a", &mut entry.clone()[..index]), None);
+        }
+    }
+}
