@@ -1,6 +1,8 @@
 //! One request and its reply.
 
 mod head;
+mod inflate;
+mod memory;
 mod reply;
 mod upload;
 mod usage;
@@ -18,6 +20,7 @@ use warmpath_core::{
     TRACE_HEADER,
 };
 
+use self::upload::Upload;
 use self::usage::UsageReader;
 use crate::host;
 use crate::worker::Worker;
@@ -30,6 +33,7 @@ pub struct Exchange {
     draft: Request,
     /// The attempt that it is back from.
     failed: Option<Holder>,
+    upload: Upload,
     usage: UsageReader,
     /// The start of the reply so far, until it has named the response that it makes.
     head: Option<Vec<u8>>,
@@ -90,6 +94,7 @@ impl Exchange {
             phase: Phase::New,
             draft: Request::default(),
             failed: None,
+            upload: Upload::default(),
             usage: UsageReader::new(id),
             head: None,
             is_whole: false,

@@ -102,6 +102,11 @@ pub fn set_request_body(body: &[u8]) {
     }
 }
 
+/// Frees what Envoy has buffered of a body that will go nowhere. The SDK panics if that is nothing.
+pub fn discard_request_body() {
+    let _ = hostcalls::set_buffer(BufferType::HttpRequestBody, 0, i32::MAX as usize, &[]);
+}
+
 /// Of a call that the filter made. 0 if it got no answer.
 pub fn call_status() -> u16 {
     let status = hostcalls::get_map_value_bytes(MapType::HttpCallResponseHeaders, ":status");

@@ -53,6 +53,13 @@ impl RootContext for Root {
 
     fn on_tick(&mut self) {
         self.with_worker(Worker::tick);
+        self.with_worker(|worker| {
+            for (id, outcome, dialect) in worker.router().review_uploads(host::now()) {
+                if hostcalls::set_effective_context(id as u32).is_ok() {
+                    worker.carry_out(id, outcome, || dialect);
+                }
+            }
+        });
     }
 
     fn on_queue_ready(&mut self, _: u32) {

@@ -1,5 +1,8 @@
 //! Bodies that the filter reads arrive unchanged, however they were sent.
 
+mod memory;
+mod protocol;
+
 use std::convert::Infallible;
 
 use bytes::Bytes;
@@ -129,18 +132,13 @@ async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
     assert!(mocks.relay(empty_stream).await.1.body().is_empty());
 
     let latin = HeaderValue::from_bytes(b"caf\xe9\xff").unwrap();
-    for name in [
-        "content-type",
-        "content-encoding",
-        "anthropic-version",
-        "x-user",
-    ] {
+    for name in ["content-type", "anthropic-version", "x-user"] {
         let request = up.client.request(http::Method::POST, CHAT);
         let (_, arrived) = mocks.relay(request.header(name, &latin).body("{}")).await;
         assert_eq!(arrived.headers()[name], latin);
     }
     mocks
-        .relay(up.client.labelled_json("/%ff%zz/v1/completions", "{}"))
+        .relay(up.client.labelled_json("/v1/completions?%ff%zz", "{}"))
         .await;
     up.admin.idle().await;
 }

@@ -106,6 +106,14 @@ async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
         ("max_pending_requests: 100000, ", "", "only 1024 for max_pending_requests"),
         ("max_requests: 100000, ", "max_requests: 10, ", "only 10 for max_requests"),
         (", max_retries: 100000", "", "only 3 for max_retries"),
+        ("accept_http_10: true", "", "which nginx sends, gets 426"),
+        ("default_host_for_http_10: warmpath", "", "without a Host header"),
+        ("ignore_http_11_upgrade:", "#", "an upgrade to TLS gets 403"),
+        ("max_request_headers_kb: 128", "", "headers over 60 KiB get 431"),
+        ("max_request_headers_kb: 256", "", "listener warmpath-reentry: headers over 60 KiB"),
+        ("{max_headers_count: 1000}", "{}", "more than 100 headers get 431"),
+        ("count: 1000}", "count: 1000, headers_with_underscores_action: REJECT_REQUEST}", "session_id header gets 400"),
+        ("bytes_to_release: 67108864, ", "", "keeps the memory of its largest burst"),
         ("{idle_timeout: 4s}", "{}", "set idle_timeout: 4s"),
     ];
     let without_tls = mutated("transport_socket_matches:", "metadata:")

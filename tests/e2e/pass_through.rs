@@ -6,39 +6,31 @@ use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{CHAT, Mocks, Up, Wire, endless_chat, in_time, text};
+use crate::harness::{Mocks, Up, Wire, endless_chat, in_time, text};
 
 #[tokio::test]
-async fn uploads_and_compressed_bodies_are_neither_buffered_nor_limited() {
+async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
     let mut mocks = Mocks::start(1);
     let up = Up::start(json!({"replicas": mocks.urls(), "max_body_bytes": "1 KiB"})).await;
     let rest = vec![7; 5 << 20];
-    for (path, headers) in [
-        (
-            "/v1/audio/transcriptions",
-            "content-type: multipart/form-data; boundary=x",
-        ),
-        (
-            CHAT,
-            "content-type: application/json\r\ncontent-encoding: gzip",
-        ),
-    ] {
-        let mut wire = Wire::connect(up.client.address).await;
-        let head = format!("POST {path} HTTP/1.1\r\nhost: test\r\n{headers}\r\n");
-        wire.send(head + "transfer-encoding: chunked\r\n\r\n").await;
-        wire.send_chunk(b"\x1f").await;
-        let mut call = mocks.next().await;
-        let first = in_time("the first byte", call.request.body_mut().frame()).await;
-        assert_eq!(first.unwrap().unwrap().into_data().unwrap(), "\x1f");
+    let mut wire = Wire::connect(up.client.address).await;
+    let headers = "content-type: multipart/form-data; boundary=x\r\ntransfer-encoding: chunked";
+    wire.send(format!(
+        "POST /v1/audio/transcriptions HTTP/1.1\r\nhost: test\r\n{headers}\r\n\r\n"
+    ))
+    .await;
+    wire.send_chunk(b"\x1f").await;
+    let mut call = mocks.next().await;
+    let first = in_time("the first byte", call.request.body_mut().frame()).await;
+    assert_eq!(first.unwrap().unwrap().into_data().unwrap(), "\x1f");
 
-        let send_rest = async {
-            wire.send_chunk(&rest).await;
-            wire.send_chunk(b"").await;
-        };
-        assert!(tokio::join!(call.body(), send_rest).0 == rest);
-        call.answer("done");
-        assert_eq!(wire.reply().await.status, 200);
-    }
+    let send_rest = async {
+        wire.send_chunk(&rest).await;
+        wire.send_chunk(b"").await;
+    };
+    assert!(tokio::join!(call.body(), send_rest).0 == rest);
+    call.answer("done");
+    assert_eq!(wire.reply().await.status, 200);
     let (_, arrived) = mocks
         .relay(up.client.request(Method::GET, "/v1/models"))
         .await;

@@ -18,7 +18,7 @@ async fn an_envoy_ahead_of_its_shim_holds_requests_and_then_serves_them() {
     let body = chat("hello").to_string();
     let length = format!("content-length: {}", body.len());
     let inspected = Wire::post(CHAT, &[&length]) + &body;
-    let unread = Wire::post(CHAT, &[&length, "content-encoding: unknown"]) + &body;
+    let unread = inspected.replace("application/json", "multipart/mixed");
     let bodiless = "GET /v1/models HTTP/1.1\r\nhost: test\r\n\r\n".to_owned();
     let unknown = inspected.replace("sim", "mis");
     let mut held = Vec::new();

@@ -181,7 +181,6 @@ pub fn has_readable_body(api: Api, header: impl Fn(&str) -> Option<Vec<u8>>) -> 
         // `curl -d` labels JSON as a form, and some clients do not label it at all.
         || (api != Api::Other && !media_type.starts_with(b"multipart/"));
     may_be_json
-        && header("content-encoding").is_none_or(|coding| coding.eq_ignore_ascii_case(b"identity"))
         // An upgrade is a GET whose stream stays open.
         && header(":method").is_some_and(|method| method == b"POST" || method == b"PUT")
 }

@@ -291,7 +291,6 @@ impl Router {
         }
         self.pools.iter_mut().for_each(Pool::review_speed);
         self.expire_reservations(now);
-        self.review_uploads(now);
         self.wake(now);
     }
 

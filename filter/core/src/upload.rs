@@ -5,6 +5,7 @@ mod lease;
 use std::time::Duration;
 
 pub(crate) use self::lease::Lease;
+use crate::refusal::Dialect;
 
 /// Envoy may buffer this much beyond `max_body_bytes`, so that the filter is the one to refuse.
 pub const BUFFER_MARGIN: usize = 2 << 20;
@@ -29,6 +30,8 @@ pub struct Progress {
     pub arrived: u64,
     /// Whether no more is waited for.
     pub is_over: bool,
+    /// How to refuse it. Its headers may be out of reach by then.
+    pub dialect: Dialect,
 }
 
 /// The memory for all bodies. The top of it is kept for small ones, so that large ones cannot

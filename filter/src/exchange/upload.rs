@@ -1,21 +1,53 @@
 //! A request's body, from its first byte until it has been read.
 
 use proxy_wasm::types::{Action, BufferType};
+use warmpath_core::encoding::Encoding;
 use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
-use warmpath_core::{Refusal, route};
+use warmpath_core::upload::Progress;
+use warmpath_core::{Dialect, Refusal, route};
 
-use super::{Exchange, Phase};
+use super::inflate::take_encoding;
+use super::{Exchange, Phase, dialect};
 use crate::host;
+
+#[derive(Default)]
+pub(super) struct Upload {
+    pub progress: Progress,
+    pub encoding: Option<Encoding>,
+    /// Whether it is buffered only to be inflated, and is not read as JSON.
+    is_opaque: bool,
+    /// Whether Envoy kept the last piece, and so shows the next one with all before it.
+    is_paused: bool,
+}
 
 impl Exchange {
     /// The headers are in, and a body follows.
     pub(super) fn await_body(&mut self, api: Api) -> Action {
         let announced = host::number(host::request_header("content-length")).unwrap_or(0);
-        self.draft.body_bytes = announced;
-        if route::has_readable_body(api, host::request_header) {
-            self.phase = Phase::Buffering { api, bytes: 0 };
-            return self.refuse_if_too_large(announced).unwrap_or(Action::Pause);
+        (self.draft.body_bytes, self.upload.progress.announced) = (announced, announced);
+        self.upload.progress.dialect = match api {
+            Api::Messages => Dialect::Anthropic,
+            Api::Other => dialect(),
+            _ => Dialect::OpenAi,
+        };
+        self.upload.encoding = match take_encoding("content-encoding") {
+            Ok(encoding) => encoding,
+            Err(refusal) => return self.refuse(refusal),
+        };
+        self.upload.is_opaque = !route::has_readable_body(api, host::request_header);
+        self.phase = Phase::Buffering { api, bytes: 0 };
+        if !self.upload.is_opaque || self.upload.encoding.is_some() {
+            let refused = self.refuse_if_too_large(announced);
+            return refused
+                .or_else(|| self.charge_body())
+                .unwrap_or(Action::Pause);
+        }
+        // An upgrade's client rightly sends nothing until it has its answer.
+        if host::request_header("upgrade").is_none()
+            && let Some(action) = self.charge_body()
+        {
+            return action;
         }
         let Some(form) = self.form() else {
             return self.route();
@@ -25,12 +57,30 @@ impl Exchange {
     }
 
     pub(super) fn read_body(&mut self, bytes: usize, end_of_stream: bool) -> Action {
+        let Upload {
+            progress,
+            is_paused,
+            ..
+        } = &mut self.upload;
+        progress.arrived = match is_paused {
+            true => progress.arrived.max(bytes as u64),
+            false => progress.arrived + bytes as u64,
+        };
+        progress.is_over = end_of_stream;
+        let action = self
+            .charge_body()
+            .unwrap_or_else(|| self.read_piece(bytes, end_of_stream));
+        self.upload.is_paused = action == Action::Pause;
+        action
+    }
+
+    fn read_piece(&mut self, bytes: usize, end_of_stream: bool) -> Action {
         match &mut self.phase {
             &mut Phase::Buffering { api, .. } => {
                 self.phase = Phase::Buffering { api, bytes };
                 match self.refuse_if_too_large(bytes as u64) {
                     Some(refused) => refused,
-                    None if end_of_stream => self.inspect(api, bytes),
+                    None if end_of_stream => self.read_whole(api, bytes),
                     None => Action::Pause,
                 }
             }
@@ -53,8 +103,12 @@ impl Exchange {
     }
 
     pub(super) fn read_trailers(&mut self) -> Action {
+        self.upload.progress.is_over = true;
+        if let Some(action) = self.charge_body() {
+            return action;
+        }
         match self.phase {
-            Phase::Buffering { api, bytes } => self.inspect(api, bytes),
+            Phase::Buffering { api, bytes } => self.read_whole(api, bytes),
             Phase::ReadingForm(_) => self.route(),
             _ => self.pass_unless_held(),
         }
@@ -65,8 +119,28 @@ impl Exchange {
         (bytes > limit as u64).then(|| self.refuse(Refusal::BodyTooLarge { limit }))
     }
 
-    fn inspect(&mut self, api: Api, bytes: usize) -> Action {
-        let body = host::buffer(BufferType::HttpRequestBody, 0, bytes);
+    fn read_whole(&mut self, api: Api, bytes: usize) -> Action {
+        let body = match self.inflate(host::buffer(BufferType::HttpRequestBody, 0, bytes)) {
+            Ok(body) => body,
+            Err(refusal) => return self.refuse(refusal),
+        };
+        self.draft.body_bytes = body.len() as u64;
+        if body.len() > bytes {
+            self.upload.progress.arrived = body.len() as u64;
+            if let Some(refused) = self.charge_body() {
+                return refused;
+            }
+        }
+        if !self.upload.is_opaque {
+            return self.inspect(api, body);
+        }
+        if let Some(mut form) = self.form() {
+            self.draft.model = form.find_model(&body);
+        }
+        self.route()
+    }
+
+    fn inspect(&mut self, api: Api, body: Vec<u8>) -> Action {
         // A body that cannot be read is routed by load, and left for the engine to judge.
         let mut worker = self.worker.borrow_mut();
         let inspection = worker.inspector.inspect(api, &body).unwrap_or_default();
@@ -76,7 +150,6 @@ impl Exchange {
         let has_prompt = self.draft.prompt.size.weight() > 0;
         self.draft.body = (has_prompt && worker.router().needs_bodies()).then_some(body);
         drop(worker);
-        self.draft.body_bytes = bytes as u64;
         self.route()
     }
 

@@ -4,6 +4,7 @@
 //! streams or a replica's death is a warning.
 
 mod cluster;
+mod http;
 mod listener;
 
 use anyhow::{Context, Result, bail};
@@ -41,6 +42,13 @@ pub fn lint(bootstrap: &Value) -> Result<(Config, Vec<String>)> {
         targets.extend(listener.lint(&config, &mut warnings));
     }
     listener::lint_reentry(&listeners, &config, &mut warnings);
+    if Node(bootstrap)
+        .get("memory_allocator_manager/bytes_to_release")
+        .number()
+        .is_none_or(|bytes| bytes == 0.0)
+    {
+        warnings.push("Envoy keeps the memory of its largest burst of bodies; set memory_allocator_manager: {bytes_to_release: 67108864}".into());
+    }
     targets.sort_unstable();
     targets.dedup();
     cluster::lint(Node(bootstrap), &targets, &config, &mut warnings)?;

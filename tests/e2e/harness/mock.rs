@@ -244,7 +244,8 @@ async fn serve(
         });
         answered.await.or(Err("hung up"))
     });
-    let http = hyper::server::conn::http1::Builder::new();
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.max_headers(2000);
     let connection = http.serve_connection(TokioIo::new(stream), service);
     let _ = connection.with_upgrades().await;
 }

@@ -12,7 +12,7 @@ use super::pool::Pool;
 use super::{Outcome, Router, TICK};
 use crate::config::Config;
 use crate::ledger::{Owner, Roster};
-use crate::refusal::{Overload, Refusal};
+use crate::refusal::{Dialect, Overload, Refusal};
 use crate::request::{Request, RequestId};
 use crate::store::Store;
 use crate::time::Time;
@@ -37,6 +37,7 @@ struct Body {
     arrived: u64,
     held: u64,
     state: State,
+    dialect: Dialect,
 }
 
 #[derive(Default)]
@@ -62,7 +63,7 @@ impl Router {
     /// Charges a body for what has arrived of it. The driver must call [`Self::finish`] for it.
     ///
     /// After an error the driver discards what arrives, and calls [`Self::refuse_body`] at the body's
-    /// end. If that is slow to come, or an upload is too slow, [`Self::take_released`] has the refusal.
+    /// end. If that is slow to come, or an upload is too slow, [`Self::review_uploads`] has the refusal.
     pub fn hold_body(&mut self, id: RequestId, progress: Progress) -> Result<(), Refusal> {
         self.bodies.hold(&*self.store, id, progress)
     }
@@ -81,12 +82,13 @@ impl Router {
         self.refuse_in(serving.unwrap_or(0), refusal, (&any, None), now)
     }
 
-    pub(super) fn review_uploads(&mut self, now: Time) {
+    /// The uploads that the driver must now refuse. It asks once every [`TICK`].
+    pub fn review_uploads(&mut self, now: Time) -> Vec<(RequestId, Outcome, Dialect)> {
         self.bodies.follow(&self.pools);
-        for (id, refusal) in self.bodies.tick(&*self.store, now) {
-            let outcome = self.refuse_body(refusal, now);
-            self.released.push((id, outcome));
-        }
+        let ended = self.bodies.tick(&*self.store, now).into_iter();
+        ended
+            .map(|(id, refusal, dialect)| (id, self.refuse_body(refusal, now), dialect))
+            .collect()
     }
 }
 
@@ -121,6 +123,7 @@ impl Bodies {
         progress: Progress,
     ) -> Result<(), Refusal> {
         let mut body = self.by_id.remove(&id).unwrap_or_default();
+        body.dialect = progress.dialect;
         let grown = self.grow(store, &mut body, progress);
         if let Err(refusal) = &grown
             && !matches!(body.state, State::Refused(..))
@@ -213,7 +216,7 @@ impl Bodies {
     }
 
     /// Returns the uploads to end. It counts ticks, so that a worker's own stall is no client's fault.
-    fn tick(&mut self, store: &dyn Store, now: Time) -> Vec<(RequestId, Refusal)> {
+    fn tick(&mut self, store: &dyn Store, now: Time) -> Vec<(RequestId, Refusal, Dialect)> {
         self.ticked_at = now;
         let is_short = std::cell::LazyCell::new(|| {
             let (held, full_at) = self.lease.pressure(store);
@@ -235,7 +238,7 @@ impl Bodies {
             };
             if let Some(refusal) = refusal {
                 body.state = State::Whole;
-                ended.push((*id, refusal));
+                ended.push((*id, refusal, body.dialect));
             }
         }
         ended

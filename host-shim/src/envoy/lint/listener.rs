@@ -8,7 +8,7 @@ use warmpath_core::Attempt;
 use warmpath_core::config::Config;
 use warmpath_core::route::is_for_waiting;
 
-use super::{LONG_ANSWER, Node};
+use super::{LONG_ANSWER, Node, http};
 use crate::envoy::bootstrap::longest_wait;
 
 const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
@@ -93,6 +93,7 @@ impl<'a> Listener<'a> {
         if !strips && !self.is_reentry() {
             warn("remove x-gateway-destination-endpoint in early_header_mutation_extensions, or clients choose a replica wherever the filter is off".into());
         }
+        http::lint(self.manager, self.is_reentry(), &mut warn);
         let mut clusters = Vec::new();
         let mut is_addressed_apart = false;
         for (host, route) in self.routes() {

@@ -40,6 +40,7 @@ impl Uploads {
             announced,
             arrived,
             is_over: arrived == announced,
+            ..Progress::default()
         };
         self.rig.workers[worker_of(id)].hold_body(id, progress)
     }
@@ -60,10 +61,12 @@ impl Uploads {
     fn wait_ticks(&mut self, ticks: u32) {
         for _ in 0..ticks {
             self.rig.now = self.rig.now + TICK;
+            let mut ended = Vec::new();
             for worker in &mut self.rig.workers {
                 worker.tick(self.rig.now);
+                ended.extend(worker.review_uploads(self.rig.now));
             }
-            for (id, outcome) in self.rig.released() {
+            for (id, outcome, _) in ended {
                 let Outcome::Refuse(refusal) = outcome else {
                     panic!("{outcome:?}");
                 };
