@@ -50,7 +50,7 @@ async function update() {
   // Drawing them anew would take the keyboard's focus away.
   const isInUse = chosen || byId("decisions").querySelector(":focus-visible");
   if (!latest) {
-    byId("decisions").replaceChildren(element("p", "muted", "They are shown only on the shim's own machine, or through a forwarded port."));
+    byId("decisions").replaceChildren(element("p", "muted", "They are shown only to the operator, on the shim's own machine or through a forwarded port."));
   } else if (!isInUse) {
     recent = latest;
     show(undefined);
