@@ -159,7 +159,7 @@ pub(super) struct Written {
     max_num_batched_tokens: Option<NonZeroU64>,
     /// The most requests that wait, up to 100,000, for which -1 stands. With 0, none does.
     pub max_queued_requests: i64,
-    /// The most bytes in the bodies of the requests that wait.
+    /// The most bytes in all bodies in memory: arriving, waiting, or kept for a retry.
     #[cfg_attr(feature = "schema", schemars(with = "schema::Bytes"))]
     pub max_queued_bytes: ByteSize,
     /// The longest wait, up to `20m` and by default `60s`. A class may have its own `deadline`.
