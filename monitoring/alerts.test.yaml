@@ -78,6 +78,7 @@ tests:
       - {series: 'warmpath_problems{job="llm", instance="a", part="link"}', values: 0x4 1x10 0x10}
       - {series: 'warmpath_problems{job="llm", instance="a", part="config"}', values: 0x4 1x10 0x10}
       - {series: 'warmpath_problems{job="llm", instance="a", part="tracing"}', values: 0x4 1x10 0x10}
+      - {series: 'warmpath_problems{job="llm", instance="a", part="secrets"}', values: 0x4 1x10 0x10}
     promql_expr_test:
       - {expr: *firing, eval_time: 9m, exp_samples: []}
       - {expr: *firing, eval_time: 16m, exp_samples: []}
@@ -103,6 +104,12 @@ tests:
               description: >-
                 `warmpath status` and /state give the cause.
                 Spans cannot be exported, which does not affect requests. Check the collector and its address.
+          - exp_labels: {severity: warning, job: llm, instance: a, part: secrets}
+            exp_annotations:
+              summary: The proxy at a has a secrets problem.
+              description: >-
+                `warmpath status` and /state give the cause.
+                A secret that the document names is empty or cannot be read. Put it back; no restart is needed.
 
   - name: peers are cut off
     interval: 1m

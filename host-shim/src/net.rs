@@ -10,7 +10,9 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-pub use self::clients::{CONNECT_TIMEOUT, grpc_channel, http_client, read_body, redis_connection};
+pub use self::clients::{
+    CONNECT_TIMEOUT, grpc_channel, http_client, read_body, read_ca_file, redis_connection,
+};
 pub use self::owner::{calling_user, listening_user};
 
 /// The usual soft limit is 1,024, and each stream takes two in Envoy, which inherits this.

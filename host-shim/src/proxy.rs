@@ -15,7 +15,7 @@ use crate::discovery::Controller;
 use crate::engine::Access;
 use crate::envoy::{self, Bootstrap, Process};
 use crate::gates::Services;
-use crate::net::HeldPort;
+use crate::net::{self, HeldPort};
 use crate::otlp::Exporter;
 use crate::secret;
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
@@ -194,6 +194,7 @@ fn verify(config: &Config) -> Result<()> {
     );
     secret::verify(config)?;
     let ca_file = config.ca_file.as_deref();
+    ca_file.map(net::read_ca_file).transpose()?;
     if let Some(tracing) = &config.tracing {
         Exporter::new(tracing, ca_file)?;
     }

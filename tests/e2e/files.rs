@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{ANY_PORT, Mocks, Scratch, Up, eventually, quick_fleet};
+use crate::harness::{ANY_PORT, Authority, Mocks, Scratch, Up, eventually, quick_fleet};
 
 /// As PowerShell's `>` writes it.
 fn utf16(text: &str) -> Vec<u8> {
@@ -53,4 +53,29 @@ async fn a_target_that_is_commented_out_leaves_the_others() {
     })
     .await;
     up.client.reaches(&[0, 2]).await;
+}
+
+#[tokio::test]
+async fn a_ca_file_of_which_a_certificate_would_be_lost_is_explained() {
+    let (mocks, scratch) = (Mocks::start(1), Scratch::new());
+    let [first, second] = ["first", "second"].map(|name| Authority::new(name).0.pem());
+    let document = json!({"replicas": mocks.urls(), "ca_file": "ca.pem"});
+    scratch.write("document", document.to_string());
+    let (marked, joined) = (
+        format!("\u{feff}{first}{second}"),
+        first.trim().to_owned() + &second,
+    );
+    for (content, cause) in [
+        (marked.into_bytes(), "byte-order mark"),
+        (joined.into_bytes(), "a line of its own"),
+        (utf16(&first), "UTF-16"),
+        (Vec::new(), "no PEM certificate"),
+    ] {
+        scratch.write("ca.pem", content);
+        let arguments = [
+            "up", "--config", "document", "--listen", ANY_PORT, "--admin", ANY_PORT,
+        ];
+        let outcome = scratch.run(&arguments).await;
+        outcome.assert_stops_with(&["ca_file ca.pem", cause]);
+    }
 }

@@ -29,6 +29,16 @@ impl AdminClient {
     }
 
     pub fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+        // Root operates the shims of service users too, and without a token has nothing to give away.
+        if rustix::process::geteuid().is_root() && secret::optional(ADMIN_TOKEN_VARIABLE).is_none()
+        {
+            return self.anonymous(method, path);
+        }
+        self.private_request(method, path)
+    }
+
+    /// For a call that holds a token or a prompt.
+    pub fn private_request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         if self.admin.is_none() {
             require_own_listener(self.address(), &Operator::of_this_process())?;
         }

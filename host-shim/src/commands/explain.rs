@@ -47,7 +47,7 @@ pub async fn run(args: Args) -> Result<()> {
         .read()
         .with_context(|| args.request.display().to_string())?;
     let path = args.path.as_deref().unwrap_or(likely_path(&keys));
-    let request = args.admin.request(Method::POST, "/v1/explain")?;
+    let request = args.admin.private_request(Method::POST, "/v1/explain")?;
     let request = request.query(&[("path", Some(path)), ("pool", args.pool.as_deref())]);
     let answer = args
         .admin

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use redis::aio::MultiplexedConnection;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo,
@@ -16,15 +16,21 @@ use crate::secret;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The authorities in a PEM file.
-fn authorities(path: &str) -> Result<Vec<reqwest::Certificate>> {
+/// The authorities in a PEM file. Envoy reads the same file, so a flaw is named and not mended.
+pub fn read_ca_file(path: &str) -> Result<Vec<u8>> {
     let pem = std::fs::read(path).with_context(|| format!("cannot read ca_file {path}"))?;
-    let authorities = reqwest::Certificate::from_pem_bundle(&pem).unwrap_or_default();
-    anyhow::ensure!(
-        !authorities.is_empty(),
-        "ca_file {path} holds no PEM certificate"
+    let read = reqwest::Certificate::from_pem_bundle(&pem).map_or(0, |all| all.len());
+    let begun = memchr::memmem::find_iter(&pem, "-----BEGIN CERTIFICATE-----").count();
+    // Both would skip such a certificate in silence.
+    ensure!(
+        read == begun,
+        "ca_file {path} has a certificate that cannot be read; save it with no byte-order mark, and each BEGIN and END on a line of its own"
     );
-    Ok(authorities)
+    ensure!(
+        read > 0,
+        "ca_file {path} holds no PEM certificate; it must be ASCII text, not DER or UTF-16"
+    );
+    Ok(pem)
 }
 
 /// A client that goes straight to `url`'s host, and trusts `ca_file` in place of the system's authorities.
@@ -32,7 +38,10 @@ pub fn http_client(url: &str, ca_file: Option<&str>) -> Result<reqwest::ClientBu
     let is_tls = url
         .get(..6)
         .is_some_and(|scheme| scheme.eq_ignore_ascii_case("https:"));
-    let own = ca_file.filter(|_| is_tls).map(authorities).transpose()?;
+    let own = match ca_file.filter(|_| is_tls) {
+        Some(path) => Some(reqwest::Certificate::from_pem_bundle(&read_ca_file(path)?)?),
+        None => None,
+    };
     let builder = reqwest::Client::builder()
         .no_proxy()
         // A redirect would take the credentials along.
@@ -61,7 +70,7 @@ pub fn grpc_channel(url: &str, ca_file: Option<&str>) -> Result<Channel> {
     if url.starts_with("https:") {
         endpoint = endpoint.tls_config(match ca_file {
             Some(path) => {
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(std::fs::read(path)?))
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_ca_file(path)?))
             }
             None => ClientTlsConfig::new().with_native_roots(),
         })?;
@@ -112,11 +121,9 @@ fn redis_client(
         insecure: false,
         tls_params: None,
     };
-    let authorities = ca_file
-        .map(|path| std::fs::read(path).with_context(|| format!("cannot read ca_file {path}")));
     let certificates = TlsCertificates {
         client_tls: None,
-        root_cert: authorities.transpose()?,
+        root_cert: ca_file.map(read_ca_file).transpose()?,
     };
     Ok(Client::build_with_tls(
         address.into_connection_info()?.set_redis_settings(login),

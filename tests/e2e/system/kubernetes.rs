@@ -222,7 +222,8 @@ async fn a_services_pods_have_their_roles_if_the_shim_may_read_pods() {
     cluster.add_pod(role("decode")).await;
     let port = ("http", fleet[0].addr().port());
     cluster.add_endpoint("a", port, json!({})).await;
-    let up = cluster.follow(json!({"service": "vllm"})).await;
+    let quoted = json!({"service": "vllm", "port": port.1.to_string()});
+    let up = cluster.follow(quoted).await;
     assert_eq!(up.admin.column("role").await, ["decode"]);
     let patch = json!({"metadata": role("prefill-decode")});
     cluster

@@ -134,7 +134,9 @@ fn port_in(slice: &EndpointSlice, wanted: &Port) -> Option<u16> {
         Port::Number(number) => Some(*number),
         Port::Name(name) => {
             let mut ports = slice.ports.iter().flatten();
-            ports.find(|it| name_of(it) == name)?.port?.try_into().ok()
+            let named = ports.find(|it| name_of(it) == name);
+            // A template may have put a number in quotes.
+            named.map_or(name.parse().ok(), |it| it.port?.try_into().ok())
         }
     }
 }
