@@ -5,13 +5,16 @@
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::net::Shutdown;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use http::Method;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{ANY_PORT, Admin, Deployment, Port, Process, Reply, Scratch, Up, quick_fleet};
+use crate::harness::{
+    ANY_PORT, Admin, Deployment, Port, Process, Reply, Scratch, Up, eventually, quick_fleet,
+};
 
 const TARGETS: &str = "/v1/pools/default/targets";
 const IN_POD: &str = "KUBERNETES_SERVICE_HOST";
@@ -82,7 +85,17 @@ async fn a_caller_that_has_closed_its_socket_is_not_the_operator() {
         stream
     };
     shim.process.freeze();
-    drop(set("closed"));
+    let closed = set("closed");
+    let file = fs::metadata(format!("/proc/self/fd/{}", closed.as_raw_fd()));
+    let inode = format!(" {} ", file.unwrap().ino());
+    drop(closed);
+    // A child that another test is starting holds a copy until its exec.
+    eventually("the socket to close", async || {
+        !fs::read_to_string("/proc/net/tcp")
+            .unwrap()
+            .contains(&inode)
+    })
+    .await;
     let _held = set("held");
     shim.process.signal(Signal::CONT);
     let pools = |state: &serde_json::Value| state["pools"].to_string();
