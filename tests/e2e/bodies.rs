@@ -1,5 +1,6 @@
 //! Bodies that the filter reads arrive unchanged, however they were sent.
 
+mod compressed;
 mod memory;
 mod protocol;
 
