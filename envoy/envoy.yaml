@@ -43,6 +43,25 @@ static_resources:
                         - remove: x-gateway-destination-endpoint
                         - remove: x-warmpath-attempt
                 http_filters: &filters
+                  # Starts a request again when the filter marks a reply that has failed.
+                  - name: warmpath-retry
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.custom_response.v3.CustomResponse
+                      custom_response_matcher:
+                        matcher_tree:
+                          input:
+                            name: mark
+                            typed_config:
+                              "@type": type.googleapis.com/envoy.type.matcher.v3.HttpResponseHeaderMatchInput
+                              header_name: x-warmpath-retry
+                          exact_match_map:
+                            map:
+                              "true":
+                                action:
+                                  name: retry
+                                  typed_config:
+                                    "@type": type.googleapis.com/envoy.extensions.http.custom_response.redirect_policy.v3.RedirectPolicy
+                                    redirect_action: {host_redirect: warmpath.retry}
                   - name: warmpath
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
@@ -75,6 +94,11 @@ static_resources:
                           match: &addressed
                             prefix: /
                             headers: [{name: x-gateway-destination-endpoint, present_match: true}]
+                          # A stream that was started again begins here, and must keep its own status.
+                          typed_per_filter_config: &restarted
+                            warmpath-retry:
+                              "@type": type.googleapis.com/envoy.config.route.v3.FilterConfig
+                              disabled: true
                           # Above max_body_bytes, so that the filter is the one to refuse.
                           request_body_buffer_limit: 35651584
                           route: &route
@@ -83,11 +107,11 @@ static_resources:
                             # An unstreamed answer is silent until it is whole.
                             idle_timeout: 1800s
                             auto_host_rewrite: true
-                            # The retry goes to the re-entry listener. A request that a replica
-                            # may have started on is never retried.
+                            # For requests that no replica has started on. It goes to the next of
+                            # the hosts that the filter names, as a rule the re-entry listener.
                             retry_policy: &retry
                               retry_on: connect-failure,retriable-status-codes
-                              retriable_status_codes: [429, 503]
+                              retriable_status_codes: [429]
                               num_retries: 1
                               retry_back_off: {base_interval: 0.001s}
                         # Until then it is here. The filter knows this route by the end of its name.
@@ -149,6 +173,7 @@ static_resources:
                       routes:
                         - name: warmpath-reentry-running
                           match: *addressed
+                          typed_per_filter_config: *restarted
                           request_body_buffer_limit: 35651584
                           route: *route
                         - name: warmpath-reentry

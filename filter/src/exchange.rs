@@ -4,6 +4,7 @@ mod head;
 mod inflate;
 mod memory;
 mod reply;
+mod retry;
 mod upload;
 mod usage;
 
@@ -16,10 +17,12 @@ use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
 use warmpath_core::route::Path;
 use warmpath_core::{
-    Attempt, Delivery, Dialect, End, Holder, RESERVATION_HEADER, Refusal, Request, RequestId,
+    Attempt, Dialect, End, Holder, RESERVATION_HEADER, Refusal, Request, RequestId, Retry,
     TRACE_HEADER,
 };
 
+use self::reply::{Expect, Reply};
+pub use self::retry::close_interrupted;
 use self::upload::Upload;
 use self::usage::UsageReader;
 use crate::host;
@@ -27,6 +30,8 @@ use crate::worker::Worker;
 
 pub struct Exchange {
     id: RequestId,
+    /// Envoy's id of its stream, which differs from `id` once that has been started again.
+    context: u32,
     worker: Rc<RefCell<Worker>>,
     phase: Phase,
     /// What is known of it before its body is read.
@@ -37,7 +42,11 @@ pub struct Exchange {
     usage: UsageReader,
     /// The start of the reply so far, until it has named the response that it makes.
     head: Option<Vec<u8>>,
-    is_whole: bool,
+    reply: Reply,
+    /// Whether it is on a route whose requests may be sent twice.
+    may_retry: bool,
+    /// The retry that followed a 4xx. If it succeeds, the fault was that replica's.
+    doubted: Option<Retry>,
 }
 
 enum Phase {
@@ -52,44 +61,21 @@ enum Phase {
     /// The router keeps it paused, and resumes it from the root context.
     Held(Expect),
     Sent(Expect),
-    /// The engine has accepted the work.
-    Accepted(Expect),
-    Streaming {
-        chunks: u32,
-    },
+    /// Envoy has started its stream again, and its body is about to follow its headers.
+    Resending(Expect),
+    /// The engine has answered 200, and its body will tell what that is worth.
+    Accepted,
+    /// It has answered 503, and its body will tell why.
+    Refusing,
     /// Nothing more can be learned from it.
     Over(End),
-}
-
-/// What to look for in a reply.
-#[derive(Clone, Copy)]
-enum Expect {
-    /// An unstreamed reply, and the usage at its end.
-    Usage,
-    FirstChunk,
-    FirstDelta,
-    /// A reply that generates no tokens.
-    NoOutput,
-    /// The prompt is unknown, so the reply teaches nothing.
-    Nothing,
-}
-
-impl Expect {
-    fn of(request: &Request) -> Self {
-        match request.delivery {
-            _ if request.prompt.blocks.is_empty() => Self::Nothing,
-            Delivery::Whole if request.max_tokens == Some(0) => Self::NoOutput,
-            Delivery::Whole => Self::Usage,
-            Delivery::Stream => Self::FirstChunk,
-            Delivery::AnnouncedStream => Self::FirstDelta,
-        }
-    }
 }
 
 impl Exchange {
     pub fn new(id: RequestId, worker: Rc<RefCell<Worker>>) -> Self {
         Self {
             id,
+            context: id as u32,
             worker,
             phase: Phase::New,
             draft: Request::default(),
@@ -97,13 +83,16 @@ impl Exchange {
             upload: Upload::default(),
             usage: UsageReader::new(id),
             head: None,
-            is_whole: false,
+            reply: Reply::default(),
+            may_retry: false,
+            doubted: None,
         }
     }
 
     fn route(&mut self) -> Action {
         let request = std::mem::take(&mut self.draft);
         let expect = Expect::of(&request);
+        self.reply.expect = expect;
         let mut worker = self.worker.borrow_mut();
         let (router, now) = (worker.router(), host::now());
         if let Some(parent) = router.open_span(self.id, &request, &host::request_header, now) {
@@ -154,15 +143,22 @@ impl HttpContext for Exchange {
     }
 
     fn on_http_request_body(&mut self, bytes: usize, end_of_stream: bool) -> Action {
+        if let Phase::Resending(expect) = self.phase {
+            return self.resend_body(expect, bytes);
+        }
+        if end_of_stream {
+            self.allow_retry();
+        }
         self.read_body(bytes, end_of_stream)
     }
 
     fn on_http_request_trailers(&mut self, _: usize) -> Action {
+        self.allow_retry();
         self.read_trailers()
     }
 
-    fn on_http_response_headers(&mut self, _: usize, _: bool) -> Action {
-        self.reply_began()
+    fn on_http_response_headers(&mut self, _: usize, end_of_stream: bool) -> Action {
+        self.reply_began(end_of_stream)
     }
 
     fn on_http_response_body(&mut self, bytes: usize, end_of_stream: bool) -> Action {
@@ -176,12 +172,6 @@ impl Context for Exchange {
         self.close();
         true
     }
-}
-
-/// The attempt that Envoy's retry brought back. On any other route the header is a client's.
-fn failed_attempt() -> Option<Attempt> {
-    let attempt = Attempt::parse(&host::request_header(Attempt::HEADER)?)?;
-    is_reentry().then_some(attempt)
 }
 
 fn is_reentry() -> bool {

@@ -133,6 +133,34 @@ pub fn upstream_broke_off() -> bool {
     details.starts_with(b"upstream_reset_after_response_started")
 }
 
+/// Whether the stream is ending only to be started again.
+pub fn is_being_recreated() -> bool {
+    property(&["response", "code_details"]).is_some_and(|details| details == b"internal_redirect")
+}
+
+pub fn client_speaks_http_10() -> bool {
+    property(&["request", "protocol"]).is_some_and(|protocol| protocol == b"HTTP/1.0")
+}
+
+/// The size of the request's body.
+pub fn request_bytes() -> u64 {
+    let size = property(&["request", "size"]).and_then(|size| size.try_into().ok());
+    size.map_or(0, u64::from_le_bytes)
+}
+
+/// From Envoy's source of secrets, which the SDK does not wrap.
+#[expect(unsafe_code, reason = "it calls the host")]
+pub fn random() -> [u8; 16] {
+    #[link(wasm_import_module = "wasi_snapshot_preview1")]
+    unsafe extern "C" {
+        fn random_get(buffer: *mut u8, length: usize) -> u32;
+    }
+    let mut bytes = [0; 16];
+    // SAFETY: the host writes `length` bytes, and keeps no pointer. It fails only on a bad one.
+    unsafe { random_get(bytes.as_mut_ptr(), bytes.len()) };
+    bytes
+}
+
 pub fn upstream_address() -> Option<String> {
     String::from_utf8(property(&["upstream", "address"])?).ok()
 }

@@ -9,7 +9,7 @@ use proxy_wasm::types::{BufferType, ContextType};
 use warmpath_core::TICK;
 use warmpath_core::config::Config;
 
-use crate::exchange::Exchange;
+use crate::exchange::{self, Exchange};
 use crate::host;
 use crate::worker::Worker;
 
@@ -52,6 +52,7 @@ impl RootContext for Root {
     }
 
     fn on_tick(&mut self) {
+        exchange::close_interrupted();
         self.with_worker(Worker::tick);
         self.with_worker(|worker| {
             for (id, outcome, dialect) in worker.router().review_uploads(host::now()) {

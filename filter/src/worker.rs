@@ -3,6 +3,7 @@
 mod forward;
 mod link;
 mod prefill;
+mod retries;
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use warmpath_core::inspect::Inspector;
 use warmpath_core::session::Session;
 use warmpath_core::{Dialect, End, Holder, Outcome, RequestId, Router, Time};
 
+use self::retries::Retries;
 use crate::annotations;
 use crate::failures::Failures;
 use crate::host::{self, SharedData};
@@ -42,6 +44,7 @@ pub struct Worker {
     mailbox: u32,
     failures: Failures,
     legs: Legs,
+    retries: Retries,
     session: Session<u32>,
     shim_expected_until: Time,
     was_rejected: bool,
@@ -62,6 +65,7 @@ impl Worker {
             mailbox: 0,
             failures: Failures::default(),
             legs: Legs::default(),
+            retries: Retries::default(),
             session: Session::default(),
             shim_expected_until: Time::default(),
             was_rejected: false,
@@ -191,6 +195,7 @@ impl Worker {
         let now = host::now();
         self.review_link(now);
         self.router().tick(now);
+        self.review_unanswered(now);
         let has_news = self.router().has_news();
         self.speak(has_news, now);
         self.catch_up();

@@ -131,7 +131,8 @@ async fn answer(request: Bytes) -> Response {
         .then(async |chunk| {
             tokio::time::sleep(CHUNK_INTERVAL).await;
             Ok::<_, Infallible>(chunk)
-        });
+        })
+        .chain(stream::iter([Ok("data: [DONE]\n\n".into())]));
     (
         [("content-type", "text/event-stream")],
         Body::from_stream(chunks),

@@ -30,8 +30,8 @@ async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
         mocks.addresses[2].to_string()
     );
     let stream = call.stream();
-    let mut reply = reply.await.unwrap();
     stream.send("data: 1\n\n");
+    let mut reply = reply.await.unwrap();
     assert_eq!(reply.chunk().await.unwrap().unwrap(), "data: 1\n\n");
 
     up.admin.metric_becomes(REENTRIES, 2).await;
@@ -125,8 +125,8 @@ async fn accepted_work_is_never_replayed() {
 
     let reply = up.client.begin(&endless_chat("hello"));
     let stream = mocks.next().await.stream();
-    let mut reply = reply.await.unwrap();
     stream.send("data: 1\n\n");
+    let mut reply = reply.await.unwrap();
     reply.chunk().await.unwrap();
     stream.cut();
     assert!(

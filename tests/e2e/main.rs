@@ -7,6 +7,7 @@ mod addresses;
 mod admin;
 mod backpressure;
 mod bodies;
+mod broken_replicas;
 mod cache_aware;
 mod cache_events;
 mod check;

@@ -29,10 +29,10 @@ async fn no_replica_exceeds_its_limit_under_a_burst_over_several_workers() {
             mocks.assert_no_call();
             running
                 .drain(..=started % 6)
-                .for_each(|call| call.answer(""));
+                .for_each(|call| call.answer("done"));
         }
     }
-    running.into_iter().for_each(|call| call.answer(""));
+    running.into_iter().for_each(|call| call.answer("done"));
     for request in burst {
         assert_eq!(request.reply().await.status, 200);
     }

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
+use siphasher::sip::SipHasher13;
 
-use crate::decide::MAX_ATTEMPTS;
+use crate::decide::{MAX_ATTEMPTS, MAX_RUNS};
 use crate::fleet::Slot;
 use crate::ledger::Owner;
 use crate::request::{Request, RequestId};
@@ -36,14 +37,16 @@ impl Holder {
 
 /// Where a request was sent, and what the next decision could not find out again.
 ///
-/// It reads `mailbox.owner.request.arrived.slot.slot…;pool[;subset]`. Only the re-entry listener
-/// may believe it.
+/// It reads `mailbox.owner.request.arrived.runs.slot.slot…;pool[;subset]`. It puts a request past
+/// the gates and ahead of the queue, so its header starts with a signature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     /// Who holds its booking.
     pub holder: Holder,
     /// When the request first arrived, which is its place in any queue.
     pub arrived: Time,
+    /// The request's [runs](Request::runs).
+    pub runs: u8,
     /// The replicas tried so far, this attempt's last.
     pub tried: Vec<Slot>,
     /// Their pool.
@@ -58,7 +61,26 @@ impl Attempt {
     /// The name of the re-entry listener's route.
     pub const ROUTE: &str = "warmpath-reentry";
 
-    /// Reads the header's value.
+    /// The header of a reply that has Envoy's `custom_response` filter start its stream again.
+    pub const RETRY_HEADER: &str = "x-warmpath-retry";
+    /// The host that such a stream is addressed to.
+    pub const RETRY_HOST: &str = "warmpath.retry";
+
+    /// The header's value, under a `key` that only the filters know.
+    pub fn sign(&self, key: &[u8; 16]) -> String {
+        let text = self.to_string();
+        let signature = SipHasher13::new_with_key(key).hash(text.as_bytes());
+        format!("{signature:016x}:{text}")
+    }
+
+    /// Reads a header's value, if it was signed with `key`.
+    pub fn verify(value: &[u8], key: &[u8; 16]) -> Option<Self> {
+        let (signature, text) = str::from_utf8(value).ok()?.split_once(':')?;
+        let expected = SipHasher13::new_with_key(key).hash(text.as_bytes());
+        Self::parse(text.as_bytes()).filter(|_| u64::from_str_radix(signature, 16) == Ok(expected))
+    }
+
+    /// Reads it as it is displayed.
     pub fn parse(value: &[u8]) -> Option<Self> {
         let mut parts = str::from_utf8(value).ok()?.splitn(3, ';');
         let mut fields = parts.next()?.split('.');
@@ -70,6 +92,7 @@ impl Attempt {
                 request: number()?,
             },
             arrived: Time::from_nanos(number()?),
+            runs: number()?.min(MAX_RUNS.into()) as u8,
             tried: fields
                 .take(MAX_ATTEMPTS)
                 .map(|slot| slot.parse().ok())
@@ -82,6 +105,7 @@ impl Attempt {
     /// Makes `request` the successor of this attempt.
     pub fn resume(self, request: &mut Request) {
         request.tried = self.tried;
+        request.runs = self.runs;
         request.arrived = Some(self.arrived);
         request.pool = Some(self.pool);
         request.subset = self.subset;
@@ -97,9 +121,10 @@ impl fmt::Display for Attempt {
         } = self.holder;
         write!(
             f,
-            "{mailbox}.{}.{request}.{}",
+            "{mailbox}.{}.{request}.{}.{}",
             owner.0,
-            self.arrived.as_nanos()
+            self.arrived.as_nanos(),
+            self.runs
         )?;
         self.tried
             .iter()

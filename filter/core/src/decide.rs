@@ -23,6 +23,8 @@ use crate::time::Time;
 
 /// The most times that one request is sent to a replica.
 pub const MAX_ATTEMPTS: usize = 8;
+/// The most of those attempts that an engine may have worked on.
+pub const MAX_RUNS: u8 = 4;
 
 /// All that a decision rests on.
 #[derive(Clone, Copy)]
@@ -196,7 +198,7 @@ pub(crate) fn decide_watched(
     {
         return Decision::Refuse(Refusal::NoReplica);
     }
-    if request.tried.len() >= MAX_ATTEMPTS {
+    if request.tried.len() >= MAX_ATTEMPTS || request.runs >= MAX_RUNS {
         return Decision::Refuse(Overload::Backpressure.into());
     }
     prefer(&mut tier, |candidate| !candidate.is_ailing);

@@ -155,6 +155,37 @@ impl Index {
         }
     }
 
+    /// Takes back what was recorded of the prompt beyond its first `held` tokens. With a `stamp`,
+    /// what a later request has recorded again stays.
+    pub fn retract(
+        &self,
+        store: &dyn Store,
+        request: &Request,
+        (slot, held): (Slot, u32),
+        stamp: Option<Stamp>,
+    ) {
+        for step in self.look_up(store, request).steps {
+            let ends = step.blocks.start + 1..=step.blocks.end;
+            let kept = ends
+                .take_while(|end| request.tokens_in(*end) <= held)
+                .count();
+            let first = request.prompt.blocks.get(step.blocks.start);
+            let Some(first) = first.filter(|_| kept < step.blocks.len()) else {
+                continue;
+            };
+            let stamp = stamp.map(|stamp| stamp.saturating_sub(step.start.into()));
+            // One that reaches further is of a longer prompt.
+            let is_taken_back = |holder: Holder| {
+                usize::from(holder.reach) <= step.blocks.len()
+                    && stamp.is_none_or(|stamp| stamp == { holder.stamp })
+            };
+            store::update_from(store, &self.shard_key(first.hash), step.shard, |bytes| {
+                let kept = (slot, kept as u16);
+                (shard::shorten(bytes, first.hash, kept, is_taken_back), ())
+            });
+        }
+    }
+
     fn shard_key(&self, hash: u64) -> String {
         let shard = hash % SHARDS;
         let mut key = String::with_capacity(self.stem.len() + 4);

@@ -267,6 +267,11 @@ impl Ledger {
             } else {
                 0
             },
+            assumed_tokens: if order.prefills && request.purpose == Purpose::Work {
+                leg.cached_tokens.into()
+            } else {
+                0
+            },
             pinned_tokens: leg.pinned_tokens.into(),
         };
         let share = self.share(replica).plus(tally);
@@ -279,11 +284,12 @@ impl Ledger {
                 return Err(Outdated);
             }
             page.set_share(owner, replica, share);
+            let assumed = page.total(replica).assumed_tokens as f64;
             let row = page.take_turn(replica.slot, now);
             let place = row.pace.join(leg.uncached_tokens, pool_rate, now);
             if request.purpose == Purpose::Work {
                 let rate = row.pace.rate(pool_rate, now);
-                let prefill_seconds = row.pace.backlog(rate, 0, now) / rate;
+                let prefill_seconds = (row.pace.backlog(rate, 0, now) + assumed) / rate;
                 let due = request
                     .tokens_before_output()
                     .filter(|_| order.prefills)
@@ -319,8 +325,9 @@ impl Ledger {
         self.release(store, booking.replica(), prefill, |row, left| {
             row.answered(left, patience, pool_rate, now);
             if booking.prefills {
+                let assumed = left.plus(prefill).assumed_tokens;
                 row.pace
-                    .first_token(&place, left.awaited_tokens, pool_rate, now);
+                    .first_token(&place, left.awaited_tokens, assumed, pool_rate, now);
             }
         });
     }
@@ -342,13 +349,17 @@ impl Ledger {
             if let Some(place) = &booking.place {
                 match end {
                     End::Answered { output_tokens } if booking.prefills => {
-                        row.pace.whole_reply(place, output_tokens, pool_rate, now)
+                        let assumed = left.plus(booking.tally).assumed_tokens;
+                        row.pace
+                            .whole_reply(place, output_tokens, assumed, pool_rate, now)
                     }
                     _ => row.pace.leave(place, pool_rate, now),
                 }
                 if is_work {
                     row.judge(end, left, patience, pool_rate, now);
                 }
+            } else if is_work {
+                row.judge_stream(end, now);
             }
             if left.requests == 0 && !has_peers {
                 row.pace.shorten_to(0, pool_rate, now);
@@ -395,6 +406,25 @@ impl Ledger {
                 row.backoff_until = now + backoff.after(row.refusals.into());
             }
         });
+    }
+
+    /// `slot`'s replica failed a request whose booking ends in another way.
+    pub fn failed(&mut self, store: &dyn Store, slot: Slot, now: Time) {
+        self.copy(slot)
+            .update(store, |page| page.row_mut(slot).health.failed(now));
+    }
+
+    /// `slot`'s replica answered with a 4xx.
+    pub fn rejected(&mut self, store: &dyn Store, slot: Slot) {
+        self.copy(slot).update(store, |page| {
+            let health = &mut page.row_mut(slot).health;
+            health.rejections = health.rejections.saturating_add(1);
+        });
+    }
+
+    /// How many requests in a row `slot`'s replica has answered so, as last read.
+    pub fn rejections(&self, slot: Slot) -> u64 {
+        self.row(slot).map_or(0, |row| row.health.rejections)
     }
 
     /// A reply shows that `slot`'s replica has evicted the token with this stamp.
@@ -489,7 +519,7 @@ impl Ledger {
                     max_headroom_tokens,
                     backoff_micros: micros_until(row.backoff_until),
                     ejected_micros: micros_until(row.health.ejected_until),
-                    answer_due_micros: row.health.answer_due().map(micros_until),
+                    answer_due_micros: row.health.hung_from(now).map(micros_until),
                 }
             });
             changes.push(PageLoad {

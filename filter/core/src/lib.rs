@@ -52,15 +52,15 @@ pub mod upload;
 
 pub use self::attempt::{Attempt, Holder};
 pub use self::decide::{
-    Cause, Decision, Grounds, Leg, MAX_ATTEMPTS, Threshold, Turn, View, decide,
+    Cause, Decision, Grounds, Leg, MAX_ATTEMPTS, MAX_RUNS, Threshold, Turn, View, decide,
 };
 pub use self::hints::{CLIENT_ADDRESS, Headers, SUBSET, subset};
 pub use self::ledger::{End, Owner};
 pub use self::refusal::{Dialect, Overload, Refusal, Shut};
 pub use self::request::{Delivery, Purpose, Request, RequestId, response_key};
 pub use self::router::{
-    FLEET_WAIT, Forward, KeyCheck, KeyVerdict, Outcome, Prefill, Probe, RESERVATION_HEADER, Router,
-    TICK, TRACE_HEADER,
+    FLEET_WAIT, Forward, KeyCheck, KeyVerdict, Outcome, Prefill, Probe, RESERVATION_HEADER, Retry,
+    Router, TICK, TRACE_HEADER,
 };
 pub use self::time::Time;
 

@@ -1,18 +1,17 @@
-//! The little that is read from a reply. Its bytes pass through untouched.
+//! What is read from a reply: how it goes, what it used, and the id of what it made.
 
+mod fault;
+mod progress;
 mod usage;
 
 use memchr::memmem;
 
+pub use self::fault::Fault;
+pub use self::progress::Progress;
 pub use self::usage::{Usage, output_tokens};
 
 /// How much of the end of an unstreamed reply is searched for its usage.
 pub const TAIL_BYTES: usize = 1024;
-
-/// Whether a chunk of an [announced stream](crate::Delivery::AnnouncedStream) holds generated text.
-pub fn carries_token(chunk: &[u8]) -> bool {
-    memmem::find(chunk, b"\"delta\"").is_some()
-}
 
 /// The id of the response that the start of a reply of the Responses API holds or announces.
 pub fn response_id(head: &[u8]) -> Option<&[u8]> {

@@ -33,6 +33,8 @@ pub struct Request {
     pub delivery: Delivery,
     /// The replicas that have already failed to take it.
     pub tried: Vec<Slot>,
+    /// How many of those attempts an engine may have worked on.
+    pub runs: u8,
     /// When it first arrived, if it is here again after those.
     pub arrived: Option<Time>,
     /// The size of its body, which Envoy holds while it waits.

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use hashbrown::HashMap;
 
 /// Starts every key. A new module inherits the old one's data, so change it with any layout.
-const LAYOUT: &str = "warmpath/1";
+const LAYOUT: &str = "warmpath/2";
 
 /// A value as it was read.
 #[derive(Clone, Debug, Default)]

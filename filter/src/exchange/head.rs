@@ -2,14 +2,23 @@
 
 use proxy_wasm::types::Action;
 use warmpath_core::route::{Kind, Path};
-use warmpath_core::{Purpose, Refusal, response_key};
+use warmpath_core::{Attempt, Purpose, Refusal, response_key};
 
-use super::{Exchange, failed_attempt};
+use super::Exchange;
 use crate::host;
 use crate::worker::RANK_HEADER;
 
 impl Exchange {
     pub(super) fn read_head(&mut self, end_of_stream: bool) -> Action {
+        let header = host::request_header(Attempt::HEADER);
+        let mut attempt = self.last_attempt(header.as_deref());
+        let is_recreated = |_: &mut Attempt| {
+            host::request_header(":authority")
+                .is_some_and(|name| name == Attempt::RETRY_HOST.as_bytes())
+        };
+        if let Some(attempt) = attempt.take_if(is_recreated) {
+            return self.resend(attempt, end_of_stream);
+        }
         let target = host::request_header(":path").unwrap_or_default();
         let path = Path::new(&target);
         let method = host::request_header(":method").unwrap_or_default();
@@ -20,7 +29,8 @@ impl Exchange {
         let Some((route, id)) = found else {
             return self.refuse(Refusal::ControlRoute);
         };
-        self.locate(&path);
+        self.limit_retries(route.is_inference(), &method);
+        self.locate(&path, attempt);
         self.draft.model = path.model();
         match route.kind {
             Kind::Models if id.is_some() => self.draft.model = id.map(Into::into),
@@ -36,8 +46,8 @@ impl Exchange {
     }
 
     /// Notes where the request belongs: by its last attempt, or else by its route.
-    fn locate(&mut self, path: &Path<'_>) {
-        if let Some(failed) = failed_attempt() {
+    fn locate(&mut self, path: &Path<'_>, attempt: Option<Attempt>) {
+        if let Some(failed) = attempt {
             host::remove_request_header(RANK_HEADER);
             self.failed = Some(failed.holder);
             return failed.resume(&mut self.draft);

@@ -10,11 +10,16 @@ use crate::host;
 impl Worker {
     /// Addresses the current request.
     pub(super) fn direct(&mut self, id: RequestId, mut forward: Forward) {
-        host::set_request_header(
-            DESTINATION_HEADER,
-            &(forward.address.clone() + &self.reentry_suffix),
-        );
-        host::set_request_header(Attempt::HEADER, &forward.attempt.to_string());
+        let destinations = match self.config.envoy.eds {
+            true => forward.address.clone() + &self.reentry_suffix,
+            false => format!(
+                "{},{}",
+                forward.address,
+                self.router().fallbacks(&forward).join(",")
+            ),
+        };
+        host::set_request_header(DESTINATION_HEADER, &destinations);
+        host::set_request_header(Attempt::HEADER, &self.sign(&forward.attempt));
         if let Some(rank) = forward.rank {
             host::set_request_header(RANK_HEADER, &rank.to_string());
         }

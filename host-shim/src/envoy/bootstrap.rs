@@ -62,6 +62,8 @@ impl Bootstrap<'_> {
             reentry => socket(self.config.envoy.reentry_address),
             reentry_route => Attempt::ROUTE,
             attempt_header => Attempt::HEADER,
+            retry_header => Attempt::RETRY_HEADER,
+            retry_host => Attempt::RETRY_HOST,
             pool => DEFAULT_POOL,
             own_hosts => (!self.config.envoy.eds).then(|| self.hosts()),
             shim_cluster => self.config.envoy.shim_cluster,

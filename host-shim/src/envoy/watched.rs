@@ -13,6 +13,8 @@ use super::Bootstrap;
 use crate::files::read_document;
 
 const FILTER_FILE: &str = "filter.json";
+/// Its place among the template's filters.
+const FILTER_POSITION: usize = 1;
 const FILTER_TYPE: &str = "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig";
 const ROUTES_TYPE: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
 
@@ -46,12 +48,12 @@ impl Bootstrap<'_> {
             write_resource(&path, ROUTES_TYPE, routes)?;
             manager["rds"] = json!({"route_config_name": name, "config_source": source(&path)});
 
-            filter = manager["http_filters"][0].take();
+            filter = manager["http_filters"][FILTER_POSITION].take();
             let discovery = json!({
                 "config_source": source(&directory.join(FILTER_FILE)),
                 "type_urls": [filter["typed_config"]["@type"]],
             });
-            manager["http_filters"][0] =
+            manager["http_filters"][FILTER_POSITION] =
                 json!({"name": filter["name"], "config_discovery": discovery});
         }
         Ok((bootstrap, filter))

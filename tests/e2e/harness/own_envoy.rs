@@ -16,7 +16,7 @@ pub struct Deployment {
     pub scratch: Scratch,
     pub workers: u32,
     listen: Port,
-    reentry: Port,
+    pub reentry: Port,
 }
 
 pub struct Shim {
@@ -118,6 +118,6 @@ pub fn filter_configurations(bootstrap: &mut Value) -> impl Iterator<Item = &mut
     let listeners = bootstrap["static_resources"]["listeners"].as_array_mut();
     listeners.unwrap().iter_mut().map(|listener| {
         let manager = &mut listener["filter_chains"][0]["filters"][0]["typed_config"];
-        &mut manager["http_filters"][0]["typed_config"]["config"]["configuration"]
+        &mut manager["http_filters"][1]["typed_config"]["config"]["configuration"]
     })
 }

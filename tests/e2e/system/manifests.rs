@@ -53,7 +53,7 @@ fn bootstrap_with(filter: &Value) -> Value {
     let mut bootstrap = parse(&read("kubernetes/envoy.yaml"));
     let listeners = bootstrap["static_resources"]["listeners"].as_array_mut();
     for listener in listeners.unwrap() {
-        listener["filter_chains"][0]["filters"][0]["typed_config"]["http_filters"][0] =
+        listener["filter_chains"][0]["filters"][0]["typed_config"]["http_filters"][1] =
             filter.clone();
     }
     bootstrap

@@ -120,7 +120,31 @@ fn runs(mut shard: &[u8]) -> impl Iterator<Item = Run<'_>> {
     })
 }
 
-/// The one operation that changes the index: a replica now holds these blocks.
+/// The shard in which `slot`'s replica reaches only `kept` blocks into the run of `key`, wherever
+/// it reached further and `is_taken_back` says so.
+pub(super) fn shorten(
+    shard: &[u8],
+    key: u64,
+    (slot, kept): (Slot, u16),
+    is_taken_back: impl Fn(Holder) -> bool,
+) -> Vec<u8> {
+    let mut bytes = shard.to_vec();
+    if let Some((run, offset)) = Run::find(shard, key) {
+        let [before, own, _] = run.holders_around(slot);
+        let start = offset + size_of::<Header>() + size_of_val(before);
+        let stored = bytes.get_mut(start..start + size_of_val(own));
+        for holder in bytemuck::cast_slice_mut::<u8, Holder>(stored.unwrap_or_default()) {
+            if holder.reach > kept && is_taken_back(*holder) {
+                holder.reach = kept;
+                // With no stamp, the next write drops it.
+                holder.stamp = if kept == 0 { 0 } else { holder.stamp };
+            }
+        }
+    }
+    bytes
+}
+
+/// What adds to the index: a replica now holds these blocks.
 pub(super) struct Hold<'a> {
     /// From the run's first block to the prompt's last.
     pub blocks: &'a [Block],

@@ -2,6 +2,7 @@
 //!
 //! One that fails them or sits on them is *ailing*, and is passed over while any other is not.
 //! After an ejection it is tried with one request, and each failed trial doubles the next ejection.
+//! A hung one gets no trial, since the shim tests it with a request of its own.
 
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use crate::time::Time;
 const TOLERANCE: u32 = 3;
 const FIRST_EJECTION: Duration = Duration::from_secs(1);
 const LONGEST_EJECTION: Duration = Duration::from_secs(30);
+/// How long a replica stays hung after its clients have left, if no shim tests it sooner.
+const HUNG_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -22,14 +25,22 @@ pub(super) struct Health {
     pub ejected_until: Time,
     /// When it counts as hung. Zero while nothing is due.
     answer_due: Time,
+    hung_until: Time,
+    /// Its 4xx replies since it last showed output.
+    pub rejections: u64,
 }
 
 impl Health {
     pub fn is_ailing(&self, now: Time) -> bool {
-        now < self.ejected_until || self.is_overdue(now)
+        now < self.ejected_until || self.hung_from(now).is_some_and(|from| from <= now)
     }
 
-    pub fn answer_due(&self) -> Option<Time> {
+    /// When it counts as hung, unless it shows output first.
+    pub fn hung_from(&self, now: Time) -> Option<Time> {
+        (now < self.hung_until).then_some(now).or(self.answer_due())
+    }
+
+    fn answer_due(&self) -> Option<Time> {
         Some(self.answer_due).filter(|due| *due != Time::default())
     }
 
@@ -52,12 +63,17 @@ impl Health {
 
     /// It showed output, and should show more by `next_due`.
     pub fn answered(&mut self, next_due: Option<Time>) {
+        (self.hung_until, self.rejections) = Default::default();
+        self.answer_due = next_due.unwrap_or_default();
+    }
+
+    /// A reply ended well. A first token proves less, as a broken engine may fail right after it.
+    pub fn succeeded(&mut self) {
         self.failures = self.failures.saturating_sub(1);
         if self.failures == 0 {
             self.ejections = 0;
         }
         self.ejected_until = Time::default();
-        self.answer_due = next_due.unwrap_or_default();
     }
 
     pub fn failed(&mut self, now: Time) {
@@ -71,7 +87,7 @@ impl Health {
     pub fn abandoned(&mut self, now: Time) {
         if self.is_overdue(now) {
             self.failures = TOLERANCE;
-            self.failed(now);
+            self.hung_until = now + HUNG_FOR;
         }
     }
 

@@ -25,6 +25,8 @@ const SAME_SPEED: f64 = 1.25;
 const DECODE_TOKEN_COST: f64 = 200.0;
 /// What an unstreamed reply teaches is a guess, so first tokens outweigh it.
 const WHOLE_REPLY_WEIGHT: f64 = 0.25;
+/// A reply that takes this many times as long as expected, and a step more, may have missed the cache.
+const LATE: f64 = 4.0;
 /// The part of the awaited prefill that counts as ahead however late it is.
 const OVERDUE_SHARE: f64 = 0.02;
 /// The late-binding window holds at least a step of this many tokens.
@@ -216,7 +218,15 @@ impl Pace {
     }
 
     /// The request at `place` got its first token, and `awaited` tokens of others have not.
-    pub fn first_token(&mut self, place: &Place, awaited: u64, pool: PoolRate, now: Time) {
+    /// It and they were `assumed` to have so many more cached.
+    pub fn first_token(
+        &mut self,
+        place: &Place,
+        awaited: u64,
+        assumed: u64,
+        pool: PoolRate,
+        now: Time,
+    ) {
         self.advance(pool, now);
         let since_proof = (place.position - self.proved).max(0.0);
         let (tokens, seconds, least_weight) = if self.proved_at >= place.joined {
@@ -234,9 +244,12 @@ impl Pace {
                 0.0,
             )
         };
-        self.last_weight = weight(tokens.max(seconds * self.rate(pool, now))).max(least_weight);
-        self.evidence.add(tokens, seconds, self.last_weight, now);
-        self.time_alone(place, place.tokens, now);
+        let spent = seconds * self.rate(pool, now);
+        if !is_cache_miss(tokens, spent, assumed) {
+            self.last_weight = weight(tokens.max(spent)).max(least_weight);
+            self.evidence.add(tokens, seconds, self.last_weight, now);
+            self.time_alone(place, place.tokens, now);
+        }
         self.proved = self.proved.max(place.position);
         self.proved_at = now;
         self.answered += place.tokens;
@@ -251,6 +264,7 @@ impl Pace {
         &mut self,
         place: &Place,
         output_tokens: Option<u32>,
+        assumed: u64,
         pool: PoolRate,
         now: Time,
     ) {
@@ -261,7 +275,11 @@ impl Pace {
             // While it ran, the engine also prefilled for others, which stalled its decoding.
             let work =
                 self.answered - place.answered + DECODE_TOKEN_COST * f64::from(output_tokens);
-            let seconds = now.seconds_since(place.joined) * place.tokens / work.max(1.0);
+            let elapsed = now.seconds_since(place.joined);
+            if is_cache_miss(work, elapsed * self.rate(pool, now), assumed) {
+                return;
+            }
+            let seconds = elapsed * place.tokens / work.max(1.0);
             self.evidence.add(
                 place.tokens,
                 seconds,
@@ -285,6 +303,12 @@ impl Pace {
         self.done += unworked;
         // Or the next first token would credit the engine with work that it skipped.
         self.proved += ahead_of(self.proved).min(unworked);
+    }
+
+    /// Goes back to the pool's speed.
+    pub fn forget_speed(&mut self) {
+        self.evidence = Evidence::default();
+        (self.solo_rate, self.quickest_seconds, self.quickest_tokens) = (0.0, 0.0, 0.0);
     }
 
     /// The requests that have shown no output hold only so many tokens.
@@ -315,6 +339,13 @@ impl Pace {
         self.done = (self.done + worked).min(self.booked);
         self.as_of = now;
     }
+}
+
+/// Whether work that was `expected`, but took the time of `spent` tokens, is better explained by
+/// the loss of the `assumed` cache than by a slow engine.
+fn is_cache_miss(expected: f64, spent: f64, assumed: u64) -> bool {
+    let bound = |tokens: f64| LATE * tokens + STEP_TOKENS;
+    spent > bound(expected) && spent <= bound(expected + assumed as f64)
 }
 
 /// How far a sample of this many tokens is believed.

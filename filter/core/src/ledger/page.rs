@@ -38,7 +38,10 @@ impl Row {
     /// A request that had shown no output ended, and `left` is the load that remains.
     pub fn judge(&mut self, end: End, left: Tally, patience: Patience, pool: PoolRate, now: Time) {
         match end {
-            End::Answered { .. } | End::Relayed => return self.answered(left, patience, pool, now),
+            End::Answered { .. } | End::Relayed => {
+                self.health.succeeded();
+                return self.answered(left, patience, pool, now);
+            }
             End::Failed => self.health.failed(now),
             End::Cut => self.health.abandoned(now),
             End::Declined => {}
@@ -47,10 +50,24 @@ impl Row {
             .withdrawn(left.requests == 0, left.awaited_tokens > 0, now);
     }
 
+    /// A request ended after its first token.
+    pub fn judge_stream(&mut self, end: End, now: Time) {
+        match end {
+            End::Answered { .. } | End::Relayed | End::Cut => self.health.succeeded(),
+            End::Failed => {
+                self.health.failed(now);
+                // That token may have come with no prefill behind it.
+                self.pace.forget_speed();
+            }
+            End::Declined => {}
+        }
+    }
+
     /// A request showed output.
     pub fn answered(&mut self, left: Tally, patience: Patience, pool: PoolRate, now: Time) {
         self.refusals = 0;
-        let prefill_seconds = left.awaited_tokens as f64 / self.pace.rate(pool, now);
+        let tokens = left.awaited_tokens.saturating_add(left.assumed_tokens);
+        let prefill_seconds = tokens as f64 / self.pace.rate(pool, now);
         self.health
             .answered((left.awaited_tokens > 0).then(|| patience.due(prefill_seconds, 0, now)));
     }
@@ -86,6 +103,8 @@ pub(super) struct Tally {
     pub active_tokens: u64,
     /// …and of those among them that will show a first token.
     pub awaited_tokens: u64,
+    /// The tokens of the former that are believed cached. After a miss they are prefilled too.
+    pub assumed_tokens: u64,
     pub pinned_tokens: u64,
 }
 
@@ -103,6 +122,7 @@ impl Tally {
             requests: with(self.requests, other.requests),
             active_tokens: with(self.active_tokens, other.active_tokens),
             awaited_tokens: with(self.awaited_tokens, other.awaited_tokens),
+            assumed_tokens: with(self.assumed_tokens, other.assumed_tokens),
             pinned_tokens: with(self.pinned_tokens, other.pinned_tokens),
         }
     }

@@ -312,7 +312,7 @@ impl Router {
         if request.tried.is_empty() && request.purpose == Purpose::Work {
             pool.news.fulfilled(now.since(arrived));
         }
-        let mut tried = std::mem::take(&mut request.tried);
+        let mut tried = request.tried.clone();
         tried.push(replica.slot);
         let member = pool.fleet.member(replica.slot);
         let prefill = prefill.and_then(|booking| {
@@ -325,6 +325,7 @@ impl Router {
         let attempt = Attempt {
             holder,
             arrived,
+            runs: request.runs,
             tried,
             pool: pool.name.clone(),
             subset: request.subset.take(),

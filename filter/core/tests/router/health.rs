@@ -1,12 +1,15 @@
 //! Replicas that fail requests, or sit on them.
 
+use std::time::Duration;
+
 use serde_json::json;
-use warmpath_core::End;
 use warmpath_core::fleet::Slot;
+use warmpath_core::reply::Fault;
+use warmpath_core::{Delivery, End, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::request;
+use crate::rig::{Rig, prompt, request};
 use crate::site::Site;
 
 const FINE: End = End::Answered {
@@ -84,7 +87,106 @@ fn a_client_that_gives_up_on_a_hung_replica_does_not_clear_it() {
     let stuck = site.send(8, &[]);
     site.wait_millis(6000);
     site.cancel(stuck);
-    assert_eq!(serve(&mut site, 1, |_| FINE)[0], 0);
+    // No client's request tests it, and the shim is told that it should.
+    assert_eq!(serve(&mut site, 50, |_| FINE)[0], 0);
+    assert_eq!(site.rig.loads()[&0].answer_due_micros, Some(0));
+}
+
+#[test]
+fn a_replica_that_fails_after_its_first_token_is_ejected_and_not_taken_for_fast() {
+    let mut rig = Rig::new("eta", 2);
+    let mut drawn = 0;
+    for name in 0..100 {
+        let sent = rig.send(prompt(&[(name, 5000)]));
+        let (millis, end) = [(1, End::Failed), (500, FINE)][usize::from(sent.slot)];
+        drawn += u32::from(sent.slot == 0);
+        rig.now = rig.now + Duration::from_millis(millis);
+        rig.workers[sent.worker].first_token(sent.id, rig.now);
+        rig.workers[sent.worker].finish(sent.id, end, rig.now);
+    }
+    assert!(drawn <= 8, "{drawn}");
+    assert!(rig.loads()[&0].prefill_rate <= 10_000.0);
+}
+
+#[test]
+fn a_cache_miss_is_neither_a_hang_nor_slowness() {
+    for is_streamed in [true, false] {
+        let mut rig = Rig::new("eta", 2);
+        let ask = |rig: &mut Rig, mut request: Request, seconds| {
+            if !is_streamed {
+                (request.delivery, request.max_tokens) = (Delivery::Whole, Some(1));
+            }
+            let sent = rig.send(request);
+            rig.wait(seconds);
+            (sent, move |rig: &mut Rig| {
+                if is_streamed {
+                    rig.workers[sent.worker].first_token(sent.id, rig.now);
+                }
+                let output_tokens = Some(1);
+                rig.workers[sent.worker].finish(sent.id, End::Answered { output_tokens }, rig.now);
+            })
+        };
+        let long = || prompt(&[(1, 90_000)]);
+        let (first, answer) = ask(&mut rig, long(), 9);
+        answer(&mut rig);
+        let rate = rig.loads()[&first.slot].prefill_rate;
+
+        // The engine has lost the prompt, and takes as long again.
+        let (second, answer) = ask(&mut rig, long(), 9);
+        assert_eq!(second.slot, first.slot);
+        assert!(rig.loads()[&first.slot].answer_due_micros > Some(0));
+        let neighbour = rig.send(prompt(&[(1, 20_000), (2, 100)]));
+        assert_eq!(neighbour.slot, first.slot);
+        answer(&mut rig);
+        let after = rig.loads()[&first.slot].prefill_rate;
+        assert!(after >= 0.95 * rate, "{rate} to {after}");
+    }
+}
+
+#[test]
+fn a_prompt_that_was_refused_or_cancelled_is_not_believed_cached() {
+    for end in [End::Declined, End::Failed, End::Cut] {
+        let mut rig = Rig::new("eta", 1);
+        let (turn, next) = ([(1, 6400)], [(1, 6400), (2, 64_000)]);
+        rig.ask(prompt(&turn));
+        for unworked in [&next[..], &[(3, 6400)]] {
+            let sent = rig.send(prompt(unworked));
+            rig.workers[sent.worker].finish(sent.id, end, rig.now);
+        }
+        assert_eq!(rig.loads()[&0].indexed_tokens, 6400);
+        assert_eq!(rig.cached(prompt(&next)), 6400);
+        assert_eq!(rig.cached(prompt(&[(3, 6400)])), 0);
+    }
+}
+
+#[test]
+fn a_cancelled_prompt_stays_cached_if_it_was_prefilled_or_sent_again() {
+    let mut rig = Rig::new("eta", 1);
+    let [prefilled, cancelled, _twin] = [1, 2, 2].map(|name| rig.send(prompt(&[(name, 6400)])));
+    rig.workers[prefilled.worker].first_token(prefilled.id, rig.now);
+    for (sent, name) in [(prefilled, 1), (cancelled, 2)] {
+        rig.workers[sent.worker].finish(sent.id, End::Cut, rig.now);
+        assert_eq!(rig.cached(prompt(&[(name, 6400)])), 6400);
+    }
+}
+
+#[test]
+fn a_long_attempt_is_followed_by_only_one_more() {
+    for fault in [Fault::Unavailable, Fault::Failed] {
+        let mut rig = Rig::new("round-robin", 8);
+        let mut request = prompt(&[(1, 64)]);
+        let mut generations = 0;
+        loop {
+            let sent = rig.send(request.clone());
+            generations += 1;
+            rig.wait(20);
+            let Some(retry) = rig.workers[sent.worker].retry(sent.id, fault, rig.now) else {
+                break;
+            };
+            request.runs = retry.runs;
+        }
+        assert_eq!(generations, 2);
+    }
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod policies;
 mod pools;
 mod prefixes;
 mod queue_config;
+mod replies;
 mod reservations;
 mod rig;
 mod routes;

@@ -20,8 +20,8 @@ const SAFE_RETRIES: [&str; 4] = [
     "reset-before-request",
     "retriable-status-codes",
 ];
-/// The statuses with which an engine refuses work that it has not started.
-const BACKPRESSURE: [f64; 2] = [429.0, 503.0];
+/// The one status that proves that an engine has not started on a request.
+const TOO_MANY_REQUESTS: f64 = 429.0;
 
 /// One connection manager that runs the filter.
 pub struct Listener<'a> {
@@ -94,6 +94,7 @@ impl<'a> Listener<'a> {
             warn("remove x-gateway-destination-endpoint in early_header_mutation_extensions, or clients choose a replica wherever the filter is off".into());
         }
         http::lint(self.manager, self.is_reentry(), &mut warn);
+        self.lint_restarts(&mut warn);
         let mut clusters = Vec::new();
         let mut is_addressed_apart = false;
         for (host, route) in self.routes() {
@@ -113,6 +114,36 @@ impl<'a> Listener<'a> {
             self.lint_route(host, route, warn);
         }
         clusters
+    }
+
+    /// The filter that starts a stream again, and the route that such a stream takes.
+    fn lint_restarts(&self, mut warn: impl FnMut(String)) {
+        let filters = self.manager.get("http_filters").items();
+        let mut ahead =
+            filters.take_while(|filter| filter.get("typed_config/config").0 != self.plugin.0);
+        let Some(restarter) = ahead.find(|filter| filter.mentions(Attempt::RETRY_HEADER)) else {
+            if self.config.envoy.eds {
+                warn("a request whose replica fails or hangs is not sent to another; copy the warmpath-retry filter from `warmpath envoy-config`".into());
+            }
+            return;
+        };
+        let name = restarter.get("name").text().unwrap_or_default();
+        let takes_restarts = |(host, _): &(Node<'_>, Node<'_>)| {
+            let mut domains = host.get("domains").items().filter_map(Node::text);
+            domains.any(|domain| domain == "*" || domain == Attempt::RETRY_HOST)
+        };
+        match self.routes().find(takes_restarts) {
+            None => warn(format!(
+                "a request that is sent again finds no route; add {} to the virtual host's domains",
+                Attempt::RETRY_HOST
+            )),
+            Some((_, route)) if route.0["typed_per_filter_config"][name]["disabled"] != true => {
+                warn(format!(
+                    "a request that is sent again gets its first attempt's status; disable {name} on the route that matches {DESTINATION_HEADER}"
+                ));
+            }
+            Some(_) => {}
+        }
     }
 
     /// The route on which requests are until the filter names their replica.
@@ -200,12 +231,11 @@ impl<'a> Listener<'a> {
         let statuses = policy
             .into_iter()
             .flat_map(|policy| policy.get("retriable_status_codes").items());
-        if let Some(status) = statuses
-            .filter_map(Node::number)
-            .find(|status| !BACKPRESSURE.contains(status))
-        {
+        if let Some(status) = statuses.filter_map(Node::number).find(|status| {
+            *status != TOO_MANY_REQUESTS && (*status != 503.0 || self.config.envoy.eds)
+        }) {
             warn(format!(
-                "a retry on {status} replays work that a replica has accepted; use retriable_status_codes: [429, 503]"
+                "a retry on {status} replays work that a replica has accepted; use retriable_status_codes: [429]"
             ));
         }
         if policy

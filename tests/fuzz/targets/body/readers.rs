@@ -7,7 +7,7 @@ use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
 use warmpath_core::reply::{self, Usage};
 use warmpath_core::route::{AllowedControlRoutes, Path, has_readable_body};
-use warmpath_core::{Attempt, Holder, MAX_ATTEMPTS, Request, subset};
+use warmpath_core::{Attempt, Delivery, Holder, MAX_ATTEMPTS, Request, subset};
 use warmpath_fuzz::Site;
 
 fn split(input: &[u8], separator: u8) -> (&[u8], &[u8]) {
@@ -40,7 +40,15 @@ pub fn check_form(input: &[u8]) {
 
 /// No generated text passes for a reply's usage or its id.
 pub fn check_reply(input: &[u8]) {
-    reply::carries_token(input);
+    for delivery in [Delivery::Whole, Delivery::Stream, Delivery::AnnouncedStream] {
+        let follow = |size| {
+            let mut progress = reply::Progress::new(delivery);
+            input.chunks(size).for_each(|chunk| progress.read(chunk));
+            (progress.end(false), progress.fault(), progress.outputs())
+        };
+        let (whole, split) = (follow(usize::MAX), follow(7));
+        assert!(whole == split || delivery == Delivery::Whole);
+    }
     assert_eq!(
         Usage::read(input).output_tokens,
         reply::output_tokens(input)

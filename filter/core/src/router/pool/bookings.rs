@@ -4,9 +4,9 @@ use super::adapters::Sendings;
 use super::plan::{Inquiry, Plan};
 use super::{Placement, Pool};
 use crate::decide::{Grounds, Leg};
-use crate::fleet::Slot;
+use crate::fleet::{ReplicaId, Slot};
 use crate::index::Path;
-use crate::ledger::{Booking, End, Order, Outdated};
+use crate::ledger::{Booking, End, Order, Outdated, Reuse};
 use crate::request::{Delivery, Purpose, Request};
 use crate::store::Store;
 use crate::time::Time;
@@ -192,6 +192,13 @@ impl Pool {
             if end == End::Failed && self.fleet.member(slot).is_some() {
                 self.news.traffic(slot).failures += 1;
             }
+            let is_unworked = end != End::Relayed
+                && booking.is_prefilling()
+                && request.purpose == Purpose::Work
+                && self.is_indexed(request, slot);
+            if is_unworked {
+                return self.settle_unworked(store, request, booking, end, now);
+            }
             self.ledger.settle(store, booking, end, None, now);
             return;
         };
@@ -217,6 +224,51 @@ impl Pool {
                     .back_off(store, slot, self.admission.backoff, now);
             }
         }
+    }
+
+    /// `replica` failed a request that has gone to another.
+    pub fn count_failure(&mut self, store: &dyn Store, replica: ReplicaId, now: Time) {
+        if self
+            .fleet
+            .member(replica.slot)
+            .is_some_and(|member| member.id() == replica)
+        {
+            self.news.traffic(replica.slot).failures += 1;
+            self.ledger.failed(store, replica.slot, now);
+        }
+    }
+
+    /// `slot`'s replica answered with a 4xx. Returns how many of those it has given in a row.
+    pub fn count_rejection(&mut self, store: &dyn Store, slot: Slot) -> u64 {
+        self.ledger.rejected(store, slot);
+        self.ledger.rejections(slot)
+    }
+
+    /// The least of those counts among `slots`.
+    pub fn fewest_rejections(&mut self, store: &dyn Store, slots: &[Slot]) -> Option<u64> {
+        self.ledger.refresh(store, slots);
+        slots.iter().map(|slot| self.ledger.rejections(*slot)).min()
+    }
+
+    /// Ends the booking of a prompt that was refused or cancelled, and so is not believed cached.
+    fn settle_unworked(
+        &mut self,
+        store: &dyn Store,
+        request: &Request,
+        booking: Booking,
+        end: End,
+        now: Time,
+    ) {
+        let (slot, held) = (booking.replica().slot, booking.leg.cached_tokens);
+        // A replica that refuses one request is likely to refuse the next with the same prefix.
+        let only_own = (end == End::Cut).then_some(booking.stamp);
+        self.index.retract(store, request, (slot, held), only_own);
+        let unused = [Reuse {
+            stamp: booking.stamp,
+            tokens: request.tokens.saturating_sub(held),
+        }];
+        let touch = self.touch(slot, 0, &unused, now);
+        self.ledger.settle(store, booking, end, Some(touch), now);
     }
 
     fn count_prefill(&mut self, request: &Request, booking: &Booking) {

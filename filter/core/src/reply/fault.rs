@@ -1,0 +1,102 @@
+//! The errors that engines put into a reply, whatever its status says.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use serde_json::Value;
+
+/// Why an attempt brought no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The engine says that it has no room, so it has not started.
+    Refused,
+    /// A 503 that does not say so. SGLang also answers this after it has generated for a long time.
+    Unavailable,
+    /// The engine blames the request.
+    Rejected,
+    /// The engine failed, aborted or cut the reply short.
+    Failed,
+    /// The replica is frozen.
+    Hung,
+}
+
+/// An event without one of these is no error, and need not be parsed. In generated text their
+/// quotes are escaped.
+static SIGNS: LazyLock<[Finder<'static>; 2]> =
+    LazyLock::new(|| ["\"error\"", "\"abort\""].map(Finder::new));
+
+impl Fault {
+    /// What an HTTP status, or the same number in an error, means.
+    pub fn of_status(status: u64) -> Self {
+        match status {
+            429 | 529 => Self::Refused,
+            503 => Self::Unavailable,
+            300..=499 | 501 => Self::Rejected,
+            _ => Self::Failed,
+        }
+    }
+
+    /// Whether `json` is worth parsing for an error.
+    pub(super) fn is_hinted_in(json: &[u8]) -> bool {
+        SIGNS.iter().any(|sign| {
+            sign.find_iter(json).any(|at| {
+                let after = json.get(at + sign.needle().len()..).unwrap_or_default();
+                // Each of the Responses API's long events has this.
+                !after.starts_with(b":null") && !after.starts_with(b": null")
+            })
+        })
+    }
+
+    /// The error that an event or a whole reply reports.
+    ///
+    /// Only the places that an engine writes count. Clients can have any key echoed elsewhere.
+    pub(super) fn reported_by(event: &Value) -> Option<Self> {
+        if let Some(batch) = event.as_array() {
+            return batch.iter().find_map(Self::reported_by);
+        }
+        let mut errors = ["/error", "/response/error"].into_iter();
+        let is_error = |key| event.get(key).is_some_and(|kind| kind == "error");
+        let error = errors
+            .find_map(|place| event.pointer(place).filter(|error| !error.is_null()))
+            .or((is_error("object") || is_error("type")).then_some(event));
+        let abort = || {
+            finish_reasons(event).find(|reason| {
+                let kind = reason.get("type").unwrap_or(reason);
+                kind == "abort" || kind == "error"
+            })
+        };
+        error.or_else(abort).map(Self::of_error)
+    }
+
+    /// What an error object means.
+    pub(super) fn of_error(error: &Value) -> Self {
+        let text = |key| error.get(key).and_then(Value::as_str).unwrap_or_default();
+        if text("message").contains("queue is full") {
+            return Self::Refused;
+        }
+        let status = ["code", "status_code"]
+            .into_iter()
+            .find_map(|key| error.get(key)?.as_u64().or(text(key).parse().ok()));
+        let named = [text("type"), text("code")].into_iter().find_map(|name| {
+            Some(match name {
+                "overloaded_error" | "rate_limit_error" | "rate_limit_exceeded" => Self::Refused,
+                "invalid_request_error" | "BadRequestError" | "invalid_prompt" => Self::Rejected,
+                "context_length_exceeded" | "request_too_large" => Self::Rejected,
+                "authentication_error" | "permission_error" | "not_found_error" => Self::Rejected,
+                _ => return None,
+            })
+        });
+        status
+            .map(Self::of_status)
+            .or(named)
+            .unwrap_or(Self::Failed)
+    }
+}
+
+/// Why the event's choices, or SGLang's native reply, have ended.
+pub(super) fn finish_reasons(event: &Value) -> impl Iterator<Item = &Value> {
+    let choices = event.get("choices").and_then(Value::as_array);
+    let parts = choices.into_iter().flatten().chain(event.get("meta_info"));
+    parts.filter_map(|part| part.get("finish_reason").filter(|reason| !reason.is_null()))
+}

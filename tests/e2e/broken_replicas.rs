@@ -1,0 +1,418 @@
+//! Replicas that fail inside a 200, fail fast in other ways, hang, or cut their streams short.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::harness::{
+    ANY_PORT, CHAT, Call, Client, Deployment, Mocks, Pending, Reply, Up, endless_chat, quick_fleet,
+    text,
+};
+
+const FAILURES: &str = "warmpath_replica_failures_total";
+const TOKEN: &str =
+    "data: {\"choices\":[{\"delta\":{\"content\":\"a\"},\"finish_reason\":null}]}\n\n";
+const END: &str =
+    "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
+const ERROR: &str =
+    "data: {\"error\": {\"message\": \"EngineCore died\", \"code\": 500}}\n\ndata: [DONE]\n\n";
+const KEEP_ALIVE: &str = ": keep-alive\n\n";
+
+fn stream_of(call: Call, chunks: &[&'static str]) {
+    let stream = call.stream();
+    chunks.iter().for_each(|chunk| stream.send(chunk));
+}
+
+fn streamed(up: &Up, path: &str, prompt: &str) -> Pending {
+    let mut body = endless_chat(prompt);
+    body["input"] = prompt.into();
+    body["text"] = prompt.into();
+    Pending::send(up.client.labelled_json(path, body.to_string()))
+}
+
+/// A replica that gives every request the same answer. Returns its URL and its count of those.
+async fn always(answer: fn() -> Response) -> (String, Arc<AtomicUsize>) {
+    let count = Arc::new(AtomicUsize::new(0));
+    let counted = count.clone();
+    let answer = async move |_: bytes::Bytes| {
+        counted.fetch_add(1, Ordering::Relaxed);
+        answer()
+    };
+    let routes = axum::Router::new()
+        .route(CHAT, axum::routing::post(answer))
+        .route(
+            "/v1/models",
+            axum::routing::get(r#"{"data": [{"id": "sim"}]}"#),
+        );
+    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    (url, count)
+}
+
+/// Sends 200 streams, eight at a time, to one such replica and three sound ones. Returns how many
+/// it drew, and how many failed.
+async fn among_sound_replicas(answer: fn() -> Response) -> (usize, usize) {
+    let fleet = quick_fleet(3).await;
+    let (broken, drawn) = always(answer).await;
+    let mut replicas = fleet.urls();
+    replicas.push(broken);
+    let up = Up::start(json!({"replicas": replicas})).await;
+    up.admin.serves(&replicas).await;
+    let user = async |user: usize| {
+        let mut failed = 0;
+        for turn in 0..25 {
+            let mut body = endless_chat(&text(25 * user + turn, 300));
+            body["max_tokens"] = 20.into();
+            let reply = up.client.post(CHAT, &body).await;
+            let is_whole = reply.text().contains("[DONE]") && !reply.text().contains("\"error\"");
+            failed += usize::from(reply.status != 200 || !is_whole);
+        }
+        failed
+    };
+    let failed = futures::future::join_all((0..8).map(user)).await;
+    up.admin.idle().await;
+    (drawn.load(Ordering::Relaxed), failed.iter().sum())
+}
+
+#[tokio::test]
+async fn a_replica_whose_streams_are_errors_draws_few_requests_and_fails_none() {
+    let (drawn, failed) = among_sound_replicas(|| ERROR.into_response()).await;
+    assert!(drawn < 25 && failed == 0, "{drawn} drawn, {failed} failed");
+}
+
+#[tokio::test]
+async fn a_replica_that_rejects_what_others_serve_draws_few_requests() {
+    let (drawn, failed) = among_sound_replicas(|| StatusCode::UNAUTHORIZED.into_response()).await;
+    assert!(drawn < 25 && failed <= 2, "{drawn} drawn, {failed} failed");
+}
+
+#[tokio::test]
+async fn a_failure_before_the_first_token_is_decided_again_with_the_same_request() {
+    let mut mocks = Mocks::start(4);
+    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let failures: [(&str, &[&str]); 8] = [
+        (CHAT, &[ERROR]),
+        (
+            CHAT,
+            &[KEEP_ALIVE, "data: {\"err", "or\": \"out of memory\"}\n\n"],
+        ),
+        (
+            CHAT,
+            &["data: {\"choices\":[{\"finish_reason\":\"abort\"}]}\n\n"],
+        ),
+        (CHAT, &["data: [DONE]\n\n"]),
+        (CHAT, &[]),
+        (
+            "/generate?q=a%20b",
+            &[
+                "data: {\"meta_info\":{\"finish_reason\":{\"type\":\"abort\",\"status_code\":503}}}\n\n",
+            ],
+        ),
+        (
+            "/v1/messages",
+            &[
+                "event: message_start\ndata: {\"type\":\"message_start\"}\n\n",
+                "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"api_error\"}}\n\n",
+            ],
+        ),
+        (
+            "/v1/responses",
+            &[
+                "data: {\"type\":\"response.created\",\"response\":{\"error\":null}}\n\n",
+                "data: {\"type\":\"response.failed\",\"response\":{\"error\":{\"code\":\"server_error\"}}}\n\n",
+            ],
+        ),
+    ];
+    for (count, (path, chunks)) in (1..).zip(failures) {
+        let client = streamed(&up, path, &text(0, 20_000));
+        let mut first = mocks.next().await;
+        let (replica, body) = (first.replica, first.body().await);
+        stream_of(first, chunks);
+
+        let mut second = mocks.next().await;
+        assert_ne!(second.replica, replica);
+        assert_eq!(second.request.method(), "POST");
+        assert_eq!(second.request.uri(), path);
+        assert_eq!(
+            second.header("content-length"),
+            Some(&*body.len().to_string())
+        );
+        assert_eq!(second.body().await, body);
+        stream_of(second, &[TOKEN, END]);
+        let reply = client.reply().await;
+        assert_eq!((reply.status, reply.text()), (200, [TOKEN, END].concat()));
+        assert!(!reply.headers.contains_key("x-warmpath-retry"));
+        up.admin.metric_becomes(FAILURES, count).await;
+        up.admin.idle().await;
+    }
+}
+
+#[tokio::test]
+async fn an_unstreamed_error_inside_a_200_is_decided_again_four_times_at_most() {
+    let mut mocks = Mocks::start(6);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let client = Pending::send(up.client.named("a"));
+    let last = r#"{"error": {"message": "out of memory"}}"#;
+    let aborted = r#"{"choices": [{"finish_reason": "abort"}]}"#;
+    for answer in ["<html>Welcome</html>", aborted, r#"{"choices": ["#, last] {
+        let mut call = mocks.next().await;
+        call.body().await;
+        call.answer(answer);
+    }
+    assert_eq!(client.reply().await.text(), last);
+    up.admin.metric_becomes(FAILURES, 4).await;
+    up.admin.idle().await;
+    mocks.assert_no_call();
+}
+
+#[tokio::test]
+async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
+    let mut mocks = Mocks::start(2);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let too_long = "data: {\"error\": {\"type\": \"BadRequestError\", \"code\": 400}}\n\n";
+    for round in 0..12 {
+        let client = streamed(&up, CHAT, &text(0, 2000));
+        let mut call = mocks.next().await;
+        call.body().await;
+        match round % 4 {
+            0 => stream_of(call, &[too_long]),
+            _ => call.answer((StatusCode::BAD_REQUEST, too_long)),
+        }
+        assert_eq!(client.reply().await.text(), too_long);
+        up.admin.idle().await;
+    }
+    mocks.assert_no_call();
+    assert_eq!(up.admin.metric(FAILURES).await, 0);
+    // Nor is the prompt believed cached.
+    let predicted = up.admin.metric("warmpath_predicted_cached_tokens_total");
+    assert_eq!(predicted.await, 0);
+}
+
+#[tokio::test]
+async fn a_keep_alive_is_no_token() {
+    let mut mocks = Mocks::start(1);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let reply = up.client.begin(&endless_chat(&text(0, 500)));
+    let stream = mocks.next().await.stream();
+    stream.send(KEEP_ALIVE);
+    let mut reply = reply.await.unwrap();
+    assert_eq!(reply.chunk().await.unwrap().unwrap(), KEEP_ALIVE);
+    drop(reply);
+    up.admin.idle().await;
+    assert_eq!(
+        up.admin.metric("warmpath_first_token_seconds_count").await,
+        0
+    );
+}
+
+#[tokio::test]
+async fn a_failure_after_the_first_token_counts_and_never_looks_like_an_end() {
+    let mut mocks = Mocks::start(1);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    for (ending, complaint) in [
+        (ERROR, "EngineCore"),
+        (TOKEN, "stream_cut"),
+        ("data: {\"cho", "stream_cut"),
+    ] {
+        let reply = up.client.begin(&endless_chat("hello"));
+        let stream = mocks.next().await.stream();
+        stream.send(TOKEN);
+        let mut reply = reply.await.unwrap();
+        assert_eq!(reply.chunk().await.unwrap().unwrap(), TOKEN);
+        stream.send(ending);
+        drop(stream);
+        let rest = Reply::read(reply).await.text();
+        assert!(
+            rest.starts_with(ending) && rest.contains(complaint),
+            "{rest}"
+        );
+    }
+    up.admin.metric_becomes(FAILURES, 3).await;
+    up.admin.idle().await;
+}
+
+/// A replica whose streams are not chunked, and end with a reset after `events`.
+async fn unchunked(events: &'static [&'static str]) -> String {
+    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let serve = async move |mut socket: TcpStream| {
+        let mut request = Vec::new();
+        while !request.ends_with(b"}")
+            && !(request.starts_with(b"GET") && request.ends_with(b"\r\n\r\n"))
+        {
+            request.push(socket.read_u8().await?);
+        }
+        if request.starts_with(b"GET") {
+            let missing = "HTTP/1.1 404 Not Found\r\nconnection: close\r\n\r\n";
+            return socket.write_all(missing.as_bytes()).await;
+        }
+        let head =
+            "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n";
+        socket
+            .write_all((head.to_owned() + &events.concat()).as_bytes())
+            .await?;
+        // A reset would discard what the proxy has yet to read.
+        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        socket.set_zero_linger()
+    };
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            tokio::spawn(serve(socket));
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
+    let replica = |url: String, model| json!({"url": url, "models": [model]});
+    let replicas = [
+        replica(unchunked(&[TOKEN]).await, "cut"),
+        replica(unchunked(&[TOKEN, END]).await, "whole"),
+    ];
+    let up = Up::start(json!({"replicas": replicas})).await;
+    let body = |model: &str| {
+        let mut body = endless_chat("hello");
+        body["model"] = model.into();
+        body.to_string()
+    };
+    let ask = async |model| {
+        let sent = up.client.labelled_json(CHAT, body(model)).send();
+        sent.await?.text().await
+    };
+    assert_eq!(ask("whole").await.unwrap(), [TOKEN, END].concat());
+    assert!(ask("cut").await.is_err());
+
+    // To a client of HTTP/1.0 a closed connection is the end, so it is told.
+    let mut socket = TcpStream::connect(up.client.address).await.unwrap();
+    let (body, mut reply) = (body("cut"), String::new());
+    let head = format!(
+        "POST {CHAT} HTTP/1.0\r\ncontent-length: {}\r\n\r\n",
+        body.len()
+    );
+    socket.write_all((head + &body).as_bytes()).await.unwrap();
+    socket.read_to_string(&mut reply).await.unwrap();
+    assert!(reply.contains("stream_cut"), "{reply}");
+    up.admin.metric_becomes(FAILURES, 2).await;
+}
+
+#[tokio::test]
+async fn a_503_is_retried_only_on_inference_routes_and_never_eight_times() {
+    let mut mocks = Mocks::start(2);
+    let document = json!({"replicas": mocks.urls(), "allow_control_routes": ["/flush_cache"]});
+    let up = Up::start(document).await;
+    let client = Pending::send(up.client.labelled_json("/flush_cache", "{}"));
+    mocks.next().await.answer(StatusCode::SERVICE_UNAVAILABLE);
+    assert_eq!(client.reply().await.status, 503);
+
+    // Only a full queue proves that the engine has not started.
+    for (message, attempts) in [
+        ("Request running timeout reached.", 4),
+        ("The request queue is full.", 8),
+    ] {
+        let client = Pending::send(up.client.named("a"));
+        for _ in 0..attempts {
+            let error = json!({"object": "error", "message": message, "code": 503});
+            let mut call = mocks.next().await;
+            call.body().await;
+            call.answer((StatusCode::SERVICE_UNAVAILABLE, error.to_string()));
+        }
+        client
+            .reply()
+            .await
+            .assert_openai_error(429, "replica_backpressure");
+    }
+    up.admin.idle().await;
+    mocks.assert_no_call();
+    assert_eq!(up.admin.metric(FAILURES).await, 0);
+}
+
+#[tokio::test]
+async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() {
+    let mut mocks = Mocks::start(1);
+    let deployment = Deployment::new().await;
+    let (_envoy, _shim) = deployment.start(json!({"replicas": mocks.urls()})).await;
+    let spent = "0.0.0.0.0.0.0.0.0.0.0.0.0;default";
+    for attempt in [spent.to_owned(), format!("0123456789abcdef:{spent}")] {
+        let request = Client::new(deployment.reentry.address).named("a");
+        mocks
+            .relay(request.header("x-warmpath-attempt", attempt))
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
+    let mut mocks = Mocks::start(2);
+    let document =
+        json!({"replicas": mocks.urls(), "policy": "round-robin", "hang_timeout": "500ms"});
+    let up = Up::start(document).await;
+    mocks.show(1, "/v1/completions", r#"{"choices": [{}]}"#);
+    // One gets no headers, one only headers, and one a comment too.
+    let (mut clients, mut unanswered, mut silent) = (Vec::new(), None, Vec::new());
+    while clients.len() < 3 {
+        let client = streamed(&up, CHAT, "hello");
+        let mut call = mocks.next().await;
+        call.body().await;
+        if call.replica == 1 {
+            stream_of(call, &[TOKEN, END]);
+            continue;
+        }
+        match clients.len() {
+            0 => unanswered = Some(call),
+            _ => silent.push(call.stream()),
+        }
+        clients.push(client);
+    }
+    silent[1].send(KEEP_ALIVE);
+    for _ in 0..3 {
+        let call = mocks.next().await;
+        assert_eq!(call.replica, 1);
+        stream_of(call, &[TOKEN, END]);
+    }
+    for client in clients {
+        assert_eq!(client.reply().await.text(), [TOKEN, END].concat());
+    }
+    unanswered.unwrap().abandoned().await;
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn under_another_control_plane_a_retry_stays_among_its_models_hosts() {
+    let mut mocks = Mocks::start(5);
+    let models = ["sim", "other", "other", "sim", "lone"];
+    let replica = |(url, model)| json!({"url": url, "models": [model]});
+    let replicas = Vec::from_iter(mocks.urls().into_iter().zip(models).map(replica));
+    let deployment = Deployment::new().await;
+    let document = json!({"replicas": replicas, "envoy": {"eds": false}, "max_backoff_s": 0.025});
+    let (_envoy, shim) = deployment.start(document).await;
+    for status in [
+        StatusCode::TOO_MANY_REQUESTS,
+        StatusCode::SERVICE_UNAVAILABLE,
+    ]
+    .repeat(3)
+    {
+        for (model, moves) in [("sim", true), ("lone", false)] {
+            let body = json!({"model": model, "prompt": "hello"});
+            let client = Pending::send(deployment.client.named_with("a", &body));
+            let mut first = mocks.next().await;
+            let refuser = first.replica;
+            first.body().await;
+            first.answer(status);
+            let second = mocks.next().await;
+            assert_eq!(
+                (models[second.replica], second.replica != refuser),
+                (model, moves)
+            );
+            second.answer("done");
+            assert_eq!(client.reply().await.text(), "done");
+        }
+    }
+    shim.admin.idle().await;
+}
