@@ -1,5 +1,6 @@
 //! What the requests of one worker thread share: the router, and the stream to the shim.
 
+mod body;
 mod forward;
 mod link;
 mod prefill;

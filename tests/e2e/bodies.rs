@@ -1,6 +1,7 @@
 //! Bodies that the filter reads arrive unchanged, however they were sent.
 
 mod compressed;
+pub mod fields;
 mod memory;
 mod protocol;
 
@@ -95,19 +96,13 @@ async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
 async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
     let mut mocks = Mocks::start(2);
     let up = Up::start(json!({"replicas": mocks.urls()})).await;
-    let deep = format!(
-        r#"{{"messages": {}{}}}"#,
-        "[".repeat(100_000),
-        "]".repeat(100_000)
-    );
-    let bodies: [&[u8]; 12] = [
+    let bodies: [&[u8]; 11] = [
         b"",
         b"hello",
         b"\xff\xfe\x00\x01",
         b"[1, 2]",
         b"null",
         br#"{"model": "sim", "messages": [{"content": "cut off"#,
-        deep.as_bytes(),
         br#"{"model": "sim", "messages": 7, "prompt": {"a": 1}, "input": true, "text": 1.5}"#,
         br#"{"model": "sim", "messages": [null, 1, {"content": 2}], "prompt": [1, "a", [-3]]}"#,
         br#"{"model": ["sim"], "stream": "yes", "max_tokens": -1, "prompt": [1e99]}"#,

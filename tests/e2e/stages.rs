@@ -4,6 +4,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig, Stage};
 
+use crate::bodies::fields::refused;
 use crate::harness::{
     CHAT, Call, Mocks, Pending, Reply, Up, chat, eventually, quick, quick_fleet, text,
 };
@@ -32,7 +33,7 @@ async fn legs(mocks: &mut Mocks) -> [Call; 2] {
 
 #[tokio::test]
 async fn both_legs_get_the_same_body_also_after_a_wait() {
-    let (mut mocks, up) = sglang(json!({"max_ongoing_requests": 1})).await;
+    let (mut mocks, up) = sglang(json!({"max_ongoing_requests": 1, "trust_hints": true})).await;
     let members =
         r#"{"seed": 123456789012345678901234567890,"text":["b","a"], "bootstrap_room": 1"#;
     let ask = || {
@@ -175,6 +176,75 @@ async fn a_decode_leg_that_is_refused_is_sent_again_in_a_new_room() {
     up.admin.column_becomes("load/requests", [0, 1]).await;
     decode.answer("answer");
     assert_eq!(pending.reply().await.text(), "answer");
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn an_abort_never_names_a_clients_id() {
+    for trust_hints in [false, true] {
+        let (mut mocks, up) = sglang(json!({"trust_hints": trust_hints})).await;
+        let mut body = chat("fails");
+        body["rid"] = "warmpath".into();
+        let _pending = Pending::send(up.client.labelled_json(CHAT, body.to_string()));
+        let [mut prefill, mut decode] = legs(&mut mocks).await;
+        assert_ne!(decode.json().await["rid"], "warmpath");
+        decode.answer(StatusCode::INTERNAL_SERVER_ERROR);
+        let aborted = mocks.next().await.json().await["rid"].take();
+        assert_eq!(aborted, prefill.json().await["rid"]);
+        assert_ne!(aborted, "warmpath");
+    }
+}
+
+#[tokio::test]
+async fn what_split_engines_cannot_serve_is_refused_by_name() {
+    let (mut mocks, up) = sglang(json!({})).await;
+    for (path, body, field) in [
+        (
+            "/generate",
+            json!({"text": "Hi", "return_logprob": true, "logprob_start_len": 0}),
+            json!("logprob_start_len"),
+        ),
+        (
+            "/v1/completions",
+            json!({"prompt": "Hi", "echo": true, "logprobs": 1}),
+            json!("echo"),
+        ),
+        (
+            "/v1/completions",
+            json!({"prompt": "Hi", "n": 2}),
+            json!("n"),
+        ),
+        (
+            "/v1/responses",
+            json!({"input": "Hi", "previous_response_id": "resp_1"}),
+            json!("previous_response_id"),
+        ),
+        ("/api/generate", json!({"prompt": "Hi"}), json!(null)),
+    ] {
+        let request = up.client.labelled_json(path, body.to_string());
+        let error = refused(&mut mocks, request, "unsupported_when_split").await;
+        assert_eq!(error["param"], field);
+    }
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn every_prompt_gets_a_prefill_leg_with_the_clients_headers() {
+    let (mut mocks, up) = sglang(json!({})).await;
+    for body in [
+        json!({"text": "Hi", "return_logprob": true}),
+        json!({"text": "Hi", "sampling_params": {"max_new_tokens": 0}}),
+        json!({"input_embeds": [[0.5, 0.25]]}),
+    ] {
+        let request = up.client.labelled_json("/generate", body.to_string());
+        let pending = Pending::send(request.header("x-team", "a"));
+        for mut leg in legs(&mut mocks).await {
+            assert_eq!(leg.header("x-team"), Some("a"));
+            assert!(leg.json().await["bootstrap_room"].is_u64());
+            leg.answer("{}");
+        }
+        assert_eq!(pending.reply().await.status, 200);
+    }
     up.admin.idle().await;
 }
 

@@ -111,7 +111,12 @@ impl<'a> Path<'a> {
 
     /// The API whose prompts this path takes, or [`Api::Other`].
     pub fn api(&self) -> Api {
-        listed("POST", self.endings()).map_or(Api::Other, |(route, _)| route.api)
+        match listed("POST", self.endings()) {
+            Some((route, _)) => route.api,
+            // SageMaker's name for chat, which only an operator opens.
+            None if self.decoded.ends_with("/invocations") => Api::Chat,
+            None => Api::Other,
+        }
     }
 
     /// The model that its query names.
@@ -167,19 +172,20 @@ fn listed<'a>(
     })
 }
 
-/// Whether a request's body is worth buffering. `header` is asked for as little as possible.
+/// Whether an engine may read a request's body as JSON. `header` is asked for as little as possible.
 pub fn has_readable_body(api: Api, header: impl Fn(&str) -> Option<Vec<u8>>) -> bool {
-    let content_type = header("content-type")
-        .unwrap_or_default()
-        .to_ascii_lowercase();
-    let media_type = content_type
-        .split(|byte| *byte == b';')
-        .next()
-        .unwrap_or_default()
-        .trim_ascii();
-    let may_be_json = media_type.ends_with(b"json")
-        // `curl -d` labels JSON as a form, and some clients do not label it at all.
-        || (api != Api::Other && !media_type.starts_with(b"multipart/"));
+    // Ollama and llama.cpp ignore the label, and FastAPI takes a body without one for JSON.
+    let may_be_json = api != Api::Other || {
+        let label = header("content-type")
+            .unwrap_or_default()
+            .to_ascii_lowercase();
+        let media_type = label
+            .split(|byte| *byte == b';')
+            .next()
+            .unwrap_or_default()
+            .trim_ascii();
+        media_type.is_empty() || media_type.ends_with(b"json")
+    };
     may_be_json
         // An upgrade is a GET whose stream stays open.
         && header(":method").is_some_and(|method| method == b"POST" || method == b"PUT")

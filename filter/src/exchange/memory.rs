@@ -31,7 +31,7 @@ impl Exchange {
         Some(Action::Pause)
     }
 
-    fn refuse_body(&mut self, refusal: Refusal) -> Action {
+    pub(super) fn refuse_body(&mut self, refusal: Refusal) -> Action {
         let mut worker = self.worker.borrow_mut();
         let outcome = worker.router().refuse_body(refusal, host::now());
         worker.carry_out(self.id, outcome, || self.upload.progress.dialect);

@@ -1,5 +1,8 @@
 //! A request's body, from its first byte until it has been read.
 
+mod form_steering;
+mod json;
+
 use proxy_wasm::types::{Action, BufferType};
 use warmpath_core::encoding::Encoding;
 use warmpath_core::form::Form;
@@ -7,6 +10,7 @@ use warmpath_core::inspect::Api;
 use warmpath_core::upload::Progress;
 use warmpath_core::{Dialect, Refusal, route};
 
+use self::form_steering::FormSearch;
 use super::inflate::take_encoding;
 use super::{Exchange, Phase, dialect};
 use crate::host;
@@ -19,6 +23,7 @@ pub(super) struct Upload {
     is_opaque: bool,
     /// Whether Envoy kept the last piece, and so shows the next one with all before it.
     is_paused: bool,
+    form_search: Option<FormSearch>,
 }
 
 impl Exchange {
@@ -27,7 +32,7 @@ impl Exchange {
         let announced = host::number(host::request_header("content-length")).unwrap_or(0);
         (self.draft.body_bytes, self.upload.progress.announced) = (announced, announced);
         self.upload.progress.dialect = match api {
-            Api::Messages => Dialect::Anthropic,
+            Api::Messages | Api::MessageBatches => Dialect::Anthropic,
             Api::Other => dialect(),
             _ => Dialect::OpenAi,
         };
@@ -36,6 +41,9 @@ impl Exchange {
             Err(refusal) => return self.refuse(refusal),
         };
         self.upload.is_opaque = !route::has_readable_body(api, host::request_header);
+        if self.upload.is_opaque {
+            self.upload.form_search = self.form_search();
+        }
         self.phase = Phase::Buffering { api, bytes: 0 };
         if !self.upload.is_opaque || self.upload.encoding.is_some() {
             let refused = self.refuse_if_too_large(announced);
@@ -75,6 +83,9 @@ impl Exchange {
     }
 
     fn read_piece(&mut self, bytes: usize, end_of_stream: bool) -> Action {
+        if let Err(refusal) = self.search_piece(bytes) {
+            return self.refuse_body(refusal);
+        }
         match &mut self.phase {
             &mut Phase::Buffering { api, .. } => {
                 self.phase = Phase::Buffering { api, bytes };
@@ -132,24 +143,17 @@ impl Exchange {
             }
         }
         if !self.upload.is_opaque {
-            return self.inspect(api, body);
+            return match self.read_json(api, body) {
+                Ok(()) => self.route(),
+                Err(refusal) => self.refuse(refusal),
+            };
+        }
+        if let Err(refusal) = self.search_form(&body) {
+            return self.refuse(refusal);
         }
         if let Some(mut form) = self.form() {
             self.draft.model = form.find_model(&body);
         }
-        self.route()
-    }
-
-    fn inspect(&mut self, api: Api, body: Vec<u8>) -> Action {
-        // A body that cannot be read is routed by load, and left for the engine to judge.
-        let mut worker = self.worker.borrow_mut();
-        let inspection = worker.inspector.inspect(api, &body).unwrap_or_default();
-        self.usage.expect(api, &inspection, body.len());
-        self.head = (api == Api::Responses).then(Vec::new);
-        self.draft.read(api, inspection);
-        let has_prompt = self.draft.prompt.size.weight() > 0;
-        self.draft.body = (has_prompt && worker.router().needs_bodies()).then_some(body);
-        drop(worker);
         self.route()
     }
 

@@ -12,36 +12,18 @@ use wasm_bindgen_test::wasm_bindgen_test as test;
 
 #[test]
 fn only_bodies_that_may_be_json_are_buffered() {
-    for (api, method, content_type, encoding, expected) in [
-        (
-            Api::Chat,
-            "POST",
-            "application/x-www-form-urlencoded",
-            None,
-            true,
-        ),
-        (Api::Chat, "POST", "application/json", Some("gzip"), false),
-        (
-            Api::Chat,
-            "POST",
-            "multipart/form-data; boundary=json",
-            None,
-            false,
-        ),
-        (Api::Responses, "GET", "", None, false),
-        (
-            Api::Other,
-            "POST",
-            "Application/JSON; charset=utf-8",
-            Some("identity"),
-            true,
-        ),
-        (Api::Other, "POST", "audio/wav", None, false),
+    for (api, method, content_type, expected) in [
+        (Api::Chat, "POST", "application/x-www-form-urlencoded", true),
+        (Api::Chat, "POST", "multipart/form-data; boundary=b", true),
+        (Api::Responses, "GET", "", false),
+        (Api::Other, "POST", "Application/JSON; charset=utf-8", true),
+        (Api::Other, "POST", "", true),
+        (Api::Other, "POST", "multipart/mixed; boundary=json", false),
+        (Api::Other, "POST", "audio/wav", false),
     ] {
         let header = |name: &str| match name {
             ":method" => Some(method.into()),
-            "content-type" => Some(content_type.into()),
-            _ => encoding.map(Into::into),
+            _ => Some(content_type.into()),
         };
         assert_eq!(has_readable_body(api, header), expected, "{content_type}");
     }
