@@ -4,7 +4,17 @@
 import { bar, count, duration, element, percent, table } from "./dom.js";
 
 /** @type {Record<string, string>} */
-const MOODS = { serving: "good", warming: "wary", draining: "wary", ailing: "bad", unreachable: "bad", dead: "bad" };
+const MOODS = {
+  serving: "good",
+  warming: "wary",
+  loading: "wary",
+  sleeping: "wary",
+  draining: "wary",
+  ailing: "bad",
+  frozen: "bad",
+  unreachable: "bad",
+  dead: "bad",
+};
 /** Beyond so many rows, a browser would spend the second between updates on drawing them. */
 const MAX_REPLICAS = 256;
 

@@ -3,13 +3,21 @@
 mod client;
 pub mod loads;
 mod metrics;
+mod models;
+mod poller;
+pub mod probe;
 mod profile;
+mod slots;
 mod watcher;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
-pub use self::client::{Access, Client};
+use warmpath_core::link::Engine;
+
+pub use self::client::{Access, Client, Rejection};
 pub use self::metrics::Metrics;
+pub use self::models::{Listing, Model};
 pub use self::profile::{EventSource, MAX_RANKS, Profile};
 pub use self::watcher::{Polling, watch};
 
@@ -18,30 +26,47 @@ pub use self::watcher::{Polling, watch};
 pub enum Observation {
     /// Its name does not resolve.
     Unresolved { cause: String },
-    /// Its machine says that no engine is there, or the engine says that it is still starting.
+    /// Its machine says that no engine is there.
     Absent { address: SocketAddr, cause: String },
+    /// It says that it is still starting.
+    Loading { address: SocketAddr },
     /// It cannot be reached, for any other reason.
     Unreachable { address: SocketAddr, cause: String },
-    /// It took a connection, but did not answer in time. A busy engine does that.
-    Silent { address: SocketAddr },
+    /// It has answered nothing for so long.
+    Silent {
+        address: SocketAddr,
+        waited: Duration,
+    },
     /// It answered, if only with an error.
     Answered {
         address: SocketAddr,
-        metrics: Option<Metrics>,
-        models: Option<Vec<Model>>,
-        /// Once after each start or outage.
-        profile: Option<Box<Profile>>,
-        /// SGLang's, by rank, if they were asked for.
-        loads: Vec<loads::Load>,
+        answer: Box<Answer>,
     },
 }
 
-/// An entry of `/v1/models`.
+impl Observation {
+    pub fn address(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Unresolved { .. } => None,
+            Self::Absent { address, .. }
+            | Self::Loading { address }
+            | Self::Unreachable { address, .. }
+            | Self::Silent { address, .. }
+            | Self::Answered { address, .. } => Some(*address),
+        }
+    }
+}
+
+/// What an engine said. `None` is a read that failed or was not made, and changes nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Model {
-    pub id: String,
-    /// Its base model, if it is an adapter.
-    pub parent: Option<String>,
-    /// The whole entry, unless it is very long.
-    pub card: Option<String>,
+pub struct Answer {
+    pub engine: Engine,
+    pub listing: Option<Listing>,
+    pub metrics: Option<Metrics>,
+    /// Whether it wants new requests.
+    pub is_ready: Option<bool>,
+    /// Whenever it may have changed.
+    pub profile: Option<Profile>,
+    /// SGLang's, by rank.
+    pub loads: Vec<loads::Load>,
 }

@@ -1,5 +1,11 @@
 //! What the shim learns from the engines, and what it does without.
 
+mod hangs;
+mod names;
+mod pauses;
+mod reads;
+mod stub;
+
 use serde_json::json;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_fleet::{Fleet, MetricNames, ReplicaConfig};

@@ -123,9 +123,13 @@ async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
         admin.column("state").await[0] != "serving"
     })
     .await;
-    let before = fleet[0].stats().received;
+    // The replica's own count includes the shim's probes.
+    let url = fleet[0].url();
+    let sent = format!(r#"warmpath_requests_total{{pool="default",replica="{url}"}}"#);
+    let before = admin.metric(&sent).await;
+    assert!(before > 0);
     client.reaches(&[1]).await;
-    assert_eq!(fleet[0].stats().received, before);
+    assert_eq!(admin.metric(&sent).await, before);
     fleet[0].set_fault(None);
     client.reaches(&[0, 1]).await;
 }

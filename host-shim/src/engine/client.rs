@@ -1,5 +1,6 @@
 //! The shim's HTTP calls to one replica, at the very address that Envoy is given.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -55,15 +56,110 @@ impl Access {
 /// How a call went.
 pub enum Reply {
     Body(String),
-    /// An answer of no use, and why.
-    Unusable(String),
-    /// A 503.
-    NotReady,
+    /// Any but a success.
+    Status(StatusCode),
+    /// A body of no use, and why.
+    Unusable(&'static str),
     TimedOut,
     Refused(String),
     Failed(String),
 }
 
+/// A call that the engine answered with an error.
+#[derive(Debug)]
+pub struct Rejection {
+    path: String,
+    status: StatusCode,
+}
+
+impl Rejection {
+    pub fn is_lasting(&self) -> bool {
+        is_lasting(self.status)
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} answers {}", self.path, self.status)
+    }
+}
+
+/// Whether an engine that answers `status` would say the same if it were asked again.
+fn is_lasting(status: StatusCode) -> bool {
+    match status {
+        StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => false,
+        StatusCode::NOT_IMPLEMENTED => true,
+        status => !status.is_server_error(),
+    }
+}
+
+impl Reply {
+    pub async fn to(request: RequestBuilder) -> Self {
+        match Self::read(request).await {
+            Ok(reply) => reply,
+            Err(error) if error.is_timeout() => Self::TimedOut,
+            Err(error) => {
+                let error = anyhow::Error::new(error);
+                let cause = error.root_cause();
+                match cause.downcast_ref().map(std::io::Error::kind) {
+                    Some(std::io::ErrorKind::ConnectionRefused) => Self::Refused(cause.to_string()),
+                    _ => Self::Failed(cause.to_string()),
+                }
+            }
+        }
+    }
+
+    pub fn into_body(self) -> Option<String> {
+        match self {
+            Self::Body(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn is_answer(&self) -> bool {
+        matches!(self, Self::Body(_) | Self::Status(_) | Self::Unusable(_))
+    }
+
+    /// Whether it is the engine's word, and no passing failure.
+    pub fn is_lasting(&self) -> bool {
+        match self {
+            Self::Status(status) => is_lasting(*status),
+            reply => reply.is_answer(),
+        }
+    }
+
+    pub fn is_denied(&self) -> bool {
+        matches!(
+            self,
+            Self::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+        )
+    }
+
+    /// Why it is not what was asked for.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::Body(_) => "its answer is malformed".into(),
+            Self::Status(status) => format!("it answers {status}"),
+            Self::Unusable(cause) => (*cause).into(),
+            Self::TimedOut => "it does not answer in time".into(),
+            Self::Refused(cause) | Self::Failed(cause) => cause.clone(),
+        }
+    }
+
+    async fn read(request: RequestBuilder) -> reqwest::Result<Self> {
+        let response = request.send().await?;
+        if !response.status().is_success() {
+            return Ok(Self::Status(response.status()));
+        }
+        let body = net::read_body(response, MAX_REPLY_BYTES).await?;
+        if body.len() > MAX_REPLY_BYTES {
+            return Ok(Self::Unusable("its answer is over 16 MiB"));
+        }
+        Ok(String::from_utf8(body).map_or(Self::Unusable("its answer is not text"), Self::Body))
+    }
+}
+
+#[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     access: Access,
@@ -90,29 +186,23 @@ impl Client {
         })
     }
 
+    pub fn url(&self) -> &ReplicaUrl {
+        &self.access.url
+    }
+
     pub async fn get(&self, path: &str) -> Reply {
-        match self.try_get(path).await {
-            Ok(reply) => reply,
-            Err(error) if error.is_timeout() && !error.is_connect() => Reply::TimedOut,
-            Err(error) => {
-                let error = anyhow::Error::new(error);
-                let cause = error.root_cause();
-                match cause.downcast_ref().map(std::io::Error::kind) {
-                    Some(std::io::ErrorKind::ConnectionRefused) => {
-                        Reply::Refused(cause.to_string())
-                    }
-                    _ => Reply::Failed(cause.to_string()),
-                }
-            }
-        }
+        Reply::to(self.request(Method::GET, path)).await
     }
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
         let response = self.request(Method::POST, path).json(body).send().await?;
+        let status = response.status();
         ensure!(
-            response.status().is_success(),
-            "{path} answers {}",
-            response.status()
+            status.is_success(),
+            Rejection {
+                path: path.into(),
+                status
+            }
         );
         let answer = serde_json::from_slice(&net::read_body(response, MAX_REPLY_BYTES).await?);
         // The error could quote a prompt.
@@ -139,24 +229,5 @@ impl Client {
             Ok(Some(authorization)) => request.header(http::header::AUTHORIZATION, authorization),
             _ => request,
         }
-    }
-
-    async fn try_get(&self, path: &str) -> reqwest::Result<Reply> {
-        let response = self.request(Method::GET, path).send().await?;
-        match response.status() {
-            StatusCode::SERVICE_UNAVAILABLE => return Ok(Reply::NotReady),
-            status if !status.is_success() => {
-                return Ok(Reply::Unusable(format!("it answers {status}")));
-            }
-            _ => {}
-        }
-        let body = net::read_body(response, MAX_REPLY_BYTES).await?;
-        if body.len() > MAX_REPLY_BYTES {
-            return Ok(Reply::Unusable("its answer is over 16 MiB".into()));
-        }
-        Ok(String::from_utf8(body).map_or_else(
-            |_| Reply::Unusable("its answer is not text".into()),
-            Reply::Body,
-        ))
     }
 }

@@ -29,6 +29,18 @@ pub fn parse(text: &str) -> Option<Vec<Load>> {
         .map(|answer: Answer| answer.loads)
 }
 
+/// A figure that changes with each step of `ranks`, if they give one.
+pub fn pulse(ranks: &[Load]) -> Option<f64> {
+    let of_rank = |rank: &Load| {
+        let prefilled = rank.total_prefill_uncached_tokens.unwrap_or(0);
+        Some(rank.num_used_tokens? as f64 + prefilled as f64)
+    };
+    ranks
+        .iter()
+        .map(of_rank)
+        .reduce(|sum, rank| Some(sum? + rank?))?
+}
+
 /// The sum over `ranks`, if each gives all of it. Their speeds are those since `before`.
 pub fn full(ranks: &[Load], before: &[Load]) -> Option<FullLoad> {
     let sum = |figure: fn(&Load) -> Option<u64>| {

@@ -1,12 +1,16 @@
-//! The few figures that routing needs from an engine's `/metrics`, under vLLM's or SGLang's names.
+//! The few figures that routing needs from an engine's metrics, under each engine's names.
 
 use std::collections::BTreeMap;
 
-use nom_openmetrics::{Sample, parser};
+use warmpath_core::link::Engine;
+
+use crate::exposition::{self, Sample};
 
 /// One scrape, over all data-parallel ranks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics {
+    /// Whose names they have.
+    pub engine: Engine,
     pub running: u64,
     pub waiting: u64,
     /// The share of the cache that running requests pin.
@@ -20,8 +24,11 @@ pub struct Metrics {
     pub cached_tokens: u64,
     /// When the process started, in Unix seconds.
     pub started: Option<f64>,
-    /// A figure that changes whenever the engine generates tokens.
+    /// A figure that changes whenever the engine takes a step.
     pub pulse: Option<f64>,
+    /// The requests that TensorRT-LLM has ended.
+    pub finished: u64,
+    pub is_asleep: bool,
     /// The adapters of its running and waiting requests.
     pub adapters: Vec<String>,
     pub max_lora: Option<u32>,
@@ -43,16 +50,31 @@ enum Figure {
     CachedTokens,
     Started,
     Pulse,
+    Finished,
+    Awake,
+    Blocks,
+    BlockTokens,
     Adapters,
 }
 
 fn figure(name: &str) -> Option<Figure> {
     Some(match name {
-        "vllm:num_requests_running" | "sglang:num_running_reqs" => Figure::Running,
-        "vllm:num_requests_waiting" | "sglang:num_queue_reqs" => Figure::Waiting,
-        "vllm:kv_cache_usage_perc" | "vllm:gpu_cache_usage_perc" | "sglang:token_usage" => {
-            Figure::CacheUsage
-        }
+        "vllm:num_requests_running"
+        | "sglang:num_running_reqs"
+        | "llamacpp:requests_processing"
+        | "trtllm_num_requests_running" => Figure::Running,
+        "vllm:num_requests_waiting"
+        | "sglang:num_queue_reqs"
+        | "llamacpp:requests_deferred"
+        | "trtllm_num_requests_waiting" => Figure::Waiting,
+        "vllm:kv_cache_usage_perc"
+        | "vllm:gpu_cache_usage_perc"
+        | "sglang:token_usage"
+        | "trtllm_kv_cache_utilization" => Figure::CacheUsage,
+        "trtllm_kv_cache_max_blocks" => Figure::Blocks,
+        "trtllm_kv_cache_tokens_per_block" => Figure::BlockTokens,
+        "trtllm_request_success_total" => Figure::Finished,
+        "vllm:engine_sleep_state" => Figure::Awake,
         "vllm:cache_config_info" | "sglang:cache_config_info" => Figure::CacheConfig,
         "sglang:max_total_num_tokens" => Figure::CacheTokens,
         "vllm:time_to_first_token_seconds_count" | "sglang:time_to_first_token_seconds_count" => {
@@ -62,9 +84,26 @@ fn figure(name: &str) -> Option<Figure> {
         "vllm:prompt_tokens_total" | "sglang:prompt_tokens_total" => Figure::PromptTokens,
         "vllm:prefix_cache_queries_total" => Figure::QueriedTokens,
         "vllm:prefix_cache_hits_total" | "sglang:cached_tokens_total" => Figure::CachedTokens,
-        "vllm:generation_tokens_total" | "sglang:gen_throughput" => Figure::Pulse,
+        "vllm:generation_tokens_total"
+        | "vllm:iteration_tokens_total_count"
+        | "sglang:gen_throughput"
+        | "sglang:generation_tokens_total"
+        | "sglang:realtime_tokens_total"
+        | "llamacpp:n_decode_total"
+        | "llamacpp:prompt_tokens_total"
+        | "llamacpp:tokens_predicted_total" => Figure::Pulse,
         "vllm:lora_requests_info" => Figure::Adapters,
         "process_start_time_seconds" => Figure::Started,
+        _ => return None,
+    })
+}
+
+fn engine_of(name: &str) -> Option<Engine> {
+    Some(match name.split([':', '_']).next()? {
+        "vllm" => Engine::Vllm,
+        "sglang" => Engine::Sglang,
+        "llamacpp" => Engine::LlamaCpp,
+        "trtllm" => Engine::TensorRtLlm,
         _ => return None,
     })
 }
@@ -74,16 +113,13 @@ impl Metrics {
     pub fn parse(text: &str) -> Option<Self> {
         let mut series = Series::default();
         let mut lora = Lora::default();
-        // A scrape has hundreds of lines; only the wanted ones are parsed.
-        for line in text.lines() {
-            let Some(figure) = line.split(['{', ' ']).next().and_then(figure) else {
-                continue;
-            };
-            if let Ok((_, family)) = parser::family(&format!("{line}\n")) {
-                family.samples.iter().for_each(|sample| match figure {
-                    Figure::Adapters => lora.add(sample),
-                    _ => series.add(figure, sample),
-                });
+        let mut engine = None;
+        for sample in exposition::samples(text, |name| figure(name).is_some()).flatten() {
+            engine = engine.or_else(|| engine_of(&sample.name));
+            match figure(&sample.name) {
+                Some(Figure::Adapters) => lora.add(&sample),
+                Some(figure) => series.add(figure, &sample),
+                None => {}
             }
         }
         if series.0.is_empty() {
@@ -98,6 +134,7 @@ impl Metrics {
             super::profile::several(labels.filter_map(|rank| rank.parse().ok())).into_iter();
         let ranks = ranks.map(|rank| (rank, Self::of(&series.of_rank(&rank.to_string()), &lora)));
         Some(Self {
+            engine: engine.unwrap_or_default(),
             ranks: ranks.collect(),
             ..Self::of(&series, &lora)
         })
@@ -107,7 +144,8 @@ impl Metrics {
         let count = |figure| series.sum(figure).unwrap_or(0.0) as u64;
         let cache_tokens = series
             .sum(Figure::CacheConfig)
-            .or(series.sum(Figure::CacheTokens));
+            .or(series.sum(Figure::CacheTokens))
+            .or_else(|| Some(series.sum(Figure::Blocks)? * series.mean(Figure::BlockTokens)?));
         // SGLang counts a prompt's tokens when its request finishes, vLLM at its first token.
         let prompts = series
             .sum(Figure::FinishedRequests)
@@ -128,16 +166,13 @@ impl Metrics {
             cached_tokens: count(Figure::CachedTokens),
             started: series.mean(Figure::Started),
             pulse: series.sum(Figure::Pulse),
+            finished: count(Figure::Finished),
+            is_asleep: series.mean(Figure::Awake).is_some_and(|awake| awake < 1.0),
             adapters: lora.adapters.clone(),
             max_lora: lora.limit,
-            ranks: BTreeMap::new(),
+            ..Self::default()
         }
     }
-}
-
-fn label<'a>(sample: &'a Sample<'_>, name: &str) -> Option<&'a str> {
-    let label = sample.labels().iter().find(|label| label.name == name)?;
-    Some(&label.value)
 }
 
 /// vLLM keeps a series for every set of adapters that it has run, with the time as its value.
@@ -149,21 +184,22 @@ struct Lora {
 }
 
 impl Lora {
-    fn add(&mut self, sample: &Sample<'_>) {
-        if sample.number() >= self.as_of {
+    fn add(&mut self, sample: &Sample) {
+        if sample.value >= self.as_of {
             let lists = ["running_lora_adapters", "waiting_lora_adapters"];
             let names = lists
                 .into_iter()
-                .filter_map(|list| label(sample, list))
+                .filter_map(|list| sample.label(list))
                 .flat_map(|list| list.split(','));
             *self = Self {
-                as_of: sample.number(),
+                as_of: sample.value,
                 adapters: names
                     .map(str::trim)
                     .filter(|name| !name.is_empty())
                     .map(Into::into)
                     .collect(),
-                limit: label(sample, "max_lora")
+                limit: sample
+                    .label("max_lora")
                     .and_then(|limit| limit.parse().ok())
                     .filter(|limit| *limit > 0),
             };
@@ -176,14 +212,15 @@ impl Lora {
 struct Series(BTreeMap<Figure, BTreeMap<String, f64>>);
 
 impl Series {
-    fn add(&mut self, figure: Figure, sample: &Sample<'_>) {
-        let label = |name| label(sample, name);
+    fn add(&mut self, figure: Figure, sample: &Sample) {
+        let label = |name| sample.label(name);
         let number = |name| label(name)?.parse::<f64>().ok();
         let value = match figure {
             Figure::CacheConfig => number("kv_cache_size_tokens")
                 .or_else(|| Some(number("block_size")? * number("num_gpu_blocks")?))
                 .or_else(|| Some(number("page_size")? * number("num_pages")?)),
-            _ => Some(sample.number()),
+            Figure::Awake if label("sleep_state") != Some("awake") => None,
+            _ => Some(sample.value),
         };
         let Some(value) = value.filter(|value| value.is_finite() && *value >= 0.0) else {
             return;
@@ -201,6 +238,7 @@ impl Series {
             | Figure::PromptTokens
             | Figure::QueriedTokens
             | Figure::CachedTokens
+            | Figure::Finished
             | Figure::Pulse => *known + value,
             // Tensor-parallel ranks each repeat their group's gauges.
             _ => known.max(value),
@@ -245,13 +283,14 @@ vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_ad
     #[test]
     fn reads_a_recorded_vllm_scrape() {
         let expected = Metrics {
+            engine: Engine::Vllm,
             cache_tokens: Some(2560),
             prompts: 27,
             prompt_tokens: 14678,
             queried_tokens: 14678,
             cached_tokens: 5856,
             started: Some(1_798_184_603.23),
-            pulse: Some(260.0),
+            pulse: Some(520.0),
             ..Metrics::default()
         };
         assert_eq!(
@@ -300,6 +339,24 @@ sglang:max_total_num_tokens{dp_rank="1"} 1e+05"#;
                 "{line}"
             );
         }
+    }
+
+    #[test]
+    fn each_rank_sleeps_by_itself() {
+        let text = r#"vllm:num_requests_running{engine="0"} 0
+vllm:num_requests_running{engine="1"} 0
+vllm:engine_sleep_state{engine="0",sleep_state="awake"} 1.0
+vllm:engine_sleep_state{engine="0",sleep_state="discard_all"} 0.0
+vllm:engine_sleep_state{engine="1",sleep_state="awake"} 0.0
+vllm:engine_sleep_state{engine="1",sleep_state="weights_offloaded"} 1.0"#;
+        let ranks = Metrics::parse(text).unwrap().ranks;
+        assert_eq!((ranks[&0].is_asleep, ranks[&1].is_asleep), (false, true));
+    }
+
+    #[test]
+    fn any_valid_spelling_is_read() {
+        let text = "  vllm:num_requests_running {a=\"1\", b=\"2\",}\t3 1700000000000";
+        assert_eq!(Metrics::parse(text).unwrap().running, 3);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What an engine says of its own set-up: vLLM at `/kv_event_sources`, and SGLang at `/server_info`.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::Value;
@@ -23,6 +24,8 @@ pub struct Profile {
     pub page_size: Option<usize>,
     /// Whether those are of overlapping pairs, as under EAGLE.
     pub hashes_pairs: bool,
+    /// Whether SGLang can load adapters.
+    pub has_lora: bool,
 }
 
 /// Where one rank's cache events are.
@@ -77,9 +80,11 @@ impl Profile {
             .find_map(|key| info.get(key))?;
         let advertised = &info["kv_events"];
         let either = |key, other| advertised[key].as_u64().or(info[other].as_u64());
-        let ranks = 0..either("dp_size", "dp_size")
-            .unwrap_or(1)
-            .min(MAX_RANKS as u64) as u32;
+        // Ranks are whole copies of the model, or copies of its attention alone.
+        let size = |key| info[key].as_u64().unwrap_or(1).max(1);
+        let count = advertised["dp_size"].as_u64();
+        let count = count.unwrap_or(size("dp_size").max(size("attn_dp_size")));
+        let ranks = 0..count.min(MAX_RANKS as u64) as u32;
         // Older releases only repeat their flag.
         let flag: Value =
             serde_json::from_str(info["kv_events_config"].as_str().unwrap_or_default())
@@ -110,6 +115,7 @@ impl Profile {
             hashes_pairs: info["speculative_algorithm"]
                 .as_str()
                 .is_some_and(|name| name.to_uppercase().starts_with("EAGLE")),
+            has_lora: info["enable_lora"] == true,
         })
     }
 
@@ -124,8 +130,9 @@ impl Profile {
     }
 }
 
+/// In order, since a rank's place is what vLLM takes for it in a request.
 pub(super) fn several(ranks: impl Iterator<Item = u32>) -> Vec<u32> {
-    Some(Vec::from_iter(ranks.take(MAX_RANKS)))
+    Some(Vec::from_iter(BTreeSet::from_iter(ranks.take(MAX_RANKS))))
         .filter(|ranks| ranks.len() > 1)
         .unwrap_or_default()
 }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::mirror::Chain;
 use super::pieces::Pieces;
 use super::template::{MARKS, Template};
-use crate::engine::Client;
+use crate::engine::{Client, Rejection};
 
 const MAX_PIECE_BYTES: usize = 1024;
 const TOKENS_PER_CALL: usize = 2048;
@@ -201,21 +201,24 @@ impl Engine<'_> {
         ))
     }
 
-    /// A model may have no chat template, or no system messages.
+    /// A model may have no chat template, or no system messages. Only a refusal says so, not a failure.
     async fn template(&self) -> Result<Template> {
         let chat = async |roles: &[&str]| {
             let messages = roles
                 .iter()
                 .zip(MARKS)
                 .map(|(role, mark)| json!({"role": role, "content": mark}));
-            self.render(json!({"messages": Vec::from_iter(messages)}))
-                .await
-                .ok()
+            let text = self.render(json!({"messages": Vec::from_iter(messages)}));
+            match text.await {
+                Ok(text) => Ok(Some(text)),
+                Err(error) if error.downcast_ref().is_some_and(Rejection::is_lasting) => Ok(None),
+                Err(error) => Err(error),
+            }
         };
         let plain = self.render(json!({"prompt": MARKS[0]})).await?;
         let (dialogue, with_system) = (
-            chat(&["user", "assistant", "user"]).await,
-            chat(&["system", "user"]).await,
+            chat(&["user", "assistant", "user"]).await?,
+            chat(&["system", "user"]).await?,
         );
         Ok(Template::learn(
             &plain,
@@ -238,5 +241,41 @@ impl Engine<'_> {
         let answer: Value = self.client.post("/detokenize", &request).await?;
         let text = answer["prompt"].as_str().or(answer["text"].as_str());
         Ok(text.context("/detokenize gives no text")?.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::response::IntoResponse;
+    use axum::routing::post;
+    use axum::{Json, Router};
+    use http::StatusCode;
+    use warmpath_core::config::Config;
+
+    use super::*;
+    use crate::engine::Access;
+
+    /// Whether a template is learned from an engine that answers a chat's `/tokenize` with `status`.
+    async fn learns_despite(status: StatusCode) -> bool {
+        let tokenize = async move |Json(body): Json<Value>| match body["messages"].is_null() {
+            true => Json(json!({"tokens": [1]})).into_response(),
+            false => status.into_response(),
+        };
+        let router = Router::new()
+            .route("/tokenize", post(tokenize))
+            .route("/detokenize", post(Json(json!({"prompt": MARKS[0]}))));
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(axum::serve(listener, router).into_future());
+        let config = Config::from_document(&json!({"replicas": [format!("http://{address}")]}));
+        let access = Access::new(&config.unwrap().pools[0].replicas[0], None);
+        let client = &Client::new(&access, address).unwrap();
+        Engine { client, model: "m" }.template().await.is_ok()
+    }
+
+    #[tokio::test]
+    async fn a_failure_is_not_taken_for_the_lack_of_a_chat_template() {
+        assert!(learns_despite(StatusCode::BAD_REQUEST).await);
+        assert!(!learns_despite(StatusCode::SERVICE_UNAVAILABLE).await);
     }
 }

@@ -375,6 +375,27 @@ fn a_store_is_read_back_into_the_blocks_of_its_request() {
 }
 
 #[test]
+fn a_salt_of_sglang_is_read_as_its_client_gave_it() {
+    for (fields, expected) in [
+        (json!({"cache_salt": null}), None),
+        (json!({"cache_salt": "a"}), Some("a")),
+        (
+            json!({"cache_salt": "key:a", "request_cache_salt": "a"}),
+            Some("a"),
+        ),
+    ] {
+        let mut event = stored(&[1], None, "GPU");
+        let fields = fields.as_object().unwrap().clone();
+        event.as_object_mut().unwrap().extend(fields);
+        let events = wire::decode(&batch(1, json!([event]))).unwrap().events;
+        let [Some(Event::Stored(store))] = &events[..] else {
+            panic!("{events:?}");
+        };
+        assert_eq!(store.namespace.salt.as_deref(), expected);
+    }
+}
+
+#[test]
 fn engines_advertise_their_events() {
     let host = [10, 0, 0, 7].into();
     let recorded: Value = serde_json::from_str(SOURCES).unwrap();

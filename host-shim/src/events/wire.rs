@@ -10,8 +10,8 @@ use super::packed::{Packed, take_fields};
 pub const MAX_BATCH_BYTES: usize = 64 << 20;
 /// So is one with more events.
 const MAX_BATCH_EVENTS: u32 = 1 << 20;
-/// In the order of a stored event's array.
-const FIELDS: [&str; 11] = [
+/// In the order of vLLM's array for a stored event. The last two are SGLang's, and known only by name.
+const FIELDS: [&str; 13] = [
     "type",
     "block_hashes",
     "parent_block_hash",
@@ -23,6 +23,8 @@ const FIELDS: [&str; 11] = [
     "extra_keys",
     "group_idx",
     "kv_cache_spec_kind",
+    "cache_salt",
+    "request_cache_salt",
 ];
 
 #[derive(Debug, PartialEq)]
@@ -113,7 +115,11 @@ fn event((is_map, fields): (bool, [Option<Packed<'_>>; FIELDS.len()])) -> Option
         extra_keys,
         group,
         layers,
+        salt,
+        clients_salt,
     ] = fields;
+    // The filter hashes the salt as the client gave it.
+    let salt = clients_salt.or(salt).filter(|_| is_map);
     let hashes = || hashes?.elements()?.map(hash).collect::<Option<_>>();
     let index = |group: Option<Packed<'_>>| group.and_then(Packed::integer).unwrap_or(0);
     Some(match kind?.text()? {
@@ -144,6 +150,7 @@ fn event((is_map, fields): (bool, [Option<Packed<'_>>; FIELDS.len()])) -> Option
                 lora_name.and_then(Packed::text),
                 lora_id.is_some(),
                 extra_keys,
+                salt,
             ),
         }),
         _ => return None,
@@ -165,11 +172,12 @@ fn tier(medium: Packed<'_>) -> Option<Tier> {
     }
 }
 
-/// The first block's extra keys are the adapter's name, then any images, then the salt.
+/// In vLLM, the first block's extra keys are the adapter's name, then any images, then the salt.
 fn namespace(
     adapter: Option<&str>,
     has_adapter: bool,
     extra_keys: Option<Packed<'_>>,
+    own_salt: Option<Packed<'_>>,
 ) -> Namespace {
     let first = extra_keys.and_then(|blocks| blocks.elements()?.next()?.elements());
     let mut keys = first
@@ -177,7 +185,7 @@ fn namespace(
         .flatten()
         .map(Packed::text)
         .skip(adapter.iter().len());
-    let salt = keys.next();
+    let salt = own_salt.map(Packed::text).or_else(|| keys.next());
     Namespace {
         is_opaque: salt == Some(None)
             || keys.next().is_some()

@@ -40,7 +40,7 @@ const REPLICA_METRICS: &[Metric<ReplicaSnapshot>] = &[
     ("reentries", Counter, "Requests decided again after the replica refused them.", |r| r.traffic.reentries),
     ("replica_failures", Counter, "Requests that the replica failed, with a 5xx or a reset.", |r| r.traffic.failures),
     ("replica_ailing", Gauge, "Whether the replica is passed over for failing or hanging.", |r| (r.state == Standing::Ailing).into()),
-    ("replica_draining", Gauge, "Whether the replica was taken out of service.", |r| matches!(r.state, Standing::Draining | Standing::Drained).into()),
+    ("replica_draining", Gauge, "Whether the replica was taken out of service.", |r| matches!(r.state, Standing::Draining | Standing::Drained | Standing::Sleeping).into()),
     ("request_router_queue_len", Gauge, "Requests on the replica, through this proxy or past it.", |r| r.load.requests + r.load.foreign_requests),
     ("replica_restarts", Counter, "Engine restarts noticed.", |r| r.restarts),
     ("replica_up", Gauge, "Whether the replica answers the shim.", |r| r.reachable.into()),

@@ -1,8 +1,10 @@
 //! One pool in the shim: its replicas, what is booked on them, and who waits for them.
 
+mod aliases;
 mod caches;
 mod deployment;
 mod gates;
+mod hangs;
 mod membership;
 mod models;
 mod peers;
@@ -33,7 +35,7 @@ use super::queue::Queue;
 use super::replica::{Contact, Replica};
 use super::token_ratio::{self, PromptCounts};
 use crate::discovery::protocol::LoadReport;
-use crate::engine::Observation;
+use crate::engine::{Listing, Observation};
 
 #[derive(Debug)]
 pub struct Pool {
@@ -67,6 +69,8 @@ pub struct Pool {
     text_ratios: TextRatios,
     /// Of the engines that have said that they have several.
     ranks: HashMap<ReplicaUrl, Vec<u32>>,
+    /// Whether another pool, which requests choose by their model too, has other models.
+    has_rival: bool,
     /// Whether the membership may be out of date.
     is_stale: bool,
     version: u64,
@@ -102,6 +106,7 @@ impl Pool {
             caches: Caches::default(),
             text_ratios: TextRatios::default(),
             ranks: HashMap::new(),
+            has_rival: false,
             is_stale: true,
             version: inherited.version,
             generations: inherited
@@ -113,7 +118,7 @@ impl Pool {
             is_starved: false,
             config: document,
         };
-        pool.inherit(inherited);
+        pool.inherit(inherited, now);
         pool.review_gates(&Default::default());
         pool.reconcile(now);
         pool
@@ -128,18 +133,16 @@ impl Pool {
         else {
             return false;
         };
-        if let Observation::Answered {
-            models: Some(models),
-            ..
-        } = &observation
-        {
-            self.models.describe(models);
+        let answer = match &observation {
+            Observation::Answered { answer, .. } => Some(answer),
+            _ => None,
+        };
+        if let Some(Listing::Models(models)) = answer.and_then(|answer| answer.listing.as_ref()) {
+            let is_new =
+                replica.contact != Contact::Reachable || !replica.names.lists_exactly(models);
+            self.models.describe(models, is_new);
         }
-        if let Observation::Answered {
-            profile: Some(profile),
-            ..
-        } = &observation
-        {
+        if let Some(profile) = answer.and_then(|answer| answer.profile.as_ref()) {
             self.is_revised |= profile.events != replica.profile.events;
             let url = &replica.config.url;
             if profile.ranks != self.ranks.get(url).map_or(&[][..], Vec::as_slice) {
@@ -153,6 +156,7 @@ impl Pool {
             (
                 replica.member(&[], true),
                 std::mem::discriminant(&replica.contact),
+                replica.wants_probe(),
             )
         };
         let (before, restarts, cache_use) = (view(replica), replica.restarts, replica.cache_use);
@@ -167,7 +171,10 @@ impl Pool {
         if (is_new || replica.restarts > restarts) && self.drawn.is_some() {
             replica.joined_at = Some(now);
         }
-        let is_changed = view(replica) != before;
+        let after = view(replica);
+        let is_changed = after != before;
+        // A probe rests on its address and its models.
+        self.is_revised |= is_changed && (before.2 || after.2);
         self.is_stale |= is_changed;
         // A subscription rests on its address, its model and its last restart.
         self.is_revised |= is_changed
@@ -196,7 +203,9 @@ impl Pool {
         let loads = changed.filter_map(|load| {
             let replica = self.replicas.get_mut(&(load.slot as Slot))?;
             let load = self.mirror.load(replica.id);
-            replica.booked(load.requests, now);
+            let wanted_probe = replica.wants_probe();
+            replica.booked(&load, now);
+            self.is_revised |= replica.wants_probe() != wanted_probe;
             Some(load)
         });
         let loads = loads.collect();
@@ -209,8 +218,8 @@ impl Pool {
             now,
         );
         for (slot, traffic) in &report.traffic {
-            if let Some(replica) = self.replicas.get_mut(&(*slot as Slot)) {
-                replica.sent(traffic);
+            if let Some(replica) = self.replicas.get(&(*slot as Slot)) {
+                self.judge(replica.id, |replica| replica.sent(traffic, now));
             }
         }
         if let Some(news) = &report.gates {
@@ -234,10 +243,11 @@ impl Pool {
         self.reserved.remove(&filter);
         if let Some(table) = table {
             self.mirror.forget(table);
-            let loads = self
-                .replicas
-                .values()
-                .map(|replica| self.mirror.load(replica.id));
+            let loads = self.replicas.values_mut().map(|replica| {
+                let load = self.mirror.load(replica.id);
+                replica.progress.booked(&load, now);
+                load
+            });
             self.queue.handle(
                 Event::Report {
                     filter,
@@ -312,7 +322,7 @@ impl Pool {
         };
         let load = self.load.averages();
         let has_waiters = self.queued() > 0 || self.load.waits_at_a_follower();
-        let current = drawn.membership.members.len() as u32;
+        let current = drawn.in_service() as u32;
         self.autoscaler.step(
             &config,
             load.queued + load.running,
@@ -364,7 +374,7 @@ impl Pool {
         let is_empty = self
             .drawn
             .as_ref()
-            .is_some_and(|drawn| drawn.membership.members.is_empty());
+            .is_some_and(|drawn| drawn.in_service() == 0);
         let is_starved = is_empty && self.queued() > 0;
         if is_starved && !self.is_starved {
             self.load.urgent.notify_one();

@@ -1,6 +1,9 @@
 //! All that the shim knows of one replica, folded from its polls and the filters' reports.
 
+mod names;
 mod polls;
+mod progress;
+mod service;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -11,8 +14,16 @@ use tokio::sync::Notify;
 use warmpath_core::Time;
 use warmpath_core::config::ReplicaConfig;
 use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
-use warmpath_core::link::{Adapters, Engine, ForeignLoad, LoadReport, Member, Traffic};
+use warmpath_core::link::{
+    Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ReplicaLoad, Traffic,
+};
 
+use self::names::{Listed, Names};
+pub use self::names::{is_unchecked, is_wildcard};
+use self::progress::Progress;
+pub use self::progress::silence_limit;
+pub use self::service::Pause;
+use self::service::Readiness;
 use super::journal::CacheUse;
 use super::pool::EventRecord;
 use super::token_ratio::PromptCounts;
@@ -27,10 +38,13 @@ const WARM_UP_STEPS: f64 = 20.0;
 pub struct Replica {
     pub config: ReplicaConfig,
     pub id: ReplicaId,
-    /// Its data-parallel rank, if several share its URL.
+    /// Its data-parallel rank, as metrics and events name it, if several share its URL.
     pub rank: Option<u32>,
-    /// How many do.
+    /// Its place among those, which is how requests name it.
+    pub local_rank: Option<u32>,
+    /// How many there are.
     pub ranks: u32,
+    pub engine: Engine,
     pub profile: Profile,
     /// Once its cache events are followed.
     pub events: Option<EventRecord>,
@@ -43,6 +57,8 @@ pub struct Replica {
     pub alarm: Arc<Notify>,
     pub address: Option<SocketAddr>,
     pub contact: Contact,
+    pub readiness: Readiness,
+    pub progress: Progress,
     /// When its source dropped it. It stays until its requests have ended.
     pub removed_at: Option<Time>,
     /// When it joined a pool that was at work already, or came back to one.
@@ -59,7 +75,7 @@ pub struct Replica {
     /// What no proxy accounts for.
     pub foreign: ForeignLoad,
     pub prompts: PromptCounts,
-    listed: Listed,
+    pub names: Names,
     cache_epoch: u32,
     reported_cache_tokens: Option<u64>,
     metrics: Option<Metrics>,
@@ -67,10 +83,8 @@ pub struct Replica {
     peak_booked: u64,
     /// What the last poll found beyond those.
     last_excess: u64,
-    /// When it last did some work, or had none to do.
-    moved_at: Time,
-    /// Whether it has answered a client since the last poll.
-    has_served: bool,
+    /// Whether it has been gone since it last answered, and not merely silent.
+    was_gone: bool,
 }
 
 /// How the last poll went.
@@ -78,7 +92,7 @@ pub struct Replica {
 pub enum Contact {
     NotYet,
     Reachable,
-    /// It may be there, but does not answer or does no work.
+    /// It may be there, but does not answer.
     Lost {
         cause: String,
     },
@@ -97,21 +111,17 @@ impl Contact {
     }
 }
 
-/// What `/v1/models` has said.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Listed {
-    NeverAnswered,
-    Nothing,
-    Models(Vec<String>),
-}
-
 impl Replica {
     pub fn new(config: ReplicaConfig, id: ReplicaId) -> Self {
         Self {
             config,
             id,
             rank: None,
+            local_rank: None,
             ranks: 1,
+            engine: Engine::Unknown,
+            readiness: Readiness::default(),
+            progress: Progress::default(),
             profile: Profile::default(),
             events: None,
             cleared_at: Time::default(),
@@ -126,7 +136,7 @@ impl Replica {
             peers: PeerLoad::default(),
             foreign: ForeignLoad::default(),
             prompts: PromptCounts::default(),
-            listed: Listed::NeverAnswered,
+            names: Names::default(),
             cache_epoch: 0,
             reported_cache_tokens: None,
             metrics: None,
@@ -135,13 +145,17 @@ impl Replica {
             removed_at: None,
             joined_at: None,
             reported_at: Time::default(),
-            moved_at: Time::default(),
-            has_served: false,
+            was_gone: false,
         }
     }
 
     /// Carries on from what an earlier shim told the filters.
-    pub fn inherit(config: ReplicaConfig, member: &Member) -> Self {
+    pub fn inherit(
+        config: ReplicaConfig,
+        member: &Member,
+        membership: &Membership,
+        now: Time,
+    ) -> Self {
         Self {
             address: member.address.parse().ok(),
             contact: match member.reachable {
@@ -150,12 +164,16 @@ impl Replica {
                     cause: "it was down when the shim started".into(),
                 },
             },
-            listed: match &member.models[..] {
-                [] if member.reachable => Listed::Nothing,
-                [] => Listed::NeverAnswered,
-                models => Listed::Models(models.to_vec()),
+            names: Names::inherit(member, membership),
+            engine: member.engine(),
+            readiness: match member.paused {
+                true => Readiness::loading(),
+                false => Readiness::default(),
             },
-            rank: member.rank,
+            progress: Progress::inherit(member.health_epoch, member.frozen, now),
+            was_gone: !member.reachable && member.is_in_service(),
+            rank: member.global_rank.or(member.rank),
+            local_rank: member.rank,
             ranks: member.ranks,
             profile: Profile::inherit(member),
             cache_epoch: member.cache_epoch,
@@ -192,10 +210,20 @@ impl Replica {
 
     /// The models that it is configured with or lists.
     pub fn models(&self) -> Option<&[String]> {
-        match (&self.config.models, &self.listed) {
+        match (&self.config.models, &self.names.listed) {
             (Some(models), _) | (None, Listed::Models(models)) => Some(models),
             _ => None,
         }
+    }
+
+    /// The other names that it takes, each with its model. One that is configured with its models
+    /// is sent no name that its engine merely fails to check.
+    pub fn aliases(&self) -> impl Iterator<Item = (&String, &String)> {
+        let aliases = self.names.aliases.iter();
+        aliases.filter(|(alias, model)| match &self.config.models {
+            Some(models) => models.contains(model) && !is_unchecked(alias),
+            None => true,
+        })
     }
 
     pub fn cache_tokens(&self) -> u64 {
@@ -209,15 +237,19 @@ impl Replica {
     /// Its entry in the membership. One that lists no models serves those that the pool `declared`,
     /// or any. One that never answered is offered requests only while no model at all is known.
     pub fn member(&self, declared: &[String], any_model_is_known: bool) -> Option<Member> {
-        let is_unlisted =
-            self.models().is_none() && (self.listed == Listed::Nothing || !any_model_is_known);
+        let is_unlisted = self.models().is_none()
+            && (self.names.listed == Listed::Nothing || !any_model_is_known);
         Some(Member {
             slot: self.id.slot.into(),
             generation: self.id.generation,
             cache_epoch: self.cache_epoch,
             url: self.config.url.to_string(),
             address: self.address?.to_string(),
-            reachable: self.contact == Contact::Reachable,
+            reachable: self.is_sound(),
+            frozen: self.progress.is_frozen(),
+            paused: self.readiness.pause().is_some(),
+            health_epoch: self.progress.epoch,
+            aliases: self.aliases().map(|(alias, _)| alias.clone()).collect(),
             models: if is_unlisted {
                 declared
             } else {
@@ -228,7 +260,8 @@ impl Replica {
             .cloned()
             .collect(),
             name: self.config.name(),
-            rank: self.rank,
+            rank: self.local_rank,
+            global_rank: self.rank,
             ranks: self.ranks,
             prefills: self.prefills(),
             only_prefills: !self.decodes(),
@@ -242,10 +275,7 @@ impl Replica {
             cache_tokens: self.cache_tokens(),
             max_ongoing_requests: self.config.max_ongoing_requests.map(Into::into),
             max_num_batched_tokens: self.config.max_num_batched_tokens.map(Into::into),
-            engine: match self.profile.is_sglang {
-                true => Engine::Sglang.into(),
-                false => Engine::Unknown.into(),
-            },
+            engine: self.engine.into(),
             ..Member::default()
         })
     }
@@ -288,24 +318,27 @@ impl Replica {
         self.cache_epoch += 1;
     }
 
-    pub fn sent(&mut self, traffic: &Traffic) {
+    pub fn sent(&mut self, traffic: &Traffic, now: Time) {
         self.traffic.requests += traffic.requests;
         self.traffic.prompt_tokens += traffic.prompt_tokens;
         self.traffic.cached_tokens += traffic.cached_tokens;
         self.traffic.reentries += traffic.reentries;
         self.traffic.failures += traffic.failures;
         self.prompts.sent(traffic);
-        self.has_served |= traffic.prefilled_prompts > 0;
+        if traffic.prefilled_prompts > 0 {
+            self.progress.served(now);
+        }
         if traffic.reentries + traffic.failures > 0 && self.contact == Contact::Reachable {
             self.alarm.notify_one();
         }
     }
 
-    pub fn booked(&mut self, requests: u64, now: Time) {
+    pub fn booked(&mut self, load: &ReplicaLoad, now: Time) {
+        self.progress.booked(load, now);
         self.reported_at = now;
         self.peak_booked = self
             .peak_booked
-            .max(requests + u64::from(self.peers.requests));
+            .max(load.requests + u64::from(self.peers.requests));
     }
 
     /// Takes the other proxies' load, with this one's `requests`.

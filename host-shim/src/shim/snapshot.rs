@@ -10,7 +10,7 @@ use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::classes::ClassId;
 use warmpath_core::config::Discovery;
-use warmpath_core::link::{Traffic, Trial};
+use warmpath_core::link::{Engine, Traffic, Trial};
 
 pub use self::gates::GateSnapshot;
 use super::journal::CacheUse;
@@ -125,6 +125,7 @@ pub struct ReplicaSnapshot {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub events: Option<EventRecord>,
     address: Option<SocketAddr>,
+    engine: Option<&'static str>,
     pub state: Standing,
     #[serde(skip_serializing_if = "Option::is_none")]
     node: Option<String>,
@@ -259,8 +260,16 @@ impl ReplicaSnapshot {
             label: replica.label(),
             events: replica.events.clone(),
             address: replica.address,
-            reachable: replica.contact == Contact::Reachable,
-            problem: replica.contact.problem().map(Into::into),
+            reachable: replica.contact == Contact::Reachable && !replica.progress.is_frozen(),
+            problem: replica.problem(),
+            engine: match replica.engine {
+                Engine::Unknown => None,
+                Engine::Vllm => Some("vllm"),
+                Engine::Sglang => Some("sglang"),
+                Engine::LlamaCpp => Some("llama.cpp"),
+                Engine::Ollama => Some("ollama"),
+                Engine::TensorRtLlm => Some("tensorrt-llm"),
+            },
             id: replica.config.name(),
             state: pool.standing(replica, now),
             node: replica.config.node.clone(),

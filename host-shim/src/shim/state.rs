@@ -295,6 +295,8 @@ impl State {
         {
             self.problems.set(Part::Link, None);
         }
+        self.pools.values_mut().for_each(Pool::review_models);
+        Pool::compare_models(&mut self.pools);
         for pool in self.pools.values_mut() {
             pool.draw_up(&self.locality, now);
             pool.measure(now);

@@ -1,5 +1,5 @@
 //! The background work that the state calls for: a watcher for each engine, feed of events, pool's source and gate,
-//! and the exchanges with peers and with the collector of spans.
+//! a probe for each replica that seems hung, and the exchanges with peers and with the collector of spans.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -12,11 +12,13 @@ use warmpath_core::config::{ReplicaUrl, Tracing};
 use warmpath_core::fleet::ReplicaId;
 use warmpath_core::gate::{self, CheckId, Limit};
 
+use super::pool::Pool;
 use super::problems::Part;
-use super::replica::Replica;
+use super::replica::{Replica, silence_limit};
 use super::state::State;
 use super::{Shared, now, peering, spans};
 use crate::discovery::Source;
+use crate::engine::probe::Probe;
 use crate::engine::{self, Access, Polling};
 use crate::events::{self, Reader, Subscription};
 use crate::gates::Services;
@@ -30,6 +32,7 @@ pub struct Tasks {
     /// Each for all ranks of one engine.
     watchers: Running<(String, Vec<ReplicaId>), Polling>,
     feeds: Running<(String, ReplicaId), Subscription>,
+    probes: Running<(String, ReplicaId), Probe>,
     sources: Running<String, Source>,
     gates: Running<(String, CheckId), (Limit, Services)>,
     /// A new Envoy starts each anew, to read up for it.
@@ -57,6 +60,10 @@ impl Tasks {
                     .entry(&replica.config.url)
                     .or_default()
                     .push(replica);
+                if let Some(probe) = replica.probe(&pool.config.models, ca_file) {
+                    let start = |probe| run_probe(shared.clone(), name.clone(), replica.id, probe);
+                    self.probes.keep((name.clone(), replica.id), probe, start);
+                }
                 if let Some(subscription) = pool.subscription(replica, ca_file) {
                     let start = |subscription| {
                         subscribe(shared.clone(), name.clone(), replica.id, subscription)
@@ -70,6 +77,7 @@ impl Tasks {
                     access: Access::new(&ranks[0].config, ca_file),
                     interval: pool.config.poll_interval,
                     wants_loads: pool.goes_by_reports,
+                    silence_limit: silence_limit(pool.config.hang_timeout),
                 };
                 let (ids, alarms): (Vec<_>, _) = ranks
                     .iter()
@@ -117,6 +125,7 @@ impl Tasks {
             None => state.problems.set(Part::Tracing, None),
         }
         self.watchers.sweep();
+        self.probes.sweep();
         self.sources.sweep();
         self.gates.sweep();
         self.exporters.sweep();
@@ -192,7 +201,23 @@ async fn watch_engine(
             }
         }
     };
-    engine::watch(polling, &alarms, report).await;
+    let is_busy = || {
+        let state = shared.state();
+        let has_requests = |pool: &Pool| ranks.iter().any(|id| pool.mirror.load(*id).requests > 0);
+        state.pools.get(&pool).is_some_and(has_requests)
+    };
+    engine::watch(polling, &alarms, is_busy, report).await;
+}
+
+async fn run_probe(shared: Arc<Shared>, pool: String, id: ReplicaId, probe: Probe) {
+    let report = |outcome| {
+        shared.change(|state| {
+            if let Some(pool) = state.pools.get_mut(&pool) {
+                pool.take_probe(id, outcome, now());
+            }
+        })
+    };
+    probe.run(report).await;
 }
 
 async fn subscribe(shared: Arc<Shared>, pool: String, id: ReplicaId, subscription: Subscription) {

@@ -20,14 +20,16 @@ use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Reply, in_time};
+use super::{POLL, Reply, in_time};
 
-const POLLED: [&str; 5] = [
+const POLLED: [&str; 7] = [
     "/metrics",
     "/v1/models",
     "/kv_event_sources",
     "/server_info",
     "/v1/loads",
+    "/ready",
+    "/version",
 ];
 
 /// Replicas of the model `sim`, without metrics, whose requests arrive in one queue.
@@ -94,7 +96,7 @@ impl Mocks {
         let _ = (&mut self.listeners[replica]).await;
     }
 
-    /// Answers the shim's polls of `path` with `page`.
+    /// Answers the shim's polls of `path` with `page`. Its probes hang until they have one.
     pub fn show(&self, replica: usize, path: &str, page: impl ToString) {
         self.shared
             .pages
@@ -235,6 +237,10 @@ async fn serve(
         if is_poll && !request.headers().contains_key("x-forwarded-proto") {
             return shared.answer_poll(replica, &request).ok_or("hung up");
         }
+        let agent = request.headers().get("user-agent");
+        if agent.is_some_and(|agent| agent == "warmpath-probe") {
+            return Ok(shared.answer_probe(replica, request.uri().path()).await);
+        }
         let (answer, answered) = oneshot::channel();
         let _ = shared.calls.send(Call {
             replica,
@@ -251,6 +257,15 @@ async fn serve(
 }
 
 impl Shared {
+    async fn answer_probe(&self, replica: usize, path: &str) -> Response {
+        loop {
+            if let Some(page) = self.pages.lock().unwrap().get(&(replica, path.into())) {
+                return page.clone().into_response();
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
     fn answer_poll(&self, replica: usize, request: &http::Request<Incoming>) -> Option<Response> {
         let poll = (replica, request.headers().clone());
         self.polls.lock().unwrap().push(poll);

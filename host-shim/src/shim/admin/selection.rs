@@ -163,7 +163,7 @@ async fn choose(shared: &Arc<Shared>, choice: Choice, mut terms: Value) -> Resul
     let config = &replica.config;
     terms["pool"] = result.pool.into();
     terms["replica"] = json!({
-        "id": config.name(), "url": config.url, "address": replica.address, "rank": replica.rank,
+        "id": config.name(), "url": config.url, "address": replica.address, "rank": replica.local_rank,
         "node": config.node, "zone": config.zone, "metadata": config.metadata,
     });
     Ok(Json(terms).into_response())

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use warmpath_core::config::KvEvents;
 use warmpath_core::fleet::ReplicaId;
-use warmpath_core::link::{Caches, Horizons, Stored};
+use warmpath_core::link::{Caches, Engine, Horizons, Stored};
 
 use super::Pool;
 use crate::engine::{Access, EventSource};
@@ -89,7 +89,7 @@ impl Pool {
                 .first()
                 .cloned()
                 .unwrap_or_default(),
-            is_sglang: replica.profile.is_sglang,
+            is_sglang: replica.engine == Engine::Sglang,
         })
     }
 

@@ -157,10 +157,7 @@ impl Pool {
 
     /// Brings the allowances up to date with the readings and the number of replicas.
     pub(super) fn allow(&mut self, now: Time) {
-        let replicas = self
-            .drawn
-            .as_ref()
-            .map_or(0, |drawn| drawn.membership.members.len());
+        let replicas = self.drawn.as_ref().map_or(0, |drawn| drawn.in_service());
         let allowances = self.meters().filter_map(|check| {
             let source = self.gates.sources.get(&check.id)?;
             let count = check

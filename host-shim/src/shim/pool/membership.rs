@@ -14,7 +14,7 @@ use warmpath_core::scheduler::Event;
 use super::Pool;
 use crate::engine::MAX_RANKS;
 use crate::shim::Locality;
-use crate::shim::replica::{Contact, Replica};
+use crate::shim::replica::{Contact, Pause, Replica, is_unchecked, is_wildcard};
 
 /// How long the first membership waits for its slowest member's first poll.
 const FIRST_POLL_PATIENCE: Duration = Duration::from_secs(3);
@@ -29,6 +29,14 @@ pub struct Drawn {
     pub hosts: Vec<(SocketAddr, ReplicaUrl)>,
 }
 
+impl Drawn {
+    /// How many members may be sent requests.
+    pub fn in_service(&self) -> usize {
+        let members = self.membership.members.iter();
+        members.filter(|member| member.is_in_service()).count()
+    }
+}
+
 /// A replica's state in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,6 +45,9 @@ pub enum Standing {
     Warming,
     Serving,
     Ailing,
+    Frozen,
+    Loading,
+    Sleeping,
     Unreachable,
     Dead,
     /// Its role is to encode only.
@@ -48,16 +59,33 @@ pub enum Standing {
 impl Pool {
     pub fn standing(&self, replica: &Replica, now: Time) -> Standing {
         let load = self.mirror.load(replica.id);
+        let pause = replica.readiness.pause();
         match replica.contact {
             _ if self.is_leaving(replica) && load.requests > 0 => Standing::Draining,
             _ if self.is_leaving(replica) => Standing::Drained,
             Contact::NotYet => Standing::Starting,
+            _ if pause == Some(Pause::Loading) => Standing::Loading,
+            _ if pause == Some(Pause::Sleeping) => Standing::Sleeping,
+            _ if replica.progress.is_frozen() => Standing::Frozen,
+            _ if pause == Some(Pause::Draining) => Standing::Draining,
             Contact::Lost { .. } => Standing::Unreachable,
             Contact::Dead { .. } => Standing::Dead,
             _ if !replica.decodes() && !replica.prefills() => Standing::Standby,
+            _ if replica.progress.is_suspect() => Standing::Ailing,
             _ if load.is_ailing(now.since(replica.reported_at)) => Standing::Ailing,
             _ if replica.coldness(self.config.warm_up, now).is_some() => Standing::Warming,
             _ => Standing::Serving,
+        }
+    }
+
+    /// Comes before [`Self::draw_up`], which forgets removed replicas and what they served.
+    pub fn review_models(&mut self) {
+        if self.is_stale {
+            self.models.review(
+                self.replicas.values(),
+                &self.config.models,
+                self.config.accept_unloaded_adapters,
+            );
         }
     }
 
@@ -65,6 +93,7 @@ impl Pool {
     /// source, the replicas and the gates, so that filters are never told of an empty pool that was not
     /// confirmed, nor fall back for want of a first reading.
     pub fn draw_up(&mut self, locality: &Locality, now: Time) {
+        self.watch_for_hangs(now);
         let mirror = &self.mirror;
         self.replicas.retain(|_, replica| {
             replica
@@ -84,19 +113,14 @@ impl Pool {
         }
         self.is_stale = false;
 
-        let present = || {
-            self.replicas
-                .values()
-                .filter(|replica| replica.removed_at.is_none())
-        };
-        let served = present()
-            .filter_map(Replica::models)
-            .flatten()
-            .chain(&self.config.models);
-        let adapters = present().flat_map(|replica| &replica.config.adapters);
-        self.models.remember(&served.collect(), &adapters.collect());
-
-        let (members, hosts) = self.members(locality);
+        let (mut members, hosts) = self.members(locality);
+        self.offer_last_resorts(&mut members, now);
+        let aliases = self.settle_aliases(&mut members);
+        let dropped = self
+            .models
+            .dropped(aliases.keys().any(|alias| is_wildcard(alias)));
+        let is_alias = |name: &String| aliases.contains_key(name) && !is_unchecked(name);
+        let dropped_models = dropped.filter(|name| !is_alias(name)).cloned().collect();
         let mut listed: BTreeSet<&String> = members
             .iter()
             .flat_map(|member| &member.models)
@@ -121,7 +145,8 @@ impl Pool {
                 .map(ToString::to_string)
                 .unwrap_or_default(),
             memento: self.deployment.memento(),
-            ..Membership::default()
+            aliases,
+            dropped_models,
         };
         if self
             .drawn
@@ -143,7 +168,7 @@ impl Pool {
             .is_some_and(|listed_at| now.since(listed_at) >= FIRST_POLL_PATIENCE)
     }
 
-    pub(super) fn inherit(&mut self, inherited: &Membership) {
+    pub(super) fn inherit(&mut self, inherited: &Membership, now: Time) {
         let targets = self.deployment.replicas().iter();
         let by_url: HashMap<String, _> = targets
             .map(|target| (target.url.to_string(), target))
@@ -152,12 +177,12 @@ impl Pool {
             if let Some(target) = by_url.get(&member.url) {
                 self.replicas.insert(
                     member.id().slot,
-                    Replica::inherit((*target).clone(), member),
+                    Replica::inherit((*target).clone(), member, inherited, now),
                 );
                 self.ranks
                     .entry(target.url.clone())
                     .or_default()
-                    .extend(member.rank);
+                    .extend(member.global_rank.or(member.rank));
             }
         }
     }
@@ -193,19 +218,26 @@ impl Pool {
             .drained
             .retain(|url| url.parse().is_ok_and(|url: ReplicaUrl| urls.contains(&url)));
         self.ranks.retain(|url, _| urls.contains(url));
+        self.ranks
+            .values_mut()
+            .for_each(|ranks| ranks.sort_unstable());
         let mut wanted = HashMap::new();
         for (place, target) in self.deployment.replicas().iter().enumerate() {
             let target = self.config.complete(target.clone());
             let ranks = self.ranks_of(&target);
-            for rank in &ranks {
+            for (rank, index) in ranks.iter().zip(0..) {
                 wanted.insert(
                     (target.url.clone(), *rank),
-                    ((place, *rank), ranks.len() as u32, target.clone()),
+                    (
+                        (place, *rank, rank.map(|_| index)),
+                        ranks.len() as u32,
+                        target.clone(),
+                    ),
                 );
             }
         }
         for replica in self.replicas.values_mut() {
-            let Some((_, ranks, target)) =
+            let Some(((.., local_rank), ranks, target)) =
                 wanted.remove(&(replica.config.url.clone(), replica.rank))
             else {
                 replica.removed_at.get_or_insert(now);
@@ -213,6 +245,7 @@ impl Pool {
             };
             let is_another = target.id != replica.config.id;
             (replica.config, replica.ranks, replica.removed_at) = (target, ranks, None);
+            replica.local_rank = local_rank;
             if is_another {
                 replica.restarted(now);
                 replica.joined_at = Some(now);
@@ -221,7 +254,7 @@ impl Pool {
         }
         let mut added = Vec::from_iter(wanted.into_values());
         added.sort_by_key(|(place, ..)| *place);
-        for (slot, ((_, rank), ranks, target)) in
+        for (slot, ((_, rank, local_rank), ranks, target)) in
             self.free_slots(added.len()).into_iter().zip(added)
         {
             // From the clock, so that it also exceeds those of shims that came before.
@@ -234,7 +267,7 @@ impl Pool {
                     generation: *generation,
                 },
             );
-            (replica.rank, replica.ranks) = (rank, ranks);
+            (replica.rank, replica.local_rank, replica.ranks) = (rank, local_rank, ranks);
             self.replicas.insert(slot, replica);
         }
         // One that only stood in until its engine's ranks were known has never been sent anything.
@@ -244,9 +277,15 @@ impl Pool {
 
     /// Each is a replica of its own.
     fn ranks_of(&self, target: &ReplicaConfig) -> Vec<Option<u32>> {
+        let found = self.ranks.get(&target.url).cloned().unwrap_or_default();
         let ranks = match target.data_parallel_size {
-            Some(size) => (0..size.get().into()).take(MAX_RANKS).collect(),
-            None => self.ranks.get(&target.url).cloned().unwrap_or_default(),
+            Some(size) => {
+                // One node of several starts at its own first rank.
+                let first = found.first().copied().unwrap_or(0);
+                let count = u32::from(size.get()) as usize;
+                (first..u32::MAX).take(count.min(MAX_RANKS)).collect()
+            }
+            None => found,
         };
         match ranks.len() {
             ..2 => vec![None],
@@ -265,6 +304,12 @@ impl Pool {
             .chain(vacated.map(|replica| replica.id.slot))
             .take(count)
             .collect()
+    }
+
+    /// Those that its source has not removed.
+    pub(super) fn present(&self) -> impl Iterator<Item = &Replica> {
+        let replicas = self.replicas.values();
+        replicas.filter(|replica| replica.removed_at.is_none())
     }
 
     fn is_leaving(&self, replica: &Replica) -> bool {

@@ -3,110 +3,132 @@
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::link::{ForeignLoad, LoadReport, ReplicaLoad};
+use warmpath_core::link::{Engine, ForeignLoad, LoadReport, ReplicaLoad};
 
+use super::progress::Counters;
+use super::service::Readiness;
 use super::{Contact, Listed, Replica};
 use crate::engine::loads::{self, Load};
-use crate::engine::{Metrics, Observation};
+use crate::engine::{Answer, Metrics, Observation};
 use crate::shim::token_ratio::PromptCounts;
 
 impl Replica {
     /// Takes a poll's result, with what is `booked` on it now.
     pub fn observe(
         &mut self,
-        mut observation: Observation,
+        observation: Observation,
         booked: ReplicaLoad,
         hang_timeout: Duration,
         now: Time,
     ) {
-        if let Observation::Answered {
-            metrics,
-            profile,
-            loads,
-            ..
-        } = &mut observation
-        {
-            self.profile = profile
-                .take()
-                .map_or_else(|| std::mem::take(&mut self.profile), |profile| *profile);
-            if let Some(rank) = self.rank {
-                *metrics = metrics.take().and_then(|mut all| all.ranks.remove(&rank));
-                loads.retain(|load| load.dp_rank == rank);
-            }
-            self.take_report(metrics.as_ref(), std::mem::take(loads), now);
-        }
-        let has_served = std::mem::take(&mut self.has_served);
-        let lost = |cause: &str| Contact::Lost {
-            cause: cause.into(),
-        };
-        let (address, contact) = match &observation {
-            Observation::Unresolved { cause } => (self.address, lost(cause)),
-            Observation::Absent { address, cause } => (
-                Some(*address),
-                Contact::Dead {
-                    cause: cause.clone(),
-                },
-            ),
-            Observation::Unreachable { address, cause } => (Some(*address), lost(cause)),
-            Observation::Silent { address } if has_served => (Some(*address), Contact::Reachable),
-            Observation::Silent { address } => (Some(*address), lost("it does not answer")),
-            Observation::Answered {
-                address, metrics, ..
-            } => {
-                if has_served
-                    || booked.active_prefill_tokens == 0
-                    || self.may_have_moved(metrics.as_ref())
-                {
-                    self.moved_at = now;
-                }
-                // An engine's gauges can lag its work, so this takes longer than a silent stream does.
-                let is_stuck = now.since(self.moved_at) > 2 * hang_timeout;
-                (
-                    Some(*address),
-                    if is_stuck {
-                        lost("it has requests, but its metrics show no work")
-                    } else {
-                        Contact::Reachable
-                    },
-                )
-            }
-        };
+        let (problem, was_lost) = (self.problem(), self.contact.problem().is_some());
+        let address = observation.address().or(self.address);
         if self.address.is_some() && self.address != address {
             self.restarted(now);
         }
         self.address = address;
-        let was_lost = self.contact.problem().is_some();
-        match contact.problem() {
-            Some(cause) if !was_lost => {
-                tracing::warn!("{} is left out until it answers: {cause}", self.config.url)
-            }
-            None if was_lost => tracing::info!("{} answers", self.config.url),
-            _ => {}
-        }
-        self.contact = contact;
 
         let mut fresh = None;
-        if let Observation::Answered {
-            metrics, models, ..
-        } = observation
-        {
-            if was_lost && metrics.is_none() && self.listed != Listed::NeverAnswered {
-                // With no counters to say otherwise, a replica that was gone has restarted.
-                self.restarted(now);
+        self.contact = match observation {
+            Observation::Unresolved { cause } | Observation::Unreachable { cause, .. } => {
+                self.progress.unreachable(now);
+                self.was_gone = true;
+                Contact::Lost { cause }
             }
-            match models {
-                Some(models) => {
-                    self.listed = Listed::Models(models.into_iter().map(|model| model.id).collect())
+            Observation::Absent { cause, .. } => self.ended(cause, Readiness::default(), now),
+            Observation::Loading { .. } => {
+                let cause = "it is still loading: its /v1/models answers 503".into();
+                self.ended(cause, Readiness::loading(), now)
+            }
+            Observation::Silent { waited, .. } => {
+                match self.progress.silent(waited, hang_timeout, now) {
+                    true => Contact::Lost {
+                        cause: "it does not answer".into(),
+                    },
+                    false => Contact::Reachable,
                 }
-                None if self.listed == Listed::NeverAnswered => self.listed = Listed::Nothing,
-                None => {}
             }
-            fresh = metrics.inspect(|metrics| self.take_metrics(metrics, now));
-        }
+            Observation::Answered { answer, .. } => {
+                fresh = self.take_answer(*answer, hang_timeout, now);
+                Contact::Reachable
+            }
+        };
+        self.log_change(problem, was_lost);
         self.estimate_foreign_load(
             &fresh.unwrap_or_default(),
             booked.requests + u64::from(self.peers.requests),
         );
+    }
+
+    /// Its process has gone, and with it what that said or was suspected of.
+    fn ended(&mut self, cause: String, readiness: Readiness, now: Time) -> Contact {
+        if self.progress.is_frozen() || self.progress.is_suspect() {
+            self.progress.start_afresh(now);
+        }
+        self.progress.unreachable(now);
+        (self.readiness, self.was_gone) = (readiness, true);
+        Contact::Dead { cause }
+    }
+
+    /// Returns its metrics.
+    fn take_answer(
+        &mut self,
+        answer: Answer,
+        hang_timeout: Duration,
+        now: Time,
+    ) -> Option<Metrics> {
+        let Answer {
+            engine,
+            listing,
+            mut metrics,
+            is_ready,
+            profile,
+            mut loads,
+        } = answer;
+        if engine != Engine::Unknown {
+            self.engine = engine;
+        }
+        if let Some(profile) = profile {
+            self.profile = profile;
+        }
+        if let Some(rank) = self.rank {
+            metrics = metrics.and_then(|mut all| all.ranks.remove(&rank));
+            loads.retain(|load| load.dp_rank == rank);
+        }
+        // With no counters to say otherwise, a replica that was gone has restarted.
+        let shows_age = |metrics: &Metrics| metrics.started.is_some() || metrics.prompt_tokens > 0;
+        if std::mem::take(&mut self.was_gone)
+            && !metrics.as_ref().is_some_and(shows_age)
+            && self.names.listed != Listed::NeverAnswered
+        {
+            self.restarted(now);
+        }
+        if let Some(listing) = listing {
+            self.names.take(listing, self.engine, &self.profile);
+        }
+        if let Some(metrics) = &metrics {
+            self.take_metrics(metrics, now);
+        }
+
+        let was_paused = self.readiness.pause().is_some();
+        if let Some(is_ready) = is_ready {
+            self.readiness.set_ready(is_ready);
+        }
+        if let Some(metrics) = &metrics {
+            // vLLM frees its cache to sleep.
+            if metrics.is_asleep && !self.readiness.is_asleep {
+                self.forget_cache(now);
+            }
+            self.readiness.is_asleep = metrics.is_asleep;
+        }
+        if was_paused && self.readiness.pause().is_none() {
+            self.progress.start_afresh(now);
+        }
+        let counters = counters(metrics.as_ref(), &loads);
+        self.progress
+            .answered(counters, self.limits(hang_timeout), now);
+        self.take_report(metrics.as_ref(), loads, now);
+        metrics
     }
 
     /// Without figures the last report stands, and goes stale.
@@ -128,13 +150,6 @@ impl Replica {
             });
         }
         self.loads = loads;
-    }
-
-    fn may_have_moved(&self, now: Option<&Metrics>) -> bool {
-        let figures = |metrics: Option<&Metrics>| {
-            metrics.and_then(|all| Some((all.pulse?, all.prompt_tokens, all.cache_usage)))
-        };
-        figures(now).is_none() || figures(now) != figures(self.metrics.as_ref())
     }
 
     fn take_metrics(&mut self, metrics: &Metrics, now: Time) {
@@ -164,6 +179,8 @@ impl Replica {
     pub fn restarted(&mut self, now: Time) {
         tracing::info!("{} has restarted; its cache is forgotten", self.config.url);
         self.restarts += 1;
+        self.progress.start_afresh(now);
+        self.readiness.is_asleep = false;
         self.forget_cache(now);
         self.metrics = None;
         self.prompts = PromptCounts::default();
@@ -182,4 +199,20 @@ impl Replica {
             pinned_tokens: (metrics.cache_usage * self.cache_tokens() as f64 * share) as u64,
         };
     }
+}
+
+/// SGLang's loads stand in for the metrics that it serves only on request.
+fn counters(metrics: Option<&Metrics>, loads: &[Load]) -> Option<Counters> {
+    let Some(metrics) = metrics else {
+        return Some(Counters {
+            pulse: Some(loads::pulse(loads)?),
+            ..Counters::default()
+        });
+    };
+    Some(Counters {
+        pulse: metrics.pulse,
+        tokens: metrics.prompt_tokens,
+        finished: metrics.finished,
+        cache_usage: metrics.cache_usage,
+    })
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 use warmpath_core::link::{Member, PageLoad, PoolReport, ReplicaLoad};
 
 use super::*;
-use crate::engine::{Metrics, Model, Observation};
+use crate::engine::{Answer, Listing, Metrics, Model, Observation};
 
 const EDS_STREAM: u64 = 1000;
 
@@ -47,17 +47,16 @@ fn poll_at(state: &mut State, metrics: &Metrics, second: u64) {
         .map(|replica| (replica.id, replica.config.url.port()))
         .collect();
     for (id, port) in replicas {
-        let answer = Observation::Answered {
-            address: ([127, 0, 0, 1], port).into(),
+        let answer = Box::new(Answer {
             metrics: Some(metrics.clone()),
-            profile: None,
-            loads: Vec::new(),
-            models: Some(vec![Model {
+            listing: Some(Listing::Models(vec![Model {
                 id: "sim".into(),
                 ..Model::default()
-            }]),
-        };
-        pool.observe(id, answer, at(second));
+            }])),
+            ..Answer::default()
+        });
+        let address = ([127, 0, 0, 1], port).into();
+        pool.observe(id, Observation::Answered { address, answer }, at(second));
     }
 }
 
@@ -200,7 +199,7 @@ fn an_engine_that_has_requests_but_whose_metrics_stand_still_is_left_out() {
     book(&mut state, 1);
     let polls = [
         (10, Some(1.0)),
-        (20, Some(1.0)),
+        (19, Some(1.0)),
         (21, Some(1.0)),
         (22, Some(2.0)),
         (40, None),

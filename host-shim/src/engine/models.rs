@@ -1,0 +1,73 @@
+//! An engine's `/v1/models`: what it serves, under which names, and which engine it is.
+
+use serde_json::Value;
+use warmpath_core::link::Engine;
+
+const MAX_MODELS: usize = 10_000;
+const MAX_ALIASES: usize = 64;
+const MAX_CARD_BYTES: usize = 4096;
+
+/// What `/v1/models` says.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Listing {
+    Models(Vec<Model>),
+    /// It has no such list, or does not show it to the shim.
+    Unlisted,
+}
+
+/// An entry of `/v1/models`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Model {
+    pub id: String,
+    /// Its base model, if it is an adapter.
+    pub parent: Option<String>,
+    /// The whole entry, unless it is very long.
+    pub card: Option<String>,
+    /// The other names that its entry gives it.
+    pub aliases: Vec<String>,
+    /// Only llama.cpp's router says, which loads models on demand.
+    pub is_loaded: Option<bool>,
+}
+
+/// The models, and the engine that their `owned_by` names. `None` if `text` is no list of models.
+pub fn parse(text: &str) -> Option<(Vec<Model>, Engine)> {
+    let list: Value = serde_json::from_str(text).ok()?;
+    let cards = match list.get("data")? {
+        // Ollama with no models.
+        Value::Null => &[][..],
+        data => data.as_array()?,
+    };
+    let models = cards.iter().take(MAX_MODELS).map(model);
+    let engine = cards.iter().find_map(|card| {
+        Some(match card["owned_by"].as_str()? {
+            "vllm" => Engine::Vllm,
+            "sglang" => Engine::Sglang,
+            "llamacpp" => Engine::LlamaCpp,
+            "tensorrt_llm" => Engine::TensorRtLlm,
+            // Ollama gives a model's namespace, and this is its default one.
+            "library" => Engine::Ollama,
+            _ => return None,
+        })
+    });
+    Some((models.collect::<Option<_>>()?, engine.unwrap_or_default()))
+}
+
+fn model(card: &Value) -> Option<Model> {
+    let id = card["id"].as_str()?;
+    let aliases = card["aliases"].as_array().into_iter().flatten();
+    Some(Model {
+        id: id.into(),
+        parent: card["parent"]
+            .as_str()
+            .filter(|parent| *parent != id)
+            .map(Into::into),
+        card: Some(card.to_string()).filter(|card| card.len() <= MAX_CARD_BYTES),
+        aliases: aliases
+            .filter_map(|alias| Some(alias.as_str()?.into()))
+            .take(MAX_ALIASES)
+            .collect(),
+        is_loaded: card["status"]["value"]
+            .as_str()
+            .map(|status| status == "loaded"),
+    })
+}
