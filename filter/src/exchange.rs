@@ -1,8 +1,11 @@
 //! One request and its reply.
 
+mod addresses;
 mod head;
 mod inflate;
+mod keys;
 mod memory;
+mod objects;
 mod reply;
 mod retry;
 mod upload;
@@ -21,6 +24,9 @@ use warmpath_core::{
     TRACE_HEADER,
 };
 
+use self::head::Head;
+use self::keys::OpenCheck;
+use self::objects::Objects;
 use self::reply::{Expect, Reply};
 pub use self::retry::close_interrupted;
 use self::upload::Upload;
@@ -40,8 +46,10 @@ pub struct Exchange {
     failed: Option<Holder>,
     upload: Upload,
     usage: UsageReader,
-    /// The start of the reply so far, until it has named the response that it makes.
+    request_head: Head,
+    /// Set if its body is one of the Responses API.
     head: Option<Vec<u8>>,
+    objects: Objects,
     reply: Reply,
     /// Whether it is on a route whose requests may be sent twice.
     may_retry: bool,
@@ -58,6 +66,8 @@ enum Phase {
     },
     /// The same, but only until the form names its model.
     ReadingForm(Form),
+    /// It is paused until engines have said whether they take its key.
+    CheckingKey(Box<OpenCheck>),
     /// The router keeps it paused, and resumes it from the root context.
     Held(Expect),
     Sent(Expect),
@@ -82,7 +92,9 @@ impl Exchange {
             failed: None,
             upload: Upload::default(),
             usage: UsageReader::new(id),
+            request_head: Head::default(),
             head: None,
+            objects: Objects::default(),
             reply: Reply::default(),
             may_retry: false,
             doubted: None,
@@ -90,25 +102,30 @@ impl Exchange {
     }
 
     fn route(&mut self) -> Action {
+        if let Some(action) = self.screen() {
+            return action;
+        }
+        let headers = std::mem::take(&mut self.request_head.headers);
+        let header = |name: &str| headers.copy(name);
         let request = std::mem::take(&mut self.draft);
         let expect = Expect::of(&request);
         self.reply.expect = expect;
         let mut worker = self.worker.borrow_mut();
         let (router, now) = (worker.router(), host::now());
-        if let Some(parent) = router.open_span(self.id, &request, &host::request_header, now) {
+        if let Some(parent) = router.open_span(self.id, &request, &header, now) {
             host::set_request_header(TRACE_HEADER, &parent);
         }
         // One on the re-entry listener is there for want of hosts, and Envoy would send it there again.
         if router.only_observes(&request, now)
             && !is_reentry()
-            && host::request_header(RESERVATION_HEADER).is_none()
+            && headers.get(RESERVATION_HEADER).is_none()
         {
-            router.observe(self.id, request, &host::request_header, now);
+            router.observe(self.id, request, &header, now);
             worker.let_pass(self.id);
             self.phase = Phase::Sent(expect);
             return Action::Continue;
         }
-        let outcome = router.route(self.id, request, &host::hint, now);
+        let outcome = router.route(self.id, request, &|name| host::hint(&headers, name), now);
         let is_sent = worker.carry_out(self.id, outcome, dialect);
         if let Some(failed) = self.failed {
             worker.void(failed, self.id);
@@ -149,12 +166,14 @@ impl HttpContext for Exchange {
         if end_of_stream {
             self.allow_retry();
         }
-        self.read_body(bytes, end_of_stream)
+        let action = self.read_body(bytes, end_of_stream);
+        self.unless_checking_key(action)
     }
 
     fn on_http_request_trailers(&mut self, _: usize) -> Action {
         self.allow_retry();
-        self.read_trailers()
+        let action = self.read_trailers();
+        self.unless_checking_key(action)
     }
 
     fn on_http_response_headers(&mut self, _: usize, end_of_stream: bool) -> Action {
@@ -167,6 +186,10 @@ impl HttpContext for Exchange {
 }
 
 impl Context for Exchange {
+    fn on_http_call_response(&mut self, token: u32, headers: usize, _: usize, _: usize) {
+        self.key_answered(token, headers > 0);
+    }
+
     /// Envoy calls this however the stream ended.
     fn on_done(&mut self) -> bool {
         self.close();

@@ -8,6 +8,8 @@ use proxy_wasm::types::{BufferType, MapType};
 use warmpath_core::store::{Conflict, Entry, Store};
 use warmpath_core::{CLIENT_ADDRESS, SUBSET, Time};
 
+use crate::headers::Headers;
+
 /// Envoy's shared data.
 pub struct SharedData;
 
@@ -47,10 +49,10 @@ pub fn request_header(name: &str) -> Option<Vec<u8>> {
 }
 
 /// A request's header, or its client's address under the name [`CLIENT_ADDRESS`].
-pub fn hint(name: &str) -> Option<Vec<u8>> {
+pub fn hint(headers: &Headers, name: &str) -> Option<Vec<u8>> {
     match name {
         CLIENT_ADDRESS => property(&["source", "address"]),
-        _ => request_header(name),
+        _ => headers.copy(name),
     }
 }
 
@@ -116,10 +118,6 @@ pub fn call_status() -> u16 {
 pub fn cluster_name() -> String {
     let name = property(&["xds", "cluster_name"]).and_then(|name| String::from_utf8(name).ok());
     name.unwrap_or_default()
-}
-
-pub fn response_status() -> u16 {
-    number(response_header(":status")).unwrap_or(0)
 }
 
 /// Whether the reply is the host's, and not Envoy's own word on a reset or a time-out.

@@ -15,6 +15,7 @@
 mod annotations;
 mod exchange;
 mod failures;
+mod headers;
 mod host;
 mod legs;
 mod root;

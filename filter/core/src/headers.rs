@@ -4,4 +4,4 @@ mod addresses;
 mod steering;
 
 pub use self::addresses::{is_about_replica, without_replica};
-pub use self::steering::{overrides_route, steers};
+pub use self::steering::{never_passes, steers};

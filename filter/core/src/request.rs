@@ -55,8 +55,10 @@ pub struct Request {
     pub tokens: u32,
     /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
     pub popular_tokens: u32,
-    /// The [key](response_key) of the stored response that it follows, reads or cancels.
+    /// The [key](response_key) of the response or other [object](crate::objects) that it names.
     pub response: Option<u64>,
+    /// Whether its client may ask about it by its reply's id while it runs, as llama.cpp's do.
+    pub is_controllable: bool,
     /// Its body, if the router [needs that](crate::Router::needs_bodies).
     pub body: Option<Vec<u8>>,
     /// What the remote indexers said. The router fills it in.
@@ -129,6 +131,7 @@ impl Request {
         self.prompt = inspection.prompt;
         self.priority = inspection.priority;
         self.strict_priority = inspection.strict_priority;
+        self.is_controllable = inspection.is_controllable;
         self.response = self.response.or(inspection.previous_response);
     }
 

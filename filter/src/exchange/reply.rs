@@ -5,7 +5,7 @@ use proxy_wasm::types::{Action, BufferType};
 use warmpath_core::reply::{self, Fault, Progress, TAIL_BYTES};
 use warmpath_core::{Delivery, End, Request};
 
-use super::{Exchange, Phase};
+use super::{Exchange, Phase, addresses};
 use crate::host;
 
 /// No more of a reply than this is held back, which is well under Envoy's buffer limit.
@@ -91,9 +91,11 @@ impl Exchange {
         if worker.is_marked(self.id) {
             return Action::Continue;
         }
+        let headers = addresses::hide(worker.config.annotations);
+        let status = host::number(headers.copy(":status")).unwrap_or(0_u16);
+        self.objects.begin(self.id, status, worker.router());
         worker.reply_began(self.id);
         self.usage.begin(worker.router());
-        let status = host::response_status();
         let (phase, delivery) = match status {
             101 | 200..300 if expect == Expect::Nothing => (Phase::Over(End::Relayed), None),
             200..300 => (Phase::Accepted, Some(expect.delivery())),
@@ -120,9 +122,9 @@ impl Exchange {
         };
         self.reply.progress = Progress::new(delivery);
         if delivery != Delivery::Whole {
-            self.reply.is_chunked = host::response_header("transfer-encoding").is_some();
+            self.reply.is_chunked = headers.get("transfer-encoding").is_some();
             self.reply.has_length =
-                !self.reply.is_chunked && host::response_header("content-length").is_some();
+                !self.reply.is_chunked && headers.get("content-length").is_some();
         }
         let is_refusal = matches!(self.phase, Phase::Refusing);
         self.reply.held = worker.hold_reply(self.id, is_refusal).then_some(0);
@@ -141,7 +143,7 @@ impl Exchange {
         let start = match self.reply.held {
             Some(held) => held,
             None if is_followed && self.reply.progress.wants_more() => 0,
-            None if self.usage.is_wanted() || self.head.is_some() => 0,
+            None if self.usage.is_wanted() || self.objects.are_wanted() => 0,
             None if is_followed => bytes.saturating_sub(TAIL_BYTES),
             None => bytes,
         };
@@ -149,9 +151,7 @@ impl Exchange {
             0 => Vec::new(),
             length => host::buffer(BufferType::HttpResponseBody, start, length),
         };
-        if self.head.is_some() {
-            self.look_for_the_response(&chunk);
-        }
+        self.objects.read(self.id, &chunk, &self.worker);
         if self.usage.is_wanted() {
             self.usage.read(&chunk, &self.worker);
         }
@@ -184,6 +184,10 @@ impl Exchange {
 
     pub(super) fn finish(&mut self, end: End) {
         let mut worker = self.worker.borrow_mut();
+        if matches!(self.phase, Phase::Sent(_) | Phase::Held(_)) {
+            // Its client may come back for the answer.
+            self.objects.tie_stream(self.id, worker.router());
+        }
         self.usage.close(worker.router());
         worker.finish(self.id, end);
     }
@@ -277,19 +281,6 @@ impl Exchange {
     fn succeeded(&mut self) {
         if let Some(retry) = self.doubted.take() {
             self.worker.borrow_mut().router().blame(retry, host::now());
-        }
-    }
-
-    fn look_for_the_response(&mut self, chunk: &[u8]) {
-        let mut head = self.head.take().unwrap_or_default();
-        head.extend(chunk.iter().take(TAIL_BYTES));
-        match reply::response_id(&head) {
-            Some(id) => self
-                .worker
-                .borrow_mut()
-                .router()
-                .responded(self.id, id, host::now()),
-            None => self.head = Some(head).filter(|head| head.len() < TAIL_BYTES),
         }
     }
 }

@@ -49,7 +49,11 @@ impl Exchange {
         if self.may_retry
             && matches!(
                 self.phase,
-                Phase::Buffering { .. } | Phase::ReadingForm(_) | Phase::Held(_) | Phase::Sent(_)
+                Phase::Buffering { .. }
+                    | Phase::ReadingForm(_)
+                    | Phase::CheckingKey(_)
+                    | Phase::Held(_)
+                    | Phase::Sent(_)
             )
         {
             self.worker.borrow_mut().allow_retry(self.id);

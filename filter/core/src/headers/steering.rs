@@ -1,10 +1,12 @@
 //! The request headers by which a client could steer an engine, its sidecar or Envoy.
 
-/// Whether a server might take a header's word for the request's method or path.
-pub fn overrides_route(name: &str) -> bool {
+/// Whether a header is removed even from a trusted client. A server might take these for the
+/// request's method or path, and the number of attempts is Warmpath's to limit.
+pub fn never_passes(name: &str) -> bool {
     matches!(
         name,
-        "x-http-method"
+        "x-envoy-max-retries"
+            | "x-http-method"
             | "x-http-method-override"
             | "x-method-override"
             | "x-original-url"
@@ -33,9 +35,7 @@ pub fn steers(name: &str, value: &[u8]) -> bool {
         // Some of vLLM's connectors dial the address in an id such as `___decode_addr_host:port`.
         "x-request-id" => memchr::memmem::find(value, b"_addr_").is_some(),
         // Envoy obeys these from any address that it counts as internal.
-        "x-envoy-max-retries"
-        | "x-envoy-hedge-on-per-try-timeout"
-        | "x-envoy-original-dst-host" => true,
+        "x-envoy-hedge-on-per-try-timeout" | "x-envoy-original-dst-host" => true,
         _ => ["x-override-", "x-envoy-retr", "x-envoy-upstream-"]
             .iter()
             .any(|start| name.starts_with(start)),

@@ -4,8 +4,6 @@ pub(super) mod keys;
 
 use std::cmp::Reverse;
 
-use hashbrown::HashSet;
-
 use super::Router;
 use super::pool::Pool;
 use super::waiters::Wait;
@@ -36,25 +34,6 @@ impl Router {
                 && (!pool.fleet.slots(request.model.as_deref()).is_empty()
                     || reachable.all(|(_, pool)| pool.admission.trust_hints))
         })
-    }
-
-    /// The body that answers `/v1/models`, or `None` if any replica can give it.
-    pub fn list_models(&self, pool: Option<&str>) -> Option<String> {
-        let memberships = self
-            .reachable_pools(pool)
-            .filter_map(|(_, pool)| pool.fleet.membership());
-        let mut memberships = memberships.peekable();
-        memberships.peek().filter(|_| self.needs_model(pool))?;
-        let mut listed = HashSet::new();
-        let cards = memberships.flat_map(|membership| &membership.catalog);
-        let cards: Vec<&str> = cards
-            .filter(|card| listed.insert(&card.id))
-            .map(|card| &*card.json)
-            .collect();
-        Some(format!(
-            r#"{{"object":"list","data":[{}]}}"#,
-            cards.join(",")
-        ))
     }
 
     /// The pool of its route, or that holds its object, or else the first of those that fit its model best.

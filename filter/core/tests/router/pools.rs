@@ -1,9 +1,9 @@
 //! Pools that are empty, unavailable, reconfigured live, or one of several.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use warmpath_core::link::{DownKind, Membership, ModelCard};
-use warmpath_core::route::Path;
-use warmpath_core::{Outcome, Purpose, Refusal, Request, RequestId};
+use warmpath_core::route::{Kind, Path};
+use warmpath_core::{KeyVerdict, Outcome, Purpose, Refusal, Request, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -122,13 +122,20 @@ fn a_request_goes_to_the_pool_of_its_route_or_else_of_its_model() {
             .map(Into::into);
         assert_eq!(pool_of(&rig.outcome(request)), pool, "{path}");
     }
-    let list = |pool| {
-        rig.workers[0]
-            .list_models(pool)
-            .map(|list| serde_json::from_str::<Value>(&list).unwrap()["data"].take())
+    let check = |pool: Option<&str>| {
+        let mut request = Request::default();
+        request.pool = pool.map(Into::into);
+        rig.workers[0].check_key(&request, Kind::Models, Vec::new, rig.now)
     };
-    assert_eq!(list(None), Some(json!([{"id": "a"}, {"id": "b"}])));
-    assert_eq!(list(Some("paid")), None, "its one replica can answer");
+    assert!(check(Some("paid")).is_none(), "its one replica can answer");
+    let mut check = check(None).unwrap();
+    check
+        .probes
+        .iter_mut()
+        .for_each(|probe| probe.status = Some(200));
+    let list = rig.workers[0].judge_key(&check, &mut Request::default(), rig.now);
+    let expected = r#"{"object":"list","data":[{"id":"a"},{"id":"b"}]}"#;
+    assert_eq!(list, Some(KeyVerdict::Answer(expected.into())));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::json;
 use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
+use warmpath_core::objects::{HEAD_BYTES, IdReader};
 use warmpath_core::reply::{self, Usage};
 use warmpath_core::route::{AllowedControlRoutes, Path, has_readable_body};
 use warmpath_core::{Attempt, Delivery, Holder, MAX_ATTEMPTS, Request, subset};
@@ -53,7 +54,7 @@ pub fn check_reply(input: &[u8]) {
         Usage::read(input).output_tokens,
         reply::output_tokens(input)
     );
-    assert!(reply::response_id(input).is_none_or(|id| !id.contains(&b'"')));
+    assert!(!IdReader::all().read(input).concat().contains(&b'"'));
 
     let text = json!(String::from_utf8_lossy(input));
     let usage = r#"{"prompt_tokens":1,"output_tokens": 2,"total_tokens":3}"#;
@@ -64,7 +65,9 @@ pub fn check_reply(input: &[u8]) {
         output_tokens: Some(2),
     };
     assert_eq!(Usage::read(reply.as_bytes()), expected);
-    assert_eq!(reply::response_id(reply.as_bytes()), Some(&b"r"[..]));
+    if reply.len() <= HEAD_BYTES {
+        assert_eq!(IdReader::first().read(reply.as_bytes()), [b"r"]);
+    }
 }
 
 /// An open path is one that no server reads as another, and no ending opens a wildcard route.
