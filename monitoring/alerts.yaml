@@ -151,7 +151,7 @@ groups:
       - record: job:warmpath_unwanted_refusals:rate5m
         expr: |
           sum by (job) (rate(warmpath_refusals_total{
-            reason!~"no_bucket|invalid_slo|control_route_closed|model_not_found|no_pool|invalid_reservation|request_too_large",
+            reason!~"no_bucket|invalid_slo|invalid_api_key|control_route_closed|model_not_found|no_pool|invalid_reservation|request_too_large",
             reason!~"quota_exhausted|quota_too_small|gate_closed|gate_dropped|queueing_declined"
           }[5m]))
 

@@ -46,9 +46,7 @@ pub struct Exchange {
     failed: Option<Holder>,
     upload: Upload,
     usage: UsageReader,
-    request_head: Head,
-    /// Set if its body is one of the Responses API.
-    head: Option<Vec<u8>>,
+    head: Head,
     objects: Objects,
     reply: Reply,
     /// Whether it is on a route whose requests may be sent twice.
@@ -92,8 +90,7 @@ impl Exchange {
             failed: None,
             upload: Upload::default(),
             usage: UsageReader::new(id),
-            request_head: Head::default(),
-            head: None,
+            head: Head::default(),
             objects: Objects::default(),
             reply: Reply::default(),
             may_retry: false,
@@ -105,7 +102,7 @@ impl Exchange {
         if let Some(action) = self.screen() {
             return action;
         }
-        let headers = std::mem::take(&mut self.request_head.headers);
+        let headers = std::mem::take(&mut self.head.headers);
         let header = |name: &str| headers.copy(name);
         let request = std::mem::take(&mut self.draft);
         let expect = Expect::of(&request);
@@ -166,14 +163,12 @@ impl HttpContext for Exchange {
         if end_of_stream {
             self.allow_retry();
         }
-        let action = self.read_body(bytes, end_of_stream);
-        self.unless_checking_key(action)
+        self.read_body(bytes, end_of_stream)
     }
 
     fn on_http_request_trailers(&mut self, _: usize) -> Action {
         self.allow_retry();
-        let action = self.read_trailers();
-        self.unless_checking_key(action)
+        self.read_trailers()
     }
 
     fn on_http_response_headers(&mut self, _: usize, end_of_stream: bool) -> Action {

@@ -160,8 +160,10 @@ impl Worker {
                 annotations::label_reply(wanted, label);
             }
         }
-        // As SGLang's router does.
-        if let Some(url) = self.legs.decode_urls.remove(&id) {
+        // As SGLang's router does, if clients may know of replicas.
+        if let Some(url) = self.legs.decode_urls.remove(&id)
+            && wanted.response_headers
+        {
             host::set_response_header(DECODE_URL_HEADER, &url);
         }
     }

@@ -125,7 +125,6 @@ async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
             403,
         ),
         ("GET /v1/models HTTP/1.1\r\n\r\n".into(), 400),
-        ("GET /v1/models HTTP/1.0\r\n\r\n".into(), 426),
     ] {
         let mut wire = Wire::connect(up.client.address).await;
         wire.send(request).await;

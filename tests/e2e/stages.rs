@@ -67,10 +67,8 @@ async fn both_legs_get_the_same_body_also_after_a_wait() {
         up.admin.column_becomes("load/requests", [0, 1]).await;
         decode.answer("answer");
         let reply = pending.reply().await;
-        assert_eq!(
-            (reply.text(), &reply.headers["x-sgl-decode-url"]),
-            ("answer".into(), &mocks.urls()[1].parse().unwrap())
-        );
+        assert_eq!(reply.text(), "answer");
+        assert!(!reply.headers.contains_key("x-sgl-decode-url"));
         let Some(next) = next else { break };
         pending = next;
     }

@@ -55,7 +55,7 @@ impl Exchange {
         self.limit_retries(route.is_inference(), method);
         self.locate(&path, attempt);
         self.expect_objects(route, id, &path, &headers);
-        self.request_head = Head {
+        self.head = Head {
             model: match route.kind {
                 Kind::Models => id.map(Into::into),
                 _ => path.model(),
@@ -75,8 +75,8 @@ impl Exchange {
     /// The last steps before a request is routed, which need its body's model.
     /// Tells what Envoy is to do, unless it may be routed now.
     pub(super) fn screen(&mut self) -> Option<Action> {
-        let route = self.request_head.route.take()?;
-        self.draft.model = self.draft.model.take().or(self.request_head.model.take());
+        let route = self.head.route.take()?;
+        self.draft.model = self.draft.model.take().or(self.head.model.take());
         self.read_named_object(route);
         self.drop_steering();
         self.check_key(route.kind)
@@ -87,7 +87,7 @@ impl Exchange {
             let mut worker = self.worker.borrow_mut();
             worker.router().trusts_hints(&self.draft, host::now())
         });
-        for (name, value) in self.request_head.headers.iter() {
+        for (name, value) in self.head.headers.iter() {
             if steers(name, value) && !*is_trusted {
                 host::remove_request_header(name);
             }

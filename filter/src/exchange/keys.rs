@@ -25,7 +25,7 @@ pub(super) struct OpenCheck {
 impl Exchange {
     /// Holds or answers the request, unless it may be routed now.
     pub(super) fn check_key(&mut self, kind: Kind) -> Option<Action> {
-        let head = &self.request_head.headers;
+        let head = &self.head.headers;
         let key = || format!("{:?}", Vec::from_iter(keys(head))).into_bytes();
         let mut check =
             self.worker
@@ -56,13 +56,6 @@ impl Exchange {
         // Routing may have moved the effective context.
         if action == Action::Continue && hostcalls::set_effective_context(self.context).is_ok() {
             let _ = hostcalls::resume_http_request();
-        }
-    }
-
-    pub(super) fn unless_checking_key(&self, action: Action) -> Action {
-        match self.phase {
-            Phase::CheckingKey(_) => Action::Pause,
-            _ => action,
         }
     }
 

@@ -90,7 +90,7 @@ impl Exchange {
 
     /// The body has been read, if it is one that is.
     pub(super) fn read_named_object(&mut self, route: Route) {
-        if self.draft.is_controllable || self.head.is_some() {
+        if self.draft.is_controllable {
             self.objects.new_reader.get_or_insert(IdReader::first);
         }
         if matches!(route.kind, Kind::Object | Kind::Opened)

@@ -170,6 +170,7 @@ impl Exchange {
     /// For the later parts of a request that was routed on its headers.
     fn pass_unless_held(&self) -> Action {
         match self.phase {
+            Phase::CheckingKey(_) => Action::Pause,
             Phase::Held(_) if self.worker.borrow().holds(self.id) => Action::Pause,
             _ => Action::Continue,
         }

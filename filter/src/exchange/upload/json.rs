@@ -18,7 +18,6 @@ impl Exchange {
         };
         let steering = inspection.steering;
         self.usage.expect(api, &inspection, body.len());
-        self.head = (api == Api::Responses).then(Vec::new);
         self.draft.read(api, inspection);
 
         // One that is back from an attempt has passed this, and may hold the filter's own fields.
