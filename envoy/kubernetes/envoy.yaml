@@ -22,6 +22,9 @@ static_resources:
                 stream_idle_timeout: 1800s
                 request_headers_timeout: 60s
                 generate_request_id: false
+                # A client's address is its tenant, so it must not come from x-forwarded-for.
+                use_remote_address: true
+                skip_xff_append: true
                 upgrade_configs: [{upgrade_type: websocket}]
                 # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
                 http_protocol_options:

@@ -4,6 +4,7 @@
 
 mod book;
 mod claims;
+mod debit;
 mod prometheus;
 mod redis;
 mod scrape;
@@ -19,7 +20,7 @@ pub use self::claims::Quotas;
 use self::prometheus::Prometheus;
 pub use self::redis::Servers;
 use self::scrape::Scraper;
-use crate::{net, secret};
+use crate::net;
 
 /// The most of one answer that is read.
 const MAX_REPLY_BYTES: usize = 16 << 20;
@@ -44,22 +45,6 @@ impl Services {
             redis: pool.redis.clone(),
             ca_file: ca_file.map(Into::into),
         }
-    }
-
-    /// Checks that the named secrets can be read.
-    pub fn verify(&self) -> Result<()> {
-        let secrets = [
-            (&self.prometheus.token, "prometheus.token"),
-            (&self.prometheus.password, "prometheus.password"),
-            (&self.redis.password, "redis.password"),
-        ];
-        for (named, key) in secrets {
-            named
-                .as_ref()
-                .map(|named| secret::read(named, key))
-                .transpose()?;
-        }
-        Ok(())
     }
 
     /// Reports a limit's readings for ever. A quota's are 1 while its server takes writes.

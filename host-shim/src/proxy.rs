@@ -14,7 +14,6 @@ use warmpath_core::config::{Config, Discovery};
 use crate::discovery::Controller;
 use crate::engine::Access;
 use crate::envoy::{self, Bootstrap, Process};
-use crate::gates::Services;
 use crate::net::{self, HeldPort};
 use crate::otlp::Exporter;
 use crate::secret;
@@ -205,7 +204,6 @@ fn verify(config: &Config) -> Result<()> {
         if let Some(key) = &pool.api_key {
             secret::bearer(key, "api_key")?;
         }
-        Services::of(pool, ca_file).verify()?;
         match &pool.discovery {
             Some(Discovery::File(path)) => ensure!(
                 fs::metadata(path).is_ok(),

@@ -1,5 +1,7 @@
 //! The gates that need no other program.
 
+mod quotas;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
@@ -54,6 +56,8 @@ async fn a_local_limit_refuses_by_name_and_changes_live() {
         Reply::to(hasty).await.json()["error"]["code"] == "queue_timeout"
     })
     .await;
+    // The shim may still count the last of those.
+    up.admin.waiting_becomes(0).await;
     let line = up
         .admin
         .line_up(["a", "b", "c"].map(|name| up.client.named(name)))

@@ -85,7 +85,7 @@ async fn trusted_priorities_order_the_waiters() {
 }
 
 #[tokio::test]
-async fn without_trust_only_the_tenant_counts() {
+async fn without_trust_no_hint_changes_the_order() {
     let mut mocks = Mocks::start(1);
     let objectives = json!({"premium": {"priority": 2}, "sheddable": {"priority": -1}});
     let document = mocks.one_at_a_time(json!({"objectives": objectives}));
@@ -103,7 +103,13 @@ async fn without_trust_only_the_tenant_counts() {
     let line = admin.line_up(requests).await;
     running.finish().await;
     assert_eq!(mocks.serve(line).await.concat(), "12345");
+}
 
+#[tokio::test]
+async fn tenants_share_by_tokens() {
+    let mut mocks = Mocks::start(1);
+    let document = mocks.one_at_a_time(json!({"trust_hints": true}));
+    let Up { client, admin, .. } = &Up::start(document).await;
     // Shares are in tokens, and each of L's requests is as large as three of s's.
     let running = mocks.run(client.named("0")).await;
     let from = |tenant, seeds: &[usize]| {

@@ -201,7 +201,7 @@ impl Config {
                 warnings.push("class, priority and objective hints are ignored; set trust_hints: true if clients may choose them".into());
             }
             if !admission.trust_hints && !admission.gates.headers().is_empty() {
-                warnings.push("gates ignore the headers of tenants and tiers, so all requests share one quota; set trust_hints: true if a gateway sets them".into());
+                warnings.push("gates ignore the headers of tenants and tiers, so each client address has its own quota; set trust_hints: true if a gateway sets them".into());
             }
         }
         if self.pools.iter().any(PoolConfig::lacks_batch_size) {

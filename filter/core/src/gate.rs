@@ -20,8 +20,9 @@ use serde_json::Value;
 
 pub use self::meter::{Meter, Reduce, Scrape, Source};
 pub use self::quota::{Quota, RedisAddress, Unit};
-use crate::classes::{ClassId, Classes};
+use crate::classes::{ClassId, Classes, Profile};
 use crate::config::ConfigError;
+use crate::hints::CLIENT_ADDRESS;
 use crate::link::Allowance;
 
 /// The most checks in a pool, with those of its classes.
@@ -47,6 +48,8 @@ pub struct Check {
     pub kind: &'static str,
     /// The one class that must pass it, or `None` for the whole pool.
     pub class: Option<ClassId>,
+    /// Whether the requests that name no class must pass it too.
+    takes_unclassed: bool,
     /// What it limits.
     pub limit: Limit,
     /// Whether it holds the requests that it would refuse.
@@ -176,6 +179,8 @@ impl fmt::Display for Check {
 pub struct Gates {
     checks: Vec<Check>,
     headers: BTreeSet<String>,
+    /// What they read in place of those, where headers are not trusted.
+    untrusted: BTreeSet<String>,
 }
 
 impl Gates {
@@ -188,6 +193,7 @@ impl Gates {
                 let place = format!("{model}/{}", rules.name);
                 gates.attach(&rules.gate, Some(ClassId { profile, class }), &place);
             }
+            gates.cover_unclassed(profile, rules);
         }
         match gates.checks.len() {
             ..=MAX_CHECKS => Ok(gates),
@@ -210,8 +216,29 @@ impl Gates {
 
     /// Those that a request of `class` must pass, in order.
     pub fn of_class(&self, class: ClassId) -> impl Iterator<Item = &Check> + Clone {
-        let applies = move |check: &&Check| check.class.is_none_or(|only| only == class);
-        self.checks.iter().filter(applies)
+        self.of_request(class, true)
+    }
+
+    /// The same, for a request that `names_class` or is in it by default.
+    pub(crate) fn of_request(
+        &self,
+        class: ClassId,
+        names_class: bool,
+    ) -> impl Iterator<Item = &Check> + Clone {
+        self.checks.iter().filter(move |check| {
+            check.class.is_none_or(|own| {
+                own == class
+                    || (!names_class && check.takes_unclassed && own.profile == class.profile)
+            })
+        })
+    }
+
+    /// What must be read of each request: the [headers](Self::headers), or what stands in for them.
+    pub(crate) fn labels(&self, trusts_headers: bool) -> &BTreeSet<String> {
+        match trusts_headers {
+            true => &self.headers,
+            false => &self.untrusted,
+        }
     }
 
     /// The headers that name tenants and tiers.
@@ -219,11 +246,28 @@ impl Gates {
         &self.headers
     }
 
+    /// If the default family had no quota, leaving the class header out would escape those of the others.
+    fn cover_unclassed(&mut self, index: u16, profile: &Profile) {
+        let quotas = self.checks.iter_mut().filter_map(|check| {
+            let class = check.class.filter(|class| class.profile == index)?;
+            let blocks = check.quota()?.is_blocking;
+            blocks.then(|| (profile.is_default(class.class), check))
+        });
+        let quotas = Vec::from_iter(quotas);
+        if quotas.iter().all(|(is_default, _)| !is_default) {
+            for (_, check) in quotas {
+                check.takes_unclassed = true;
+            }
+        }
+    }
+
     fn attach(&mut self, Gate(checks): &Gate, class: Option<ClassId>, place: &str) {
         for check in checks {
             let attribute = check.quota().map(|quota| &quota.attribute);
             let headers = attribute.into_iter().chain(&check.tier_header);
             self.headers.extend(headers.cloned());
+            self.untrusted
+                .extend(attribute.map(|_| CLIENT_ADDRESS.into()));
             let name = format!("{place}/{}", check.name);
             self.checks.push(Check {
                 id: xxhash_rust::xxh64::xxh64(name.as_bytes(), 0),

@@ -1,7 +1,9 @@
 //! What a request's headers say about where it goes and how it waits. A malformed hint counts as absent.
 //!
-//! Anyone may give up their own time or name their tenant. Hints that put a request ahead of others,
-//! or on a replica of its choice, count only with `trust_hints`.
+//! Anyone may give up their own time. Hints that name a tenant, or put a request ahead of others or on
+//! a replica of its choice, count only with `trust_hints`.
+
+mod tenant;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +14,7 @@ use crate::buckets::Slo;
 use crate::classes::ClassId;
 use crate::config::Admission;
 use crate::fleet::adapter_id;
-use crate::gate::Check;
+use crate::gate::{Check, Quota};
 use crate::request::Request;
 
 const MAX_HINT_BYTES: usize = 512;
@@ -61,22 +63,34 @@ impl Routing {
         {
             request.multiplex(adapter_id(&model));
         }
+        let mut routing = Self::default();
+        routing.read_labels(headers, admission.trusted_labels());
         if !admission.trust_hints {
-            return Self::default();
+            return routing;
         }
         if request.subset.is_none() {
             request.subset = headers(SUBSET).as_deref().map(subset);
         }
-        let mut routing = Self {
+        Self {
             class: hint(headers, "x-dynamo-meta-policy-class"),
             replica: hint(headers, "x-warmpath-replica"),
-            ..Self::default()
-        };
-        routing.read_labels(headers, admission.trusted_labels());
-        routing
+            ..routing
+        }
     }
 
-    /// Unlike a hint, a malformed label counts: if it were absent, no quota would apply.
+    /// Whose `quota` it is charged to. All that name no tenant share the empty name.
+    pub fn tenant(&self, quota: &Quota, admission: &Admission) -> String {
+        let tenant = match admission.trust_hints {
+            true => self.labels.get(&quota.attribute).cloned(),
+            false => self
+                .labels
+                .get(CLIENT_ADDRESS)
+                .and_then(|peer| tenant::of_peer(peer)),
+        };
+        tenant.unwrap_or_default()
+    }
+
+    /// Unlike a hint, a malformed label counts, and is kept apart from all others.
     pub fn read_labels<'a>(
         &mut self,
         headers: Headers<'_>,
@@ -113,11 +127,14 @@ impl Waiting {
         let llm_d =
             |name, older_name| hint::<String>(headers, name).or_else(|| hint(headers, older_name));
         let mut quotas = admission.gates.checks().iter().filter_map(Check::quota);
-        let tenant = llm_d(
-            "x-llm-d-inference-fairness-id",
-            "x-gateway-inference-fairness-id",
-        )
-        .or_else(|| quotas.find_map(|quota| hint(headers, &quota.attribute)));
+        let tenant = match admission.trust_hints {
+            true => llm_d(
+                "x-llm-d-inference-fairness-id",
+                "x-gateway-inference-fairness-id",
+            )
+            .or_else(|| quotas.find_map(|quota| hint(headers, &quota.attribute))),
+            false => tenant::of_client(headers, request),
+        };
         let mut hints = Self {
             tenant: xxhash_rust::xxh64::xxh64(
                 tenant.as_deref().unwrap_or("default-flow").as_bytes(),

@@ -48,6 +48,7 @@ pub mod session;
 pub mod store;
 pub mod text;
 mod time;
+pub mod tokens;
 pub mod upload;
 
 pub use self::attempt::{Attempt, Holder};

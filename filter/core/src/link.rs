@@ -24,8 +24,8 @@ pub use self::fleet::{
     Readings,
 };
 pub use self::gates::{
-    Allowance, Allowances, Claim, Clearance, Debit, Decisions, Demand, GateReport, Miss, Reason,
-    Settlement,
+    Allowance, Allowances, Claim, ClaimId, Clearance, Debit, Decisions, Demand, GateReport, Miss,
+    PROGRESS_TOKENS, Reason, Settlement,
 };
 pub use self::peers::{Choices, PeerNews, Placed, Tie};
 pub use self::tickets::{ClassLimit, Grant, QueueReport, Rejection, Ticket, Verdicts};

@@ -6,13 +6,19 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use redis::Script;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::redis::Server;
 
 /// The most accounts with live entries in memory.
 const MAX_ACCOUNTS: usize = 1_000_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+
+/// An overdraft counts for at most so many windows.
+const MAX_WINDOWS: u32 = 100;
+/// A correction is tried for its entry's lifetime, within these bounds.
+const MIN_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_PATIENCE: Duration = Duration::from_secs(600);
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("book.lua")));
 
@@ -26,6 +32,8 @@ pub enum Book {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub account: String,
+    /// An account in Redis whose entries count against the limit too.
+    pub shared_account: Option<String>,
     /// Unique over all shims, so that a repeated action changes nothing.
     pub id: String,
     pub cost: u64,
@@ -39,8 +47,12 @@ pub enum Action {
     Take,
     /// Starts its lifetime anew, and adds it if it was lost.
     Renew,
+    /// Adds what has been used already. Beyond the limit, it lasts longer in proportion.
+    Charge,
     /// Changes its cost. Zero removes it.
     Settle(u64),
+    /// Removes it, even if the call that adds it has yet to arrive.
+    Cancel,
 }
 
 impl Book {
@@ -55,21 +67,36 @@ impl Book {
         let (name, used) = match action {
             Action::Take => ("take", 0),
             Action::Renew => ("renew", 0),
+            Action::Charge => ("charge", 0),
             Action::Settle(used) => ("settle", used),
+            Action::Cancel => ("cancel", 0),
         };
         let mut call = SCRIPT.key(&entry.account);
-        call.arg((
+        call.key(&entry.shared_account).arg((
             name,
             &entry.id,
             entry.cost,
             entry.limit,
             entry.lifetime.as_millis() as u64,
             used,
+            MAX_WINDOWS,
         ));
         let wait: u64 = server
             .call(|mut connection| async move { call.invoke_async(&mut connection).await })
             .await?;
         Ok((wait > 0).then(|| Duration::from_millis(wait)))
+    }
+
+    /// Applies a correction, again after each failure, for as long as the entry would count.
+    pub async fn correct(&self, entry: &Entry, action: Action) {
+        let attempts = async {
+            while self.apply(entry, action).await.is_err()
+                && let Self::Redis(server) = self
+            {
+                server.pause().await;
+            }
+        };
+        let _ = timeout(entry.lifetime.clamp(MIN_PATIENCE, MAX_PATIENCE), attempts).await;
     }
 }
 
@@ -81,13 +108,13 @@ pub struct Accounts {
 
 #[derive(Default)]
 struct Account {
-    /// The expiry, id and cost of each, oldest first.
+    /// The expiry, id and cost of each, in order of expiry.
     entries: VecDeque<(Instant, String, u64)>,
     total: u64,
 }
 
 impl Accounts {
-    /// Only windows are kept here, so nothing is renewed.
+    /// Only windows are kept here, and no call is lost, so nothing is renewed or cancelled.
     fn apply(&mut self, entry: &Entry, action: Action, now: Instant) -> Result<Option<Duration>> {
         if self.swept_at.is_none_or(|at| now - at > SWEEP_INTERVAL) {
             self.swept_at = Some(now);
@@ -123,13 +150,21 @@ impl Accounts {
                     enough.map_or(entry.lifetime, |(expiry, ..)| *expiry - now),
                 ));
             }
-            Action::Take => {
+            Action::Take | Action::Charge => {
                 account.total += entry.cost;
+                let windows = account.total as f64 / entry.limit as f64;
+                let expiry = now
+                    + entry
+                        .lifetime
+                        .mul_f64(windows.clamp(1.0, MAX_WINDOWS.into()));
+                let place = account
+                    .entries
+                    .partition_point(|(other, ..)| *other <= expiry);
                 account
                     .entries
-                    .push_back((now + entry.lifetime, entry.id.clone(), entry.cost));
+                    .insert(place, (expiry, entry.id.clone(), entry.cost));
             }
-            Action::Renew => {}
+            Action::Renew | Action::Cancel => {}
         }
         Ok(None)
     }

@@ -8,13 +8,15 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::sync::{Notify, oneshot, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use warmpath_core::config::PoolConfig;
-use warmpath_core::gate::{CheckId, Quota, Unit};
+use warmpath_core::gate::Unit;
 use warmpath_core::link::{self, Miss, Reason, Settlement};
 
-use super::book::{Accounts, Action, Book, Entry};
+use super::book::{Accounts, Book, Entry};
+use super::debit::{Complaints, Debit};
 use super::{Servers, Services};
 
 /// How often the first in a line asks, when only a request's end at another shim can make room.
@@ -22,7 +24,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// It asks at least this often, since another shim's refund can come early.
 const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const RENEWALS_PER_LEASE: u32 = 3;
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+/// The tenant of the clients whose address is not known.
+const UNKNOWN_ADDRESS: &str = "unknown";
 
 /// What all claims share.
 #[derive(Default)]
@@ -30,8 +33,12 @@ pub struct Quotas {
     pub servers: Servers,
     accounts: Arc<Mutex<Accounts>>,
     lines: Mutex<HashMap<String, Weak<Line>>>,
-    complained_at: Arc<Mutex<Option<Instant>>>,
+    reservations: Arc<Reservations>,
+    complaints: Arc<Complaints>,
 }
+
+/// What each open reservation holds, and since when, by the id of its claim.
+type Reservations = Mutex<HashMap<String, (Instant, Vec<Debit>)>>;
 
 /// The claims on one set of accounts.
 #[derive(Default)]
@@ -44,18 +51,13 @@ struct Line {
 }
 
 pub struct Claim {
-    parts: Vec<Part>,
+    id: String,
+    debits: Vec<Debit>,
     line: Arc<Line>,
     is_held: bool,
-    complained_at: Arc<Mutex<Option<Instant>>>,
-}
-
-struct Part {
-    check: CheckId,
-    quota: Quota,
-    book: Book,
-    entry: Entry,
-    waits: bool,
+    /// Where to list it, if it is a reservation's.
+    reservations: Option<Arc<Reservations>>,
+    progress: watch::Sender<u64>,
 }
 
 enum Attempt {
@@ -75,9 +77,19 @@ impl Quotas {
         claim: &link::Claim,
     ) -> Claim {
         let services = Services::of(pool, ca_file);
-        let parts = claim.demands.iter().filter_map(|demand| {
+        let id = |owner, request| format!("{table:x}.{owner:x}.{request:x}");
+        let reserved = claim.reservation.and_then(|reservation| {
+            let id = id(reservation.owner, reservation.request);
+            crate::lock(&self.reservations).get(&id).cloned()
+        });
+        let id = id(claim.owner, claim.request);
+        let debits = claim.demands.iter().filter_map(|demand| {
             let quota = pool.admission.gates.check(demand.check)?.quota()?.clone();
-            let key = quota.key(&demand.tenant);
+            let goes_by_address = !pool.admission.trust_hints;
+            let key = quota.key(match &*demand.tenant {
+                "" if goes_by_address => UNKNOWN_ADDRESS,
+                tenant => tenant,
+            });
             let (book, account) = match &quota.address {
                 Some(address) => (Book::Redis(self.servers.get(address, &services)), key),
                 None => (
@@ -87,28 +99,33 @@ impl Quotas {
             };
             let entry = Entry {
                 account,
-                id: format!("{table:x}.{:x}.{:x}", claim.owner, claim.request),
+                // Release 0.1 counts all untrusted clients there.
+                shared_account: goes_by_address.then(|| quota.key("")),
+                id: id.clone(),
                 cost: demand.cost,
                 limit: quota.limit,
                 lifetime: quota.window,
             };
-            Some(Part {
-                check: demand.check,
-                quota,
-                book,
-                entry,
-                waits: demand.waits,
-            })
+            let mut debit = Debit::new(demand, quota, (book, entry), self.complaints.clone());
+            debit.resume(claim.used);
+            if let Some((since, reserved)) = &reserved
+                && let Some(reserved) = reserved.iter().find(|debit| debit.check == demand.check)
+            {
+                debit.succeed(reserved, since.elapsed(), demand.tenant.is_empty());
+            }
+            Some(debit)
         });
-        let parts = Vec::from_iter(parts);
-        let accounts = parts
+        let debits = Vec::from_iter(debits);
+        let accounts = debits
             .iter()
-            .map(|part| format!("{} {} ", part.check, part.entry.account));
+            .map(|debit| format!("{} {} ", debit.check, debit.account()));
         Claim {
+            id,
             line: self.line(pool.name.clone() + &String::from_iter(accounts)),
-            parts,
+            debits,
             is_held: claim.is_held,
-            complained_at: self.complained_at.clone(),
+            reservations: claim.is_reservation.then(|| self.reservations.clone()),
+            progress: watch::Sender::default(),
         }
     }
 
@@ -127,6 +144,11 @@ impl Quotas {
 }
 
 impl Claim {
+    /// Takes the tokens that its request has used so far.
+    pub fn progress(&self) -> watch::Sender<u64> {
+        self.progress.clone()
+    }
+
     /// Answers with the misses and whether it goes on waiting, and holds what it took until `ended`.
     ///
     /// If that is dropped, the filter is gone: leases are freed, and windows keep their entries.
@@ -135,58 +157,76 @@ impl Claim {
         mut ended: oneshot::Receiver<Settlement>,
         answer: impl Fn(Vec<Miss>, bool),
     ) {
-        if self.is_held {
-            self.renew().await;
-        } else {
-            let Some(misses) = self.acquire(&mut ended, &answer).await else {
-                return;
-            };
-            self.parts
-                .retain(|part| misses.iter().all(|miss| miss.check != part.check));
-            answer(misses, false);
-        }
-        let leases = self
-            .leases()
-            .map(|part| part.quota.window / RENEWALS_PER_LEASE);
-        let renewal = leases.min().unwrap_or(Duration::MAX);
-        let settlement = loop {
-            match timeout(renewal, &mut ended).await {
-                Ok(settlement) => break settlement.ok(),
-                Err(_) => self.renew().await,
+        let misses = match self.is_held {
+            true => {
+                self.renew().await;
+                None
+            }
+            false => {
+                let misses = self.acquire(&mut ended, &answer).await;
+                let is_missed = |debit: &mut Debit| {
+                    let misses = misses.as_ref();
+                    misses.is_none_or(|misses| misses.iter().any(|miss| miss.check == debit.check))
+                };
+                self.debits
+                    .extract_if(.., is_missed)
+                    .for_each(Debit::abandon);
+                let Some(misses) = misses else { return };
+                Some(misses)
             }
         };
-        for part in self.parts.iter().rev() {
-            let used = match (part.quota.unit, settlement) {
-                (Unit::Concurrency, _)
-                | (
-                    _,
-                    Some(Settlement {
-                        has_started: false, ..
-                    }),
-                ) => Some(0),
-                (Unit::Tokens { .. }, Some(settlement)) => settlement.tokens,
-                _ => None,
-            };
-            if let Some(used) = used {
-                self.apply(part, Action::Settle(used)).await;
+        if let Some(reservations) = &self.reservations {
+            let held = (Instant::now(), self.debits.clone());
+            crate::lock(reservations).insert(self.id.clone(), held);
+        }
+        if let Some(misses) = misses {
+            answer(misses, false);
+        }
+        let settlement = self.hold(ended).await;
+        if let Some(reservations) = &self.reservations {
+            crate::lock(reservations).remove(&self.id);
+        }
+        join_all(self.debits.iter().map(|debit| debit.settle(settlement))).await;
+        self.line.settled.notify_one();
+    }
+
+    /// Renews its leases and charges its progress, until its request ends.
+    async fn hold(&mut self, mut ended: oneshot::Receiver<Settlement>) -> Option<Settlement> {
+        let leases = self.leases().map(|debit| debit.quota.window);
+        let interval = leases.min().unwrap_or(Duration::MAX) / RENEWALS_PER_LEASE;
+        let mut renewal = pin!(sleep(interval));
+        let mut progress = self.progress.subscribe();
+        loop {
+            tokio::select! {
+                settlement = &mut ended => return settlement.ok(),
+                () = &mut renewal => {
+                    self.renew().await;
+                    renewal.set(sleep(interval));
+                }
+                Ok(()) = progress.changed() => {
+                    let used = *progress.borrow_and_update();
+                    for debit in &mut self.debits {
+                        debit.grow(used).await;
+                    }
+                }
             }
         }
-        self.line.settled.notify_one();
     }
 
     /// `None` if it is refused or ends first.
     async fn acquire(
-        &self,
+        &mut self,
         ended: &mut oneshot::Receiver<Settlement>,
         answer: &impl Fn(Vec<Miss>, bool),
     ) -> Option<Vec<Miss>> {
         let waits = self
-            .parts
+            .debits
             .iter()
-            .any(|part| part.waits && part.quota.is_blocking);
+            .any(|debit| debit.waits && debit.quota.is_blocking);
+        let line = self.line.clone();
         let turn = match waits {
             true => tokio::select! {
-                turn = self.line.wait(answer) => Some(turn),
+                turn = line.wait(answer) => Some(turn),
                 _ = &mut *ended => return None,
             },
             false => None,
@@ -227,37 +267,19 @@ impl Claim {
         }
     }
 
-    async fn attempt(&self) -> Attempt {
+    async fn attempt(&mut self) -> Attempt {
         let mut misses = Vec::new();
-        let mut taken = Vec::new();
-        for part in &self.parts {
-            let (reason, room_in) = if part.entry.cost > part.entry.limit {
-                (Reason::TooLarge, None)
-            } else {
-                match self.apply(part, Action::Take).await {
-                    Some(None) => {
-                        taken.push(part);
-                        continue;
-                    }
-                    // A lease is renewed, so its expiry says nothing.
-                    Some(room_in) => (
-                        Reason::QuotaExhausted,
-                        room_in.filter(|_| part.quota.unit != Unit::Concurrency),
-                    ),
-                    None => (Reason::Error, None),
-                }
+        let mut taken: Vec<&mut Debit> = Vec::new();
+        for debit in &mut self.debits {
+            let Err(miss) = debit.take().await else {
+                taken.push(debit);
+                continue;
             };
-            let room_in_millis = room_in.map(|delay| delay.as_micros().div_ceil(1000) as u64);
-            let miss = Miss {
-                check: part.check,
-                reason: reason.into(),
-                room_in_millis,
-            };
-            if part.quota.stops(reason) {
-                for part in taken.into_iter().rev() {
-                    self.apply(part, Action::Settle(0)).await;
+            if debit.quota.stops(miss.reason()) {
+                for debit in taken.into_iter().rev() {
+                    debit.give_back().await;
                 }
-                return match part.waits && reason != Reason::TooLarge {
+                return match debit.waits && miss.reason() != Reason::TooLarge {
                     true => Attempt::Waiting(miss),
                     false => Attempt::Refused(miss),
                 };
@@ -268,31 +290,15 @@ impl Claim {
     }
 
     async fn renew(&self) {
-        for part in self.leases() {
-            self.apply(part, Action::Renew).await;
+        for debit in self.leases() {
+            debit.renew().await;
         }
     }
 
-    fn leases(&self) -> impl Iterator<Item = &Part> {
-        self.parts
+    fn leases(&self) -> impl Iterator<Item = &Debit> {
+        self.debits
             .iter()
-            .filter(|part| part.quota.unit == Unit::Concurrency)
-    }
-
-    /// `None` if the book fails.
-    async fn apply(&self, part: &Part, action: Action) -> Option<Option<Duration>> {
-        let complain = |error: &anyhow::Error| {
-            let mut last = crate::lock(&self.complained_at);
-            if last.is_none_or(|at| at.elapsed() > COMPLAINT_INTERVAL) {
-                *last = Some(Instant::now());
-                tracing::warn!("cannot count a quota: {error:#}");
-            }
-        };
-        part.book
-            .apply(&part.entry, action)
-            .await
-            .inspect_err(complain)
-            .ok()
+            .filter(|debit| debit.quota.unit == Unit::Concurrency)
     }
 }
 

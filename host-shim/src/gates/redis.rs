@@ -3,10 +3,11 @@
 //! After a failover the address leads to another server, while the old one keeps its connections and
 //! answers `READONLY` or the like. So an error from a server has the address dialled again.
 
+use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use futures::FutureExt;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, watch};
@@ -35,6 +36,16 @@ pub struct Server {
     _keeper: JoinSet<()>,
 }
 
+/// The error of a call that was sent, and so may have been carried out, or may yet be.
+#[derive(Debug)]
+pub struct Unanswered(String);
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 impl Servers {
     pub fn get(&self, address: &RedisAddress, services: &Services) -> Arc<Server> {
         let mut servers = crate::lock(&self.0);
@@ -61,7 +72,7 @@ impl Servers {
 }
 
 impl Server {
-    pub async fn connection(&self) -> Result<MultiplexedConnection> {
+    async fn connection(&self) -> Result<MultiplexedConnection> {
         let mut state = self.state.clone();
         let known = state.wait_for(Option::is_some).await?.clone();
         known
@@ -74,13 +85,23 @@ impl Server {
         F: Future<Output = redis::RedisResult<T>>,
     {
         let answer = timeout(self.services.redis.timeout, call(self.connection().await?)).await;
-        if matches!(&answer, Ok(Err(error)) if error.code().is_some()) {
-            self.redial.notify_one();
-        }
-        let answer = answer
-            .map_err(anyhow::Error::from)
-            .and_then(|answer| Ok(answer?));
-        answer.map_err(|error| anyhow!("Redis at {}: {error}", self.address))
+        let cause: anyhow::Error = match answer {
+            Ok(Ok(answer)) => return Ok(answer),
+            Ok(Err(error)) if error.code().is_some() => {
+                self.redial.notify_one();
+                bail!("Redis at {}: {error}", self.address)
+            }
+            Ok(Err(error)) => error.into(),
+            Err(error) => error.into(),
+        };
+        bail!(Unanswered(format!("Redis at {}: {cause}", self.address)))
+    }
+
+    /// Until a call that failed is worth making again.
+    pub async fn pause(&self) {
+        let mut state = self.state.clone();
+        state.mark_unchanged();
+        let _ = state.changed().await;
     }
 
     /// A write to `key` that changes nothing. A replica answers pings, but not this.

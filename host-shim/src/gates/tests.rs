@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use warmpath_core::config::Config;
 use warmpath_core::gate::Scrape;
@@ -219,6 +219,7 @@ struct Desk {
     pool: PoolConfig,
     quotas: Quotas,
     open: HashMap<u64, oneshot::Sender<Settlement>>,
+    progress: HashMap<u64, watch::Sender<u64>>,
     /// By request: the last answer's first reason, and whether it waits.
     answers: Arc<Mutex<HashMap<u64, Answer>>>,
 }
@@ -243,6 +244,7 @@ impl Desk {
             pool,
             quotas: Quotas::default(),
             open: HashMap::new(),
+            progress: HashMap::new(),
             answers: Arc::default(),
         }
     }
@@ -265,15 +267,14 @@ impl Desk {
         let (settle, ended) = oneshot::channel();
         self.open.insert(request, settle);
         let answers = self.answers.clone();
-        tokio::spawn(self.quotas.claim(&self.pool, None, 0, &claim).serve(
-            ended,
-            move |misses, is_waiting| {
-                answers.lock().unwrap().insert(
-                    request,
-                    (misses.first().map(|miss| miss.reason()), is_waiting),
-                );
-            },
-        ));
+        let claim = self.quotas.claim(&self.pool, None, 0, &claim);
+        self.progress.insert(request, claim.progress());
+        tokio::spawn(claim.serve(ended, move |misses, is_waiting| {
+            answers.lock().unwrap().insert(
+                request,
+                (misses.first().map(|miss| miss.reason()), is_waiting),
+            );
+        }));
         self.answer(request).await
     }
 
@@ -348,4 +349,39 @@ async fn what_a_refused_or_unstarted_request_took_is_given_back() {
     desk.settle(3, true, None).await;
     assert_eq!(desk.claim(&["a", "x"], 10, false).await, GRANTED);
     assert_eq!(desk.claim(&["b", "z"], 1, false).await, OVER);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_outlasts_the_window_is_still_charged() {
+    let mut desk = Desk::new(&[json!({"limit": 1000, "window": "10s"})]);
+    assert_eq!(desk.claim(&["a"], 100, false).await, GRANTED);
+    sleep(Duration::from_secs(30)).await;
+    desk.settle(1, true, Some(700)).await;
+    assert_eq!(desk.claim(&["a"], 401, false).await, OVER);
+    assert_eq!(desk.claim(&["a"], 400, false).await, GRANTED);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_was_charged_on_the_way_is_corrected_at_the_end() {
+    for used in [50, 400, 2000] {
+        let mut desk = Desk::new(&[json!({"limit": 5000})]);
+        desk.claim(&["a"], 100, false).await;
+        desk.progress[&1].send_replace(1200);
+        desk.answer(1).await;
+        assert_eq!(desk.claim(&["a"], 4000, false).await, OVER);
+        desk.settle(1, true, Some(used)).await;
+        assert_eq!(desk.claim(&["a"], 5001 - used, false).await, OVER);
+        assert_eq!(desk.claim(&["a"], 5000 - used, false).await, GRANTED);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overdraft_is_paid_off_over_the_following_windows() {
+    let mut desk = Desk::new(&[json!({"limit": 10_000, "window": "10s"})]);
+    desk.claim(&["a"], 1024, false).await;
+    desk.settle(1, true, Some(36_000)).await;
+    sleep(Duration::from_secs(35)).await;
+    assert_eq!(desk.claim(&["a"], 1, false).await, OVER);
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(desk.claim(&["a"], 10_000, false).await, GRANTED);
 }

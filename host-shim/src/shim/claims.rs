@@ -2,14 +2,19 @@
 
 use std::collections::HashMap;
 
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use warmpath_core::link::{Clearance, DownKind, Report, Settlement};
 
 use super::Shared;
 
 /// Dropping it tells the tasks that the filter is gone.
 #[derive(Default)]
-pub struct Claims(HashMap<(String, u64), oneshot::Sender<Settlement>>);
+pub struct Claims(HashMap<(String, u64), Task>);
+
+struct Task {
+    progress: watch::Sender<u64>,
+    settle: oneshot::Sender<Settlement>,
+}
 
 impl Claims {
     pub fn follow(&mut self, shared: &Shared, stream: u64, report: &Report) {
@@ -17,7 +22,12 @@ impl Claims {
             let Some(news) = &pool.gates else { continue };
             for settlement in &news.settlements {
                 if let Some(task) = self.0.remove(&(name.clone(), settlement.request)) {
-                    let _ = task.send(*settlement);
+                    let _ = task.settle.send(*settlement);
+                }
+            }
+            for (request, used) in &news.progress {
+                if let Some(task) = self.0.get(&(name.clone(), *request)) {
+                    task.progress.send_replace(*used);
                 }
             }
             let state = shared.state();
@@ -30,7 +40,7 @@ impl Claims {
             for claim in &news.claims {
                 let (mailbox, name, request) = (mailbox.clone(), name.clone(), claim.request);
                 let (settle, ended) = oneshot::channel();
-                self.0.insert((name.clone(), request), settle);
+                let key = (name.clone(), request);
                 let answer = move |misses, is_waiting| {
                     let pool = name.clone();
                     let _ = mailbox.send(DownKind::Clearance(Clearance {
@@ -43,6 +53,8 @@ impl Claims {
                 let claim = shared
                     .quotas
                     .claim(&pool.config, state.ca_file(), filter.table, claim);
+                let progress = claim.progress();
+                self.0.insert(key, Task { progress, settle });
                 tokio::spawn(claim.serve(ended, answer));
             }
         }

@@ -236,6 +236,98 @@ async fn traffic_outlives_a_redis_that_dies_or_hangs() {
     .await;
 }
 
+#[tokio::test]
+async fn what_is_refused_while_redis_stalls_costs_nothing() {
+    let (redis, mut mocks) = (start().await, Mocks::start(1));
+    let params = json!({"limit": 5000, "window": "1h"});
+    let mut document = document(mocks.urls(), &redis, "token-quota", params);
+    document["redis"]["timeout"] = "1s".into();
+    let up = Up::start(document).await;
+    let ask = || {
+        let body = json!({"model": "sim", "prompt": [1], "max_tokens": 999});
+        up.client.named_with("hi", &body).header("userid", "alice")
+    };
+    let running = mocks.run(ask()).await;
+
+    redis.signal(Signal::STOP);
+    for reply in join_all((0..8).map(|_| Reply::to(ask()))).await {
+        reply.assert_openai_error(429, "gate_error");
+    }
+    up.admin.gate_shows("source_available", false).await;
+    running
+        .call
+        .answer(r#"{"usage": {"prompt_tokens": 1, "completion_tokens": 15}}"#);
+    running.client.reply().await;
+    up.admin.idle().await;
+    redis.signal(Signal::CONT);
+
+    let key = "quota:userid:alice:v1-tokens-3600000ms";
+    eventually("only the answered request to count", async || {
+        call(&redis, &["ZSCORE", key, "total"]) == "-16"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_overdraft_in_redis_counts_for_longer() {
+    let (redis, mut mocks) = (start().await, Mocks::start(1));
+    let params = json!({"limit": 10_000, "window": "1h"});
+    let up = Up::start(document(mocks.urls(), &redis, "token-quota", params)).await;
+    let ask = || up.client.named("hi").header("userid", "alice");
+    let running = mocks.run(ask()).await;
+    running
+        .call
+        .answer(r#"{"usage": {"prompt_tokens": 1, "completion_tokens": 35999}}"#);
+    let key = "quota:userid:alice:v1-tokens-3600000ms";
+    eventually("the charge", async || {
+        call(&redis, &["ZSCORE", key, "total"]) == "-36000"
+    })
+    .await;
+    let refused = Reply::to(ask()).await;
+    let seconds: u32 = refused.headers["retry-after"]
+        .to_str()
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert_eq!(seconds.div_ceil(360), 36, "{seconds}");
+}
+
+/// The keys are as release 0.1.0 writes them: for a named tenant, and for all untrusted clients.
+#[tokio::test]
+async fn the_counts_of_the_first_release_still_count() {
+    let (redis, fleet) = (start().await, quick_fleet(1).await);
+    for (tenant, trust_hints) in [("alice", true), ("", false)] {
+        let key = format!("quota:userid:{tenant}:v1-requests-3600000ms");
+        let entries = "-3 total 1 a.1.1:1 9000000000000 a.1.2:1 9000000000000 a.1.3:1";
+        call(
+            &redis,
+            &Vec::from_iter(["ZADD", &key].into_iter().chain(entries.split(' '))),
+        );
+        let params = json!({"limit": 3, "window": "1h"});
+        let mut document = document(fleet.urls(), &redis, "redis-quota", params);
+        document["trust_hints"] = trust_hints.into();
+        let up = Up::start(document).await;
+        let ask = || Reply::to(up.client.named("hi").header("userid", "alice"));
+        assert_eq!(ask().await.status, 200, "one entry has expired");
+        ask().await.assert_openai_error(429, "quota_exhausted");
+    }
+}
+
+#[tokio::test]
+async fn each_of_two_quotas_on_one_key_holds() {
+    let (redis, fleet) = (start().await, quick_fleet(1).await);
+    let quotas = [1000, 1].map(|limit| {
+        let params = json!({"address": redis.address, "limit": limit, "window": "1h"});
+        gate("redis-quota", params)
+    });
+    let both = gate("composite", json!({"gates": quotas}));
+    let document = json!({"replicas": fleet.urls(), "gate": both, "redis": {"timeout": "5s"}});
+    let up = Up::start(document).await;
+    up.client.ask("first").await;
+    let second = Reply::to(up.client.named("second")).await;
+    second.assert_openai_error(429, "quota_exhausted");
+}
+
 /// An address whose new connections go to the server that `target` names, as a Service's do.
 async fn front(target: watch::Receiver<SocketAddr>) -> String {
     let listener = TcpListener::bind(ANY_PORT).await.unwrap();

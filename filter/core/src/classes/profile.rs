@@ -51,6 +51,16 @@ impl Profile {
         }
     }
 
+    /// Whether `hint` names one of its classes or families.
+    pub(crate) fn knows(&self, hint: &str) -> bool {
+        self.hinted.contains_key(hint)
+    }
+
+    /// Whether `class` is of the default family.
+    pub(crate) fn is_default(&self, class: u16) -> bool {
+        self.default.iter().any(|rung| rung.class == class)
+    }
+
     pub(super) fn classify(&self, hint: Option<&str>, uncached: u32) -> u16 {
         let ladder = hint.and_then(|hint| self.hinted.get(hint));
         let mut rungs = ladder.unwrap_or(&self.default).iter();

@@ -106,7 +106,7 @@ impl Admission {
 
     /// The headers that its gates may read.
     pub(crate) fn trusted_labels(&self) -> impl Iterator<Item = &String> {
-        self.gates.headers().iter().filter(|_| self.trust_hints)
+        self.gates.labels(self.trust_hints).iter()
     }
 
     pub(super) fn of(written: &Written) -> Result<Self, ConfigError> {

@@ -78,8 +78,11 @@ impl Quota {
         match self.unit {
             Unit::Requests | Unit::Concurrency => 1,
             Unit::Tokens { default_max_tokens } => {
-                let output = request.max_tokens.unwrap_or(default_max_tokens);
-                u64::from(request.tokens) + u64::from(output)
+                let prompt = u64::from(request.tokens);
+                // A guess must not make a request too large for the whole quota.
+                let assumed = u64::from(default_max_tokens) * u64::from(request.sequences());
+                let assumed = assumed.min(self.limit.saturating_sub(prompt));
+                prompt + request.max_output_tokens().map_or(assumed, u64::from)
             }
         }
     }

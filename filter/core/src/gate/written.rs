@@ -113,6 +113,7 @@ fn read_typed(gate: &Params, type_key: &str, params_key: &str, depth: usize) -> 
             name: kind.into(),
             kind,
             class: None,
+            takes_unclassed: false,
             limit,
             waits,
             tier_header: None,

@@ -6,6 +6,9 @@ use prost::{Enumeration, Message};
 
 use crate::gate::CheckId;
 
+/// A reply that outgrows its debit is charged in steps of this many tokens while it runs.
+pub const PROGRESS_TOKENS: u64 = 256;
+
 /// What a pool's meters admit. One that has not been read yet is left out.
 #[derive(Clone, PartialEq, Message)]
 pub struct Allowances {
@@ -59,6 +62,9 @@ pub struct GateReport {
     /// The requests that found a check shut.
     #[prost(message, repeated, tag = "3")]
     pub decisions: Vec<Decisions>,
+    /// The tokens that running requests have used so far.
+    #[prost(btree_map = "uint64, uint64", tag = "4")]
+    pub progress: BTreeMap<u64, u64>,
 }
 
 /// What a request needs of its tenant's quotas.
@@ -76,6 +82,26 @@ pub struct Claim {
     /// It was granted on an earlier stream, and needs no answer.
     #[prost(bool, tag = "4")]
     pub is_held: bool,
+    /// The [progress](GateReport::progress) that was reported on an earlier stream.
+    #[prost(uint64, tag = "5")]
+    pub used: u64,
+    /// It only keeps room for a request that comes later.
+    #[prost(bool, tag = "6")]
+    pub is_reservation: bool,
+    /// The reservation whose room it may use.
+    #[prost(message, optional, tag = "7")]
+    pub reservation: Option<ClaimId>,
+}
+
+/// Names a claim among those of one Envoy.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct ClaimId {
+    /// Its [`Claim::request`].
+    #[prost(uint64, tag = "1")]
+    pub request: u64,
+    /// Its [`Claim::owner`].
+    #[prost(uint64, tag = "2")]
+    pub owner: u64,
 }
 
 /// A claim's part for one quota.
@@ -84,7 +110,7 @@ pub struct Demand {
     /// The quota.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
-    /// The value of its attribute.
+    /// The value of its attribute, or the client's address if that is not trusted. Empty if unknown.
     #[prost(string, tag = "2")]
     pub tenant: String,
     /// In the quota's unit.

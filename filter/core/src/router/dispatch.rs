@@ -1,5 +1,6 @@
 //! Requests whose replica was settled elsewhere: by a reservation, or by Envoy's own balancer.
 
+use super::gatekeeper::Approach;
 use super::reservations::{Reserved, Token};
 use super::{Outcome, Router};
 use crate::decide::Grounds;
@@ -61,7 +62,6 @@ impl Router {
         else {
             return self.refuse(Refusal::InvalidReservation);
         };
-        self.mail.push(reserved.holder);
         let replica = reserved.replica();
         let mut pools = self.pools.iter_mut().enumerate();
         let booked =
@@ -78,14 +78,35 @@ impl Router {
                         (replica.slot, Grounds::Reserved),
                         now,
                     )?;
-                    let class = routing.classify(&request, 0, &pool.admission);
-                    pool.gatekeeper
-                        .impose(&*self.store, id, pool.admission.gates.of_class(class));
-                    Some((index, booking))
+                    let approach = Approach {
+                        id,
+                        request: &request,
+                        routing: &routing,
+                        cached_tokens: booking.leg.cached_tokens,
+                        admission: &pool.admission,
+                        replicas: pool.fleet.size(),
+                        trusts_shim: pool.trusts_shim,
+                        is_behind: false,
+                    };
+                    let has_quotas =
+                        pool.gatekeeper
+                            .impose(&*self.store, &approach, reserved.holder);
+                    Some((index, booking, has_quotas))
                 });
-        match booked {
-            Some((index, booking)) => self.forward(id, index, request, booking.into(), now),
-            None => self.refuse(Refusal::ReservedReplicaGone),
+        let Some((index, booking, has_quotas)) = booked else {
+            self.mail.push(reserved.holder);
+            return self.refuse(Refusal::ReservedReplicaGone);
+        };
+        let outcome = self.forward(id, index, request, booking.into(), now);
+        match (outcome, self.pools.get_mut(index)) {
+            (Outcome::Forward(forward), Some(pool)) if has_quotas => {
+                pool.gatekeeper.hold_reserved(id, forward, reserved.holder);
+                Outcome::Hold
+            }
+            (outcome, _) => {
+                self.mail.push(reserved.holder);
+                outcome
+            }
         }
     }
 }

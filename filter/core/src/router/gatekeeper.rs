@@ -8,16 +8,19 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use super::Forward;
+use crate::attempt::Holder;
+use crate::classes::ClassId;
 use crate::config::Admission;
 use crate::gate::{Check, CheckId, Classification, Gates, Unit, Verdict};
 use crate::hints::Routing;
 use crate::ledger::{Debits, End, Owner, Permit};
 use crate::link::{
-    Allowance, Claim, Clearance, Decisions, Demand, GateReport, Miss, Reason, Settlement,
+    Allowance, Claim, ClaimId, Clearance, Decisions, Demand, GateReport, Miss, Reason, Settlement,
 };
 use crate::refusal::Shut;
 use crate::reply::Usage;
-use crate::request::{Request, RequestId};
+use crate::request::{Purpose, Request, RequestId};
 use crate::store::Store;
 
 pub(super) struct Gatekeeper {
@@ -30,6 +33,10 @@ pub(super) struct Gatekeeper {
     /// Those that have had no word, from the shim or from an outage rule.
     unanswered: BTreeSet<RequestId>,
     settlements: Vec<Settlement>,
+    /// The tokens of running requests, of which the shim has yet to hear.
+    progress: BTreeMap<RequestId, u64>,
+    /// The reservations whose requests have ended or have their own quotas.
+    pub spent_reservations: Vec<Holder>,
     decisions: BTreeMap<(CheckId, Reason), u64>,
 }
 
@@ -44,7 +51,9 @@ struct Pass {
     permit: Permit,
     /// Whether it is among the decisions.
     is_counted: bool,
-    used_tokens: Option<u64>,
+    usage: Usage,
+    /// Where it goes once it has its quotas, and the reservation that it spends.
+    reserved: Option<Box<(Forward, Holder)>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,6 +97,8 @@ pub(super) enum Halt {
 /// What a clearance means for its request.
 pub(super) enum Answer {
     Cleared,
+    /// It has its quotas, and a reservation had given it a replica.
+    Reserved(Forward),
     Waiting(Shut),
     Refused(Shut),
 }
@@ -101,20 +112,36 @@ impl Approach<'_> {
         check.verdict(classification, tier.map(String::as_str))
     }
 
-    fn demand(&self, check: &Check, is_deferrable: bool) -> Option<Demand> {
-        let quota = check.quota()?;
-        // A name that anyone may choose would be no limit, so then all share one quota.
-        let tenant = match self.admission.trust_hints {
-            true => self.routing.labels.get(&quota.attribute)?.clone(),
-            false => String::new(),
+    /// Its checks, in order.
+    fn checks(&self, class: ClassId) -> impl Iterator<Item = &Check> + Clone {
+        let profiles = self.admission.classes.profiles();
+        let named = profiles
+            .get(usize::from(class.profile))
+            .zip(self.routing.class.as_ref());
+        let names_class = named.is_some_and(|(profile, hint)| profile.knows(hint));
+        self.admission.gates.of_request(class, names_class)
+    }
+
+    /// `None` if it is under no quota.
+    fn claim(&self, owner: Owner, class: ClassId, is_deferrable: bool) -> Option<Claim> {
+        let demands = self.checks(class).filter_map(|check| {
+            let quota = check.quota()?;
+            let verdict = self.verdict(check, Some(Classification::Overflow));
+            Some(Demand {
+                check: check.id,
+                tenant: self.routing.tenant(quota, self.admission),
+                cost: quota.cost(self.request),
+                waits: waits(verdict, is_deferrable),
+            })
+        });
+        let claim = Claim {
+            request: self.id,
+            owner: owner.0,
+            demands: demands.collect(),
+            is_reservation: self.request.purpose == Purpose::Reserve,
+            ..Claim::default()
         };
-        let verdict = self.verdict(check, Some(Classification::Overflow));
-        Some(Demand {
-            check: check.id,
-            tenant,
-            cost: quota.cost(self.request),
-            waits: waits(verdict, is_deferrable),
-        })
+        Some(claim).filter(|claim| !claim.demands.is_empty())
     }
 }
 
@@ -132,6 +159,8 @@ impl Gatekeeper {
             unsent: BTreeSet::new(),
             unanswered: BTreeSet::new(),
             settlements: Vec::new(),
+            progress: BTreeMap::new(),
+            spent_reservations: Vec::new(),
             decisions: BTreeMap::new(),
         }
     }
@@ -155,18 +184,9 @@ impl Gatekeeper {
             .classes
             .class(class)
             .is_some_and(|class| class.is_deferrable);
-        let checks = admission.gates.of_class(class);
+        let checks = approach.checks(class);
         if pass.progress == Progress::New {
-            let demands = checks
-                .clone()
-                .filter_map(|check| approach.demand(check, is_deferrable));
-            let claim = Claim {
-                request: id,
-                owner: self.owner.0,
-                demands: demands.collect(),
-                is_held: false,
-            };
-            pass.claim = Some(claim).filter(|claim| !claim.demands.is_empty());
+            pass.claim = approach.claim(self.owner, class, is_deferrable);
             pass.progress = pass
                 .claim
                 .as_ref()
@@ -232,34 +252,55 @@ impl Gatekeeper {
         })
     }
 
-    /// Debits a request whose reservation has passed the gates for it.
-    pub fn impose<'a>(
+    /// Debits a request whose `reservation` has passed the budgets for it.
+    ///
+    /// Its quotas it must claim itself, since it may ask for more than was reserved. If it has any,
+    /// the caller must [hold](Self::hold_reserved) it, and this returns true.
+    pub fn impose(
         &mut self,
         store: &dyn Store,
-        id: RequestId,
-        checks: impl Iterator<Item = &'a Check>,
-    ) {
+        approach: &Approach<'_>,
+        reservation: Holder,
+    ) -> bool {
+        let Approach {
+            request,
+            routing,
+            admission,
+            ..
+        } = *approach;
+        let class = routing.classify(request, approach.cached_tokens, admission);
         let unlimited = |check: &Check| {
             let epoch = check.allowance(self.allowances.get(&check.id), 0)?.epoch;
-            Some((
-                check.id,
-                Allowance {
-                    epoch,
-                    count: u64::MAX,
-                },
-            ))
+            let count = u64::MAX;
+            Some((check.id, Allowance { epoch, count }))
         };
-        let allowances = Vec::from_iter(checks.filter_map(unlimited));
-        if !allowances.is_empty()
-            && let Ok(permit) = self.debits.take(store, &allowances)
-        {
-            self.passes.insert(
-                id,
-                Pass {
-                    permit,
-                    ..Pass::default()
-                },
-            );
+        let allowances = Vec::from_iter(approach.checks(class).filter_map(unlimited));
+        let claim = approach.claim(self.owner, class, false).map(|claim| Claim {
+            reservation: Some(ClaimId {
+                request: reservation.request,
+                owner: reservation.owner.0,
+            }),
+            ..claim
+        });
+        let has_quotas = claim.is_some();
+        if has_quotas || !allowances.is_empty() {
+            let pass = Pass {
+                permit: self.debits.take(store, &allowances).unwrap_or_default(),
+                prompt_tokens: request.tokens,
+                claim,
+                ..Pass::default()
+            };
+            self.passes.insert(approach.id, pass);
+        }
+        has_quotas
+    }
+
+    /// Keeps a booked request back, and its `reservation` open, until its claim is answered.
+    pub fn hold_reserved(&mut self, id: RequestId, forward: Forward, reservation: Holder) {
+        if let Some(pass) = self.passes.get_mut(&id) {
+            pass.progress = Progress::Claiming;
+            pass.reserved = Some(Box::new((forward, reservation)));
+            self.lodge(id, false);
         }
     }
 
@@ -328,7 +369,12 @@ impl Gatekeeper {
         claim.demands.retain(|demand| !is_missed(demand));
         claim.is_held = true;
         (pass.progress, pass.classification) = (Progress::Cleared, Some(classification));
-        Some(Answer::Cleared)
+        let Some((forward, reservation)) = pass.reserved.take().map(|reserved| *reserved) else {
+            return Some(Answer::Cleared);
+        };
+        pass.progress = Progress::Started;
+        self.spent_reservations.push(reservation);
+        Some(Answer::Reserved(forward))
     }
 
     /// The outage rules' answer to a claim that no shim has answered.
@@ -368,12 +414,26 @@ impl Gatekeeper {
         quotas.any(|quota| matches!(quota.unit, Unit::Tokens { .. }))
     }
 
+    pub fn holds_reserved(&self, id: RequestId) -> bool {
+        self.passes
+            .get(&id)
+            .is_some_and(|pass| pass.reserved.is_some())
+    }
+
+    pub fn is_using(&mut self, id: RequestId, usage: Usage) {
+        if let Some(pass) = self.passes.get_mut(&id)
+            && let Some(tokens) = pass.tokens(usage)
+            && let Some(claim) = &mut pass.claim
+            && claim.demands.iter().any(|demand| demand.cost < tokens)
+        {
+            claim.used = tokens;
+            self.progress.insert(id, tokens);
+        }
+    }
+
     pub fn used(&mut self, id: RequestId, usage: Usage) {
         if let Some(pass) = self.passes.get_mut(&id) {
-            let prompt = usage.prompt_tokens.unwrap_or(pass.prompt_tokens);
-            pass.used_tokens = usage
-                .output_tokens
-                .map(|output| u64::from(prompt) + u64::from(output));
+            pass.usage = usage;
         }
     }
 
@@ -382,18 +442,26 @@ impl Gatekeeper {
         let Some(pass) = self.passes.remove(&id) else {
             return;
         };
-        self.debits.give_back(store, pass.permit);
         self.unanswered.remove(&id);
-        if pass.claim.is_some() && !self.unsent.remove(&id) {
+        self.progress.remove(&id);
+        self.spent_reservations
+            .extend(pass.reserved.as_ref().map(|reserved| reserved.1));
+        if let Some(claim) = &pass.claim
+            && !self.unsent.remove(&id)
+        {
+            // Anthropic's streams announce one token before there is any.
+            let has_output = pass.usage.output_tokens > Some(1);
             self.settlements.push(Settlement {
                 request: id,
-                has_started: pass.progress == Progress::Started,
+                // The request that spends a reservation has a claim of its own.
+                has_started: pass.progress == Progress::Started && !claim.is_reservation,
                 tokens: match end {
-                    End::Declined | End::Failed => Some(0),
-                    _ => pass.used_tokens,
+                    End::Declined | End::Failed if !has_output => Some(0),
+                    _ => pass.tokens(pass.usage),
                 },
             });
         }
+        self.debits.give_back(store, pass.permit);
     }
 
     /// Whether a request, this one or another of its tenant's, waits on the next report.
@@ -402,7 +470,10 @@ impl Gatekeeper {
     }
 
     pub fn has_news(&self) -> bool {
-        self.has_urgent_news() || !self.decisions.is_empty() || self.debits.has_news()
+        self.has_urgent_news()
+            || !self.decisions.is_empty()
+            || !self.progress.is_empty()
+            || self.debits.has_news()
     }
 
     pub fn take_report(&mut self) -> GateReport {
@@ -413,6 +484,7 @@ impl Gatekeeper {
                 .filter_map(|id| self.passes.get(&id)?.claim.clone())
                 .collect(),
             settlements: std::mem::take(&mut self.settlements),
+            progress: std::mem::take(&mut self.progress),
             decisions: decisions
                 .map(|((check, reason), count)| Decisions {
                     check,
@@ -433,6 +505,13 @@ impl Gatekeeper {
 }
 
 impl Pass {
+    /// `None` if the output is unknown.
+    fn tokens(&self, usage: Usage) -> Option<u64> {
+        // Engines that do not count report a prompt of no tokens.
+        let prompt = usage.prompt_tokens.filter(|tokens| *tokens > 0);
+        Some(u64::from(prompt.unwrap_or(self.prompt_tokens)) + u64::from(usage.output_tokens?))
+    }
+
     fn count(
         &mut self,
         check: CheckId,

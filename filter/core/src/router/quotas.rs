@@ -1,7 +1,8 @@
 //! The answers to claims on quotas.
 
-use super::Router;
 use super::gatekeeper::Answer;
+use super::{Outcome, Router};
+use crate::ledger::End;
 use crate::link::Clearance;
 use crate::refusal::Overload;
 use crate::time::Time;
@@ -19,11 +20,21 @@ impl Router {
                     waiter.wait.shut = Some(shut.into());
                 }
             }
+            Some(Answer::Refused(shut)) if pool.gatekeeper.holds_reserved(id) => {
+                let booked = self.booked.get(&id).map(|booked| booked.request.clone());
+                let request = booked.unwrap_or_default();
+                let refusal =
+                    self.refuse_in(index, Overload::Gate(shut).into(), (&request, None), now);
+                self.unbook(id, End::Declined, now);
+                self.release(id, refusal, now);
+            }
             Some(Answer::Refused(shut)) => {
                 self.turn_away(id, index, Some(Overload::Gate(shut).into()), now);
             }
             Some(Answer::Cleared) => self.reenter(id, index, now),
+            Some(Answer::Reserved(forward)) => self.release(id, Outcome::Forward(forward), now),
         }
+        self.end_spent_reservations(index);
     }
 
     /// Without a shim, each quota's outage rule answers.
@@ -32,6 +43,13 @@ impl Router {
             && let Some(clearance) = pool.gatekeeper.next_outage(&pool.admission.gates)
         {
             self.clear(index, &clearance, now);
+        }
+        self.end_spent_reservations(index);
+    }
+
+    fn end_spent_reservations(&mut self, index: usize) {
+        if let Some(pool) = self.pools.get_mut(index) {
+            self.mail.append(&mut pool.gatekeeper.spent_reservations);
         }
     }
 }

@@ -29,7 +29,14 @@ impl Router {
         })
     }
 
-    /// Says what the end of the request's reply reports. Call it before [`Self::finish`].
+    /// Says what a reply that goes on has used so far, so that its quotas need not wait for its end.
+    pub fn is_using(&mut self, id: RequestId, usage: Usage) {
+        self.pools
+            .iter_mut()
+            .for_each(|pool| pool.gatekeeper.is_using(id, usage));
+    }
+
+    /// Says what the request's reply has used. Call it before [`Self::finish`].
     pub fn used(&mut self, id: RequestId, usage: Usage) {
         self.pools
             .iter_mut()

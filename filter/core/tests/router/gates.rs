@@ -1,5 +1,8 @@
 //! Requests at gates. Numbers are those of llm-d's worked examples.
 
+mod quotas;
+mod usage;
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use warmpath_core::link::{Allowance, Clearance, DownKind, GateReport, Miss, Reason, Settlement};
@@ -239,7 +242,6 @@ fn a_token_quota_takes_the_most_and_hears_what_was_used() {
     let mut limited = prompt(&[(1, 40)]);
     limited.max_tokens = Some(7);
     let ids = [site.route(limited, &[ALICE]), site.send(40, &[ALICE])];
-    assert_eq!(site.burst(1), 1, "it names no tenant");
     let costs = site.news().claims.iter().map(|claim| claim.demands[0].cost);
     assert_eq!(Vec::from_iter(costs), [47, 140]);
     ids.into_iter().for_each(|id| site.clear(id, None, false));

@@ -116,7 +116,7 @@ fn a_request_that_declines_to_wait_is_refused_when_its_grant_finds_no_room() {
 
 #[test]
 fn tenants_share_a_class_by_tokens() {
-    let mut site = Site::full(json!({}));
+    let mut site = Site::full(json!({"trust_hints": true}));
     for _ in 0..6 {
         site.send(100, &[("x-llm-d-inference-fairness-id", "flood")]);
     }
