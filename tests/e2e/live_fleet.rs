@@ -100,12 +100,14 @@ async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
     let Up { client, admin, .. } = &Up::start(document).await;
 
     fleet[0].set_fault(Fault::Status(400));
+    fleet[1].set_fault(Fault::Status(400));
     for _ in 0..10 {
         client.post(CHAT, &chat("hello")).await;
     }
     assert_eq!(fleet[0].stats().received, 5, "a 4xx is the client's fault");
 
     fleet[0].set_fault(Fault::Status(500));
+    fleet[1].set_fault(None);
     let mut failures = 0;
     for _ in 0..60 {
         failures += u64::from(client.post(CHAT, &chat("hello")).await.status == 500);

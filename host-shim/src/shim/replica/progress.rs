@@ -140,7 +140,9 @@ impl Progress {
         self.due = load
             .answer_due_micros
             .map(|micros| now + Duration::from_micros(micros));
-        let seconds = PREFILL_SLACK * load.active_prefill_tokens as f64 / load.prefill_rate;
+        // What was believed cached may have to be prefilled too.
+        let tokens = load.active_prefill_tokens.max(load.pinned_tokens);
+        let seconds = PREFILL_SLACK * tokens as f64 / load.prefill_rate;
         let prefill = Duration::try_from_secs_f64(seconds).unwrap_or_default();
         let since = self.awaited.map_or(now, |(since, _)| since);
         self.awaited = (load.active_prefill_tokens > 0).then_some((since, prefill));

@@ -88,6 +88,20 @@ fn a_reply_that_the_ledger_does_not_time_needs_counters_to_be_missed() {
 }
 
 #[test]
+fn a_cache_miss_that_is_prefilled_in_one_step_is_no_hang() {
+    let load = ReplicaLoad {
+        requests: 1,
+        active_prefill_tokens: 1,
+        pinned_tokens: 100_000,
+        prefill_rate: 4000.0,
+        ..ReplicaLoad::default()
+    };
+    let mut progress = Progress::default();
+    progress.booked(&load, at(100));
+    assert_eq!(poll(&mut progress, LIMITS, 100..200, |_| counters(1)), []);
+}
+
+#[test]
 fn an_engine_without_counters_gets_longer_and_a_slow_one_minutes() {
     let changes = poll(&mut owing(Some(5)), LIMITS, 100..900, |_| None);
     assert_eq!(changes, [(105, "suspect"), (115, "frozen")]);
