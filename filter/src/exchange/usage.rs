@@ -17,6 +17,8 @@ const SAMPLING: RequestId = 8;
 pub struct UsageReader {
     id: RequestId,
     is_stream: bool,
+    /// Whether the reply only says that the engine will do the work.
+    is_job: bool,
     /// Whether the reply will end with a usage that is worth reading for the cache.
     has_usage: bool,
     /// The size of a JSON body in which no prompt was found, in tokens.
@@ -41,6 +43,7 @@ impl UsageReader {
         Self {
             id,
             is_stream: false,
+            is_job: false,
             has_usage: false,
             unread_tokens: None,
             reading: Reading::NoReply,
@@ -50,7 +53,8 @@ impl UsageReader {
     /// Takes what was read from the request's JSON body, and the size of that.
     pub fn expect(&mut self, api: Api, inspection: &Inspection, json_bytes: usize) {
         let streams_usage = inspection.includes_usage || api == Api::Responses;
-        self.is_stream = inspection.stream;
+        self.is_job = api == Api::MessageBatches;
+        self.is_stream = inspection.stream && !self.is_job;
         self.has_usage = !inspection.stream || (streams_usage && self.id.is_multiple_of(SAMPLING));
         self.unread_tokens = (inspection.prompt.size.weight() == 0)
             .then_some((json_bytes as u64 / BYTES_PER_TOKEN) as u32);
@@ -58,7 +62,7 @@ impl UsageReader {
 
     /// A reply's headers are in. What was read of an earlier reply is forgotten.
     pub fn begin(&mut self, router: &Router) {
-        self.reading = if router.counts_tokens(self.id) && is_readable() {
+        self.reading = if router.counts_tokens(self.id) && !self.is_job && is_readable() {
             Reading::All {
                 counter: Box::default(),
                 told: 0,
@@ -119,6 +123,6 @@ impl UsageReader {
 
 /// A WebSocket's frames are no JSON, and neither is a reply that was compressed unasked.
 fn is_readable() -> bool {
-    let encoding = host::response_header("content-encoding");
-    host::response_status() != 101 && encoding.is_none_or(|encoding| encoding == b"identity")
+    let [status, encoding] = [":status", "content-encoding"].map(host::response_header);
+    status.as_deref() != Some(b"101") && encoding.is_none_or(|encoding| encoding == b"identity")
 }
