@@ -233,6 +233,30 @@ async fn ollamas_llama_cpps_and_an_embeddings_counts_are_charged() {
 }
 
 #[tokio::test]
+async fn work_that_goes_on_after_its_reply_keeps_its_debit() {
+    let mut site = Metered::start(1).await;
+    let messages = json!([{"role": "user", "content": "hi"}]);
+    let params = json!({"model": "sim", "messages": messages, "max_tokens": 6000});
+    let batch = json!({"requests": [{"custom_id": "a", "params": params}]});
+    let background =
+        json!({"model": "sim", "input": "hi", "background": true, "max_output_tokens": 6000});
+    for (path, body, reply) in [
+        ("/v1/messages/batches", batch, json!({"id": "msgbatch_1"})),
+        (
+            "/v1/responses",
+            background,
+            json!({"id": "resp_1", "background": true, "usage": null}),
+        ),
+    ] {
+        site.answer(site.ask(path, path, body), reply.to_string())
+            .await;
+        site.up.admin.idle().await;
+        let half = site.ask(path, COMPLETIONS, costing(LIMIT / 2));
+        assert!(site.try_run(half).await.is_none(), "{path}");
+    }
+}
+
+#[tokio::test]
 async fn a_replica_is_not_asked_to_compress_what_must_be_counted() {
     let mut site = Metered::start(1).await;
     let request = site.ask("alice", COMPLETIONS, costing(100));
