@@ -118,6 +118,11 @@ impl Legs {
         }
     }
 
+    /// Whether the request's prefill is still under way.
+    pub fn is_open(&self, id: RequestId) -> bool {
+        !self.open.is_empty() && self.open.contains_key(&id)
+    }
+
     pub fn has_unsent(&self) -> bool {
         !self.unsent.is_empty()
     }

@@ -6,7 +6,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig, Stage};
 
 use crate::bodies::fields::refused;
 use crate::harness::{
-    CHAT, Call, Mocks, Pending, Reply, Up, chat, eventually, quick, quick_fleet, text,
+    CHAT, Call, Mocks, Pending, Reply, Up, chat, endless_chat, eventually, quick, quick_fleet, text,
 };
 
 /// Replica 0 prefills, and replica 1 decodes.
@@ -105,9 +105,10 @@ async fn a_failed_prefill_ends_the_decode_leg_at_once() {
         decode.abandoned().await;
     }
 
-    let response = up.client.begin(&chat("its headers are out"));
+    let response = up.client.begin(&endless_chat("its headers are out"));
     let [prefill, decode] = legs(&mut mocks).await;
-    let _stream = decode.stream();
+    let stream = decode.stream();
+    stream.send("data: {\"choices\": [{\"text\": \"a\"}]}\n\n");
     let response = response.await.unwrap();
     drop(prefill);
     assert!(
@@ -174,6 +175,78 @@ async fn a_decode_leg_that_is_refused_is_sent_again_in_a_new_room() {
     up.admin.column_becomes("load/requests", [0, 1]).await;
     decode.answer("answer");
     assert_eq!(pending.reply().await.text(), "answer");
+    up.admin.idle().await;
+}
+
+#[tokio::test]
+async fn a_prefill_that_is_refused_or_fails_moves_to_another_replica() {
+    const QUEUE_FULL: &str = "data: {\"error\": {\"message\": \"The request queue is full.\", \"code\": 503}}\n\ndata: [DONE]\n\n";
+    const ABORTED: &str =
+        r#"{"meta_info": {"finish_reason": {"type": "abort", "status_code": 503}}}"#;
+    let mut mocks = Mocks::start(3);
+    for (replica, mode) in ["prefill", "prefill", "decode"].into_iter().enumerate() {
+        mocks.show(
+            replica,
+            "/server_info",
+            json!({"disaggregation_mode": mode}),
+        );
+    }
+    // With a backoff, the other could still be in its own from the case before.
+    let up = Up::start(json!({"replicas": mocks.urls(), "initial_backoff_s": 0})).await;
+    let mut next_legs = async || {
+        let mut legs = [mocks.next().await, mocks.next().await];
+        legs.sort_by_key(|leg| leg.replica);
+        legs
+    };
+    for (status, body, has_headers) in [
+        (StatusCode::OK, QUEUE_FULL, true),
+        (StatusCode::OK, ABORTED, false),
+        (StatusCode::TOO_MANY_REQUESTS, "{}", false),
+        (StatusCode::SERVICE_UNAVAILABLE, "{}", false),
+        (StatusCode::INTERNAL_SERVER_ERROR, "{}", false),
+    ] {
+        let pending = Pending::send(up.client.named("hi"));
+        let [refusing, mut waiting] = next_legs().await;
+        let (refuser, room) = (
+            refusing.replica,
+            waiting.json().await["bootstrap_room"].take(),
+        );
+        // Either way the decode leg stays open.
+        let _open = if has_headers {
+            Ok(waiting.stream())
+        } else {
+            Err(waiting)
+        };
+        refusing.answer((status, body));
+
+        let [prefill, mut decode] = next_legs().await;
+        assert_eq!(
+            [prefill.replica, decode.replica],
+            [1 - refuser, 2],
+            "{status} {body}"
+        );
+        assert_ne!(decode.json().await["bootstrap_room"], room);
+        prefill.answer("done");
+        decode.answer("answer");
+        assert_eq!(pending.reply().await.text(), "answer");
+        up.admin.idle().await;
+    }
+}
+
+#[tokio::test]
+async fn a_rejection_inside_a_prefills_stream_is_the_clients_answer() {
+    let (mut mocks, up) = sglang(json!({})).await;
+    let response = up.client.begin(&endless_chat("hi"));
+    let [prefill, decode] = legs(&mut mocks).await;
+    let _stream = decode.stream();
+    prefill.answer(
+        "data: {\"error\": {\"message\": \"Too long\", \"code\": 400}}\n\ndata: [DONE]\n\n",
+    );
+    let reply = Reply::read(response.await.unwrap()).await;
+    assert_eq!(
+        (reply.status, &reply.json()["error"]["message"]),
+        (400, &json!("Too long"))
+    );
     up.admin.idle().await;
 }
 

@@ -90,6 +90,7 @@ impl Exchange {
         // There is none if another module has taken over meanwhile.
         if let Some(earlier) = INTERRUPTED.with_borrow_mut(|earlier| earlier.take_if(is_own)) {
             (attempt.runs, failed_host) = (earlier.retry.runs, earlier.host);
+            earlier.retry.note_in(&mut attempt);
             *self = Self {
                 context: self.context,
                 ..earlier.exchange

@@ -45,9 +45,10 @@ impl Worker {
     }
 
     /// Tells whether to hold the headers that have come. `is_refusal` holds them even if no other
-    /// replica is there, as the request may come back to the same one.
+    /// replica is there, as the request may come back to the same one. So does a prefill leg, which
+    /// may yet be refused.
     pub fn hold_reply(&mut self, id: RequestId, is_refusal: bool) -> bool {
-        let is_worth_it = is_refusal || self.router().can_move(id);
+        let is_worth_it = is_refusal || self.legs.is_open(id) || self.router().can_move(id);
         let Some(reply) = self.retries.unanswered.get_mut(&id) else {
             return false;
         };

@@ -20,6 +20,8 @@ pub(super) struct Booked {
     pub waited: Duration,
     /// As its reply's usage has them.
     pub output_tokens: Option<u32>,
+    /// It is a prefill leg, and its engine has refused or failed it.
+    pub has_failed: bool,
 }
 
 impl Booked {
@@ -31,6 +33,7 @@ impl Booked {
             booking,
             waited: Duration::ZERO,
             output_tokens: None,
+            has_failed: false,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Booked, Forward, Router};
+use crate::attempt::Attempt;
 use crate::decide::{Grounds, MAX_RUNS};
 use crate::fleet::{Fleet, ReplicaId};
 use crate::link::Member;
@@ -30,10 +31,19 @@ pub struct Retry {
     replica: ReplicaId,
 }
 
+impl Retry {
+    /// Has the next decision back off from the replica at fault, which may be the one that prefilled.
+    pub fn note_in(&self, attempt: &mut Attempt) {
+        if let Some(last) = attempt.tried.last_mut() {
+            *last = self.replica.slot;
+        }
+    }
+}
+
 impl Router {
     /// Whether a request that has been sent could go to another replica.
     pub fn can_move(&self, id: RequestId) -> bool {
-        self.booked.get(&id).is_some_and(|booked| {
+        self.leg_at_fault(id).is_some_and(|booked| {
             let pool = self.pools.get(booked.pool);
             booked.request.runs + 1 < MAX_RUNS
                 && pool.is_some_and(|pool| others(&pool.fleet, booked).next().is_some())
@@ -48,6 +58,13 @@ impl Router {
             .into_iter()
             .chain(self.prefills.get(&id));
         legs.any(|leg| self.member_of(leg).is_some_and(|member| member.frozen))
+    }
+
+    /// Says that a fault which follows is the prefill leg's. Call it before [`Self::prefill_ended`].
+    pub fn prefill_failed(&mut self, id: RequestId) {
+        if let Some(prefill) = self.prefills.get_mut(&id) {
+            prefill.has_failed = true;
+        }
     }
 
     /// Says that the request's attempt has met `fault`, and tells whether another should follow.
@@ -67,7 +84,7 @@ impl Router {
             },
             fault,
             pool: booked.pool,
-            replica: booked.booking.replica(),
+            replica: self.leg_at_fault(id)?.booking.replica(),
         };
         let goes_again = match fault {
             // Past the limits, the next decision refuses it as overload.
@@ -131,6 +148,14 @@ impl Router {
         }
     }
 
+    /// The leg that another attempt must move.
+    fn leg_at_fault(&self, id: RequestId) -> Option<&Booked> {
+        let prefill = self.prefills.get(&id).filter(|prefill| {
+            prefill.has_failed || self.member_of(prefill).is_some_and(|member| member.frozen)
+        });
+        self.booked.get(&id).map(|booked| prefill.unwrap_or(booked))
+    }
+
     fn member_of(&self, booked: &Booked) -> Option<&Member> {
         let replica = booked.booking.replica();
         let member = self.pools.get(booked.pool)?.fleet.member(replica.slot);
@@ -138,7 +163,7 @@ impl Router {
     }
 }
 
-/// The live replicas that could answer a request and have not had it, starting after its own.
+/// The live replicas that could run a leg and have not had its request, starting after its own.
 fn others<'a>(fleet: &'a Fleet, booked: &'a Booked) -> impl Iterator<Item = &'a Member> {
     let (request, own) = (&booked.request, booked.booking.replica().slot);
     let slots = match booked.booking.leg.grounds {
@@ -146,9 +171,17 @@ fn others<'a>(fleet: &'a Fleet, booked: &'a Booked) -> impl Iterator<Item = &'a 
         _ => fleet.slots(request.model.as_deref()),
     };
     let (before, after) = slots.split_at(slots.partition_point(|slot| *slot <= own));
+    let only_prefills = fleet.member(own).is_some_and(|member| !member.decodes());
     let in_turn = after.iter().chain(before);
     in_turn
         .filter(move |slot| **slot != own && !request.tried.contains(slot))
         .filter_map(|slot| fleet.member(*slot))
-        .filter(|member| member.reachable && member.decodes())
+        .filter(move |member| {
+            member.reachable
+                && if only_prefills {
+                    member.prefills
+                } else {
+                    member.decodes()
+                }
+        })
 }
