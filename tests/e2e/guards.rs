@@ -116,12 +116,12 @@ async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
     reply.assert_openai_error(503, "UpstreamConnectionTermination");
     reply.assert_anthropic_error(503, "api_error");
 
-    let huge = format!("x-huge: {}", "a".repeat(70_000));
+    let huge = format!("x-huge: {}", "a".repeat(129 << 10));
     for (request, status) in [
         (Wire::post(CHAT, &["content-length: many"]), 400),
         (Wire::post(CHAT, &[&huge]), 431),
         (
-            Wire::post(CHAT, &["connection: upgrade", "upgrade: other"]),
+            Wire::post(CHAT, &["connection: upgrade", "upgrade: webtransport"]),
             403,
         ),
         ("GET /v1/models HTTP/1.1\r\n\r\n".into(), 400),
