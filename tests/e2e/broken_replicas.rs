@@ -195,6 +195,42 @@ async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
 }
 
 #[tokio::test]
+async fn a_binary_reply_is_not_read_for_errors() {
+    let mut mocks = Mocks::start(2);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let body = json!({"model": "sim", "input": "hello", "encoding_format": "bytes"});
+    let client = Pending::send(up.client.labelled_json("/v1/embeddings", body.to_string()));
+    mocks.next().await.answer(b"<\0\0\0".to_vec());
+    assert_eq!(client.reply().await.body, &b"<\0\0\0"[..]);
+    mocks.assert_no_call();
+}
+
+#[tokio::test]
+async fn what_was_held_back_is_passed_on_when_no_token_comes_for_long() {
+    let mut mocks = Mocks::start(2);
+    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let replies = [(); 2].map(|()| up.client.begin(&endless_chat("hello")));
+    let streams = [mocks.next().await.stream(), mocks.next().await.stream()];
+    streams.iter().for_each(|stream| stream.send(KEEP_ALIVE));
+    let mut opened = Vec::new();
+    for reply in replies {
+        let mut reply = reply.await.unwrap();
+        assert_eq!(reply.chunk().await.unwrap().unwrap(), KEEP_ALIVE);
+        opened.push(reply);
+    }
+    for chunk in [TOKEN, TOKEN, END] {
+        streams.iter().for_each(|stream| stream.send(chunk));
+        for reply in &mut opened {
+            assert_eq!(reply.chunk().await.unwrap().unwrap(), chunk);
+        }
+    }
+    drop(streams);
+    for mut reply in opened {
+        assert_eq!(reply.chunk().await.unwrap(), None);
+    }
+}
+
+#[tokio::test]
 async fn a_keep_alive_is_no_token() {
     let mut mocks = Mocks::start(1);
     let up = Up::start(json!({"replicas": mocks.urls()})).await;

@@ -205,7 +205,7 @@ impl Config {
             }
         }
         if self.pools.iter().any(PoolConfig::lacks_batch_size) {
-            warnings.push("prefill_busy_threshold_frac has no useful effect without max_num_batched_tokens, which engines do not report; set that for the pool".into());
+            warnings.push("without max_num_batched_tokens, which engines do not report, prefill_busy_threshold_frac is a multiple of 8192".into());
         }
         if self.envoy.eds && self.pools.len() > 1 && self.pools.iter().any(|pool| pool.observe_only)
         {

@@ -25,7 +25,7 @@ pub(super) enum Expect {
 impl Expect {
     pub fn of(request: &Request) -> Self {
         match request.delivery {
-            _ if request.prompt.blocks.is_empty() => Self::Nothing,
+            _ if request.prompt.blocks.is_empty() && request.unread_bytes == 0 => Self::Nothing,
             Delivery::Whole if request.max_tokens == Some(0) => Self::NoOutput,
             delivery => Self::Tokens(delivery),
         }
@@ -120,7 +120,14 @@ impl Exchange {
             }
             return Action::Continue;
         };
-        self.reply.progress = Progress::new(delivery);
+        let is_opaque = headers
+            .get("content-encoding")
+            .is_some_and(|name| name != b"identity")
+            || headers.get("content-type") == Some(b"application/octet-stream");
+        self.reply.progress = match is_opaque {
+            true => Progress::opaque(),
+            false => Progress::new(delivery),
+        };
         if delivery != Delivery::Whole {
             self.reply.is_chunked = headers.get("transfer-encoding").is_some();
             self.reply.has_length =

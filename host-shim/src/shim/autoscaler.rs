@@ -81,7 +81,9 @@ mod tests {
 
     use super::*;
 
-    fn config(settings: serde_json::Value) -> Autoscaling {
+    /// With Ray Serve's target, which its examples assume.
+    fn config(mut settings: serde_json::Value) -> Autoscaling {
+        settings["target_ongoing_requests"] = 2.into();
         serde_json::from_value(settings).unwrap()
     }
 
@@ -110,6 +112,11 @@ mod tests {
     }
 
     #[test]
+    fn by_default_a_replica_is_wanted_for_each_batch_of_requests() {
+        assert_eq!(desired(&Autoscaling::default(), 64.0, 1), 2);
+    }
+
+    #[test]
     fn a_direction_must_last_for_its_delay() {
         let steps = [
             (0, 8.0, 2),
@@ -121,10 +128,7 @@ mod tests {
             (660, 2.0, 5),
             (661, 2.0, 5),
         ];
-        assert_eq!(
-            run(&Autoscaling::default(), steps),
-            [2, 2, 2, 2, 5, 5, 5, 1]
-        );
+        assert_eq!(run(&config(json!({})), steps), [2, 2, 2, 2, 5, 5, 5, 1]);
     }
 
     #[test]

@@ -143,10 +143,7 @@ impl Load {
 
 #[cfg(test)]
 mod tests {
-    use warmpath_core::config::Autoscaling;
-
     use super::*;
-    use crate::shim::autoscaler::desired;
 
     const WINDOW: Duration = Duration::from_secs(30);
 
@@ -173,7 +170,7 @@ mod tests {
         let mut controller = Load::default();
         controller.accept(report, at(5)).unwrap();
         let Averages { queued, running } = controller.averages();
-        assert_eq!(desired(&Autoscaling::default(), queued + running, 1), 2);
+        assert_eq!((queued, running), (2.0, 2.0));
 
         load.sample(WINDOW, at(40), Sample::default());
         assert_eq!(load.averages(), Averages::default());

@@ -13,8 +13,8 @@ use crate::queue::Limits;
 
 const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
 const DEFAULT_MAX_STARVATION: Duration = Duration::from_secs(30);
-/// So large that a fractional threshold hardly ever holds back an engine of unknown size.
-const UNKNOWN_BATCH_TOKENS: u64 = 10_000_000;
+/// A typical step of vLLM and SGLang on a large GPU.
+const UNKNOWN_BATCH_TOKENS: u64 = 8192;
 
 /// The rules for one kind of request.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -38,7 +38,8 @@ impl Default for Autoscaling {
         Self {
             min_replicas: 1,
             max_replicas: 100,
-            target_ongoing_requests: 2.0,
+            // Ray Serve has 2, which would leave an engine's batches nearly empty.
+            target_ongoing_requests: 32.0,
             upscaling_factor: 1.0,
             downscaling_factor: 1.0,
             upscale_delay_s: 30.0,

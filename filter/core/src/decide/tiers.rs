@@ -10,7 +10,7 @@ use crate::request::Request;
 /// An adapter spreads once its holders have twice the requests of the idlest replica, and this many.
 const SPREAD_MARGIN: u32 = 8;
 
-/// A busy replica must hold this many more tokens than an open one to take a granted request.
+/// A busy or distant replica must hold this many more tokens than an open or near one to be weighed.
 const WARMER_TOKENS: u32 = 128;
 
 /// Most preferences exclude no one, so the candidates are copied only once one does.
@@ -37,7 +37,15 @@ pub fn favour(tier: &mut Tier<'_>, request: &Request, threshold: Threshold<'_>) 
         return follow_the_adapter(tier);
     }
     for nearness in [Nearness::Node, Nearness::Zone] {
-        if prefer_unless_busy(tier, threshold, |candidate| candidate.nearness >= nearness) {
+        let is_near = |candidate: &Candidate| candidate.nearness >= nearness;
+        let near = || tier.iter().filter(|candidate| is_near(candidate));
+        if near().any(|candidate| !threshold.is_reached(candidate)) {
+            // A hop costs less than prefill, so the policy also sees those that hold more.
+            let cached = near().map(|candidate| candidate.cached_tokens).max();
+            let warmer = cached.unwrap_or(0).saturating_add(WARMER_TOKENS);
+            prefer(tier, |candidate| {
+                is_near(candidate) || candidate.cached_tokens > warmer
+            });
             return;
         }
     }

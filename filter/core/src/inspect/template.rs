@@ -1,29 +1,29 @@
 //! The fields that are not text of the prompt, but change how an engine starts it.
+//!
+//! Few templates read `tool_choice` or `response_format`, and agents change them from turn to turn.
+//! Hashing those would send a conversation away from its cache.
 
 use super::digest::{Digest, Keys};
 use super::json::Reader;
 use super::values::field;
 use super::{Result, hash};
 
-/// A field, the member of it that counts if not all do, and the values that equal its absence.
-type Setting = (&'static str, Option<&'static str>, &'static [&'static str]);
+/// A field, the member of it that counts if not all do, and the value that equals its absence.
+type Setting = (&'static str, Option<&'static str>, Option<&'static str>);
 
-const SETTINGS: [Setting; 15] = [
-    ("reasoning_effort", None, &[]),
-    ("reasoning", Some("effort"), &[]),
-    ("output_config", Some("effort"), &[]),
-    ("thinking", Some("type"), &[]),
-    ("think", None, &[]),
-    ("chat_template_kwargs", None, &[]),
-    ("chat_template", None, &[]),
-    ("template", None, &[]),
-    ("raw", None, &["false"]),
-    ("tool_choice", None, &[r#""auto""#, r#"{"type":"auto"}"#]),
-    ("parallel_tool_calls", None, &["true"]),
-    ("response_format", None, &[r#"{"type":"text"}"#]),
-    ("add_special_tokens", None, &[]),
-    ("truncate_prompt_tokens", None, &[]),
-    ("truncation_side", None, &[]),
+const SETTINGS: [Setting; 12] = [
+    ("reasoning_effort", None, None),
+    ("reasoning", Some("effort"), None),
+    ("output_config", Some("effort"), None),
+    ("thinking", Some("type"), None),
+    ("think", None, None),
+    ("chat_template_kwargs", None, None),
+    ("chat_template", None, None),
+    ("template", None, None),
+    ("raw", None, Some("false")),
+    ("add_special_tokens", None, None),
+    ("truncate_prompt_tokens", None, None),
+    ("truncation_side", None, None),
 ];
 
 /// The index of the setting called `name`.
@@ -38,8 +38,7 @@ pub struct Template([u64; SETTINGS.len()]);
 impl Template {
     /// Consumes the value of a setting.
     pub fn read(&mut self, index: usize, json: &mut Reader) -> Result<()> {
-        let (Some((_, member, defaults)), Some(hash)) =
-            (SETTINGS.get(index), self.0.get_mut(index))
+        let (Some((_, member, default)), Some(hash)) = (SETTINGS.get(index), self.0.get_mut(index))
         else {
             return json.skip();
         };
@@ -48,12 +47,7 @@ impl Template {
             Some(member) => field(json, member.as_bytes(), digest),
             None => digest(json),
         })?;
-        let compact = || {
-            text.iter()
-                .copied()
-                .filter(|byte| !byte.is_ascii_whitespace())
-        };
-        let is_default = defaults.iter().any(|default| compact().eq(default.bytes()));
+        let is_default = default.is_some_and(|default| text.trim_ascii() == default.as_bytes());
         *hash = if value.is_blank() || is_default {
             0
         } else {

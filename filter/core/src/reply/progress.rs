@@ -11,8 +11,9 @@ const MAX_EVENT_BYTES: usize = 1 << 20;
 /// …nor is a longer unstreamed reply.
 const MAX_WHOLE_BYTES: usize = 128 << 10;
 /// The names of the events that end a stream.
-const LAST_EVENTS: [&str; 4] = [
+const LAST_EVENTS: [&str; 5] = [
     "message_stop",
+    "response.cancelled",
     "response.completed",
     "response.incomplete",
     "message-end",
@@ -32,6 +33,7 @@ pub struct Progress {
     /// The last whole event.
     last: Vec<u8>,
     is_json_lines: bool,
+    is_opaque: bool,
     outputs: u32,
     is_done: bool,
     fault: Option<Fault>,
@@ -42,6 +44,14 @@ impl Progress {
     pub fn new(delivery: Delivery) -> Self {
         Self {
             delivery,
+            ..Self::default()
+        }
+    }
+
+    /// For a body that is binary or compressed, in which any byte is output.
+    pub fn opaque() -> Self {
+        Self {
+            is_opaque: true,
             ..Self::default()
         }
     }
@@ -63,7 +73,10 @@ impl Progress {
 
     /// Takes the next bytes, cut anywhere.
     pub fn read(&mut self, mut chunk: &[u8]) {
-        if self.delivery == Delivery::Whole {
+        if self.is_opaque {
+            self.outputs |= u32::from(!chunk.is_empty());
+            return;
+        } else if self.delivery == Delivery::Whole {
             return self.read_whole(chunk);
         }
         while let Some((line, rest)) =

@@ -125,6 +125,14 @@ impl Router {
         };
         // A busy shortlist or someone else's wait proves nothing; the shim knows if it could start.
         let shim_may_know_better = self.is_linked && waiter.has_ticket() && !is_admitted;
+        // Its deadline could pass before this proxy's turn comes, so it asks to go out of turn.
+        let round = pool
+            .fleet
+            .round()
+            .filter(|_| waiter.wait.cause == Cause::Behind);
+        if round.is_some_and(|round| deadline(pool, &waiter) < arrived + round) {
+            waiter.hints.timeout = Some(Duration::ZERO);
+        }
         if hints.declines() && !shim_may_know_better && !only_asks {
             return self.refuse_waiter(index, None, &waiter, now);
         }

@@ -104,12 +104,6 @@ fn a_field_that_changes_the_start_keeps_prompts_apart() {
             json!({"prompt_token_ids": [1]}),
             json!({"prompt_token_ids": [2]}),
         ),
-        ("tool_choice", json!("none"), json!("required")),
-        (
-            "response_format",
-            json!({"type": "json_object"}),
-            json!({"type": "json_schema"}),
-        ),
         ("add_special_tokens", json!(true), json!(false)),
         ("truncate_prompt_tokens", json!(1), json!(2)),
     ] {
@@ -130,10 +124,10 @@ fn a_default_or_a_field_that_changes_only_the_end_changes_nothing() {
         ("reasoning", json!({"summary": "auto"})),
         ("chat_template_kwargs", json!({})),
         ("documents", json!([])),
-        ("tool_choice", json!("auto")),
-        ("tool_choice", json!({"type": "auto"})),
-        ("parallel_tool_calls", json!(true)),
-        ("response_format", json!({"type": "text"})),
+        ("raw", json!(false)),
+        ("tool_choice", json!("required")),
+        ("parallel_tool_calls", json!(false)),
+        ("response_format", json!({"type": "json_object"})),
         ("add_generation_prompt", json!(false)),
     ] {
         assert_eq!(

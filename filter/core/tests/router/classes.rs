@@ -40,6 +40,17 @@ fn details(class: &str, kind: &str, current: u64, limit: u64) -> Value {
 }
 
 #[test]
+fn a_fractional_threshold_holds_without_a_batch_size() {
+    let class = json!({"name": "only", "quantum": 1, "prefill_busy_threshold_frac": 2});
+    for (prefill, waits) in [(16_384, false), (16_385, true)] {
+        let mut site = Site::new(crate::site::with_classes(json!([class])), 1);
+        site.send(prefill, &[]);
+        let id = site.send(8, &[]);
+        assert_eq!(site.waiters() == [id], waits);
+    }
+}
+
+#[test]
 fn a_request_waits_only_when_every_replica_is_over_a_threshold() {
     for (first, second, waits) in [(3001, 6000, false), (3000, 9000, false), (3001, 6001, true)] {
         let mut site = prefilling(first, second);

@@ -80,6 +80,16 @@ fn example_4_the_node_then_the_zone_then_everyone_without_a_pause() {
 }
 
 #[test]
+fn a_conversation_stays_with_its_cache_though_another_replica_is_nearer() {
+    let mut site = Site::new(json!({"trust_hints": true}), 2);
+    site.publish(|members| members[0].set_nearness(Nearness::Node));
+    let first = site.route(prompt(&[(1, 6400)]), &[(PIN, "http://r1:80")]);
+    site.finish(first);
+    let next = site.route(prompt(&[(1, 6400), (2, 64)]), &[]);
+    assert_eq!([site.slot(next), place(&mut site, &[])], [1, 0]);
+}
+
+#[test]
 fn a_busy_neighbour_gives_way_to_an_idle_stranger() {
     let mut site = Site::new(json!({}), 2);
     site.publish(|members| members[0].set_nearness(Nearness::Node));

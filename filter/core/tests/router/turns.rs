@@ -65,6 +65,8 @@ fn a_request_that_may_not_wait_goes_out_of_turn() {
     let declines = [("x-warmpath-queue-timeout-ms", "0")];
     for (settings, hints) in [
         (json!({}), &declines[..]),
+        (json!({}), &[("x-warmpath-queue-timeout-ms", "5")]),
+        (json!({"queue_timeout": "5ms"}), &[]),
         (json!({"max_queued_requests": 0}), &[]),
         (with_classes(json!([class])), &[]),
     ] {

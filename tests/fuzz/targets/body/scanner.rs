@@ -92,10 +92,7 @@ pub fn check(api: Api, body: &[u8]) {
     let again = inspect(api, respelled.as_bytes()).unwrap();
     assert_eq!(settings(&again), settings(&expected));
     assert_eq!(again.prompt.size, expected.prompt.size);
-    // A default value is recognised only if it is spelled plainly.
-    if !["tool_choice", "response_format"].iter().any(|key| plain.contains(key)) {
-        assert_eq!(again.prompt, expected.prompt);
-    }
+    assert_eq!(again.prompt, expected.prompt);
 }
 
 fn is_within_the_oracle(api: Api, tree: &Value, plain: &str) -> bool {
