@@ -142,7 +142,7 @@ async fn five_thousand_streams_are_open_at_once() {
 
     streams
         .drain(..)
-        .for_each(|stream| stream.send("data: [DONE]\n\n"));
+        .for_each(|stream| stream.send("data: 1\n\ndata: [DONE]\n\n"));
     for wire in &mut wires {
         assert_eq!(wire.reply().await.status, 200);
         wire.read_past("[DONE]").await;

@@ -43,7 +43,7 @@ async fn each_way_of_asking_is_served_also_through_re_entry() {
                 assert_eq!(call.body().await, body, "{case}");
                 assert_eq!(call.request.uri(), CHAT, "{case}");
                 assert_eq!(call.header("upgrade"), None, "{case}");
-                call.answer(status);
+                call.answer((status, "done"));
             }
             std::future::pending().await
         };
