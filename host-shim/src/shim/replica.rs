@@ -1,5 +1,6 @@
 //! All that the shim knows of one replica, folded from its polls and the filters' reports.
 
+mod foreign;
 mod names;
 mod polls;
 mod progress;
@@ -18,6 +19,7 @@ use warmpath_core::link::{
     Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ReplicaLoad, Traffic,
 };
 
+use self::foreign::ForeignRequests;
 use self::names::{Listed, Names};
 pub use self::names::{is_unchecked, is_wildcard};
 use self::progress::Progress;
@@ -79,10 +81,7 @@ pub struct Replica {
     cache_epoch: u32,
     reported_cache_tokens: Option<u64>,
     metrics: Option<Metrics>,
-    /// The most requests booked on it at once since the last poll.
-    peak_booked: u64,
-    /// What the last poll found beyond those.
-    last_excess: u64,
+    foreign_requests: ForeignRequests,
     /// Whether it has been gone since it last answered, and not merely silent.
     was_gone: bool,
 }
@@ -140,8 +139,7 @@ impl Replica {
             cache_epoch: 0,
             reported_cache_tokens: None,
             metrics: None,
-            peak_booked: 0,
-            last_excess: 0,
+            foreign_requests: ForeignRequests::default(),
             removed_at: None,
             joined_at: None,
             reported_at: Time::default(),
@@ -336,15 +334,15 @@ impl Replica {
     pub fn booked(&mut self, load: &ReplicaLoad, now: Time) {
         self.progress.booked(load, now);
         self.reported_at = now;
-        self.peak_booked = self
-            .peak_booked
-            .max(load.requests + u64::from(self.peers.requests));
+        self.foreign_requests
+            .booked(load.requests + u64::from(self.peers.requests), now);
     }
 
     /// Takes the other proxies' load, with this one's `requests`.
-    pub fn set_peer_load(&mut self, peers: PeerLoad, requests: u64) {
+    pub fn set_peer_load(&mut self, peers: PeerLoad, requests: u64, now: Time) {
         self.peers = peers;
-        self.peak_booked = self.peak_booked.max(requests + u64::from(peers.requests));
+        self.foreign_requests
+            .booked(requests + u64::from(peers.requests), now);
     }
 
     /// All the load that did not come through this proxy.

@@ -161,7 +161,7 @@ impl Pool {
             if load.prefill_tokens != replica.peers.prefill_tokens || placed.contains(slot) {
                 prefill_tokens.insert(u32::from(*slot), load.prefill_tokens);
             }
-            replica.set_peer_load(load, self.mirror.load(replica.id).requests);
+            replica.set_peer_load(load, self.mirror.load(replica.id).requests, now);
         }
         self.peers.placements += choices.placed.len() as u64;
         (!prefill_tokens.is_empty() || !choices.ties.is_empty()).then(|| PeerNews {

@@ -57,6 +57,7 @@ impl Replica {
         self.estimate_foreign_load(
             &fresh.unwrap_or_default(),
             booked.requests + u64::from(self.peers.requests),
+            now,
         );
     }
 
@@ -186,12 +187,9 @@ impl Replica {
         self.prompts = PromptCounts::default();
     }
 
-    /// The ledger's mirror lags the engine a little, so only an excess that lasts is believed.
-    fn estimate_foreign_load(&mut self, metrics: &Metrics, booked: u64) {
+    fn estimate_foreign_load(&mut self, metrics: &Metrics, booked: u64, now: Time) {
         let in_engine = metrics.running.saturating_add(metrics.waiting);
-        let excess =
-            in_engine.saturating_sub(std::mem::replace(&mut self.peak_booked, booked).max(booked));
-        let requests = excess.min(std::mem::replace(&mut self.last_excess, excess));
+        let requests = self.foreign_requests.polled(in_engine, booked, now);
         let share = requests as f64 / in_engine.max(1) as f64;
         self.foreign = ForeignLoad {
             requests: u32::try_from(requests).unwrap_or(u32::MAX),

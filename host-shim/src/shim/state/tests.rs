@@ -152,15 +152,13 @@ fn foreign_load_is_what_exceeds_the_bookings_on_two_polls_in_a_row() {
     let mut state = State::default();
     attach(&mut state, 1, 1, &[1], &[]);
     book(&mut state, 2);
-    let foreign = [9, 2, 7, 7, 2].map(|running| {
-        poll(
-            &mut state,
-            Metrics {
-                running,
-                ..Metrics::default()
-            },
-        );
-        let readings = publish(&mut state, 1).readings.remove(0);
+    let foreign = [(2, 9), (3, 2), (4, 7), (5, 7), (6, 2)].map(|(second, running)| {
+        let metrics = Metrics {
+            running,
+            ..Metrics::default()
+        };
+        poll_at(&mut state, &metrics, second);
+        let readings = publish(&mut state, second).readings.remove(0);
         readings.foreign.get(&0).map_or(0, |load| load.requests)
     });
     assert_eq!(foreign, [0, 0, 0, 5, 0]);
