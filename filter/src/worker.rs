@@ -6,7 +6,7 @@ mod link;
 mod prefill;
 mod retries;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use proxy_wasm::hostcalls;
@@ -51,6 +51,8 @@ pub struct Worker {
     was_rejected: bool,
     /// The paused requests, with the dialect in which to refuse each.
     held: HashMap<RequestId, Dialect>,
+    /// The uploads of which Envoy has buffered a part, with more to come.
+    paused_midway: HashSet<RequestId>,
 }
 
 impl Worker {
@@ -71,6 +73,7 @@ impl Worker {
             shim_expected_until: Time::default(),
             was_rejected: false,
             held: HashMap::new(),
+            paused_midway: HashSet::new(),
         }
     }
 
@@ -126,6 +129,22 @@ impl Worker {
         self.held.contains_key(&id)
     }
 
+    pub fn set_paused_midway(&mut self, id: RequestId, is_midway: bool) {
+        if is_midway {
+            self.paused_midway.insert(id);
+        } else if !self.paused_midway.is_empty() {
+            self.paused_midway.remove(&id);
+        }
+    }
+
+    /// Lets the current request go on. An upload does so with its next piece, since Envoy would
+    /// go on buffering one that is resumed midway, and lose or repeat a part.
+    pub fn resume(&self, id: RequestId) {
+        if !self.paused_midway.contains(&id) {
+            let _ = hostcalls::resume_http_request();
+        }
+    }
+
     /// Has the booking of a failed attempt ended, now that its request is back as `id`.
     pub fn void(&mut self, failed: Holder, id: RequestId) {
         if self.holds(id) && self.is_linked(host::now()) {
@@ -137,6 +156,7 @@ impl Worker {
 
     pub fn finish(&mut self, id: RequestId, end: End) {
         self.held.remove(&id);
+        self.set_paused_midway(id, false);
         self.legs
             .disown(id, matches!(end, End::Failed | End::Declined));
         self.router().finish(id, end, host::now());
@@ -181,7 +201,7 @@ impl Worker {
             if hostcalls::set_effective_context(id as u32).is_ok()
                 && self.carry_out(id, outcome, || dialect)
             {
-                let _ = hostcalls::resume_http_request();
+                self.resume(id);
             }
             let _ = hostcalls::set_effective_context(self.root_id);
         }

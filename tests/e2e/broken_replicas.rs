@@ -10,8 +10,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::{
-    ANY_PORT, CHAT, Call, Client, Deployment, Mocks, Pending, Reply, Up, endless_chat, quick_fleet,
-    text,
+    ANY_PORT, CHAT, Call, Client, Deployment, Mocks, Pending, Reply, Up, endless_chat, gate,
+    quick_fleet, text,
 };
 
 const FAILURES: &str = "warmpath_replica_failures_total";
@@ -386,9 +386,8 @@ async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() 
 #[tokio::test]
 async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
     let mut mocks = Mocks::start(2);
-    let document =
-        json!({"replicas": mocks.urls(), "policy": "round-robin", "hang_timeout": "500ms"});
-    let up = Up::start(document).await;
+    let document = json!({"replicas": mocks.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": 10}))});
+    let up = Up::start_with(document, |command| command.args(["--workers", "1"])).await;
     mocks.show(1, "/v1/completions", r#"{"choices": [{}]}"#);
     // One gets no headers, one only headers, and one a comment too.
     let (mut clients, mut unanswered, mut silent) = (Vec::new(), None, Vec::new());
@@ -407,11 +406,13 @@ async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
         clients.push(client);
     }
     silent[1].send(KEEP_ALIVE);
-    for _ in 0..3 {
-        let call = mocks.next().await;
-        assert_eq!(call.replica, 1);
-        stream_of(call, &[TOKEN, END]);
-    }
+    let moved = [mocks.next().await, mocks.next().await, mocks.next().await];
+    up.admin.column_becomes("load/requests", [0, 3]).await;
+    // Each still holds its place at the gate.
+    up.admin.gate_shows("room", 7).await;
+    moved
+        .into_iter()
+        .for_each(|call| stream_of(call, &[TOKEN, END]));
     for client in clients {
         assert_eq!(client.reply().await.text(), [TOKEN, END].concat());
     }

@@ -131,11 +131,12 @@ async fn no_header_of_a_reply_names_a_replica() {
     let mut mocks = Mocks::start(2);
     let replica = |url| json!({"url": url, "server_name": "gpu.internal"});
     let up = Up::start(json!({"replicas": Vec::from_iter(mocks.urls().iter().map(replica))})).await;
-    for is_retried in [false, true] {
+    let post = Wire::post("/v1/completions/", &["content-length: 2"]) + "{}";
+    let get = "GET /health/ HTTP/1.1\r\nhost: test\r\n\r\n";
+    for (request, is_retried) in [(&*post, false), (&post, true), (get, false)] {
         // By hand, since a library would follow the redirect.
         let mut wire = Wire::connect(up.client.address).await;
-        wire.send(Wire::post("/v1/completions/", &["content-length: 2"]) + "{}")
-            .await;
+        wire.send(request).await;
         if is_retried {
             mocks.next().await.answer(StatusCode::TOO_MANY_REQUESTS);
         }

@@ -68,6 +68,8 @@ pub struct Inspection {
     pub previous_response: Option<u64>,
     /// Whether llama.cpp is to take commands for it while it runs.
     pub is_controllable: bool,
+    /// Whether the engine is to work on after its reply has ended.
+    pub is_background: bool,
     /// The prompt. Empty if it is absent or has an unexpected type.
     pub prompt: Prompt,
     /// The length of a prompt that could not be cut into blocks.

@@ -205,7 +205,9 @@ impl Shut {
             Reason::QuotaExhausted => "stops this request, whose quota is used up",
             Reason::Dropped => "drops this request: its quota is used up and the pool is saturated",
             Reason::Error => "cannot check this request's quota",
-            Reason::TooLarge => "allows fewer tokens than this prompt and its max_tokens need",
+            Reason::TooLarge => {
+                "allows fewer tokens than this request may use; set a lower max_tokens or max_output_tokens"
+            }
         }
     }
 }

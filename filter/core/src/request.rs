@@ -59,6 +59,8 @@ pub struct Request {
     pub response: Option<u64>,
     /// Whether its client may ask about it by its reply's id while it runs, as llama.cpp's do.
     pub is_controllable: bool,
+    /// Whether the engine works on it after its reply has ended.
+    pub is_background: bool,
     /// Its body, if the router [needs that](crate::Router::needs_bodies).
     pub body: Option<Vec<u8>>,
     /// What the remote indexers said. The router fills it in.
@@ -132,6 +134,7 @@ impl Request {
         self.priority = inspection.priority;
         self.strict_priority = inspection.strict_priority;
         self.is_controllable = inspection.is_controllable;
+        self.is_background = inspection.is_background;
         self.response = self.response.or(inspection.previous_response);
     }
 

@@ -13,11 +13,10 @@ use crate::host;
 /// With `response_headers` the operator has chosen to name replicas. Redirects must work all the same.
 pub(super) fn hide(wanted: Annotations) -> Headers {
     let mut headers = Headers::read(MapType::HttpResponseHeaders);
-    let sent_host = || host::request_header(":authority").unwrap_or_default();
     let mut is_changed = false;
     headers.0.retain_mut(|(name, value)| {
         let is_dropped = !wanted.response_headers && is_about_replica(name);
-        if let Some(relative) = without_replica(name, value, sent_host) {
+        if let Some(relative) = without_replica(name, value, host::sent_host) {
             (*value, is_changed) = (relative.into_bytes(), true);
         }
         is_changed |= is_dropped;

@@ -55,7 +55,7 @@ impl Exchange {
         let action = self.judge_key(*open).unwrap_or_else(|| self.route());
         // Routing may have moved the effective context.
         if action == Action::Continue && hostcalls::set_effective_context(self.context).is_ok() {
-            let _ = hostcalls::resume_http_request();
+            self.worker.borrow().resume(self.id);
         }
     }
 

@@ -51,6 +51,11 @@ impl Objects {
         self.reader.take_if(|reader| reader.is_done());
     }
 
+    /// Whether the engine goes on without the client, who may come back for the rest.
+    pub fn is_resumable(&self) -> bool {
+        self.stream.is_some()
+    }
+
     pub fn tie_stream(&self, id: RequestId, router: &mut Router) {
         if let Some(name) = &self.stream
             && let Some(address) = host::upstream_address()

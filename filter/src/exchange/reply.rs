@@ -195,7 +195,10 @@ impl Exchange {
             // Its client may come back for the answer.
             self.objects.tie_stream(self.id, worker.router());
         }
-        self.usage.close(worker.router());
+        // Otherwise more is generated than was seen, and the debit stands.
+        if self.reply.is_whole || !self.objects.is_resumable() || end == End::Failed {
+            self.usage.close(worker.router());
+        }
         worker.finish(self.id, end);
     }
 

@@ -4,10 +4,11 @@
 //! re-entry listener, whose filter decides again.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use proxy_wasm::types::Action;
 use warmpath_core::reply::Fault;
-use warmpath_core::{Attempt, End, Retry};
+use warmpath_core::{Attempt, End, RequestId, Retry};
 
 use super::{Exchange, Expect, Phase};
 use crate::host;
@@ -24,12 +25,13 @@ struct Interrupted {
 }
 
 thread_local! {
-    static INTERRUPTED: RefCell<Option<Interrupted>> = const { RefCell::new(None) };
+    /// Several at once, when one tick takes several requests back.
+    static INTERRUPTED: RefCell<BTreeMap<RequestId, Interrupted>> = RefCell::default();
 }
 
-/// Ends the exchange whose new stream an earlier filter has answered.
+/// Ends the exchanges whose new streams an earlier filter has answered.
 pub fn close_interrupted() {
-    if let Some(mut interrupted) = INTERRUPTED.take() {
+    for mut interrupted in INTERRUPTED.take().into_values() {
         interrupted.exchange.finish(End::Declined);
     }
 }
@@ -67,7 +69,6 @@ impl Exchange {
 
     /// Keeps all that the request holds for its next stream.
     pub(super) fn interrupt(&mut self, retry: Retry) {
-        close_interrupted();
         let blank = Self::new(self.id, self.worker.clone());
         let mut exchange = std::mem::replace(self, blank);
         if retry.fault == Fault::Rejected {
@@ -75,20 +76,22 @@ impl Exchange {
         } else if matches!(exchange.phase, Phase::Over(End::Failed)) {
             self.worker.borrow_mut().router().blame(retry, host::now());
         }
-        INTERRUPTED.set(Some(Interrupted {
+        let interrupted = Interrupted {
             exchange,
             retry,
             host: host::upstream_address(),
-        }));
+        };
+        INTERRUPTED.with_borrow_mut(|all| all.insert(self.id, interrupted));
     }
 
     /// Undoes what `custom_response` has made of the request, and addresses it.
     pub(super) fn resend(&mut self, mut attempt: Attempt, end_of_stream: bool) -> Action {
-        let is_own = |earlier: &mut Interrupted| earlier.exchange.id == attempt.holder.request;
         let mut failed_host = None;
         attempt.runs = attempt.runs.saturating_add(1);
         // There is none if another module has taken over meanwhile.
-        if let Some(earlier) = INTERRUPTED.with_borrow_mut(|earlier| earlier.take_if(is_own)) {
+        if let Some(earlier) =
+            INTERRUPTED.with_borrow_mut(|all| all.remove(&attempt.holder.request))
+        {
             (attempt.runs, failed_host) = (earlier.retry.runs, earlier.host);
             earlier.retry.note_in(&mut attempt);
             *self = Self {

@@ -79,6 +79,12 @@ impl Exchange {
             .charge_body()
             .unwrap_or_else(|| self.read_piece(bytes, end_of_stream));
         self.upload.is_paused = action == Action::Pause;
+        if self.upload.is_opaque {
+            let is_midway = self.upload.is_paused && !end_of_stream;
+            self.worker
+                .borrow_mut()
+                .set_paused_midway(self.id, is_midway);
+        }
         action
     }
 
@@ -115,6 +121,7 @@ impl Exchange {
 
     pub(super) fn read_trailers(&mut self) -> Action {
         self.upload.progress.is_over = true;
+        self.worker.borrow_mut().set_paused_midway(self.id, false);
         if let Some(action) = self.charge_body() {
             return action;
         }

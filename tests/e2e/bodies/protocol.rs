@@ -82,3 +82,23 @@ async fn a_stream_to_an_http_10_client_flows_unchunked_and_ends_with_the_connect
     assert!(head.starts_with("HTTP/1.0 200"), "{head}");
     assert_eq!(events, [EVENT, DONE].concat());
 }
+
+#[tokio::test]
+async fn an_upload_that_is_released_midway_arrives_as_it_was_sent() {
+    let mut mocks = Mocks::start(1);
+    let up = Up::start(mocks.one_at_a_time(json!({}))).await;
+    let first = mocks.run(up.client.named("first")).await;
+    let pieces = [b"1", b"2", b"3"].map(|byte| byte.repeat(100_000));
+    let head = Wire::post("/v1/audio/transcriptions", &["content-length: 300000"]);
+    let head = head.replace("application/json", "multipart/form-data; boundary=b");
+    let mut wire = Wire::connect(up.client.address).await;
+    wire.send([head.as_bytes(), &pieces[0]].concat()).await;
+    up.admin.waiting_becomes(1).await;
+    first.finish().await;
+    up.admin.waiting_becomes(0).await;
+    wire.send(pieces[1..].concat()).await;
+    let mut call = mocks.next().await;
+    assert!(call.body().await == pieces.concat());
+    call.answer("done");
+    assert_eq!(wire.reply().await.status, 200);
+}

@@ -233,6 +233,24 @@ async fn ollamas_llama_cpps_and_an_embeddings_counts_are_charged() {
 }
 
 #[tokio::test]
+async fn output_that_is_fetched_later_escapes_no_quota() {
+    let mut site = Metered::start(1).await;
+    let unlimited = json!({"model": "sim", "input": "hi", "background": true});
+    let reply = Reply::to(site.ask("a", "/v1/responses", unlimited)).await;
+    reply.assert_openai_error(429, "quota_too_small");
+
+    let mut body = costing(6000);
+    body["stream"] = true.into();
+    let resumable = site
+        .ask("a", COMPLETIONS, body)
+        .header("x-conversation-id", "c");
+    let running = site.try_run(resumable).await.unwrap();
+    running.client.abort();
+    running.call.abandoned().await;
+    site.is_charged("a", 6000).await;
+}
+
+#[tokio::test]
 async fn work_that_goes_on_after_its_reply_keeps_its_debit() {
     let mut site = Metered::start(1).await;
     let messages = json!([{"role": "user", "content": "hi"}]);

@@ -77,6 +77,10 @@ impl Quota {
     pub(crate) fn cost(&self, request: &Request) -> u64 {
         match self.unit {
             Unit::Requests | Unit::Concurrency => 1,
+            // Its output is never seen, so only a limit could bound it.
+            Unit::Tokens { .. } if request.is_background && request.max_tokens.is_none() => {
+                self.limit.saturating_add(1)
+            }
             Unit::Tokens { default_max_tokens } => {
                 let prompt = u64::from(request.tokens);
                 // A guess must not make a request too large for the whole quota.
