@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::UNIX_EPOCH;
 
 use proxy_wasm::hostcalls;
-use proxy_wasm::types::{BufferType, MapType};
+use proxy_wasm::types::{BufferType, MapType, Status};
 use warmpath_core::store::{Conflict, Entry, Store};
 use warmpath_core::{CLIENT_ADDRESS, SUBSET, Time};
 
@@ -54,6 +54,23 @@ pub fn hint(headers: &Headers, name: &str) -> Option<Vec<u8>> {
         CLIENT_ADDRESS => property(&["source", "address"]),
         _ => headers.copy(name),
     }
+}
+
+/// Empty if they are out of reach.
+#[expect(unsafe_code, reason = "it calls the host")]
+pub fn serialised_headers(map: MapType) -> Vec<u8> {
+    unsafe extern "C" {
+        fn proxy_get_header_map_pairs(map: MapType, data: *mut *mut u8, size: *mut usize)
+        -> Status;
+    }
+    let (mut data, mut size) = (std::ptr::null_mut(), 0);
+    // SAFETY: the host only writes the two results.
+    let status = unsafe { proxy_get_header_map_pairs(map, &mut data, &mut size) };
+    if status != Status::Ok || data.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: the host had the SDK allocate exactly `size` bytes there, has filled them, and hands them over.
+    unsafe { Vec::from_raw_parts(data, size, size) }
 }
 
 pub fn set_request_header(name: &str, value: &str) {

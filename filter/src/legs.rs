@@ -3,9 +3,9 @@
 //! A call's answer goes to the context that made it. So all are made from the root, which outlives
 //! a client that leaves.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::MapType;
 use warmpath_core::{Attempt, RequestId};

@@ -6,9 +6,9 @@ mod link;
 mod prefill;
 mod retries;
 
-use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use hashbrown::{HashMap, HashSet};
 use proxy_wasm::hostcalls;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
@@ -120,7 +120,6 @@ impl Worker {
     /// Lets the current request, which the router observes, go wherever Envoy sends it.
     pub fn let_pass(&mut self, id: RequestId) {
         host::set_request_header(DESTINATION_HEADER, ANYWHERE);
-        host::remove_request_header(PREFILLER_HEADER);
         self.see_off(id);
     }
 

@@ -375,7 +375,7 @@ async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() 
     let deployment = Deployment::new().await;
     let (_envoy, _shim) = deployment.start(json!({"replicas": mocks.urls()})).await;
     let spent = "0.0.0.0.0.0.0.0.0.0.0.0.0;default";
-    for attempt in [spent.to_owned(), format!("0123456789abcdef:{spent}")] {
+    for attempt in [spent.to_owned(), format!("{spent}/1234567890")] {
         let request = Client::new(deployment.reentry.address).named("a");
         mocks
             .relay(request.header("x-warmpath-attempt", attempt))
@@ -386,7 +386,7 @@ async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() 
 #[tokio::test]
 async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
     let mut mocks = Mocks::start(2);
-    let document = json!({"replicas": mocks.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": 10}))});
+    let document = json!({"replicas": mocks.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
     let up = Up::start_with(document, |command| command.args(["--workers", "1"])).await;
     mocks.show(1, "/v1/completions", r#"{"choices": [{}]}"#);
     // One gets no headers, one only headers, and one a comment too.

@@ -72,7 +72,7 @@ async fn assert_the_uncached_limit_holds(up: &Up, mocks: &mut Mocks, class: &str
     assert!(up.admin.metric(&waits).await >= 2);
     let threshold =
         format!("warmpath_queue_busy_threshold_tokens{labels}").replace("warm\"", "cold\"");
-    up.admin.metric_becomes(&threshold, 15_000_000).await;
+    up.admin.metric_becomes(&threshold, 12_288).await;
     let metrics = up.admin.client.get("/metrics").await.text();
     nom_openmetrics::parser::openmetrics(&metrics).unwrap();
 }

@@ -1,6 +1,6 @@
 //! The note that a request carries upstream, in case Envoy's retry brings it back to the filter.
 
-use std::fmt;
+use std::fmt::{self, Write};
 
 use bytemuck::{Pod, Zeroable};
 use siphasher::sip::SipHasher13;
@@ -38,7 +38,7 @@ impl Holder {
 /// Where a request was sent, and what the next decision could not find out again.
 ///
 /// It reads `mailbox.owner.request.arrived.runs.slot.slot…;pool[;subset]`. It puts a request past
-/// the gates and ahead of the queue, so its header starts with a signature.
+/// the gates and ahead of the queue, so its header ends with a signature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     /// Who holds its booking.
@@ -68,16 +68,18 @@ impl Attempt {
 
     /// The header's value, under a `key` that only the filters know.
     pub fn sign(&self, key: &[u8; 16]) -> String {
-        let text = self.to_string();
+        let mut text = String::with_capacity(96);
+        let _ = write!(text, "{self}");
         let signature = SipHasher13::new_with_key(key).hash(text.as_bytes());
-        format!("{signature:016x}:{text}")
+        let _ = write!(text, "/{signature}");
+        text
     }
 
     /// Reads a header's value, if it was signed with `key`.
     pub fn verify(value: &[u8], key: &[u8; 16]) -> Option<Self> {
-        let (signature, text) = str::from_utf8(value).ok()?.split_once(':')?;
+        let (text, signature) = str::from_utf8(value).ok()?.rsplit_once('/')?;
         let expected = SipHasher13::new_with_key(key).hash(text.as_bytes());
-        Self::parse(text.as_bytes()).filter(|_| u64::from_str_radix(signature, 16) == Ok(expected))
+        Self::parse(text.as_bytes()).filter(|_| signature.parse() == Ok(expected))
     }
 
     /// Reads it as it is displayed.

@@ -8,23 +8,26 @@ use warmpath_core::headers::{is_about_replica, without_replica};
 use crate::headers::Headers;
 use crate::host;
 
-/// Returns the current reply's headers as they then stand.
+/// Returns the current reply's headers as they came.
 ///
 /// With `response_headers` the operator has chosen to name replicas. Redirects must work all the same.
 pub(super) fn hide(wanted: Annotations) -> Headers {
-    let mut headers = Headers::read(MapType::HttpResponseHeaders);
-    let mut is_changed = false;
-    headers.0.retain_mut(|(name, value)| {
-        let is_dropped = !wanted.response_headers && is_about_replica(name);
-        if let Some(relative) = without_replica(name, value, host::sent_host) {
-            (*value, is_changed) = (relative.into_bytes(), true);
-        }
-        is_changed |= is_dropped;
-        !is_dropped
-    });
+    let headers = Headers::read(MapType::HttpResponseHeaders);
+    let is_dropped = |name: &str| !wanted.response_headers && is_about_replica(name);
+    let relative = |name: &str, value: &[u8]| without_replica(name, value, host::sent_host);
+    let changes =
+        |(name, value): (&str, &[u8])| is_dropped(name) || relative(name, value).is_some();
     // All at once, since a name may come twice.
-    if is_changed {
-        let _ = hostcalls::set_map_bytes(MapType::HttpResponseHeaders, headers.iter().collect());
+    if headers.iter().any(changes) {
+        let kept = headers.iter().filter(|(name, _)| !is_dropped(name));
+        let kept = Vec::from_iter(kept.map(|(name, value)| {
+            (
+                name,
+                relative(name, value).map_or_else(|| value.into(), String::into_bytes),
+            )
+        }));
+        let pairs = kept.iter().map(|(name, value)| (*name, &value[..]));
+        let _ = hostcalls::set_map_bytes(MapType::HttpResponseHeaders, pairs.collect());
     }
     headers
 }

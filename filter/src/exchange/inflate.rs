@@ -9,16 +9,18 @@ use crate::host;
 /// SGLang's own `content-encoding`.
 const SGLANG_HEADER: &str = "x-body-compressed";
 
-/// The encoding that a header names. The header goes, so that no engine inflates a body again.
-pub(super) fn take_encoding(header: &str) -> Result<Option<Encoding>, Refusal> {
-    let Some(name) = host::request_header(header) else {
-        return Ok(None);
-    };
-    host::remove_request_header(header);
-    Encoding::named(&name)
-}
-
 impl Exchange {
+    /// The encoding that a header names. The header goes, so that no engine inflates a body again.
+    pub(super) fn take_encoding(&self, header: &str) -> Result<Option<Encoding>, Refusal> {
+        if self.head.headers.get(header).is_none() {
+            return Ok(None);
+        }
+        let names = self.head.headers.iter().filter(|(name, _)| *name == header);
+        let names = Vec::from_iter(names.map(|(_, value)| value)).join(&b',');
+        host::remove_request_header(header);
+        Encoding::named(&names)
+    }
+
     /// The plain form of the whole `body`, which Envoy then holds in its place.
     pub(super) fn inflate(&self, mut body: Vec<u8>) -> Result<Vec<u8>, Refusal> {
         let limit = self.worker.borrow().config.max_body_bytes;
@@ -30,9 +32,8 @@ impl Exchange {
             Ok::<_, Refusal>(())
         };
         undo(self.upload.encoding, &mut body)?;
-        // This spares nearly every request a look at the header.
         if !body.starts_with(b"{") {
-            undo(take_encoding(SGLANG_HEADER)?, &mut body)?;
+            undo(self.take_encoding(SGLANG_HEADER)?, &mut body)?;
         }
         Ok(body)
     }

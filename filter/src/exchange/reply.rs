@@ -241,6 +241,9 @@ impl Exchange {
     }
 
     fn take_in(&mut self, chunk: &[u8]) {
+        if chunk.is_empty() {
+            return;
+        }
         self.reply.progress.read(chunk);
         if self.reply.expect == Expect::Tokens(Delivery::Whole) {
             let tail = chunk.rchunks(TAIL_BYTES).next().unwrap_or_default();

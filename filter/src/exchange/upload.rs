@@ -11,7 +11,6 @@ use warmpath_core::upload::Progress;
 use warmpath_core::{Dialect, Refusal, route};
 
 use self::form_steering::FormSearch;
-use super::inflate::take_encoding;
 use super::{Exchange, Phase, dialect};
 use crate::host;
 
@@ -29,18 +28,18 @@ pub(super) struct Upload {
 impl Exchange {
     /// The headers are in, and a body follows.
     pub(super) fn await_body(&mut self, api: Api) -> Action {
-        let announced = host::number(host::request_header("content-length")).unwrap_or(0);
+        let announced = host::number(self.head.headers.copy("content-length")).unwrap_or(0);
         (self.draft.body_bytes, self.upload.progress.announced) = (announced, announced);
         self.upload.progress.dialect = match api {
             Api::Messages | Api::MessageBatches => Dialect::Anthropic,
             Api::Other => dialect(),
             _ => Dialect::OpenAi,
         };
-        self.upload.encoding = match take_encoding("content-encoding") {
+        self.upload.encoding = match self.take_encoding("content-encoding") {
             Ok(encoding) => encoding,
             Err(refusal) => return self.refuse(refusal),
         };
-        self.upload.is_opaque = !route::has_readable_body(api, host::request_header);
+        self.upload.is_opaque = !route::has_readable_body(api, |name| self.head.headers.copy(name));
         if self.upload.is_opaque {
             self.upload.form_search = self.form_search();
         }
@@ -52,7 +51,7 @@ impl Exchange {
                 .unwrap_or(Action::Pause);
         }
         // An upgrade's client rightly sends nothing until it has its answer.
-        if host::request_header("upgrade").is_none()
+        if self.head.headers.get("upgrade").is_none()
             && let Some(action) = self.charge_body()
         {
             return action;
@@ -166,7 +165,7 @@ impl Exchange {
 
     /// An upload is held back only if its model decides where it goes.
     fn form(&self) -> Option<Form> {
-        let form = Form::new(&host::request_header("content-type")?)?;
+        let form = Form::new(self.head.headers.get("content-type")?)?;
         let mut worker = self.worker.borrow_mut();
         worker
             .router()

@@ -24,10 +24,8 @@ impl Worker {
             host::set_request_header(RANK_HEADER, &rank.to_string());
         }
         let prefill = forward.prefill.take().map(|prefill| *prefill);
-        match &prefill {
-            Some(Prefill::Sidecar(address)) => host::set_request_header(PREFILLER_HEADER, address),
-            // The sidecar calls whatever host this names, so a client must not.
-            _ => host::remove_request_header(PREFILLER_HEADER),
+        if let Some(Prefill::Sidecar(address)) = &prefill {
+            host::set_request_header(PREFILLER_HEADER, address);
         }
         match prefill {
             Some(Prefill::Call {

@@ -4,9 +4,9 @@
 //! until the first token, and marks the reply if that never comes. The `custom_response` filter
 //! in front of this one then drops the reply, and starts the stream again with the same body.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use proxy_wasm::hostcalls;
 use warmpath_core::reply::Fault;
 use warmpath_core::store::Store;
@@ -25,6 +25,8 @@ pub struct Retries {
     unanswered: HashMap<RequestId, Reply>,
     marked: HashMap<RequestId, Retry>,
     key: Option<[u8; 16]>,
+    /// Spares each reply a look at the clock.
+    ticked_at: Time,
 }
 
 /// Where the headers of a request's reply are.
@@ -54,7 +56,7 @@ impl Worker {
         };
         *reply = match is_worth_it {
             true => Reply::Held {
-                until: host::now() + LONGEST_HOLD,
+                until: self.retries.ticked_at.max(self.configured_at) + LONGEST_HOLD,
             },
             false => Reply::Passed,
         };
@@ -130,6 +132,7 @@ impl Worker {
 
     /// Moves the requests of frozen replicas, and passes on the headers that were held too long.
     pub(super) fn review_unanswered(&mut self, now: Time) {
+        self.retries.ticked_at = now;
         let unanswered = self.retries.unanswered.iter();
         for (id, reply) in Vec::from_iter(unanswered.map(|(id, reply)| (*id, *reply))) {
             let router = self.router();

@@ -1,11 +1,12 @@
 //! The request headers by which a client could steer an engine, its sidecar or Envoy.
 
 /// Whether a header is removed even from a trusted client. A server might take these for the
-/// request's method or path, and the number of attempts is Warmpath's to limit.
+/// request's method or path, and the number of attempts and the prefiller are Warmpath's to choose.
 pub fn never_passes(name: &str) -> bool {
     matches!(
         name,
         "x-envoy-max-retries"
+            | "x-prefiller-host-port"
             | "x-http-method"
             | "x-http-method-override"
             | "x-method-override"
@@ -27,8 +28,7 @@ pub fn steers(name: &str, value: &[u8]) -> bool {
         "priority" | "x-sgl-routing-key" | "x-smg-routing-key" => true,
         "x-data-parallel-rank" | "x-sgl-decode-url" => true,
         // llm-d's sidecar dials these.
-        "x-prefiller-host-port"
-        | "x-prefiller-url"
+        "x-prefiller-url"
         | "x-encoder-hosts-ports"
         | "x-kv-cache-source-host-port"
         | "x-data-parallel-host-port" => true,

@@ -61,6 +61,20 @@ impl Usage {
 }
 
 /// The generated tokens that the end of a reply reports.
+///
+/// Every unstreamed reply passes here for a sample of speed, so it looks only for the last such key.
 pub fn output_tokens(tail: &[u8]) -> Option<u32> {
-    Usage::read(tail).output_tokens
+    const KEYS: [&[u8]; 4] = [
+        b"\"completion_tokens\"",
+        b"\"output_tokens\"",
+        b"\"eval_count\"",
+        b"\"predicted_n\"",
+    ];
+    memchr::memrchr_iter(b':', tail).find_map(|at| {
+        let (before, after) = tail.split_at_checked(at)?;
+        KEYS.iter().find(|key| before.ends_with(key))?;
+        let value = after.get(1..)?.trim_ascii_start();
+        let digits = value.split(|byte| !byte.is_ascii_digit()).next()?;
+        str::from_utf8(digits).ok()?.parse().ok()
+    })
 }

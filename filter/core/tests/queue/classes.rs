@@ -110,7 +110,7 @@ fn example_4_either_threshold_makes_a_worker_busy() {
     for (batch, most) in [(Some(2000), 3000), (Some(8000), 6000), (None, 6000)] {
         assert!(!cold.is_busy(most, batch) && cold.is_busy(most + 1, batch));
     }
-    assert_eq!(class(None, None, 0).threshold(None), Some(20_000_000));
+    assert_eq!(class(None, None, 0).threshold(None), Some(16_384));
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub(super) struct FormSearch {
 impl Exchange {
     /// A search, if the body is a form. Its model may come last, so every pool in reach must trust it.
     pub(super) fn form_search(&self) -> Option<FormSearch> {
-        let content_type = host::request_header("content-type")?.to_ascii_lowercase();
+        let content_type = self.head.headers.get("content-type")?.to_ascii_lowercase();
         let mut worker = self.worker.borrow_mut();
         let is_trusted = worker.router().all_trust_hints(self.draft.pool.as_deref());
         let is_form = String::from_utf8_lossy(&content_type).contains("multipart");
