@@ -180,8 +180,9 @@ impl Files {
 }
 
 fn wire(document: &mut Value, config: &mut Config, reentry: SocketAddr) {
-    document["envoy"] =
-        json!({"shim_cluster": config.envoy.shim_cluster, "reentry_address": reentry});
+    document["envoy"] = json!({"shim_cluster": config.envoy.shim_cluster, "reentry_address": reentry, "subset_hint": false});
+    // No filter of this Envoy sets one, and looking costs 3% of a small request.
+    config.envoy.subset_hint = false;
     config.envoy.reentry_address = reentry;
 }
 

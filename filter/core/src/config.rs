@@ -73,6 +73,8 @@ pub struct Wiring {
     pub reentry_address: SocketAddr,
     /// Whether the replicas' cluster takes its hosts from the shim, and not another control plane.
     pub eds: bool,
+    /// Whether to look for the endpoints to which an earlier filter has limited a request.
+    pub subset_hint: bool,
 }
 
 impl Default for Wiring {
@@ -81,6 +83,7 @@ impl Default for Wiring {
             shim_cluster: "warmpath-shim".into(),
             reentry_address: ([127, 0, 0, 1], 9191).into(),
             eds: true,
+            subset_hint: true,
         }
     }
 }

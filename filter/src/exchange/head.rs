@@ -106,6 +106,6 @@ impl Exchange {
             .config
             .pool_on_route(path, host::route_name)
             .map(Into::into);
-        self.draft.subset = host::subset();
+        self.draft.subset = worker.config.envoy.subset_hint.then(host::subset).flatten();
     }
 }

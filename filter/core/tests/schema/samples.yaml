@@ -5,7 +5,7 @@
   ca_file: ca.pem
   annotations: {response_headers: true, access_log: true}
   tracing: {endpoint: "http://c:4317", protocol: grpc, sample_ratio: 0.5, service_name: s, headers: {key: {env: K}}}
-  envoy: {shim_cluster: s, reentry_address: "127.0.0.1:1", eds: false}
+  envoy: {shim_cluster: s, reentry_address: "127.0.0.1:1", eds: false, subset_hint: false}
 - replicas:
     - {url: "HTTPS://a/v1", id: a, server_name: a, node: a, zone: z, role: decode, metadata: {gpu: 1},
        api_key: {file: key}, cache_tokens: 1, models: [m], adapters: [a], max_lora: 1, max_ongoing_requests: 1,
