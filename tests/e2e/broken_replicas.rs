@@ -279,12 +279,12 @@ async fn unchunked(events: &'static [&'static str]) -> String {
     let url = format!("http://{}", listener.local_addr().unwrap());
     let serve = async move |mut socket: TcpStream| {
         let mut request = Vec::new();
-        while !request.ends_with(b"}")
-            && !(request.starts_with(b"GET") && request.ends_with(b"\r\n\r\n"))
-        {
+        let is_poll =
+            |request: &[u8]| request.starts_with(b"GET") && request.ends_with(b"\r\n\r\n");
+        while !request.ends_with(b"}") && !is_poll(&request) {
             request.push(socket.read_u8().await?);
         }
-        if request.starts_with(b"GET") {
+        if is_poll(&request) {
             let missing = "HTTP/1.1 404 Not Found\r\nconnection: close\r\n\r\n";
             return socket.write_all(missing.as_bytes()).await;
         }

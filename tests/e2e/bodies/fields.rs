@@ -97,7 +97,8 @@ async fn what_only_an_engine_could_read_is_refused() {
 #[tokio::test]
 async fn the_engines_own_routes_are_routed_by_prefix() {
     let (mut mocks, up) = start(3, json!({})).await;
-    let bodies: [(&str, fn(String) -> Value); 7] = [
+    type Body = fn(String) -> Value;
+    let bodies: [(&str, Body); 7] = [
         (
             "/api/chat",
             |text| json!({"messages": [{"content": text}], "stream": false}),
