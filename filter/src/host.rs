@@ -153,11 +153,6 @@ pub fn is_being_recreated() -> bool {
     property(&["response", "code_details"]).is_some_and(|details| details == b"internal_redirect")
 }
 
-/// The `Host` that went upstream. The headers are out of reach by then, and the SDK would panic.
-pub fn sent_host() -> Vec<u8> {
-    property(&["request", "host"]).unwrap_or_default()
-}
-
 pub fn client_speaks_http_10() -> bool {
     property(&["request", "protocol"]).is_some_and(|protocol| protocol == b"HTTP/1.0")
 }

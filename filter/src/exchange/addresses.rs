@@ -2,6 +2,7 @@
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::MapType;
+use warmpath_core::Router;
 use warmpath_core::config::Annotations;
 use warmpath_core::headers::{is_about_replica, without_replica};
 
@@ -11,10 +12,15 @@ use crate::host;
 /// Returns the current reply's headers as they came.
 ///
 /// With `response_headers` the operator has chosen to name replicas. Redirects must work all the same.
-pub(super) fn hide(wanted: Annotations) -> Headers {
+pub(super) fn hide(wanted: Annotations, router: &Router) -> Headers {
     let headers = Headers::read(MapType::HttpResponseHeaders);
     let is_dropped = |name: &str| !wanted.response_headers && is_about_replica(name);
-    let relative = |name: &str, value: &[u8]| without_replica(name, value, host::sent_host);
+    // Envoy no longer shows the request's headers, and the SDK would panic if asked for one.
+    let sent_host = || {
+        let address = host::upstream_address().unwrap_or_default();
+        router.host_at(&address).unwrap_or_default().into()
+    };
+    let relative = |name: &str, value: &[u8]| without_replica(name, value, sent_host);
     let changes =
         |(name, value): (&str, &[u8])| is_dropped(name) || relative(name, value).is_some();
     // All at once, since a name may come twice.

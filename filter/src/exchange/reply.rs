@@ -91,7 +91,7 @@ impl Exchange {
         if worker.is_marked(self.id) {
             return Action::Continue;
         }
-        let headers = addresses::hide(worker.config.annotations);
+        let headers = addresses::hide(worker.config.annotations, worker.router());
         let status = host::number(headers.copy(":status")).unwrap_or(0_u16);
         self.objects.begin(self.id, status, worker.router());
         worker.reply_began(self.id);

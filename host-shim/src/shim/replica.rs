@@ -243,6 +243,7 @@ impl Replica {
             cache_epoch: self.cache_epoch,
             url: self.config.url.to_string(),
             address: self.address?.to_string(),
+            host: self.config.origin().authority(),
             reachable: self.is_sound(),
             frozen: self.progress.is_frozen(),
             paused: self.readiness.pause().is_some(),

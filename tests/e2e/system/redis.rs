@@ -222,8 +222,14 @@ async fn traffic_outlives_a_redis_that_dies_or_hangs() {
         recovery().await;
         redis.signal(Signal::STOP);
         outage().await;
-        let hasty = Reply::to(up.client.named("hasty").header("x-warmpath-no-queue", "1")).await;
-        hasty.assert_openai_error(429, "gate_error");
+        // The line knows the cause only once the call of its first has timed out.
+        eventually("the gate to be named", async || {
+            let hasty = up.client.named("hasty").header("x-warmpath-no-queue", "1");
+            let reply = Reply::to(hasty).await;
+            assert_eq!(reply.status, 429);
+            reply.json()["error"]["code"] == "gate_error"
+        })
+        .await;
         redis.signal(Signal::CONT);
         recovery().await;
     };

@@ -164,6 +164,9 @@ pub struct Member {
     /// Those of the pool's aliases that it takes.
     #[prost(string, repeated, tag = "25")]
     pub aliases: Vec<String>,
+    /// The `Host` header that it is sent.
+    #[prost(string, tag = "26")]
+    pub host: String,
 }
 
 /// What the engines' metrics add to the ledger.

@@ -22,6 +22,12 @@ impl Router {
         serving.map(Member::engine).collect()
     }
 
+    /// The `Host` header that the replica at this `ip:port` is sent.
+    pub fn host_at(&self, address: &str) -> Option<&str> {
+        let mut fleets = self.pools.iter().map(|pool| &pool.fleet);
+        fleets.find_map(|fleet| Some(&*fleet.member(fleet.at(address)?)?.host))
+    }
+
     /// Whether a request has its hints trusted whatever its model is.
     pub fn all_trust_hints(&self, pool: Option<&str>) -> bool {
         self.pools_named(pool)

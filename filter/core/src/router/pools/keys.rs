@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
 
-use crate::config::ReplicaUrl;
 use crate::fleet::Slot;
 use crate::link::{Engine, Member, ModelCard};
 use crate::refusal::Refusal;
@@ -61,10 +60,12 @@ pub(in crate::router) struct AcceptedKeys(HashMap<u64, Time>);
 
 impl Probe {
     fn of(pool: usize, member: &Member) -> Self {
-        let url = member.url.parse().map(|url: ReplicaUrl| url.authority());
         Self {
             address: member.address.clone(),
-            host: url.unwrap_or_else(|_| member.address.clone()),
+            host: match member.host.is_empty() {
+                true => member.address.clone(),
+                false => member.host.clone(),
+            },
             status: None,
             pool,
             slot: member.id().slot,
