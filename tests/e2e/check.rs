@@ -97,6 +97,7 @@ async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
         ("retry_on: connect-failure,retriable-status-codes", "", "set retry_policy"),
         ("[429]", "[429, 503]", "a retry on 503 replays work"),
         ("header_name: x-warmpath-retry", "header_name: other", "is not sent to another"),
+        ("use_remote_address: true", "", "are one tenant"),
         ("disabled: true", "disabled: false", "its first attempt's status"),
         ("domains: [\"*\"]", "domains: [llm.example]", "add warmpath.retry"),
         ("num_retries: 1", "num_retries: 3", "set num_retries: 1"),

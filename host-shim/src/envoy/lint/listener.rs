@@ -94,6 +94,9 @@ impl<'a> Listener<'a> {
             warn("remove x-gateway-destination-endpoint in early_header_mutation_extensions, or clients choose a replica wherever the filter is off".into());
         }
         http::lint(self.manager, self.is_reentry(), &mut warn);
+        if self.manager.get("use_remote_address").0 != true && !self.is_reentry() {
+            warn("all requests with an x-forwarded-for header are one tenant; set use_remote_address: true".into());
+        }
         self.lint_restarts(&mut warn);
         let mut clusters = Vec::new();
         let mut is_addressed_apart = false;

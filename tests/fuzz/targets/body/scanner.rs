@@ -103,7 +103,16 @@ fn is_within_the_oracle(api: Api, tree: &Value, plain: &str) -> bool {
         && (api != Api::Messages || !has_nested_text(&tree["system"]))
         && (api != Api::Chat || tree["input_ids"].is_null())
         && (api != Api::Embeddings
-            || ["messages", "input_ids", "text", "texts", "prompt", "content"].iter().all(|key| tree[key].is_null()))
+            || [
+                "messages",
+                "input_ids",
+                "text",
+                "texts",
+                "prompt",
+                "content",
+            ]
+            .iter()
+            .all(|key| tree[key].is_null()))
         && (api != Api::Responses || !tree["input"].is_string())
 }
 
