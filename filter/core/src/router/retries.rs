@@ -13,7 +13,7 @@ use crate::time::Time;
 
 /// An attempt that lasted this long may have cost a whole generation, so only one more follows it.
 const LONG_RUN: Duration = Duration::from_secs(3);
-/// So many 4xx replies in a row may be the replica's fault, if another has not half as many.
+/// So many 4xx replies in a row may be the replica's fault, if another has none.
 const SUSPICIOUS_REJECTIONS: u64 = 3;
 /// The most replicas that it is compared with.
 const COMPARED: usize = 32;
@@ -143,8 +143,7 @@ impl Router {
         own >= SUSPICIOUS_REJECTIONS && {
             let compared = others(&pool.fleet, booked).take(COMPARED);
             let slots = Vec::from_iter(compared.map(|other| other.id().slot));
-            let fewest = pool.fewest_rejections(&*self.store, &slots);
-            fewest.is_some_and(|fewest| fewest.saturating_mul(2) < own)
+            pool.fewest_rejections(&*self.store, &slots) == Some(0)
         }
     }
 

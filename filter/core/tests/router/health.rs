@@ -171,6 +171,22 @@ fn a_cancelled_prompt_stays_cached_if_it_was_prefilled_or_sent_again() {
 }
 
 #[test]
+fn a_rejection_is_doubted_only_while_another_replica_rejects_nothing() {
+    let mut rig = Rig::new("round-robin", 2);
+    let mut reject_on = |slot| loop {
+        let sent = rig.send(prompt(&[(1, 64)]));
+        let worker = &mut rig.workers[sent.worker];
+        let retry = (sent.slot == slot).then(|| worker.retry(sent.id, Fault::Rejected, rig.now));
+        worker.finish(sent.id, End::Declined, rig.now);
+        if let Some(retry) = retry {
+            break retry.is_some();
+        }
+    };
+    let doubted = [0, 0, 0, 1, 0, 0, 0].map(&mut reject_on);
+    assert_eq!(doubted, [false, false, true, false, false, false, false]);
+}
+
+#[test]
 fn a_long_attempt_is_followed_by_only_one_more() {
     for fault in [Fault::Unavailable, Fault::Failed] {
         let mut rig = Rig::new("round-robin", 8);
