@@ -240,6 +240,7 @@ async fn a_keep_alive_is_no_token() {
     let mut reply = reply.await.unwrap();
     assert_eq!(reply.chunk().await.unwrap().unwrap(), KEEP_ALIVE);
     drop(reply);
+    up.admin.metric_becomes("warmpath_requests_total", 1).await;
     up.admin.idle().await;
     assert_eq!(
         up.admin.metric("warmpath_first_token_seconds_count").await,
