@@ -1,7 +1,7 @@
 //! A request's label, in its reply's headers and in the filter state that access logs read.
 
 use warmpath_core::config::Annotations;
-use warmpath_core::link::Label;
+use warmpath_core::model::messages::Label;
 use warmpath_core::{Attempt, Refusal};
 
 use crate::host;

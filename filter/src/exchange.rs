@@ -16,9 +16,9 @@ use std::rc::Rc;
 
 use proxy_wasm::traits::{Context, HttpContext};
 use proxy_wasm::types::Action;
-use warmpath_core::form::Form;
 use warmpath_core::inspect::Api;
-use warmpath_core::route::Path;
+use warmpath_core::inspect::multipart::Form;
+use warmpath_core::inspect::route::Path;
 use warmpath_core::{
     Attempt, Dialect, End, Holder, RESERVATION_HEADER, Refusal, Request, RequestId, Retry,
     TRACE_HEADER,

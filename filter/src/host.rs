@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{BufferType, MapType, Status};
-use warmpath_core::store::{Conflict, Entry, Store};
+use warmpath_core::shared::store::{Conflict, Entry, Store};
 use warmpath_core::{CLIENT_ADDRESS, SUBSET, Time};
 
 use crate::headers::Headers;

@@ -12,7 +12,7 @@ use hashbrown::{HashMap, HashSet};
 use proxy_wasm::hostcalls;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
-use warmpath_core::session::Session;
+use warmpath_core::link::session::Session;
 use warmpath_core::{Dialect, End, Holder, Outcome, RequestId, Router, Time};
 
 use self::retries::Retries;
@@ -248,7 +248,7 @@ impl Worker {
         {
             annotations::log(label);
         }
-        if warmpath_core::route::is_for_waiting(&host::route_name()) {
+        if warmpath_core::inspect::route::is_for_waiting(&host::route_name()) {
             host::forget_route();
         }
     }

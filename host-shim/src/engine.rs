@@ -13,7 +13,7 @@ mod watcher;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use warmpath_core::link::Engine;
+use warmpath_core::model::messages::Engine;
 
 pub use self::client::{Access, Client, Rejection};
 pub use self::metrics::Metrics;

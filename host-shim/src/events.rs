@@ -1,6 +1,6 @@
 //! An engine's cache events, turned into what the prefix index understands.
 //!
-//! Evictions become a [horizon](warmpath_core::link::Horizons), which needs no link between the
+//! Evictions become a [watermark](warmpath_core::model::messages::Watermarks), which needs no link between the
 //! engine's blocks and the index's. Stores are read back into the prompts that they came from, and
 //! hashed as the filter would hash those. So traffic that bypasses the proxy counts like its own.
 

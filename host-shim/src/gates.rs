@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::time::MissedTickBehavior;
+use warmpath_core::config::gate::{Limit, Meter, Reduce, Source};
 use warmpath_core::config::{self, PoolConfig};
-use warmpath_core::gate::{Limit, Meter, Reduce, Source};
 
 pub use self::claims::Quotas;
 use self::prometheus::Prometheus;

@@ -18,7 +18,7 @@ use prost::Message;
 use tonic::metadata::MetadataMap;
 use tonic_prost::ProstCodec;
 use warmpath_core::config::{OtlpProtocol, Tracing};
-use warmpath_core::link::Span;
+use warmpath_core::model::messages::Span;
 
 pub use self::outcome::Failure;
 use crate::{net, secret};

@@ -16,7 +16,7 @@ use redis::streams::{StreamId, StreamReadReply};
 use tokio::time::Instant;
 use warmpath_core::config::{Peers, PoolConfig, Redis};
 
-pub use self::format::{Bulletin, ENCRYPTED, Engine, PLAIN, PeerLoad};
+pub use self::format::{ENCRYPTED, Engine, PLAIN, PeerLoad, PeerUpdate};
 pub use self::key::Key;
 use crate::net;
 
@@ -49,7 +49,7 @@ pub struct Cursor([String; 2]);
 #[derive(Default)]
 pub struct Batch {
     /// Choices come ahead of the loads that count them.
-    pub bulletins: Vec<Bulletin>,
+    pub bulletins: Vec<PeerUpdate>,
     /// The format of an entry that had to be skipped.
     pub foreign_format: Option<String>,
     /// Whether a running proxy has another key, so that its choices are skipped.
@@ -146,7 +146,11 @@ impl Connection<'_> {
     }
 
     /// In one transaction, so that no reader has the loads without the choices.
-    pub async fn write(&mut self, choices: Option<Bulletin>, mut loads: Bulletin) -> Result<()> {
+    pub async fn write(
+        &mut self,
+        choices: Option<PeerUpdate>,
+        mut loads: PeerUpdate,
+    ) -> Result<()> {
         self.refresh_key()?;
         loads.key_id = Some(self.key.id);
         let choices = choices.map(|choices| {
@@ -194,12 +198,12 @@ impl Connection<'_> {
 }
 
 /// `None` for an entry under another key, as history is after a rotation. Fails with the entry's format.
-fn open(entry: &StreamId, stream: &str, key: &Key) -> Result<Option<Bulletin>, String> {
+fn open(entry: &StreamId, stream: &str, key: &Key) -> Result<Option<PeerUpdate>, String> {
     let format: String = entry.get("format").unwrap_or_else(|| "none".into());
     let bulletin = match (&*format, entry.get::<Vec<u8>>("bulletin")) {
-        (PLAIN, Some(bytes)) => Bulletin::decode(&*bytes).ok(),
+        (PLAIN, Some(bytes)) => PeerUpdate::decode(&*bytes).ok(),
         (ENCRYPTED, Some(mut bytes)) => match key.decrypt(stream, &mut bytes) {
-            Some(bytes) => Bulletin::decode(bytes).ok(),
+            Some(bytes) => PeerUpdate::decode(bytes).ok(),
             None => return Ok(None),
         },
         _ => None,

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warmpath_core::Time;
-use warmpath_core::link::Served;
-use warmpath_core::prompt::TOKEN_ID_WEIGHT;
+use warmpath_core::model::messages::Served;
+use warmpath_core::model::prompt::TOKEN_ID_WEIGHT;
 use warmpath_loadgen::MOONCAKE_BLOCK_SIZE;
 
 /// Any reader of JSON keeps so many bits of a number.
@@ -73,7 +73,7 @@ impl Recording {
 
 #[cfg(test)]
 mod tests {
-    use warmpath_core::link::Stored;
+    use warmpath_core::model::messages::Stored;
 
     use super::*;
 

@@ -3,17 +3,17 @@
 //!
 //! [`State`] holds its knowledge and does no I/O. Its parts are `pool` (with `replica`, `queue`, `load`,
 //! `autoscaler`, `journal` and `token_ratio`), `endpoints`, `locality` and `problems`.
-//! `link`, `eds` and `admin` serve those who call, and `claims`, `errands` and `lookups` ride on the link.
+//! `link`, `eds` and `admin` serve those who call, and `claims`, `commands` and `lookups` ride on the link.
 //! `tasks`, `peering`, `secrets` and `spans` call out. `snapshot`, `metrics`, `decision` and `board` show the state.
 
 mod admin;
 mod autoscaler;
 mod board;
 mod claims;
+mod commands;
 mod decision;
 mod eds;
 mod endpoints;
-mod errands;
 mod grpc;
 mod journal;
 mod link;
@@ -43,14 +43,14 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, broadcast, mpsc, watch};
 use tokio::task::JoinSet;
 use warmpath_core::Time;
-use warmpath_core::link::{DownKind, SILENCE, Served};
+use warmpath_core::model::messages::{DownKind, SILENCE, Served};
 
 pub use self::admin::{
     MAX_BODY_BYTES as MAX_ADMIN_BODY_BYTES, TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE,
 };
 use self::board::Board;
+use self::commands::Commands;
 pub use self::decision::{Decision, Round};
-use self::errands::Errands;
 pub use self::locality::Locality;
 use self::lookups::Lookups;
 use self::problems::Part;
@@ -86,7 +86,7 @@ struct Shared {
     published: watch::Sender<Arc<Publication>>,
     /// What followers are told.
     board: watch::Sender<Board>,
-    errands: Errands,
+    commands: Commands,
     quotas: Quotas,
     lookups: Lookups,
     lexicons: Lexicons,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
-use warmpath_core::store::MemoryStore;
+use warmpath_core::shared::store::MemoryStore;
 use warmpath_probe::{CASE_HEADER, Case, Traffic};
 
 use crate::instant::{self, chat_body, prose};

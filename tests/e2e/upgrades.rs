@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use warmpath_core::link::VERSION;
+use warmpath_core::model::messages::VERSION;
 use warmpath_fleet::Fleet;
 
 use crate::harness::{

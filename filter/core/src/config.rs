@@ -2,8 +2,11 @@
 
 mod admission;
 mod autoscaling;
+pub mod buckets;
+pub mod classes;
 mod discovery;
 mod document;
+pub mod gate;
 mod pool;
 mod protobuf_struct;
 mod replica;
@@ -31,8 +34,8 @@ pub use self::schema::schema;
 pub use self::services::{Peers, Prometheus, Redis};
 pub use self::targets::Targets;
 pub use self::telemetry::{Annotations, OtlpProtocol, Tracing};
-use crate::classes::Classes;
-use crate::route::{AllowedControlRoutes, Path, WAITING_SUFFIX};
+use crate::config::classes::Classes;
+use crate::inspect::route::{AllowedControlRoutes, Path, WAITING_SUFFIX};
 
 /// The pool whose keys stand at the top level of the document.
 pub const DEFAULT_POOL: &str = "default";

@@ -3,9 +3,10 @@
 //! The model reads tools, then the system prompt, then messages, but JSON may give them in any
 //! order, and may name the model last. So each top-level field is cut into pieces that are hashed
 //! on their own as they go by. Only at the end are the pieces put in order and chained into
-//! [blocks](crate::prompt::Block), which touches one hash per block and none of the text.
+//! [blocks](crate::model::prompt::Block), which touches one hash per block and none of the text.
 
 mod api;
+pub mod compression;
 mod content;
 mod digest;
 mod encoding;
@@ -13,15 +14,21 @@ mod engines;
 mod fields;
 mod form;
 mod hash;
+pub mod headers;
 mod hints;
 mod json;
+pub mod multipart;
+pub mod objects;
 mod output;
+pub mod reply;
+pub mod route;
 mod section;
 mod splice;
 mod stages;
 mod steering;
 mod string;
 mod template;
+pub mod tokens;
 mod values;
 
 pub use self::api::Api;
@@ -33,8 +40,8 @@ use self::section::Sections;
 pub use self::splice::{Bootstrap, Spliced};
 pub use self::steering::Steering;
 use self::string::Page;
-use crate::link::Engine;
-use crate::prompt::Prompt;
+use crate::model::messages::Engine;
+use crate::model::prompt::Prompt;
 
 /// The weight of a full block: 256 bytes of text, or 64 token ids.
 pub const BLOCK_WEIGHT: u32 = 256;

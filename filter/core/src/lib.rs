@@ -19,51 +19,32 @@
     clippy::indexing_slicing
 )]
 
-mod attempt;
-pub mod buckets;
-pub mod classes;
+pub mod admission;
 pub mod config;
-mod decide;
-pub mod encoding;
-pub mod fleet;
-pub mod form;
-pub mod gate;
-pub mod headers;
-mod hints;
-mod index;
 pub mod inspect;
-mod ledger;
 pub mod link;
-pub mod objects;
+pub mod model;
+pub mod placement;
 pub mod policy;
-pub mod prompt;
 pub mod queue;
-mod refusal;
-pub mod reply;
-mod request;
-pub mod route;
 mod router;
 pub mod scheduler;
-pub mod session;
-pub mod store;
+pub mod shared;
 pub mod text;
-mod time;
-pub mod tokens;
-pub mod upload;
 
-pub use self::attempt::{Attempt, Holder};
-pub use self::decide::{
-    Cause, Decision, Grounds, Leg, MAX_ATTEMPTS, MAX_RUNS, Threshold, Turn, View, decide,
+pub use self::model::attempt::{Attempt, Holder};
+pub use self::model::refusal::{Dialect, Overload, Refusal, Shut};
+pub use self::model::request::{Delivery, Purpose, Request, RequestId, response_key};
+pub use self::model::time::Time;
+pub use self::placement::decide::{
+    Cause, Decision, Leg, MAX_ATTEMPTS, MAX_RUNS, PickReason, Threshold, Turn, View, decide,
 };
-pub use self::hints::{CLIENT_ADDRESS, Headers, SUBSET, subset};
-pub use self::ledger::{End, Owner};
-pub use self::refusal::{Dialect, Overload, Refusal, Shut};
-pub use self::request::{Delivery, Purpose, Request, RequestId, response_key};
+pub use self::placement::hints::{CLIENT_ADDRESS, Headers, SUBSET, subset};
 pub use self::router::{
     FLEET_WAIT, Forward, KeyCheck, KeyVerdict, Outcome, Prefill, Probe, RESERVATION_HEADER, Retry,
     Router, TICK, TRACE_HEADER,
 };
-pub use self::time::Time;
+pub use self::shared::ledger::{End, Owner};
 
 /// The source of all randomness. One seed gives the same choices natively and in wasm.
 pub type Rng = rand::rngs::Xoshiro256PlusPlus;

@@ -17,10 +17,10 @@ pub use self::catalog::{PolicyChoice, register};
 pub use self::kv_cost::KvCost;
 pub use self::session_aware::Sessions;
 use crate::Rng;
-use crate::fleet::ReplicaId;
-use crate::link::{LoadReport, Member, Nearness};
-use crate::request::Request;
-use crate::time::Time;
+use crate::model::fleet::ReplicaId;
+use crate::model::messages::{LoadReport, Member, Nearness};
+use crate::model::request::Request;
+use crate::model::time::Time;
 
 /// A way to pick a replica. [`register`] makes one available to documents.
 pub trait Policy {

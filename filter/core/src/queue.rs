@@ -23,8 +23,8 @@ pub(crate) use self::limits::Limits;
 pub use self::limits::{LimitKind, LimitReached, Usage};
 use self::ring::{Offer, Ring};
 pub use self::tenants::MAX_IDLE_TENANTS;
-use crate::classes::Profile;
-use crate::time::Time;
+use crate::config::classes::Profile;
+use crate::model::time::Time;
 
 /// A waiting request, as it was when it arrived.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

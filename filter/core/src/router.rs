@@ -7,9 +7,9 @@
 mod admission;
 mod bodies;
 mod booked;
+mod commands;
 mod dispatch;
 mod engines;
-mod errands;
 mod gatekeeper;
 mod lookups;
 mod outage;
@@ -35,8 +35,8 @@ use rand::SeedableRng;
 pub use self::admission::FLEET_WAIT;
 use self::bodies::Bodies;
 use self::booked::Booked;
+use self::commands::Commands;
 pub use self::dispatch::RESERVATION_HEADER;
-use self::errands::Errands;
 use self::pool::Pool;
 use self::pools::keys::AcceptedKeys;
 pub use self::pools::keys::{KeyCheck, KeyVerdict, Probe};
@@ -45,17 +45,17 @@ use self::spans::Spans;
 pub use self::spans::TRACE_HEADER;
 use self::trial::Observed;
 use crate::Rng;
-use crate::attempt::{Attempt, Holder};
 use crate::config::Config;
-use crate::fleet::ReplicaId;
-use crate::hints::Headers;
 use crate::inspect::Bootstrap;
-use crate::ledger::{End, Owner, Roster};
-use crate::link::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
-use crate::refusal::Refusal;
-use crate::request::{Request, RequestId};
-use crate::store::{Contended, Store};
-use crate::time::Time;
+use crate::model::attempt::{Attempt, Holder};
+use crate::model::fleet::ReplicaId;
+use crate::model::messages::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
+use crate::model::refusal::Refusal;
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::hints::Headers;
+use crate::shared::ledger::{End, LeaseTable, Owner};
+use crate::shared::store::{Contended, Store};
 
 /// How often the driver calls [`Router::tick`].
 pub const TICK: Duration = Duration::from_millis(100);
@@ -112,7 +112,7 @@ pub struct Router {
     owner: Owner,
     table: u64,
     mailbox: u32,
-    errands: Errands,
+    commands: Commands,
     /// Other workers' bookings that must end.
     mail: Vec<Holder>,
     pools: Vec<Pool>,
@@ -141,7 +141,7 @@ pub struct Router {
 impl Router {
     /// Signs in to `store` as a new owner of bookings.
     pub fn new(config: &Config, store: impl Store + 'static, seed: u64, now: Time) -> Self {
-        let (roster, owner) = Roster::join(&store, now);
+        let (roster, owner) = LeaseTable::join(&store, now);
         let mut pools: Vec<Pool> = config
             .pools
             .iter()
@@ -159,7 +159,7 @@ impl Router {
             owner,
             table: roster.table(),
             mailbox: 0,
-            errands: Errands::default(),
+            commands: Commands::default(),
             mail: Vec::new(),
             bodies: Bodies::new(config, &pools, owner, now),
             pools,
@@ -185,7 +185,7 @@ impl Router {
         self.owner
     }
 
-    /// Names the store, for [`Hello::table`](crate::link::Hello::table).
+    /// Names the store, for [`Hello::table`](crate::model::messages::Hello::table).
     pub fn table(&self) -> u64 {
         self.table
     }
@@ -309,7 +309,7 @@ impl Router {
             .for_each(|pool| pool.trusts_shim = true);
         match message {
             DownKind::Acknowledged(_) => {}
-            DownKind::Errand(errand) => self.run_errand(errand, now),
+            DownKind::Command(command) => self.run_command(command, now),
             DownKind::Eager(is_eager) => self.is_eager = is_eager,
             DownKind::Recording(is_recording) => self.is_recording = is_recording,
             DownKind::Membership(membership) => self.adopt(membership, now),
@@ -338,7 +338,7 @@ impl Router {
                     self.matched(pool, matches, now);
                 }
             }
-            DownKind::Clearance(clearance) => {
+            DownKind::QuotaResponse(clearance) => {
                 if let Some(pool) = self.pool_named(&clearance.pool) {
                     self.clear(pool, &clearance, now);
                 }
@@ -358,7 +358,7 @@ impl Router {
     /// Starts reporting afresh, and returns the memberships to tell a shim that may know none.
     pub fn greet(&mut self, now: Time) -> Vec<Membership> {
         (self.is_eager, self.is_recording) = (false, false);
-        self.abandon_errands(now);
+        self.abandon_commands(now);
         (0..self.pools.len()).for_each(|pool| self.restart_lookups(pool, now));
         self.pools.iter_mut().for_each(Pool::forget_reports);
         self.pools
@@ -372,13 +372,13 @@ impl Router {
         self.waiting() != self.reported_waiting
             || !self.refusals.is_empty()
             || !self.spans.ended.is_empty()
-            || !self.errands.results.is_empty()
+            || !self.commands.results.is_empty()
             || self.pools.iter().any(Pool::has_news)
     }
 
     /// Whether a waiter depends on that report.
     pub fn has_urgent_news(&self) -> bool {
-        !self.errands.results.is_empty()
+        !self.commands.results.is_empty()
             || self.pools.iter().any(|pool| {
                 pool.waiters.has_news()
                     || pool.gatekeeper.has_urgent_news()
@@ -397,7 +397,7 @@ impl Router {
                 .collect(),
             refusals: std::mem::take(&mut self.refusals),
             waiting: self.reported_waiting,
-            errands: std::mem::take(&mut self.errands.results),
+            commands: std::mem::take(&mut self.commands.results),
             retries: self.conflicts.take(),
             spans: std::mem::take(&mut self.spans.ended),
             dropped_spans: std::mem::take(&mut self.spans.dropped),
@@ -461,11 +461,11 @@ impl Router {
 
     fn beat(&mut self, now: Time) {
         self.beat_at = now;
-        let roster = Roster::beat(&*self.store, self.owner, now);
+        let roster = LeaseTable::beat(&*self.store, self.owner, now);
         self.bodies.audit(&*self.store, &roster);
         let shim_is_silent = now.since(self.heard_shim_at) >= SILENCE;
         if shim_is_silent {
-            self.abandon_errands(now);
+            self.abandon_commands(now);
         }
         for pool in &mut self.pools {
             if shim_is_silent {

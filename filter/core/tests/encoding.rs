@@ -7,7 +7,7 @@ use flate2::read::{DeflateEncoder, GzEncoder, ZlibEncoder};
 use proptest::prelude::*;
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use warmpath_core::Refusal;
-use warmpath_core::encoding::Encoding;
+use warmpath_core::inspect::compression::Encoding;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -4,7 +4,7 @@ use proxy_wasm::hostcalls;
 use proxy_wasm::types::MapType;
 use warmpath_core::Router;
 use warmpath_core::config::Annotations;
-use warmpath_core::headers::{is_about_replica, without_replica};
+use warmpath_core::inspect::headers::{is_about_replica, without_replica};
 
 use crate::headers::Headers;
 use crate::host;

@@ -3,8 +3,8 @@
 use std::cell::LazyCell;
 
 use proxy_wasm::types::{Action, MapType};
-use warmpath_core::headers::{never_passes, steers};
-use warmpath_core::route::{Kind, Path, Route};
+use warmpath_core::inspect::headers::{never_passes, steers};
+use warmpath_core::inspect::route::{Kind, Path, Route};
 use warmpath_core::{Attempt, Purpose, Refusal};
 
 use super::Exchange;

@@ -1,7 +1,7 @@
 //! Replaces a compressed body by the plain one.
 
 use warmpath_core::Refusal;
-use warmpath_core::encoding::Encoding;
+use warmpath_core::inspect::compression::Encoding;
 
 use super::Exchange;
 use crate::host;

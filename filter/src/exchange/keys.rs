@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::Action;
-use warmpath_core::route::Kind;
+use warmpath_core::inspect::route::Kind;
 use warmpath_core::{End, KeyCheck, KeyVerdict, Probe};
 
 use super::{Exchange, Phase};

@@ -1,7 +1,7 @@
 //! Charges a request's body to the memory that all bodies share.
 
 use proxy_wasm::types::Action;
-use warmpath_core::upload::Progress;
+use warmpath_core::admission::upload::Progress;
 use warmpath_core::{End, Refusal};
 
 use super::{Exchange, Phase};

@@ -2,7 +2,7 @@
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::{Action, BufferType};
-use warmpath_core::reply::{self, Fault, Progress, TAIL_BYTES};
+use warmpath_core::inspect::reply::{self, Fault, Progress, TAIL_BYTES};
 use warmpath_core::{Delivery, End, Request};
 
 use super::{Exchange, Phase, addresses};

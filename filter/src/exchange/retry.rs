@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use proxy_wasm::types::Action;
-use warmpath_core::reply::Fault;
+use warmpath_core::inspect::reply::Fault;
 use warmpath_core::{Attempt, End, RequestId, Retry};
 
 use super::{Exchange, Expect, Phase};

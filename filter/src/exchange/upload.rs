@@ -4,11 +4,12 @@ mod form_steering;
 mod json;
 
 use proxy_wasm::types::{Action, BufferType};
-use warmpath_core::encoding::Encoding;
-use warmpath_core::form::Form;
+use warmpath_core::admission::upload::Progress;
 use warmpath_core::inspect::Api;
-use warmpath_core::upload::Progress;
-use warmpath_core::{Dialect, Refusal, route};
+use warmpath_core::inspect::compression::Encoding;
+use warmpath_core::inspect::multipart::Form;
+use warmpath_core::inspect::route;
+use warmpath_core::{Dialect, Refusal};
 
 use self::form_steering::FormSearch;
 use super::{Exchange, Phase, dialect};

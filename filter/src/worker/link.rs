@@ -3,8 +3,8 @@
 use prost::Message;
 use proxy_wasm::hostcalls;
 use warmpath_core::Time;
-use warmpath_core::link::{self, Down, DownKind, Hello, Up, UpKind};
-use warmpath_core::session::Step;
+use warmpath_core::link::session::Step;
+use warmpath_core::model::messages::{self, Down, DownKind, Hello, Up, UpKind};
 
 use super::Worker;
 use crate::host;
@@ -87,14 +87,14 @@ impl Worker {
     fn connect(&mut self, now: Time) {
         let cluster = &self.config.envoy.shim_cluster;
         let Ok(stream) =
-            hostcalls::open_grpc_stream(cluster, link::SERVICE, link::METHOD, Vec::new())
+            hostcalls::open_grpc_stream(cluster, messages::SERVICE, messages::METHOD, Vec::new())
         else {
             return;
         };
         self.session.opened(stream, now);
         self.failures.stream_opened();
         let hello = Hello {
-            version: link::VERSION,
+            version: messages::VERSION,
             table: self.router().table(),
             configuration: self.document.clone(),
             configured_at: self.configured_at.as_nanos(),

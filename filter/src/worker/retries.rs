@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use proxy_wasm::hostcalls;
-use warmpath_core::reply::Fault;
-use warmpath_core::store::Store;
+use warmpath_core::inspect::reply::Fault;
+use warmpath_core::shared::store::Store;
 use warmpath_core::{Attempt, Dialect, Refusal, RequestId, Retry, Time};
 
 use super::Worker;

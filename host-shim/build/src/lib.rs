@@ -8,6 +8,12 @@ const TARGET: &str = "wasm32-unknown-unknown";
 
 /// Builds `package` of the workspace into `$OUT_DIR/warmpath.wasm`, again whenever `inputs` change.
 pub fn module(package: &str, inputs: &[&str]) {
+    // Lints need no module, and building one takes longer than they do.
+    if cfg!(clippy) {
+        println!("cargo::rerun-if-changed=build.rs");
+        let module = variable("OUT_DIR").join("warmpath.wasm");
+        return std::fs::write(module, []).expect("OUT_DIR is writable");
+    }
     for input in inputs {
         println!("cargo::rerun-if-changed={input}");
     }

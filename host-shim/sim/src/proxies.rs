@@ -9,7 +9,7 @@ use warmpath_core::config::{Config, PoolConfig};
 use warmpath_loadgen::Request;
 
 use crate::fleet::Fleet;
-use crate::warmpath::{Bulletin, Warmpath};
+use crate::warmpath::{PeerUpdate, Warmpath};
 use crate::{Dispatcher, Simulation, Verdict};
 
 pub struct Proxies<'a> {
@@ -19,7 +19,7 @@ pub struct Proxies<'a> {
     rng: Rng,
     delay: Duration,
     /// In order of arrival, each with its sender.
-    under_way: VecDeque<(Duration, usize, Bulletin)>,
+    under_way: VecDeque<(Duration, usize, PeerUpdate)>,
 }
 
 impl<'a> Proxies<'a> {
@@ -67,7 +67,7 @@ impl Dispatcher for Proxies<'_> {
         }
         for (rank, proxy) in self.all.iter_mut().enumerate() {
             proxy.wake(now, fleet);
-            if let Some(bulletin) = proxy.shim.take_bulletin() {
+            if let Some(bulletin) = proxy.shim.take_peer_update() {
                 self.under_way.push_back((now + self.delay, rank, bulletin));
             }
         }

@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use warmpath_core::config::{Config, PoolConfig};
 use warmpath_core::inspect::BLOCK_WEIGHT;
-use warmpath_core::link::{DownKind, Report};
-use warmpath_core::prompt::{Block, Prompt, Size, TOKEN_ID_WEIGHT};
-use warmpath_core::store::MemoryStore;
+use warmpath_core::model::messages::{DownKind, Report};
+use warmpath_core::model::prompt::{Block, Prompt, Size, TOKEN_ID_WEIGHT};
+use warmpath_core::shared::store::MemoryStore;
 use warmpath_core::{Delivery, Dialect, End, Outcome, Request, Router, TICK, Time};
 use warmpath_fleet::engine;
 use warmpath_loadgen::{self as loadgen, Failure};
 
-pub use self::peers::Bulletin;
+pub use self::peers::PeerUpdate;
 use self::shim::Shim;
 use crate::fleet::Fleet;
 use crate::{Dispatcher, Simulation, Verdict};

@@ -1,7 +1,7 @@
 //! SGLang's `/v1/loads`, which says more of its queue than its metrics do.
 
 use serde::Deserialize;
-use warmpath_core::link::FullLoad;
+use warmpath_core::model::messages::FullLoad;
 
 /// One rank's entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::link::Engine;
+use warmpath_core::model::messages::Engine;
 
 use crate::exposition::{self, Sample};
 

@@ -1,7 +1,7 @@
 //! An engine's `/v1/models`: what it serves, under which names, and which engine it is.
 
 use serde_json::Value;
-use warmpath_core::link::Engine;
+use warmpath_core::model::messages::Engine;
 
 const MAX_MODELS: usize = 10_000;
 const MAX_ALIASES: usize = 64;

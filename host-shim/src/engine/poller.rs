@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::StatusCode;
 use serde_json::Value;
 use tokio::time::Instant;
-use warmpath_core::link::Engine;
+use warmpath_core::model::messages::Engine;
 
 use super::client::{Client, Reply};
 use super::{Answer, Listing, Metrics, Observation, Profile, loads, models, slots};

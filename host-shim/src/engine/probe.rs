@@ -8,7 +8,7 @@ use http::header::USER_AGENT;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use warmpath_core::link::Engine;
+use warmpath_core::model::messages::Engine;
 
 use super::client::{Access, Client, Reply};
 

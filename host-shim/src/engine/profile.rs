@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::Value;
-use warmpath_core::link::Member;
+use warmpath_core::model::messages::Member;
 
 /// The most data-parallel ranks behind one port.
 pub const MAX_RANKS: usize = 256;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use warmpath_core::Time;
-use warmpath_core::link::{Horizons, Stored};
+use warmpath_core::model::messages::{Stored, Watermarks};
 
 use super::mirror::{Chain, MAX_BLOCKS, Mirror};
 use super::wire::{self, Batch, Event};
@@ -46,7 +46,7 @@ pub struct Totals {
 #[derive(Debug, Default)]
 pub struct News {
     /// Without the generation.
-    pub horizons: Horizons,
+    pub watermarks: Watermarks,
     /// Without the slots.
     pub stores: Vec<Stored>,
     /// The bytes of text that were read back, and their tokens.
@@ -144,9 +144,9 @@ impl Feed {
 
     /// Without the stores.
     pub fn take_news(&mut self) -> News {
-        let [gpu, host, disk] = self.mirror.horizons;
+        let [gpu, host, disk] = self.mirror.watermarks;
         News {
-            horizons: Horizons {
+            watermarks: Watermarks {
                 generation: 0,
                 gpu: gpu.unwrap_or(0),
                 host,
@@ -215,7 +215,7 @@ impl Feed {
         self.clear(now);
     }
 
-    /// What is stored next must lie above the horizon to its last token.
+    /// What is stored next must lie above the watermark to its last token.
     fn clear(&mut self, now: Time) {
         const LONGEST_PROMPT: Duration = Duration::from_nanos(1 << 24);
         self.mirror = self.mirror.cleared(now.max(self.clock));

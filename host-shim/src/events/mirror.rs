@@ -27,8 +27,8 @@ pub struct Mirror {
     /// The ends of the chains that have grown since they were read.
     tips: HashMap<u64, Tip>,
     /// By tier, for those that have had a store. None is ever lowered.
-    pub horizons: [Option<u64>; 3],
-    /// Whether a block has gone that was seen to come, after which the GPU's horizon is true.
+    pub watermarks: [Option<u64>; 3],
+    /// Whether a block has gone that was seen to come, after which the GPU's watermark is true.
     pub has_turned_over: bool,
     /// The one group of layers that is followed.
     group: Option<u64>,
@@ -64,12 +64,12 @@ pub struct Chain {
 impl Mirror {
     /// An empty one, for an engine that holds nothing from before `now`.
     pub fn cleared(&self, now: Time) -> Self {
-        let mut horizons = self
-            .horizons
-            .map(|horizon| horizon.map(|horizon| horizon.max(now.as_nanos())));
-        horizons[Tier::Gpu as usize].get_or_insert(now.as_nanos());
+        let mut watermarks = self
+            .watermarks
+            .map(|watermark| watermark.map(|watermark| watermark.max(now.as_nanos())));
+        watermarks[Tier::Gpu as usize].get_or_insert(now.as_nanos());
         Self {
-            horizons,
+            watermarks,
             ..Self::default()
         }
     }
@@ -85,7 +85,7 @@ impl Mirror {
         let (tier, size) = (store.tier as usize, store.block_size);
         let is_gpu = store.tier == Tier::Gpu;
         // What was used before a tier's first store is not in it.
-        self.horizons[tier].get_or_insert(if is_gpu {
+        self.watermarks[tier].get_or_insert(if is_gpu {
             0
         } else {
             now.since(Time::default() + MAX_OUTPUT_GAP).as_nanos() as u64
@@ -145,12 +145,16 @@ impl Mirror {
             return;
         };
         let stamp = block.used.as_nanos().saturating_sub(block.depth.into());
-        for (tier, (copies, horizon)) in block.copies.iter_mut().zip(&mut self.horizons).enumerate()
+        for (tier, (copies, watermark)) in block
+            .copies
+            .iter_mut()
+            .zip(&mut self.watermarks)
+            .enumerate()
         {
             if *copies > 0 && only.is_none_or(|only| only as usize == tier) {
                 *copies -= 1;
                 if *copies == 0 {
-                    *horizon = (*horizon).max(Some(stamp));
+                    *watermark = (*watermark).max(Some(stamp));
                     self.has_turned_over |= tier == Tier::Gpu as usize;
                 }
             }

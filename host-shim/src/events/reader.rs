@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspector};
-use warmpath_core::link::Stored;
-use warmpath_core::prompt::{Prompt, TOKEN_ID_WEIGHT};
+use warmpath_core::model::messages::Stored;
+use warmpath_core::model::prompt::{Prompt, TOKEN_ID_WEIGHT};
 
 use super::mirror::Chain;
 use super::{Lexicon, News};

@@ -61,7 +61,7 @@ pub async fn follow(
     loop {
         let Err(error) = subscriber.listen().await;
         let mut news = subscriber.feed.take_news();
-        news.horizons.is_exact = false;
+        news.watermarks.is_exact = false;
         news.problem = Some(format!("{}: {error:#}", subscription.source.endpoint));
         report(news);
         sleep(RECONNECT_PAUSE).await;

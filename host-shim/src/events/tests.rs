@@ -68,8 +68,8 @@ impl Engine {
         (at(second).as_nanos(), self.0.take_news())
     }
 
-    fn horizon_after(&mut self, event: Value) -> u64 {
-        self.publish(json!([event])).1.horizons.gpu
+    fn watermark_after(&mut self, event: Value) -> u64 {
+        self.publish(json!([event])).1.watermarks.gpu
     }
 }
 
@@ -122,7 +122,7 @@ fn a_gap_in_the_recording_is_replayed_or_else_resets_the_feed() {
         }
         let before = feed.take_news();
         assert!(
-            before.horizons.is_exact && before.horizons.gpu > 0 && before.blocks <= 80,
+            before.watermarks.is_exact && before.watermarks.gpu > 0 && before.blocks <= 80,
             "{before:?}"
         );
         assert!(!feed.offer(13, &frames[13], at(13)));
@@ -178,7 +178,7 @@ fn what_is_malformed_oversized_or_unknown_is_counted_and_skipped() {
 }
 
 #[test]
-fn the_horizon_follows_evictions_to_the_token() {
+fn the_watermark_follows_evictions_to_the_token() {
     let mut engine = Engine::new();
     let (first, _) = engine.publish(json!([stored(&[1, 2, 3], None, "GPU")]));
     let (second, _) = engine.publish(json!([stored(&[11, 12], None, "GPU")]));
@@ -186,19 +186,19 @@ fn the_horizon_follows_evictions_to_the_token() {
         stored(&[4], Some(2), "GPU"),
         stored(&[12], Some(11), "GPU")
     ]));
-    assert_eq!(engine.horizon_after(removed(&[3, 99], None)), first - 32);
+    assert_eq!(engine.watermark_after(removed(&[3, 99], None)), first - 32);
     assert_eq!(
-        engine.horizon_after(removed(&[12], None)),
+        engine.watermark_after(removed(&[12], None)),
         first - 32,
         "it was held twice"
     );
-    assert!(second < engine.horizon_after(removed(&[4], None)));
+    assert!(second < engine.watermark_after(removed(&[4], None)));
     // It was used when its child was stored.
-    assert_eq!(engine.horizon_after(removed(&[2], None)), third - 16);
+    assert_eq!(engine.watermark_after(removed(&[2], None)), third - 16);
 }
 
 #[test]
-fn each_tier_has_its_own_horizon() {
+fn each_tier_has_its_own_watermark() {
     let mut engine = Engine::new();
     let (time, _) = engine.publish(json!([
         stored(&[1, 2], None, "GPU"),
@@ -210,9 +210,9 @@ fn each_tier_has_its_own_horizon() {
     ]));
     assert_eq!(
         (
-            news.horizons.gpu,
-            news.horizons.host,
-            news.horizons.disk,
+            news.watermarks.gpu,
+            news.watermarks.host,
+            news.watermarks.disk,
             news.blocks
         ),
         (time, Some(time - 16), None, 1)
@@ -234,13 +234,13 @@ fn a_restart_is_told_from_a_repeat_and_may_change_the_block_size() {
         (
             news.totals.duplicates,
             news.totals.resets,
-            news.horizons.is_exact
+            news.watermarks.is_exact
         ),
         (1, 1, true)
     );
     let chain = feed.take_chains(at(50)).remove(0);
     assert_eq!(chain.tokens, [5; 64]);
-    assert!(last < news.horizons.gpu && news.horizons.gpu + 64 < chain.used.as_nanos());
+    assert!(last < news.watermarks.gpu && news.watermarks.gpu + 64 < chain.used.as_nanos());
 }
 
 #[test]
@@ -257,7 +257,7 @@ fn a_feed_that_joins_late_is_exact_once_the_cache_has_turned_over() {
     let news = feed.take_news();
     assert_eq!(
         (
-            news.horizons.is_exact,
+            news.watermarks.is_exact,
             news.totals.resets,
             feed.take_chains(at(9)).len()
         ),
@@ -265,9 +265,9 @@ fn a_feed_that_joins_late_is_exact_once_the_cache_has_turned_over() {
     );
     let of_another_rank = rmp_serde::to_vec(&json!([2.0, [removed(&[2], None)], 0])).unwrap();
     feed.insist(71, &of_another_rank, at(2));
-    assert!(!feed.take_news().horizons.is_exact);
+    assert!(!feed.take_news().watermarks.is_exact);
     feed.insist(72, &batch(3, json!([removed(&[2], None)])), at(3));
-    assert!(feed.take_news().horizons.is_exact);
+    assert!(feed.take_news().watermarks.is_exact);
 }
 
 /// ChatML, with a default system prompt.

@@ -12,8 +12,8 @@ use futures::future::join_all;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use warmpath_core::config::PoolConfig;
-use warmpath_core::gate::Unit;
-use warmpath_core::link::{self, Miss, Reason, Settlement};
+use warmpath_core::config::gate::Unit;
+use warmpath_core::model::messages::{self, Miss, Reason, Settlement};
 
 use super::book::{Accounts, Book, Entry};
 use super::debit::{Complaints, Debit};
@@ -50,7 +50,7 @@ struct Line {
     settled: Notify,
 }
 
-pub struct Claim {
+pub struct QuotaRequest {
     id: String,
     debits: Vec<Debit>,
     line: Arc<Line>,
@@ -74,8 +74,8 @@ impl Quotas {
         pool: &PoolConfig,
         ca_file: Option<&str>,
         table: u64,
-        claim: &link::Claim,
-    ) -> Claim {
+        claim: &messages::QuotaRequest,
+    ) -> QuotaRequest {
         let services = Services::of(pool, ca_file);
         let id = |owner, request| format!("{table:x}.{owner:x}.{request:x}");
         let reserved = claim.reservation.and_then(|reservation| {
@@ -119,7 +119,7 @@ impl Quotas {
         let accounts = debits
             .iter()
             .map(|debit| format!("{} {} ", debit.check, debit.account()));
-        Claim {
+        QuotaRequest {
             id,
             line: self.line(pool.name.clone() + &String::from_iter(accounts)),
             debits,
@@ -143,7 +143,7 @@ impl Quotas {
     }
 }
 
-impl Claim {
+impl QuotaRequest {
     /// Takes the tokens that its request has used so far.
     pub fn progress(&self) -> watch::Sender<u64> {
         self.progress.clone()

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::Instant;
-use warmpath_core::gate::{CheckId, Quota, Unit};
-use warmpath_core::link::{Demand, Miss, PROGRESS_TOKENS, Reason, Settlement};
+use warmpath_core::config::gate::{CheckId, Quota, Unit};
+use warmpath_core::model::messages::{Demand, Miss, PROGRESS_TOKENS, Reason, Settlement};
 
 use super::book::{Action, Book, Entry};
 use super::redis::Unanswered;

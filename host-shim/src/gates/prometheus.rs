@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
-use warmpath_core::gate::Reduce;
+use warmpath_core::config::gate::Reduce;
 
 use super::{Services, read_body, reduce};
 use crate::secret;

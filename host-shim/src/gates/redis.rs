@@ -13,7 +13,7 @@ use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use warmpath_core::gate::RedisAddress;
+use warmpath_core::config::gate::RedisAddress;
 
 use super::Services;
 use crate::net;

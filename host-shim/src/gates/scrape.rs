@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::OnceCell;
-use warmpath_core::gate::{Reduce, Scrape};
+use warmpath_core::config::gate::{Reduce, Scrape};
 
 use super::{Services, read_body, reduce};
 use crate::exposition;

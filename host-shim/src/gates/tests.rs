@@ -11,8 +11,8 @@ use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use warmpath_core::config::Config;
-use warmpath_core::gate::Scrape;
-use warmpath_core::link::{Claim, Demand, Reason, Settlement};
+use warmpath_core::config::gate::Scrape;
+use warmpath_core::model::messages::{Demand, QuotaRequest, Reason, Settlement};
 
 use super::*;
 
@@ -259,10 +259,10 @@ impl Desk {
             cost,
             waits,
         });
-        let claim = Claim {
+        let claim = QuotaRequest {
             request,
             demands: demands.collect(),
-            ..Claim::default()
+            ..QuotaRequest::default()
         };
         let (settle, ended) = oneshot::channel();
         self.open.insert(request, settle);

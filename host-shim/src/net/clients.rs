@@ -10,7 +10,7 @@ use redis::{
 };
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use warmpath_core::config::Redis;
-use warmpath_core::gate::RedisAddress;
+use warmpath_core::config::gate::RedisAddress;
 
 use crate::secret;
 

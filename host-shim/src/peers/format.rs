@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use warmpath_core::link::{Choices, Traffic};
+use warmpath_core::model::messages::{Choices, Traffic};
 
 /// The format of a bulletin as it is. A new field needs no new format.
 pub const PLAIN: &str = "1";
@@ -12,7 +12,7 @@ pub const ENCRYPTED: &str = "2";
 
 /// One proxy's news. Its slots are that proxy's own, and `engines` says what they stand for.
 #[derive(Clone, PartialEq, Message)]
-pub struct Bulletin {
+pub struct PeerUpdate {
     /// Drawn anew whenever a proxy joins.
     #[prost(fixed64, tag = "1")]
     pub sender: u64,
@@ -69,7 +69,7 @@ impl PeerLoad {
 
 #[cfg(test)]
 mod tests {
-    use warmpath_core::link::{Placed, Stored, Tie};
+    use warmpath_core::model::messages::{Placed, Stored, Tie};
 
     use super::*;
 
@@ -101,7 +101,7 @@ mod tests {
             prefill_tokens: 48,
             pinned_tokens: 64,
         };
-        let expected = Bulletin {
+        let expected = PeerUpdate {
             sender: 7,
             engines: [(2, engine)].into(),
             choices: Some(Choices {
@@ -127,6 +127,6 @@ mod tests {
             )]
             .into(),
         };
-        assert_eq!(Bulletin::decode(&*stored.concat()), Ok(expected));
+        assert_eq!(PeerUpdate::decode(&*stored.concat()), Ok(expected));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tokio::sync::{oneshot, watch};
-use warmpath_core::link::{Clearance, DownKind, Report, Settlement};
+use warmpath_core::model::messages::{DownKind, QuotaResponse, Report, Settlement};
 
 use super::Shared;
 
@@ -43,7 +43,7 @@ impl Claims {
                 let key = (name.clone(), request);
                 let answer = move |misses, is_waiting| {
                     let pool = name.clone();
-                    let _ = mailbox.send(DownKind::Clearance(Clearance {
+                    let _ = mailbox.send(DownKind::QuotaResponse(QuotaResponse {
                         pool,
                         request,
                         misses,

@@ -1,8 +1,8 @@
 //! A filter's explanation with the replicas' names, as the admin address shows it.
 
 use serde::{Deserialize, Serialize};
-use warmpath_core::fleet::Slot;
-use warmpath_core::link::{self, Course, Explanation};
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{self, Course, Explanation};
 
 use super::pool::Pool;
 
@@ -56,7 +56,7 @@ impl Decision {
             .rounds
             .iter()
             .rfind(|round| round.stage != "prefill");
-        let round = |round: &link::Round| {
+        let round = |round: &messages::Round| {
             let candidates = round.estimates.iter().map(|estimate| Candidate {
                 replica: name(estimate.slot),
                 is_chosen: round.chosen == Some(estimate.slot),

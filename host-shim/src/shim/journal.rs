@@ -6,7 +6,7 @@ use std::time::Duration;
 use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
 use warmpath_core::Time;
-use warmpath_core::link::{PoolReport, Trial};
+use warmpath_core::model::messages::{PoolReport, Trial};
 
 use super::decision::Decision;
 

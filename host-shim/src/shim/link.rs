@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tonic::{Status, Streaming};
 use warmpath_core::config::Config;
-use warmpath_core::link::{self, Down, DownKind, Readings, SILENCE, Up, UpKind};
+use warmpath_core::model::messages::{self, Down, DownKind, Readings, SILENCE, Up, UpKind};
 
 use super::claims::Claims;
 use super::grpc::{self, Outbox};
@@ -17,7 +17,7 @@ use super::{Shared, lookups, now};
 
 pub fn routes(shared: &Arc<Shared>) -> Router {
     grpc::route(
-        &format!("/{}/{}", link::SERVICE, link::METHOD),
+        &format!("/{}/{}", messages::SERVICE, messages::METHOD),
         shared,
         serve,
     )
@@ -31,15 +31,15 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
         return;
     };
     let config = match (Config::parse(&hello.configuration), hello.version) {
-        (Ok(config), link::VERSION) => config,
+        (Ok(config), messages::VERSION) => config,
         (config, version) => {
             let cause = match &config {
-                Err(error) if version == link::VERSION => format!(
+                Err(error) if version == messages::VERSION => format!(
                     "the filter's configuration is beyond the shim ({error}); run the shim of the filter's release"
                 ),
                 _ => format!(
                     "the filter speaks link version {version}, and the shim version {}; it routes as without a shim until you load the module from `warmpath wasm`",
-                    link::VERSION
+                    messages::VERSION
                 ),
             };
             shared.change(|state| state.turn_away(&hello, config.ok(), cause.clone(), now()));
@@ -54,7 +54,7 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
     shared.cached.notify_one();
     converse(&shared, stream, &mut inbox, &mut mail, &outbox).await;
     shared.mailboxes().remove(&stream);
-    shared.errands.detach(stream);
+    shared.commands.detach(stream);
     shared.change(|state| state.detach(stream, now()));
 }
 
@@ -99,7 +99,7 @@ async fn converse(
             message = inbox.message() => {
                 heard = Instant::now();
                 let Some(UpKind::Report(mut report)) = message.ok()??.kind else { continue };
-                let results = std::mem::take(&mut report.errands);
+                let results = std::mem::take(&mut report.commands);
                 for (pool, news) in &mut report.pools {
                     for lookup in news.lookups.drain(..) {
                         tokio::spawn(lookups::answer(shared.clone(), stream, pool.clone(), lookup));
@@ -110,7 +110,7 @@ async fn converse(
                 }
                 claims.follow(shared, stream, &report);
                 shared.schedule(|state| state.report(stream, report, now()));
-                results.into_iter().for_each(|result| shared.errands.conclude(result));
+                results.into_iter().for_each(|result| shared.commands.conclude(result));
                 reports += 1;
                 // In one write with the verdicts that this report brought about.
                 let mut replies: Vec<_> = std::iter::from_fn(|| mail.try_recv().ok()).collect();

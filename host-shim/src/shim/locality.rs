@@ -1,7 +1,7 @@
 //! How close each replica is to this proxy.
 
 use warmpath_core::config::{PoolConfig, ReplicaConfig};
-use warmpath_core::link::Nearness;
+use warmpath_core::model::messages::Nearness;
 
 /// Where this proxy runs.
 #[derive(Clone, Debug, Default, clap::Args)]

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use warmpath_core::config::ReplicaUrl;
-use warmpath_core::link::{DownKind, Lookup, Matches, SourceMatch};
+use warmpath_core::model::messages::{DownKind, Lookup, Matches, SourceMatch};
 use warmpath_core::policy;
 
 use super::Shared;

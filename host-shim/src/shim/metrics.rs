@@ -134,7 +134,7 @@ impl Collector for Snapshot {
                 _ => metric.encode_gauge(&value(self))?,
             }
         }
-        let link_version = warmpath_core::link::VERSION.to_string();
+        let link_version = warmpath_core::model::messages::VERSION.to_string();
         let build = vec![
             ("version", env!("CARGO_PKG_VERSION")),
             ("link_version", &link_version),

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use warmpath_core::link::{PeerNews, SILENCE, Task};
+use warmpath_core::model::messages::{PeerNews, SILENCE, Task};
 
-use super::errands::Errand;
+use super::commands::Command;
 use super::pool::Pool;
 use super::{Shared, now, random};
 use crate::peers::{Channel, Connection, Cursor, ENCRYPTED, PLAIN};
@@ -86,7 +86,9 @@ impl Peering {
             if is_whole {
                 next_beat = Instant::now() + HEARTBEAT;
             }
-            if let Some((choices, loads)) = self.with_pool(|pool| pool.take_bulletins(is_whole))? {
+            if let Some((choices, loads)) =
+                self.with_pool(|pool| pool.take_peer_updates(is_whole))?
+            {
                 connection.write(choices, loads).await?;
                 self.with_pool(|pool| {
                     if !std::mem::replace(&mut pool.peers.is_connected, true) {
@@ -138,9 +140,9 @@ impl Peering {
     /// Returns once a filter has it, which keeps the reading at Envoy's pace.
     async fn deliver(&self, news: PeerNews) {
         loop {
-            if let Some(errand) = Errand::send(&self.shared, Task::Follow(news.clone())) {
+            if let Some(command) = Command::send(&self.shared, Task::Follow(news.clone())) {
                 // One that went unanswered may have been entered, and must not count twice.
-                let result = timeout(SILENCE, errand.result()).await.ok().flatten();
+                let result = timeout(SILENCE, command.result()).await.ok().flatten();
                 if result.is_none_or(|result| result.refusal.is_none()) {
                     return;
                 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use warmpath_core::Time;
-use warmpath_core::classes::{ClassId, Classes};
 use warmpath_core::config::PoolConfig;
-use warmpath_core::link::Verdicts;
+use warmpath_core::config::classes::{ClassId, Classes};
+use warmpath_core::model::messages::Verdicts;
 use warmpath_core::scheduler::{Action, Event, Scheduler};
 
 /// All filters reconnect within this, so a restarted shim knows every waiter before it orders them.

@@ -14,8 +14,8 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use warmpath_core::Time;
 use warmpath_core::config::ReplicaConfig;
-use warmpath_core::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
-use warmpath_core::link::{
+use warmpath_core::model::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
+use warmpath_core::model::messages::{
     Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ReplicaLoad, Traffic,
 };
 

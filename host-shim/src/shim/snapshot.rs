@@ -8,9 +8,9 @@ use std::net::SocketAddr;
 use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
 use warmpath_core::Time;
-use warmpath_core::classes::ClassId;
 use warmpath_core::config::Discovery;
-use warmpath_core::link::{Engine, Traffic, Trial};
+use warmpath_core::config::classes::ClassId;
+use warmpath_core::model::messages::{Engine, Traffic, Trial};
 
 pub use self::gates::GateSnapshot;
 use super::journal::CacheUse;

@@ -9,7 +9,7 @@ use anyhow::Result;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::sleep;
 use warmpath_core::config::Tracing;
-use warmpath_core::link::Span;
+use warmpath_core::model::messages::Span;
 
 use super::Shared;
 use super::problems::Part;

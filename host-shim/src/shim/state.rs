@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::{Config, MAX_POOLS};
-use warmpath_core::link::{
+use warmpath_core::model::messages::{
     Caches, DownKind, EAGER_LINGER, Hello, Membership, Readings, Report, SILENCE,
 };
 use warmpath_core::scheduler::Event;
@@ -92,7 +92,7 @@ impl State {
         self.filters.insert(stream, filter);
         for pool in self.pools.values_mut() {
             pool.gates.is_told = false;
-            pool.repeat_horizons();
+            pool.repeat_watermarks();
         }
         self.follow_newest_config(&hello.memberships, now);
         if hello.memberships.is_empty() && self.cold_table.replace(hello.table) != Some(hello.table)
@@ -200,7 +200,7 @@ impl State {
         mail
     }
 
-    /// Horizons are for every filter. Stores go into shared data, so one filter of each Envoy will do.
+    /// Watermarks are for every filter. Stores go into shared data, so one filter of each Envoy will do.
     pub fn take_caches(&mut self) -> Vec<(u64, DownKind)> {
         let mut writers = HashMap::new();
         for (stream, filter) in &self.filters {
@@ -212,10 +212,10 @@ impl State {
             for (stream, filter) in &self.filters {
                 let caches = match writers[&filter.table] == (filter.configured_at, *stream) {
                     true => caches.clone(),
-                    false if caches.horizons.is_empty() => continue,
+                    false if caches.watermarks.is_empty() => continue,
                     false => Caches {
                         pool: caches.pool.clone(),
-                        horizons: caches.horizons.clone(),
+                        watermarks: caches.watermarks.clone(),
                         stores: Vec::new(),
                     },
                 };

@@ -3,7 +3,7 @@
 //! The filters count the bytes of the prompts that they send to a replica, and the engine counts
 //! its prompts' tokens. While both count the same number of prompts, they count the same prompts.
 
-use warmpath_core::link::Traffic;
+use warmpath_core::model::messages::Traffic;
 
 const MIN_PROMPTS: f64 = 8.0;
 /// The counts may differ by this share, as the two sides are not read at the same moment.

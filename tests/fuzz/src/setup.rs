@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::link::{Member, Membership};
+use warmpath_core::model::messages::{Member, Membership};
 
 /// The only pool.
 pub const POOL: &str = "default";

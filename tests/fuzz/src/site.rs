@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use warmpath_core::config::Config;
-use warmpath_core::link::{
-    Choice, DownKind, Errand, Membership, Report, Reservation, Task, Verdicts,
+use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::messages::{
+    Choice, Command, DownKind, Membership, Report, Reservation, Task, Verdicts,
 };
-use warmpath_core::prompt::Block;
-use warmpath_core::reply::Usage;
+use warmpath_core::model::prompt::Block;
 use warmpath_core::scheduler::{Action, Event, Scheduler, TicketId};
-use warmpath_core::store::{Conflict, Entry, MemoryStore, Store};
+use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{
     Attempt, Delivery, Dialect, End, Headers, Outcome, RESERVATION_HEADER, Request, RequestId,
     Router, Time, response_key,
@@ -70,7 +70,7 @@ pub struct Site {
     requests: RequestId,
     waiting: BTreeMap<RequestId, Request>,
     running: BTreeMap<RequestId, (Request, Attempt)>,
-    errands: BTreeSet<u64>,
+    commands: BTreeSet<u64>,
     /// Those that the scheduler holds, and whether each has a grant out.
     tickets: BTreeMap<TicketId, bool>,
     filters: BTreeSet<u64>,
@@ -100,7 +100,7 @@ impl Site {
             requests: 0,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
-            errands: BTreeSet::new(),
+            commands: BTreeSet::new(),
             tickets: BTreeMap::new(),
             filters: BTreeSet::new(),
             verdicts: Vec::new(),
@@ -141,11 +141,11 @@ impl Site {
         }
     }
 
-    /// Gives a message to the workers. An errand is for one of them.
+    /// Gives a message to the workers. A command is for one of them.
     pub fn tell(&mut self, message: DownKind) {
-        if let DownKind::Errand(errand) = &message {
-            self.errands.insert(errand.id);
-            self.workers[worker_of(errand.id)].receive(message, self.now);
+        if let DownKind::Command(command) = &message {
+            self.commands.insert(command.id);
+            self.workers[worker_of(command.id)].receive(message, self.now);
         } else {
             for worker in &mut self.workers {
                 worker.receive(message.clone(), self.now);
@@ -204,9 +204,9 @@ impl Site {
         for id in Vec::from_iter(self.running.keys().copied()) {
             self.finish(id, End::Cut);
         }
-        for id in self.errands.clone() {
+        for id in self.commands.clone() {
             let task = Some(Task::Abandon(()));
-            self.tell(DownKind::Errand(Errand { id, task }));
+            self.tell(DownKind::Command(Command { id, task }));
         }
         self.set_linked(false);
         assert!(self.scheduler.is_idle());
@@ -305,8 +305,8 @@ impl Site {
             token: TOKEN.into(),
             lifetime_millis: 5000,
         });
-        self.tell(DownKind::Errand(Errand {
-            id: (1 << 40) + self.errands.len() as u64,
+        self.tell(DownKind::Command(Command {
+            id: (1 << 40) + self.commands.len() as u64,
             task: Some(Task::Choose(Choice {
                 reservation,
                 ..Choice::default()

@@ -143,7 +143,7 @@ struct Engine {
     now: Time,
     tokens: BTreeSet<u32>,
     hashes: BTreeSet<u64>,
-    horizons: [Option<u64>; 3],
+    watermarks: [Option<u64>; 3],
 }
 
 impl Engine {
@@ -154,7 +154,7 @@ impl Engine {
             now,
             tokens: BTreeSet::new(),
             hashes: BTreeSet::new(),
-            horizons: [None; 3],
+            watermarks: [None; 3],
         }
     }
 
@@ -194,11 +194,11 @@ impl Engine {
         assert!(self.feed.next_due().is_none_or(|due| due > self.now));
         let news = self.feed.take_news();
         assert!(news.blocks <= self.hashes.len());
-        let reported = news.horizons;
-        let horizons = [Some(reported.gpu), reported.host, reported.disk];
-        for (known, horizon) in self.horizons.iter_mut().zip(horizons) {
-            assert!(horizon >= *known, "a horizon fell");
-            *known = horizon;
+        let reported = news.watermarks;
+        let watermarks = [Some(reported.gpu), reported.host, reported.disk];
+        for (known, watermark) in self.watermarks.iter_mut().zip(watermarks) {
+            assert!(watermark >= *known, "a watermark fell");
+            *known = watermark;
         }
         news.blocks
     }

@@ -3,7 +3,7 @@
 #![no_main]
 
 use prost::Message;
-use warmpath_core::link::{Down, DownKind, Errand, Task, Up, UpKind};
+use warmpath_core::model::messages::{Command, Down, DownKind, Task, Up, UpKind};
 use warmpath_fuzz::{POOL, Script, Site};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -53,10 +53,10 @@ fn addressed(mut message: DownKind) -> DownKind {
         DownKind::Readings(message) => &mut message.pool,
         DownKind::Verdicts(message) => &mut message.pool,
         DownKind::Allowances(message) => &mut message.pool,
-        DownKind::Clearance(message) => &mut message.pool,
+        DownKind::QuotaResponse(message) => &mut message.pool,
         DownKind::Caches(message) => &mut message.pool,
         DownKind::Matches(message) => &mut message.pool,
-        DownKind::Errand(Errand {
+        DownKind::Command(Command {
             task: Some(Task::Follow(news)),
             ..
         }) => &mut news.pool,

@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 use super::ConfigError;
 use super::document::require;
 use super::pool::Written;
-use crate::classes::{Class, Classes};
-use crate::gate::Gates;
+use crate::config::classes::{Class, Classes};
+use crate::config::gate::Gates;
 
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;

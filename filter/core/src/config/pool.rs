@@ -16,10 +16,10 @@ use super::{
     Admission, Autoscaling, ConfigError, Discovery, KvEvents, Objective, Peers, Prometheus, Redis,
     ReplicaConfig, Secret, Settings, deserialize, replica,
 };
-use crate::buckets::{self, Buckets, Caps, SloMode};
-use crate::classes::{Class, Classes};
-use crate::fleet::MAX_REPLICAS;
-use crate::gate::{Check, Gate, Source};
+use crate::config::buckets::{self, Buckets, Caps, SloMode};
+use crate::config::classes::{Class, Classes};
+use crate::config::gate::{Check, Gate, Source};
+use crate::model::fleet::MAX_REPLICAS;
 use crate::policy::PolicyChoice;
 use crate::scheduler::Turns;
 

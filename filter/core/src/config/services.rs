@@ -9,7 +9,7 @@ use super::document::{check_url, require};
 #[cfg(feature = "schema")]
 use super::schema;
 use super::{ConfigError, Secret, require_name};
-use crate::gate::RedisAddress;
+use crate::config::gate::RedisAddress;
 
 /// A server that answers PromQL.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::document::{self, require};
 use super::{ConfigError, ReplicaConfig, ReplicaUrl, deserialize, replica};
-use crate::fleet::MAX_REPLICAS;
+use crate::model::fleet::MAX_REPLICAS;
 
 /// One whole snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -1,6 +1,6 @@
 //! The kinds of engine that may get a request. They read some fields differently.
 
-use crate::link::Engine;
+use crate::model::messages::Engine;
 
 const KINDS: [Engine; 6] = [
     Engine::Unknown,

@@ -11,8 +11,8 @@ use super::steering::{self, Steering};
 use super::template::{self, Template};
 use super::values::{each, field, flag, is_true, short_text};
 use super::{Api, Engines, Inspection, Result, hash, lower_case};
-use crate::link::Engine;
-use crate::request::response_key;
+use crate::model::messages::Engine;
+use crate::model::request::response_key;
 
 /// vLLM drops Claude Code's billing block, and llama.cpp blanks the part of it that changes.
 const KEEP_BILLING_BLOCK: [Engine; 3] = [Engine::Sglang, Engine::Ollama, Engine::TensorRtLlm];

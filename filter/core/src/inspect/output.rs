@@ -3,7 +3,7 @@
 use super::json::{Kind, Reader};
 use super::values::number;
 use super::{Api, Engines, Result};
-use crate::link::Engine;
+use crate::model::messages::Engine;
 
 /// A field that limits the reply, and is not null.
 #[derive(Clone, Copy)]

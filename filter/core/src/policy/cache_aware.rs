@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::pressure::{Pressure, full_report, power_of_two};
 use super::{Candidate, Pick, Policy};
 use crate::Rng;
-use crate::request::Request;
+use crate::model::request::Request;
 
 /// The policy `cache-aware`: the deepest holder of the prompt, unless it is pressed.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy, cheapest};
 use crate::Rng;
-use crate::request::Request;
+use crate::model::request::Request;
 
 /// Prefill that is repeated evicts someone else's prefix…
 const REPEAT_CHARGE: f64 = 0.5;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy};
 use crate::Rng;
-use crate::request::Request;
+use crate::model::request::Request;
 
 const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).unwrap();
 

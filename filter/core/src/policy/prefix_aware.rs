@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy, PowerOfTwo, cheapest};
 use crate::Rng;
-use crate::request::Request;
+use crate::model::request::Request;
 
 /// Ray Serve's rule: the best match, or else the emptiest cache.
 #[derive(Deserialize)]

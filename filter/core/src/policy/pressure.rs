@@ -8,8 +8,8 @@ use rand::RngExt;
 
 use super::{Candidate, Pick};
 use crate::Rng;
-use crate::buckets::Stage;
-use crate::link::{FullLoad, LoadReport};
+use crate::config::buckets::Stage;
+use crate::model::messages::{FullLoad, LoadReport};
 
 /// Compares the engines of one set.
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy, PowerOfTwo};
 use crate::Rng;
-use crate::request::Request;
+use crate::model::request::Request;
 
 /// How sessions are told apart, and how long they are kept.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

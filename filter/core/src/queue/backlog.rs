@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::lane::{Lane, Rank};
 use super::tenants::Tenants;
 use super::{LimitReached, Limits, Usage, Waiter};
-use crate::classes::{Class, Order};
-use crate::time::Time;
+use crate::config::classes::{Class, Order};
+use crate::model::time::Time;
 
 #[derive(Debug)]
 pub(super) struct Backlog<K, L> {

@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Waiter;
-use crate::classes::Order;
-use crate::time::Time;
+use crate::config::classes::Order;
+use crate::model::time::Time;
 
 /// A waiter's place in its tenant's line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,17 +9,17 @@ use super::pool::{Ask, Placement, Pool, Unplaced};
 use super::waiters::{Wait, Waiter};
 use super::{Booked, Forward, Outcome, Prefill, Router};
 use crate::Rng;
-use crate::attempt::Attempt;
 use crate::config::{Admission, ReplicaUrl};
-use crate::decide::Cause;
-use crate::fleet::Slot;
-use crate::hints::{self, Headers};
 use crate::inspect::Bootstrap;
-use crate::link::{Member, Verdicts};
-use crate::refusal::{Overload, Refusal, Shut};
-use crate::request::{Purpose, Request, RequestId};
-use crate::store::Store;
-use crate::time::Time;
+use crate::model::attempt::Attempt;
+use crate::model::fleet::Slot;
+use crate::model::messages::{Member, Verdicts};
+use crate::model::refusal::{Overload, Refusal, Shut};
+use crate::model::request::{Purpose, Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::Cause;
+use crate::placement::hints::{self, Headers};
+use crate::shared::store::Store;
 
 /// The longest that a request is held for a shim that has never spoken.
 pub const FLEET_WAIT: Duration = Duration::from_secs(10);
@@ -137,7 +137,7 @@ impl Router {
             return self.refuse_waiter(index, None, &waiter, now);
         }
         let mut enter = |limits| {
-            pool.headcount
+            pool.queue_depth
                 .enter(&*self.store, waiter.request.body_bytes, limits, now)
         };
         let mut entered = enter(Some(&pool.admission).filter(|_| !is_admitted && !only_asks));
@@ -236,7 +236,7 @@ impl Router {
     ) -> Option<Waiter> {
         let pool = self.pools.get_mut(index)?;
         let waiter = pool.waiters.remove(id)?;
-        pool.headcount
+        pool.queue_depth
             .leave(&*self.store, waiter.request.body_bytes, started);
         Some(waiter)
     }
@@ -431,7 +431,7 @@ impl Router {
             }
             *retry_after = match shut.and_then(|shut| shut.room_in) {
                 Some(delay) => Duration::from_secs(delay.as_secs_f64().ceil().max(1.0) as u64),
-                None => pool.headcount.time_to_clear(&*self.store, now),
+                None => pool.queue_depth.time_to_clear(&*self.store, now),
             };
         }
         self.refuse(refusal)
@@ -457,11 +457,11 @@ fn prefill_on(member: &Member, rng: &mut Rng) -> Prefill {
     }
 }
 
-/// Adds a waiter that the headcount has already.
+/// Adds a waiter that the queue_depth has already.
 fn hold(pool: &mut Pool, store: &dyn Store, id: RequestId, mut waiter: Waiter) {
     if waiter.wait.cause == Cause::Quota {
         // Tenants over their quotas must leave room in the queue for those within theirs.
-        let has_room = pool.headcount.is_at_most_half(store, &pool.admission);
+        let has_room = pool.queue_depth.is_at_most_half(store, &pool.admission);
         pool.gatekeeper
             .lodge(id, has_room && !waiter.hints.declines());
     }

@@ -10,13 +10,13 @@ use hashbrown::HashMap;
 
 use super::pool::Pool;
 use super::{Outcome, Router, TICK};
+use crate::admission::upload::{BUFFER_MARGIN, Lag, Lease, Memory, Progress};
 use crate::config::Config;
-use crate::ledger::{Owner, Roster};
-use crate::refusal::{Dialect, Overload, Refusal};
-use crate::request::{Request, RequestId};
-use crate::store::Store;
-use crate::time::Time;
-use crate::upload::{BUFFER_MARGIN, Lag, Lease, Memory, Progress};
+use crate::model::refusal::{Dialect, Overload, Refusal};
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::shared::ledger::{LeaseTable, Owner};
+use crate::shared::store::Store;
 
 /// Most clients read nothing until they have sent everything, so a refusal waits this long for that.
 const LINGER: Duration = Duration::from_secs(2);
@@ -105,7 +105,7 @@ impl Bodies {
         bodies
     }
 
-    pub fn audit(&mut self, store: &dyn Store, roster: &Roster) {
+    pub fn audit(&mut self, store: &dyn Store, roster: &LeaseTable) {
         self.lease.audit(store, roster);
     }
 

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::Router;
-use crate::decide::{Grounds, Leg};
 use crate::inspect::Api;
-use crate::ledger::{Booking, End};
-use crate::link::{Label, Served, Stored};
-use crate::request::{Purpose, Request, RequestId};
-use crate::time::Time;
+use crate::model::messages::{Label, Served, Stored};
+use crate::model::request::{Purpose, Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::{Leg, PickReason};
+use crate::shared::ledger::{Booking, End};
 
 pub(super) struct Booked {
     pub pool: usize,
@@ -39,7 +39,10 @@ impl Booked {
 
     /// From its arrival to its first token, unless Envoy picked its replica.
     pub fn predicted(&self) -> Option<Duration> {
-        let is_own = !matches!(self.prefill.grounds, Grounds::Observed | Grounds::Fallback);
+        let is_own = !matches!(
+            self.prefill.grounds,
+            PickReason::Observed | PickReason::Fallback
+        );
         let estimate = Duration::try_from_secs_f64(self.prefill.first_token_seconds).ok()?;
         is_own.then(|| self.waited.saturating_add(estimate))
     }
@@ -78,7 +81,7 @@ impl Router {
         let (pool, replica, label) = match (self.observed.get(&id), self.booked.get(&id)) {
             (Some(observed), _) => {
                 let label = Label {
-                    reason: Grounds::Observed.name().into(),
+                    reason: PickReason::Observed.name().into(),
                     tokens: observed.tokens,
                     cached_tokens: observed.choice.map_or(0, |choice| choice.cached_tokens),
                     ..Label::default()

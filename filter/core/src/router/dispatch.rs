@@ -3,12 +3,12 @@
 use super::gatekeeper::Approach;
 use super::reservations::{Reserved, Token};
 use super::{Outcome, Router};
-use crate::decide::Grounds;
-use crate::hints::{self, Headers};
-use crate::ledger::End;
-use crate::refusal::Refusal;
-use crate::request::{Request, RequestId};
-use crate::time::Time;
+use crate::model::refusal::Refusal;
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::PickReason;
+use crate::placement::hints::{self, Headers};
+use crate::shared::ledger::End;
 
 /// Carries the token of a reservation.
 pub const RESERVATION_HEADER: &str = "x-warmpath-reservation";
@@ -36,7 +36,10 @@ impl Router {
         }
         // Or it would look idle for ever, and be chosen for every request.
         pool.back_off(&*self.store, chosen, booked.request.purpose, now);
-        let actual = pool.fleet.at(address).map(|slot| (slot, Grounds::Fallback));
+        let actual = pool
+            .fleet
+            .at(address)
+            .map(|slot| (slot, PickReason::Fallback));
         match actual.and_then(|actual| pool.impose(&*self.store, &mut booked.request, actual, now))
         {
             Some(booking) => {
@@ -75,7 +78,7 @@ impl Router {
                     let booking = pool.impose(
                         &*self.store,
                         &mut request,
-                        (replica.slot, Grounds::Reserved),
+                        (replica.slot, PickReason::Reserved),
                         now,
                     )?;
                     let approach = Approach {

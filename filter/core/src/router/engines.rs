@@ -3,9 +3,9 @@
 use super::Router;
 use super::pool::Pool;
 use crate::inspect::{Api, Engines};
-use crate::link::Member;
-use crate::refusal::Refusal;
-use crate::request::{Purpose, Request};
+use crate::model::messages::Member;
+use crate::model::refusal::Refusal;
+use crate::model::request::{Purpose, Request};
 
 impl Router {
     /// The kinds of engine that may get a request for `model`. `pool` is that of its route.

@@ -9,19 +9,20 @@ use std::time::Duration;
 use hashbrown::HashMap;
 
 use super::Forward;
-use crate::attempt::Holder;
-use crate::classes::ClassId;
 use crate::config::Admission;
-use crate::gate::{Check, CheckId, Classification, Gates, Unit, Verdict};
-use crate::hints::Routing;
-use crate::ledger::{Debits, End, Owner, Permit};
-use crate::link::{
-    Allowance, Claim, ClaimId, Clearance, Decisions, Demand, GateReport, Miss, Reason, Settlement,
+use crate::config::classes::ClassId;
+use crate::config::gate::{Check, CheckId, Classification, Gates, Unit, Verdict};
+use crate::inspect::reply::Usage;
+use crate::model::attempt::Holder;
+use crate::model::messages::{
+    Allowance, Decisions, Demand, GateReport, Miss, QuotaRequest, QuotaRequestId, QuotaResponse,
+    Reason, Settlement,
 };
-use crate::refusal::Shut;
-use crate::reply::Usage;
-use crate::request::{Purpose, Request, RequestId};
-use crate::store::Store;
+use crate::model::refusal::Shut;
+use crate::model::request::{Purpose, Request, RequestId};
+use crate::placement::hints::Routing;
+use crate::shared::ledger::{Debits, End, Owner, Permit};
+use crate::shared::store::Store;
 
 pub(super) struct Gatekeeper {
     pub allowances: BTreeMap<CheckId, Allowance>,
@@ -46,7 +47,7 @@ struct Pass {
     /// As on arrival, so that it stays in one class.
     cached_tokens: u32,
     prompt_tokens: u32,
-    claim: Option<Claim>,
+    claim: Option<QuotaRequest>,
     classification: Option<Classification>,
     permit: Permit,
     /// Whether it is among the decisions.
@@ -84,7 +85,7 @@ pub(super) struct Approach<'a> {
 /// Why a request is not through.
 pub(super) enum Halt {
     /// Its claim must be [lodged](Gatekeeper::lodge).
-    Claim,
+    QuotaRequest,
     Wait {
         /// `None` if the gate is open, but others are ahead.
         shut: Option<Shut>,
@@ -123,7 +124,7 @@ impl Approach<'_> {
     }
 
     /// `None` if it is under no quota.
-    fn claim(&self, owner: Owner, class: ClassId, is_deferrable: bool) -> Option<Claim> {
+    fn claim(&self, owner: Owner, class: ClassId, is_deferrable: bool) -> Option<QuotaRequest> {
         let demands = self.checks(class).filter_map(|check| {
             let quota = check.quota()?;
             let verdict = self.verdict(check, Some(Classification::Overflow));
@@ -134,12 +135,12 @@ impl Approach<'_> {
                 waits: waits(verdict, is_deferrable),
             })
         });
-        let claim = Claim {
+        let claim = QuotaRequest {
             request: self.id,
             owner: owner.0,
             demands: demands.collect(),
             is_reservation: self.request.purpose == Purpose::Reserve,
-            ..Claim::default()
+            ..QuotaRequest::default()
         };
         Some(claim).filter(|claim| !claim.demands.is_empty())
     }
@@ -193,7 +194,7 @@ impl Gatekeeper {
                 .map_or(Progress::Cleared, |_| Progress::Claiming);
         }
         match pass.progress {
-            Progress::New | Progress::Claiming => return Err(Halt::Claim),
+            Progress::New | Progress::Claiming => return Err(Halt::QuotaRequest),
             Progress::Cleared => {}
             Progress::Through | Progress::Started => return Ok(()),
         }
@@ -275,13 +276,15 @@ impl Gatekeeper {
             Some((check.id, Allowance { epoch, count }))
         };
         let allowances = Vec::from_iter(approach.checks(class).filter_map(unlimited));
-        let claim = approach.claim(self.owner, class, false).map(|claim| Claim {
-            reservation: Some(ClaimId {
-                request: reservation.request,
-                owner: reservation.owner.0,
-            }),
-            ..claim
-        });
+        let claim = approach
+            .claim(self.owner, class, false)
+            .map(|claim| QuotaRequest {
+                reservation: Some(QuotaRequestId {
+                    request: reservation.request,
+                    owner: reservation.owner.0,
+                }),
+                ..claim
+            });
         let has_quotas = claim.is_some();
         if has_quotas || !allowances.is_empty() {
             let pass = Pass {
@@ -321,7 +324,7 @@ impl Gatekeeper {
     }
 
     /// `None` if the request no longer needs an answer.
-    pub fn answer(&mut self, clearance: &Clearance, gates: &Gates) -> Option<Answer> {
+    pub fn answer(&mut self, clearance: &QuotaResponse, gates: &Gates) -> Option<Answer> {
         self.unanswered.remove(&clearance.request);
         let pass = self
             .passes
@@ -378,7 +381,7 @@ impl Gatekeeper {
     }
 
     /// The outage rules' answer to a claim that no shim has answered.
-    pub fn next_outage(&mut self, gates: &Gates) -> Option<Clearance> {
+    pub fn next_outage(&mut self, gates: &Gates) -> Option<QuotaResponse> {
         let request = self.unanswered.pop_first()?;
         let demands = &self.passes.get(&request)?.claim.as_ref()?.demands;
         let stops = |demand: &&Demand| {
@@ -390,14 +393,14 @@ impl Gatekeeper {
             reason: Reason::Error.into(),
             room_in_millis: None,
         };
-        Some(Clearance {
+        Some(QuotaResponse {
             request,
             misses: demands.iter().map(miss).collect(),
             is_waiting: demands
                 .iter()
                 .find(stops)
                 .is_some_and(|demand| demand.waits),
-            ..Clearance::default()
+            ..QuotaResponse::default()
         })
     }
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::Router;
-use crate::link::{Lookup, Matches};
-use crate::request::{Request, RequestId};
-use crate::time::Time;
+use crate::model::messages::{Lookup, Matches};
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
 
 #[derive(Default)]
 pub(super) struct Lookups {

@@ -5,10 +5,10 @@
 
 use super::pool::Pool;
 use super::waiters::Wait;
-use crate::decide::Cause;
-use crate::link::{Member, Reason};
-use crate::refusal::{Overload, Refusal};
-use crate::request::Request;
+use crate::model::messages::{Member, Reason};
+use crate::model::refusal::{Overload, Refusal};
+use crate::model::request::Request;
+use crate::placement::decide::Cause;
 
 /// Whether `refusal` says that the pool has too much work.
 pub(super) fn blames_load(refusal: &Refusal) -> bool {

@@ -24,20 +24,20 @@ use super::gatekeeper::{Approach, Gatekeeper, Halt};
 use super::lookups::Lookups;
 use super::waiters::{Wait, Waiters};
 use crate::Rng;
-use crate::buckets::Buckets;
+use crate::config::buckets::Buckets;
 use crate::config::{Admission, PoolConfig};
-use crate::decide::{Cause, Leg};
-use crate::fleet::{Fit, Fleet, Slot};
-use crate::hints::{self, Headers};
-use crate::index::{Index, Path, Popularity};
 use crate::inspect::Engines;
-use crate::ledger::{Booking, Headcount, Ledger, Owner, Roster};
-use crate::link::{GateReport, Horizons, Membership, PoolReport, QueueReport};
+use crate::model::fleet::{Fit, Fleet, Slot};
+use crate::model::messages::{GateReport, Membership, PoolReport, QueueReport, Watermarks};
+use crate::model::refusal::{Overload, Refusal};
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::{Cause, Leg};
+use crate::placement::hints::{self, Headers};
 use crate::policy::Candidate;
-use crate::refusal::{Overload, Refusal};
-use crate::request::{Request, RequestId};
-use crate::store::{self, Store};
-use crate::time::Time;
+use crate::shared::index::{Index, Path, Popularity};
+use crate::shared::ledger::{Booking, LeaseTable, Ledger, Owner, QueueDepth};
+use crate::shared::store::{self, Store};
 
 /// How often a decision is made again because another worker booked the same replica.
 const MAX_REDECISIONS: usize = 4;
@@ -51,7 +51,7 @@ pub(super) struct Pool {
     pub engines: Engines,
     pub admission: Admission,
     pub waiters: Waiters,
-    pub headcount: Headcount,
+    pub queue_depth: QueueDepth,
     pub gatekeeper: Gatekeeper,
     pub lookups: Lookups,
     pub buckets: Buckets,
@@ -71,7 +71,7 @@ pub(super) struct Pool {
     uses_prefixes: bool,
     non_cached_tokens: u32,
     /// Of the replicas that have cache events.
-    horizons: HashMap<Slot, Horizons>,
+    watermarks: HashMap<Slot, Watermarks>,
     ledger: Ledger,
     index: Index,
     popularity: Popularity,
@@ -130,7 +130,7 @@ impl Pool {
             engines: Engines::default(),
             admission: config.admission.clone(),
             waiters: Waiters::default(),
-            headcount: Headcount::new(&config.name, owner),
+            queue_depth: QueueDepth::new(&config.name, owner),
             gatekeeper: Gatekeeper::new(&config.name, owner),
             trusts_shim: true,
             reserved: 0,
@@ -141,7 +141,7 @@ impl Pool {
             crews: Vec::new(),
             uses_prefixes: false,
             non_cached_tokens: 0,
-            horizons: HashMap::new(),
+            watermarks: HashMap::new(),
             ledger: Ledger::new(
                 &config.name,
                 owner,
@@ -205,7 +205,7 @@ impl Pool {
         };
         self.pass_gates(&inquiry, id, request, cached_tokens)
             .map_err(|halt| match halt {
-                Halt::Claim => Unplaced::Wait(wait(Cause::Quota)),
+                Halt::QuotaRequest => Unplaced::Wait(wait(Cause::Quota)),
                 Halt::Wait {
                     shut,
                     is_deferred,
@@ -369,9 +369,9 @@ impl Pool {
         }
     }
 
-    pub fn audit(&mut self, store: &dyn Store, roster: &Roster) {
+    pub fn audit(&mut self, store: &dyn Store, roster: &LeaseTable) {
         self.ledger.audit(store, roster);
-        self.headcount.audit(store, roster);
+        self.queue_depth.audit(store, roster);
         self.gatekeeper.debits.audit(store, roster);
     }
 
@@ -442,7 +442,7 @@ impl Pool {
     fn others_wait(&self, store: &dyn Store, ask: Ask) -> bool {
         !matches!(ask, Ask::Grant { .. })
             && self
-                .headcount
+                .queue_depth
                 .others_wait(store, matches!(ask, Ask::Resume))
     }
 

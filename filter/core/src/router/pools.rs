@@ -7,10 +7,10 @@ use std::cmp::Reverse;
 use super::Router;
 use super::pool::Pool;
 use super::waiters::Wait;
-use crate::decide::Cause;
-use crate::ledger::End;
-use crate::request::{Request, RequestId};
-use crate::time::Time;
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::Cause;
+use crate::shared::ledger::End;
 
 impl Router {
     /// Whether a request's model can change where it goes. `pool` is that of its route.
@@ -93,7 +93,7 @@ impl Router {
             // It is decided anew, as if the fleet had only now become known.
             waiter.wait = Wait::undecided(Cause::FleetUnknown, now);
             let _ = pool
-                .headcount
+                .queue_depth
                 .enter(&*self.store, waiter.request.body_bytes, None, now);
             pool.waiters.insert(id, waiter);
         }

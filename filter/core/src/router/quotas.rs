@@ -2,13 +2,13 @@
 
 use super::gatekeeper::Answer;
 use super::{Outcome, Router};
-use crate::ledger::End;
-use crate::link::Clearance;
-use crate::refusal::Overload;
-use crate::time::Time;
+use crate::model::messages::QuotaResponse;
+use crate::model::refusal::Overload;
+use crate::model::time::Time;
+use crate::shared::ledger::End;
 
 impl Router {
-    pub(super) fn clear(&mut self, index: usize, clearance: &Clearance, now: Time) {
+    pub(super) fn clear(&mut self, index: usize, clearance: &QuotaResponse, now: Time) {
         let id = clearance.request;
         let Some(pool) = self.pools.get_mut(index) else {
             return;

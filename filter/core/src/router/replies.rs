@@ -1,10 +1,10 @@
 //! What replies teach beyond their timing: their usage, the ids of responses, and the end of a prefill leg.
 
 use super::{Booked, Router};
-use crate::ledger::End;
-use crate::reply::Usage;
-use crate::request::{RequestId, response_key};
-use crate::time::Time;
+use crate::inspect::reply::Usage;
+use crate::model::request::{RequestId, response_key};
+use crate::model::time::Time;
+use crate::shared::ledger::End;
 
 impl Router {
     /// Whether a quota or a recording wants to hear of the request's [usage](Self::used).

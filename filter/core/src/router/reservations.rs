@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::attempt::Holder;
-use crate::fleet::{ReplicaId, Slot};
-use crate::store::{self, Store};
-use crate::time::Time;
+use crate::model::attempt::Holder;
+use crate::model::fleet::{ReplicaId, Slot};
+use crate::model::time::Time;
+use crate::shared::store::{self, Store};
 
 const SHARDS: u64 = 256;
 

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::{Booked, Forward, Router};
-use crate::attempt::Attempt;
-use crate::decide::{Grounds, MAX_RUNS};
-use crate::fleet::{Fleet, ReplicaId};
-use crate::link::Member;
-use crate::reply::Fault;
-use crate::request::{Purpose, RequestId};
-use crate::time::Time;
+use crate::inspect::reply::Fault;
+use crate::model::attempt::Attempt;
+use crate::model::fleet::{Fleet, ReplicaId};
+use crate::model::messages::Member;
+use crate::model::request::{Purpose, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::{MAX_RUNS, PickReason};
 
 /// An attempt that lasted this long may have cost a whole generation, so only one more follows it.
 const LONG_RUN: Duration = Duration::from_secs(3);
@@ -166,7 +166,7 @@ impl Router {
 fn others<'a>(fleet: &'a Fleet, booked: &'a Booked) -> impl Iterator<Item = &'a Member> {
     let (request, own) = (&booked.request, booked.booking.replica().slot);
     let slots = match booked.booking.leg.grounds {
-        Grounds::Pinned | Grounds::Observed => &[],
+        PickReason::Pinned | PickReason::Observed => &[],
         _ => fleet.slots(request.model.as_deref()),
     };
     let (before, after) = slots.split_at(slots.partition_point(|slot| *slot <= own));

@@ -5,11 +5,11 @@ use rand::RngExt;
 
 use super::Router;
 use crate::config::Config;
-use crate::hints::Headers;
-use crate::link::Span;
-use crate::refusal::Refusal;
-use crate::request::{Request, RequestId};
-use crate::time::Time;
+use crate::model::messages::Span;
+use crate::model::refusal::Refusal;
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::hints::Headers;
 
 /// The header that names a request's trace, and the span that sent it.
 pub const TRACE_HEADER: &str = "traceparent";

@@ -1,9 +1,9 @@
 //! The streams that clients name, to come back to them.
 
 use super::Router;
-use crate::objects::stream_keys;
-use crate::request::RequestId;
-use crate::time::Time;
+use crate::inspect::objects::stream_keys;
+use crate::model::request::RequestId;
+use crate::model::time::Time;
 
 impl Router {
     /// The host at `address` runs the request as the stream of this name.

@@ -4,10 +4,10 @@
 
 use super::pool::Ask;
 use super::{Booked, Router};
-use crate::decide::{Grounds, Leg};
-use crate::hints::Headers;
-use crate::request::{Purpose, Request, RequestId};
-use crate::time::Time;
+use crate::model::request::{Purpose, Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::{Leg, PickReason};
+use crate::placement::hints::Headers;
 
 /// A request that was left to Envoy.
 pub(super) struct Observed {
@@ -72,7 +72,12 @@ impl Router {
         if pool.fleet.member(slot)?.ranks > 1 {
             request.prompt.blocks.clear();
         }
-        let booking = pool.impose(&*self.store, &mut request, (slot, Grounds::Observed), now)?;
+        let booking = pool.impose(
+            &*self.store,
+            &mut request,
+            (slot, PickReason::Observed),
+            now,
+        )?;
         if let Some(choice) = observed.choice.filter(|_| request.purpose == Purpose::Work) {
             let chosen = pool.fleet.member(choice.replica.slot);
             let trial = pool.news.trial();

@@ -6,14 +6,14 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use crate::classes::ClassId;
-use crate::decide::Cause;
-use crate::fleet::Slot;
-use crate::hints;
-use crate::link::{QueueReport, Ticket};
-use crate::refusal::{Overload, Shut};
-use crate::request::{Request, RequestId};
-use crate::time::Time;
+use crate::config::classes::ClassId;
+use crate::model::fleet::Slot;
+use crate::model::messages::{QueueReport, Ticket};
+use crate::model::refusal::{Overload, Shut};
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::Cause;
+use crate::placement::hints;
 
 /// Shortest first with ageing: a request goes as if it had come this many of its own prefills later.
 const AGEING: f64 = 10.0;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::classes::ClassId;
-use crate::gate::{Check, CheckId, Gates};
-use crate::link::{Allowance, Debit, Ticket};
+use crate::config::classes::ClassId;
+use crate::config::gate::{Check, CheckId, Gates};
+use crate::model::messages::{Allowance, Debit, Ticket};
 
 #[derive(Debug, Default)]
 pub(super) struct Budgets {

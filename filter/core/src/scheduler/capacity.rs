@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::decide::Threshold;
-use crate::fleet::{Fleet, Slot};
-use crate::link::ReplicaLoad;
+use crate::model::fleet::{Fleet, Slot};
+use crate::model::messages::ReplicaLoad;
+use crate::model::time::Time;
+use crate::placement::decide::Threshold;
 use crate::policy::Candidate;
-use crate::time::Time;
 
 /// A long wait may be the windows' own doing: delays on the way to an engine leave it idle, and then
 /// look like a slow engine. So once requests wait longer than this many seconds…

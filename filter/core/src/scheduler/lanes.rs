@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use super::{Budgets, Capacity, Held, Scheduler, TicketId};
-use crate::classes::ClassId;
 use crate::config::Admission;
-use crate::decide::Threshold;
-use crate::fleet::Slot;
+use crate::config::classes::ClassId;
+use crate::model::fleet::Slot;
+use crate::model::time::Time;
+use crate::placement::decide::Threshold;
 use crate::queue::Waiter;
-use crate::time::Time;
 
 /// Only its head is ever examined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Turns;
-use crate::classes::ClassId;
 use crate::config::Admission;
-use crate::fleet::Slot;
-use crate::gate::CheckId;
-use crate::link::{
+use crate::config::classes::ClassId;
+use crate::config::gate::CheckId;
+use crate::model::fleet::Slot;
+use crate::model::messages::{
     Allowance, ClassLimit, Grant, Membership, QueueReport, Rejection, ReplicaLoad, Verdicts,
 };
-use crate::request::RequestId;
+use crate::model::request::RequestId;
 
 /// Names a waiter among those of all filters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

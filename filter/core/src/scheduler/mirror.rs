@@ -2,8 +2,8 @@
 
 use hashbrown::HashMap;
 
-use crate::fleet::ReplicaId;
-use crate::link::{PageLoad, ReplicaLoad};
+use crate::model::fleet::ReplicaId;
+use crate::model::messages::{PageLoad, ReplicaLoad};
 
 /// One table for each Envoy process. There are two during a hot restart.
 #[derive(Debug, Default)]

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::time::Time;
+use crate::model::time::Time;
 
 /// More proxies share these turns, which bounds the wait for one.
 const MAX_TURNS: usize = 8;

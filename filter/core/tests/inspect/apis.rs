@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use warmpath_core::inspect::Api::{self, *};
 use warmpath_core::inspect::Unreadable;
-use warmpath_core::link::Engine::{self, Ollama, Sglang, Unknown, Vllm};
-use warmpath_core::prompt::Prompt;
+use warmpath_core::model::messages::Engine::{self, Ollama, Sglang, Unknown, Vllm};
+use warmpath_core::model::prompt::Prompt;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

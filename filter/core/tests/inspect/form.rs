@@ -1,7 +1,7 @@
 //! The model of a multipart form.
 
 use proptest::prelude::*;
-use warmpath_core::form::Form;
+use warmpath_core::inspect::multipart::Form;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

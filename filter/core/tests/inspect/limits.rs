@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use warmpath_core::inspect::{Api, MAX_BLOCKS, MAX_DEPTH, Unreadable};
-use warmpath_core::prompt::Prompt;
+use warmpath_core::model::prompt::Prompt;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -15,8 +15,8 @@ mod steering;
 
 use serde_json::Value;
 use warmpath_core::inspect::{Api, Inspection, Inspector, Unreadable};
-use warmpath_core::link::Engine;
-use warmpath_core::prompt::Prompt;
+use warmpath_core::model::messages::Engine;
+use warmpath_core::model::prompt::Prompt;
 
 fn inspect(api: Api, body: impl AsRef<[u8]>) -> Result<Inspection, Unreadable> {
     Inspector::default().inspect(api, body.as_ref())

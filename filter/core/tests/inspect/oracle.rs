@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 use warmpath_core::inspect::{Api, MAX_MODEL_BYTES};
-use warmpath_core::prompt::Size;
+use warmpath_core::model::prompt::Size;
 
 pub fn model(body: &Value) -> Option<String> {
     let mut name = body["model"].as_str()?.to_owned();

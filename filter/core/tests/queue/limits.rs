@@ -1,6 +1,6 @@
 //! When a class is full.
 
-use warmpath_core::classes::Classes;
+use warmpath_core::config::classes::Classes;
 use warmpath_core::queue::Usage;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

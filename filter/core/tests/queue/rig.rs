@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use warmpath_core::Time;
-use warmpath_core::classes::Classes;
+use warmpath_core::config::classes::Classes;
 use warmpath_core::config::parse_document;
 
 pub type Queue<K = char> = warmpath_core::queue::Queue<K, u8>;

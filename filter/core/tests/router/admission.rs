@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use warmpath_core::fleet::Slot;
+use warmpath_core::model::fleet::Slot;
 use warmpath_core::{
     End, FLEET_WAIT, MAX_ATTEMPTS, Outcome, Overload, Refusal, Request, RequestId,
 };

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use proptest::prelude::*;
-use warmpath_core::store::{Conflict, Entry, MemoryStore, Store};
+use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{End, Holder, Outcome, Request, Router, Time};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

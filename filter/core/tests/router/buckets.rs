@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::link::{DownKind, FullLoad, LoadReport, Matches, Readings, SourceMatch};
+use warmpath_core::model::messages::{
+    DownKind, FullLoad, LoadReport, Matches, Readings, SourceMatch,
+};
 use warmpath_core::{Request, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

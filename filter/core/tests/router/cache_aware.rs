@@ -3,7 +3,7 @@
 use rand::SeedableRng;
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::link::{FullLoad, LoadReport};
+use warmpath_core::model::messages::{FullLoad, LoadReport};
 use warmpath_core::policy::{CacheAware, Candidate, Ground};
 use warmpath_core::{Request, Rng};
 #[cfg(target_arch = "wasm32")]

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde_json::json;
 use warmpath_core::Request;
-use warmpath_core::link::{Caches, DownKind, Horizons, Stored};
-use warmpath_core::reply::Usage;
+use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::messages::{Caches, DownKind, Stored, Watermarks};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::rig::{Rig, prompt};
 
-const EXACT: Horizons = Horizons {
+const EXACT: Watermarks = Watermarks {
     generation: 1,
     gpu: 0,
     host: None,
@@ -20,10 +20,10 @@ const EXACT: Horizons = Horizons {
 };
 
 impl Rig {
-    fn tell_caches(&mut self, slot: u32, horizons: Horizons, stores: Vec<Stored>) {
+    fn tell_caches(&mut self, slot: u32, watermarks: Watermarks, stores: Vec<Stored>) {
         self.tell(&DownKind::Caches(Caches {
             pool: "default".into(),
-            horizons: [(slot, horizons)].into(),
+            watermarks: [(slot, watermarks)].into(),
             stores,
         }));
         self.now = self.now + Duration::from_millis(1);
@@ -54,7 +54,7 @@ fn what_others_have_stored_is_found_until_it_is_evicted_from_its_tail() {
     let stamp = rig.store(2, &request);
     rig.tell_caches(
         2,
-        Horizons {
+        Watermarks {
             gpu: stamp - 4000,
             ..EXACT
         },
@@ -64,7 +64,7 @@ fn what_others_have_stored_is_found_until_it_is_evicted_from_its_tail() {
     assert_eq!(rig.ask(request.clone()), 2);
     rig.tell_caches(
         2,
-        Horizons {
+        Watermarks {
             gpu: rig.now.as_nanos() + 99_000,
             ..EXACT
         },
@@ -77,7 +77,7 @@ fn what_others_have_stored_is_found_until_it_is_evicted_from_its_tail() {
 fn events_overrule_the_belief_only_while_they_are_exact() {
     for (is_exact, cached) in [(true, 6400), (false, 0)] {
         let mut rig = Rig::new("eta", 1);
-        rig.tell_caches(0, Horizons { is_exact, ..EXACT }, Vec::new());
+        rig.tell_caches(0, Watermarks { is_exact, ..EXACT }, Vec::new());
         for name in 0..30 {
             rig.ask(prompt(&[(name, 6400)]));
         }
@@ -96,7 +96,7 @@ fn a_prefix_in_host_memory_still_draws_its_request() {
         let stamp = rig.store(3, &request);
         rig.tell_caches(
             3,
-            Horizons {
+            Watermarks {
                 gpu: stamp,
                 host: Some(0),
                 ..EXACT

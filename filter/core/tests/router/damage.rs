@@ -1,10 +1,10 @@
 //! Figures that no sound worker or shim would write cost no panic, no endless loop and no booking.
 
 use serde_json::json;
-use warmpath_core::link::{Debit, Occupation, QueueReport, ReplicaLoad, Task, Ticket};
-use warmpath_core::reply::Usage;
+use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::messages::{Debit, Occupation, QueueReport, ReplicaLoad, Task, Ticket};
 use warmpath_core::scheduler::{Action, Event};
-use warmpath_core::store::{Conflict, Entry, MemoryStore, Store};
+use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{End, Holder};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -81,17 +81,17 @@ fn a_plan_that_can_never_be_booked_waits_instead_of_spinning() {
 }
 
 #[test]
-fn an_errand_cannot_take_the_id_of_a_request_or_of_another_errand() {
+fn a_command_cannot_take_the_id_of_a_request_or_of_another_command() {
     let mut site = Site::full(json!({}));
     let waiter = site.send(8, &[]);
-    site.errand_as(waiter, Task::Abandon(()));
+    site.command_as(waiter, Task::Abandon(()));
     let occupy = Task::Occupy(Occupation {
         pool: "default".into(),
         slot: 0,
     });
-    let errand = site.errand(occupy.clone());
-    site.errand_as(errand, occupy);
-    site.errand_as(errand, Task::Abandon(()));
+    let command = site.command(occupy.clone());
+    site.command_as(command, occupy);
+    site.command_as(command, Task::Abandon(()));
     site.drain();
     assert_eq!(site.started, [1, waiter]);
     site.assert_idle();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use serde_json::json;
-use warmpath_core::link::{Choice, Course, Explanation, Task};
+use warmpath_core::model::messages::{Choice, Course, Explanation, Task};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -12,7 +12,7 @@ use crate::rig::{Rig, prompt, seeded};
 use crate::site::{PIN, Site, one_at_a_time, worker_of};
 
 fn explain(site: &mut Site, name: u32, session: &str) -> Explanation {
-    let errand = site.errand(Task::Explain(Choice {
+    let command = site.command(Task::Explain(Choice {
         path: "/v1/completions".into(),
         body: json!({"model": "m", "prompt": vec![name; 2000]})
             .to_string()
@@ -20,7 +20,7 @@ fn explain(site: &mut Site, name: u32, session: &str) -> Explanation {
         headers: [("x-session-id".into(), session.into())].into(),
         ..Choice::default()
     }));
-    site.result(errand).unwrap().explanation.clone().unwrap()
+    site.result(command).unwrap().explanation.clone().unwrap()
 }
 
 fn reason(site: &Site, id: u64) -> String {

@@ -1,10 +1,10 @@
 //! What a client may learn: replicas' addresses, ids of objects, and models by its key.
 
 use serde_json::{Value, json};
-use warmpath_core::headers::without_replica;
-use warmpath_core::link::{Engine, ModelCard};
-use warmpath_core::objects::IdReader;
-use warmpath_core::route::Kind;
+use warmpath_core::inspect::headers::without_replica;
+use warmpath_core::inspect::objects::IdReader;
+use warmpath_core::inspect::route::Kind;
+use warmpath_core::model::messages::{Engine, ModelCard};
 use warmpath_core::{KeyCheck, KeyVerdict, Refusal, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

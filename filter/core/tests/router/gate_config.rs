@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::gate::{Check, Limit, Meter, Reduce, promql};
+use warmpath_core::config::gate::{Check, Limit, Meter, Reduce, promql};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

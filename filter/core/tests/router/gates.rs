@@ -5,8 +5,10 @@ mod usage;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use warmpath_core::link::{Allowance, Clearance, DownKind, GateReport, Miss, Reason, Settlement};
-use warmpath_core::reply::Usage;
+use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::messages::{
+    Allowance, DownKind, GateReport, Miss, QuotaResponse, Reason, Settlement,
+};
 use warmpath_core::{End, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -89,13 +91,13 @@ impl Site {
             reason: reason.into(),
             room_in_millis: Some(6200),
         };
-        let clearance = Clearance {
+        let clearance = QuotaResponse {
             pool: "default".into(),
             request: id,
             misses: reason.map(miss).into_iter().collect(),
             is_waiting,
         };
-        self.rig.workers[worker_of(id)].receive(DownKind::Clearance(clearance), self.rig.now);
+        self.rig.workers[worker_of(id)].receive(DownKind::QuotaResponse(clearance), self.rig.now);
         self.settle();
     }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde_json::json;
-use warmpath_core::fleet::Slot;
-use warmpath_core::reply::Fault;
+use warmpath_core::inspect::reply::Fault;
+use warmpath_core::model::fleet::Slot;
 use warmpath_core::{Delivery, End, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

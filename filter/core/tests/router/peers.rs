@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use warmpath_core::link::{Choices, DownKind, Errand, PeerNews, Task};
+use warmpath_core::model::messages::{Choices, Command, DownKind, PeerNews, Task};
 use warmpath_core::{Purpose, Request, response_key};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -35,11 +35,11 @@ fn follow(rig: &mut Rig, choices: Option<Choices>, prefill: &[(u32, u64)]) -> bo
         choices: choices.unwrap_or_default(),
         prefill_tokens: BTreeMap::from_iter(prefill.iter().copied()),
     };
-    rig.tell(&DownKind::Errand(Errand {
+    rig.tell(&DownKind::Command(Command {
         id: 1 << 40,
         task: Some(Task::Follow(news)),
     }));
-    rig.workers[0].take_report(rig.now).errands[0]
+    rig.workers[0].take_report(rig.now).commands[0]
         .refusal
         .is_none()
 }
@@ -97,7 +97,7 @@ fn what_was_followed_is_not_passed_on_and_a_lone_proxy_shares_nothing() {
         choices: choices(&mut theirs).unwrap(),
         ..PeerNews::default()
     };
-    ours.tell(&DownKind::Errand(Errand {
+    ours.tell(&DownKind::Command(Command {
         id: 1 << 40,
         task: Some(Task::Follow(news)),
     }));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use warmpath_core::Request;
-use warmpath_core::link::{DownKind, ForeignLoad, Readings};
+use warmpath_core::model::messages::{DownKind, ForeignLoad, Readings};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

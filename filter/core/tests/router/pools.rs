@@ -1,8 +1,8 @@
 //! Pools that are empty, unavailable, reconfigured live, or one of several.
 
 use serde_json::json;
-use warmpath_core::link::{DownKind, Membership, ModelCard};
-use warmpath_core::route::{Kind, Path};
+use warmpath_core::inspect::route::{Kind, Path};
+use warmpath_core::model::messages::{DownKind, Membership, ModelCard};
 use warmpath_core::{KeyVerdict, Outcome, Purpose, Refusal, Request, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

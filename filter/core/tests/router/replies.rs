@@ -1,8 +1,8 @@
 //! What is made of a reply's body, however it is cut into chunks.
 
 use warmpath_core::Delivery::{self, AnnouncedStream, Stream, Whole};
-use warmpath_core::reply::Fault::{self, Failed, Refused, Rejected, Unavailable};
-use warmpath_core::reply::Progress;
+use warmpath_core::inspect::reply::Fault::{self, Failed, Refused, Rejected, Unavailable};
+use warmpath_core::inspect::reply::Progress;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -1,7 +1,7 @@
 //! Choosing first and sending later.
 
 use serde_json::json;
-use warmpath_core::link::{Choice, Occupation, Reservation, Task};
+use warmpath_core::model::messages::{Choice, Occupation, Reservation, Task};
 use warmpath_core::{RESERVATION_HEADER, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -28,7 +28,7 @@ fn reserve(site: &mut Site) -> u64 {
         token: TOKEN.into(),
         lifetime_millis: 30_000,
     });
-    site.errand(Task::Choose(Choice {
+    site.command(Task::Choose(Choice {
         reservation,
         ..pick()
     }))
@@ -38,8 +38,8 @@ fn dispatch(site: &mut Site, token: &str) -> RequestId {
     site.route(request(&body()), &[(RESERVATION_HEADER, token)])
 }
 
-fn status(site: &Site, errand: u64) -> u32 {
-    site.result(errand)
+fn status(site: &Site, command: u64) -> u32 {
+    site.result(command)
         .unwrap()
         .refusal
         .as_ref()
@@ -56,16 +56,16 @@ fn held(site: &Site) -> (u32, u64) {
 
 fn reserved_site() -> Site {
     let mut site = Site::new(one_at_a_time(json!({})), 1);
-    let errand = reserve(&mut site);
-    assert_eq!((status(&site, errand), held(&site)), (200, (1, 1)));
+    let command = reserve(&mut site);
+    assert_eq!((status(&site, command), held(&site)), (200, (1, 1)));
     site
 }
 
 #[test]
 fn example_9_an_abandoned_reservation_is_released_or_expires() {
     let mut site = reserved_site();
-    let releases = [(); 2].map(|()| site.errand(Task::Release(TOKEN.into())));
-    assert_eq!(releases.map(|errand| status(&site, errand)), [200, 410]);
+    let releases = [(); 2].map(|()| site.command(Task::Release(TOKEN.into())));
+    assert_eq!(releases.map(|command| status(&site, command)), [200, 410]);
     assert_eq!(held(&site), (0, 0));
 
     reserve(&mut site);
@@ -118,7 +118,7 @@ fn example_9_a_reservation_on_a_replica_that_left_fails_and_frees_its_slot() {
 fn a_reservation_waits_its_turn_and_goes_with_its_caller() {
     let mut site = Site::full(json!({}));
     let [left, stayed] = [(); 2].map(|()| reserve(&mut site));
-    site.errand_as(left, Task::Abandon(()));
+    site.command_as(left, Task::Abandon(()));
     assert!(site.result(stayed).is_none());
     site.finish(1);
     assert_eq!((status(&site, stayed), held(&site)), (200, (1, 1)));
@@ -128,7 +128,7 @@ fn a_reservation_waits_its_turn_and_goes_with_its_caller() {
 #[test]
 fn a_reservation_outlives_the_shim_and_a_broadcast_does_not() {
     let mut site = reserved_site();
-    site.errand(Task::Occupy(Occupation {
+    site.command(Task::Occupy(Occupation {
         pool: "default".into(),
         slot: 0,
     }));
@@ -148,18 +148,18 @@ fn a_reservation_outlives_the_shim_and_a_broadcast_does_not() {
 #[test]
 fn a_pick_holds_nothing_needs_no_room_and_teaches_the_index() {
     let mut site = Site::new(json!({}), 3);
-    let errand = site.errand(Task::Choose(pick()));
+    let command = site.command(Task::Choose(pick()));
     assert_eq!(held(&site), (0, 0));
     let follower = site.route(request(&body()), &[]);
     assert_eq!(
         u32::from(site.slot(follower)),
-        site.result(errand).unwrap().slot
+        site.result(command).unwrap().slot
     );
 
     let mut site = Site::full(json!({"max_queued_requests": 1}));
     let picked = |site: &mut Site| {
-        let errand = site.errand(Task::Choose(pick()));
-        status(site, errand)
+        let command = site.command(Task::Choose(pick()));
+        status(site, command)
     };
     assert_eq!(picked(&mut site), 200);
     let waiter = site.send(8, &[]);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::fleet::Slot;
 use warmpath_core::inspect::{Api, Inspector};
-use warmpath_core::link::{DownKind, Member, Membership, ReplicaLoad};
-use warmpath_core::store::{MemoryStore, Store};
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{DownKind, Member, Membership, ReplicaLoad};
+use warmpath_core::shared::store::{MemoryStore, Store};
 use warmpath_core::{End, Outcome, Request, RequestId, Router, Time};
 
 pub const CACHE_TOKENS: u64 = 100_000;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use warmpath_core::inspect::Api;
-use warmpath_core::route::{AllowedControlRoutes, Kind, Path};
+use warmpath_core::inspect::route::{AllowedControlRoutes, Kind, Path};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use warmpath_core::config::Config;
-use warmpath_core::gate::CheckId;
-use warmpath_core::link::{
-    Allowance, Allowances, DownKind, ErrandResult, GateReport, Lookup, Membership, Report, Verdicts,
+use warmpath_core::config::gate::CheckId;
+use warmpath_core::model::messages::{
+    Allowance, Allowances, CommandResult, DownKind, GateReport, Lookup, Membership, Report,
+    Verdicts,
 };
 use warmpath_core::scheduler::{Event, Mirror, Scheduler};
 use warmpath_core::{Router, Time};
@@ -14,7 +15,7 @@ pub struct Shim {
     pub scheduler: Scheduler,
     /// The sum over all reports.
     pub predicted_cached_tokens: u64,
-    pub errand_results: HashMap<u64, ErrandResult>,
+    pub command_results: HashMap<u64, CommandResult>,
     /// By worker.
     pub reserved: Vec<u32>,
     /// All reports in one. The test plays the quotas itself.
@@ -38,7 +39,7 @@ impl Shim {
             scheduler: Scheduler::new(config.pools[0].admission.clone(), now),
 
             predicted_cached_tokens: 0,
-            errand_results: HashMap::new(),
+            command_results: HashMap::new(),
             reserved: vec![0; workers.len()],
             gates: GateReport::default(),
             lookups: Vec::new(),
@@ -87,8 +88,12 @@ impl Shim {
         let Some(report) = self.up[index].pop_front() else {
             return false;
         };
-        self.errand_results
-            .extend(report.errands.into_iter().map(|result| (result.id, result)));
+        self.command_results.extend(
+            report
+                .commands
+                .into_iter()
+                .map(|result| (result.id, result)),
+        );
         for pool in report.pools.into_values() {
             self.reserved[index] = pool.reserved;
             self.lookups.extend(pool.lookups);

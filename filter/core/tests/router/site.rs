@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use warmpath_core::fleet::Slot;
-use warmpath_core::link::{DownKind, Errand, ErrandResult, Member, Readings, Task};
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{Command, CommandResult, DownKind, Member, Readings, Task};
 use warmpath_core::queue::Usage;
 use warmpath_core::{Dialect, End, Forward, Outcome, Refusal, Request, RequestId, Router};
 
@@ -151,17 +151,17 @@ impl Site {
         self.step();
     }
 
-    /// Gives worker 0 an errand, and returns its id.
-    pub fn errand(&mut self, task: Task) -> u64 {
+    /// Gives worker 0 a command, and returns its id.
+    pub fn command(&mut self, task: Task) -> u64 {
         self.requests += 2;
         let id = self.requests << 32;
-        self.errand_as(id, task);
+        self.command_as(id, task);
         id
     }
 
-    pub fn errand_as(&mut self, id: u64, task: Task) {
+    pub fn command_as(&mut self, id: u64, task: Task) {
         self.rig.workers[0].receive(
-            DownKind::Errand(Errand {
+            DownKind::Command(Command {
                 id,
                 task: Some(task),
             }),
@@ -170,8 +170,8 @@ impl Site {
         self.step();
     }
 
-    pub fn result(&self, errand: u64) -> Option<&ErrandResult> {
-        self.shim.as_ref().unwrap().errand_results.get(&errand)
+    pub fn result(&self, command: u64) -> Option<&CommandResult> {
+        self.shim.as_ref().unwrap().command_results.get(&command)
     }
 
     pub fn set_readings(&mut self, readings: Readings) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use warmpath_core::End;
-use warmpath_core::link::Trial;
+use warmpath_core::model::messages::Trial;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

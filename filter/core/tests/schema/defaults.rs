@@ -1,7 +1,7 @@
 //! What the schema says of absent keys is what the parser does.
 
 use serde_json::{Value, json};
-use warmpath_core::gate::Gates;
+use warmpath_core::config::gate::Gates;
 
 use crate::rig::{SCHEMA, parse, parts, samples};
 

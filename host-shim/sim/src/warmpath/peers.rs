@@ -2,25 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::link::{Choices, ForeignLoad, PeerNews, ReplicaLoad};
+use warmpath_core::model::messages::{Choices, ForeignLoad, PeerNews, ReplicaLoad};
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Bulletin {
+pub struct PeerUpdate {
     pub choices: Choices,
     pub loads: Vec<ReplicaLoad>,
 }
 
 #[derive(Default)]
 pub struct Peers {
-    pub unsent: Bulletin,
+    pub unsent: PeerUpdate,
     /// By slot, and then by proxy.
     loads: BTreeMap<u32, BTreeMap<usize, ReplicaLoad>>,
 }
 
 impl Peers {
     /// Returns what a filter must enter, if anything.
-    pub fn hear(&mut self, pool: &str, sender: usize, bulletin: Bulletin) -> Option<PeerNews> {
-        let Bulletin { choices, loads } = bulletin;
+    pub fn hear(&mut self, pool: &str, sender: usize, bulletin: PeerUpdate) -> Option<PeerNews> {
+        let PeerUpdate { choices, loads } = bulletin;
         let mut changed = Vec::from_iter(choices.placed.iter().map(|placed| placed.prompt.slot));
         for load in loads {
             let before = self

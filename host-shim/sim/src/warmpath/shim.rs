@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::{PoolConfig, ReplicaConfig};
-use warmpath_core::link::{
-    DownKind, EAGER_LINGER, Errand, LoadReport, Member, Membership, Readings, Report, Task,
+use warmpath_core::model::messages::{
+    Command, DownKind, EAGER_LINGER, LoadReport, Member, Membership, Readings, Report, Task,
     Verdicts,
 };
 use warmpath_core::scheduler::{Event, Mirror, Scheduler, Turns};
 use warmpath_fleet::engine::{EngineConfig, EngineStats};
 
-use super::peers::{Bulletin, Peers};
+use super::peers::{PeerUpdate, Peers};
 use crate::fleet::Fleet;
 
 /// How often the other proxies' counts of requests are published.
@@ -33,7 +33,7 @@ pub struct Shim {
     peers: Option<Peers>,
     next_publication: Duration,
     readings: Readings,
-    last_errand: u64,
+    last_command: u64,
     mail: Vec<(usize, DownKind)>,
 }
 
@@ -101,7 +101,7 @@ impl Shim {
                 round_micros: turns.map_or(0, |turns| turns.round().as_micros() as u64),
                 ..Readings::default()
             },
-            last_errand: 1 << 32,
+            last_command: 1 << 32,
             mail: Vec::new(),
         };
         shim.handle(Event::Membership(membership), Duration::ZERO);
@@ -134,22 +134,22 @@ impl Shim {
         }
     }
 
-    pub fn take_bulletin(&mut self) -> Option<Bulletin> {
+    pub fn take_peer_update(&mut self) -> Option<PeerUpdate> {
         Some(std::mem::take(&mut self.peers.as_mut()?.unsent))
-            .filter(|bulletin| *bulletin != Bulletin::default())
+            .filter(|bulletin| *bulletin != PeerUpdate::default())
     }
 
-    pub fn hear(&mut self, sender: usize, bulletin: Bulletin, now: Duration) {
+    pub fn hear(&mut self, sender: usize, bulletin: PeerUpdate, now: Duration) {
         let Some(peers) = &mut self.peers else {
             return;
         };
         if let Some(news) = peers.hear(&self.pool, sender, bulletin) {
-            self.last_errand += 1;
-            let errand = Errand {
-                id: self.last_errand,
+            self.last_command += 1;
+            let command = Command {
+                id: self.last_command,
                 task: Some(Task::Follow(news)),
             };
-            self.mail.push((0, DownKind::Errand(errand)));
+            self.mail.push((0, DownKind::Command(command)));
         }
         if self.next_publication <= now {
             self.next_publication = now + PUBLISH_PAUSE;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use warmpath_core::Attempt;
 use warmpath_core::config::Config;
-use warmpath_core::route::is_for_waiting;
+use warmpath_core::inspect::route::is_for_waiting;
 
 use super::{LONG_ANSWER, Node, http};
 use crate::envoy::bootstrap::longest_wait;

@@ -12,15 +12,15 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use warmpath_core::fleet::ReplicaId;
-use warmpath_core::link::{Occupation, Task};
-use warmpath_core::route;
+use warmpath_core::inspect::route;
+use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::messages::{Occupation, Task};
 
 use super::Shim;
 use super::error::Result;
 use crate::engine::{Access, Client};
 use crate::net;
-use crate::shim::errands::Errand;
+use crate::shim::commands::Command;
 use crate::shim::{Shared, now};
 
 const AT_ONCE: usize = 256;
@@ -105,7 +105,7 @@ impl Broadcast {
             pool: self.pool.clone(),
             slot: recipient.id.slot.into(),
         };
-        let _counted = Errand::send(&self.shared, Task::Occupy(occupation));
+        let _counted = Command::send(&self.shared, Task::Occupy(occupation));
         let mut result = json!({"id": recipient.name, "url": recipient.access.url});
         match self.call(&recipient).await {
             Ok((status, body)) => {

@@ -11,8 +11,8 @@ use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::broadcast::Receiver;
-use warmpath_core::fleet::DEFAULT_BYTES_PER_TOKEN;
-use warmpath_core::link::Served;
+use warmpath_core::model::fleet::DEFAULT_BYTES_PER_TOKEN;
+use warmpath_core::model::messages::Served;
 
 use super::Shim;
 use super::error::{Error, Result};

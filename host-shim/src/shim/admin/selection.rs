@@ -11,13 +11,13 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warmpath_core::fleet::Slot;
-use warmpath_core::link::{Choice, ErrandResult, Reply, Reservation, SILENCE, Task};
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{Choice, CommandResult, Reply, Reservation, SILENCE, Task};
 
 use super::Shim;
 use super::error::{Error, Result};
+use crate::shim::commands::Command;
 use crate::shim::decision::Decision;
-use crate::shim::errands::Errand;
 use crate::shim::snapshot::GateSnapshot;
 use crate::shim::{Shared, random};
 
@@ -126,7 +126,10 @@ fn choice(shared: &Shared, options: Options, headers: &HeaderMap, body: Bytes) -
         .unwrap_or_else(|| "/v1/chat/completions".into());
     let state = shared.state();
     let routed = state.config.as_ref().and_then(|config| {
-        config.pool_on_route(&warmpath_core::route::Path::new(path.as_bytes()), Vec::new)
+        config.pool_on_route(
+            &warmpath_core::inspect::route::Path::new(path.as_bytes()),
+            Vec::new,
+        )
     });
     let pool = options.pool.or(routed.map(Into::into));
     if let Some(name) = &pool {
@@ -169,10 +172,10 @@ async fn choose(shared: &Arc<Shared>, choice: Choice, mut terms: Value) -> Resul
     Ok(Json(terms).into_response())
 }
 
-async fn run(shared: &Arc<Shared>, task: Task) -> Result<ErrandResult> {
+async fn run(shared: &Arc<Shared>, task: Task) -> Result<CommandResult> {
     let no_filter =
         || unavailable("No filter is attached. Check that Envoy runs and reaches this shim.");
-    Errand::send(shared, task)
+    Command::send(shared, task)
         .ok_or_else(no_filter)?
         .result()
         .await

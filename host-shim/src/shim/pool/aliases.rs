@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::fleet::ANY_NAME;
-use warmpath_core::link::Member;
+use warmpath_core::model::fleet::ANY_NAME;
+use warmpath_core::model::messages::Member;
 
 use super::Pool;
 use crate::shim::replica::{Contact, is_unchecked, is_wildcard};

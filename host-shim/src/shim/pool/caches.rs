@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use warmpath_core::config::KvEvents;
-use warmpath_core::fleet::ReplicaId;
-use warmpath_core::link::{Caches, Engine, Horizons, Stored};
+use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::messages::{Caches, Engine, Stored, Watermarks};
 
 use super::Pool;
 use crate::engine::{Access, EventSource};
@@ -27,7 +27,7 @@ pub struct EventRecord {
     pub totals: Totals,
     problem: Option<String>,
     #[serde(skip)]
-    horizons: Horizons,
+    watermarks: Watermarks,
 }
 
 /// By model, the bytes of text that stores were read back into, and their tokens.
@@ -112,13 +112,13 @@ impl Pool {
         }
         record.totals += news.totals;
         (record.is_exact, record.blocks, record.problem) =
-            (news.horizons.is_exact, news.blocks, news.problem);
-        let horizons = Horizons {
+            (news.watermarks.is_exact, news.blocks, news.problem);
+        let watermarks = Watermarks {
             generation: id.generation,
-            ..news.horizons
+            ..news.watermarks
         };
-        if std::mem::replace(&mut record.horizons, horizons) != horizons {
-            self.caches.horizons.insert(id.slot.into(), horizons);
+        if std::mem::replace(&mut record.watermarks, watermarks) != watermarks {
+            self.caches.watermarks.insert(id.slot.into(), watermarks);
         }
         self.caches
             .stores
@@ -136,22 +136,22 @@ impl Pool {
             .get_mut(&id.slot)
             .filter(|replica| replica.id == id);
         if let Some(record) = replica.and_then(|replica| replica.events.take()) {
-            self.caches.horizons.insert(
+            self.caches.watermarks.insert(
                 id.slot.into(),
-                Horizons {
+                Watermarks {
                     is_exact: false,
-                    ..record.horizons
+                    ..record.watermarks
                 },
             );
         }
     }
 
-    /// Has every horizon sent again, for a filter that is new.
-    pub fn repeat_horizons(&mut self) {
+    /// Has every watermark sent again, for a filter that is new.
+    pub fn repeat_watermarks(&mut self) {
         let all = self.replicas.iter().filter_map(|(slot, replica)| {
-            Some((u32::from(*slot), replica.events.as_ref()?.horizons))
+            Some((u32::from(*slot), replica.events.as_ref()?.watermarks))
         });
-        self.caches.horizons.extend(all);
+        self.caches.watermarks.extend(all);
     }
 
     pub fn take_caches(&mut self) -> Option<Caches> {

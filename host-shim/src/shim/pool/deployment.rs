@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use warmpath_core::Time;
 use warmpath_core::config::{ConfigError, Discovery, PoolConfig, ReplicaConfig, Targets};
-use warmpath_core::link::Membership;
+use warmpath_core::model::messages::Membership;
 
 use super::Pool;
 use crate::discovery::{Update, protocol};

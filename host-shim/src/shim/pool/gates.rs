@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::gate::{Check, CheckId, Gates, Source};
-use warmpath_core::link::{Allowance, Allowances, Decisions, Reason};
+use warmpath_core::config::gate::{Check, CheckId, Gates, Source};
+use warmpath_core::model::messages::{Allowance, Allowances, Decisions, Reason};
 use warmpath_core::scheduler::Event;
 
 use super::{Pool, Standing};

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use warmpath_core::Time;
-use warmpath_core::fleet::ReplicaId;
-use warmpath_core::link::Member;
+use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::messages::Member;
 
 use super::Pool;
 use crate::engine::probe::Outcome;

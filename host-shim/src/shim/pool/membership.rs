@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::config::{ReplicaConfig, ReplicaUrl};
-use warmpath_core::fleet::{MAX_REPLICAS, ReplicaId, Slot};
-use warmpath_core::link::{Member, Membership};
+use warmpath_core::model::fleet::{MAX_REPLICAS, ReplicaId, Slot};
+use warmpath_core::model::messages::{Member, Membership};
 use warmpath_core::scheduler::Event;
 
 use super::Pool;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
-use warmpath_core::link::{Membership, ModelCard};
+use warmpath_core::model::messages::{Membership, ModelCard};
 
 use crate::engine::Model;
 use crate::shim::replica::{Contact, Replica};

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use warmpath_core::Time;
-use warmpath_core::fleet::Slot;
-use warmpath_core::link::{Choices, PeerNews, Traffic};
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{Choices, PeerNews, Traffic};
 use warmpath_core::scheduler::{Event, Turns};
 
 use super::Pool;
-use crate::peers::{Bulletin, Engine, PeerLoad};
+use crate::peers::{Engine, PeerLoad, PeerUpdate};
 
 /// A proxy that is silent for this long has no load.
 const LEASE: Duration = Duration::from_secs(3);
@@ -74,7 +74,10 @@ impl Peers {
 
 impl Pool {
     /// This proxy's new choices, and its loads: all of them, or those that have changed if any have.
-    pub fn take_bulletins(&mut self, is_whole: bool) -> Option<(Option<Bulletin>, Bulletin)> {
+    pub fn take_peer_updates(
+        &mut self,
+        is_whole: bool,
+    ) -> Option<(Option<PeerUpdate>, PeerUpdate)> {
         let sender = self.peers.sender;
         let loads = self.replicas.values().filter_map(|replica| {
             let booked = self.mirror.load(replica.id);
@@ -96,20 +99,20 @@ impl Pool {
         let prefilled = std::mem::take(&mut self.peers.prefilled);
         let choices = choices.map(|choices| {
             let placed = choices.placed.iter().map(|placed| placed.prompt.slot);
-            Bulletin {
+            PeerUpdate {
                 sender,
                 engines: self.engines(placed.chain(choices.ties.iter().map(|tie| tie.slot))),
                 choices: Some(choices),
-                ..Bulletin::default()
+                ..PeerUpdate::default()
             }
         });
-        let loads = Bulletin {
+        let loads = PeerUpdate {
             sender,
             engines: self.engines(loads.keys().chain(prefilled.keys()).copied()),
             prefilled,
             loads,
             is_whole,
-            ..Bulletin::default()
+            ..PeerUpdate::default()
         };
         Some((choices, loads))
     }
@@ -117,7 +120,7 @@ impl Pool {
     /// Takes what Redis has delivered, and returns what a filter must enter, if anything.
     pub fn hear_peers(
         &mut self,
-        bulletins: impl Iterator<Item = Bulletin>,
+        bulletins: impl Iterator<Item = PeerUpdate>,
         now: Time,
     ) -> Option<PeerNews> {
         if self.peers.slots.0 != self.version {
@@ -195,7 +198,7 @@ impl Pool {
 
     fn hear_peer(
         &mut self,
-        bulletin: Bulletin,
+        bulletin: PeerUpdate,
         choices: &mut Choices,
         changed: &mut BTreeSet<Slot>,
         now: Time,

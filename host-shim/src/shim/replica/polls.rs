@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::link::{Engine, ForeignLoad, LoadReport, ReplicaLoad};
+use warmpath_core::model::messages::{Engine, ForeignLoad, LoadReport, ReplicaLoad};
 
 use super::progress::Counters;
 use super::service::Readiness;

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::link::ReplicaLoad;
+use warmpath_core::model::messages::ReplicaLoad;
 
 use crate::engine::probe::Outcome;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::link::Engine;
+use warmpath_core::model::messages::Engine;
 
 use super::progress::Limits;
 use super::{Contact, Replica};

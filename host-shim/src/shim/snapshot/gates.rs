@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use warmpath_core::gate::{Check, Limit};
-use warmpath_core::link::Reason;
+use warmpath_core::config::gate::{Check, Limit};
+use warmpath_core::model::messages::Reason;
 
 use crate::shim::pool::Pool;
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use warmpath_core::link::{Member, PageLoad, PoolReport, ReplicaLoad};
+use warmpath_core::model::messages::{Member, PageLoad, PoolReport, ReplicaLoad};
 
 use super::*;
 use crate::engine::{Answer, Listing, Metrics, Model, Observation};

@@ -7,9 +7,9 @@ use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
 use warmpath_core::config::Config;
 use warmpath_core::inspect::BLOCK_WEIGHT;
-use warmpath_core::link::{DownKind, Member, Membership};
-use warmpath_core::prompt::{Block, Size};
-use warmpath_core::store::Store;
+use warmpath_core::model::messages::{DownKind, Member, Membership};
+use warmpath_core::model::prompt::{Block, Size};
+use warmpath_core::shared::store::Store;
 use warmpath_core::{Delivery, End, Outcome, Request, Rng, Router, Time};
 
 /// Each turn adds this many blocks, which is about 2,000 tokens.

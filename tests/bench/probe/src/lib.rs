@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warmpath_core::inspect::{Api, Inspector};
-use warmpath_core::store::Store;
+use warmpath_core::shared::store::Store;
 
 pub use self::decisions::Traffic;
 

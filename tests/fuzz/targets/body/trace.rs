@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use serde_json::json;
 use warmpath_core::config::Config;
-use warmpath_core::store::MemoryStore;
+use warmpath_core::shared::store::MemoryStore;
 use warmpath_core::{Request, Router, Time};
 
 thread_local! {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::define;
 use crate::config::{ReplicaConfig, ReplicaUrl, replica};
-use crate::route::AllowedControlRoutes;
+use crate::inspect::route::AllowedControlRoutes;
 
 /// Stands for a duration that `humantime` reads.
 pub(crate) enum Duration {}

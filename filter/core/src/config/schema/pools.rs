@@ -4,8 +4,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use super::{check_policy_params, define};
-use crate::classes::Classes;
 use crate::config::admission::POLICY_KEYS;
+use crate::config::classes::Classes;
 use crate::config::{self, Settings, pool};
 
 /// Stands for the top level.

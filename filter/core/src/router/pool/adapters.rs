@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::fleet::ReplicaId;
-use crate::link::Adapters;
+use crate::model::fleet::ReplicaId;
+use crate::model::messages::Adapters;
+use crate::model::time::Time;
 use crate::policy::Candidate;
-use crate::store::{self, Store};
-use crate::time::Time;
+use crate::shared::store::{self, Store};
 
 const MAX_PLACEMENTS: usize = 1024;
 /// An adapter is taken to stay loaded for this long after its last request…

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::fleet::{ReplicaId, Slot};
-use crate::store::{self, Store};
-use crate::time::Time;
+use crate::model::fleet::{ReplicaId, Slot};
+use crate::model::time::Time;
+use crate::shared::store::{self, Store};
 
 /// The most bindings in one table.
 pub(super) const MAX_BINDINGS: u32 = 1 << 20;

@@ -3,13 +3,13 @@
 use super::adapters::Sendings;
 use super::plan::{Inquiry, Plan};
 use super::{Placement, Pool};
-use crate::decide::{Grounds, Leg};
-use crate::fleet::{ReplicaId, Slot};
-use crate::index::Path;
-use crate::ledger::{Booking, End, Order, Outdated, Reuse};
-use crate::request::{Delivery, Purpose, Request};
-use crate::store::Store;
-use crate::time::Time;
+use crate::model::fleet::{ReplicaId, Slot};
+use crate::model::request::{Delivery, Purpose, Request};
+use crate::model::time::Time;
+use crate::placement::decide::{Leg, PickReason};
+use crate::shared::index::Path;
+use crate::shared::ledger::{Booking, End, Order, Outdated, Reuse};
+use crate::shared::store::Store;
 
 /// What may stop a booking.
 #[derive(Clone, Copy)]
@@ -91,7 +91,7 @@ impl Pool {
         &mut self,
         store: &dyn Store,
         request: &mut Request,
-        (slot, grounds): (Slot, Grounds),
+        (slot, grounds): (Slot, PickReason),
         now: Time,
     ) -> Option<Booking> {
         let path = self.match_prefix(store, request);
@@ -100,7 +100,7 @@ impl Pool {
             limit: None,
             insist: true,
             // Envoy names its own pick only with the reply, when much of the prefill may be over.
-            prefills: grounds == Grounds::Reserved,
+            prefills: grounds == PickReason::Reserved,
         };
         let booking = self
             .book(
@@ -142,7 +142,7 @@ impl Pool {
         now: Time,
     ) -> Result<Booking, Outdated> {
         let slot = leg.replica.slot;
-        let reused = path.reuse(request, slot, self.horizon(slot));
+        let reused = path.reuse(request, slot, self.watermark(slot));
         let touch = self.touch(slot, request.tokens, &reused, now);
         let order = Order {
             leg,

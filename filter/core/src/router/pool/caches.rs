@@ -1,14 +1,14 @@
 //! The index as one pool keeps it: from its own choices, and from what the engines say.
 
 use super::Pool;
-use crate::fleet::Slot;
-use crate::index::Path;
-use crate::ledger::{Booking, End, Reuse, Stamp, Touch};
-use crate::link::{Caches, Horizons};
-use crate::reply::Usage;
-use crate::request::{Purpose, Request};
-use crate::store::Store;
-use crate::time::Time;
+use crate::inspect::reply::Usage;
+use crate::model::fleet::Slot;
+use crate::model::messages::{Caches, Watermarks};
+use crate::model::request::{Purpose, Request};
+use crate::model::time::Time;
+use crate::shared::index::Path;
+use crate::shared::ledger::{Booking, End, Reuse, Stamp, Touch};
+use crate::shared::store::Store;
 
 /// A prompt is stamped again at its end if this fraction of the cache turned over while it ran.
 const RESTAMP_FRACTION: u64 = 16;
@@ -18,11 +18,11 @@ const RAGGED_TOKENS: u32 = 160;
 impl Pool {
     /// Takes what the shim has read from cache events.
     pub fn observe_caches(&mut self, store: &dyn Store, caches: Caches) {
-        self.horizons.extend(
+        self.watermarks.extend(
             caches
-                .horizons
+                .watermarks
                 .into_iter()
-                .map(|(slot, horizons)| (slot as Slot, horizons)),
+                .map(|(slot, watermarks)| (slot as Slot, watermarks)),
         );
         for stored in caches.stores.into_iter().filter(|_| self.uses_prefixes) {
             let request = stored.request();
@@ -32,19 +32,19 @@ impl Pool {
     }
 
     /// The stamp at or below which `slot`'s replica has evicted from its GPU.
-    pub(super) fn horizon(&self, slot: Slot) -> Stamp {
+    pub(super) fn watermark(&self, slot: Slot) -> Stamp {
         match self.reported(slot) {
             Some(reported) if reported.is_exact && self.trusts_shim => reported.gpu,
             reported => self
                 .ledger
-                .horizon(slot)
+                .watermark(slot)
                 .max(reported.map_or(0, |reported| reported.gpu)),
         }
     }
 
     /// What its events show, if it has any.
-    pub(super) fn reported(&self, slot: Slot) -> Option<&Horizons> {
-        let reported = self.horizons.get(&slot)?;
+    pub(super) fn reported(&self, slot: Slot) -> Option<&Watermarks> {
+        let reported = self.watermarks.get(&slot)?;
         (reported.generation == self.fleet.member(slot)?.generation).then_some(reported)
     }
 
@@ -83,7 +83,7 @@ impl Pool {
         let recent = match self.reported(slot) {
             Some(_) => {
                 now.as_nanos()
-                    - now.as_nanos().saturating_sub(self.horizon(slot)) / RESTAMP_FRACTION
+                    - now.as_nanos().saturating_sub(self.watermark(slot)) / RESTAMP_FRACTION
             }
             None => self
                 .ledger
@@ -105,7 +105,7 @@ impl Pool {
             self.ledger.settle(store, booking, end, Some(touch), now);
             return;
         };
-        let reused = path.reuse(request, slot, self.horizon(slot));
+        let reused = path.reuse(request, slot, self.watermark(slot));
         let touch = self.touch(slot, request.tokens.saturating_add(output), &reused, now);
         if let Some(stamp) = self.ledger.settle(store, booking, end, Some(touch), now) {
             self.record(store, request, path, slot, stamp);
@@ -158,16 +158,16 @@ impl Pool {
     ) {
         if self.is_indexed(request, slot) {
             // A replica that has left holds nothing.
-            let horizon = |slot| {
+            let watermark = |slot| {
                 let offloaded = self
                     .reported(slot)
                     .into_iter()
                     .flat_map(|reported| [reported.host, reported.disk]);
-                let lowest = offloaded.flatten().fold(self.horizon(slot), Stamp::min);
+                let lowest = offloaded.flatten().fold(self.watermark(slot), Stamp::min);
                 self.fleet.member(slot).map_or(Stamp::MAX, |_| lowest)
             };
             self.index
-                .record(store, request, path, (slot, stamp), horizon);
+                .record(store, request, path, (slot, stamp), watermark);
         }
     }
 

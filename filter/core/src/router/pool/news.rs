@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use crate::fleet::Slot;
-use crate::link::{Explanation, Placed, PoolReport, Served, Stored, Tie, Traffic, Trial};
+use crate::model::fleet::Slot;
+use crate::model::messages::{
+    Explanation, Placed, PoolReport, Served, Stored, Tie, Traffic, Trial,
+};
 
 /// The most items of one kind.
 const MAX_ITEMS: usize = 10_000;

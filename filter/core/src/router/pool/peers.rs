@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use super::Pool;
-use crate::fleet::{ReplicaId, Slot};
-use crate::ledger::Booking;
-use crate::link::{PeerNews, Placed, Stored, Tie};
-use crate::request::{Purpose, Request};
-use crate::store::Store;
-use crate::time::Time;
+use crate::model::fleet::{ReplicaId, Slot};
+use crate::model::messages::{PeerNews, Placed, Stored, Tie};
+use crate::model::request::{Purpose, Request};
+use crate::model::time::Time;
+use crate::shared::ledger::Booking;
+use crate::shared::store::Store;
 
 /// An older request has left its replica's line. Joining it now would credit the engine with its prefill twice.
 const FRESH: Duration = Duration::from_secs(3);
@@ -89,7 +89,7 @@ impl Pool {
         };
         self.ledger.refresh(store, &[slot]);
         let path = self.index.look_up(store, &request);
-        let reused = path.reuse(&request, slot, self.horizon(slot));
+        let reused = path.reuse(&request, slot, self.watermark(slot));
         let touch = Some(self.touch(slot, request.tokens, &reused, sent))
             .filter(|_| self.is_indexed(&request, slot));
         if let Some(stamp) = self

@@ -3,17 +3,19 @@
 use super::survey::Scope;
 use super::{Ask, Pool};
 use crate::Rng;
-use crate::buckets::{Bucket, Group, Stage};
-use crate::decide::{Cause, Decision, Grounds, Leg, Threshold, Turn, View, decide_watched};
-use crate::fleet::Slot;
-use crate::hints::Routing;
-use crate::index::Path;
-use crate::link::Member;
+use crate::config::buckets::{Bucket, Group, Stage};
+use crate::model::fleet::Slot;
+use crate::model::messages::Member;
+use crate::model::refusal::Refusal;
+use crate::model::request::{Purpose, Request};
+use crate::model::time::Time;
+use crate::placement::decide::{
+    Cause, Decision, Leg, PickReason, Threshold, Turn, View, decide_watched,
+};
+use crate::placement::hints::Routing;
 use crate::policy::{Candidate, Policy};
-use crate::refusal::Refusal;
-use crate::request::{Purpose, Request};
-use crate::store::Store;
-use crate::time::Time;
+use crate::shared::index::Path;
+use crate::shared::store::Store;
 
 /// A group, with an instance of its policy.
 pub(super) struct Crew {
@@ -294,7 +296,7 @@ impl Pool {
         }
         picked.map(|leg| match inquiry.scope.pin == Some(leg.replica.slot) {
             true => Leg {
-                grounds: Grounds::Pinned,
+                grounds: PickReason::Pinned,
                 ..leg
             },
             false => leg,

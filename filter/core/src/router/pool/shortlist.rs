@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::fleet::Slot;
+use crate::model::fleet::Slot;
 
 /// Up to this many replicas are all weighed.
 pub(super) const WEIGH_ALL: usize = 32;
@@ -23,7 +23,7 @@ pub(super) struct Shortlist {
 
 impl Shortlist {
     /// Picks from `serving`, in order of slot. `held` gives the tokens that a replica has of the prompt, and
-    /// `holders` those that [may have more](crate::index::Path::holders). Some of each kind of `favourites` are added.
+    /// `holders` those that [may have more](crate::shared::index::Path::holders). Some of each kind of `favourites` are added.
     pub fn draw<I: Iterator<Item = Slot>>(
         &self,
         serving: &[Slot],

@@ -6,16 +6,16 @@ use super::adapters::Sendings;
 use super::plan::{Crew, Inquiry};
 use super::shortlist::WEIGH_ALL;
 use super::{Ask, Pool};
-use crate::buckets::Stage;
 use crate::config::ReplicaUrl;
-use crate::fleet::{ReplicaId, Slot};
-use crate::hints;
-use crate::index::Path;
-use crate::link::{Member, Nearness};
+use crate::config::buckets::Stage;
+use crate::model::fleet::{ReplicaId, Slot};
+use crate::model::messages::{Member, Nearness};
+use crate::model::request::Request;
+use crate::model::time::Time;
+use crate::placement::hints;
 use crate::policy::Candidate;
-use crate::request::Request;
-use crate::store::Store;
-use crate::time::Time;
+use crate::shared::index::Path;
+use crate::shared::store::Store;
 
 /// What limits a request to some of its model's replicas.
 pub(super) struct Scope {
@@ -155,7 +155,7 @@ impl Pool {
         }
         let including = bound.map(|bound| bound.slot).or(scope.granted);
         let (fleet, trusts_shim) = (&self.fleet, self.trusts_shim);
-        let held = |slot| path.held(request, slot, self.horizon(slot));
+        let held = |slot| path.held(request, slot, self.watermark(slot));
         let holders = |beyond, first| path.holders(request, beyond, first);
         let has = |slot, quality: &dyn Fn(&Member) -> bool| fleet.member(slot).is_some_and(quality);
         let is_promising = |slot| {
@@ -207,8 +207,8 @@ impl Pool {
             let mut candidate = ledger.candidate(member, now);
             let slot = candidate.id.slot;
             let foreign = fleet.foreign_load(slot);
-            let held = |horizon| path.held(request, slot, horizon);
-            let cached = held(self.horizon(slot));
+            let held = |watermark| path.held(request, slot, watermark);
+            let cached = held(self.watermark(slot));
             let [on_host, on_disk] = self.reported(slot).map_or([0; 2], |tiers| {
                 [tiers.host, tiers.disk].map(|tier| tier.map_or(0, held))
             });

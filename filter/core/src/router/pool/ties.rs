@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::Pool;
 use super::bindings::{Bindings, MAX_BINDINGS};
 use super::plan::{Crew, Inquiry};
-use crate::fleet::{ReplicaId, Slot};
+use crate::model::fleet::{ReplicaId, Slot};
+use crate::model::request::Request;
+use crate::model::time::Time;
 use crate::policy::Sessions;
-use crate::request::Request;
-use crate::store::Store;
-use crate::time::Time;
+use crate::shared::store::Store;
 
 /// Engines keep responses until they restart, so the bound on the table is what ends most of these.
 const RESPONSE_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::plan::{Crew, Inquiry};
 use super::{Ask, Pool, Unplaced};
 use crate::Rng;
-use crate::decide::{Decision, Leg, View, obstacle};
-use crate::hints::Routing;
-use crate::link::{Course, Estimate, Explanation, Round};
+use crate::model::messages::{Course, Estimate, Explanation, Round};
+use crate::model::refusal::Refusal;
+use crate::model::request::Request;
+use crate::model::time::Time;
+use crate::placement::decide::{Decision, Leg, View, obstacle};
+use crate::placement::hints::Routing;
 use crate::policy::Candidate;
-use crate::refusal::Refusal;
-use crate::request::Request;
-use crate::store::Store;
-use crate::time::Time;
+use crate::shared::store::Store;
 
 /// A worker explains one decision in this time, and after a lull so many at once.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);

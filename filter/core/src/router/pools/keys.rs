@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
 
-use crate::fleet::Slot;
-use crate::link::{Engine, Member, ModelCard};
-use crate::refusal::Refusal;
-use crate::request::Request;
-use crate::route::Kind;
+use crate::inspect::route::Kind;
+use crate::model::fleet::Slot;
+use crate::model::messages::{Engine, Member, ModelCard};
+use crate::model::refusal::Refusal;
+use crate::model::request::Request;
+use crate::model::time::Time;
 use crate::router::Router;
 use crate::router::pool::Pool;
-use crate::time::Time;
 
 /// The most replicas of one pool that are asked for one list.
 const MAX_PROBES: usize = 8;

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use proptest::prelude::*;
 use serde_json::json;
-use warmpath_core::store::{Conflict, Entry, MemoryStore, Store};
-use warmpath_core::upload::Progress;
+use warmpath_core::admission::upload::Progress;
+use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{End, Outcome, Refusal, RequestId, TICK};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

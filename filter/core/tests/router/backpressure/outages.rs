@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use warmpath_core::Outcome;
-use warmpath_core::link::Member;
+use warmpath_core::model::messages::Member;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

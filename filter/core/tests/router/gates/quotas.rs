@@ -1,8 +1,8 @@
 //! Whose quota a request is charged to, and for how much.
 
 use serde_json::{Value, json};
-use warmpath_core::link::{Choice, Reason, Reservation, Task};
-use warmpath_core::reply::Usage;
+use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::messages::{Choice, Reason, Reservation, Task};
 use warmpath_core::{CLIENT_ADDRESS, End, RESERVATION_HEADER, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -137,17 +137,17 @@ fn a_new_shim_hears_how_far_a_long_reply_was_charged() {
 /// A site with a reservation, and the request that spends it.
 fn spending() -> (Site, RequestId) {
     let mut site = under_a_quota(true);
-    let errand = site.errand(Task::Choose(Choice {
+    let command = site.command(Task::Choose(Choice {
         reservation: Some(Reservation {
             token: TOKEN.into(),
             lifetime_millis: 30_000,
         }),
         ..Choice::default()
     }));
-    site.clear(errand, None, false);
+    site.clear(command, None, false);
     let id = site.send(4000, &[(RESERVATION_HEADER, TOKEN)]);
     let claim = &site.news().claims[1];
-    assert_eq!(claim.reservation.unwrap().request, errand);
+    assert_eq!(claim.reservation.unwrap().request, command);
     assert_eq!((claim.demands[0].cost, site.waiters()), (5000, vec![id]));
     assert_eq!(site.news().settlements, [], "the room is still kept");
     (site, id)

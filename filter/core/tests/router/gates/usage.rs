@@ -2,8 +2,8 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use warmpath_core::reply::Usage;
-use warmpath_core::tokens::TokenCounter;
+use warmpath_core::inspect::reply::Usage;
+use warmpath_core::inspect::tokens::TokenCounter;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -1,0 +1,3 @@
+//! Whether a request goes, waits or is refused.
+
+pub mod upload;

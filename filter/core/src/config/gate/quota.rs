@@ -1,0 +1,149 @@
+//! What one tenant may use.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::model::messages::Reason;
+use crate::model::request::Request;
+
+/// What could end a tenant's part of a key, or mean something to Redis's tools.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'@');
+
+/// A limit on each value of a header.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Quota {
+    /// The header that names the tenant.
+    pub attribute: String,
+    /// What is counted.
+    pub unit: Unit,
+    /// How much of it a tenant may have.
+    pub limit: u64,
+    /// How long a request counts. Under [`Unit::Concurrency`], how long its lease lasts.
+    pub window: Duration,
+    /// Where the counts are kept, if not in the shim.
+    pub address: Option<RedisAddress>,
+    /// Whether a request beyond it is stopped. Otherwise it goes on as overflow.
+    pub is_blocking: bool,
+    /// Whether a request counts as within it while the counts cannot be reached.
+    pub fails_open: bool,
+    pub(super) prefix: String,
+}
+
+/// What a quota counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    /// Requests in a window.
+    Requests,
+    /// Requests in flight.
+    Concurrency,
+    /// Prompt and output tokens in a window.
+    Tokens {
+        /// Stands in for a request's missing `max_tokens`.
+        default_max_tokens: u32,
+    },
+}
+
+impl Quota {
+    /// Where a tenant's count is kept. The ending names the format, and what is counted.
+    pub fn key(&self, tenant: &str) -> String {
+        let millis = self.window.as_millis();
+        let counted = match self.unit {
+            Unit::Requests => format!("requests-{millis}ms"),
+            Unit::Concurrency => "concurrency".into(),
+            Unit::Tokens { .. } => format!("tokens-{millis}ms"),
+        };
+        let tenant = utf8_percent_encode(tenant, ESCAPED);
+        format!("{}{}:{tenant}:v1-{counted}", self.prefix, self.attribute)
+    }
+
+    /// Whether a request that it did not count, for this `reason`, is beyond it.
+    pub fn is_exceeded_by(&self, reason: Reason) -> bool {
+        reason != Reason::Error || !self.fails_open
+    }
+
+    /// Whether such a request is stopped.
+    pub fn stops(&self, reason: Reason) -> bool {
+        self.is_blocking && self.is_exceeded_by(reason)
+    }
+
+    pub(crate) fn cost(&self, request: &Request) -> u64 {
+        match self.unit {
+            Unit::Requests | Unit::Concurrency => 1,
+            // Its output is never seen, so only a limit could bound it.
+            Unit::Tokens { .. } if request.is_background && request.max_tokens.is_none() => {
+                self.limit.saturating_add(1)
+            }
+            Unit::Tokens { default_max_tokens } => {
+                let prompt = u64::from(request.tokens);
+                // A guess must not make a request too large for the whole quota.
+                let assumed = u64::from(default_max_tokens) * u64::from(request.sequences());
+                let assumed = assumed.min(self.limit.saturating_sub(prompt));
+                prompt + request.max_output_tokens().map_or(assumed, u64::from)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let window = humantime_serde::re::humantime::format_duration(self.window);
+        match self.unit {
+            Unit::Requests => write!(f, "{} requests in {window}", self.limit),
+            Unit::Concurrency => write!(f, "{} requests in flight", self.limit),
+            Unit::Tokens { .. } => write!(f, "{} tokens in {window}", self.limit),
+        }?;
+        write!(f, " for each {}", self.attribute)
+    }
+}
+
+/// A Redis server.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct RedisAddress {
+    /// A name or an address, without brackets.
+    pub host: String,
+    /// Its port.
+    pub port: u16,
+}
+
+impl FromStr for RedisAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const CURE: &str =
+            "write HOST:PORT, such as redis:6379; credentials and TLS go under `redis`";
+        let authority: http::uri::Authority = text.parse().map_err(|_| CURE)?;
+        match authority.port_u16() {
+            Some(port) if !text.contains('@') && !authority.host().is_empty() => Ok(Self {
+                host: authority.host().trim_matches(['[', ']']).into(),
+                port,
+            }),
+            _ => Err(CURE),
+        }
+    }
+}
+
+impl TryFrom<String> for RedisAddress {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for RedisAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Counts the tokens of a whole reply, whether or not it reports them.
+
+pub(crate) mod event;
+pub(crate) mod lexer;
+
+use std::collections::BTreeMap;
+
+use self::event::{Event, Parser};
+use self::lexer::Lexer;
+use crate::inspect::reply::Usage;
+
+/// For text that does not come one token to an event.
+pub const BYTES_PER_TOKEN: u64 = 4;
+/// The most sequences whose counts are kept apart.
+const MAX_SEQUENCES: u32 = 1 << 16;
+/// In a stream of an unknown format, all events but so many are taken for tokens.
+const OPENING_EVENTS: u64 = 4;
+
+/// Reads a reply chunk by chunk, in constant memory.
+#[derive(Default)]
+pub struct TokenCounter {
+    lexer: Lexer,
+    parser: Parser,
+    sums: Sums,
+}
+
+#[derive(Default)]
+struct Sums {
+    /// Over all sequences.
+    reported: Usage,
+    /// Counts in a stream are cumulative, so only the greatest of each sequence counts.
+    by_sequence: BTreeMap<u32, Usage>,
+    /// Whether no output has followed the last report of it.
+    is_current: bool,
+    has_choices: bool,
+    is_background: bool,
+    events: u64,
+    /// The fewest tokens that the events can hold.
+    pieces: u64,
+    text_bytes: u64,
+}
+
+impl TokenCounter {
+    /// Takes the next bytes of the reply.
+    pub fn read(&mut self, chunk: &[u8]) {
+        self.lexer.read(chunk, |token| {
+            if let Some(event) = self.parser.push(token) {
+                self.sums.add(&event);
+            }
+        });
+    }
+
+    /// What it has used so far: as reported, or with its output counted where no report covers that.
+    pub fn so_far(&self) -> Usage {
+        let sums = &self.sums;
+        let unfinished = self.parser.unfinished().text_bytes();
+        let counted = match sums.reported.output_tokens {
+            Some(_) if sums.is_current && !sums.has_choices => 0,
+            // Some engines report for each choice by itself.
+            Some(_) if sums.is_current => sums.pieces,
+            None if sums.pieces == 0 && unfinished == 0 && sums.reported == Usage::default() => {
+                sums.events.saturating_sub(OPENING_EVENTS)
+            }
+            _ => estimate(sums.pieces, sums.text_bytes + unfinished),
+        };
+        let counted = counted.try_into().unwrap_or(u32::MAX);
+        Usage {
+            output_tokens: sums.reported.output_tokens.max(Some(counted)),
+            ..sums.reported
+        }
+    }
+
+    /// The same once the reply is over, but without the output if the engine made more than was seen.
+    pub fn at_end(&self, is_stream: bool) -> Usage {
+        let sums = &self.sums;
+        let is_unknown = match sums.is_background {
+            true => !sums.is_current,
+            false => sums.events == 0 && !is_stream,
+        };
+        let usage = self.so_far();
+        Usage {
+            output_tokens: usage.output_tokens.filter(|_| !is_unknown),
+            ..usage
+        }
+    }
+}
+
+/// Engines send a token to an event as a rule. Much longer pieces hold several.
+fn estimate(pieces: u64, text_bytes: u64) -> u64 {
+    match text_bytes / BYTES_PER_TOKEN {
+        by_length if by_length > 2 * pieces => by_length,
+        _ => pieces,
+    }
+}
+
+impl Sums {
+    fn add(&mut self, event: &Event) {
+        let (usage, text_bytes) = (event.usage(), event.text_bytes());
+        // A token may have no text, as when it is a part of a character.
+        let is_piece = text_bytes > 0 || (event.has_choice && !event.starts_or_ends);
+        let pieces = event.token_ids.max(is_piece.into());
+        self.events += 1;
+        self.pieces += pieces;
+        self.text_bytes += text_bytes;
+        self.has_choices |= event.has_later_choice;
+        self.is_background |= event.is_background;
+        // Text with a count of zero is an engine that does not count.
+        self.is_current = match usage.output_tokens {
+            Some(tokens) => tokens > 0 || self.pieces == 0 && !self.is_background,
+            None => self.is_current && text_bytes == 0,
+        };
+        if usage == Usage::default() {
+            return;
+        }
+        let mut alone = Usage::default();
+        let known = match event.is_listed {
+            true => &mut alone,
+            false => {
+                let sequence = event.sequence.unwrap_or(0).min(MAX_SEQUENCES);
+                self.by_sequence.entry(sequence).or_default()
+            }
+        };
+        let sum = &mut self.reported;
+        for (sum, known, new) in [
+            (
+                &mut sum.prompt_tokens,
+                &mut known.prompt_tokens,
+                usage.prompt_tokens,
+            ),
+            (
+                &mut sum.cached_tokens,
+                &mut known.cached_tokens,
+                usage.cached_tokens,
+            ),
+            (
+                &mut sum.output_tokens,
+                &mut known.output_tokens,
+                usage.output_tokens,
+            ),
+        ] {
+            if let Some(new) = new.max(*known) {
+                let growth = new - known.replace(new).unwrap_or(0);
+                *sum = Some(sum.unwrap_or(0).saturating_add(growth));
+            }
+        }
+    }
+}

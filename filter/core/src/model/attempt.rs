@@ -1,0 +1,139 @@
+//! The note that a request carries upstream, in case Envoy's retry brings it back to the filter.
+
+use std::fmt::{self, Write};
+
+use bytemuck::{Pod, Zeroable};
+use siphasher::sip::SipHasher13;
+
+use crate::model::fleet::Slot;
+use crate::model::request::{Request, RequestId};
+use crate::model::time::Time;
+use crate::placement::decide::{MAX_ATTEMPTS, MAX_RUNS};
+use crate::shared::ledger::Owner;
+
+/// Where a booking lives, so that another worker can have it ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Holder {
+    /// The shared queue that its router reads.
+    pub mailbox: u64,
+    /// That router.
+    pub owner: Owner,
+    /// The request's id there.
+    pub request: RequestId,
+}
+
+impl Holder {
+    /// As it travels through a mailbox.
+    pub fn as_bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(self)
+    }
+
+    /// Reads what [`Self::as_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        bytemuck::try_pod_read_unaligned(bytes).ok()
+    }
+}
+
+/// Where a request was sent, and what the next decision could not find out again.
+///
+/// It reads `mailbox.owner.request.arrived.runs.slot.slot…;pool[;subset]`. It puts a request past
+/// the gates and ahead of the queue, so its header ends with a signature.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    /// Who holds its booking.
+    pub holder: Holder,
+    /// When the request first arrived, which is its place in any queue.
+    pub arrived: Time,
+    /// The request's [runs](Request::runs).
+    pub runs: u8,
+    /// The replicas tried so far, this attempt's last.
+    pub tried: Vec<Slot>,
+    /// Their pool.
+    pub pool: String,
+    /// The request's [subset](Request::subset).
+    pub subset: Option<String>,
+}
+
+impl Attempt {
+    /// The header that holds it.
+    pub const HEADER: &str = "x-warmpath-attempt";
+    /// The name of the re-entry listener's route.
+    pub const ROUTE: &str = "warmpath-reentry";
+
+    /// The header of a reply that has Envoy's `custom_response` filter start its stream again.
+    pub const RETRY_HEADER: &str = "x-warmpath-retry";
+    /// The host that such a stream is addressed to.
+    pub const RETRY_HOST: &str = "warmpath.retry";
+
+    /// The header's value, under a `key` that only the filters know.
+    pub fn sign(&self, key: &[u8; 16]) -> String {
+        let mut text = String::with_capacity(96);
+        let _ = write!(text, "{self}");
+        let signature = SipHasher13::new_with_key(key).hash(text.as_bytes());
+        let _ = write!(text, "/{signature}");
+        text
+    }
+
+    /// Reads a header's value, if it was signed with `key`.
+    pub fn verify(value: &[u8], key: &[u8; 16]) -> Option<Self> {
+        let (text, signature) = str::from_utf8(value).ok()?.rsplit_once('/')?;
+        let expected = SipHasher13::new_with_key(key).hash(text.as_bytes());
+        Self::parse(text.as_bytes()).filter(|_| signature.parse() == Ok(expected))
+    }
+
+    /// Reads it as it is displayed.
+    pub fn parse(value: &[u8]) -> Option<Self> {
+        let mut parts = str::from_utf8(value).ok()?.splitn(3, ';');
+        let mut fields = parts.next()?.split('.');
+        let mut number = || fields.next()?.parse().ok();
+        Some(Self {
+            holder: Holder {
+                mailbox: number()?,
+                owner: Owner(number()?),
+                request: number()?,
+            },
+            arrived: Time::from_nanos(number()?),
+            runs: number()?.min(MAX_RUNS.into()) as u8,
+            tried: fields
+                .take(MAX_ATTEMPTS)
+                .map(|slot| slot.parse().ok())
+                .collect::<Option<_>>()?,
+            pool: parts.next()?.into(),
+            subset: parts.next().map(Into::into),
+        })
+    }
+
+    /// Makes `request` the successor of this attempt.
+    pub fn resume(self, request: &mut Request) {
+        request.tried = self.tried;
+        request.runs = self.runs;
+        request.arrived = Some(self.arrived);
+        request.pool = Some(self.pool);
+        request.subset = self.subset;
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Holder {
+            mailbox,
+            owner,
+            request,
+        } = self.holder;
+        write!(
+            f,
+            "{mailbox}.{}.{request}.{}.{}",
+            owner.0,
+            self.arrived.as_nanos(),
+            self.runs
+        )?;
+        self.tried
+            .iter()
+            .try_for_each(|slot| write!(f, ".{slot}"))?;
+        write!(f, ";{}", self.pool)?;
+        self.subset
+            .iter()
+            .try_for_each(|subset| write!(f, ";{subset}"))
+    }
+}

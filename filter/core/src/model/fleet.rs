@@ -1,0 +1,437 @@
+//! A pool's replicas as the shim last described them, arranged for lookup by slot and by model.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hashbrown::{HashMap, HashSet};
+
+use crate::config::buckets::Stage;
+use crate::model::messages::{
+    Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
+};
+use crate::model::time::Time;
+
+/// The most replicas in one pool.
+pub const MAX_REPLICAS: usize = 4096;
+/// The cache size assumed for a replica that reports none.
+pub const DEFAULT_CACHE_TOKENS: u64 = 500_000;
+/// Typical of English prose and code, and used until a model's own ratio is learned.
+pub const DEFAULT_BYTES_PER_TOKEN: f64 = 4.0;
+
+/// The alias that stands for every unknown name without a colon.
+pub const ANY_NAME: &str = "*";
+/// The same for those with one, which SGLang would read as `base:adapter`.
+pub const ANY_TAGGED_NAME: &str = "*:*";
+
+/// An older report says nothing of an engine's load.
+const FRESH: Duration = Duration::from_secs(5);
+
+/// A replica's place in a pool's tables. It is reused after the replica leaves.
+pub type Slot = u16;
+
+/// Names one replica for good.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ReplicaId {
+    /// Its place in the pool's tables.
+    pub slot: Slot,
+    /// Tells it from the slot's earlier and later occupants.
+    pub generation: u32,
+}
+
+impl Member {
+    /// This replica's id.
+    pub fn id(&self) -> ReplicaId {
+        ReplicaId {
+            slot: self.slot as Slot,
+            generation: self.generation,
+        }
+    }
+
+    /// Whether it may be sent requests, if only as a last resort.
+    pub fn is_in_service(&self) -> bool {
+        !self.frozen && !self.paused
+    }
+
+    /// Whether it answers clients.
+    pub fn decodes(&self) -> bool {
+        !self.only_prefills
+    }
+
+    /// Whether it is there for one stage of some requests.
+    pub fn is_staged(&self) -> bool {
+        self.prefills || self.bootstraps
+    }
+
+    /// Whether it can be in a group of `stage`.
+    pub fn runs(&self, stage: Stage) -> bool {
+        match stage {
+            Stage::Plain => self.decodes() && !self.bootstraps,
+            Stage::Prefill => self.prefills,
+            Stage::Decode => self.decodes(),
+        }
+    }
+}
+
+/// Stands for an adapter's name in tables and messages.
+pub fn adapter_id(name: &str) -> u64 {
+    xxhash_rust::xxh64::xxh64(name.as_bytes(), 0)
+}
+
+/// The model that a request for `name` gets, if `aliases` say so.
+pub(crate) fn model_of_alias<'a>(
+    aliases: &'a BTreeMap<String, String>,
+    name: &str,
+) -> Option<&'a String> {
+    aliases
+        .get(name)
+        .or_else(|| aliases.get(wildcard_for(name)))
+}
+
+fn wildcard_for(name: &str) -> &'static str {
+    match name.contains(':') {
+        true => ANY_TAGGED_NAME,
+        false => ANY_NAME,
+    }
+}
+
+/// How well a pool fits a model, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fit {
+    /// It has only other models.
+    None,
+    /// Nothing is known of its models yet.
+    Blank,
+    /// Its replicas take any name.
+    Open,
+    /// It has the model under another name.
+    Alias,
+    /// It declares the model, or its replicas of it have left.
+    Known,
+    /// It has replicas of the model now.
+    Serving,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Fleet {
+    membership: Membership,
+    /// For each slot, the index of its member.
+    positions: Vec<Option<usize>>,
+    /// These lists hold the members in service. They are ordered by slot, so neighbours share a
+    /// page of the ledger.
+    everyone: Vec<Slot>,
+    /// For a name that nothing else matches, unless that does not exist.
+    serving_any: Option<Vec<Slot>>,
+    serving: HashMap<String, Vec<Slot>>,
+    /// By model, those that may read `model:adapter` as SGLang does.
+    serving_adapters: HashMap<String, Vec<Slot>>,
+    serving_alias: HashMap<String, Vec<Slot>>,
+    /// Only the shim can tell that a frozen replica is back.
+    is_shim_silent: bool,
+    readings: Readings,
+    has_request_limits: bool,
+    has_near_members: bool,
+    has_stages: bool,
+}
+
+impl Fleet {
+    /// `None` until the shim has spoken.
+    pub fn membership(&self) -> Option<&Membership> {
+        (self.membership.version > 0).then_some(&self.membership)
+    }
+
+    /// Takes a membership, unless a newer one is known.
+    pub fn adopt(&mut self, mut membership: Membership) -> bool {
+        if membership.version <= self.membership.version {
+            return false;
+        }
+        membership
+            .members
+            .retain(|member| (member.slot as usize) < MAX_REPLICAS);
+        membership.members.sort_by_key(|member| member.slot);
+        membership.members.dedup_by_key(|member| member.slot);
+        membership.dropped_models.sort_unstable();
+        let members = &membership.members;
+
+        let slots = Vec::from_iter(members.iter().map(|member| member.id().slot));
+        self.positions = (0..slots.last().map_or(0, |last| last + 1))
+            .map(|slot| slots.binary_search(&slot).ok())
+            .collect();
+        self.has_request_limits = members
+            .iter()
+            .any(|member| member.max_ongoing_requests.is_some());
+        self.has_near_members = members
+            .iter()
+            .any(|member| member.nearness() > Nearness::Far);
+        self.has_stages = members.iter().any(Member::is_staged);
+        (self.membership, self.is_shim_silent) = (membership, false);
+        self.index();
+        true
+    }
+
+    pub fn set_readings(&mut self, readings: Readings) {
+        self.readings = readings;
+        self.set_shim_silent(false);
+    }
+
+    /// Drops the readings that only a live shim keeps true.
+    pub fn forget_stale_readings(&mut self) {
+        self.readings.foreign.clear();
+        self.readings.coldness.clear();
+        self.readings.round_micros = 0;
+        self.set_shim_silent(true);
+    }
+
+    pub fn member(&self, slot: Slot) -> Option<&Member> {
+        let position = (*self.positions.get(usize::from(slot))?)?;
+        self.membership.members.get(position)
+    }
+
+    pub fn has_request_limits(&self) -> bool {
+        self.has_request_limits
+    }
+
+    pub fn has_near_members(&self) -> bool {
+        self.has_near_members
+    }
+
+    pub fn has_stages(&self) -> bool {
+        self.has_stages
+    }
+
+    /// Whether the pool has stages, and a replica of `model` has this quality.
+    pub fn any_stage(&self, model: Option<&str>, quality: impl Fn(&Member) -> bool) -> bool {
+        self.has_stages
+            && self
+                .slots(model)
+                .iter()
+                .filter_map(|slot| self.member(*slot))
+                .any(quality)
+    }
+
+    /// Whether SGLang's stages serve `model`.
+    pub fn bootstraps(&self, model: Option<&str>) -> bool {
+        self.any_stage(model, |member| member.bootstraps)
+    }
+
+    pub fn report(&self, slot: Slot, now: Time) -> Option<LoadReport> {
+        let report = self.readings.reports.get(&slot.into())?;
+        (Duration::from_nanos(now.as_nanos().saturating_sub(report.as_of_nanos)) <= FRESH)
+            .then_some(*report)
+    }
+
+    pub fn is_unavailable(&self) -> bool {
+        self.membership.is_unavailable
+    }
+
+    /// Whether every replica serves every model, so that a request's model does not matter.
+    pub fn is_uniform(&self) -> bool {
+        let serves_all = |card: &ModelCard| self.serving.get(&card.id) == Some(&self.everyone);
+        !self.everyone.is_empty()
+            && self.membership.adapters.is_empty()
+            && self.membership.catalog.iter().all(serves_all)
+    }
+
+    /// How many replicas it has in service.
+    pub fn size(&self) -> usize {
+        self.everyone.len()
+    }
+
+    /// The replicas that may take a request for `model`, or `None` if it does not exist.
+    pub fn serving(&self, model: Option<&str>) -> Option<&[Slot]> {
+        let Some(model) = model else {
+            return Some(&self.everyone);
+        };
+        match self.listing(model).or_else(|| self.aliased(model)) {
+            Some(slots) => Some(slots),
+            None if self.membership.accepts_unloaded_adapters => Some(&self.everyone),
+            None => self.serving_any.as_deref(),
+        }
+    }
+
+    /// The same, with none for a model that does not exist.
+    pub fn slots(&self, model: Option<&str>) -> &[Slot] {
+        self.serving(model).unwrap_or_default()
+    }
+
+    /// Those of `slots` that `subset` names.
+    pub fn within(&self, slots: &[Slot], subset: &str) -> Vec<Slot> {
+        let named: HashSet<&str> = subset.split(',').collect();
+        let is_named = |member: &Member| {
+            let ip = member
+                .address
+                .rsplit_once(':')
+                .map(|(ip, _)| ip.trim_matches(['[', ']']));
+            named.contains(&*member.address) || ip.is_some_and(|ip| named.contains(ip))
+        };
+        slots
+            .iter()
+            .copied()
+            .filter(|slot| self.member(*slot).is_some_and(is_named))
+            .collect()
+    }
+
+    /// A replica at this `ip:port`.
+    pub fn at(&self, address: &str) -> Option<Slot> {
+        let mut members = self.membership.members.iter();
+        Some(members.rfind(|member| member.address == address)?.id().slot)
+    }
+
+    pub fn fit(&self, model: Option<&str>) -> Fit {
+        let listing = model.map_or(Some(&*self.everyone), |model| self.listing(model));
+        match (listing, self.serving(model)) {
+            (Some([_, ..]), _) if !self.is_unavailable() => Fit::Serving,
+            (Some(_), _) => Fit::Known,
+            _ if model.is_some_and(|model| self.aliased(model).is_some()) => Fit::Alias,
+            (None, Some([_, ..])) => Fit::Open,
+            (None, Some([])) => Fit::Blank,
+            (None, None) => Fit::None,
+        }
+    }
+
+    /// The id of the adapter that `model` stands for, if it is no base model.
+    pub fn adapter(&self, model: &str) -> Option<u64> {
+        if self.membership.adapters.contains_key(model) {
+            return Some(adapter_id(model));
+        }
+        if self.serving.contains_key(model) || self.serving_alias.contains_key(model) {
+            return None;
+        }
+        match model
+            .split_once(':')
+            .filter(|(base, _)| self.serving_adapters.contains_key(*base))
+        {
+            Some((_, adapter)) => Some(adapter_id(adapter)),
+            None => self
+                .membership
+                .accepts_unloaded_adapters
+                .then(|| adapter_id(model)),
+        }
+    }
+
+    pub fn adapters(&self, slot: Slot) -> Option<&Adapters> {
+        self.readings.adapters.get(&slot.into())
+    }
+
+    pub fn coldness(&self, slot: Slot) -> f64 {
+        self.readings
+            .coldness
+            .get(&slot.into())
+            .copied()
+            .unwrap_or(0.0)
+    }
+
+    /// The time between this proxy's turns to grant, if it takes turns with others.
+    pub fn round(&self) -> Option<Duration> {
+        Some(Duration::from_micros(self.readings.round_micros)).filter(|round| !round.is_zero())
+    }
+
+    pub fn foreign_load(&self, slot: Slot) -> ForeignLoad {
+        self.readings
+            .foreign
+            .get(&u32::from(slot))
+            .copied()
+            .unwrap_or_default()
+    }
+
+    pub fn bytes_per_token(&self, model: Option<&str>) -> f64 {
+        let learned = &self.readings.bytes_per_token;
+        let ratio = match model {
+            Some(model) => learned
+                .get(model)
+                .or_else(|| learned.get(model_of_alias(&self.membership.aliases, model)?)),
+            None => learned.values().next(),
+        };
+        ratio
+            .copied()
+            .filter(|ratio| *ratio >= 0.5)
+            .unwrap_or(DEFAULT_BYTES_PER_TOKEN)
+    }
+
+    /// The replicas of a model that the pool knows by name.
+    fn listing(&self, model: &str) -> Option<&[Slot]> {
+        let Membership {
+            adapters,
+            accepts_unloaded_adapters,
+            ..
+        } = &self.membership;
+        if *accepts_unloaded_adapters && let Some(base) = adapters.get(model) {
+            return Some(self.serving.get(base).unwrap_or(&self.everyone));
+        }
+        let base = || self.serving_adapters.get(model.split_once(':')?.0);
+        self.serving.get(model).or_else(base).map(Vec::as_slice)
+    }
+
+    /// The replicas that take `name` for their model's.
+    fn aliased(&self, name: &str) -> Option<&[Slot]> {
+        let slots = self.serving_alias.get(name);
+        let slots = slots.or_else(|| self.serving_alias.get(wildcard_for(name)))?;
+        let dropped = &self.membership.dropped_models;
+        let is_dropped = dropped.binary_search_by_key(&name, String::as_str).is_ok();
+        (!is_dropped).then_some(slots)
+    }
+
+    fn set_shim_silent(&mut self, is_silent: bool) {
+        if std::mem::replace(&mut self.is_shim_silent, is_silent) != is_silent {
+            self.index();
+        }
+    }
+
+    /// Lists who serves each name.
+    fn index(&mut self) {
+        let Membership {
+            members,
+            models,
+            aliases,
+            dropped_models,
+            ..
+        } = &self.membership;
+        let offered = |mut members: Vec<&Member>| -> Vec<Slot> {
+            let tries_frozen =
+                self.is_shim_silent && !members.iter().any(|member| member.is_in_service());
+            members.retain(|member| !member.paused && (!member.frozen || tries_frozen));
+            let mut slots = Vec::from_iter(members.iter().map(|member| member.id().slot));
+            slots.sort_unstable();
+            slots.dedup();
+            slots
+        };
+        let open = Vec::from_iter(members.iter().filter(|member| member.serves_any_model));
+        let by_name = |names: Vec<&String>, of: fn(&Member) -> &Vec<String>| {
+            let mut lists: HashMap<String, Vec<&Member>> = names
+                .into_iter()
+                .map(|name| (name.clone(), Vec::new()))
+                .collect();
+            for member in members {
+                for name in of(member) {
+                    lists.entry_ref(name).or_default().push(member);
+                }
+            }
+            lists.values_mut().for_each(|list| list.extend(&open));
+            lists
+        };
+        let listed = by_name(models.iter().collect(), |member| &member.models);
+        let aliased = by_name(aliases.keys().collect(), |member| &member.aliases);
+
+        // The others would answer `llama3:70b` with their `llama3`, or look for a model of that name.
+        let reads_adapters = |member: &&Member| {
+            matches!(
+                member.engine(),
+                Engine::Sglang | Engine::Vllm | Engine::Unknown
+            )
+        };
+        self.serving_adapters = listed
+            .iter()
+            .filter(|(_, list)| list.is_empty() || list.iter().any(reads_adapters))
+            .map(|(name, list)| {
+                let list = list.iter().copied().filter(reads_adapters);
+                (name.clone(), offered(list.collect()))
+            })
+            .collect();
+        let is_blank = listed.is_empty() && dropped_models.is_empty();
+        self.serving_any = (is_blank || !open.is_empty()).then(|| offered(open.clone()));
+        self.everyone = offered(members.iter().collect());
+        [self.serving, self.serving_alias] = [listed, aliased].map(|lists| {
+            let lists = lists.into_iter();
+            lists.map(|(name, list)| (name, offered(list))).collect()
+        });
+    }
+}

@@ -1,0 +1,306 @@
+//! The messages on the gRPC stream between each filter VM and the shim.
+//!
+//! They are protocol buffers, so a field can be added without a new [`VERSION`]. Loads are
+//! absolute and versioned: streams have no order between them, and a skipped report loses nothing.
+
+mod caches;
+mod commands;
+mod decisions;
+mod fleet;
+mod gates;
+mod peers;
+mod tickets;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use prost::{Message, Oneof};
+
+pub use self::caches::{Caches, Lookup, Matches, SourceMatch, Stored, Watermarks};
+pub use self::commands::{Choice, Command, CommandResult, Occupation, Reply, Reservation, Task};
+pub use self::decisions::{Course, Estimate, Explanation, Label, Round, Served, Span, Trial};
+pub use self::fleet::{
+    Adapters, Engine, ForeignLoad, FullLoad, LoadReport, Member, Membership, ModelCard, Nearness,
+    Readings,
+};
+pub use self::gates::{
+    Allowance, Allowances, Debit, Decisions, Demand, GateReport, Miss, PROGRESS_TOKENS,
+    QuotaRequest, QuotaRequestId, QuotaResponse, Reason, Settlement,
+};
+pub use self::peers::{Choices, PeerNews, Placed, Tie};
+pub use self::tickets::{ClassLimit, Grant, QueueReport, Rejection, Ticket, Verdicts};
+
+/// Changes when a filter and a shim could misread each other. [`Hello`] and [`Membership`] keep their
+/// meaning in every version, so that a filter still learns its replicas from a shim that turns it away.
+pub const VERSION: u32 = 1;
+/// The gRPC service.
+pub const SERVICE: &str = "warmpath.Link";
+/// Its one bidirectional method.
+pub const METHOD: &str = "Attach";
+/// A filter reports at least this often, and the shim acknowledges every report.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// A shim that is silent for this long is taken to be frozen.
+pub const SILENCE: Duration = Duration::from_secs(5);
+/// Filters stay eager this long after the last waiter, as more are likely to come.
+pub const EAGER_LINGER: Duration = Duration::from_millis(250);
+
+/// From a filter to the shim.
+#[derive(Clone, PartialEq, Message)]
+pub struct Up {
+    /// `None` for a kind that this version does not know.
+    #[prost(oneof = "UpKind", tags = "1, 2")]
+    pub kind: Option<UpKind>,
+}
+
+/// What a filter can say.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum UpKind {
+    /// The first message of a stream.
+    #[prost(message, tag = "1")]
+    Hello(Hello),
+    /// Every later one.
+    #[prost(message, tag = "2")]
+    Report(Report),
+}
+
+/// From the shim to a filter.
+#[derive(Clone, PartialEq, Message)]
+pub struct Down {
+    /// `None` for a kind that this version does not know.
+    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    pub kind: Option<DownKind>,
+}
+
+/// What the shim can say.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum DownKind {
+    /// How many reports the shim has read on this stream.
+    #[prost(uint64, tag = "1")]
+    Acknowledged(u64),
+    /// A pool's replicas changed.
+    #[prost(message, tag = "2")]
+    Membership(Membership),
+    /// What the engines report changed.
+    #[prost(message, tag = "3")]
+    Readings(Readings),
+    /// Some waits are over.
+    #[prost(message, tag = "4")]
+    Verdicts(Verdicts),
+    /// Whether to report every change of load at once, which is so while anyone waits.
+    #[prost(bool, tag = "5")]
+    Eager(bool),
+    /// Something to do for a caller of the admin address.
+    #[prost(message, tag = "6")]
+    Command(Command),
+    /// What the gates admit changed.
+    #[prost(message, tag = "7")]
+    Allowances(Allowances),
+    /// A claim on quotas is answered.
+    #[prost(message, tag = "8")]
+    QuotaResponse(QuotaResponse),
+    /// The engines' caches changed.
+    #[prost(message, tag = "9")]
+    Caches(Caches),
+    /// A lookup is answered.
+    #[prost(message, tag = "10")]
+    Matches(Matches),
+    /// Whether to report every request that was [served](Served).
+    #[prost(bool, tag = "11")]
+    Recording(bool),
+}
+
+/// Introduces a filter, with all that a restarted shim needs to carry on.
+#[derive(Clone, PartialEq, Message)]
+pub struct Hello {
+    /// The filter's link [`VERSION`].
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    /// Names the shared data. Two Envoys overlap during a hot restart, each with its own.
+    #[prost(uint64, tag = "2")]
+    pub table: u64,
+    /// The configuration document, as Envoy handed it over.
+    #[prost(bytes = "vec", tag = "3")]
+    pub configuration: Vec<u8>,
+    /// When that was, in nanoseconds. Of several configurations the newest wins.
+    #[prost(uint64, tag = "4")]
+    pub configured_at: u64,
+    /// The memberships that the filter routes on.
+    #[prost(message, repeated, tag = "5")]
+    pub memberships: Vec<Membership>,
+}
+
+/// What happened since a filter's last report.
+#[derive(Clone, PartialEq, Message)]
+pub struct Report {
+    /// By pool, for those with news.
+    #[prost(btree_map = "string, message", tag = "1")]
+    pub pools: BTreeMap<String, PoolReport>,
+    /// Refused requests, by the refusal's code.
+    #[prost(btree_map = "string, uint64", tag = "2")]
+    pub refusals: BTreeMap<String, u64>,
+    /// The requests that this filter holds now.
+    #[prost(uint32, tag = "3")]
+    pub waiting: u32,
+    /// The commands that are done.
+    #[prost(message, repeated, tag = "4")]
+    pub commands: Vec<CommandResult>,
+    /// The writes to shared data that had to be made again.
+    #[prost(uint64, tag = "5")]
+    pub retries: u64,
+    /// The spans that have ended.
+    #[prost(message, repeated, tag = "6")]
+    pub spans: Vec<Span>,
+    /// Those for which there was no room.
+    #[prost(uint64, tag = "7")]
+    pub dropped_spans: u64,
+}
+
+/// A report's part for one pool.
+#[derive(Clone, PartialEq, Message)]
+pub struct PoolReport {
+    /// The ledger's pages that changed.
+    #[prost(message, repeated, tag = "1")]
+    pub pages: Vec<PageLoad>,
+    /// By slot.
+    #[prost(btree_map = "uint32, message", tag = "2")]
+    pub traffic: BTreeMap<u32, Traffic>,
+    /// The waiters' news. The pages already hold the bookings of those that have started.
+    #[prost(message, required, tag = "3")]
+    pub queue: QueueReport,
+    /// The reservations that this filter holds now.
+    #[prost(uint32, tag = "4")]
+    pub reserved: u32,
+    /// For each request that got its first replica, how long that took.
+    #[prost(uint64, repeated, tag = "5")]
+    pub fulfilment_micros: Vec<u64>,
+    /// The gates' news.
+    #[prost(message, optional, tag = "6")]
+    pub gates: Option<GateReport>,
+    /// For the remote indexers.
+    #[prost(message, repeated, tag = "7")]
+    pub lookups: Vec<Lookup>,
+    /// For each stream, the time from its arrival to its first token.
+    #[prost(uint64, repeated, tag = "8")]
+    pub first_token_micros: Vec<u64>,
+    /// The same as it was predicted, for those whose replica the filter chose.
+    #[prost(uint64, repeated, tag = "9")]
+    pub predicted_micros: Vec<u64>,
+    /// A sample of the decisions.
+    #[prost(message, repeated, tag = "10")]
+    pub explanations: Vec<Explanation>,
+    /// While the shim is recording.
+    #[prost(message, repeated, tag = "11")]
+    pub served: Vec<Served>,
+    /// While the pool only observes.
+    #[prost(message, optional, tag = "12")]
+    pub trial: Option<Trial>,
+    /// For the other proxies, if the pool has any.
+    #[prost(message, optional, tag = "13")]
+    pub choices: Option<Choices>,
+}
+
+/// One page of the ledger, summed over all workers.
+#[derive(Clone, PartialEq, Message)]
+pub struct PageLoad {
+    /// Which page.
+    #[prost(uint32, tag = "1")]
+    pub page: u32,
+    /// Rises with each write.
+    #[prost(uint64, tag = "2")]
+    pub version: u64,
+    /// Its replicas.
+    #[prost(message, repeated, tag = "3")]
+    pub replicas: Vec<ReplicaLoad>,
+}
+
+/// What is booked on one replica, and what was learned of it.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct ReplicaLoad {
+    /// Its place in the pool's tables.
+    #[prost(uint32, tag = "1")]
+    pub slot: u32,
+    /// Tells it from the slot's other occupants.
+    #[prost(uint32, tag = "2")]
+    pub generation: u32,
+    /// Requests in flight.
+    #[prost(uint64, tag = "3")]
+    pub requests: u64,
+    /// Uncached tokens of the streams that await their first token.
+    #[prost(uint64, tag = "4")]
+    pub prefill_tokens: u64,
+    /// Cache that the requests in flight pin.
+    #[prost(uint64, tag = "5")]
+    pub pinned_tokens: u64,
+    /// Tokens believed to be in its cache.
+    #[prost(uint64, tag = "6")]
+    pub indexed_tokens: u64,
+    /// Its learned prefill speed, in tokens a second.
+    #[prost(double, tag = "7")]
+    pub prefill_rate: f64,
+    /// Uncached tokens of all requests that have shown no output yet, streamed or not.
+    #[prost(uint64, tag = "8")]
+    pub active_prefill_tokens: u64,
+    /// The room in its late-binding window, which grows at `prefill_rate`…
+    #[prost(double, tag = "9")]
+    pub headroom_tokens: f64,
+    /// …up to this, until a first token shows that the engine has moved.
+    #[prost(double, tag = "10")]
+    pub max_headroom_tokens: f64,
+    /// How much longer it is backed off.
+    #[prost(uint64, tag = "11")]
+    pub backoff_micros: u64,
+    /// How much longer it is ejected for its failures.
+    #[prost(uint64, tag = "12")]
+    pub ejected_micros: u64,
+    /// How soon it counts as hung, unless it answers.
+    #[prost(uint64, optional, tag = "13")]
+    pub answer_due_micros: Option<u64>,
+}
+
+impl ReplicaLoad {
+    /// How full its late-binding window is, from 0 to 1, when the report is `age` old.
+    pub fn window_fill(&self, age: Duration) -> f64 {
+        let headroom = self.headroom_tokens + self.prefill_rate * age.as_secs_f64();
+        match self.max_headroom_tokens {
+            _ if self.requests == 0 => 0.0,
+            ..=0.0 => 1.0,
+            window => (1.0 - headroom / window).clamp(0.0, 1.0),
+        }
+    }
+
+    /// Whether the replica is ejected or hung, when the report is `age` old.
+    pub fn is_ailing(&self, age: Duration) -> bool {
+        let age = age.as_micros();
+        age < self.ejected_micros.into()
+            || self.answer_due_micros.is_some_and(|due| age >= due.into())
+    }
+}
+
+/// What a filter sent to one replica.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Traffic {
+    /// Requests booked.
+    #[prost(uint64, tag = "1")]
+    pub requests: u64,
+    /// Their estimated prompt tokens.
+    #[prost(uint64, tag = "2")]
+    pub prompt_tokens: u64,
+    /// The part of those that was predicted to be cached.
+    #[prost(uint64, tag = "3")]
+    pub cached_tokens: u64,
+    /// Requests that came back because it refused the connection or the work.
+    #[prost(uint64, tag = "4")]
+    pub reentries: u64,
+    /// Prompts that the engine is known to have prefilled.
+    #[prost(uint64, tag = "5")]
+    pub prefilled_prompts: u64,
+    /// The bytes of text in those.
+    #[prost(uint64, tag = "6")]
+    pub prefilled_text_bytes: u64,
+    /// The tokens in those that were not text.
+    #[prost(uint64, tag = "7")]
+    pub prefilled_known_tokens: u64,
+    /// Requests that it failed, with a 5xx or a reset.
+    #[prost(uint64, tag = "8")]
+    pub failures: u64,
+}

@@ -1,0 +1,4 @@
+//! Which replica takes a request.
+
+pub(crate) mod decide;
+pub(crate) mod hints;

@@ -1,0 +1,205 @@
+//! What a request's headers say about where it goes and how it waits. A malformed hint counts as absent.
+//!
+//! Anyone may give up their own time. Hints that name a tenant, or put a request ahead of others or on
+//! a replica of its choice, count only with `trust_hints`.
+
+mod tenant;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::config::Admission;
+use crate::config::buckets::Slo;
+use crate::config::classes::ClassId;
+use crate::config::gate::{Check, Quota};
+use crate::model::fleet::adapter_id;
+use crate::model::request::Request;
+
+const MAX_HINT_BYTES: usize = 512;
+/// A subset travels upstream in a header.
+const MAX_SUBSET_BYTES: usize = 32 << 10;
+
+/// The header, and the key in Envoy's metadata, that limits a request to some endpoints.
+pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
+
+/// The name under which [`Headers`] gives the `ip:port` of the client. No header can have it.
+pub const CLIENT_ADDRESS: &str = ":client-address";
+
+/// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
+pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
+
+/// The hints that every decision needs.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Routing {
+    pub class: Option<String>,
+    /// The URL or id of the only replica that may serve it.
+    pub replica: Option<String>,
+    /// The targets that order its buckets.
+    pub slo: Slo,
+    /// The headers that gates and sessions read.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// The hints that only a waiter needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Waiting {
+    pub tenant: u64,
+    pub priority: i32,
+    pub strict_priority: i64,
+    /// Zero declines to wait.
+    pub timeout: Option<Duration>,
+}
+
+impl Routing {
+    /// Also notes in `request` the hints that say what it is, and which endpoints may serve it.
+    pub fn read(headers: Headers<'_>, request: &mut Request, admission: &Admission) -> Self {
+        // Ray's name, and the same for proxies that drop names with underscores.
+        let names = ["serve_multiplexed_model_id", "serve-multiplexed-model-id"];
+        if let Some(model) = names
+            .into_iter()
+            .find_map(|name| hint::<String>(headers, name))
+        {
+            request.multiplex(adapter_id(&model));
+        }
+        let mut routing = Self::default();
+        routing.read_labels(headers, admission.trusted_labels());
+        if !admission.trust_hints {
+            return routing;
+        }
+        if request.subset.is_none() {
+            request.subset = headers(SUBSET).as_deref().map(subset);
+        }
+        Self {
+            class: hint(headers, "x-dynamo-meta-policy-class"),
+            replica: hint(headers, "x-warmpath-replica"),
+            ..routing
+        }
+    }
+
+    /// Whose `quota` it is charged to. All that name no tenant share the empty name.
+    pub fn tenant(&self, quota: &Quota, admission: &Admission) -> String {
+        let tenant = match admission.trust_hints {
+            true => self.labels.get(&quota.attribute).cloned(),
+            false => self
+                .labels
+                .get(CLIENT_ADDRESS)
+                .and_then(|peer| tenant::of_peer(peer)),
+        };
+        tenant.unwrap_or_default()
+    }
+
+    /// Unlike a hint, a malformed label counts, and is kept apart from all others.
+    pub fn read_labels<'a>(
+        &mut self,
+        headers: Headers<'_>,
+        names: impl Iterator<Item = &'a String>,
+    ) {
+        for name in names {
+            let label = match headers(name).map(String::from_utf8) {
+                None => continue,
+                Some(Ok(text)) if text.len() <= MAX_HINT_BYTES => text,
+                Some(odd) => {
+                    let bytes = odd.map_or_else(|error| error.into_bytes(), String::into_bytes);
+                    format!("{:016x}", xxhash_rust::xxh64::xxh64(&bytes, 0))
+                }
+            };
+            self.labels.insert(name.clone(), label);
+        }
+    }
+
+    pub fn classify(
+        &self,
+        request: &Request,
+        cached_tokens: u32,
+        admission: &Admission,
+    ) -> ClassId {
+        let uncached = request.tokens.saturating_sub(cached_tokens);
+        admission
+            .classes
+            .classify(request.model.as_deref(), self.class.as_deref(), uncached)
+    }
+}
+
+impl Waiting {
+    pub fn read(headers: Headers<'_>, request: &Request, admission: &Admission) -> Self {
+        let llm_d =
+            |name, older_name| hint::<String>(headers, name).or_else(|| hint(headers, older_name));
+        let mut quotas = admission.gates.checks().iter().filter_map(Check::quota);
+        let tenant = match admission.trust_hints {
+            true => llm_d(
+                "x-llm-d-inference-fairness-id",
+                "x-gateway-inference-fairness-id",
+            )
+            .or_else(|| quotas.find_map(|quota| hint(headers, &quota.attribute))),
+            false => tenant::of_client(headers, request),
+        };
+        let mut hints = Self {
+            tenant: xxhash_rust::xxh64::xxh64(
+                tenant.as_deref().unwrap_or("default-flow").as_bytes(),
+                0,
+            ),
+            timeout: hint(headers, "x-warmpath-queue-timeout-ms").map(Duration::from_millis),
+            ..Self::default()
+        };
+        let mut declines = matches!(
+            hint::<String>(headers, "x-warmpath-no-queue").as_deref(),
+            Some("true" | "1")
+        );
+        if admission.trust_hints {
+            let objective = llm_d(
+                "x-llm-d-inference-objective",
+                "x-gateway-inference-objective",
+            );
+            let objective = objective
+                .and_then(|name| admission.objectives.get(&name))
+                .map(|objective| objective.priority);
+            let strict = hint::<u32>(headers, "x-dynamo-request-strict-priority")
+                .or(request.strict_priority);
+            hints.priority = hint(headers, "x-dynamo-request-priority")
+                .or(request.priority)
+                .unwrap_or(0);
+            hints.strict_priority = strict
+                .map(i64::from)
+                .or(objective.map(i64::from))
+                .unwrap_or(0);
+            declines |= objective.is_some_and(|priority| priority < 0);
+        }
+        if declines {
+            hints.timeout = Some(Duration::ZERO);
+        }
+        hints
+    }
+
+    pub fn declines(&self) -> bool {
+        self.timeout == Some(Duration::ZERO)
+    }
+}
+
+/// The endpoints in a text apart by commas, or in a list as Envoy serialises it.
+///
+/// What is no endpoint is left out, so that a malformed subset never allows more than it names.
+pub fn subset(mut written: &[u8]) -> String {
+    // A list starts with its length and two lengths for each item, and ends each item with a zero.
+    if let Some((count, rest)) = written.split_first_chunk().filter(|_| written.contains(&0)) {
+        let lengths = (u32::from_le_bytes(*count) as usize).saturating_mul(8);
+        written = rest.get(lengths..).unwrap_or_default();
+    }
+    let mut subset = String::new();
+    for item in written.split(|byte| matches!(byte, b',' | 0)) {
+        let item = str::from_utf8(item).unwrap_or_default().trim();
+        let endpoint = item.parse().map(|address: SocketAddr| address.to_string());
+        if let Ok(endpoint) = endpoint.or_else(|_| item.parse().map(|ip: IpAddr| ip.to_string()))
+            && subset.len() < MAX_SUBSET_BYTES
+        {
+            subset.extend([if subset.is_empty() { "" } else { "," }, &endpoint]);
+        }
+    }
+    subset
+}
+
+fn hint<T: FromStr>(headers: Headers<'_>, name: &str) -> Option<T> {
+    let value = headers(name).filter(|value| (1..=MAX_HINT_BYTES).contains(&value.len()))?;
+    str::from_utf8(&value).ok()?.parse().ok()
+}

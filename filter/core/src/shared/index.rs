@@ -1,0 +1,270 @@
+//! The prefix snapshot: which replicas hold the start of a prompt.
+//!
+//! It is a path-compressed radix tree. An edge is a *run* of blocks, stored under the chained hash
+//! of its first block, with the replicas that hold it and how far each reaches. A prompt that
+//! leaves a run midway carries on in the run named by its next block, so runs are never split.
+//! They are spread over a fixed number of shards: a lookup costs one read for each branch on the
+//! prompt's way, whatever the size of the index.
+//!
+//! Nothing is ever evicted from here. A holder counts while its stamp is above its replica's
+//! watermark in the ledger, and whoever next writes a shard drops the others.
+
+mod popularity;
+mod shard;
+
+pub(crate) use self::popularity::Popularity;
+use self::shard::{Hold, Holder, Run};
+use crate::model::fleet::Slot;
+use crate::model::request::Request;
+use crate::shared::ledger::{Reuse, Stamp};
+use crate::shared::store::{self, Entry, Store};
+
+const SHARDS: u64 = 8192;
+/// The most runs followed for one prompt. The rest of it counts as uncached.
+const MAX_PATH_RUNS: usize = 128;
+
+/// One worker's handle on a pool's prefix snapshot.
+#[derive(Debug)]
+pub(crate) struct Index {
+    /// Every shard's key starts with this.
+    stem: String,
+}
+
+/// A prompt's way through the tree, with the shards as they were read.
+#[derive(Debug, Default)]
+pub(crate) struct Path {
+    steps: Vec<Step>,
+    /// The shard in which a run for the unmatched rest would go.
+    frontier: Option<Entry>,
+}
+
+#[derive(Debug)]
+struct Step {
+    /// The prompt's blocks that this run matches.
+    blocks: std::ops::Range<usize>,
+    /// The first of those, in tokens.
+    start: u32,
+    shard: Entry,
+    /// Where the run stands in that.
+    offset: usize,
+}
+
+impl Step {
+    fn run(&self) -> Run<'_> {
+        Run::at(&self.shard.bytes, self.offset)
+    }
+
+    /// What `slot`'s replica still holds of it, shortest first.
+    fn stretches(
+        &self,
+        request: &Request,
+        slot: Slot,
+        watermark: Stamp,
+    ) -> impl Iterator<Item = Stretch> {
+        let [_, own, _] = self.run().holders_around(slot);
+        own.iter().filter_map(move |&Holder { stamp, reach, .. }| {
+            // Stamps fall by one a token, so this many tokens are still above the watermark.
+            let surviving = stamp.checked_sub(watermark).filter(|tokens| *tokens > 0)?;
+            let sent =
+                request.tokens_in(self.blocks.end.min(self.blocks.start + usize::from(reach)));
+            let end = u64::from(sent).min(surviving.saturating_add(self.start.into())) as u32;
+            Some(Stretch {
+                start: self.start,
+                end,
+                stamp,
+            })
+        })
+    }
+}
+
+/// A stretch of the prompt that one replica holds, in tokens.
+struct Stretch {
+    start: u32,
+    end: u32,
+    /// The stamp of the token at `start`.
+    stamp: Stamp,
+}
+
+impl Index {
+    pub fn new(pool: &str) -> Self {
+        Self {
+            stem: store::key(pool, "runs/"),
+        }
+    }
+
+    pub fn look_up(&self, store: &dyn Store, request: &Request) -> Path {
+        let mut path = Path::default();
+        let mut start = 0;
+        while let Some(rest @ [first, ..]) = request.prompt.blocks.get(start..)
+            && path.steps.len() < MAX_PATH_RUNS
+        {
+            let shard = store.get(&self.shard_key(first.hash));
+            let (matched, offset) = Run::find(&shard.bytes, first.hash)
+                .map_or((0, 0), |(run, offset)| (run.matching(rest), offset));
+            if matched == 0 {
+                path.frontier = Some(shard);
+                break;
+            }
+            path.steps.push(Step {
+                blocks: start..start + matched,
+                start: request.tokens_in(start),
+                shard,
+                offset,
+            });
+            start += matched;
+        }
+        path
+    }
+
+    /// Notes that `slot`'s replica holds the prompt, whose head got `stamp`.
+    pub fn record(
+        &self,
+        store: &dyn Store,
+        request: &Request,
+        path: Path,
+        (slot, stamp): (Slot, Stamp),
+        watermark: impl Fn(Slot) -> Stamp,
+    ) {
+        let known_runs = path.steps.len();
+        let frontier = path
+            .frontier
+            .map(|shard| (path.steps.last().map_or(0, |step| step.blocks.end), shard));
+        let mut already_read = path
+            .steps
+            .into_iter()
+            .map(|step| (step.blocks.start, step.shard))
+            .chain(frontier);
+        let mut start = 0;
+        for depth in 1..=MAX_PATH_RUNS {
+            let Some(blocks @ [first, ..]) = request.prompt.blocks.get(start..) else {
+                return;
+            };
+            let key = self.shard_key(first.hash);
+            let shard = match already_read.next() {
+                Some((read_for, shard)) if read_for == start => shard,
+                _ => store.get(&key),
+            };
+            let stamp = stamp.saturating_sub(request.tokens_in(start).into());
+            let hold = Hold {
+                blocks,
+                slot,
+                stamp,
+                may_grow: depth >= known_runs,
+            };
+            start += store::update_from(store, &key, shard, |bytes| hold.apply(bytes, &watermark));
+        }
+    }
+
+    /// Takes back what was recorded of the prompt beyond its first `held` tokens. With a `stamp`,
+    /// what a later request has recorded again stays.
+    pub fn retract(
+        &self,
+        store: &dyn Store,
+        request: &Request,
+        (slot, held): (Slot, u32),
+        stamp: Option<Stamp>,
+    ) {
+        for step in self.look_up(store, request).steps {
+            let ends = step.blocks.start + 1..=step.blocks.end;
+            let kept = ends
+                .take_while(|end| request.tokens_in(*end) <= held)
+                .count();
+            let first = request.prompt.blocks.get(step.blocks.start);
+            let Some(first) = first.filter(|_| kept < step.blocks.len()) else {
+                continue;
+            };
+            let stamp = stamp.map(|stamp| stamp.saturating_sub(step.start.into()));
+            // One that reaches further is of a longer prompt.
+            let is_taken_back = |holder: Holder| {
+                usize::from(holder.reach) <= step.blocks.len()
+                    && stamp.is_none_or(|stamp| stamp == { holder.stamp })
+            };
+            store::update_from(store, &self.shard_key(first.hash), step.shard, |bytes| {
+                let kept = (slot, kept as u16);
+                (shard::shorten(bytes, first.hash, kept, is_taken_back), ())
+            });
+        }
+    }
+
+    fn shard_key(&self, hash: u64) -> String {
+        let shard = hash % SHARDS;
+        let mut key = String::with_capacity(self.stem.len() + 4);
+        key.push_str(&self.stem);
+        // `format!` would cost as much as the read that follows.
+        key.extend(
+            [12, 8, 4, 0]
+                .into_iter()
+                .filter_map(|shift| char::from_digit((shard >> shift) as u32 & 15, 16)),
+        );
+        key
+    }
+}
+
+impl Path {
+    /// The depths, in blocks, at which the prompt leaves a run.
+    pub fn junctions(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().map(|step| step.blocks.end)
+    }
+
+    /// The leading tokens that `slot`'s replica holds above `watermark`.
+    pub fn held(&self, request: &Request, slot: Slot, watermark: Stamp) -> u32 {
+        let mut held = 0;
+        for step in &self.steps {
+            // An engine can use a block only if it has all that come before.
+            if held < step.start {
+                break;
+            }
+            held = step
+                .stretches(request, slot, watermark)
+                .fold(held, |held, stretch| held.max(stretch.end));
+        }
+        held
+    }
+
+    /// The replicas that may hold more than `beyond` tokens, the deepest first, and some more than
+    /// once. Among equals they start from the slot `first`.
+    pub fn holders(
+        &self,
+        request: &Request,
+        beyond: u32,
+        first: Slot,
+    ) -> impl Iterator<Item = Slot> {
+        let deep = self
+            .steps
+            .iter()
+            .rev()
+            .take_while(move |step| request.tokens_in(step.blocks.end) > beyond);
+        deep.flat_map(move |step| {
+            let [before, own, after] = step.run().holders_around(first);
+            let in_turn = [own, after, before].into_iter().flatten();
+            let is_whole = |holder: &&Holder| usize::from(holder.reach) >= step.blocks.len();
+            let partial = in_turn.clone().filter(move |holder| !is_whole(holder));
+            in_turn
+                .filter(is_whole)
+                .chain(partial)
+                .map(|holder| holder.slot)
+        })
+    }
+
+    /// The tokens in `slot`'s cache that this prompt would use again.
+    pub fn reuse(&self, request: &Request, slot: Slot, watermark: Stamp) -> Vec<Reuse> {
+        let mut covered = 0;
+        let mut reused = Vec::new();
+        for stretch in self
+            .steps
+            .iter()
+            .flat_map(|step| step.stretches(request, slot, watermark))
+        {
+            let start = stretch.start.max(covered);
+            if start < stretch.end {
+                let stamp = stretch.stamp - u64::from(start - stretch.start);
+                reused.push(Reuse {
+                    stamp,
+                    tokens: stretch.end - start,
+                });
+                covered = stretch.end;
+            }
+        }
+        reused
+    }
+}
