@@ -5,28 +5,16 @@ mod controller;
 mod dns;
 mod file;
 mod kubernetes;
-pub mod protocol;
 
 use std::time::Duration;
 
 use anyhow::Result;
-use serde_json::Value;
+pub use warmpath_control::discovery::{self as protocol, Update};
 use warmpath_core::config::Discovery;
 
 pub use self::controller::Controller;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-
-/// What a source says.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Update {
-    /// For [`Targets::read`](warmpath_core::config::Targets::read).
-    Targets(Value),
-    /// The settings that override the document's.
-    Settings(Value),
-    /// Why it cannot be read, or `None` once it can.
-    Trouble(Option<String>),
-}
 
 type Report<'a> = &'a (dyn Fn(Update) + Sync);
 

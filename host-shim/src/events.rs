@@ -4,9 +4,7 @@
 //! engine's blocks and the index's. Stores are read back into the prompts that they came from, and
 //! hashed as the filter would hash those. So traffic that bypasses the proxy counts like its own.
 
-mod feed;
 mod lexicon;
-mod mirror;
 mod packed;
 mod pieces;
 mod reader;
@@ -14,11 +12,13 @@ mod subscriber;
 mod template;
 mod wire;
 
-pub use self::feed::{Feed, News, Totals};
+pub use warmpath_control::kv_events::{CacheUpdate, Chain, Feed, Totals};
+
 pub use self::lexicon::{Lexicon, Lexicons};
 pub use self::reader::Reader;
 pub use self::subscriber::{Subscription, follow};
 pub use self::template::Template;
+pub use self::wire::decode;
 
 #[cfg(test)]
 mod tests;

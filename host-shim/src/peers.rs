@@ -3,7 +3,6 @@
 //! `choices` says where prompts were sent, and is kept so that a new proxy can read up. `loads` says
 //! what each proxy has in flight now. No request ever waits for either.
 
-mod format;
 mod key;
 
 use std::time::Duration;
@@ -14,12 +13,16 @@ use redis::RedisResult;
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamReadReply};
 use tokio::time::Instant;
+pub use warmpath_control::peers::{Batch, Engine, PeerLoad, PeerUpdate};
 use warmpath_core::config::{Peers, PoolConfig, Redis};
 
-pub use self::format::{ENCRYPTED, Engine, PLAIN, PeerLoad, PeerUpdate};
 pub use self::key::Key;
 use crate::net;
 
+/// The format of a bulletin as it is. A new field needs no new format.
+pub const PLAIN: &str = "1";
+/// The format of one that is [encrypted](Key::encrypt), as all with choices are written.
+pub const ENCRYPTED: &str = "2";
 /// A read returns after this long, even with nothing.
 const READ_TIMEOUT: Duration = Duration::from_millis(250);
 const READ_ENTRIES: usize = 128;
@@ -44,18 +47,6 @@ pub struct Channel {
 
 /// How far the streams have been read.
 pub struct Cursor([String; 2]);
-
-/// What one read has brought.
-#[derive(Default)]
-pub struct Batch {
-    /// Choices come ahead of the loads that count them.
-    pub bulletins: Vec<PeerUpdate>,
-    /// The format of an entry that had to be skipped.
-    pub foreign_format: Option<String>,
-    /// Whether a running proxy has another key, so that its choices are skipped.
-    pub has_foreign_key: bool,
-    pub has_more: bool,
-}
 
 pub struct Connection<'a> {
     channel: &'a Channel,
@@ -134,13 +125,13 @@ impl Connection<'_> {
                 for entry in &stream.ids {
                     last.clone_from(&entry.id);
                     match open(entry, key, &self.key) {
-                        Ok(bulletin) => batch.bulletins.extend(bulletin),
+                        Ok(bulletin) => batch.updates.extend(bulletin),
                         Err(format) => batch.foreign_format = Some(format),
                     }
                 }
             }
         }
-        let mut key_ids = batch.bulletins.iter().filter_map(|it| it.key_id);
+        let mut key_ids = batch.updates.iter().filter_map(|it| it.key_id);
         batch.has_foreign_key = key_ids.any(|id| id != self.key.id);
         Ok(batch)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use warmpath::events::{Feed, Lexicon, Reader, Template};
+use warmpath::events::{Feed, Lexicon, Reader, Template, decode};
 use warmpath_core::Time;
 use warmpath_fleet::encode_events;
 use warmpath_fleet::engine::{Engine, EngineConfig, Prompt};
@@ -20,8 +20,11 @@ pub fn run() -> Result<()> {
     let mut feed = Feed::new(None, Time::default());
     let (mut blocks, mut stores, started) = (0, 0, Instant::now());
     for (sequence, (now, payload)) in (0..).zip(&batches) {
-        ensure!(feed.offer(sequence, payload, *now), "a batch is missing");
-        let mut news = feed.take_news();
+        ensure!(
+            feed.try_apply(sequence, decode(payload), *now),
+            "a batch is missing"
+        );
+        let mut news = feed.take_update();
         let chains = feed.take_chains(*now);
         ensure!(lexicon.knows(&chains), "a token has no text");
         chains

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use warmpath_control::scheduler::{Action, Event, Scheduler};
 use warmpath_core::Time;
 use warmpath_core::config::Config;
 use warmpath_core::model::messages::{Member, Membership, QueueReport, Ticket};
-use warmpath_core::scheduler::{Action, Event, Scheduler};
 
 const GRANTS: u32 = 200_000;
 const TENANTS: u32 = 1000;

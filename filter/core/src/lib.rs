@@ -7,7 +7,7 @@
 //!    ledger. Both live in the [`store`] that all workers share.
 //! 3. [`decide()`] narrows the candidates and lets a [`policy`] pick.
 //! 4. The router books the choice, and settles the booking when the reply ends. If no replica can
-//!    take the request yet, it waits for a grant from the shim's [`scheduler`].
+//!    take the request yet, it waits for a grant from the shim's scheduler.
 //!
 //! The shim and the routers tell each other what they know over the [`link`].
 
@@ -26,9 +26,7 @@ pub mod link;
 pub mod model;
 pub mod placement;
 pub mod policy;
-pub mod queue;
 mod router;
-pub mod scheduler;
 pub mod shared;
 pub mod text;
 

@@ -139,7 +139,8 @@ pub struct Candidate {
 
 impl Candidate {
     /// `member` with this many requests booked on it, and no other load.
-    pub(crate) fn of(member: &Member, booked: u64) -> Self {
+    #[doc(hidden)]
+    pub fn of(member: &Member, booked: u64) -> Self {
         let requests = u32::try_from(booked).unwrap_or(u32::MAX);
         Self {
             id: member.id(),
@@ -171,12 +172,14 @@ impl Candidate {
     }
 
     /// Whether its hard limits allow another request. Only one that answers can be backed off.
-    pub(crate) fn has_room(&self, now: Time) -> bool {
+    #[doc(hidden)]
+    pub fn has_room(&self, now: Time) -> bool {
         !self.is_full && (self.backoff_until <= now || !self.reachable)
     }
 
     /// Requests go to the best replicas by this measure, however many or few those are.
-    pub(crate) fn health(&self) -> (bool, bool) {
+    #[doc(hidden)]
+    pub fn health(&self) -> (bool, bool) {
         (self.reachable, !self.is_ailing)
     }
 

@@ -62,7 +62,7 @@ impl<'a> Warmpath<'a> {
                 pool,
                 membership,
                 simulation.workers,
-                pool.turns(rank, simulation.proxies),
+                warmpath_control::scheduler::Turns::of(pool, rank, simulation.proxies),
             ),
             link: VecDeque::new(),
             next_tick: Duration::ZERO,

@@ -2,39 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use warmpath_control::engine::Metrics;
 use warmpath_core::model::messages::Engine;
 
 use crate::exposition::{self, Sample};
-
-/// One scrape, over all data-parallel ranks.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Metrics {
-    /// Whose names they have.
-    pub engine: Engine,
-    pub running: u64,
-    pub waiting: u64,
-    /// The share of the cache that running requests pin.
-    pub cache_usage: f64,
-    pub cache_tokens: Option<u64>,
-    /// Prompts prefilled since the engine started, and their tokens.
-    pub prompts: u64,
-    pub prompt_tokens: u64,
-    /// The tokens that it has looked up in its prefix cache, and those that it found.
-    pub queried_tokens: u64,
-    pub cached_tokens: u64,
-    /// When the process started, in Unix seconds.
-    pub started: Option<f64>,
-    /// A figure that changes whenever the engine takes a step.
-    pub pulse: Option<f64>,
-    /// The requests that TensorRT-LLM has ended.
-    pub finished: u64,
-    pub is_asleep: bool,
-    /// The adapters of its running and waiting requests.
-    pub adapters: Vec<String>,
-    pub max_lora: Option<u32>,
-    /// The same for each rank, if there are several.
-    pub ranks: BTreeMap<u32, Metrics>,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Figure {
@@ -108,70 +79,67 @@ fn engine_of(name: &str) -> Option<Engine> {
     })
 }
 
-impl Metrics {
-    /// Reads a Prometheus text. `None` if it holds no engine's figures.
-    pub fn parse(text: &str) -> Option<Self> {
-        let mut series = Series::default();
-        let mut lora = Lora::default();
-        let mut engine = None;
-        for sample in exposition::samples(text, |name| figure(name).is_some()).flatten() {
-            engine = engine.or_else(|| engine_of(&sample.name));
-            match figure(&sample.name) {
-                Some(Figure::Adapters) => lora.add(&sample),
-                Some(figure) => series.add(figure, &sample),
-                None => {}
-            }
+/// Reads a Prometheus text. `None` if it holds no engine's figures.
+pub fn parse(text: &str) -> Option<Metrics> {
+    let mut series = Series::default();
+    let mut lora = Lora::default();
+    let mut engine = None;
+    for sample in exposition::samples(text, |name| figure(name).is_some()).flatten() {
+        engine = engine.or_else(|| engine_of(&sample.name));
+        match figure(&sample.name) {
+            Some(Figure::Adapters) => lora.add(&sample),
+            Some(figure) => series.add(figure, &sample),
+            None => {}
         }
-        if series.0.is_empty() {
-            return None;
-        }
-        let labels = series
-            .0
-            .get(&Figure::Running)
-            .into_iter()
-            .flat_map(BTreeMap::keys);
-        let ranks =
-            super::profile::several(labels.filter_map(|rank| rank.parse().ok())).into_iter();
-        let ranks = ranks.map(|rank| (rank, Self::of(&series.of_rank(&rank.to_string()), &lora)));
-        Some(Self {
-            engine: engine.unwrap_or_default(),
-            ranks: ranks.collect(),
-            ..Self::of(&series, &lora)
-        })
     }
+    if series.0.is_empty() {
+        return None;
+    }
+    let labels = series
+        .0
+        .get(&Figure::Running)
+        .into_iter()
+        .flat_map(BTreeMap::keys);
+    let ranks = super::profile::several(labels.filter_map(|rank| rank.parse().ok())).into_iter();
+    let ranks = ranks.map(|rank| (rank, summarise(&series.of_rank(&rank.to_string()), &lora)));
+    Some(Metrics {
+        engine: engine.unwrap_or_default(),
+        ranks: ranks.collect(),
+        ..summarise(&series, &lora)
+    })
+}
 
-    fn of(series: &Series, lora: &Lora) -> Self {
-        let count = |figure| series.sum(figure).unwrap_or(0.0) as u64;
-        let cache_tokens = series
-            .sum(Figure::CacheConfig)
-            .or(series.sum(Figure::CacheTokens))
-            .or_else(|| Some(series.sum(Figure::Blocks)? * series.mean(Figure::BlockTokens)?));
-        // SGLang counts a prompt's tokens when its request finishes, vLLM at its first token.
-        let prompts = series
-            .sum(Figure::FinishedRequests)
-            .or(series.sum(Figure::FirstTokens));
-        Self {
-            running: count(Figure::Running),
-            waiting: count(Figure::Waiting),
-            cache_usage: series.mean(Figure::CacheUsage).unwrap_or(0.0).min(1.0),
-            cache_tokens: cache_tokens
-                .map(|tokens| tokens as u64)
-                .filter(|tokens| *tokens > 0),
-            prompts: prompts.unwrap_or(0.0) as u64,
-            prompt_tokens: count(Figure::PromptTokens),
-            // SGLang looks every prompt up, and does not count that apart.
-            queried_tokens: series
-                .sum(Figure::QueriedTokens)
-                .map_or(count(Figure::PromptTokens), |tokens| tokens as u64),
-            cached_tokens: count(Figure::CachedTokens),
-            started: series.mean(Figure::Started),
-            pulse: series.sum(Figure::Pulse),
-            finished: count(Figure::Finished),
-            is_asleep: series.mean(Figure::Awake).is_some_and(|awake| awake < 1.0),
-            adapters: lora.adapters.clone(),
-            max_lora: lora.limit,
-            ..Self::default()
-        }
+fn summarise(series: &Series, lora: &Lora) -> Metrics {
+    let count = |figure| series.sum(figure).unwrap_or(0.0) as u64;
+    let cache_tokens = series
+        .sum(Figure::CacheConfig)
+        .or(series.sum(Figure::CacheTokens))
+        .or_else(|| Some(series.sum(Figure::Blocks)? * series.mean(Figure::BlockTokens)?));
+    // SGLang counts a prompt's tokens when its request finishes, vLLM at its first token.
+    let prompts = series
+        .sum(Figure::FinishedRequests)
+        .or(series.sum(Figure::FirstTokens));
+    Metrics {
+        running: count(Figure::Running),
+        waiting: count(Figure::Waiting),
+        cache_usage: series.mean(Figure::CacheUsage).unwrap_or(0.0).min(1.0),
+        cache_tokens: cache_tokens
+            .map(|tokens| tokens as u64)
+            .filter(|tokens| *tokens > 0),
+        prompts: prompts.unwrap_or(0.0) as u64,
+        prompt_tokens: count(Figure::PromptTokens),
+        // SGLang looks every prompt up, and does not count that apart.
+        queried_tokens: series
+            .sum(Figure::QueriedTokens)
+            .map_or(count(Figure::PromptTokens), |tokens| tokens as u64),
+        cached_tokens: count(Figure::CachedTokens),
+        started: series.mean(Figure::Started),
+        pulse: series.sum(Figure::Pulse),
+        finished: count(Figure::Finished),
+        is_asleep: series.mean(Figure::Awake).is_some_and(|awake| awake < 1.0),
+        adapters: lora.adapters.clone(),
+        max_lora: lora.limit,
+        ..Metrics::default()
     }
 }
 
@@ -273,7 +241,7 @@ mod tests {
 vllm:lora_requests_info{max_lora="2",running_lora_adapters="a,b",waiting_lora_adapters="c"} 1.7e9
 vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_adapters=""} 1.6e9
 "#;
-        let metrics = Metrics::parse(text).unwrap();
+        let metrics = parse(text).unwrap();
         assert_eq!(
             (metrics.adapters.concat(), metrics.max_lora),
             ("abc".into(), Some(2))
@@ -294,7 +262,7 @@ vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_ad
             ..Metrics::default()
         };
         assert_eq!(
-            Metrics::parse(include_str!(
+            parse(include_str!(
                 "../../../tests/fixtures/vllm-metrics-idle.txt"
             )),
             Some(expected)
@@ -303,7 +271,7 @@ vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_ad
 
     #[test]
     fn waiting_by_reason_is_not_counted_again() {
-        let metrics = Metrics::parse(include_str!(
+        let metrics = parse(include_str!(
             "../../../tests/fixtures/vllm-metrics-busy.txt"
         ))
         .unwrap();
@@ -320,7 +288,7 @@ sglang:token_usage{dp_rank="0"} 0.25
 sglang:token_usage{dp_rank="1"} 0.75
 sglang:max_total_num_tokens{dp_rank="0"} 1e+05
 sglang:max_total_num_tokens{dp_rank="1"} 1e+05"#;
-        let metrics = Metrics::parse(text).unwrap();
+        let metrics = parse(text).unwrap();
         assert_eq!(
             (metrics.running, metrics.cache_usage, metrics.cache_tokens),
             (7, 0.5, Some(200_000))
@@ -333,11 +301,7 @@ sglang:max_total_num_tokens{dp_rank="1"} 1e+05"#;
             r#"vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",skip="['a', 'b']",num_gpu_blocks="100"} 1.0"#,
             "sglang:cache_config_info{num_pages=\"25\",page_size=\"64\"} 1\r\n",
         ] {
-            assert_eq!(
-                Metrics::parse(line).unwrap().cache_tokens,
-                Some(1600),
-                "{line}"
-            );
+            assert_eq!(parse(line).unwrap().cache_tokens, Some(1600), "{line}");
         }
     }
 
@@ -349,14 +313,14 @@ vllm:engine_sleep_state{engine="0",sleep_state="awake"} 1.0
 vllm:engine_sleep_state{engine="0",sleep_state="discard_all"} 0.0
 vllm:engine_sleep_state{engine="1",sleep_state="awake"} 0.0
 vllm:engine_sleep_state{engine="1",sleep_state="weights_offloaded"} 1.0"#;
-        let ranks = Metrics::parse(text).unwrap().ranks;
+        let ranks = parse(text).unwrap().ranks;
         assert_eq!((ranks[&0].is_asleep, ranks[&1].is_asleep), (false, true));
     }
 
     #[test]
     fn any_valid_spelling_is_read() {
         let text = "  vllm:num_requests_running {a=\"1\", b=\"2\",}\t3 1700000000000";
-        assert_eq!(Metrics::parse(text).unwrap().running, 3);
+        assert_eq!(parse(text).unwrap().running, 3);
     }
 
     #[test]
@@ -368,7 +332,7 @@ vllm:engine_sleep_state{engine="1",sleep_state="weights_offloaded"} 1.0"#;
             "vllm:num_requests_running{ 1",
             "vllm:num_requests_waiting -1",
         ] {
-            assert_eq!(Metrics::parse(text), None, "{text}");
+            assert_eq!(parse(text), None, "{text}");
         }
     }
 }

@@ -1,33 +1,12 @@
 //! An engine's `/v1/models`: what it serves, under which names, and which engine it is.
 
 use serde_json::Value;
+use warmpath_control::engine::Model;
 use warmpath_core::model::messages::Engine;
 
 const MAX_MODELS: usize = 10_000;
 const MAX_ALIASES: usize = 64;
 const MAX_CARD_BYTES: usize = 4096;
-
-/// What `/v1/models` says.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Listing {
-    Models(Vec<Model>),
-    /// It has no such list, or does not show it to the shim.
-    Unlisted,
-}
-
-/// An entry of `/v1/models`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Model {
-    pub id: String,
-    /// Its base model, if it is an adapter.
-    pub parent: Option<String>,
-    /// The whole entry, unless it is very long.
-    pub card: Option<String>,
-    /// The other names that its entry gives it.
-    pub aliases: Vec<String>,
-    /// Only llama.cpp's router says, which loads models on demand.
-    pub is_loaded: Option<bool>,
-}
 
 /// The models, and the engine that their `owned_by` names. `None` if `text` is no list of models.
 pub fn parse(text: &str) -> Option<(Vec<Model>, Engine)> {

@@ -167,7 +167,7 @@ impl Poller {
         if let Some(path) = path.filter(|_| self.asks_all() || !self.lacks_metrics) {
             let reply = client.get(path).await;
             if let Reply::Body(text) = &reply {
-                if let Some(metrics) = Metrics::parse(text) {
+                if let Some(metrics) = super::metrics::parse(text) {
                     self.lacks_metrics = false;
                     return Some(self.take_metrics(metrics));
                 } else if self.engine == Engine::Unknown && text.trim_start().starts_with('[') {
@@ -242,12 +242,17 @@ impl Poller {
         }
         let host = client.address.ip();
         let sources = read_json(client, "/kv_event_sources").await;
-        let vllm = sources.as_ref().and_then(|it| Profile::of_vllm(it, host));
+        let vllm = sources
+            .as_ref()
+            .and_then(|it| super::profile::of_vllm(it, host));
         if let Some(profile) = vllm.filter(|profile| !profile.events.is_empty()) {
             return (profile, true);
         }
         let info = read_json(client, "/server_info").await;
-        match info.as_ref().and_then(|it| Profile::of_sglang(it, host)) {
+        match info
+            .as_ref()
+            .and_then(|it| super::profile::of_sglang(it, host))
+        {
             Some(profile) => (profile, true),
             None => (Profile::default(), sources.is_some() && info.is_some()),
         }
@@ -265,7 +270,7 @@ impl Poller {
         }
     }
 
-    async fn read_loads(&mut self, client: &Client) -> Vec<loads::Load> {
+    async fn read_loads(&mut self, client: &Client) -> Vec<loads::RankLoad> {
         if self.lacks_loads && !self.asks_all() {
             return Vec::new();
         }

@@ -8,6 +8,7 @@ use http::header::USER_AGENT;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use tokio::time::sleep;
+pub use warmpath_control::engine::{ProbeOutcome as Outcome, ProbeTarget as Target};
 use warmpath_core::model::messages::Engine;
 
 use super::client::{Access, Client, Reply};
@@ -27,24 +28,6 @@ pub struct Probe {
     pub target: Target,
     /// As requests name it.
     pub rank: Option<u32>,
-}
-
-/// What a probe asks for.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Target {
-    /// This model, or with `None` the engine's default.
-    Model(Option<String>),
-    /// Nothing: the engine has no model loaded, or is a stage that takes no whole request.
-    Nothing,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    Worked,
-    /// It gave an error, or nothing.
-    Failed,
-    /// It takes no probe, for this reason. That says nothing of its health.
-    Refused(String),
 }
 
 impl Probe {

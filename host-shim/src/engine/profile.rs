@@ -4,130 +4,74 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::Value;
-use warmpath_core::model::messages::Member;
+use warmpath_control::engine::{EventSource, MAX_RANKS, Profile};
 
-/// The most data-parallel ranks behind one port.
-pub const MAX_RANKS: usize = 256;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Profile {
-    pub is_sglang: bool,
-    /// Empty unless there are several.
-    pub ranks: Vec<u32>,
-    /// Each with its rank.
-    pub events: Vec<(u32, EventSource)>,
-    /// SGLang's `disaggregation_mode`.
-    pub prefills: bool,
-    pub decodes: bool,
-    pub bootstrap_port: Option<u16>,
-    /// The tokens in a block of SGLang's hashes.
-    pub page_size: Option<usize>,
-    /// Whether those are of overlapping pairs, as under EAGLE.
-    pub hashes_pairs: bool,
-    /// Whether SGLang can load adapters.
-    pub has_lora: bool,
-}
-
-/// Where one rank's cache events are.
-#[derive(Clone, Debug, PartialEq)]
-pub struct EventSource {
-    pub endpoint: String,
-    pub replay_endpoint: Option<String>,
-    pub topic: String,
-}
-
-impl EventSource {
-    /// Each rank adds its number to the ports.
-    pub fn at(host: IpAddr, rank: u32, port: u16, replay_port: Option<u16>, topic: &str) -> Self {
-        let endpoint = |port| format!("tcp://{}", SocketAddr::new(host, port));
-        let of_rank = |port: u16| endpoint(port.saturating_add(rank as u16));
-        Self {
-            endpoint: of_rank(port),
-            replay_endpoint: replay_port.map(of_rank),
-            topic: topic.into(),
-        }
-    }
-}
-
-impl Profile {
-    /// `host` is the engine's address.
-    pub fn of_vllm(sources: &Value, host: IpAddr) -> Option<Self> {
-        let sources = sources.as_object()?.iter().take(MAX_RANKS);
-        let events = sources
-            .filter(|(_, source)| source["enable_kv_cache_events"] != false)
-            .filter_map(|(rank, source)| {
-                let source = EventSource {
-                    endpoint: reachable(source["endpoint"].as_str()?, host)?,
-                    replay_endpoint: source["replay_endpoint"]
-                        .as_str()
-                        .and_then(|bound| reachable(bound, host)),
-                    topic: source["topic"].as_str().unwrap_or_default().into(),
-                };
-                Some((rank.parse().ok()?, source))
-            });
-        let events = Vec::from_iter(events);
-        Some(Self {
-            ranks: several(events.iter().map(|(rank, _)| *rank)),
-            events,
-            ..Self::default()
-        })
-    }
-
-    /// vLLM has a `/server_info` too, but without these keys.
-    pub fn of_sglang(info: &Value, host: IpAddr) -> Option<Self> {
-        ["kv_events", "disaggregation_mode", "page_size"]
-            .iter()
-            .find_map(|key| info.get(key))?;
-        let advertised = &info["kv_events"];
-        let either = |key, other| advertised[key].as_u64().or(info[other].as_u64());
-        // Ranks are whole copies of the model, or copies of its attention alone.
-        let size = |key| info[key].as_u64().unwrap_or(1).max(1);
-        let count = advertised["dp_size"].as_u64();
-        let count = count.unwrap_or(size("dp_size").max(size("attn_dp_size")));
-        let ranks = 0..count.min(MAX_RANKS as u64) as u32;
-        // Older releases only repeat their flag.
-        let flag: Value =
-            serde_json::from_str(info["kv_events_config"].as_str().unwrap_or_default())
-                .unwrap_or_default();
-        let port_of = |key| flag[key].as_str()?.rsplit_once(':')?.1.parse().ok();
-        let port = port(&advertised["endpoint_port_base"])
-            .or_else(|| port_of("endpoint").filter(|_| flag["publisher"] == "zmq"));
-        let topic = advertised["topic"]
-            .as_str()
-            .or(flag["topic"].as_str())
-            .unwrap_or_default();
-        let events = ranks.clone().filter_map(|rank| {
-            Some((
-                rank,
-                EventSource::at(host, rank, port?, port_of("replay_endpoint"), topic),
-            ))
+/// `host` is the engine's address.
+pub fn of_vllm(sources: &Value, host: IpAddr) -> Option<Profile> {
+    let sources = sources.as_object()?.iter().take(MAX_RANKS);
+    let events = sources
+        .filter(|(_, source)| source["enable_kv_cache_events"] != false)
+        .filter_map(|(rank, source)| {
+            let source = EventSource {
+                endpoint: reachable(source["endpoint"].as_str()?, host)?,
+                replay_endpoint: source["replay_endpoint"]
+                    .as_str()
+                    .and_then(|bound| reachable(bound, host)),
+                topic: source["topic"].as_str().unwrap_or_default().into(),
+            };
+            Some((rank.parse().ok()?, source))
         });
-        Some(Self {
-            is_sglang: true,
-            events: events.collect(),
-            ranks: several(ranks),
-            prefills: info["disaggregation_mode"] == "prefill",
-            decodes: info["disaggregation_mode"] == "decode",
-            bootstrap_port: self::port(&info["disaggregation_bootstrap_port"]),
-            page_size: either("block_size", "page_size")
-                .filter(|size| *size > 0)
-                .map(|size| size as usize),
-            hashes_pairs: info["speculative_algorithm"]
-                .as_str()
-                .is_some_and(|name| name.to_uppercase().starts_with("EAGLE")),
-            has_lora: info["enable_lora"] == true,
-        })
-    }
+    let events = Vec::from_iter(events);
+    Some(Profile {
+        ranks: several(events.iter().map(|(rank, _)| *rank)),
+        events,
+        ..Profile::default()
+    })
+}
 
-    /// As far as an earlier shim's membership shows it.
-    pub fn inherit(member: &Member) -> Self {
-        Self {
-            prefills: member.bootstraps && member.prefills,
-            decodes: member.bootstraps && !member.prefills,
-            bootstrap_port: member.bootstrap_port.and_then(|port| port.try_into().ok()),
-            ..Self::default()
-        }
-    }
+/// vLLM has a `/server_info` too, but without these keys.
+pub fn of_sglang(info: &Value, host: IpAddr) -> Option<Profile> {
+    ["kv_events", "disaggregation_mode", "page_size"]
+        .iter()
+        .find_map(|key| info.get(key))?;
+    let advertised = &info["kv_events"];
+    let either = |key, other| advertised[key].as_u64().or(info[other].as_u64());
+    // Ranks are whole copies of the model, or copies of its attention alone.
+    let size = |key| info[key].as_u64().unwrap_or(1).max(1);
+    let count = advertised["dp_size"].as_u64();
+    let count = count.unwrap_or(size("dp_size").max(size("attn_dp_size")));
+    let ranks = 0..count.min(MAX_RANKS as u64) as u32;
+    // Older releases only repeat their flag.
+    let flag: Value = serde_json::from_str(info["kv_events_config"].as_str().unwrap_or_default())
+        .unwrap_or_default();
+    let port_of = |key| flag[key].as_str()?.rsplit_once(':')?.1.parse().ok();
+    let port = port(&advertised["endpoint_port_base"])
+        .or_else(|| port_of("endpoint").filter(|_| flag["publisher"] == "zmq"));
+    let topic = advertised["topic"]
+        .as_str()
+        .or(flag["topic"].as_str())
+        .unwrap_or_default();
+    let events = ranks.clone().filter_map(|rank| {
+        Some((
+            rank,
+            EventSource::at(host, rank, port?, port_of("replay_endpoint"), topic),
+        ))
+    });
+    Some(Profile {
+        is_sglang: true,
+        events: events.collect(),
+        ranks: several(ranks),
+        prefills: info["disaggregation_mode"] == "prefill",
+        decodes: info["disaggregation_mode"] == "decode",
+        bootstrap_port: self::port(&info["disaggregation_bootstrap_port"]),
+        page_size: either("block_size", "page_size")
+            .filter(|size| *size > 0)
+            .map(|size| size as usize),
+        hashes_pairs: info["speculative_algorithm"]
+            .as_str()
+            .is_some_and(|name| name.to_uppercase().starts_with("EAGLE")),
+        has_lora: info["enable_lora"] == true,
+    })
 }
 
 /// In order, since a rank's place is what vLLM takes for it in a request.

@@ -10,10 +10,10 @@ use hashbrown::{HashMap, HashSet};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::mirror::Chain;
 use super::pieces::Pieces;
 use super::template::{MARKS, Template};
 use crate::engine::{Client, Rejection};
+use warmpath_control::kv_events::Chain;
 
 const MAX_PIECE_BYTES: usize = 1024;
 const TOKENS_PER_CALL: usize = 2048;

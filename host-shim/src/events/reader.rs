@@ -8,8 +8,8 @@ use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspector};
 use warmpath_core::model::messages::Stored;
 use warmpath_core::model::prompt::{Prompt, TOKEN_ID_WEIGHT};
 
-use super::mirror::Chain;
-use super::{Lexicon, News};
+use super::{CacheUpdate, Lexicon};
+use warmpath_control::kv_events::Chain;
 
 const IDS_PER_BLOCK: usize = (BLOCK_WEIGHT / TOKEN_ID_WEIGHT) as usize;
 
@@ -61,7 +61,7 @@ impl Reader {
     }
 
     /// Adds `chain` to the news: as token ids, and as text as far as that is known.
-    pub fn read(&mut self, chain: &Chain, news: &mut News) {
+    pub fn read(&mut self, chain: &Chain, news: &mut CacheUpdate) {
         let Self {
             model,
             lexicon,

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use warmpath_core::Time;
 use zeromq::{DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqMessage};
 
-use super::{Feed, News, Reader};
+use super::{CacheUpdate, Feed, Reader, decode};
 use crate::engine::{Access, Client, EventSource};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ struct Subscriber<'a> {
     /// Why the last stores could not be read as text.
     illegible: Option<String>,
     now: fn() -> Time,
-    report: &'a (dyn Fn(News) + Sync),
+    report: &'a (dyn Fn(CacheUpdate) + Sync),
 }
 
 /// Reports news for ever.
@@ -47,7 +47,7 @@ pub async fn follow(
     subscription: &Subscription,
     reader: Reader,
     now: fn() -> Time,
-    report: &(dyn Fn(News) + Sync),
+    report: &(dyn Fn(CacheUpdate) + Sync),
 ) {
     let feed = Feed::new(subscription.rank, subscription.cleared_at);
     let mut subscriber = Subscriber {
@@ -60,7 +60,7 @@ pub async fn follow(
     };
     loop {
         let Err(error) = subscriber.listen().await;
-        let mut news = subscriber.feed.take_news();
+        let mut news = subscriber.feed.take_update();
         news.watermarks.is_exact = false;
         news.problem = Some(format!("{}: {error:#}", subscription.source.endpoint));
         report(news);
@@ -109,9 +109,9 @@ impl Subscriber<'_> {
         let Some((sequence, payload)) = split(message) else {
             return self.feed.skip();
         };
-        if !self.feed.offer(sequence, payload, (self.now)()) {
+        if !self.feed.try_apply(sequence, decode(payload), (self.now)()) {
             self.replay().await;
-            self.feed.insist(sequence, payload, (self.now)());
+            self.feed.apply(sequence, decode(payload), (self.now)());
         }
     }
 
@@ -126,7 +126,7 @@ impl Subscriber<'_> {
         .ok()?
         .ok()?;
         let mut request = ZmqMessage::from(Vec::new());
-        request.push_back(self.feed.next().to_be_bytes().to_vec().into());
+        request.push_back(self.feed.next_sequence().to_be_bytes().to_vec().into());
         timeout(CALL_TIMEOUT, socket.send(request))
             .await
             .ok()?
@@ -135,7 +135,7 @@ impl Subscriber<'_> {
             let message = timeout(CALL_TIMEOUT, socket.recv()).await.ok()?.ok()?;
             let (sequence, payload) =
                 split(&message).filter(|(sequence, _)| *sequence != END_OF_REPLAY)?;
-            self.feed.replay(sequence, payload, (self.now)());
+            self.feed.replay(sequence, decode(payload), (self.now)());
         }
     }
 
@@ -151,9 +151,9 @@ impl Subscriber<'_> {
                 .err()
                 .map(|error| format!("stores are not read as text: {error:#}"));
         }
-        let mut news = News {
+        let mut news = CacheUpdate {
             problem: self.illegible.clone(),
-            ..self.feed.take_news()
+            ..self.feed.take_update()
         };
         chains
             .iter()

@@ -7,7 +7,7 @@ use warmpath_core::inspect::{Api, Inspector};
 use super::template::MARKS;
 use super::wire::{self, Event, Tier};
 use super::*;
-use crate::engine::Profile;
+use crate::engine::profile;
 
 const FRAMES: &str = include_str!("../../../tests/fixtures/vllm-0.32.0/kv-frames.jsonl");
 const DECODED: &str = include_str!("../../../tests/fixtures/vllm-0.32.0/kv-decoded.jsonl");
@@ -59,13 +59,14 @@ impl Engine {
     }
 
     /// Returns the batch's time, in nanoseconds, and the news.
-    fn publish(&mut self, events: Value) -> (u64, News) {
-        let second = 10 * (self.0.next() + 1);
-        assert!(
-            self.0
-                .offer(self.0.next(), &batch(second, events), at(second))
-        );
-        (at(second).as_nanos(), self.0.take_news())
+    fn publish(&mut self, events: Value) -> (u64, CacheUpdate) {
+        let second = 10 * (self.0.next_sequence() + 1);
+        assert!(self.0.try_apply(
+            self.0.next_sequence(),
+            wire::decode(&batch(second, events)),
+            at(second)
+        ));
+        (at(second).as_nanos(), self.0.take_update())
     }
 
     fn watermark_after(&mut self, event: Value) -> u64 {
@@ -118,19 +119,19 @@ fn a_gap_in_the_recording_is_replayed_or_else_resets_the_feed() {
         let mut feed = Feed::new(None, Time::default());
         let frames = Vec::from_iter(lines(FRAMES).map(|line| payload(&line)));
         for (sequence, payload) in (0..).zip(&frames[..12]) {
-            assert!(feed.offer(sequence, payload, at(sequence)));
+            assert!(feed.try_apply(sequence, wire::decode(payload), at(sequence)));
         }
-        let before = feed.take_news();
+        let before = feed.take_update();
         assert!(
             before.watermarks.is_exact && before.watermarks.gpu > 0 && before.blocks <= 80,
             "{before:?}"
         );
-        assert!(!feed.offer(13, &frames[13], at(13)));
+        assert!(!feed.try_apply(13, wire::decode(&frames[13]), at(13)));
         for (sequence, line) in (12..14).zip(lines(REPLAY).skip(1)).filter(|_| can_replay) {
-            feed.replay(sequence, &payload(&line), at(13));
+            feed.replay(sequence, wire::decode(&payload(&line)), at(13));
         }
-        feed.insist(13, &frames[13], at(13));
-        let News { totals, blocks, .. } = feed.take_news();
+        feed.apply(13, wire::decode(&frames[13]), at(13));
+        let CacheUpdate { totals, blocks, .. } = feed.take_update();
         let expected = if can_replay { (2, 1, 0) } else { (0, 0, 1) };
         assert_eq!(
             ((totals.replayed, totals.duplicates, totals.resets), blocks),
@@ -168,9 +169,9 @@ fn what_is_malformed_oversized_or_unknown_is_counted_and_skipped() {
         &claims_much,
         &[0x91; 9000],
     ]) {
-        assert!(engine.0.offer(sequence, payload, at(20)));
+        assert!(engine.0.try_apply(sequence, wire::decode(payload), at(20)));
     }
-    let news = engine.0.take_news();
+    let news = engine.0.take_update();
     assert_eq!(
         (news.totals.skipped, news.blocks, news.totals.resets),
         (5, 1, 0)
@@ -225,11 +226,15 @@ fn a_restart_is_told_from_a_repeat_and_may_change_the_block_size() {
     engine.publish(json!([stored(&[1], None, "GPU")]));
     let (last, _) = engine.publish(json!([stored(&[2], Some(1), "GPU")]));
     let feed = &mut engine.0;
-    assert!(feed.offer(0, &batch(10, json!([stored(&[1], None, "GPU")])), at(30)));
+    assert!(feed.try_apply(
+        0,
+        wire::decode(&batch(10, json!([stored(&[1], None, "GPU")]))),
+        at(30)
+    ));
     let mut larger = stored(&[1, 2], None, "GPU");
     (larger["block_size"], larger["token_ids"]) = (32.into(), vec![5; 64].into());
-    assert!(feed.offer(0, &batch(40, json!([larger])), at(40)));
-    let news = feed.take_news();
+    assert!(feed.try_apply(0, wire::decode(&batch(40, json!([larger]))), at(40)));
+    let news = feed.take_update();
     assert_eq!(
         (
             news.totals.duplicates,
@@ -246,15 +251,15 @@ fn a_restart_is_told_from_a_repeat_and_may_change_the_block_size() {
 #[test]
 fn a_feed_that_joins_late_is_exact_once_the_cache_has_turned_over() {
     let mut feed = Feed::new(Some(1), Time::default());
-    feed.insist(
+    feed.apply(
         70,
-        &batch(
+        wire::decode(&batch(
             1,
             json!([stored(&[2], Some(1), "GPU"), removed(&[9], None)]),
-        ),
+        )),
         at(1),
     );
-    let news = feed.take_news();
+    let news = feed.take_update();
     assert_eq!(
         (
             news.watermarks.is_exact,
@@ -264,10 +269,14 @@ fn a_feed_that_joins_late_is_exact_once_the_cache_has_turned_over() {
         (false, 0, 0)
     );
     let of_another_rank = rmp_serde::to_vec(&json!([2.0, [removed(&[2], None)], 0])).unwrap();
-    feed.insist(71, &of_another_rank, at(2));
-    assert!(!feed.take_news().watermarks.is_exact);
-    feed.insist(72, &batch(3, json!([removed(&[2], None)])), at(3));
-    assert!(feed.take_news().watermarks.is_exact);
+    feed.apply(71, wire::decode(&of_another_rank), at(2));
+    assert!(!feed.take_update().watermarks.is_exact);
+    feed.apply(
+        72,
+        wire::decode(&batch(3, json!([removed(&[2], None)]))),
+        at(3),
+    );
+    assert!(feed.take_update().watermarks.is_exact);
 }
 
 /// ChatML, with a default system prompt.
@@ -399,7 +408,7 @@ fn a_salt_of_sglang_is_read_as_its_client_gave_it() {
 fn engines_advertise_their_events() {
     let host = [10, 0, 0, 7].into();
     let recorded: Value = serde_json::from_str(SOURCES).unwrap();
-    let vllm = Profile::of_vllm(
+    let vllm = profile::of_vllm(
         &serde_json::from_str(recorded["body"].as_str().unwrap()).unwrap(),
         host,
     )
@@ -414,7 +423,7 @@ fn engines_advertise_their_events() {
     let newer = json!({"kv_events": {"endpoint_host": "*", "endpoint_port_base": 5557, "topic": "", "block_size": 64, "dp_size": 2}});
     let older = json!({"page_size": 64, "dp_size": 2, "kv_events_config": r#"{"publisher": "zmq", "endpoint": "tcp://*:5557"}"#});
     for info in [newer, older] {
-        let sglang = Profile::of_sglang(&info, host).unwrap();
+        let sglang = profile::of_sglang(&info, host).unwrap();
         assert_eq!(
             (
                 &*sglang.events[1].1.endpoint,

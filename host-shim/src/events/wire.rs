@@ -1,8 +1,7 @@
 //! vLLM's and SGLang's batches of events, in MessagePack: as maps, or as the older arrays.
 
-use std::sync::Arc;
-
 use rmp::decode::read_array_len;
+pub use warmpath_control::kv_events::{Batch, Event, Namespace, Store, Tier};
 
 use super::packed::{Packed, take_fields};
 
@@ -27,57 +26,7 @@ const FIELDS: [&str; 13] = [
     "request_cache_salt",
 ];
 
-#[derive(Debug, PartialEq)]
-pub struct Batch {
-    /// On the engine's clock, in seconds.
-    pub timestamp: f64,
-    /// `None` for each that is malformed or unknown.
-    pub events: Vec<Option<Event>>,
-    pub rank: Option<u64>,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Event {
-    Stored(Store),
-    Removed {
-        hashes: Vec<u64>,
-        /// `None` is all of them.
-        tier: Option<Tier>,
-        group: u64,
-    },
-    Cleared,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Store {
-    pub hashes: Vec<u64>,
-    pub parent: Option<u64>,
-    /// Empty if the engine leaves them out, or pairs them for speculative decoding.
-    pub tokens: Arc<[u32]>,
-    pub block_size: u32,
-    pub tier: Tier,
-    /// A hybrid model has a group for each kind of layer.
-    pub group: u64,
-    pub is_full_attention: bool,
-    pub namespace: Namespace,
-}
-
-/// What keeps equal tokens apart in the cache.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Namespace {
-    pub adapter: Option<String>,
-    pub salt: Option<String>,
-    /// Something else does too, such as an image.
-    pub is_opaque: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tier {
-    Gpu,
-    Host,
-    Disk,
-}
-
+/// `None` if `payload` is no batch.
 pub fn decode(mut payload: &[u8]) -> Option<Batch> {
     if payload.len() > MAX_BATCH_BYTES {
         return None;

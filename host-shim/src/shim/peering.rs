@@ -122,7 +122,7 @@ impl Peering {
                     let problem = format!("a peer writes format {format:?}, which is skipped; this release reads {PLAIN} and {ENCRYPTED}");
                     pool.peers.problem = Some(problem);
                 }
-                pool.hear_peers(batch.bulletins.into_iter(), now())
+                pool.hear_peers(batch.updates.into_iter(), now())
             })?;
             if published.elapsed() >= PUBLISH_PAUSE {
                 published = Instant::now();

@@ -13,12 +13,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use warmpath_control::scheduler::{Event, Mirror};
 use warmpath_core::Time;
 use warmpath_core::config::{Autoscaling, PoolConfig, ReplicaUrl};
 use warmpath_core::model::fleet::{ReplicaId, Slot};
 use warmpath_core::model::messages::{Caches, ForeignLoad, Membership, PoolReport, Readings};
 use warmpath_core::policy::Indexer;
-use warmpath_core::scheduler::{Event, Mirror};
 
 pub use self::caches::EventRecord;
 use self::caches::TextRatios;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use warmpath_control::scheduler::{Action, Event, Scheduler};
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::config::classes::{ClassId, Classes};
 use warmpath_core::model::messages::Verdicts;
-use warmpath_core::scheduler::{Action, Event, Scheduler};
 
 /// All filters reconnect within this, so a restarted shim knows every waiter before it orders them.
 const ROLL_CALL: Duration = Duration::from_millis(400);

@@ -29,7 +29,7 @@ use self::service::Readiness;
 use super::journal::CacheUse;
 use super::pool::EventRecord;
 use super::token_ratio::PromptCounts;
-use crate::engine::loads::Load;
+use crate::engine::loads::RankLoad;
 use crate::engine::{Metrics, Profile};
 use crate::peers::PeerLoad;
 
@@ -54,7 +54,7 @@ pub struct Replica {
     pub cleared_at: Time,
     /// Its load, as it last gave it.
     pub report: Option<LoadReport>,
-    loads: Vec<Load>,
+    loads: Vec<RankLoad>,
     /// Rings to have the replica polled now.
     pub alarm: Arc<Notify>,
     pub address: Option<SocketAddr>,
@@ -173,7 +173,12 @@ impl Replica {
             rank: member.global_rank.or(member.rank),
             local_rank: member.rank,
             ranks: member.ranks,
-            profile: Profile::inherit(member),
+            profile: Profile {
+                prefills: member.bootstraps && member.prefills,
+                decodes: member.bootstraps && !member.prefills,
+                bootstrap_port: member.bootstrap_port.and_then(|port| port.try_into().ok()),
+                ..Profile::default()
+            },
             cache_epoch: member.cache_epoch,
             reported_cache_tokens: Some(member.cache_tokens),
             ..Self::new(config, member.id())

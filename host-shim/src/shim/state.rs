@@ -5,12 +5,12 @@ use std::ops::BitOr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use warmpath_control::scheduler::Event;
 use warmpath_core::Time;
 use warmpath_core::config::{Config, MAX_POOLS};
 use warmpath_core::model::messages::{
     Caches, DownKind, EAGER_LINGER, Hello, Membership, Readings, Report, SILENCE,
 };
-use warmpath_core::scheduler::Event;
 
 use super::Locality;
 use super::board::Board;

@@ -11,7 +11,7 @@ use warmpath_core::model::messages::{
     Choice, Command, DownKind, Membership, Report, Reservation, Task, Verdicts,
 };
 use warmpath_core::model::prompt::Block;
-use warmpath_core::scheduler::{Action, Event, Scheduler, TicketId};
+use warmpath_control::scheduler::{Action, Event, Scheduler, TicketId};
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{
     Attempt, Delivery, Dialect, End, Headers, Outcome, RESERVATION_HEADER, Request, RequestId,

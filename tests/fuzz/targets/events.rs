@@ -5,10 +5,6 @@
 #![expect(dead_code, reason = "the shim's modules have other callers there")]
 
 // By path, since the whole shim is too slow to build with instrumentation.
-#[path = "../../../host-shim/src/events/feed.rs"]
-mod feed;
-#[path = "../../../host-shim/src/events/mirror.rs"]
-mod mirror;
 #[path = "../../../host-shim/src/events/packed.rs"]
 mod packed;
 #[path = "../../../host-shim/src/events/wire.rs"]
@@ -22,9 +18,9 @@ use rmp_serde::decode::Error;
 use rmpv::Value;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use warmpath_control::kv_events::Feed;
 use warmpath_core::Time;
 
-use self::feed::Feed;
 use self::packed::Packed;
 use self::wire::Event;
 
@@ -168,18 +164,18 @@ impl Engine {
             }
         }
         let choice = |shift: u8| usize::from(how >> shift & 3);
-        let next = self.feed.next();
+        let next = self.feed.next_sequence();
         let sequence = [next, next.saturating_add(2), next / 2, u64::MAX][choice(0)];
         match choice(2) {
-            0 | 1 if self.feed.offer(sequence, payload, self.now) => {}
-            2 => self.feed.replay(sequence, payload, self.now),
-            _ => self.feed.insist(sequence, payload, self.now),
+            0 | 1 if self.feed.try_apply(sequence, wire::decode(payload), self.now) => {}
+            2 => self.feed.replay(sequence, wire::decode(payload), self.now),
+            _ => self.feed.apply(sequence, wire::decode(payload), self.now),
         }
         let blocks = self.collect(Duration::from_millis([0, 1, 20, 6000][choice(4)]));
 
-        if sequence < self.feed.next() {
-            self.feed.insist(sequence, payload, self.now);
-            let news = self.feed.take_news();
+        if sequence < self.feed.next_sequence() {
+            self.feed.apply(sequence, wire::decode(payload), self.now);
+            let news = self.feed.take_update();
             assert_eq!((news.blocks, news.totals.duplicates), (blocks, 1));
         }
     }
@@ -192,7 +188,7 @@ impl Engine {
             assert!(chain.tokens.iter().all(|token| self.tokens.contains(token)));
         }
         assert!(self.feed.next_due().is_none_or(|due| due > self.now));
-        let news = self.feed.take_news();
+        let news = self.feed.take_update();
         assert!(news.blocks <= self.hashes.len());
         let reported = news.watermarks;
         let watermarks = [Some(reported.gpu), reported.host, reported.disk];

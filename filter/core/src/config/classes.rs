@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 pub use self::class::Class;
-pub(crate) use self::class::Order;
+pub use self::class::{Order, QueueLimits};
 pub use self::profile::{MAX_CLASSES, Profile};
 
 /// The most models that may have a profile of their own.

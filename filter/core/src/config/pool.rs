@@ -21,7 +21,6 @@ use crate::config::classes::{Class, Classes};
 use crate::config::gate::{Check, Gate, Source};
 use crate::model::fleet::MAX_REPLICAS;
 use crate::policy::PolicyChoice;
-use crate::scheduler::Turns;
 
 /// The keys that other pools do not inherit from the top level.
 const OWN_KEYS: [&str; 5] = ["replicas", "discovery", "models", "routes", "buckets"];
@@ -264,15 +263,6 @@ impl PoolConfig {
             replicas: self.replicas.clone(),
             ..Self::read(&self.name, overlay(self.settings.clone(), live), &[])?
         })
-    }
-
-    /// When the proxy of this `rank` among `proxies` grants, if they take turns.
-    pub fn turns(&self, rank: usize, proxies: usize) -> Option<Turns> {
-        let peers = self
-            .peers
-            .as_ref()
-            .filter(|_| self.admission.late_binding)?;
-        Turns::new(peers.turn, rank, proxies)
     }
 
     /// Whether its policies or caps need the load that engines report.

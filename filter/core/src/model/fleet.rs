@@ -111,8 +111,9 @@ pub(crate) enum Fit {
     Serving,
 }
 
+/// A pool's members and their readings.
 #[derive(Debug, Default)]
-pub(crate) struct Fleet {
+pub struct Fleet {
     membership: Membership,
     /// For each slot, the index of its member.
     positions: Vec<Option<usize>>,
@@ -168,6 +169,7 @@ impl Fleet {
         true
     }
 
+    /// Takes what the engines have reported.
     pub fn set_readings(&mut self, readings: Readings) {
         self.readings = readings;
         self.set_shim_silent(false);
@@ -181,20 +183,21 @@ impl Fleet {
         self.set_shim_silent(true);
     }
 
+    /// The member in `slot`.
     pub fn member(&self, slot: Slot) -> Option<&Member> {
         let position = (*self.positions.get(usize::from(slot))?)?;
         self.membership.members.get(position)
     }
 
-    pub fn has_request_limits(&self) -> bool {
+    pub(crate) fn has_request_limits(&self) -> bool {
         self.has_request_limits
     }
 
-    pub fn has_near_members(&self) -> bool {
+    pub(crate) fn has_near_members(&self) -> bool {
         self.has_near_members
     }
 
-    pub fn has_stages(&self) -> bool {
+    pub(crate) fn has_stages(&self) -> bool {
         self.has_stages
     }
 
@@ -213,13 +216,14 @@ impl Fleet {
         self.any_stage(model, |member| member.bootstraps)
     }
 
+    /// The load that the engine in `slot` has reported, unless that is stale.
     pub fn report(&self, slot: Slot, now: Time) -> Option<LoadReport> {
         let report = self.readings.reports.get(&slot.into())?;
         (Duration::from_nanos(now.as_nanos().saturating_sub(report.as_of_nanos)) <= FRESH)
             .then_some(*report)
     }
 
-    pub fn is_unavailable(&self) -> bool {
+    pub(crate) fn is_unavailable(&self) -> bool {
         self.membership.is_unavailable
     }
 
@@ -276,7 +280,7 @@ impl Fleet {
         Some(members.rfind(|member| member.address == address)?.id().slot)
     }
 
-    pub fn fit(&self, model: Option<&str>) -> Fit {
+    pub(crate) fn fit(&self, model: Option<&str>) -> Fit {
         let listing = model.map_or(Some(&*self.everyone), |model| self.listing(model));
         match (listing, self.serving(model)) {
             (Some([_, ..]), _) if !self.is_unavailable() => Fit::Serving,
@@ -308,11 +312,11 @@ impl Fleet {
         }
     }
 
-    pub fn adapters(&self, slot: Slot) -> Option<&Adapters> {
+    pub(crate) fn adapters(&self, slot: Slot) -> Option<&Adapters> {
         self.readings.adapters.get(&slot.into())
     }
 
-    pub fn coldness(&self, slot: Slot) -> f64 {
+    pub(crate) fn coldness(&self, slot: Slot) -> f64 {
         self.readings
             .coldness
             .get(&slot.into())
@@ -325,6 +329,7 @@ impl Fleet {
         Some(Duration::from_micros(self.readings.round_micros)).filter(|round| !round.is_zero())
     }
 
+    /// The load in `slot` that did not come through this proxy.
     pub fn foreign_load(&self, slot: Slot) -> ForeignLoad {
         self.readings
             .foreign
@@ -333,7 +338,7 @@ impl Fleet {
             .unwrap_or_default()
     }
 
-    pub fn bytes_per_token(&self, model: Option<&str>) -> f64 {
+    pub(crate) fn bytes_per_token(&self, model: Option<&str>) -> f64 {
         let learned = &self.readings.bytes_per_token;
         let ratio = match model {
             Some(model) => learned

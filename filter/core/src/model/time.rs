@@ -18,7 +18,8 @@ impl Time {
         Self(u64::try_from(elapsed.as_nanos()).unwrap_or(u64::MAX))
     }
 
-    pub(crate) fn from_nanos(nanos: u64) -> Self {
+    /// The moment that lies so many nanoseconds after the origin.
+    pub fn from_nanos(nanos: u64) -> Self {
         Self(nanos)
     }
 
@@ -32,7 +33,8 @@ impl Time {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
-    pub(crate) fn seconds_since(self, earlier: Self) -> f64 {
+    /// [`Self::since`], in seconds.
+    pub fn seconds_since(self, earlier: Self) -> f64 {
         self.0.saturating_sub(earlier.0) as f64 * 1e-9
     }
 }

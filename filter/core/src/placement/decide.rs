@@ -61,7 +61,8 @@ pub struct Threshold<'a> {
 }
 
 impl<'a> Threshold<'a> {
-    pub(crate) fn of(admission: &'a Admission, class: ClassId) -> Self {
+    /// The threshold of `class`.
+    pub fn of(admission: &'a Admission, class: ClassId) -> Self {
         let class = admission.classes.class(class);
         Self {
             class,
@@ -69,7 +70,8 @@ impl<'a> Threshold<'a> {
         }
     }
 
-    pub(crate) fn is_reached(self, candidate: &Candidate) -> bool {
+    /// Whether `candidate` is too busy.
+    pub fn is_reached(self, candidate: &Candidate) -> bool {
         let over = |class: &Class| {
             class.is_busy(
                 candidate.active_prefill_tokens,

@@ -1,9 +1,9 @@
 //! Figures that no sound worker or shim would write cost no panic, no endless loop and no booking.
 
 use serde_json::json;
+use warmpath_control::scheduler::{Action, Event};
 use warmpath_core::inspect::reply::Usage;
 use warmpath_core::model::messages::{Debit, Occupation, QueueReport, ReplicaLoad, Task, Ticket};
-use warmpath_core::scheduler::{Action, Event};
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{End, Holder};
 #[cfg(target_arch = "wasm32")]

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use warmpath_control::scheduler::{Event, Mirror, Scheduler};
 use warmpath_core::config::Config;
 use warmpath_core::config::gate::CheckId;
 use warmpath_core::model::messages::{
     Allowance, Allowances, CommandResult, DownKind, GateReport, Lookup, Membership, Report,
     Verdicts,
 };
-use warmpath_core::scheduler::{Event, Mirror, Scheduler};
 use warmpath_core::{Router, Time};
 
 pub struct Shim {

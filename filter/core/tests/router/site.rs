@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use warmpath_control::queue::Usage;
 use warmpath_core::model::fleet::Slot;
 use warmpath_core::model::messages::{Command, CommandResult, DownKind, Member, Readings, Task};
-use warmpath_core::queue::Usage;
 use warmpath_core::{Dialect, End, Forward, Outcome, Refusal, Request, RequestId, Router};
 
 use crate::rig::{Rig, prompt};

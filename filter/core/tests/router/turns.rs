@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use warmpath_control::scheduler::{Event, Turns};
 use warmpath_core::model::messages::Readings;
-use warmpath_core::scheduler::{Event, Turns};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

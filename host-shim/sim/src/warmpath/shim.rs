@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use warmpath_control::scheduler::{Event, Mirror, Scheduler, Turns};
 use warmpath_core::Time;
 use warmpath_core::config::{PoolConfig, ReplicaConfig};
 use warmpath_core::model::messages::{
     Command, DownKind, EAGER_LINGER, LoadReport, Member, Membership, Readings, Report, Task,
     Verdicts,
 };
-use warmpath_core::scheduler::{Event, Mirror, Scheduler, Turns};
 use warmpath_fleet::engine::{EngineConfig, EngineStats};
 
 use super::peers::{PeerUpdate, Peers};

@@ -9,7 +9,7 @@ use warmpath_core::model::messages::{Caches, Engine, Stored, Watermarks};
 
 use super::Pool;
 use crate::engine::{Access, EventSource};
-use crate::events::{News, Subscription, Totals};
+use crate::events::{CacheUpdate, Subscription, Totals};
 use crate::shim::replica::Replica;
 
 /// The ratio of bytes to tokens is that of about so many of the latest tokens…
@@ -93,7 +93,7 @@ impl Pool {
         })
     }
 
-    pub fn take_cache_news(&mut self, id: ReplicaId, model: &str, news: News) {
+    pub fn take_cache_news(&mut self, id: ReplicaId, model: &str, news: CacheUpdate) {
         let Some(replica) = self
             .replicas
             .get_mut(&id.slot)

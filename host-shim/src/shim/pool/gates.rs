@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use warmpath_control::scheduler::Event;
 use warmpath_core::Time;
 use warmpath_core::config::gate::{Check, CheckId, Gates, Source};
 use warmpath_core::model::messages::{Allowance, Allowances, Decisions, Reason};
-use warmpath_core::scheduler::Event;
 
 use super::{Pool, Standing};
 use crate::gates::Reading;

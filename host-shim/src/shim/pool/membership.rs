@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Serialize;
+use warmpath_control::scheduler::Event;
 use warmpath_core::Time;
 use warmpath_core::config::{ReplicaConfig, ReplicaUrl};
 use warmpath_core::model::fleet::{MAX_REPLICAS, ReplicaId, Slot};
 use warmpath_core::model::messages::{Member, Membership};
-use warmpath_core::scheduler::Event;
 
 use super::Pool;
 use crate::engine::MAX_RANKS;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use warmpath_control::scheduler::{Event, Turns};
 use warmpath_core::Time;
 use warmpath_core::model::fleet::Slot;
 use warmpath_core::model::messages::{Choices, PeerNews, Traffic};
-use warmpath_core::scheduler::{Event, Turns};
 
 use super::Pool;
 use crate::peers::{Engine, PeerLoad, PeerUpdate};
@@ -190,7 +190,7 @@ impl Pool {
     fn take_turns(&mut self, now: Time) {
         let Peers { sender, others, .. } = &self.peers;
         let rank = others.keys().filter(|other| *other < sender).count();
-        let turns = self.config.turns(rank, others.len() + 1);
+        let turns = Turns::of(&self.config, rank, others.len() + 1);
         if std::mem::replace(&mut self.peers.turns, turns) != turns {
             self.queue.handle(Event::Turns(turns), now);
         }

@@ -8,7 +8,7 @@ use warmpath_core::model::messages::{Engine, ForeignLoad, LoadReport, ReplicaLoa
 use super::progress::Counters;
 use super::service::Readiness;
 use super::{Contact, Listed, Replica};
-use crate::engine::loads::{self, Load};
+use crate::engine::loads::{self, RankLoad};
 use crate::engine::{Answer, Metrics, Observation};
 use crate::shim::token_ratio::PromptCounts;
 
@@ -133,7 +133,7 @@ impl Replica {
     }
 
     /// Without figures the last report stands, and goes stale.
-    fn take_report(&mut self, metrics: Option<&Metrics>, loads: Vec<Load>, now: Time) {
+    fn take_report(&mut self, metrics: Option<&Metrics>, loads: Vec<RankLoad>, now: Time) {
         let counts = loads
             .iter()
             .map(|load| (load.num_running_reqs, load.num_waiting_reqs));
@@ -200,7 +200,7 @@ impl Replica {
 }
 
 /// SGLang's loads stand in for the metrics that it serves only on request.
-fn counters(metrics: Option<&Metrics>, loads: &[Load]) -> Option<Counters> {
+fn counters(metrics: Option<&Metrics>, loads: &[RankLoad]) -> Option<Counters> {
     let Some(metrics) = metrics else {
         return Some(Counters {
             pulse: Some(loads::pulse(loads)?),

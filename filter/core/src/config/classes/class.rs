@@ -9,7 +9,6 @@ use super::check_name;
 use crate::config::gate::Gate;
 #[cfg(feature = "schema")]
 use crate::config::schema;
-use crate::queue::Limits;
 
 const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
 const DEFAULT_MAX_STARVATION: Duration = Duration::from_secs(30);
@@ -31,22 +30,41 @@ pub struct Class {
     /// Whether a request that a gate refuses goes to the back, and is not answered.
     pub is_deferrable: bool,
     pub(crate) gate: Gate,
-    pub(crate) order: Order,
-    pub(crate) quantum: NonZeroU64,
-    pub(crate) limits: Limits,
+    /// The order of its waiters.
+    pub order: Order,
+    /// Its weight: the uncached tokens that it earns in a turn.
+    pub quantum: NonZeroU64,
+    /// How much may wait in it.
+    pub limits: QueueLimits,
     /// None for an explicit class, which only its own name selects.
     pub(super) cell: Option<Cell>,
     busy_tokens: Option<u64>,
     busy_batches: Option<f64>,
 }
 
+/// How much may wait in a class, for each replica.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueLimits {
+    /// Requests.
+    pub requests: Option<u64>,
+    /// Prompt tokens.
+    pub raw: Option<u64>,
+    /// Prompt tokens that some replica has cached.
+    pub cached: Option<u64>,
+    /// Prompt tokens that no replica has cached.
+    pub uncached: Option<u64>,
+}
+
 /// The order among one tenant's waiters of equal strict priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Order {
+pub enum Order {
     /// By arrival.
     Fcfs,
     /// By cost, but by arrival once they have waited too long.
-    Wspt { max_starvation: Duration },
+    Wspt {
+        /// How long that is.
+        max_starvation: Duration,
+    },
     /// By arrival plus handicap.
     Eta,
 }
@@ -68,7 +86,7 @@ impl Class {
             gate: Gate::default(),
             order: Order::Eta,
             quantum: NonZeroU64::MIN,
-            limits: Limits::default(),
+            limits: QueueLimits::default(),
             cell: None,
             busy_tokens: None,
             busy_batches: None,
@@ -199,7 +217,7 @@ impl TryFrom<Written> for Class {
             deadline,
             order: written.order(),
             quantum: NonZeroU64::new(written.quantum).ok_or("quantum: must be 1 or more")?,
-            limits: Limits {
+            limits: QueueLimits {
                 requests: written.request_queue_limit_per_worker,
                 raw: written.raw_isl_token_queue_limit_per_worker,
                 cached: written.cached_token_queue_limit_per_worker,

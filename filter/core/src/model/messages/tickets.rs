@@ -79,11 +79,13 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub(crate) fn uncached_tokens(&self) -> u32 {
+    /// The tokens that a replica must prefill.
+    pub fn uncached_tokens(&self) -> u32 {
         self.tokens.saturating_sub(self.cached_tokens)
     }
 
-    pub(crate) fn arrived(&self) -> Time {
+    /// When the request first arrived.
+    pub fn arrived(&self) -> Time {
         Time::from_nanos(self.arrived_nanos)
     }
 }

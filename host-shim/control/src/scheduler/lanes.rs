@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use super::{Budgets, Capacity, Held, Scheduler, TicketId};
-use crate::config::Admission;
-use crate::config::classes::ClassId;
-use crate::model::fleet::Slot;
-use crate::model::time::Time;
-use crate::placement::decide::Threshold;
 use crate::queue::Waiter;
+use warmpath_core::Threshold;
+use warmpath_core::Time;
+use warmpath_core::config::Admission;
+use warmpath_core::config::classes::ClassId;
+use warmpath_core::model::fleet::Slot;
 
 /// Only its head is ever examined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -5,10 +5,13 @@ use warmpath_core::model::messages::FullLoad;
 
 /// One rank's entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub struct Load {
+pub struct RankLoad {
+    /// The data-parallel rank.
     #[serde(default)]
     pub dp_rank: u32,
+    /// Requests in prefill or decoding.
     pub num_running_reqs: u64,
+    /// Requests that have not started.
     pub num_waiting_reqs: u64,
     num_waiting_uncached_tokens: Option<u64>,
     num_used_tokens: Option<u64>,
@@ -19,10 +22,11 @@ pub struct Load {
     total_prefill_busy_us: Option<u64>,
 }
 
-pub fn parse(text: &str) -> Option<Vec<Load>> {
+/// `None` if `text` is no list of loads.
+pub fn parse(text: &str) -> Option<Vec<RankLoad>> {
     #[derive(Deserialize)]
     struct Answer {
-        loads: Vec<Load>,
+        loads: Vec<RankLoad>,
     }
     serde_json::from_str(text)
         .ok()
@@ -30,8 +34,8 @@ pub fn parse(text: &str) -> Option<Vec<Load>> {
 }
 
 /// A figure that changes with each step of `ranks`, if they give one.
-pub fn pulse(ranks: &[Load]) -> Option<f64> {
-    let of_rank = |rank: &Load| {
+pub fn pulse(ranks: &[RankLoad]) -> Option<f64> {
+    let of_rank = |rank: &RankLoad| {
         let prefilled = rank.total_prefill_uncached_tokens.unwrap_or(0);
         Some(rank.num_used_tokens? as f64 + prefilled as f64)
     };
@@ -42,20 +46,21 @@ pub fn pulse(ranks: &[Load]) -> Option<f64> {
 }
 
 /// The sum over `ranks`, if each gives all of it. Their speeds are those since `before`.
-pub fn full(ranks: &[Load], before: &[Load]) -> Option<FullLoad> {
-    let sum = |figure: fn(&Load) -> Option<u64>| {
+pub fn full(ranks: &[RankLoad], before: &[RankLoad]) -> Option<FullLoad> {
+    let sum = |figure: fn(&RankLoad) -> Option<u64>| {
         ranks
             .iter()
             .try_fold(0_u64, |sum, rank| Some(sum.saturating_add(figure(rank)?)))
     };
-    let has_capacity =
-        |rank: &Load| rank.max_running_requests > Some(0) && rank.max_total_num_tokens > Some(0);
+    let has_capacity = |rank: &RankLoad| {
+        rank.max_running_requests > Some(0) && rank.max_total_num_tokens > Some(0)
+    };
     let waiting_uncached_tokens = sum(|rank| rank.num_waiting_uncached_tokens)?;
-    let speed = |rank: &Load| {
+    let speed = |rank: &RankLoad| {
         let before = before
             .iter()
             .find(|before| before.dp_rank == rank.dp_rank)?;
-        let growth = |figure: fn(&Load) -> Option<u64>| {
+        let growth = |figure: fn(&RankLoad) -> Option<u64>| {
             figure(rank)?
                 .checked_sub(figure(before)?)
                 .filter(|growth| *growth > 0)
@@ -81,7 +86,7 @@ mod tests {
 
     use super::*;
 
-    fn ranks(prefilled: [u64; 2], capacity: u64) -> Vec<Load> {
+    fn ranks(prefilled: [u64; 2], capacity: u64) -> Vec<RankLoad> {
         let rank = |rank: usize| {
             json!({
                 "dp_rank": rank, "num_running_reqs": 1, "num_waiting_reqs": 2, "num_waiting_uncached_tokens": 1500,

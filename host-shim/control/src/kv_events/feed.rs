@@ -6,8 +6,8 @@ use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::model::messages::{Stored, Watermarks};
 
+use super::batch::{Batch, Event};
 use super::mirror::{Chain, MAX_BLOCKS, Mirror};
-use super::wire::{self, Batch, Event};
 
 /// The state of one engine's events.
 pub struct Feed {
@@ -44,7 +44,7 @@ pub struct Totals {
 
 /// What a feed tells its pool.
 #[derive(Debug, Default)]
-pub struct News {
+pub struct CacheUpdate {
     /// Without the generation.
     pub watermarks: Watermarks,
     /// Without the slots.
@@ -85,14 +85,13 @@ impl Feed {
     }
 
     /// The sequence number from which to replay.
-    pub fn next(&self) -> u64 {
+    pub fn next_sequence(&self) -> u64 {
         self.next
     }
 
-    /// Takes a live batch, unless some are missing before it. Then replay, and [`Self::insist`].
+    /// Takes a live batch, unless some are missing before it. Then replay, and [`Self::apply`].
     #[must_use]
-    pub fn offer(&mut self, sequence: u64, payload: &[u8], now: Time) -> bool {
-        let batch = wire::decode(payload);
+    pub fn try_apply(&mut self, sequence: u64, batch: Option<Batch>, now: Time) -> bool {
         if sequence < self.next
             && batch
                 .as_ref()
@@ -103,24 +102,18 @@ impl Feed {
         }
         let is_next = sequence <= self.next;
         if is_next {
-            self.take(sequence, batch, now);
+            self.apply(sequence, batch, now);
         }
         is_next
     }
 
-    /// Takes a live batch, whatever is missing.
-    pub fn insist(&mut self, sequence: u64, payload: &[u8], now: Time) {
-        self.take(sequence, wire::decode(payload), now);
-    }
-
     /// Takes an old batch, at its own time.
-    pub fn replay(&mut self, sequence: u64, payload: &[u8], now: Time) {
-        let batch = wire::decode(payload);
+    pub fn replay(&mut self, sequence: u64, batch: Option<Batch>, now: Time) {
         let then = batch
             .as_ref()
             .and_then(|batch| Duration::try_from_secs_f64(batch.timestamp).ok());
         self.totals.replayed += u64::from(sequence >= self.next);
-        self.take(
+        self.apply(
             sequence,
             batch,
             then.map_or(now, |then| Time::after_origin(then).min(now)),
@@ -143,9 +136,9 @@ impl Feed {
     }
 
     /// Without the stores.
-    pub fn take_news(&mut self) -> News {
+    pub fn take_update(&mut self) -> CacheUpdate {
         let [gpu, host, disk] = self.mirror.watermarks;
-        News {
+        CacheUpdate {
             watermarks: Watermarks {
                 generation: 0,
                 gpu: gpu.unwrap_or(0),
@@ -155,11 +148,12 @@ impl Feed {
             },
             totals: std::mem::take(&mut self.totals),
             blocks: self.mirror.len(),
-            ..News::default()
+            ..CacheUpdate::default()
         }
     }
 
-    fn take(&mut self, sequence: u64, batch: Option<Batch>, now: Time) {
+    /// Applies a live batch, whatever is missing before it. `None` is a malformed batch.
+    pub fn apply(&mut self, sequence: u64, batch: Option<Batch>, now: Time) {
         if sequence < self.next {
             self.totals.duplicates += 1;
             return;

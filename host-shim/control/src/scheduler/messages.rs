@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Turns;
-use crate::config::Admission;
-use crate::config::classes::ClassId;
-use crate::config::gate::CheckId;
-use crate::model::fleet::Slot;
-use crate::model::messages::{
+use warmpath_core::RequestId;
+use warmpath_core::config::Admission;
+use warmpath_core::config::classes::ClassId;
+use warmpath_core::config::gate::CheckId;
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{
     Allowance, ClassLimit, Grant, Membership, QueueReport, Rejection, ReplicaLoad, Verdicts,
 };
-use crate::model::request::RequestId;
 
 /// Names a waiter among those of all filters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

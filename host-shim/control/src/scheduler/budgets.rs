@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::classes::ClassId;
-use crate::config::gate::{Check, CheckId, Gates};
-use crate::model::messages::{Allowance, Debit, Ticket};
+use warmpath_core::config::classes::ClassId;
+use warmpath_core::config::gate::{Check, CheckId, Gates};
+use warmpath_core::model::messages::{Allowance, Debit, Ticket};
 
 #[derive(Debug, Default)]
 pub(super) struct Budgets {

@@ -1,9 +1,8 @@
-//! Policy classes, their queue and `kv-cost`, run natively and as wasm.
+//! Policy classes and their queue, run natively and as wasm.
 //!
 //! The numbered examples pin down the behaviour that is shared with Dynamo's router.
 
 mod classes;
-mod kv_cost;
 mod limits;
 mod order;
 mod properties;

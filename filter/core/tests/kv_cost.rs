@@ -1,12 +1,17 @@
 //! The policy `kv-cost`.
 
 use rand::SeedableRng;
+use serde::de::DeserializeOwned;
+use warmpath_core::config::parse_document;
 use warmpath_core::policy::{Candidate, KvCost, Policy};
 use warmpath_core::{Request, Rng};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::parse;
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    let document = parse_document(text.as_bytes()).unwrap();
+    serde_path_to_error::deserialize(document).map_err(|error| error.to_string())
+}
 
 /// A prompt of 100 blocks, a replica that is warm but loaded, and one that has offloaded a part.
 fn scene() -> (Request, [Candidate; 2]) {

@@ -19,12 +19,11 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use self::backlog::Backlog;
-pub(crate) use self::limits::Limits;
 pub use self::limits::{LimitKind, LimitReached, Usage};
 use self::ring::{Offer, Ring};
 pub use self::tenants::MAX_IDLE_TENANTS;
-use crate::config::classes::Profile;
-use crate::model::time::Time;
+use warmpath_core::Time;
+use warmpath_core::config::classes::Profile;
 
 /// A waiting request, as it was when it arrived.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

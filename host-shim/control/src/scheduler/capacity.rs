@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::model::fleet::{Fleet, Slot};
-use crate::model::messages::ReplicaLoad;
-use crate::model::time::Time;
-use crate::placement::decide::Threshold;
-use crate::policy::Candidate;
+use warmpath_core::Threshold;
+use warmpath_core::Time;
+use warmpath_core::model::fleet::{Fleet, Slot};
+use warmpath_core::model::messages::ReplicaLoad;
+use warmpath_core::policy::Candidate;
 
 /// A long wait may be the windows' own doing: delays on the way to an engine leave it idle, and then
 /// look like a slow engine. So once requests wait longer than this many seconds…
@@ -127,18 +127,15 @@ impl Capacity {
             .filter(|load| load.generation == member.generation)
             .unwrap_or(unreported);
         let drained = load.headroom_tokens + load.prefill_rate * now.seconds_since(replica.as_of);
-        Some(Candidate {
-            is_ailing: load.is_ailing(now.since(replica.as_of)),
-            active_prefill_tokens: load
-                .active_prefill_tokens
-                .saturating_add(replica.granted_tokens),
-            headroom_tokens: drained.min(load.max_headroom_tokens) + self.slack(&load)
-                - replica.granted_tokens as f64,
-            backoff_until: replica.as_of + Duration::from_micros(load.backoff_micros),
-            ..Candidate::of(
-                member,
-                load.requests.saturating_add(replica.granted_requests),
-            )
-        })
+        let requests = load.requests.saturating_add(replica.granted_requests);
+        let mut candidate = Candidate::of(member, requests);
+        candidate.is_ailing = load.is_ailing(now.since(replica.as_of));
+        candidate.active_prefill_tokens = load
+            .active_prefill_tokens
+            .saturating_add(replica.granted_tokens);
+        candidate.headroom_tokens = drained.min(load.max_headroom_tokens) + self.slack(&load)
+            - replica.granted_tokens as f64;
+        candidate.backoff_until = replica.as_of + Duration::from_micros(load.backoff_micros);
+        Some(candidate)
     }
 }

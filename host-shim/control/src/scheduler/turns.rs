@@ -5,7 +5,8 @@
 
 use std::time::Duration;
 
-use crate::model::time::Time;
+use warmpath_core::Time;
+use warmpath_core::config::PoolConfig;
 
 /// More proxies share these turns, which bounds the wait for one.
 const MAX_TURNS: usize = 8;
@@ -26,6 +27,15 @@ impl Turns {
             offset: length * (rank % MAX_TURNS) as u32,
             round: length * proxies.min(MAX_TURNS) as u32,
         })
+    }
+
+    /// The same under a pool's settings. Only proxies that bind late take turns.
+    pub fn of(pool: &PoolConfig, rank: usize, proxies: usize) -> Option<Self> {
+        let peers = pool
+            .peers
+            .as_ref()
+            .filter(|_| pool.admission.late_binding)?;
+        Self::new(peers.turn, rank, proxies)
     }
 
     /// From one of its turns to the next.

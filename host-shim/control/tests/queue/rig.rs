@@ -7,8 +7,8 @@ use warmpath_core::Time;
 use warmpath_core::config::classes::Classes;
 use warmpath_core::config::parse_document;
 
-pub type Queue<K = char> = warmpath_core::queue::Queue<K, u8>;
-pub type Waiter = warmpath_core::queue::Waiter<u8>;
+pub type Queue<K = char> = warmpath_control::queue::Queue<K, u8>;
+pub type Waiter = warmpath_control::queue::Waiter<u8>;
 
 pub const FILE: &str = "
 default_policy_family: chat

@@ -3,6 +3,8 @@
 //! Limits are given per replica, so they follow the fleet's size. They are checked before a request
 //! is added, so no request is too large for a queue that has room.
 
+use warmpath_core::config::classes::QueueLimits;
+
 use super::Waiter;
 
 /// The sums over a class's waiters.
@@ -35,17 +37,8 @@ impl Usage {
     }
 }
 
-/// The [`Usage`] for each replica at which a class is full.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Limits {
-    pub requests: Option<u64>,
-    pub raw: Option<u64>,
-    pub cached: Option<u64>,
-    pub uncached: Option<u64>,
-}
-
-impl Limits {
-    pub(super) fn check(&self, usage: Usage, replicas: u64) -> Result<(), LimitReached> {
+impl Usage {
+    pub(super) fn check(self, limits: &QueueLimits, replicas: u64) -> Result<(), LimitReached> {
         let check = |kind, current, per_replica: Option<u64>| match per_replica
             .map(|limit| limit.saturating_mul(replicas))
         {
@@ -56,10 +49,10 @@ impl Limits {
             }),
             _ => Ok(()),
         };
-        check(LimitKind::Requests, usage.requests, self.requests)?;
-        check(LimitKind::RawTokens, usage.raw, self.raw)?;
-        check(LimitKind::CachedTokens, usage.cached, self.cached)?;
-        check(LimitKind::UncachedTokens, usage.uncached, self.uncached)
+        check(LimitKind::Requests, self.requests, limits.requests)?;
+        check(LimitKind::RawTokens, self.raw, limits.raw)?;
+        check(LimitKind::CachedTokens, self.cached, limits.cached)?;
+        check(LimitKind::UncachedTokens, self.uncached, limits.uncached)
     }
 }
 

@@ -1,7 +1,7 @@
 //! When a class is full.
 
+use warmpath_control::queue::Usage;
 use warmpath_core::config::classes::Classes;
-use warmpath_core::queue::Usage;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

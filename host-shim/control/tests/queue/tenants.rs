@@ -1,6 +1,6 @@
 //! Fair shares between the tenants of a class.
 
-use warmpath_core::queue::MAX_IDLE_TENANTS;
+use warmpath_control::queue::MAX_IDLE_TENANTS;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

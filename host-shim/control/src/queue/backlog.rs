@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use super::lane::{Lane, Rank};
 use super::tenants::Tenants;
-use super::{LimitReached, Limits, Usage, Waiter};
-use crate::config::classes::{Class, Order};
-use crate::model::time::Time;
+use super::{LimitReached, Usage, Waiter};
+use warmpath_core::Time;
+use warmpath_core::config::classes::{Class, Order, QueueLimits};
 
 #[derive(Debug)]
 pub(super) struct Backlog<K, L> {
     order: Order,
-    limits: Limits,
+    limits: QueueLimits,
     usage: Usage,
     tenants: Tenants,
     /// None of them is empty.
@@ -34,7 +34,7 @@ impl<K: Copy + Ord, L: Copy + Ord> Backlog<K, L> {
     }
 
     pub fn check_limits(&self, replicas: u64) -> Result<(), LimitReached> {
-        self.limits.check(self.usage, replicas)
+        self.usage.check(&self.limits, replicas)
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = L> {

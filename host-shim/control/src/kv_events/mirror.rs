@@ -9,7 +9,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use warmpath_core::Time;
 
-use super::wire::{Namespace, Store, Tier};
+use super::batch::{Namespace, Store, Tier};
 
 /// The most blocks of one engine.
 pub const MAX_BLOCKS: usize = 8 << 20;
@@ -56,8 +56,11 @@ struct Tip {
 
 /// The tokens from the start of a prompt to one of its blocks.
 pub struct Chain {
+    /// The tokens.
     pub tokens: Vec<u32>,
+    /// The namespace of the prompt.
     pub namespace: Namespace,
+    /// When the last block was last used.
     pub used: Time,
 }
 

@@ -1,46 +1,57 @@
-//! What is stored in Redis: entries of two fields, `format` and a `bulletin` in protocol buffers.
+//! The messages in the peers' Redis streams. Their tags are a stored format.
 
 use std::collections::BTreeMap;
 
 use prost::Message;
 use warmpath_core::model::messages::{Choices, Traffic};
 
-/// The format of a bulletin as it is. A new field needs no new format.
-pub const PLAIN: &str = "1";
-/// The format of one that is [encrypted](super::Key::encrypt), as all with choices are written.
-pub const ENCRYPTED: &str = "2";
+/// The result of one read of the streams.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// Choices come ahead of the loads that count them.
+    pub updates: Vec<PeerUpdate>,
+    /// The format of an entry that had to be skipped.
+    pub foreign_format: Option<String>,
+    /// Whether a running proxy has another key, so that its choices are skipped.
+    pub has_foreign_key: bool,
+    /// Whether the streams hold more than this read returned.
+    pub has_more: bool,
+}
 
-/// One proxy's news. Its slots are that proxy's own, and `engines` says what they stand for.
+/// What one proxy has done since its last update. The slots are that proxy's own.
 #[derive(Clone, PartialEq, Message)]
 pub struct PeerUpdate {
-    /// Drawn anew whenever a proxy joins.
+    /// A random name, drawn whenever a proxy joins.
     #[prost(fixed64, tag = "1")]
     pub sender: u64,
+    /// The engine that each slot stands for.
     #[prost(btree_map = "uint32, message", tag = "2")]
     pub engines: BTreeMap<u32, Engine>,
+    /// Where the proxy has sent requests.
     #[prost(message, optional, tag = "3")]
     pub choices: Option<Choices>,
-    /// Absolute, for the replicas on which it has changed.
+    /// The proxy's whole load on each replica where it has changed.
     #[prost(btree_map = "uint32, message", tag = "4")]
     pub loads: BTreeMap<u32, PeerLoad>,
     /// Whether the sender has no load but `loads`.
     #[prost(bool, tag = "5")]
     pub is_whole: bool,
-    /// The prompts that engines have prefilled since its last bulletin. With the others' counts, a
+    /// The prompts that engines have prefilled since the last update. With its peers' counts, a
     /// proxy can learn the bytes in a token.
     #[prost(btree_map = "uint32, message", tag = "6")]
     pub prefilled: BTreeMap<u32, Traffic>,
-    /// Of the key that the sender encrypts its choices with.
+    /// Identifies the key with which the sender encrypts its choices.
     #[prost(fixed64, optional, tag = "7")]
     pub key_id: Option<u64>,
 }
 
+/// Names a replica to other proxies.
 #[derive(Clone, PartialEq, Message)]
 pub struct Engine {
     /// Its URL, and its rank if it has one.
     #[prost(string, tag = "1")]
     pub label: String,
-    /// When its process started, in Unix seconds. What went to an earlier one is in no cache.
+    /// When its process started, in Unix seconds. What went to an earlier process is in no cache.
     #[prost(double, optional, tag = "2")]
     pub started: Option<f64>,
 }
@@ -48,16 +59,19 @@ pub struct Engine {
 /// What proxies have booked on one replica.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct PeerLoad {
+    /// Requests in flight.
     #[prost(uint32, tag = "1")]
     pub requests: u32,
     /// Uncached tokens of the requests that have shown no output.
     #[prost(uint64, tag = "2")]
     pub prefill_tokens: u64,
+    /// The cache that the requests pin.
     #[prost(uint64, tag = "3")]
     pub pinned_tokens: u64,
 }
 
 impl PeerLoad {
+    /// The sum of both loads.
     pub fn plus(self, other: &Self) -> Self {
         Self {
             requests: self.requests.saturating_add(other.requests),
@@ -75,7 +89,7 @@ mod tests {
 
     /// Redis may hold such bytes from any release.
     #[test]
-    fn a_bulletin_of_format_1_reads_whole() {
+    fn an_update_of_format_1_reads_whole() {
         let stored = [
             &b"\x09\x07\0\0\0\0\0\0\0"[..],
             b"\x12\x19\x08\x02\x12\x15\x0a\x0ahttp://a:1\x11\0\0\0\0\0\0\xf8\x3f",

@@ -24,13 +24,13 @@ use self::lanes::{Lane, opening};
 pub use self::messages::{Action, Event, TicketId};
 pub use self::mirror::Mirror;
 pub use self::turns::Turns;
-use crate::config::Admission;
-use crate::config::classes::ClassId;
-use crate::config::gate::Check;
-use crate::model::fleet::Slot;
-use crate::model::messages::{ClassLimit, Ticket};
-use crate::model::time::Time;
 use crate::queue::{Queue, Usage};
+use warmpath_core::Time;
+use warmpath_core::config::Admission;
+use warmpath_core::config::classes::ClassId;
+use warmpath_core::config::gate::Check;
+use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::messages::{ClassLimit, Ticket};
 
 /// A grant that comes back twice shows that a filter sees the pool differently. Its lane rests
 /// for this long, while the filter catches up or the engines that it rejects make room.

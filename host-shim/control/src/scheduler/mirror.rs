@@ -2,8 +2,8 @@
 
 use hashbrown::HashMap;
 
-use crate::model::fleet::ReplicaId;
-use crate::model::messages::{PageLoad, ReplicaLoad};
+use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::messages::{PageLoad, ReplicaLoad};
 
 /// One table for each Envoy process. There are two during a hot restart.
 #[derive(Debug, Default)]

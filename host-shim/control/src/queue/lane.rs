@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Waiter;
-use crate::config::classes::Order;
-use crate::model::time::Time;
+use warmpath_core::Time;
+use warmpath_core::config::classes::Order;
 
 /// A waiter's place in its tenant's line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
