@@ -1,7 +1,7 @@
 //! A request's label, in its reply's headers and in the filter state that access logs read.
 
 use warmpath_core::config::Annotations;
-use warmpath_core::model::messages::Label;
+use warmpath_core::model::messages::Annotation;
 use warmpath_core::{Attempt, Refusal};
 
 use crate::host;
@@ -16,7 +16,7 @@ const FIELDS: [(&str, &str); 4] = [
 ];
 
 /// In the order of [`FIELDS`].
-fn values(label: Label) -> [String; 4] {
+fn values(label: Annotation) -> [String; 4] {
     [
         // A source may name a replica anything, and Envoy does not check a filter's headers.
         label.replica.replace(char::is_control, " "),
@@ -27,14 +27,14 @@ fn values(label: Label) -> [String; 4] {
 }
 
 /// As soon as the request is sent, so that one whose client leaves is logged too.
-pub fn log(label: Label) {
+pub fn log(label: Annotation) {
     for ((_, key), value) in FIELDS.into_iter().zip(values(label)) {
         host::set_filter_state(key, value.as_bytes());
     }
 }
 
 /// For the reply of the replica that this filter booked.
-pub fn label_reply(wanted: Annotations, label: Label) {
+pub fn label_reply(wanted: Annotations, label: Annotation) {
     if wanted.access_log {
         log(label.clone());
     }

@@ -16,12 +16,11 @@ use std::rc::Rc;
 
 use proxy_wasm::traits::{Context, HttpContext};
 use proxy_wasm::types::Action;
-use warmpath_core::inspect::Api;
 use warmpath_core::inspect::multipart::Form;
 use warmpath_core::inspect::route::Path;
+use warmpath_core::model::{Api, BookingHolder};
 use warmpath_core::{
-    Attempt, Dialect, End, Holder, RESERVATION_HEADER, Refusal, Request, RequestId, Retry,
-    TRACE_HEADER,
+    Attempt, Dialect, End, RESERVATION_HEADER, Refusal, Request, RequestId, Retry, TRACE_HEADER,
 };
 
 use self::head::Head;
@@ -43,7 +42,7 @@ pub struct Exchange {
     /// What is known of it before its body is read.
     draft: Request,
     /// The attempt that it is back from.
-    failed: Option<Holder>,
+    failed: Option<BookingHolder>,
     upload: Upload,
     usage: UsageReader,
     head: Head,
@@ -132,7 +131,7 @@ impl Exchange {
         } else if worker.holds(self.id) {
             Phase::Held(expect)
         } else {
-            Phase::Over(End::Cut)
+            Phase::Over(End::Cancelled)
         };
         worker.catch_up();
         if is_sent {
@@ -146,7 +145,7 @@ impl Exchange {
         let mut worker = self.worker.borrow_mut();
         let outcome = worker.router().refuse(refusal);
         worker.carry_out(self.id, outcome, dialect);
-        self.phase = Phase::Over(End::Cut);
+        self.phase = Phase::Over(End::Cancelled);
         Action::Pause
     }
 }

@@ -4,23 +4,23 @@
 //! ticket first, or it would give the slot to a later arrival.
 
 use proxy_wasm::hostcalls;
-use warmpath_core::Holder;
+use warmpath_core::model::BookingHolder;
 
 /// The failed attempts of waiters whose tickets the shim has yet to acknowledge.
 #[derive(Default)]
 pub struct Failures {
     /// Each with the number of reports that went out before its ticket.
-    withheld: Vec<(u64, Holder)>,
+    withheld: Vec<(u64, BookingHolder)>,
     reports_sent: u64,
 }
 
 impl Failures {
-    pub fn announce(holder: Holder) {
+    pub fn announce(holder: BookingHolder) {
         let _ = hostcalls::enqueue_shared_queue(holder.mailbox as u32, Some(holder.as_bytes()));
     }
 
     /// Keeps the news back until the next report is acknowledged.
-    pub fn withhold(&mut self, holder: Holder) {
+    pub fn withhold(&mut self, holder: BookingHolder) {
         self.withheld.push((self.reports_sent, holder));
     }
 

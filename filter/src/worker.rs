@@ -13,7 +13,8 @@ use proxy_wasm::hostcalls;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
 use warmpath_core::link::session::Session;
-use warmpath_core::{Dialect, End, Holder, Outcome, RequestId, Router, Time};
+use warmpath_core::model::BookingHolder;
+use warmpath_core::{Dialect, End, Outcome, RequestId, Router, Time};
 
 use self::retries::Retries;
 use crate::annotations;
@@ -145,7 +146,7 @@ impl Worker {
     }
 
     /// Has the booking of a failed attempt ended, now that its request is back as `id`.
-    pub fn void(&mut self, failed: Holder, id: RequestId) {
+    pub fn void(&mut self, failed: BookingHolder, id: RequestId) {
         if self.holds(id) && self.is_linked(host::now()) {
             self.failures.withhold(failed);
         } else {
@@ -225,7 +226,7 @@ impl Worker {
 
     pub fn read_mail(&mut self) {
         while let Ok(Some(note)) = hostcalls::dequeue_shared_queue(self.mailbox) {
-            if let Some(holder) = Holder::from_bytes(&note) {
+            if let Some(holder) = BookingHolder::from_bytes(&note) {
                 self.legs.disown(holder.request, true);
                 self.router().void(holder, host::now());
             }
@@ -248,7 +249,7 @@ impl Worker {
         {
             annotations::log(label);
         }
-        if warmpath_core::inspect::route::is_for_waiting(&host::route_name()) {
+        if warmpath_core::inspect::route::is_waiting_route(&host::route_name()) {
             host::forget_route();
         }
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warmpath_core::Time;
-use warmpath_core::model::messages::Served;
-use warmpath_core::model::prompt::TOKEN_ID_WEIGHT;
+use warmpath_core::model::TOKEN_ID_WEIGHT;
+use warmpath_core::model::messages::ServedRequest;
 use warmpath_loadgen::MOONCAKE_BLOCK_SIZE;
 
 /// Any reader of JSON keeps so many bits of a number.
@@ -40,8 +40,8 @@ impl Recording {
     }
 
     /// `None` for a request that arrived before the recording began. `learned` is its model's bytes a token.
-    pub fn line(&mut self, served: &Served, learned: f64) -> Option<Line> {
-        let Served { prompt, weight, .. } = served;
+    pub fn line(&mut self, served: &ServedRequest, learned: f64) -> Option<Line> {
+        let ServedRequest { prompt, weight, .. } = served;
         let elapsed = Duration::from_nanos(prompt.stamp.checked_sub(self.began.as_nanos())?);
         // Clients name the models, so they share a fixed number of places.
         let model = self.hasher.hash_one(&served.model) % 4096;
@@ -73,19 +73,19 @@ impl Recording {
 
 #[cfg(test)]
 mod tests {
-    use warmpath_core::model::messages::Stored;
+    use warmpath_core::model::messages::CachedPrefix;
 
     use super::*;
 
     /// Blocks of 256 bytes, of which those from `fork` on belong to `branch`.
-    fn served(blocks: u32, fork: u32, branch: u64) -> Served {
+    fn served(blocks: u32, fork: u32, branch: u64) -> ServedRequest {
         let hash = |block| u64::from(block) + if block < fork { 0 } else { branch << 32 };
-        Served {
-            prompt: Stored {
+        ServedRequest {
+            prompt: CachedPrefix {
                 stamp: 2_500_000_000,
                 hashes: (0..blocks).map(hash).collect(),
                 ends: (1..=blocks).map(|block| block * 256).collect(),
-                ..Stored::default()
+                ..CachedPrefix::default()
             },
             weight: blocks * 256 + 100,
             tokens: 1,

@@ -6,8 +6,8 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use http::HeaderValue;
+use warmpath_core::config::decode_text;
 use warmpath_core::config::{Config, Discovery, Secret};
-use warmpath_core::text::decode_text;
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
 

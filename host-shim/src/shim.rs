@@ -43,7 +43,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, broadcast, mpsc, watch};
 use tokio::task::JoinSet;
 use warmpath_core::Time;
-use warmpath_core::model::messages::{DownKind, SILENCE, Served};
+use warmpath_core::model::messages::{SILENCE, ServedRequest, ToFilterKind};
 
 pub use self::admin::{
     MAX_BODY_BYTES as MAX_ADMIN_BODY_BYTES, TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE,
@@ -82,7 +82,7 @@ struct Shared {
     /// Rings when a scheduler's next deadline may have moved.
     rescheduled: Notify,
     /// Each filter's verdicts, by stream. A ticket has one at a time, which bounds them.
-    mailboxes: Mutex<HashMap<u64, mpsc::UnboundedSender<DownKind>>>,
+    mailboxes: Mutex<HashMap<u64, mpsc::UnboundedSender<ToFilterKind>>>,
     published: watch::Sender<Arc<Publication>>,
     /// What followers are told.
     board: watch::Sender<Board>,
@@ -98,7 +98,7 @@ struct Shared {
 }
 
 /// For recordings, each with its pool.
-struct ServedRequests(broadcast::Sender<Arc<(String, Served)>>);
+struct ServedRequests(broadcast::Sender<Arc<(String, ServedRequest)>>);
 
 impl Default for ServedRequests {
     fn default() -> Self {
@@ -183,7 +183,7 @@ impl Shared {
         self.post(state.take_mail(now()));
     }
 
-    fn post(&self, mail: Vec<(u64, DownKind)>) {
+    fn post(&self, mail: Vec<(u64, ToFilterKind)>) {
         for (stream, message) in mail {
             if let Some(mailbox) = self.mailboxes().get(&stream) {
                 let _ = mailbox.send(message);
@@ -191,7 +191,7 @@ impl Shared {
         }
     }
 
-    fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, mpsc::UnboundedSender<DownKind>>> {
+    fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, mpsc::UnboundedSender<ToFilterKind>>> {
         crate::lock(&self.mailboxes)
     }
 

@@ -15,6 +15,7 @@ pub(crate) mod schema;
 mod services;
 mod targets;
 mod telemetry;
+mod text;
 
 use std::net::SocketAddr;
 
@@ -22,11 +23,11 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::Value;
 
-pub use self::admission::{Admission, Backoff, MAX_QUEUED_REQUESTS, Objective};
+pub use self::admission::{Admission, MAX_QUEUED_REQUESTS, Objective};
 pub use self::autoscaling::Autoscaling;
 pub use self::discovery::{Controller, Discovery, Dns, Kubernetes, Port};
-pub use self::document::{ConfigError, MAX_DOCUMENT_BYTES, Settings, parse_document};
-pub(crate) use self::document::{check_url, deserialize, require, require_name, unknown};
+use self::document::require_name;
+pub use self::document::{MAX_DOCUMENT_BYTES, parse_document};
 pub use self::pool::{PoolConfig, is_pool_name};
 pub use self::replica::{KvEvents, ReplicaConfig, ReplicaUrl, Secret};
 #[cfg(feature = "schema")]
@@ -34,8 +35,11 @@ pub use self::schema::schema;
 pub use self::services::{Peers, Prometheus, Redis};
 pub use self::targets::Targets;
 pub use self::telemetry::{Annotations, OtlpProtocol, Tracing};
+pub use self::text::{NotText, decode_text};
 use crate::config::classes::Classes;
 use crate::inspect::route::{AllowedControlRoutes, Path, WAITING_SUFFIX};
+pub use crate::model::settings::{ConfigError, Settings};
+use crate::model::settings::{check_url, deserialize, require, unknown};
 
 /// The pool whose keys stand at the top level of the document.
 pub const DEFAULT_POOL: &str = "default";

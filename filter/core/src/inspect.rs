@@ -3,7 +3,7 @@
 //! The model reads tools, then the system prompt, then messages, but JSON may give them in any
 //! order, and may name the model last. So each top-level field is cut into pieces that are hashed
 //! on their own as they go by. Only at the end are the pieces put in order and chained into
-//! [blocks](crate::model::prompt::Block), which touches one hash per block and none of the text.
+//! [blocks](crate::model::Block), which touches one hash per block and none of the text.
 
 mod api;
 pub mod compression;
@@ -31,7 +31,6 @@ mod template;
 pub mod tokens;
 mod values;
 
-pub use self::api::Api;
 pub use self::engines::Engines;
 use self::fields::{Case, Fields};
 pub use self::form::FormSteering;
@@ -41,14 +40,12 @@ pub use self::splice::{Bootstrap, Spliced};
 pub use self::steering::Steering;
 use self::string::Page;
 use crate::model::messages::Engine;
-use crate::model::prompt::Prompt;
+use crate::model::{Api, Delivery, Prompt, Request, Unreadable};
 
 /// The weight of a full block: 256 bytes of text, or 64 token ids.
 pub const BLOCK_WEIGHT: u32 = 256;
 /// The most blocks in a prompt. Beyond them only its size grows.
 pub const MAX_BLOCKS: usize = 16_384;
-/// The most arrays and objects that may enclose a value, counting the body itself.
-pub const MAX_DEPTH: usize = 128;
 /// The most bytes kept of a model's name.
 pub const MAX_MODEL_BYTES: usize = 1024;
 
@@ -85,42 +82,6 @@ pub struct Inspection {
     pub steering: Steering,
     /// A field that needs prefill and decode on one replica.
     pub unsplittable: Option<&'static str>,
-}
-
-/// Why nothing could be read from a body.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unreadable {
-    /// There is nothing but whitespace.
-    #[error("the body is empty")]
-    Empty,
-    /// The syntax is wrong, or the body ends early.
-    #[error("the body is not JSON")]
-    NotJson,
-    /// Arrays and objects nest beyond [`MAX_DEPTH`].
-    #[error("the body nests more than {MAX_DEPTH} levels deep")]
-    TooDeep,
-    /// The body is some other JSON value.
-    #[error("the body is not a JSON object")]
-    NotAnObject,
-    /// Go's decoder would read the object, and ignore the rest.
-    #[error("the body has more data after its JSON object")]
-    TrailingData,
-    /// Python's parser would read it.
-    #[error("the body is in UTF-16 or UTF-32, and must be in UTF-8")]
-    NotUtf8,
-    /// SGLang would inflate it, if a header of its own says so.
-    #[error("the body is compressed, and Content-Encoding does not say how")]
-    Compressed,
-    /// Some engines would read a key such as `Model`, and others would not.
-    #[error("a field's name must be in lower case")]
-    AmbiguousCase,
-}
-
-impl Unreadable {
-    /// Whether an engine might read such a body. If none can, it is safe to let the engine judge it.
-    pub fn an_engine_might_read(self) -> bool {
-        !matches!(self, Self::Empty | Self::NotJson | Self::NotAnObject)
-    }
 }
 
 type Result<T, E = Unreadable> = std::result::Result<T, E>;
@@ -195,4 +156,33 @@ fn lower_case(name: &[u8]) -> Option<Vec<u8>> {
         .replace('\u{212a}', "k")
         .replace('\u{17f}', "s");
     Some(name.to_ascii_lowercase().into())
+}
+
+impl Request {
+    /// The request that a body sent to `api` makes.
+    pub fn new(api: Api, inspection: Inspection) -> Self {
+        let mut request = Self::default();
+        request.read(api, inspection);
+        request
+    }
+
+    /// Fills in what its body says.
+    pub fn read(&mut self, api: Api, inspection: Inspection) {
+        self.delivery = match (inspection.stream, api) {
+            (false, _) => Delivery::Whole,
+            (true, Api::Responses | Api::Messages) => Delivery::AnnouncedStream,
+            (true, _) => Delivery::Stream,
+        };
+        self.max_tokens = inspection.max_tokens.or(api.has_no_output().then_some(0));
+        (self.api, self.sequences) = (api, inspection.sequences);
+        self.unread_bytes = inspection.unread_bytes;
+        self.unsplittable = inspection.unsplittable;
+        self.model = inspection.model;
+        self.prompt = inspection.prompt;
+        self.priority = inspection.priority;
+        self.strict_priority = inspection.strict_priority;
+        self.is_controllable = inspection.is_controllable;
+        self.is_background = inspection.is_background;
+        self.response = self.response.or(inspection.previous_response);
+    }
 }

@@ -28,21 +28,14 @@ pub mod placement;
 pub mod policy;
 mod router;
 pub mod shared;
-pub mod text;
 
-pub use self::model::attempt::{Attempt, Holder};
-pub use self::model::refusal::{Dialect, Overload, Refusal, Shut};
-pub use self::model::request::{Delivery, Purpose, Request, RequestId, response_key};
-pub use self::model::time::Time;
-pub use self::placement::decide::{
-    Cause, Decision, Leg, MAX_ATTEMPTS, MAX_RUNS, PickReason, Threshold, Turn, View, decide,
+pub use self::model::{
+    Attempt, CLIENT_ADDRESS, Delivery, Dialect, End, Headers, Leg, MAX_ATTEMPTS, MAX_RUNS,
+    Overload, PickReason, Purpose, Refusal, Request, RequestId, Rng, Time, response_key,
 };
-pub use self::placement::hints::{CLIENT_ADDRESS, Headers, SUBSET, subset};
+pub use self::placement::decide::{Decision, Threshold, Turn, View, decide};
+pub use self::placement::hints::{SUBSET, subset};
 pub use self::router::{
     FLEET_WAIT, Forward, KeyCheck, KeyVerdict, Outcome, Prefill, Probe, RESERVATION_HEADER, Retry,
     Router, TICK, TRACE_HEADER,
 };
-pub use self::shared::ledger::{End, Owner};
-
-/// The source of all randomness. One seed gives the same choices natively and in wasm.
-pub type Rng = rand::rngs::Xoshiro256PlusPlus;

@@ -1,9 +1,30 @@
-//! The words that the filter and the shim share.
+//! The types that every other module shares: ids, time, requests, refusals and the link's messages.
 
-pub(crate) mod attempt;
-pub mod fleet;
+mod api;
+mod attempt;
+mod candidate;
+mod fleet;
+mod ids;
+mod limits;
 pub mod messages;
-pub mod prompt;
-pub(crate) mod refusal;
-pub(crate) mod request;
-pub(crate) mod time;
+mod outcome;
+mod prompt;
+mod refusal;
+mod request;
+pub(crate) mod settings;
+mod time;
+
+pub use self::api::*;
+pub use self::attempt::*;
+pub use self::candidate::*;
+pub use self::fleet::*;
+pub use self::ids::*;
+pub use self::limits::*;
+pub use self::outcome::*;
+pub use self::prompt::*;
+pub use self::refusal::*;
+pub use self::request::*;
+pub use self::time::*;
+
+/// The source of all randomness. One seed gives the same choices natively and in wasm.
+pub type Rng = rand::rngs::Xoshiro256PlusPlus;

@@ -44,17 +44,14 @@ pub use self::retries::Retry;
 use self::spans::Spans;
 pub use self::spans::TRACE_HEADER;
 use self::trial::Observed;
-use crate::Rng;
 use crate::config::Config;
 use crate::inspect::Bootstrap;
-use crate::model::attempt::{Attempt, Holder};
-use crate::model::fleet::ReplicaId;
-use crate::model::messages::{DownKind, HEARTBEAT, Membership, Report, SILENCE};
-use crate::model::refusal::Refusal;
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::hints::Headers;
-use crate::shared::ledger::{End, LeaseTable, Owner};
+use crate::model::messages::{HEARTBEAT, Membership, Report, SILENCE, ToFilterKind};
+use crate::model::{
+    Attempt, BookingHolder, End, Headers, Refusal, ReplicaId, Request, RequestId, Rng, Time,
+    WorkerId,
+};
+use crate::shared::leases::LeaseTable;
 use crate::shared::store::{Contended, Store};
 
 /// How often the driver calls [`Router::tick`].
@@ -109,12 +106,12 @@ pub struct Router {
     /// Since the last report.
     conflicts: Rc<Cell<u64>>,
     rng: Rng,
-    owner: Owner,
+    owner: WorkerId,
     table: u64,
     mailbox: u32,
     commands: Commands,
     /// Other workers' bookings that must end.
-    mail: Vec<Holder>,
+    mail: Vec<BookingHolder>,
     pools: Vec<Pool>,
     bodies: Bodies,
     booked: HashMap<RequestId, Booked>,
@@ -181,7 +178,7 @@ impl Router {
     }
 
     /// The owner of this router's bookings.
-    pub fn owner(&self) -> Owner {
+    pub fn owner(&self) -> WorkerId {
         self.owner
     }
 
@@ -262,7 +259,7 @@ impl Router {
     }
 
     /// Takes mail: the booking's request was routed anew, or its reservation was spent or released.
-    pub fn void(&mut self, holder: Holder, now: Time) {
+    pub fn void(&mut self, holder: BookingHolder, now: Time) {
         // A waiter that mail ended would never be answered.
         if holder.owner == self.owner && self.booked.contains_key(&holder.request) {
             self.abandon(holder.request, now);
@@ -270,7 +267,7 @@ impl Router {
     }
 
     /// The mail for other workers, or this one, to pass to their [`Self::void`].
-    pub fn take_mail(&mut self) -> Vec<Holder> {
+    pub fn take_mail(&mut self) -> Vec<BookingHolder> {
         std::mem::take(&mut self.mail)
     }
 
@@ -302,43 +299,43 @@ impl Router {
     }
 
     /// Takes a message from the shim.
-    pub fn receive(&mut self, message: DownKind, now: Time) {
+    pub fn receive(&mut self, message: ToFilterKind, now: Time) {
         self.heard_shim_at = now;
         self.pools
             .iter_mut()
             .for_each(|pool| pool.trusts_shim = true);
         match message {
-            DownKind::Acknowledged(_) => {}
-            DownKind::Command(command) => self.run_command(command, now),
-            DownKind::Eager(is_eager) => self.is_eager = is_eager,
-            DownKind::Recording(is_recording) => self.is_recording = is_recording,
-            DownKind::Membership(membership) => self.adopt(membership, now),
-            DownKind::Readings(readings) => {
+            ToFilterKind::Acknowledged(_) => {}
+            ToFilterKind::Command(command) => self.run_command(command, now),
+            ToFilterKind::Eager(is_eager) => self.is_eager = is_eager,
+            ToFilterKind::Recording(is_recording) => self.is_recording = is_recording,
+            ToFilterKind::Membership(membership) => self.adopt(membership, now),
+            ToFilterKind::Readings(readings) => {
                 if let Some(pool) = named(&mut self.pools, &readings.pool) {
                     pool.fleet.set_readings(readings);
                 }
             }
-            DownKind::Allowances(allowances) => {
+            ToFilterKind::Allowances(allowances) => {
                 if let Some(pool) = named(&mut self.pools, &allowances.pool) {
                     pool.gatekeeper.allowances.extend(allowances.checks);
                 }
             }
-            DownKind::Verdicts(verdicts) => {
+            ToFilterKind::QueueDecisions(verdicts) => {
                 if let Some(pool) = self.pool_named(&verdicts.pool) {
                     self.obey(pool, verdicts, now);
                 }
             }
-            DownKind::Caches(caches) => {
+            ToFilterKind::CacheChanges(caches) => {
                 if let Some(pool) = named(&mut self.pools, &caches.pool) {
                     pool.observe_caches(&*self.store, caches);
                 }
             }
-            DownKind::Matches(matches) => {
+            ToFilterKind::Matches(matches) => {
                 if let Some(pool) = self.pool_named(&matches.pool) {
                     self.matched(pool, matches, now);
                 }
             }
-            DownKind::QuotaResponse(clearance) => {
+            ToFilterKind::QuotaResponse(clearance) => {
                 if let Some(pool) = self.pool_named(&clearance.pool) {
                     self.clear(pool, &clearance, now);
                 }
@@ -444,8 +441,8 @@ impl Router {
         self.pools.iter().position(|pool| pool.name == name)
     }
 
-    fn holder(&self, request: RequestId) -> Holder {
-        Holder {
+    fn holder(&self, request: RequestId) -> BookingHolder {
+        BookingHolder {
             mailbox: self.mailbox.into(),
             owner: self.owner,
             request,
@@ -461,7 +458,7 @@ impl Router {
 
     fn beat(&mut self, now: Time) {
         self.beat_at = now;
-        let roster = LeaseTable::beat(&*self.store, self.owner, now);
+        let roster = LeaseTable::renew(&*self.store, self.owner, now);
         self.bodies.audit(&*self.store, &roster);
         let shim_is_silent = now.since(self.heard_shim_at) >= SILENCE;
         if shim_is_silent {

@@ -4,7 +4,7 @@ use proxy_wasm::hostcalls;
 use proxy_wasm::types::MapType;
 use warmpath_core::Router;
 use warmpath_core::config::Annotations;
-use warmpath_core::inspect::headers::{is_about_replica, without_replica};
+use warmpath_core::inspect::headers::{reveals_replica, strip_replica_urls};
 
 use crate::headers::Headers;
 use crate::host;
@@ -14,13 +14,13 @@ use crate::host;
 /// With `response_headers` the operator has chosen to name replicas. Redirects must work all the same.
 pub(super) fn hide(wanted: Annotations, router: &Router) -> Headers {
     let headers = Headers::read(MapType::HttpResponseHeaders);
-    let is_dropped = |name: &str| !wanted.response_headers && is_about_replica(name);
+    let is_dropped = |name: &str| !wanted.response_headers && reveals_replica(name);
     // Envoy no longer shows the request's headers, and the SDK would panic if asked for one.
     let sent_host = || {
         let address = host::upstream_address().unwrap_or_default();
         router.host_at(&address).unwrap_or_default().into()
     };
-    let relative = |name: &str, value: &[u8]| without_replica(name, value, sent_host);
+    let relative = |name: &str, value: &[u8]| strip_replica_urls(name, value, sent_host);
     let changes =
         |(name, value): (&str, &[u8])| is_dropped(name) || relative(name, value).is_some();
     // All at once, since a name may come twice.

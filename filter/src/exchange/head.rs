@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 
 use proxy_wasm::types::{Action, MapType};
-use warmpath_core::inspect::headers::{never_passes, steers};
+use warmpath_core::inspect::headers::{is_always_removed, steers};
 use warmpath_core::inspect::route::{Kind, Path, Route};
 use warmpath_core::{Attempt, Purpose, Refusal};
 
@@ -49,7 +49,7 @@ impl Exchange {
         let Some((route, id)) = found.filter(|(route, _)| is_open(route)) else {
             return self.refuse(Refusal::ControlRoute);
         };
-        for (name, _) in headers.iter().filter(|(name, _)| never_passes(name)) {
+        for (name, _) in headers.iter().filter(|(name, _)| is_always_removed(name)) {
             host::remove_request_header(name);
         }
         self.limit_retries(route.is_inference(), method);

@@ -71,7 +71,7 @@ impl Exchange {
             Some(KeyVerdict::Refuse(refusal)) => return Some(self.refuse(refusal)),
             Some(KeyVerdict::Answer(json)) => {
                 host::reply(200, &[("content-type", "application/json".into())], &json);
-                self.phase = Phase::Over(End::Cut);
+                self.phase = Phase::Over(End::Cancelled);
             }
         }
         Some(Action::Pause)

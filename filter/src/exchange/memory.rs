@@ -35,7 +35,7 @@ impl Exchange {
         let mut worker = self.worker.borrow_mut();
         let outcome = worker.router().refuse_body(refusal, host::now());
         worker.carry_out(self.id, outcome, || self.upload.progress.dialect);
-        self.phase = Phase::Over(End::Cut);
+        self.phase = Phase::Over(End::Cancelled);
         Action::Pause
     }
 }

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 
 use proxy_wasm::types::BufferType;
-use warmpath_core::inspect::Api;
 use warmpath_core::inspect::objects::{
     self, IdReader, MAX_BODY_BYTES, STREAM_HEADER, STREAM_PARAMETER,
 };
 use warmpath_core::inspect::route::{Kind, Path, Route};
+use warmpath_core::model::Api;
 use warmpath_core::{RequestId, Router, response_key};
 
 use super::Exchange;

@@ -70,7 +70,7 @@ impl Reply {
             Some(Fault::Rejected) if !self.has_shown_output => End::Declined,
             Some(fault) if fault != Fault::Rejected => End::Failed,
             _ if !self.is_whole && host::upstream_broke_off() => End::Failed,
-            _ if is_stream && !self.has_shown_output && !self.is_whole => End::Cut,
+            _ if is_stream && !self.has_shown_output && !self.is_whole => End::Cancelled,
             _ => End::Answered {
                 output_tokens: match self.expect {
                     _ if is_stream => Some(self.progress.outputs()),
@@ -185,7 +185,7 @@ impl Exchange {
             (None, &Phase::Over(end)) => self.finish(end),
             (None, Phase::Accepted) => self.finish(self.reply.end()),
             (None, Phase::Refusing) => self.finish(End::Declined),
-            (None, _) => self.finish(End::Cut),
+            (None, _) => self.finish(End::Cancelled),
         }
     }
 

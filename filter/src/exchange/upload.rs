@@ -5,10 +5,10 @@ mod json;
 
 use proxy_wasm::types::{Action, BufferType};
 use warmpath_core::admission::upload::Progress;
-use warmpath_core::inspect::Api;
 use warmpath_core::inspect::compression::Encoding;
 use warmpath_core::inspect::multipart::Form;
 use warmpath_core::inspect::route;
+use warmpath_core::model::Api;
 use warmpath_core::{Dialect, Refusal};
 
 use self::form_steering::FormSearch;

@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 
+use warmpath_core::inspect::Inspection;
 use warmpath_core::inspect::reply::{TAIL_BYTES, Usage};
 use warmpath_core::inspect::tokens::{BYTES_PER_TOKEN, TokenCounter};
-use warmpath_core::inspect::{Api, Inspection};
+use warmpath_core::model::Api;
 use warmpath_core::model::messages::PROGRESS_TOKENS;
 use warmpath_core::{RequestId, Router};
 

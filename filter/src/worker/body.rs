@@ -1,6 +1,7 @@
 //! Reading the current request's JSON body.
 
-use warmpath_core::inspect::{Api, Inspection, Unreadable};
+use warmpath_core::inspect::Inspection;
+use warmpath_core::model::{Api, Unreadable};
 
 use super::Worker;
 

@@ -1,7 +1,8 @@
 //! What a request must carry to reach its replica, and the one that prefills for it.
 
 use proxy_wasm::types::BufferType;
-use warmpath_core::inspect::{Api, Bootstrap};
+use warmpath_core::inspect::Bootstrap;
+use warmpath_core::model::Api;
 use warmpath_core::{Attempt, End, Forward, Prefill, RequestId};
 
 use super::{DECODE_URL_HEADER, DESTINATION_HEADER, PREFILLER_HEADER, RANK_HEADER, Worker};

@@ -4,7 +4,7 @@ use prost::Message;
 use proxy_wasm::hostcalls;
 use warmpath_core::Time;
 use warmpath_core::link::session::Step;
-use warmpath_core::model::messages::{self, Down, DownKind, Hello, Up, UpKind};
+use warmpath_core::model::messages::{self, Hello, ToFilter, ToFilterKind, ToShim, ToShimKind};
 
 use super::Worker;
 use crate::host;
@@ -14,14 +14,14 @@ const REJECTIONS: [u32; 2] = [9, 16];
 
 impl Worker {
     pub fn receive(&mut self, message: &[u8]) {
-        let Ok(Down {
+        let Ok(ToFilter {
             kind: Some(message),
-        }) = Down::decode(message)
+        }) = ToFilter::decode(message)
         else {
             return;
         };
         let now = host::now();
-        if let DownKind::Acknowledged(reports) = message {
+        if let ToFilterKind::Acknowledged(reports) = message {
             self.session.acknowledged(reports, now);
             self.failures.acknowledged(reports);
             self.shim_expected_until = Time::default();
@@ -29,7 +29,7 @@ impl Worker {
             self.review_link(now);
         }
         match message {
-            DownKind::Membership(membership) if self.was_rejected => {
+            ToFilterKind::Membership(membership) if self.was_rejected => {
                 self.router().adopt(membership, now)
             }
             message => self.router().receive(message, now),
@@ -74,7 +74,7 @@ impl Worker {
             Some(Step::Report(stream)) => {
                 let report = self.router().take_report(now);
                 self.failures.report_sent();
-                self.send(stream, UpKind::Report(report), now);
+                self.send(stream, ToShimKind::Report(report), now);
             }
             Some(Step::Abandon(stream)) => {
                 log::warn!("the shim is silent; routing on its last word");
@@ -100,13 +100,13 @@ impl Worker {
             configured_at: self.configured_at.as_nanos(),
             memberships: self.router().greet(now),
         };
-        self.send(stream, UpKind::Hello(hello), now);
+        self.send(stream, ToShimKind::Hello(hello), now);
         // Its acknowledgement tells this worker that the shim is there.
         self.speak(true, now);
     }
 
-    fn send(&mut self, stream: u32, message: UpKind, now: Time) {
-        let message = Up {
+    fn send(&mut self, stream: u32, message: ToShimKind, now: Time) {
+        let message = ToShim {
             kind: Some(message),
         }
         .encode_to_vec();

@@ -2,8 +2,8 @@
 
 use proxy_wasm::hostcalls;
 use proxy_wasm::types::BufferType;
-use warmpath_core::inspect::Api;
 use warmpath_core::inspect::reply::{Fault, Progress};
+use warmpath_core::model::Api;
 use warmpath_core::{Delivery, Dialect, End, Refusal, RequestId};
 
 use super::Worker;

@@ -27,10 +27,9 @@ pub use self::turns::Turns;
 use crate::queue::{Queue, Usage};
 use warmpath_core::Time;
 use warmpath_core::config::Admission;
-use warmpath_core::config::classes::ClassId;
 use warmpath_core::config::gate::Check;
-use warmpath_core::model::fleet::Slot;
 use warmpath_core::model::messages::{ClassLimit, Ticket};
+use warmpath_core::model::{ClassId, Slot};
 
 /// A grant that comes back twice shows that a filter sees the pool differently. Its lane rests
 /// for this long, while the filter catches up or the engines that it rejects make room.

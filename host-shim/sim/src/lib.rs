@@ -133,7 +133,7 @@ impl Simulation<'_> {
             (
                 "replicas",
                 self.engines.len(),
-                warmpath_core::model::fleet::MAX_REPLICAS,
+                warmpath_core::model::MAX_REPLICAS,
             ),
             ("workers", self.workers, 256),
             ("proxies", self.proxies, 64),

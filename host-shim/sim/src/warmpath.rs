@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use warmpath_core::config::{Config, PoolConfig};
 use warmpath_core::inspect::BLOCK_WEIGHT;
-use warmpath_core::model::messages::{DownKind, Report};
-use warmpath_core::model::prompt::{Block, Prompt, Size, TOKEN_ID_WEIGHT};
+use warmpath_core::model::messages::{Report, ToFilterKind};
+use warmpath_core::model::{Block, Prompt, Size, TOKEN_ID_WEIGHT};
 use warmpath_core::shared::store::MemoryStore;
 use warmpath_core::{Delivery, Dialect, End, Outcome, Request, Router, TICK, Time};
 use warmpath_fleet::engine;
@@ -37,7 +37,7 @@ pub struct Warmpath<'a> {
 
 enum Message {
     Up(Report),
-    Down(DownKind),
+    Down(ToFilterKind),
 }
 
 impl<'a> Warmpath<'a> {
@@ -52,7 +52,10 @@ impl<'a> Warmpath<'a> {
         let router = |_| {
             let mut router = Router::new(config, store.clone(), 1 + rank as u64, Time::default());
             router.set_linked(true);
-            router.receive(DownKind::Membership(membership.clone()), Time::default());
+            router.receive(
+                ToFilterKind::Membership(membership.clone()),
+                Time::default(),
+            );
             router
         };
         Self {
@@ -163,7 +166,7 @@ impl Dispatcher for Warmpath<'_> {
             self.next_tick = now + TICK;
             for worker in 0..self.routers.len() {
                 // A router that hears nothing takes the shim for dead.
-                self.routers[worker].receive(DownKind::Acknowledged(0), time);
+                self.routers[worker].receive(ToFilterKind::Acknowledged(0), time);
                 self.routers[worker].tick(time);
                 if self.routers[worker].has_news() {
                     self.report(worker, now);

@@ -78,7 +78,7 @@ impl Args {
             bytes.len() <= MAX_ADMIN_BODY_BYTES,
             "it is larger than the limit of 32 MiB"
         );
-        let text = warmpath_core::text::decode_text(&bytes)?;
+        let text = warmpath_core::config::decode_text(&bytes)?;
         let keys: Value = serde_json::from_str(&text).context("it is not a request's JSON body")?;
         ensure!(
             keys.is_object(),

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use serde::Serialize;
-use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspector};
-use warmpath_core::model::messages::Stored;
-use warmpath_core::model::prompt::{Prompt, TOKEN_ID_WEIGHT};
+use warmpath_core::inspect::{BLOCK_WEIGHT, Inspector};
+use warmpath_core::model::messages::CachedPrefix;
+use warmpath_core::model::{Api, Prompt, TOKEN_ID_WEIGHT};
 
 use super::{CacheUpdate, Lexicon};
 use warmpath_control::kv_events::Chain;
@@ -82,7 +82,7 @@ impl Reader {
         };
         let mut add = |prompt: Prompt, blocks: usize, tokens: usize| {
             let blocks = &prompt.blocks[..blocks.min(prompt.blocks.len())];
-            news.stores.extend(blocks.last().map(|last| Stored {
+            news.stores.extend(blocks.last().map(|last| CachedPrefix {
                 slot: 0,
                 stamp: chain.used.as_nanos(),
                 tokens: (tokens as u64 * u64::from(last.end) / u64::from(prompt.size.weight()))

@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_core::Time;
-use warmpath_core::inspect::{Api, Inspector};
+use warmpath_core::inspect::Inspector;
+use warmpath_core::model::Api;
 
 use super::template::MARKS;
 use super::wire::{self, Event, Tier};

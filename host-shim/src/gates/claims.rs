@@ -13,7 +13,7 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::Unit;
-use warmpath_core::model::messages::{self, Miss, Reason, Settlement};
+use warmpath_core::model::messages::{self, GateReason, QuotaFailure, Settlement};
 
 use super::book::{Accounts, Book, Entry};
 use super::debit::{Complaints, Debit};
@@ -46,7 +46,7 @@ struct Line {
     /// Held by the first in line. It is fair, so the others follow in order.
     turn: tokio::sync::Mutex<()>,
     /// What stops the first in line, if anything does.
-    misses: watch::Sender<Vec<Miss>>,
+    misses: watch::Sender<Vec<QuotaFailure>>,
     settled: Notify,
 }
 
@@ -62,9 +62,9 @@ pub struct QuotaRequest {
 
 enum Attempt {
     /// It holds all but the misses.
-    Granted(Vec<Miss>),
-    Refused(Miss),
-    Waiting(Miss),
+    Granted(Vec<QuotaFailure>),
+    Refused(QuotaFailure),
+    Waiting(QuotaFailure),
 }
 
 impl Quotas {
@@ -83,7 +83,7 @@ impl Quotas {
             crate::lock(&self.reservations).get(&id).cloned()
         });
         let id = id(claim.owner, claim.request);
-        let debits = claim.demands.iter().filter_map(|demand| {
+        let debits = claim.charges.iter().filter_map(|demand| {
             let quota = pool.admission.gates.check(demand.check)?.quota()?.clone();
             let goes_by_address = !pool.admission.trust_hints;
             let key = quota.key(match &*demand.tenant {
@@ -155,7 +155,7 @@ impl QuotaRequest {
     pub async fn serve(
         mut self,
         mut ended: oneshot::Receiver<Settlement>,
-        answer: impl Fn(Vec<Miss>, bool),
+        answer: impl Fn(Vec<QuotaFailure>, bool),
     ) {
         let misses = match self.is_held {
             true => {
@@ -217,8 +217,8 @@ impl QuotaRequest {
     async fn acquire(
         &mut self,
         ended: &mut oneshot::Receiver<Settlement>,
-        answer: &impl Fn(Vec<Miss>, bool),
-    ) -> Option<Vec<Miss>> {
+        answer: &impl Fn(Vec<QuotaFailure>, bool),
+    ) -> Option<Vec<QuotaFailure>> {
         let waits = self
             .debits
             .iter()
@@ -279,7 +279,7 @@ impl QuotaRequest {
                 for debit in taken.into_iter().rev() {
                     debit.give_back().await;
                 }
-                return match debit.waits && miss.reason() != Reason::TooLarge {
+                return match debit.waits && miss.reason() != GateReason::TooLarge {
                     true => Attempt::Waiting(miss),
                     false => Attempt::Refused(miss),
                 };
@@ -304,7 +304,10 @@ impl QuotaRequest {
 
 impl Line {
     /// Until its turn comes. What stops the first in line stops it too, and it says so.
-    async fn wait(&self, answer: &impl Fn(Vec<Miss>, bool)) -> tokio::sync::MutexGuard<'_, ()> {
+    async fn wait(
+        &self,
+        answer: &impl Fn(Vec<QuotaFailure>, bool),
+    ) -> tokio::sync::MutexGuard<'_, ()> {
         let mut turn = pin!(self.turn.lock());
         let mut misses = self.misses.subscribe();
         let stopped = async {

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::Instant;
-use warmpath_core::config::gate::{CheckId, Quota, Unit};
-use warmpath_core::model::messages::{Demand, Miss, PROGRESS_TOKENS, Reason, Settlement};
+use warmpath_core::config::gate::{Quota, Unit};
+use warmpath_core::model::CheckId;
+use warmpath_core::model::messages::{
+    GateReason, PROGRESS_TOKENS, QuotaCharge, QuotaFailure, Settlement,
+};
 
 use super::book::{Action, Book, Entry};
 use super::redis::Unanswered;
@@ -33,7 +36,7 @@ pub struct Debit {
 
 impl Debit {
     pub fn new(
-        demand: &Demand,
+        demand: &QuotaCharge,
         quota: Quota,
         (book, entry): (Book, Entry),
         complaints: Arc<Complaints>,
@@ -70,9 +73,9 @@ impl Debit {
         }
     }
 
-    pub async fn take(&mut self) -> Result<(), Miss> {
+    pub async fn take(&mut self) -> Result<(), QuotaFailure> {
         let (reason, room_in) = if self.entry.cost > self.quota.limit {
-            (Reason::TooLarge, None)
+            (GateReason::TooLarge, None)
         } else {
             match self.apply(&self.entry, Action::Take).await {
                 Ok(None) => {
@@ -81,16 +84,16 @@ impl Debit {
                 }
                 // A lease is renewed, so its expiry says nothing.
                 Ok(room_in) => (
-                    Reason::QuotaExhausted,
+                    GateReason::QuotaExhausted,
                     room_in.filter(|_| self.quota.unit != Unit::Concurrency),
                 ),
                 Err(error) => {
                     self.is_in_doubt |= error.is::<Unanswered>();
-                    (Reason::Error, None)
+                    (GateReason::Error, None)
                 }
             }
         };
-        Err(Miss {
+        Err(QuotaFailure {
             check: self.check,
             reason: reason.into(),
             room_in_millis: room_in.map(|delay| delay.as_micros().div_ceil(1000) as u64),

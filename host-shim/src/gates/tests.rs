@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use warmpath_core::config::Config;
 use warmpath_core::config::gate::Scrape;
-use warmpath_core::model::messages::{Demand, QuotaRequest, Reason, Settlement};
+use warmpath_core::model::messages::{GateReason, QuotaCharge, QuotaRequest, Settlement};
 
 use super::*;
 
@@ -224,11 +224,11 @@ struct Desk {
     answers: Arc<Mutex<HashMap<u64, Answer>>>,
 }
 
-type Answer = (Option<Reason>, bool);
+type Answer = (Option<GateReason>, bool);
 
 const GRANTED: Answer = (None, false);
-const OVER: Answer = (Some(Reason::QuotaExhausted), false);
-const WAITING: Answer = (Some(Reason::QuotaExhausted), true);
+const OVER: Answer = (Some(GateReason::QuotaExhausted), false);
+const WAITING: Answer = (Some(GateReason::QuotaExhausted), true);
 
 impl Desk {
     fn new(quotas: &[Value]) -> Self {
@@ -252,8 +252,8 @@ impl Desk {
     /// `tenants` has a name for each quota.
     async fn claim(&mut self, tenants: &[&str], cost: u64, waits: bool) -> Answer {
         let request = self.answers.lock().unwrap().len() as u64 + 1;
-        let demands = self.pool.admission.gates.checks().iter().zip(tenants);
-        let demands = demands.map(|(check, tenant)| Demand {
+        let charges = self.pool.admission.gates.checks().iter().zip(tenants);
+        let charges = charges.map(|(check, tenant)| QuotaCharge {
             check: check.id,
             tenant: (*tenant).into(),
             cost,
@@ -261,7 +261,7 @@ impl Desk {
         });
         let claim = QuotaRequest {
             request,
-            demands: demands.collect(),
+            charges: charges.collect(),
             ..QuotaRequest::default()
         };
         let (settle, ended) = oneshot::channel();
@@ -321,7 +321,7 @@ async fn a_refund_goes_to_the_tenants_waiters_in_order_and_no_other_waits() {
     assert_eq!(desk.claim(&["b"], 100, true).await, GRANTED);
     assert_eq!(
         desk.claim(&["c"], 101, true).await,
-        (Some(Reason::TooLarge), false)
+        (Some(GateReason::TooLarge), false)
     );
     desk.settle(1, true, Some(20)).await;
     assert_eq!(

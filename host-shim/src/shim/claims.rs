@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tokio::sync::{oneshot, watch};
-use warmpath_core::model::messages::{DownKind, QuotaResponse, Report, Settlement};
+use warmpath_core::model::messages::{QuotaResponse, Report, Settlement, ToFilterKind};
 
 use super::Shared;
 
@@ -37,16 +37,16 @@ impl Claims {
             else {
                 continue;
             };
-            for claim in &news.claims {
+            for claim in &news.quota_requests {
                 let (mailbox, name, request) = (mailbox.clone(), name.clone(), claim.request);
                 let (settle, ended) = oneshot::channel();
                 let key = (name.clone(), request);
-                let answer = move |misses, is_waiting| {
+                let answer = move |failures, is_waiting| {
                     let pool = name.clone();
-                    let _ = mailbox.send(DownKind::QuotaResponse(QuotaResponse {
+                    let _ = mailbox.send(ToFilterKind::QuotaResponse(QuotaResponse {
                         pool,
                         request,
-                        misses,
+                        failures,
                         is_waiting,
                     }));
                 };

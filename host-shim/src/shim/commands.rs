@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::oneshot;
-use warmpath_core::model::messages::{self, CommandResult, DownKind, Task};
+use warmpath_core::model::messages::{self, CommandResult, Task, ToFilterKind};
 
 use super::{Shared, now};
 
@@ -84,7 +84,7 @@ impl Command {
         self.shared
             .mailboxes()
             .get(&self.stream)?
-            .send(DownKind::Command(command))
+            .send(ToFilterKind::Command(command))
             .ok()
     }
 }
@@ -93,7 +93,7 @@ impl Drop for Command {
     fn drop(&mut self) {
         if !self.is_done {
             self.shared.commands.pending().callers.remove(&self.id);
-            self.tell(Task::Abandon(()));
+            self.tell(Task::Cancel(()));
         }
     }
 }

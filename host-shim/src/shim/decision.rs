@@ -1,8 +1,8 @@
 //! A filter's explanation with the replicas' names, as the admin address shows it.
 
 use serde::{Deserialize, Serialize};
-use warmpath_core::model::fleet::Slot;
-use warmpath_core::model::messages::{self, Course, Explanation};
+use warmpath_core::model::Slot;
+use warmpath_core::model::messages::{self, Action, Explanation};
 
 use super::pool::Pool;
 
@@ -51,12 +51,12 @@ impl Decision {
             let replica = pool.replicas.get(&(slot as Slot));
             replica.map_or_else(|| "(gone)".into(), |replica| replica.name())
         };
-        let course = explanation.course();
+        let course = explanation.action();
         let answering = explanation
             .rounds
             .iter()
             .rfind(|round| round.stage != "prefill");
-        let round = |round: &messages::Round| {
+        let round = |round: &messages::GroupDecision| {
             let candidates = round.estimates.iter().map(|estimate| Candidate {
                 replica: name(estimate.slot),
                 is_chosen: round.chosen == Some(estimate.slot),
@@ -79,7 +79,7 @@ impl Decision {
             pool: pool.config.name.clone(),
             course: format!("{course:?}").to_lowercase(),
             replica: answering
-                .filter(|_| course != Course::Refuse)
+                .filter(|_| course != Action::Refuse)
                 .and_then(|round| round.chosen.map(name)),
             rounds: explanation.rounds.iter().map(round).collect(),
             reason: explanation.reason,

@@ -8,7 +8,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tonic::{Status, Streaming};
 use warmpath_core::config::Config;
-use warmpath_core::model::messages::{self, Down, DownKind, Readings, SILENCE, Up, UpKind};
+use warmpath_core::model::messages::{
+    self, Readings, SILENCE, ToFilter, ToFilterKind, ToShim, ToShimKind,
+};
 
 use super::claims::Claims;
 use super::grpc::{self, Outbox};
@@ -23,9 +25,9 @@ pub fn routes(shared: &Arc<Shared>) -> Router {
     )
 }
 
-async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Down>) {
-    let Ok(Ok(Some(Up {
-        kind: Some(UpKind::Hello(hello)),
+async fn serve(shared: Arc<Shared>, mut inbox: Streaming<ToShim>, outbox: Outbox<ToFilter>) {
+    let Ok(Ok(Some(ToShim {
+        kind: Some(ToShimKind::Hello(hello)),
     }))) = timeout(SILENCE, inbox.message()).await
     else {
         return;
@@ -59,14 +61,14 @@ async fn serve(shared: Arc<Shared>, mut inbox: Streaming<Up>, outbox: Outbox<Dow
 }
 
 /// The filter calls again at once, so it is kept for a while, and told its replicas meanwhile.
-async fn turn_away(shared: &Shared, cause: String, outbox: &Outbox<Down>) {
+async fn turn_away(shared: &Shared, cause: String, outbox: &Outbox<ToFilter>) {
     let (mut published, mut told) = (shared.published.subscribe(), Told::default());
     published.mark_changed();
     let tell = async {
         while published.changed().await.is_ok() {
             let news = told.memberships(&published.borrow_and_update());
             for kind in news {
-                let _ = outbox.send(Ok(Down { kind: Some(kind) })).await;
+                let _ = outbox.send(Ok(ToFilter { kind: Some(kind) })).await;
             }
         }
     };
@@ -82,9 +84,9 @@ async fn turn_away(shared: &Shared, cause: String, outbox: &Outbox<Down>) {
 async fn converse(
     shared: &Arc<Shared>,
     stream: u64,
-    inbox: &mut Streaming<Up>,
-    mail: &mut mpsc::UnboundedReceiver<DownKind>,
-    outbox: &Outbox<Down>,
+    inbox: &mut Streaming<ToShim>,
+    mail: &mut mpsc::UnboundedReceiver<ToFilterKind>,
+    outbox: &Outbox<ToFilter>,
 ) -> Option<()> {
     let mut published = shared.published.subscribe();
     published.mark_changed();
@@ -98,7 +100,7 @@ async fn converse(
             biased;
             message = inbox.message() => {
                 heard = Instant::now();
-                let Some(UpKind::Report(mut report)) = message.ok()??.kind else { continue };
+                let Some(ToShimKind::Report(mut report)) = message.ok()??.kind else { continue };
                 let results = std::mem::take(&mut report.commands);
                 for (pool, news) in &mut report.pools {
                     for lookup in news.lookups.drain(..) {
@@ -114,7 +116,7 @@ async fn converse(
                 reports += 1;
                 // In one write with the verdicts that this report brought about.
                 let mut replies: Vec<_> = std::iter::from_fn(|| mail.try_recv().ok()).collect();
-                replies.push(DownKind::Acknowledged(reports));
+                replies.push(ToFilterKind::Acknowledged(reports));
                 replies
             }
             Some(message) = mail.recv() => vec![message],
@@ -122,7 +124,7 @@ async fn converse(
             () = sleep_until(heard + 2 * SILENCE) => return None,
         };
         for reply in replies {
-            timeout(SILENCE, outbox.send(Ok(Down { kind: Some(reply) })))
+            timeout(SILENCE, outbox.send(Ok(ToFilter { kind: Some(reply) })))
                 .await
                 .ok()?
                 .ok()?;
@@ -138,7 +140,7 @@ struct Told {
 }
 
 impl Told {
-    fn news(&mut self, publication: &Publication) -> Vec<DownKind> {
+    fn news(&mut self, publication: &Publication) -> Vec<ToFilterKind> {
         let mut news = Vec::new();
         for readings in &publication.readings {
             if self
@@ -147,7 +149,7 @@ impl Told {
                 .as_ref()
                 != Some(readings)
             {
-                news.push(DownKind::Readings(readings.clone()));
+                news.push(ToFilterKind::Readings(readings.clone()));
             }
         }
         // After the readings, so that a new replica is known to be cold when it joins.
@@ -155,7 +157,7 @@ impl Told {
         news
     }
 
-    fn memberships(&mut self, publication: &Publication) -> Vec<DownKind> {
+    fn memberships(&mut self, publication: &Publication) -> Vec<ToFilterKind> {
         let mut news = Vec::new();
         for membership in &publication.memberships {
             if self
@@ -163,7 +165,7 @@ impl Told {
                 .insert(membership.pool.clone(), membership.version)
                 != Some(membership.version)
             {
-                news.push(DownKind::Membership(membership.clone()));
+                news.push(ToFilterKind::Membership(membership.clone()));
             }
         }
 

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use warmpath_core::config::ReplicaUrl;
-use warmpath_core::model::messages::{DownKind, Lookup, Matches, SourceMatch};
+use warmpath_core::model::messages::{Lookup, Matches, SourceMatch, ToFilterKind};
 use warmpath_core::policy;
 
 use super::Shared;
@@ -69,7 +69,7 @@ pub async fn answer(shared: Arc<Shared>, stream: u64, pool: String, lookup: Look
     let matches = look_up(&shared, &pool, lookup).await.unwrap_or_default();
     shared.post(vec![(
         stream,
-        DownKind::Matches(Matches {
+        ToFilterKind::Matches(Matches {
             pool,
             request,
             ..matches

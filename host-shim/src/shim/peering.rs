@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use warmpath_core::model::messages::{PeerNews, SILENCE, Task};
+use warmpath_core::model::messages::{PeerActivity, SILENCE, Task};
 
 use super::commands::Command;
 use super::pool::Pool;
@@ -138,9 +138,11 @@ impl Peering {
     }
 
     /// Returns once a filter has it, which keeps the reading at Envoy's pace.
-    async fn deliver(&self, news: PeerNews) {
+    async fn deliver(&self, news: PeerActivity) {
         loop {
-            if let Some(command) = Command::send(&self.shared, Task::Follow(news.clone())) {
+            if let Some(command) =
+                Command::send(&self.shared, Task::ApplyPeerActivity(news.clone()))
+            {
                 // One that went unanswered may have been entered, and must not count twice.
                 let result = timeout(SILENCE, command.result()).await.ok().flatten();
                 if result.is_none_or(|result| result.refusal.is_none()) {

@@ -16,8 +16,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use warmpath_control::scheduler::{Event, Mirror};
 use warmpath_core::Time;
 use warmpath_core::config::{Autoscaling, PoolConfig, ReplicaUrl};
-use warmpath_core::model::fleet::{ReplicaId, Slot};
-use warmpath_core::model::messages::{Caches, ForeignLoad, Membership, PoolReport, Readings};
+use warmpath_core::model::messages::{CacheChanges, ForeignLoad, Membership, PoolReport, Readings};
+use warmpath_core::model::{ReplicaId, Slot};
 use warmpath_core::policy::Indexer;
 
 pub use self::caches::EventRecord;
@@ -65,7 +65,7 @@ pub struct Pool {
     pub goes_by_reports: bool,
     uses_prefixes: bool,
     /// For the filters.
-    caches: Caches,
+    caches: CacheChanges,
     text_ratios: TextRatios,
     /// Of the engines that have said that they have several.
     ranks: HashMap<ReplicaUrl, Vec<u32>>,
@@ -103,7 +103,7 @@ impl Pool {
             indexers: Vec::new(),
             goes_by_reports: false,
             uses_prefixes: false,
-            caches: Caches::default(),
+            caches: CacheChanges::default(),
             text_ratios: TextRatios::default(),
             ranks: HashMap::new(),
             has_rival: false,

@@ -7,8 +7,9 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use warmpath_control::scheduler::{Action, Event, Scheduler};
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
-use warmpath_core::config::classes::{ClassId, Classes};
-use warmpath_core::model::messages::Verdicts;
+use warmpath_core::config::classes::Classes;
+use warmpath_core::model::ClassId;
+use warmpath_core::model::messages::QueueDecisions;
 
 /// All filters reconnect within this, so a restarted shim knows every waiter before it orders them.
 const ROLL_CALL: Duration = Duration::from_millis(400);
@@ -67,17 +68,18 @@ impl Queue {
     }
 
     /// By stream.
-    pub fn take_verdicts(&mut self) -> BTreeMap<u64, Verdicts> {
+    pub fn take_verdicts(&mut self) -> BTreeMap<u64, QueueDecisions> {
         let mut verdicts = BTreeMap::new();
         for action in self.actions.drain(..) {
             let (Action::Grant { class, .. } | Action::Reject { class, .. }) = action;
             let record = self.records.entry(class).or_default();
-            let of_filter = verdicts
-                .entry(action.ticket().filter)
-                .or_insert_with(|| Verdicts {
-                    pool: self.pool.clone(),
-                    ..Verdicts::default()
-                });
+            let of_filter =
+                verdicts
+                    .entry(action.ticket().filter)
+                    .or_insert_with(|| QueueDecisions {
+                        pool: self.pool.clone(),
+                        ..QueueDecisions::default()
+                    });
             match &action {
                 Action::Grant { waited, .. } => record.waits.observe(waited.as_secs_f64()),
                 Action::Reject { limit, .. } => {

@@ -14,10 +14,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use warmpath_core::Time;
 use warmpath_core::config::ReplicaConfig;
-use warmpath_core::model::fleet::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
 use warmpath_core::model::messages::{
     Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ReplicaLoad, Traffic,
 };
+use warmpath_core::model::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
 
 use self::foreign::ForeignRequests;
 use self::names::{Listed, Names};

@@ -9,7 +9,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::config::Discovery;
-use warmpath_core::config::classes::ClassId;
+use warmpath_core::model::ClassId;
 use warmpath_core::model::messages::{Engine, Traffic, Trial};
 
 pub use self::gates::GateSnapshot;

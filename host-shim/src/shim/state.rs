@@ -9,7 +9,7 @@ use warmpath_control::scheduler::Event;
 use warmpath_core::Time;
 use warmpath_core::config::{Config, MAX_POOLS};
 use warmpath_core::model::messages::{
-    Caches, DownKind, EAGER_LINGER, Hello, Membership, Readings, Report, SILENCE,
+    CacheChanges, EAGER_LINGER, Hello, Membership, Readings, Report, SILENCE, ToFilterKind,
 };
 
 use super::Locality;
@@ -167,16 +167,19 @@ impl State {
     }
 
     /// What single filters must hear at once, by stream.
-    pub fn take_mail(&mut self, now: Time) -> Vec<(u64, DownKind)> {
+    pub fn take_mail(&mut self, now: Time) -> Vec<(u64, ToFilterKind)> {
         let mut mail = Vec::new();
         for pool in self.pools.values_mut() {
             // First, because a grant may rest on them.
             if let Some(allowances) = pool.take_allowances() {
-                let to_each = |stream: &u64| (*stream, DownKind::Allowances(allowances.clone()));
+                let to_each =
+                    |stream: &u64| (*stream, ToFilterKind::Allowances(allowances.clone()));
                 mail.extend(self.filters.keys().map(to_each));
             }
             let verdicts = pool.queue.take_verdicts().into_iter();
-            mail.extend(verdicts.map(|(stream, verdicts)| (stream, DownKind::Verdicts(verdicts))));
+            mail.extend(
+                verdicts.map(|(stream, verdicts)| (stream, ToFilterKind::QueueDecisions(verdicts))),
+            );
         }
         if self.has_tickets() {
             self.busy_at = Some(now);
@@ -191,17 +194,17 @@ impl State {
         let is_recording = self.recordings > 0;
         for (stream, filter) in &mut self.filters {
             if std::mem::replace(&mut filter.is_eager, is_eager) != is_eager {
-                mail.push((*stream, DownKind::Eager(is_eager)));
+                mail.push((*stream, ToFilterKind::Eager(is_eager)));
             }
             if std::mem::replace(&mut filter.is_recording, is_recording) != is_recording {
-                mail.push((*stream, DownKind::Recording(is_recording)));
+                mail.push((*stream, ToFilterKind::Recording(is_recording)));
             }
         }
         mail
     }
 
     /// Watermarks are for every filter. Stores go into shared data, so one filter of each Envoy will do.
-    pub fn take_caches(&mut self) -> Vec<(u64, DownKind)> {
+    pub fn take_caches(&mut self) -> Vec<(u64, ToFilterKind)> {
         let mut writers = HashMap::new();
         for (stream, filter) in &self.filters {
             let writer = writers.entry(filter.table).or_default();
@@ -213,13 +216,13 @@ impl State {
                 let caches = match writers[&filter.table] == (filter.configured_at, *stream) {
                     true => caches.clone(),
                     false if caches.watermarks.is_empty() => continue,
-                    false => Caches {
+                    false => CacheChanges {
                         pool: caches.pool.clone(),
                         watermarks: caches.watermarks.clone(),
                         stores: Vec::new(),
                     },
                 };
-                mail.push((*stream, DownKind::Caches(caches)));
+                mail.push((*stream, ToFilterKind::CacheChanges(caches)));
             }
         }
         mail

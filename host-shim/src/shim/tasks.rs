@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use warmpath_core::config::gate::{self, CheckId, Limit};
+use warmpath_core::config::gate::{self, Limit};
 use warmpath_core::config::{ReplicaUrl, Tracing};
-use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::{CheckId, ReplicaId};
 
 use super::pool::Pool;
 use super::problems::Part;

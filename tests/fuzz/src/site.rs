@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use warmpath_core::config::Config;
 use warmpath_core::inspect::reply::Usage;
-use warmpath_core::model::messages::{
-    Choice, Command, DownKind, Membership, Report, Reservation, Task, Verdicts,
-};
-use warmpath_core::model::prompt::Block;
+use warmpath_core::model::messages::{PickRequest, Command, ToFilterKind, Membership, Report, Reservation, Task, QueueDecisions};
+use warmpath_core::model::Block;
 use warmpath_control::scheduler::{Action, Event, Scheduler, TicketId};
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{
@@ -142,8 +140,8 @@ impl Site {
     }
 
     /// Gives a message to the workers. A command is for one of them.
-    pub fn tell(&mut self, message: DownKind) {
-        if let DownKind::Command(command) = &message {
+    pub fn tell(&mut self, message: ToFilterKind) {
+        if let ToFilterKind::Command(command) = &message {
             self.commands.insert(command.id);
             self.workers[worker_of(command.id)].receive(message, self.now);
         } else {
@@ -202,11 +200,11 @@ impl Site {
         self.settle();
         assert_eq!(Vec::from_iter(self.waiting.keys()), [&0; 0], "these hang");
         for id in Vec::from_iter(self.running.keys().copied()) {
-            self.finish(id, End::Cut);
+            self.finish(id, End::Cancelled);
         }
         for id in self.commands.clone() {
-            let task = Some(Task::Abandon(()));
-            self.tell(DownKind::Command(Command { id, task }));
+            let task = Some(Task::Cancel(()));
+            self.tell(ToFilterKind::Command(Command { id, task }));
         }
         self.set_linked(false);
         assert!(self.scheduler.is_idle());
@@ -264,7 +262,7 @@ impl Site {
             self.workers[worker_of(id)].void(attempt.holder, self.now);
             attempt.resume(&mut request);
             self.route(request, &|_| None);
-            self.finish(id, End::Cut);
+            self.finish(id, End::Cancelled);
         }
     }
 
@@ -280,7 +278,7 @@ impl Site {
         let id = script.pick(self.running.keys().chain(self.waiting.keys()).copied());
         let output_tokens = Some(8);
         let answered = End::Answered { output_tokens };
-        let end = script.pick([answered, End::Cut, End::Failed, End::Relayed]);
+        let end = script.pick([answered, End::Cancelled, End::Failed, End::Relayed]);
         if let Some((id, end)) = id.zip(end) {
             let usage = Usage {
                 prompt_tokens: Some(500),
@@ -305,11 +303,11 @@ impl Site {
             token: TOKEN.into(),
             lifetime_millis: 5000,
         });
-        self.tell(DownKind::Command(Command {
+        self.tell(ToFilterKind::Command(Command {
             id: (1 << 40) + self.commands.len() as u64,
-            task: Some(Task::Choose(Choice {
+            task: Some(Task::Pick(PickRequest {
                 reservation,
-                ..Choice::default()
+                ..PickRequest::default()
             })),
         }));
     }
@@ -318,7 +316,7 @@ impl Site {
         self.version += 1;
         let membership = membership(self.version, traits);
         self.adopt(membership.clone());
-        self.tell(DownKind::Membership(membership));
+        self.tell(ToFilterKind::Membership(membership));
     }
 
     fn set_linked(&mut self, is_linked: bool) {
@@ -332,7 +330,7 @@ impl Site {
             worker.set_linked(is_linked);
             if is_linked {
                 worker.greet(self.now);
-                worker.receive(DownKind::Eager(true), self.now);
+                worker.receive(ToFilterKind::Eager(true), self.now);
             }
         }
     }
@@ -358,13 +356,13 @@ impl Site {
             let mut is_quiet = self.verdicts.is_empty();
             for action in std::mem::take(&mut self.verdicts) {
                 let filter = action.ticket().filter as usize;
-                let mut verdicts = Verdicts {
+                let mut verdicts = QueueDecisions {
                     pool: POOL.into(),
-                    ..Verdicts::default()
+                    ..QueueDecisions::default()
                 };
                 action.add_to(&mut verdicts);
                 if let Some(worker) = self.workers.get_mut(filter) {
-                    worker.receive(DownKind::Verdicts(verdicts), self.now);
+                    worker.receive(ToFilterKind::QueueDecisions(verdicts), self.now);
                 }
             }
             for index in 0..self.workers.len() {

@@ -3,7 +3,7 @@
 #![no_main]
 
 use prost::Message;
-use warmpath_core::model::messages::{Command, Down, DownKind, Task, Up, UpKind};
+use warmpath_core::model::messages::{Command, ToFilter, ToFilterKind, Task, ToShim, ToShimKind};
 use warmpath_fuzz::{POOL, Script, Site};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -12,13 +12,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     while let Some(letter) = script.step() {
         match letter {
             b'D' => {
-                if let Some(Down { kind: Some(kind) }) = decode(script.bytes()) {
+                if let Some(ToFilter { kind: Some(kind) }) = decode(script.bytes()) {
                     site.tell(addressed(kind));
                 }
             }
             // Filters 0 and 1 are the workers, and 2 exists only in its messages.
             b'U' => match (script.byte() % 3, decode(script.bytes())) {
-                (filter, Some(Up { kind: Some(kind) })) => hear(&mut site, filter.into(), kind),
+                (filter, Some(ToShim { kind: Some(kind) })) => hear(&mut site, filter.into(), kind),
                 _ => continue,
             },
             _ => site.step(letter, script),
@@ -35,29 +35,29 @@ fn decode<M: Message + Default>(bytes: &[u8]) -> Option<M> {
     Some(message)
 }
 
-fn hear(site: &mut Site, filter: u64, message: UpKind) {
+fn hear(site: &mut Site, filter: u64, message: ToShimKind) {
     match message {
-        UpKind::Hello(hello) => {
+        ToShimKind::Hello(hello) => {
             for membership in hello.memberships {
                 site.adopt(membership);
             }
         }
-        UpKind::Report(report) => site.report(filter, report),
+        ToShimKind::Report(report) => site.report(filter, report),
     }
 }
 
 /// A message that names no pool is for the only one, so that most reach it.
-fn addressed(mut message: DownKind) -> DownKind {
+fn addressed(mut message: ToFilterKind) -> ToFilterKind {
     let pool = match &mut message {
-        DownKind::Membership(message) => &mut message.pool,
-        DownKind::Readings(message) => &mut message.pool,
-        DownKind::Verdicts(message) => &mut message.pool,
-        DownKind::Allowances(message) => &mut message.pool,
-        DownKind::QuotaResponse(message) => &mut message.pool,
-        DownKind::Caches(message) => &mut message.pool,
-        DownKind::Matches(message) => &mut message.pool,
-        DownKind::Command(Command {
-            task: Some(Task::Follow(news)),
+        ToFilterKind::Membership(message) => &mut message.pool,
+        ToFilterKind::Readings(message) => &mut message.pool,
+        ToFilterKind::QueueDecisions(message) => &mut message.pool,
+        ToFilterKind::Allowances(message) => &mut message.pool,
+        ToFilterKind::QuotaResponse(message) => &mut message.pool,
+        ToFilterKind::CacheChanges(message) => &mut message.pool,
+        ToFilterKind::Matches(message) => &mut message.pool,
+        ToFilterKind::Command(Command {
+            task: Some(Task::ApplyPeerActivity(news)),
             ..
         }) => &mut news.pool,
         _ => return message,

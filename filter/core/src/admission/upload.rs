@@ -5,13 +5,11 @@ mod lease;
 use std::time::Duration;
 
 pub(crate) use self::lease::Lease;
-use crate::model::refusal::Dialect;
+use crate::model::Dialect;
 
 /// Envoy may buffer this much beyond `max_body_bytes`, so that the filter is the one to refuse.
 pub const BUFFER_MARGIN: usize = 2 << 20;
 
-/// A smaller `max_queued_bytes` limits only the bodies that wait.
-const MIN_MEMORY: u64 = 1 << 20;
 /// The least that an upload must deliver, in bytes a second…
 const MIN_RATE: u64 = 1024;
 /// …and how far it may fall behind that.
@@ -32,40 +30,6 @@ pub struct Progress {
     pub is_over: bool,
     /// How to refuse it. Its headers may be out of reach by then.
     pub dialect: Dialect,
-}
-
-/// The memory for all bodies. The top of it is kept for small ones, so that large ones cannot
-/// starve them, and the very top for small ones that cannot stall any more.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Memory(pub u64);
-
-impl Memory {
-    pub fn of(max_queued_bytes: u64) -> Self {
-        Self(max_queued_bytes.max(MIN_MEMORY))
-    }
-
-    pub fn is_small(self, bytes: u64) -> bool {
-        bytes <= self.0 / 256
-    }
-
-    /// How far large bodies may fill it, and those that wait in a queue.
-    pub fn for_large(self) -> u64 {
-        self.0 - self.0 / 32
-    }
-
-    /// How far a body of `bytes` may fill it.
-    pub fn ceiling(self, bytes: u64, is_whole: bool) -> u64 {
-        match (self.is_small(bytes), is_whole) {
-            (false, _) => self.for_large(),
-            (true, false) => self.0 - self.0 / 64,
-            (true, true) => self.0,
-        }
-    }
-
-    /// How much a worker leases ahead.
-    pub fn spare(self) -> u64 {
-        self.0 / 512
-    }
 }
 
 /// How far an upload has fallen behind. Time adds to that, and bytes take from it.

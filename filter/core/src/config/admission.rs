@@ -7,10 +7,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::ConfigError;
-use super::document::require;
 use super::pool::Written;
 use crate::config::classes::{Class, Classes};
 use crate::config::gate::Gates;
+use crate::model::settings::require;
+use crate::model::{Backoff, MaxQueued};
 
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
@@ -68,25 +69,6 @@ pub struct Objective {
     pub priority: i32,
 }
 
-/// A delay that grows with each refusal in a row, up to a cap.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Backoff {
-    initial_seconds: f64,
-    multiplier: f64,
-    max_seconds: f64,
-}
-
-impl Backoff {
-    /// The delay after this many refusals in a row. The first retry is immediate.
-    pub fn after(self, refusals: u64) -> Duration {
-        let Some(growths) = refusals.checked_sub(2) else {
-            return Duration::ZERO;
-        };
-        let seconds = self.initial_seconds * self.multiplier.powi(growths.min(64) as i32);
-        Duration::try_from_secs_f64(seconds.min(self.max_seconds)).unwrap_or_default()
-    }
-}
-
 impl Admission {
     /// Whether `class` waits for room in a replica's window.
     pub fn binds_late(&self, class: &Class) -> bool {
@@ -102,6 +84,13 @@ impl Admission {
             .flat_map(|profile| &profile.classes);
         let deadlines = classes.map(|class| class.deadline.unwrap_or(self.queue_timeout));
         deadlines.max().unwrap_or(self.queue_timeout)
+    }
+
+    pub(crate) fn max_queued(&self) -> MaxQueued {
+        MaxQueued {
+            requests: self.max_queued_requests,
+            bytes: self.max_queued_bytes,
+        }
     }
 
     /// The headers that its gates may read.

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::ConfigError;
-use super::document::require;
+use crate::model::settings::require;
 
 /// How load becomes a number of replicas. Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

@@ -11,9 +11,7 @@ use serde::Deserialize;
 use crate::config::schema;
 use crate::config::{ConfigError, Settings, require, require_name};
 use crate::model::messages::{LoadReport, Member};
-use crate::model::refusal::Refusal;
-use crate::model::request::Request;
-use crate::placement::hints::Headers;
+use crate::model::{Headers, Refusal, Request, Stage};
 use crate::policy::PolicyChoice;
 
 /// The most buckets in a pool.
@@ -21,29 +19,6 @@ pub const MAX_BUCKETS: usize = 64;
 
 const TTFT_HEADER: &str = "x-sgl-ttft-slo-ms";
 const TPS_HEADER: &str = "x-sgl-tps-slo";
-
-/// What one replica does for a request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
-    /// All of it.
-    #[default]
-    Plain,
-    /// Its prompt.
-    Prefill,
-    /// Its answer.
-    Decode,
-}
-
-impl Stage {
-    /// Its key in a bucket.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Plain => "plain",
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-        }
-    }
-}
 
 /// A pool's buckets. One that declares none has a single bucket, which takes every request.
 #[derive(Clone, Debug, PartialEq)]

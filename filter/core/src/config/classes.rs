@@ -12,9 +12,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-pub use self::class::Class;
-pub use self::class::{Order, QueueLimits};
+pub use self::class::{Class, Order, QueueLimits};
 pub use self::profile::{MAX_CLASSES, Profile};
+use crate::model::ClassId;
 
 /// The most models that may have a profile of their own.
 pub const MAX_MODEL_PROFILES: usize = 256;
@@ -30,15 +30,6 @@ pub const MAX_MODEL_PROFILES: usize = 256;
 pub struct Classes {
     profiles: Vec<Profile>,
     has_worker_selection: bool,
-}
-
-/// Where a class stands in its file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ClassId {
-    /// An index into [`Classes::profiles`].
-    pub profile: u16,
-    /// An index into [`Profile::classes`].
-    pub class: u16,
 }
 
 impl Default for Classes {

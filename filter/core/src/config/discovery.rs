@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::document::require;
 #[cfg(feature = "schema")]
 use super::schema;
 use super::{ConfigError, ReplicaUrl, Secret, is_pool_name};
+use crate::model::settings::require;
 
 /// A live source of targets.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

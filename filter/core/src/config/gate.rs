@@ -21,15 +21,12 @@ use serde_json::Value;
 pub use self::meter::{Meter, Reduce, Scrape, Source};
 pub use self::quota::{Quota, RedisAddress, Unit};
 use crate::config::ConfigError;
-use crate::config::classes::{ClassId, Classes, Profile};
+use crate::config::classes::{Classes, Profile};
 use crate::model::messages::Allowance;
-use crate::placement::hints::CLIENT_ADDRESS;
+use crate::model::{CLIENT_ADDRESS, CheckId, ClassId};
 
 /// The most checks in a pool, with those of its classes.
 pub const MAX_CHECKS: usize = 256;
-
-/// Names a check on the link. It stays the same when only the check's parameters change.
-pub type CheckId = u64;
 
 /// The gate of one pool or class.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

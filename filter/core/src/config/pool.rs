@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::document::{self, require, require_interval, require_name};
+use super::document::{self, require_interval, require_name};
 #[cfg(feature = "schema")]
 use super::schema;
 use super::targets::Duplicates;
@@ -19,7 +19,8 @@ use super::{
 use crate::config::buckets::{self, Buckets, Caps, SloMode};
 use crate::config::classes::{Class, Classes};
 use crate::config::gate::{Check, Gate, Source};
-use crate::model::fleet::MAX_REPLICAS;
+use crate::model::MAX_REPLICAS;
+use crate::model::settings::require;
 use crate::policy::PolicyChoice;
 
 /// The keys that other pools do not inherit from the top level.

@@ -9,8 +9,8 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use super::document::require;
 use super::{ConfigError, Settings};
+use crate::model::settings::require;
 
 const MAX_LABEL_BYTES: usize = 512;
 const MAX_METADATA_BYTES: usize = 4096;

@@ -7,17 +7,15 @@ mod forms;
 mod policies;
 mod pools;
 
+use schemars::Schema;
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
-use schemars::{Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-pub(crate) use self::forms::{Bytes, Duration, add_slo_aliases};
+pub(crate) use self::forms::add_slo_aliases;
 pub(crate) use self::policies::check_policy_params;
 pub(super) use self::pools::ListedPool;
-
-/// Makes a schema, and gives the generator the definitions that it refers to.
-pub(crate) type Generate = fn(&mut SchemaGenerator) -> Schema;
+pub(crate) use crate::model::settings::schema::{Bytes, Duration, define};
 
 /// The JSON Schema of the document, in draft 7, which editors support best.
 pub fn schema() -> Value {
@@ -30,23 +28,6 @@ pub fn schema() -> Value {
     schema.sort_all_objects();
     schema
 }
-
-/// Gives a type the schema that an expression makes, under a name among the definitions.
-macro_rules! define {
-    ($type:ty as $name:literal, $generate:expr) => {
-        impl schemars::JsonSchema for $type {
-            fn schema_name() -> std::borrow::Cow<'static, str> {
-                $name.into()
-            }
-
-            fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                let generate: $crate::config::schema::Generate = $generate;
-                generate(generator)
-            }
-        }
-    };
-}
-pub(crate) use define;
 
 /// A rule that holds for a map whose `key` is `value`.
 pub(crate) fn when(key: &str, value: &str, rule: Value) -> Value {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Deserialize;
 
-use super::document::{check_url, require};
 #[cfg(feature = "schema")]
 use super::schema;
 use super::{ConfigError, Secret, require_name};
 use crate::config::gate::RedisAddress;
+use crate::model::settings::{check_url, require};
 
 /// A server that answers PromQL.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -4,9 +4,10 @@ use hashbrown::HashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::document::{self, require};
+use super::document;
 use super::{ConfigError, ReplicaConfig, ReplicaUrl, deserialize, replica};
-use crate::model::fleet::MAX_REPLICAS;
+use crate::model::MAX_REPLICAS;
+use crate::model::settings::{deserialize_value, require};
 
 /// One whole snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -80,7 +81,7 @@ impl Targets {
 }
 
 fn read_target(target: &Value) -> Result<ReplicaConfig, ConfigError> {
-    let replica::Written(replica) = document::deserialize_value(target, &[])?;
+    let replica::Written(replica) = deserialize_value(target, &[])?;
     replica.validate()?;
     // Or a source could have any of the shim's files sent to an address of its choice.
     require(

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::document::{check_url, require};
 use super::{ConfigError, Secret};
+use crate::model::settings::{check_url, require};
 
 /// Where a request's replica, reason, predicted cached tokens and queue wait are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -7,10 +7,8 @@ use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
-use crate::model::refusal::Refusal;
+use crate::model::Refusal;
 
-/// As an `accept-encoding` header lists them.
-pub(crate) const ENCODINGS: &str = "gzip, deflate, zstd";
 /// The largest window that RFC 9659 lets a client use.
 const ZSTD_WINDOW: u64 = 8 << 20;
 /// The most of an unknown name that an error repeats.

@@ -11,7 +11,7 @@ use super::json::{Kind, Reader};
 use super::section::{Mark, Section, sum};
 use super::values::each;
 use super::{BLOCK_WEIGHT, Result, hash};
-use crate::model::prompt::{Size, TOKEN_ID_WEIGHT};
+use crate::model::{Size, TOKEN_ID_WEIGHT};
 
 const BLOCK_TOKEN_IDS: u32 = BLOCK_WEIGHT / TOKEN_ID_WEIGHT;
 /// Claude Code opens its system prompt with a block that starts so and differs in every request.

@@ -1,6 +1,7 @@
 //! Recognises the encodings other than UTF-8 in which an engine would read a body.
 
-use super::{Result, Unreadable};
+use super::Result;
+use crate::model::Unreadable;
 
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 

@@ -1,5 +1,6 @@
 //! Reads a body's top-level fields, and sums them up once the model is known.
 
+use super::api::prompt_field;
 use super::content::{self, Shape};
 use super::digest::{Digest, Keys};
 use super::hints::Hints;
@@ -10,9 +11,9 @@ use super::stages::{self, Stages};
 use super::steering::{self, Steering};
 use super::template::{self, Template};
 use super::values::{each, field, flag, is_true, short_text};
-use super::{Api, Engines, Inspection, Result, hash, lower_case};
+use super::{Engines, Inspection, Result, hash, lower_case};
 use crate::model::messages::Engine;
-use crate::model::request::response_key;
+use crate::model::{Api, response_key};
 
 /// vLLM drops Claude Code's billing block, and llama.cpp blanks the part of it that changes.
 const KEEP_BILLING_BLOCK: [Engine; 3] = [Engine::Sglang, Engine::Ollama, Engine::TensorRtLlm];
@@ -53,7 +54,7 @@ enum Field {
 impl Field {
     fn named(api: Api, name: &[u8]) -> Option<Self> {
         use Api::*;
-        if let Some((slot, shape)) = api.prompt_field(name) {
+        if let Some((slot, shape)) = prompt_field(api, name) {
             return Some(Self::Prompt(slot, shape));
         }
         Some(match (api, name) {

@@ -3,5 +3,5 @@
 mod addresses;
 mod steering;
 
-pub use self::addresses::{is_about_replica, without_replica};
-pub use self::steering::{never_passes, steers};
+pub use self::addresses::{reveals_replica, strip_replica_urls};
+pub use self::steering::{is_always_removed, steers};

@@ -5,9 +5,10 @@
 //!
 //! As in Python, `NaN`, `Infinity` and `-Infinity` are numbers.
 
+use super::Result;
 use super::digest::Digest;
 use super::string::{self, Page};
-use super::{MAX_DEPTH, Result, Unreadable};
+use crate::model::{MAX_DEPTH, Unreadable};
 
 /// What the next value is, going by its first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

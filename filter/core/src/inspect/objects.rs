@@ -5,7 +5,7 @@
 use memchr::memmem;
 use serde::Deserialize;
 
-use crate::model::request::response_key;
+use crate::model::response_key;
 
 /// How much of a reply is searched for ids.
 pub const HEAD_BYTES: usize = 4096;

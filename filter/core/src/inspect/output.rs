@@ -2,7 +2,8 @@
 
 use super::json::{Kind, Reader};
 use super::values::number;
-use super::{Api, Engines, Result};
+use super::{Engines, Result};
+use crate::model::Api;
 use crate::model::messages::Engine;
 
 /// A field that limits the reply, and is not null.

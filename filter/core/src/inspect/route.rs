@@ -11,7 +11,8 @@ use std::borrow::Cow;
 
 pub use self::opened::AllowedControlRoutes;
 use self::table::ROUTES;
-use crate::inspect::{Api, MAX_MODEL_BYTES};
+use crate::inspect::MAX_MODEL_BYTES;
+use crate::model::{Api, Attempt};
 
 /// The most segments in front of a route.
 const MAX_PREFIX_SEGMENTS: usize = 16;
@@ -103,12 +104,6 @@ impl<'a> Path<'a> {
         })
     }
 
-    /// Whether `method` calls an [inference route](Route::is_inference) here.
-    pub fn is_inference(&self, method: &str) -> bool {
-        let found = self.route(method, &AllowedControlRoutes::default());
-        found.is_some_and(|(route, _)| route.is_inference())
-    }
-
     /// The API whose prompts this path takes, or [`Api::Other`].
     pub fn api(&self) -> Api {
         match listed("POST", self.endings()) {
@@ -195,6 +190,6 @@ pub(crate) const WAITING_SUFFIX: &[u8] = b"-waiting";
 
 /// Whether an Envoy route of this name only holds requests until they have a replica, when another
 /// route takes them. Its short idle time-out ends those that a crashed filter was holding.
-pub fn is_for_waiting(route_name: &[u8]) -> bool {
-    route_name.ends_with(WAITING_SUFFIX) || route_name == crate::Attempt::ROUTE.as_bytes()
+pub fn is_waiting_route(route_name: &[u8]) -> bool {
+    route_name.ends_with(WAITING_SUFFIX) || route_name == Attempt::ROUTE.as_bytes()
 }

@@ -5,7 +5,7 @@
 
 use super::digest::Digest;
 use super::{BLOCK_WEIGHT, MAX_BLOCKS, hash};
-use crate::model::prompt::{Block, Prompt, Size};
+use crate::model::{Block, Prompt, Size};
 
 /// The places in a prompt. A slot's number is part of its blocks' hashes, so a new one goes last.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::json::{Kind, Reader};
 use super::steering::DROPPED;
 use super::values::short_text;
-use super::{Api, BYTE_ORDER_MARK, Inspector, Result, Unreadable, lower_case};
+use super::{BYTE_ORDER_MARK, Inspector, Result, lower_case};
+use crate::model::{Api, Unreadable};
 
 /// Starts the request ids that are made here. All have one length, so none is a prefix of another.
 const OWN_ID: &str = "warmpath-";

@@ -1,8 +1,9 @@
 //! The fields that ask for what only the replica that prefills has, or only the one that decodes.
 
+use super::Result;
 use super::json::Reader;
 use super::values::{any, flag, is_set, number};
-use super::{Api, Result};
+use crate::model::Api;
 
 #[derive(Clone, Copy)]
 pub enum Field {

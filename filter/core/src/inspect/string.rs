@@ -13,7 +13,8 @@ use std::hint::black_box;
 
 use wide::{i8x16, u8x16};
 
-use super::{BLOCK_WEIGHT, Result, Unreadable};
+use super::{BLOCK_WEIGHT, Result};
+use crate::model::Unreadable;
 
 /// A whole number of blocks, so that none straddles two pages.
 const PAGE_BYTES: usize = 16 * BLOCK_WEIGHT as usize;

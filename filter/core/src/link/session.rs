@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
+use crate::model::Time;
 use crate::model::messages::{HEARTBEAT, SILENCE};
-use crate::model::time::Time;
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 /// The most reports that may be unacknowledged.

@@ -5,25 +5,24 @@ use std::fmt::{self, Write};
 use bytemuck::{Pod, Zeroable};
 use siphasher::sip::SipHasher13;
 
-use crate::model::fleet::Slot;
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::{MAX_ATTEMPTS, MAX_RUNS};
-use crate::shared::ledger::Owner;
+use super::ids::{RequestId, Slot, WorkerId};
+use super::outcome::{MAX_ATTEMPTS, MAX_RUNS};
+use super::request::Request;
+use super::time::Time;
 
 /// Where a booking lives, so that another worker can have it ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Holder {
+pub struct BookingHolder {
     /// The shared queue that its router reads.
     pub mailbox: u64,
     /// That router.
-    pub owner: Owner,
+    pub owner: WorkerId,
     /// The request's id there.
     pub request: RequestId,
 }
 
-impl Holder {
+impl BookingHolder {
     /// As it travels through a mailbox.
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(self)
@@ -42,7 +41,7 @@ impl Holder {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     /// Who holds its booking.
-    pub holder: Holder,
+    pub holder: BookingHolder,
     /// When the request first arrived, which is its place in any queue.
     pub arrived: Time,
     /// The request's [runs](Request::runs).
@@ -88,9 +87,9 @@ impl Attempt {
         let mut fields = parts.next()?.split('.');
         let mut number = || fields.next()?.parse().ok();
         Some(Self {
-            holder: Holder {
+            holder: BookingHolder {
                 mailbox: number()?,
-                owner: Owner(number()?),
+                owner: WorkerId(number()?),
                 request: number()?,
             },
             arrived: Time::from_nanos(number()?),
@@ -116,7 +115,7 @@ impl Attempt {
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Holder {
+        let BookingHolder {
             mailbox,
             owner,
             request,

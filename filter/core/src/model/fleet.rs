@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
 
-use crate::config::buckets::Stage;
-use crate::model::messages::{
+use super::ids::{Slot, adapter_id};
+use super::messages::{
     Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
 };
-use crate::model::time::Time;
+use super::time::Time;
 
 /// The most replicas in one pool.
 pub const MAX_REPLICAS: usize = 4096;
@@ -25,57 +25,6 @@ pub const ANY_TAGGED_NAME: &str = "*:*";
 
 /// An older report says nothing of an engine's load.
 const FRESH: Duration = Duration::from_secs(5);
-
-/// A replica's place in a pool's tables. It is reused after the replica leaves.
-pub type Slot = u16;
-
-/// Names one replica for good.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct ReplicaId {
-    /// Its place in the pool's tables.
-    pub slot: Slot,
-    /// Tells it from the slot's earlier and later occupants.
-    pub generation: u32,
-}
-
-impl Member {
-    /// This replica's id.
-    pub fn id(&self) -> ReplicaId {
-        ReplicaId {
-            slot: self.slot as Slot,
-            generation: self.generation,
-        }
-    }
-
-    /// Whether it may be sent requests, if only as a last resort.
-    pub fn is_in_service(&self) -> bool {
-        !self.frozen && !self.paused
-    }
-
-    /// Whether it answers clients.
-    pub fn decodes(&self) -> bool {
-        !self.only_prefills
-    }
-
-    /// Whether it is there for one stage of some requests.
-    pub fn is_staged(&self) -> bool {
-        self.prefills || self.bootstraps
-    }
-
-    /// Whether it can be in a group of `stage`.
-    pub fn runs(&self, stage: Stage) -> bool {
-        match stage {
-            Stage::Plain => self.decodes() && !self.bootstraps,
-            Stage::Prefill => self.prefills,
-            Stage::Decode => self.decodes(),
-        }
-    }
-}
-
-/// Stands for an adapter's name in tables and messages.
-pub fn adapter_id(name: &str) -> u64 {
-    xxhash_rust::xxh64::xxh64(name.as_bytes(), 0)
-}
 
 /// The model that a request for `name` gets, if `aliases` say so.
 pub(crate) fn model_of_alias<'a>(
@@ -96,7 +45,7 @@ fn wildcard_for(name: &str) -> &'static str {
 
 /// How well a pool fits a model, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fit {
+pub(crate) enum ModelFit {
     /// It has only other models.
     None,
     /// Nothing is known of its models yet.
@@ -280,15 +229,15 @@ impl Fleet {
         Some(members.rfind(|member| member.address == address)?.id().slot)
     }
 
-    pub(crate) fn fit(&self, model: Option<&str>) -> Fit {
+    pub(crate) fn fit(&self, model: Option<&str>) -> ModelFit {
         let listing = model.map_or(Some(&*self.everyone), |model| self.listing(model));
         match (listing, self.serving(model)) {
-            (Some([_, ..]), _) if !self.is_unavailable() => Fit::Serving,
-            (Some(_), _) => Fit::Known,
-            _ if model.is_some_and(|model| self.aliased(model).is_some()) => Fit::Alias,
-            (None, Some([_, ..])) => Fit::Open,
-            (None, Some([])) => Fit::Blank,
-            (None, None) => Fit::None,
+            (Some([_, ..]), _) if !self.is_unavailable() => ModelFit::Serving,
+            (Some(_), _) => ModelFit::Known,
+            _ if model.is_some_and(|model| self.aliased(model).is_some()) => ModelFit::Alias,
+            (None, Some([_, ..])) => ModelFit::Open,
+            (None, Some([])) => ModelFit::Blank,
+            (None, None) => ModelFit::None,
         }
     }
 

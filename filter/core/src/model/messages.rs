@@ -16,19 +16,23 @@ use std::time::Duration;
 
 use prost::{Message, Oneof};
 
-pub use self::caches::{Caches, Lookup, Matches, SourceMatch, Stored, Watermarks};
-pub use self::commands::{Choice, Command, CommandResult, Occupation, Reply, Reservation, Task};
-pub use self::decisions::{Course, Estimate, Explanation, Label, Round, Served, Span, Trial};
+pub use self::caches::{CacheChanges, CachedPrefix, Lookup, Matches, SourceMatch, Watermarks};
+pub use self::commands::{
+    Command, CommandResult, PickRequest, RefusalReply, Reservation, ShimCall, Task,
+};
+pub use self::decisions::{
+    Action, Annotation, Estimate, Explanation, GroupDecision, ServedRequest, Span, Trial,
+};
 pub use self::fleet::{
     Adapters, Engine, ForeignLoad, FullLoad, LoadReport, Member, Membership, ModelCard, Nearness,
     Readings,
 };
 pub use self::gates::{
-    Allowance, Allowances, Debit, Decisions, Demand, GateReport, Miss, PROGRESS_TOKENS,
-    QuotaRequest, QuotaRequestId, QuotaResponse, Reason, Settlement,
+    Allowance, Allowances, Debit, GateReason, GateReport, GateStops, PROGRESS_TOKENS, QuotaCharge,
+    QuotaFailure, QuotaRequest, QuotaRequestId, QuotaResponse, Settlement,
 };
-pub use self::peers::{Choices, PeerNews, Placed, Tie};
-pub use self::tickets::{ClassLimit, Grant, QueueReport, Rejection, Ticket, Verdicts};
+pub use self::peers::{AffinityBinding, PeerActivity, PlacedRequest, RoutingChoices};
+pub use self::tickets::{ClassLimit, Grant, QueueDecisions, QueueReport, Rejection, Ticket};
 
 /// Changes when a filter and a shim could misread each other. [`Hello`] and [`Membership`] keep their
 /// meaning in every version, so that a filter still learns its replicas from a shim that turns it away.
@@ -46,15 +50,15 @@ pub const EAGER_LINGER: Duration = Duration::from_millis(250);
 
 /// From a filter to the shim.
 #[derive(Clone, PartialEq, Message)]
-pub struct Up {
+pub struct ToShim {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "UpKind", tags = "1, 2")]
-    pub kind: Option<UpKind>,
+    #[prost(oneof = "ToShimKind", tags = "1, 2")]
+    pub kind: Option<ToShimKind>,
 }
 
 /// What a filter can say.
 #[derive(Clone, PartialEq, Oneof)]
-pub enum UpKind {
+pub enum ToShimKind {
     /// The first message of a stream.
     #[prost(message, tag = "1")]
     Hello(Hello),
@@ -65,15 +69,15 @@ pub enum UpKind {
 
 /// From the shim to a filter.
 #[derive(Clone, PartialEq, Message)]
-pub struct Down {
+pub struct ToFilter {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "DownKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
-    pub kind: Option<DownKind>,
+    #[prost(oneof = "ToFilterKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    pub kind: Option<ToFilterKind>,
 }
 
 /// What the shim can say.
 #[derive(Clone, PartialEq, Oneof)]
-pub enum DownKind {
+pub enum ToFilterKind {
     /// How many reports the shim has read on this stream.
     #[prost(uint64, tag = "1")]
     Acknowledged(u64),
@@ -85,7 +89,7 @@ pub enum DownKind {
     Readings(Readings),
     /// Some waits are over.
     #[prost(message, tag = "4")]
-    Verdicts(Verdicts),
+    QueueDecisions(QueueDecisions),
     /// Whether to report every change of load at once, which is so while anyone waits.
     #[prost(bool, tag = "5")]
     Eager(bool),
@@ -100,11 +104,11 @@ pub enum DownKind {
     QuotaResponse(QuotaResponse),
     /// The engines' caches changed.
     #[prost(message, tag = "9")]
-    Caches(Caches),
+    CacheChanges(CacheChanges),
     /// A lookup is answered.
     #[prost(message, tag = "10")]
     Matches(Matches),
-    /// Whether to report every request that was [served](Served).
+    /// Whether to report every request that was [served](ServedRequest).
     #[prost(bool, tag = "11")]
     Recording(bool),
 }
@@ -190,13 +194,13 @@ pub struct PoolReport {
     pub explanations: Vec<Explanation>,
     /// While the shim is recording.
     #[prost(message, repeated, tag = "11")]
-    pub served: Vec<Served>,
+    pub served: Vec<ServedRequest>,
     /// While the pool only observes.
     #[prost(message, optional, tag = "12")]
     pub trial: Option<Trial>,
     /// For the other proxies, if the pool has any.
     #[prost(message, optional, tag = "13")]
-    pub choices: Option<Choices>,
+    pub choices: Option<RoutingChoices>,
 }
 
 /// One page of the ledger, summed over all workers.
@@ -269,7 +273,7 @@ impl ReplicaLoad {
     }
 
     /// Whether the replica is ejected or hung, when the report is `age` old.
-    pub fn is_ailing(&self, age: Duration) -> bool {
+    pub fn is_unhealthy(&self, age: Duration) -> bool {
         let age = age.as_micros();
         age < self.ejected_micros.into()
             || self.answer_due_micros.is_some_and(|due| age >= due.into())

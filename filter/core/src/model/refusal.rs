@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::inspect::Unreadable;
-use crate::inspect::compression::ENCODINGS;
-use crate::model::messages::{ClassLimit, Reason};
+use super::messages::{ClassLimit, GateReason};
+
+/// As an `accept-encoding` header lists them.
+const ENCODINGS: &str = "gzip, deflate, zstd";
 
 /// Whose error format a client reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -160,7 +161,7 @@ pub enum Overload {
     ExpiredAtGate(String),
     /// A gate stops it.
     #[error("The gate `{}` {}.", .0.gate, .0.complaint())]
-    Gate(Shut),
+    Gate(GateRefusal),
     /// It asked not to wait.
     #[error("No replica can take the request now, and it may not wait.")]
     Declined,
@@ -174,38 +175,40 @@ pub enum Overload {
 
 /// A gate's word on a request that it stops.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Shut {
+pub struct GateRefusal {
     /// The gate's name.
     pub gate: String,
     /// Why.
-    pub reason: Reason,
+    pub reason: GateReason,
     /// When it will have room, if that is known.
     pub room_in: Option<Duration>,
 }
 
-impl Shut {
+impl GateRefusal {
     /// Whether the request must not come again.
     pub fn is_final(&self) -> bool {
-        matches!(self.reason, Reason::Dropped | Reason::TooLarge)
+        matches!(self.reason, GateReason::Dropped | GateReason::TooLarge)
     }
 
     fn code(&self) -> &'static str {
         match self.reason {
-            Reason::GateClosed => "gate_closed",
-            Reason::QuotaExhausted => "quota_exhausted",
-            Reason::Dropped => "gate_dropped",
-            Reason::Error => "gate_error",
-            Reason::TooLarge => "quota_too_small",
+            GateReason::GateClosed => "gate_closed",
+            GateReason::QuotaExhausted => "quota_exhausted",
+            GateReason::Dropped => "gate_dropped",
+            GateReason::Error => "gate_error",
+            GateReason::TooLarge => "quota_too_small",
         }
     }
 
     fn complaint(&self) -> &'static str {
         match self.reason {
-            Reason::GateClosed => "is closed",
-            Reason::QuotaExhausted => "stops this request, whose quota is used up",
-            Reason::Dropped => "drops this request: its quota is used up and the pool is saturated",
-            Reason::Error => "cannot check this request's quota",
-            Reason::TooLarge => {
+            GateReason::GateClosed => "is closed",
+            GateReason::QuotaExhausted => "stops this request, whose quota is used up",
+            GateReason::Dropped => {
+                "drops this request: its quota is used up and the pool is saturated"
+            }
+            GateReason::Error => "cannot check this request's quota",
+            GateReason::TooLarge => {
                 "allows fewer tokens than this request may use; set a lower max_tokens or max_output_tokens"
             }
         }
@@ -238,7 +241,7 @@ impl Overload {
 
     fn gate(&self) -> Option<&str> {
         match self {
-            Self::ExpiredAtGate(gate) | Self::Gate(Shut { gate, .. }) => Some(gate),
+            Self::ExpiredAtGate(gate) | Self::Gate(GateRefusal { gate, .. }) => Some(gate),
             _ => None,
         }
     }
@@ -398,5 +401,44 @@ impl Refusal {
         }
         body.insert("error".into(), error);
         Value::Object(body).to_string()
+    }
+}
+
+/// The most arrays and objects that may enclose a value, counting the body itself.
+pub const MAX_DEPTH: usize = 128;
+
+/// Why nothing could be read from a body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    /// There is nothing but whitespace.
+    #[error("the body is empty")]
+    Empty,
+    /// The syntax is wrong, or the body ends early.
+    #[error("the body is not JSON")]
+    NotJson,
+    /// Arrays and objects nest beyond [`MAX_DEPTH`].
+    #[error("the body nests more than {MAX_DEPTH} levels deep")]
+    TooDeep,
+    /// The body is some other JSON value.
+    #[error("the body is not a JSON object")]
+    NotAnObject,
+    /// Go's decoder would read the object, and ignore the rest.
+    #[error("the body has more data after its JSON object")]
+    TrailingData,
+    /// Python's parser would read it.
+    #[error("the body is in UTF-16 or UTF-32, and must be in UTF-8")]
+    NotUtf8,
+    /// SGLang would inflate it, if a header of its own says so.
+    #[error("the body is compressed, and Content-Encoding does not say how")]
+    Compressed,
+    /// Some engines would read a key such as `Model`, and others would not.
+    #[error("a field's name must be in lower case")]
+    AmbiguousCase,
+}
+
+impl Unreadable {
+    /// Whether an engine might read such a body. If none can, it is safe to let the engine judge it.
+    pub fn an_engine_might_read(self) -> bool {
+        !matches!(self, Self::Empty | Self::NotJson | Self::NotAnObject)
     }
 }

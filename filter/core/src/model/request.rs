@@ -1,15 +1,17 @@
 //! A request as routing sees it.
 
-use crate::config::buckets::Stage;
-use crate::inspect::{Api, Inspection};
-use crate::model::fleet::Slot;
-use crate::model::messages::Matches;
-use crate::model::prompt::Prompt;
-use crate::model::time::Time;
-use crate::placement::decide::Cause;
+use super::api::{Api, Stage};
+use super::ids::Slot;
+use super::messages::{CachedPrefix, Matches};
+use super::outcome::WaitCause;
+use super::prompt::{Block, Prompt, Size};
+use super::time::Time;
 
-/// Names a request among those of one worker.
-pub type RequestId = u64;
+/// The name under which [`Headers`] gives the `ip:port` of the client. No header can have it.
+pub const CLIENT_ADDRESS: &str = ":client-address";
+
+/// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
+pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 
 /// What the router needs to know of a request. The default is one that was not understood.
 #[derive(Clone, Debug, Default)]
@@ -55,7 +57,7 @@ pub struct Request {
     pub tokens: u32,
     /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
     pub popular_tokens: u32,
-    /// The [key](response_key) of the response or other [object](crate::inspect::objects) that it names.
+    /// The [key](super::response_key) of the response or other [object](crate::inspect::objects) that it names.
     pub response: Option<u64>,
     /// Whether its client may ask about it by its reply's id while it runs, as llama.cpp's do.
     pub is_controllable: bool,
@@ -68,12 +70,7 @@ pub struct Request {
     /// The stage for which a replica is being picked. The router fills it in.
     pub stage: Stage,
     /// What it last waited for. The router fills it in.
-    pub waited_for: Option<Cause>,
-}
-
-/// Stands for the id of a response.
-pub fn response_key(id: &[u8]) -> u64 {
-    xxhash_rust::xxh64::xxh64(id, 0)
+    pub waited_for: Option<WaitCause>,
 }
 
 /// Why a request is routed.
@@ -111,33 +108,6 @@ pub enum Delivery {
 }
 
 impl Request {
-    /// The request that a body sent to `api` makes.
-    pub fn new(api: Api, inspection: Inspection) -> Self {
-        let mut request = Self::default();
-        request.read(api, inspection);
-        request
-    }
-
-    /// Fills in what its body says.
-    pub fn read(&mut self, api: Api, inspection: Inspection) {
-        self.delivery = match (inspection.stream, api) {
-            (false, _) => Delivery::Whole,
-            (true, Api::Responses | Api::Messages) => Delivery::AnnouncedStream,
-            (true, _) => Delivery::Stream,
-        };
-        self.max_tokens = inspection.max_tokens.or(api.has_no_output().then_some(0));
-        (self.api, self.sequences) = (api, inspection.sequences);
-        self.unread_bytes = inspection.unread_bytes;
-        self.unsplittable = inspection.unsplittable;
-        self.model = inspection.model;
-        self.prompt = inspection.prompt;
-        self.priority = inspection.priority;
-        self.strict_priority = inspection.strict_priority;
-        self.is_controllable = inspection.is_controllable;
-        self.is_background = inspection.is_background;
-        self.response = self.response.or(inspection.previous_response);
-    }
-
     /// How many answers are generated for it: `n` or the like for each prompt of a batch.
     pub fn sequences(&self) -> u32 {
         self.sequences.max(1)
@@ -195,5 +165,34 @@ impl Request {
         last.map_or(0, |block| {
             (u64::from(block.end) * u64::from(self.tokens) / weight) as u32
         })
+    }
+}
+
+impl CachedPrefix {
+    pub(crate) fn of(request: &Request, slot: Slot, at: Time) -> Self {
+        let blocks = &request.prompt.blocks;
+        Self {
+            slot: slot.into(),
+            stamp: at.as_nanos(),
+            tokens: request.tokens_in(blocks.len()),
+            hashes: blocks.iter().map(|block| block.hash).collect(),
+            ends: blocks.iter().map(|block| block.end).collect(),
+        }
+    }
+
+    /// A request with this prompt.
+    pub(crate) fn request(&self) -> Request {
+        let blocks = self.hashes.iter().zip(&self.ends);
+        Request {
+            prompt: Prompt {
+                blocks: blocks.map(|(&hash, &end)| Block { hash, end }).collect(),
+                size: Size {
+                    text_bytes: self.ends.last().copied().unwrap_or(0),
+                    ..Size::default()
+                },
+            },
+            tokens: self.tokens,
+            ..Request::default()
+        }
     }
 }

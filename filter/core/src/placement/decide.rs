@@ -7,24 +7,15 @@
 mod reason;
 mod tiers;
 
-use std::time::Duration;
-
-pub use self::reason::PickReason;
 pub(crate) use self::reason::obstacle;
 use self::tiers::{Tier, prefer};
-use crate::Rng;
 use crate::config::Admission;
-use crate::config::classes::{Class, ClassId};
-use crate::model::fleet::{ReplicaId, Slot};
-use crate::model::refusal::{Overload, Refusal};
-use crate::model::request::{Purpose, Request};
-use crate::model::time::Time;
+use crate::config::classes::Class;
+use crate::model::{
+    ClassId, Leg, MAX_ATTEMPTS, MAX_RUNS, Overload, PickReason, Purpose, Refusal, Request, Rng,
+    Time, WaitCause,
+};
 use crate::policy::{Candidate, Policy};
-
-/// The most times that one request is sent to a replica.
-pub const MAX_ATTEMPTS: usize = 8;
-/// The most of those attempts that an engine may have worked on.
-pub const MAX_RUNS: u8 = 4;
 
 /// All that a decision rests on.
 #[derive(Clone, Copy)]
@@ -94,80 +85,9 @@ pub enum Decision {
     /// The engines are at their caps. Another bucket may take it.
     Reject,
     /// Hold it.
-    Wait(Cause),
+    Wait(WaitCause),
     /// Answer it here.
     Refuse(Refusal),
-}
-
-/// One replica's part in a plan.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Leg {
-    /// The replica.
-    pub replica: ReplicaId,
-    /// The leading tokens that it is believed to hold.
-    pub cached_tokens: u32,
-    /// The tokens that it must prefill.
-    pub uncached_tokens: u32,
-    /// The cache that the request keeps from eviction while it runs.
-    pub pinned_tokens: u32,
-    /// The replica's latest booking as the decision saw it.
-    pub last_booked: Time,
-    /// From the sending to the first token, as estimated.
-    pub first_token_seconds: f64,
-    /// Why it is this replica.
-    pub grounds: PickReason,
-}
-
-/// Why a request waits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Cause {
-    /// Envoy is up ahead of the shim.
-    FleetUnknown,
-    /// A remote indexer has yet to answer.
-    Lookup,
-    /// The shim has yet to grant its quotas.
-    Quota,
-    /// A gate's budget is spent.
-    Gate,
-    /// No replica serves its model now.
-    Empty,
-    /// Every replica is at its limit of requests, or backed off.
-    Full,
-    /// Every replica is too busy for its class.
-    Busy,
-    /// Others wait, here or perhaps in another proxy, and the scheduler must say who is first.
-    Behind,
-    /// The replica that holds its prefix is worth waiting for.
-    Warm {
-        /// That replica.
-        slot: Slot,
-        /// After this long, starting cold would have been better.
-        patience: Duration,
-    },
-}
-
-impl Cause {
-    /// As explanations and spans have it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::FleetUnknown => "fleet_unknown",
-            Self::Lookup => "indexer",
-            Self::Quota => "quota",
-            Self::Gate => "gate",
-            Self::Empty => "empty",
-            Self::Full => "full",
-            Self::Busy => "busy",
-            Self::Behind => "behind",
-            Self::Warm { .. } => "warm",
-        }
-    }
-
-    /// Whether the request only awaits an answer of the shim, and has yet to come to the queue.
-    pub(crate) fn only_asks(self) -> bool {
-        matches!(self, Self::Lookup | Self::Quota)
-    }
 }
 
 /// Decides where `request` goes.
@@ -189,7 +109,7 @@ pub(crate) fn decide_watched(
         [] if !needs_room || request.subset.is_some() => {
             return Decision::Refuse(Refusal::NoReplica);
         }
-        [] => return Decision::Wait(Cause::Empty),
+        [] => return Decision::Wait(WaitCause::Empty),
         candidates => Tier::Borrowed(candidates),
     };
     let is_untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
@@ -206,7 +126,7 @@ pub(crate) fn decide_watched(
     prefer(&mut tier, |candidate| !candidate.is_ailing);
     prefer(&mut tier, |candidate| candidate.is_bound);
     if !prefer(&mut tier, |candidate| candidate.has_room(now)) && needs_room {
-        return Decision::Wait(Cause::Full);
+        return Decision::Wait(WaitCause::Full);
     }
     if !view.policy.goes_by_reports() {
         prefer(&mut tier, |candidate| !candidate.is_capped);
@@ -231,32 +151,30 @@ pub(crate) fn decide_watched(
             && (is_behind || threshold.is_reached(chosen))
             && let Some(patience) = view.policy.patience(request, chosen, &tier)
         {
-            return Decision::Wait(Cause::Warm {
+            return Decision::Wait(WaitCause::Warm {
                 slot: chosen.id.slot,
                 patience,
             });
         }
         if all_are_busy {
-            return Decision::Wait(Cause::Busy);
+            return Decision::Wait(WaitCause::Busy);
         }
         if is_behind {
-            return Decision::Wait(Cause::Behind);
+            return Decision::Wait(WaitCause::Behind);
         }
     }
-    let grounds = PickReason::of(request, chosen, view.candidates, view.policy);
-    Decision::Go(Leg::on(chosen, request, grounds))
+    let reason = reason::pick_reason(request, chosen, view.candidates, view.policy);
+    Decision::Go(leg_on(chosen, request, reason))
 }
 
-impl Leg {
-    pub(crate) fn on(candidate: &Candidate, request: &Request, grounds: PickReason) -> Self {
-        Self {
-            replica: candidate.id,
-            cached_tokens: candidate.cached_tokens,
-            uncached_tokens: request.tokens.saturating_sub(candidate.cached_tokens),
-            pinned_tokens: candidate.pins(request),
-            last_booked: candidate.last_booked,
-            first_token_seconds: candidate.first_token_seconds(request),
-            grounds,
-        }
+pub(crate) fn leg_on(candidate: &Candidate, request: &Request, reason: PickReason) -> Leg {
+    Leg {
+        replica: candidate.id,
+        cached_tokens: candidate.cached_tokens,
+        uncached_tokens: request.tokens.saturating_sub(candidate.cached_tokens),
+        pinned_tokens: candidate.pins(request),
+        last_booked: candidate.last_booked,
+        first_token_seconds: candidate.first_token_seconds(request),
+        reason,
     }
 }

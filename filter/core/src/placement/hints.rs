@@ -12,10 +12,8 @@ use std::time::Duration;
 
 use crate::config::Admission;
 use crate::config::buckets::Slo;
-use crate::config::classes::ClassId;
 use crate::config::gate::{Check, Quota};
-use crate::model::fleet::adapter_id;
-use crate::model::request::Request;
+use crate::model::{CLIENT_ADDRESS, ClassId, Headers, Request, adapter_id};
 
 const MAX_HINT_BYTES: usize = 512;
 /// A subset travels upstream in a header.
@@ -23,12 +21,6 @@ const MAX_SUBSET_BYTES: usize = 32 << 10;
 
 /// The header, and the key in Envoy's metadata, that limits a request to some endpoints.
 pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
-
-/// The name under which [`Headers`] gives the `ip:port` of the client. No header can have it.
-pub const CLIENT_ADDRESS: &str = ":client-address";
-
-/// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
-pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 
 /// The hints that every decision needs.
 #[derive(Clone, Debug, Default)]

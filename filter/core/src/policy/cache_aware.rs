@@ -11,8 +11,7 @@ use serde::Deserialize;
 
 use super::pressure::{Pressure, full_report, power_of_two};
 use super::{Candidate, Pick, Policy};
-use crate::Rng;
-use crate::model::request::Request;
+use crate::model::{Request, Rng};
 
 /// The policy `cache-aware`: the deepest holder of the prompt, unless it is pressed.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -63,7 +62,10 @@ pub struct Indexer {
     pub endpoint: String,
     /// How long a query may take.
     #[serde(with = "humantime_serde", default = "Indexer::default_timeout")]
-    #[cfg_attr(feature = "schema", schemars(with = "crate::config::schema::Duration"))]
+    #[cfg_attr(
+        feature = "schema",
+        schemars(with = "crate::model::settings::schema::Duration")
+    )]
     pub timeout: Duration,
     /// A query beyond so many counts as a miss.
     #[serde(default = "Indexer::default_max_concurrent")]
@@ -129,7 +131,7 @@ impl Indexer {
             .endpoint
             .strip_prefix("unix:")
             .is_some_and(|path| !path.is_empty());
-        (is_socket || crate::config::check_url("", &self.endpoint).is_ok())
+        (is_socket || crate::model::settings::check_url("", &self.endpoint).is_ok())
             && (Duration::from_millis(1)..=Duration::from_secs(10)).contains(&self.timeout)
             && self.max_concurrent > 0
     }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use super::eta::Eta;
 use super::prefix_aware::PrefixAware;
 use super::{CacheAware, KvCost, LeastRequest, Policy, PowerOfTwo, RoundRobin, Sessions};
-use crate::config::{self, ConfigError, Settings};
+use crate::model::settings::{self, ConfigError, Settings};
 
 type Entry = (
     &'static str,
@@ -22,7 +22,7 @@ macro_rules! built_in {
         #[cfg(feature = "schema")]
         impl PolicyChoice {
             /// Each built-in policy's name, and the schema of its `policy_params`.
-            pub(crate) const SCHEMAS: &[(&str, config::schema::Generate)] =
+            pub(crate) const SCHEMAS: &[(&str, settings::schema::Generate)] =
                 &[$(($name, <$policy as schemars::JsonSchema>::json_schema)),*];
         }
     };
@@ -52,7 +52,7 @@ pub fn register<P: Policy + DeserializeOwned + 'static>(name: &'static str) {
 fn build<P: Policy + DeserializeOwned + 'static>(
     params: &Settings,
 ) -> Result<Box<dyn Policy>, ConfigError> {
-    Ok(Box::new(config::deserialize::<P>(params, &[])?))
+    Ok(Box::new(settings::deserialize::<P>(params, &[])?))
 }
 
 /// A policy with parameters that it accepts.
@@ -70,7 +70,7 @@ impl PolicyChoice {
             let names: Vec<&str> = known().map(|(name, _)| *name).collect();
             return Err(ConfigError::at(
                 "policy",
-                config::unknown("value", name, &names),
+                settings::unknown("value", name, &names),
             ));
         };
         entry.1(&params).map_err(|error| error.under("policy_params"))?;

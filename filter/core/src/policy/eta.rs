@@ -11,8 +11,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy, cheapest};
-use crate::Rng;
-use crate::model::request::Request;
+use crate::model::{Request, Rng};
 
 /// Prefill that is repeated evicts someone else's prefix…
 const REPEAT_CHARGE: f64 = 0.5;

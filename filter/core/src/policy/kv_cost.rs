@@ -10,8 +10,7 @@ use rand::RngExt;
 use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy};
-use crate::Rng;
-use crate::model::request::Request;
+use crate::model::{Request, Rng};
 
 const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).unwrap();
 

@@ -3,8 +3,7 @@
 use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy, PowerOfTwo, cheapest};
-use crate::Rng;
-use crate::model::request::Request;
+use crate::model::{Request, Rng};
 
 /// Ray Serve's rule: the best match, or else the emptiest cache.
 #[derive(Deserialize)]

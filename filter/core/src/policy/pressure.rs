@@ -7,9 +7,8 @@ use std::cmp::Ordering;
 use rand::RngExt;
 
 use super::{Candidate, Pick};
-use crate::Rng;
-use crate::config::buckets::Stage;
 use crate::model::messages::{FullLoad, LoadReport};
+use crate::model::{Rng, Stage};
 
 /// Compares the engines of one set.
 #[derive(Clone, Copy)]

@@ -6,8 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{Candidate, Pick, Policy, PowerOfTwo};
-use crate::Rng;
-use crate::model::request::Request;
+use crate::model::{Request, Rng};
 
 /// How sessions are told apart, and how long they are kept.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

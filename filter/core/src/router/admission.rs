@@ -8,17 +8,14 @@ use super::outage::blames_load;
 use super::pool::{Ask, Placement, Pool, Unplaced};
 use super::waiters::{Wait, Waiter};
 use super::{Booked, Forward, Outcome, Prefill, Router};
-use crate::Rng;
 use crate::config::{Admission, ReplicaUrl};
 use crate::inspect::Bootstrap;
-use crate::model::attempt::Attempt;
-use crate::model::fleet::Slot;
-use crate::model::messages::{Member, Verdicts};
-use crate::model::refusal::{Overload, Refusal, Shut};
-use crate::model::request::{Purpose, Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::Cause;
-use crate::placement::hints::{self, Headers};
+use crate::model::messages::{Member, QueueDecisions};
+use crate::model::{
+    Attempt, GateRefusal, Headers, Overload, Purpose, Refusal, Request, RequestId, Rng, Slot, Time,
+    WaitCause,
+};
+use crate::placement::hints::{self};
 use crate::shared::store::Store;
 
 /// The longest that a request is held for a shim that has never spoken.
@@ -107,8 +104,8 @@ impl Router {
         let is_admitted = !request.tried.is_empty();
         // A queue that is full of another model's or class's waiters must not bar free capacity.
         let has_room = match wait.cause {
-            Cause::Gate => wait.shut.is_none(),
-            cause => matches!(cause, Cause::Behind | Cause::Warm { .. }),
+            WaitCause::Gate => wait.shut.is_none(),
+            cause => matches!(cause, WaitCause::Behind | WaitCause::Warm { .. }),
         };
         // Asking the shim is no wait, so it meets no limit for that.
         let only_asks = wait.cause.only_asks();
@@ -129,7 +126,7 @@ impl Router {
         let round = pool
             .fleet
             .round()
-            .filter(|_| waiter.wait.cause == Cause::Behind);
+            .filter(|_| waiter.wait.cause == WaitCause::Behind);
         if round.is_some_and(|round| deadline(pool, &waiter) < arrived + round) {
             waiter.hints.timeout = Some(Duration::ZERO);
         }
@@ -140,7 +137,8 @@ impl Router {
             pool.queue_depth
                 .enter(&*self.store, waiter.request.body_bytes, limits, now)
         };
-        let mut entered = enter(Some(&pool.admission).filter(|_| !is_admitted && !only_asks));
+        let mut entered =
+            enter(Some(pool.admission.max_queued()).filter(|_| !is_admitted && !only_asks));
         if entered.is_err() && has_room && shim_may_know_better {
             waiter.overflow = std::mem::replace(&mut entered, enter(None)).err();
             waiter.hints.timeout = Some(Duration::ZERO);
@@ -153,7 +151,7 @@ impl Router {
     }
 
     /// Carries out the shim's grants and rejections.
-    pub(super) fn obey(&mut self, index: usize, verdicts: Verdicts, now: Time) {
+    pub(super) fn obey(&mut self, index: usize, verdicts: QueueDecisions, now: Time) {
         for grant in verdicts.grants {
             if !self.offer(grant.request, index, Some(grant.slot as Slot), now)
                 && let Some(pool) = self.pools.get_mut(index)
@@ -193,7 +191,7 @@ impl Router {
             let has_no_deadline = |waiter: &Waiter| {
                 waiter.hints.timeout.is_none()
                     && waiter.has_ticket()
-                    && waiter.wait.cause != Cause::Gate
+                    && waiter.wait.cause != WaitCause::Gate
             };
             pool.admission.sends_overdue && pool.waiters.get(id).is_some_and(has_no_deadline)
         });
@@ -280,8 +278,9 @@ impl Router {
             }
             Err(Unplaced::Wait(mut wait)) => {
                 if had_ticket {
-                    let lane =
-                        |wait: &Wait| (wait.pin, wait.subset.clone(), wait.cause == Cause::Gate);
+                    let lane = |wait: &Wait| {
+                        (wait.pin, wait.subset.clone(), wait.cause == WaitCause::Gate)
+                    };
                     if lane(&wait) == lane(&before) {
                         return false;
                     }
@@ -369,7 +368,7 @@ impl Router {
             };
         }
         match waiter.wait.cause {
-            Cause::FleetUnknown => Refusal::FleetUnknown,
+            WaitCause::FleetUnknown => Refusal::FleetUnknown,
             _ if waiter.hints.declines() => Overload::Declined.into(),
             _ => Overload::Expired.into(),
         }
@@ -426,7 +425,7 @@ impl Router {
             } else {
                 None
             };
-            if !shut.is_some_and(Shut::is_final) {
+            if !shut.is_some_and(GateRefusal::is_final) {
                 *status = pool.admission.refusal_status;
             }
             *retry_after = match shut.and_then(|shut| shut.room_in) {
@@ -459,13 +458,15 @@ fn prefill_on(member: &Member, rng: &mut Rng) -> Prefill {
 
 /// Adds a waiter that the queue_depth has already.
 fn hold(pool: &mut Pool, store: &dyn Store, id: RequestId, mut waiter: Waiter) {
-    if waiter.wait.cause == Cause::Quota {
+    if waiter.wait.cause == WaitCause::Quota {
         // Tenants over their quotas must leave room in the queue for those within theirs.
-        let has_room = pool.queue_depth.is_at_most_half(store, &pool.admission);
+        let has_room = pool
+            .queue_depth
+            .is_at_most_half(store, pool.admission.max_queued());
         pool.gatekeeper
             .lodge(id, has_room && !waiter.hints.declines());
     }
-    if waiter.wait.cause == Cause::Lookup {
+    if waiter.wait.cause == WaitCause::Lookup {
         pool.lookups.lodge(id, &mut waiter.request);
     }
     waiter.request.waited_for = Some(waiter.wait.cause);
@@ -485,7 +486,7 @@ fn deadline(pool: &Pool, waiter: &Waiter) -> Time {
         Some(Duration::ZERO) => VERDICT_WAIT,
         asked => asked.unwrap_or(allowed),
     };
-    let cap = if waiter.wait.cause == Cause::FleetUnknown {
+    let cap = if waiter.wait.cause == WaitCause::FleetUnknown {
         FLEET_WAIT
     } else {
         allowed

@@ -10,12 +10,10 @@ use hashbrown::HashMap;
 
 use super::pool::Pool;
 use super::{Outcome, Router, TICK};
-use crate::admission::upload::{BUFFER_MARGIN, Lag, Lease, Memory, Progress};
+use crate::admission::upload::{BUFFER_MARGIN, Lag, Lease, Progress};
 use crate::config::Config;
-use crate::model::refusal::{Dialect, Overload, Refusal};
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::shared::ledger::{LeaseTable, Owner};
+use crate::model::{BodyMemory, Dialect, Overload, Refusal, Request, RequestId, Time, WorkerId};
+use crate::shared::leases::LeaseTable;
 use crate::shared::store::Store;
 
 /// Most clients read nothing until they have sent everything, so a refusal waits this long for that.
@@ -26,7 +24,7 @@ const SHORTAGE: Duration = Duration::from_secs(2);
 pub(super) struct Bodies {
     by_id: HashMap<RequestId, Body>,
     lease: Lease,
-    memory: Memory,
+    memory: BodyMemory,
     /// Envoy keeps no more than this of a body that flows through.
     buffer_limit: u64,
     ticked_at: Time,
@@ -93,11 +91,11 @@ impl Router {
 }
 
 impl Bodies {
-    pub fn new(config: &Config, pools: &[Pool], owner: Owner, now: Time) -> Self {
+    pub fn new(config: &Config, pools: &[Pool], owner: WorkerId, now: Time) -> Self {
         let mut bodies = Self {
             by_id: HashMap::new(),
             lease: Lease::new(owner),
-            memory: Memory::of(0),
+            memory: BodyMemory::of(0),
             buffer_limit: (config.max_body_bytes + BUFFER_MARGIN) as u64,
             ticked_at: now,
         };
@@ -112,7 +110,7 @@ impl Bodies {
     /// A body's pool is known only once it has been read, so all pools share the largest limit.
     fn follow(&mut self, pools: &[Pool]) {
         let limits = pools.iter().map(|pool| pool.admission.max_queued_bytes);
-        self.memory = Memory::of(limits.max().unwrap_or(0));
+        self.memory = BodyMemory::of(limits.max().unwrap_or(0));
         self.lease.spare = self.memory.spare();
     }
 

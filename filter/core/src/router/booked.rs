@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use super::Router;
-use crate::inspect::Api;
-use crate::model::messages::{Label, Served, Stored};
-use crate::model::request::{Purpose, Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::{Leg, PickReason};
-use crate::shared::ledger::{Booking, End};
+use crate::model::messages::{Annotation, CachedPrefix, ServedRequest};
+use crate::model::{Api, End, Leg, PickReason, Purpose, Request, RequestId, Time};
+use crate::shared::ledger::Booking;
 
 pub(super) struct Booked {
     pub pool: usize,
@@ -40,7 +37,7 @@ impl Booked {
     /// From its arrival to its first token, unless Envoy picked its replica.
     pub fn predicted(&self) -> Option<Duration> {
         let is_own = !matches!(
-            self.prefill.grounds,
+            self.prefill.reason,
             PickReason::Observed | PickReason::Fallback
         );
         let estimate = Duration::try_from_secs_f64(self.prefill.first_token_seconds).ok()?;
@@ -48,23 +45,25 @@ impl Booked {
     }
 
     /// For a recording, if an engine has worked on it.
-    pub fn served(&self, end: End, now: Time) -> Option<Served> {
+    pub fn served(&self, end: End, now: Time) -> Option<ServedRequest> {
         let counted = match end {
             End::Answered { output_tokens } => output_tokens,
-            End::Relayed | End::Cut => None,
+            End::Relayed | End::Cancelled => None,
             End::Failed | End::Declined => return None,
         };
         let request = &self.request;
-        (request.purpose == Purpose::Work && !request.prompt.blocks.is_empty()).then(|| Served {
-            prompt: Stored::of(
-                request,
-                self.booking.replica().slot,
-                request.arrived.unwrap_or(now),
-            ),
-            model: request.model.clone(),
-            weight: request.prompt.size.weight(),
-            tokens: request.tokens,
-            output_tokens: self.output_tokens.or(counted).unwrap_or(0),
+        (request.purpose == Purpose::Work && !request.prompt.blocks.is_empty()).then(|| {
+            ServedRequest {
+                prompt: CachedPrefix::of(
+                    request,
+                    self.booking.replica().slot,
+                    request.arrived.unwrap_or(now),
+                ),
+                model: request.model.clone(),
+                weight: request.prompt.size.weight(),
+                tokens: request.tokens,
+                output_tokens: self.output_tokens.or(counted).unwrap_or(0),
+            }
         })
     }
 }
@@ -77,14 +76,14 @@ impl Router {
     }
 
     /// Where a request was sent and why. For one that is observed, where it would have been.
-    pub fn label(&self, id: RequestId) -> Option<Label> {
+    pub fn label(&self, id: RequestId) -> Option<Annotation> {
         let (pool, replica, label) = match (self.observed.get(&id), self.booked.get(&id)) {
             (Some(observed), _) => {
-                let label = Label {
+                let label = Annotation {
                     reason: PickReason::Observed.name().into(),
                     tokens: observed.tokens,
                     cached_tokens: observed.choice.map_or(0, |choice| choice.cached_tokens),
-                    ..Label::default()
+                    ..Annotation::default()
                 };
                 (
                     observed.pool,
@@ -93,13 +92,13 @@ impl Router {
                 )
             }
             (None, Some(booked)) => {
-                let label = Label {
-                    reason: booked.prefill.grounds.name().into(),
+                let label = Annotation {
+                    reason: booked.prefill.reason.name().into(),
                     tokens: booked.request.tokens,
                     cached_tokens: booked.prefill.cached_tokens,
                     waited_micros: booked.waited.as_micros() as u64,
                     waited_for: booked.request.waited_for.map(|cause| cause.name().into()),
-                    ..Label::default()
+                    ..Annotation::default()
                 };
                 (booked.pool, Some(booked.booking.replica()), label)
             }
@@ -107,7 +106,7 @@ impl Router {
         };
         let pool = self.pools.get(pool)?;
         let member = replica.and_then(|replica| pool.fleet.member(replica.slot));
-        Some(Label {
+        Some(Annotation {
             pool: pool.name.clone(),
             replica: member.map(|member| member.name.clone()).unwrap_or_default(),
             ..label

@@ -9,13 +9,12 @@ use super::reservations::{Reserved, Token};
 use super::{Booked, Forward, Outcome, Router, named};
 use crate::inspect::Inspector;
 use crate::inspect::route::Path;
-use crate::model::fleet::Slot;
-use crate::model::messages::{Choice, Command, CommandResult, Occupation, PeerNews, Reply, Task};
-use crate::model::refusal::{Dialect, Overload, Refusal};
-use crate::model::request::{Delivery, Purpose, Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::PickReason;
-use crate::shared::ledger::End;
+use crate::model::messages::{
+    Command, CommandResult, PeerActivity, PickRequest, RefusalReply, ShimCall, Task,
+};
+use crate::model::{
+    Delivery, Dialect, End, Overload, PickReason, Purpose, Refusal, Request, RequestId, Slot, Time,
+};
 
 /// The most commands that one worker keeps open, reservations included.
 const MAX_OPEN: usize = 100_000;
@@ -55,12 +54,12 @@ enum Open {
 impl Router {
     pub(super) fn run_command(&mut self, Command { id, task }: Command, now: Time) {
         // Under an id that is a client's or in use, it would end or lose another's booking.
-        let is_taken = self.commands.open.contains_key(&id) && task != Some(Task::Abandon(()));
+        let is_taken = self.commands.open.contains_key(&id) && task != Some(Task::Cancel(()));
         if id <= u32::MAX.into() || is_taken {
             return;
         }
         match task {
-            Some(Task::Choose(choice)) => self.choose(id, choice, now),
+            Some(Task::Pick(choice)) => self.choose(id, choice, now),
             Some(Task::Release(token)) => {
                 let reserved = Token::parse(token.as_bytes())
                     .and_then(|token| Reserved::take(&*self.store, token, now));
@@ -70,10 +69,10 @@ impl Router {
                     reserved.is_none().then_some(&Refusal::InvalidReservation),
                 );
             }
-            Some(Task::Occupy(occupation)) => self.occupy(id, &occupation, now),
-            Some(Task::Abandon(())) => self.abandon(id, now),
+            Some(Task::CountLoad(occupation)) => self.occupy(id, &occupation, now),
+            Some(Task::Cancel(())) => self.abandon(id, now),
             Some(Task::Explain(choice)) => self.explain(id, &choice, now),
-            Some(Task::Follow(news)) => self.follow(id, &news, now),
+            Some(Task::ApplyPeerActivity(news)) => self.follow(id, &news, now),
             None => {}
         }
     }
@@ -138,7 +137,7 @@ impl Router {
         }
     }
 
-    fn choose(&mut self, id: RequestId, choice: Choice, now: Time) {
+    fn choose(&mut self, id: RequestId, choice: PickRequest, now: Time) {
         let terms = choice.reservation.as_ref().and_then(|terms| {
             let lifetime = Duration::from_millis(terms.lifetime_millis);
             Some(Open::Reserving {
@@ -172,7 +171,7 @@ impl Router {
         self.release(id, outcome, now);
     }
 
-    fn explain(&mut self, id: RequestId, choice: &Choice, now: Time) {
+    fn explain(&mut self, id: RequestId, choice: &PickRequest, now: Time) {
         let (mut request, headers) = (choice.request(), |name: &str| {
             choice.headers.get(name).cloned()
         });
@@ -203,7 +202,7 @@ impl Router {
         });
     }
 
-    fn follow(&mut self, id: RequestId, news: &PeerNews, now: Time) {
+    fn follow(&mut self, id: RequestId, news: &PeerActivity, now: Time) {
         let pool = named(&mut self.pools, &news.pool);
         match pool.filter(|pool| pool.fleet.membership().is_some()) {
             Some(pool) => {
@@ -268,7 +267,7 @@ impl Router {
         });
     }
 
-    fn occupy(&mut self, id: RequestId, occupation: &Occupation, now: Time) {
+    fn occupy(&mut self, id: RequestId, occupation: &ShimCall, now: Time) {
         let mut request = Request {
             purpose: Purpose::Reserve,
             ..Request::default()
@@ -288,7 +287,7 @@ impl Router {
     }
 }
 
-impl Choice {
+impl PickRequest {
     fn request(&self) -> Request {
         let api = Path::new(self.path.as_bytes()).api();
         let inspection = Inspector::default().inspect(api, &self.body);
@@ -300,9 +299,9 @@ impl Choice {
     }
 }
 
-fn render(refusal: &Refusal) -> Reply {
+fn render(refusal: &Refusal) -> RefusalReply {
     let headers = refusal.headers().into_iter();
-    Reply {
+    RefusalReply {
         status: refusal.status().into(),
         headers: headers.map(|(name, value)| (name.into(), value)).collect(),
         body: refusal.body(Dialect::OpenAi),

@@ -3,12 +3,8 @@
 use super::gatekeeper::Approach;
 use super::reservations::{Reserved, Token};
 use super::{Outcome, Router};
-use crate::model::refusal::Refusal;
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::PickReason;
-use crate::placement::hints::{self, Headers};
-use crate::shared::ledger::End;
+use crate::model::{End, Headers, PickReason, Refusal, Request, RequestId, Time};
+use crate::placement::hints::{self};
 
 /// Carries the token of a reservation.
 pub const RESERVATION_HEADER: &str = "x-warmpath-reservation";

@@ -2,10 +2,9 @@
 
 use super::Router;
 use super::pool::Pool;
-use crate::inspect::{Api, Engines};
+use crate::inspect::Engines;
 use crate::model::messages::Member;
-use crate::model::refusal::Refusal;
-use crate::model::request::{Purpose, Request};
+use crate::model::{Api, Purpose, Refusal, Request};
 
 impl Router {
     /// The kinds of engine that may get a request for `model`. `pool` is that of its route.

@@ -10,24 +10,23 @@ use hashbrown::HashMap;
 
 use super::Forward;
 use crate::config::Admission;
-use crate::config::classes::ClassId;
-use crate::config::gate::{Check, CheckId, Classification, Gates, Unit, Verdict};
+use crate::config::gate::{Check, Classification, Gates, Unit, Verdict};
 use crate::inspect::reply::Usage;
-use crate::model::attempt::Holder;
 use crate::model::messages::{
-    Allowance, Decisions, Demand, GateReport, Miss, QuotaRequest, QuotaRequestId, QuotaResponse,
-    Reason, Settlement,
+    Allowance, GateReason, GateReport, GateStops, QuotaCharge, QuotaFailure, QuotaRequest,
+    QuotaRequestId, QuotaResponse, Settlement,
 };
-use crate::model::refusal::Shut;
-use crate::model::request::{Purpose, Request, RequestId};
+use crate::model::{
+    BookingHolder, CheckId, ClassId, End, GateRefusal, Purpose, Request, RequestId, WorkerId,
+};
 use crate::placement::hints::Routing;
-use crate::shared::ledger::{Debits, End, Owner, Permit};
+use crate::shared::debits::{Debits, Permit};
 use crate::shared::store::Store;
 
 pub(super) struct Gatekeeper {
     pub allowances: BTreeMap<CheckId, Allowance>,
     pub debits: Debits,
-    owner: Owner,
+    owner: WorkerId,
     passes: HashMap<RequestId, Pass>,
     /// The claims that have yet to go out.
     unsent: BTreeSet<RequestId>,
@@ -37,8 +36,8 @@ pub(super) struct Gatekeeper {
     /// The tokens of running requests, of which the shim has yet to hear.
     progress: BTreeMap<RequestId, u64>,
     /// The reservations whose requests have ended or have their own quotas.
-    pub spent_reservations: Vec<Holder>,
-    decisions: BTreeMap<(CheckId, Reason), u64>,
+    pub spent_reservations: Vec<BookingHolder>,
+    decisions: BTreeMap<(CheckId, GateReason), u64>,
 }
 
 #[derive(Default)]
@@ -54,7 +53,7 @@ struct Pass {
     is_counted: bool,
     usage: Usage,
     /// Where it goes once it has its quotas, and the reservation that it spends.
-    reserved: Option<Box<(Forward, Holder)>>,
+    reserved: Option<Box<(Forward, BookingHolder)>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,11 +87,11 @@ pub(super) enum Halt {
     QuotaRequest,
     Wait {
         /// `None` if the gate is open, but others are ahead.
-        shut: Option<Shut>,
+        shut: Option<GateRefusal>,
         is_deferred: bool,
         cached_tokens: u32,
     },
-    Refuse(Shut),
+    Refuse(GateRefusal),
 }
 
 /// What a clearance means for its request.
@@ -100,8 +99,8 @@ pub(super) enum Answer {
     Cleared,
     /// It has its quotas, and a reservation had given it a replica.
     Reserved(Forward),
-    Waiting(Shut),
-    Refused(Shut),
+    Waiting(GateRefusal),
+    Refused(GateRefusal),
 }
 
 impl Approach<'_> {
@@ -124,11 +123,11 @@ impl Approach<'_> {
     }
 
     /// `None` if it is under no quota.
-    fn claim(&self, owner: Owner, class: ClassId, is_deferrable: bool) -> Option<QuotaRequest> {
-        let demands = self.checks(class).filter_map(|check| {
+    fn claim(&self, owner: WorkerId, class: ClassId, is_deferrable: bool) -> Option<QuotaRequest> {
+        let charges = self.checks(class).filter_map(|check| {
             let quota = check.quota()?;
             let verdict = self.verdict(check, Some(Classification::Overflow));
-            Some(Demand {
+            Some(QuotaCharge {
                 check: check.id,
                 tenant: self.routing.tenant(quota, self.admission),
                 cost: quota.cost(self.request),
@@ -138,11 +137,11 @@ impl Approach<'_> {
         let claim = QuotaRequest {
             request: self.id,
             owner: owner.0,
-            demands: demands.collect(),
+            charges: charges.collect(),
             is_reservation: self.request.purpose == Purpose::Reserve,
             ..QuotaRequest::default()
         };
-        Some(claim).filter(|claim| !claim.demands.is_empty())
+        Some(claim).filter(|claim| !claim.charges.is_empty())
     }
 }
 
@@ -151,7 +150,7 @@ fn waits(verdict: Verdict, is_deferrable: bool) -> bool {
 }
 
 impl Gatekeeper {
-    pub fn new(pool: &str, owner: Owner) -> Self {
+    pub fn new(pool: &str, owner: WorkerId) -> Self {
         Self {
             allowances: BTreeMap::new(),
             debits: Debits::new(pool, owner),
@@ -233,12 +232,12 @@ impl Gatekeeper {
 
         let verdict = approach.verdict(check, pass.classification);
         let reason = match (verdict, pass.classification) {
-            (Verdict::Drop, _) => Reason::Dropped,
-            (_, Some(Classification::Overflow)) => Reason::QuotaExhausted,
-            _ => Reason::GateClosed,
+            (Verdict::Drop, _) => GateReason::Dropped,
+            (_, Some(Classification::Overflow)) => GateReason::QuotaExhausted,
+            _ => GateReason::GateClosed,
         };
         pass.count(check.id, reason, &mut self.decisions);
-        let shut = Shut {
+        let shut = GateRefusal {
             gate: check.name.clone(),
             reason,
             room_in: None,
@@ -261,7 +260,7 @@ impl Gatekeeper {
         &mut self,
         store: &dyn Store,
         approach: &Approach<'_>,
-        reservation: Holder,
+        reservation: BookingHolder,
     ) -> bool {
         let Approach {
             request,
@@ -299,7 +298,7 @@ impl Gatekeeper {
     }
 
     /// Keeps a booked request back, and its `reservation` open, until its claim is answered.
-    pub fn hold_reserved(&mut self, id: RequestId, forward: Forward, reservation: Holder) {
+    pub fn hold_reserved(&mut self, id: RequestId, forward: Forward, reservation: BookingHolder) {
         if let Some(pass) = self.passes.get_mut(&id) {
             pass.progress = Progress::Claiming;
             pass.reserved = Some(Box::new((forward, reservation)));
@@ -315,7 +314,7 @@ impl Gatekeeper {
             .and_then(|pass| pass.claim.as_mut())
         {
             claim
-                .demands
+                .charges
                 .iter_mut()
                 .for_each(|demand| demand.waits &= may_wait);
             self.unsent.insert(id);
@@ -331,7 +330,7 @@ impl Gatekeeper {
             .get_mut(&clearance.request)
             .filter(|pass| pass.progress == Progress::Claiming)?;
         let mut classification = Classification::Reserved;
-        for miss in &clearance.misses {
+        for miss in &clearance.failures {
             let Some((check, quota)) = gates
                 .check(miss.check)
                 .and_then(|check| Some((check, check.quota()?)))
@@ -341,7 +340,7 @@ impl Gatekeeper {
             let reason = miss.reason();
             if quota.stops(reason) {
                 pass.count(check.id, reason, &mut self.decisions);
-                let shut = Shut {
+                let shut = GateRefusal {
                     gate: check.name.clone(),
                     reason,
                     room_in: miss.room_in_millis.map(Duration::from_millis),
@@ -352,7 +351,7 @@ impl Gatekeeper {
                     Answer::Refused(shut)
                 });
             }
-            if reason == Reason::Error {
+            if reason == GateReason::Error {
                 *self.decisions.entry((check.id, reason)).or_default() += 1;
             }
             if quota.is_exceeded_by(reason) {
@@ -363,13 +362,13 @@ impl Gatekeeper {
             return None;
         }
         let claim = pass.claim.as_mut()?;
-        let is_missed = |demand: &Demand| {
+        let is_missed = |demand: &QuotaCharge| {
             clearance
-                .misses
+                .failures
                 .iter()
                 .any(|miss| miss.check == demand.check)
         };
-        claim.demands.retain(|demand| !is_missed(demand));
+        claim.charges.retain(|demand| !is_missed(demand));
         claim.is_held = true;
         (pass.progress, pass.classification) = (Progress::Cleared, Some(classification));
         let Some((forward, reservation)) = pass.reserved.take().map(|reserved| *reserved) else {
@@ -383,20 +382,20 @@ impl Gatekeeper {
     /// The outage rules' answer to a claim that no shim has answered.
     pub fn next_outage(&mut self, gates: &Gates) -> Option<QuotaResponse> {
         let request = self.unanswered.pop_first()?;
-        let demands = &self.passes.get(&request)?.claim.as_ref()?.demands;
-        let stops = |demand: &&Demand| {
+        let charges = &self.passes.get(&request)?.claim.as_ref()?.charges;
+        let stops = |demand: &&QuotaCharge| {
             let quota = gates.check(demand.check).and_then(Check::quota);
-            quota.is_some_and(|quota| quota.stops(Reason::Error))
+            quota.is_some_and(|quota| quota.stops(GateReason::Error))
         };
-        let miss = |demand: &Demand| Miss {
+        let miss = |demand: &QuotaCharge| QuotaFailure {
             check: demand.check,
-            reason: Reason::Error.into(),
+            reason: GateReason::Error.into(),
             room_in_millis: None,
         };
         Some(QuotaResponse {
             request,
-            misses: demands.iter().map(miss).collect(),
-            is_waiting: demands
+            failures: charges.iter().map(miss).collect(),
+            is_waiting: charges
                 .iter()
                 .find(stops)
                 .is_some_and(|demand| demand.waits),
@@ -412,8 +411,8 @@ impl Gatekeeper {
 
     pub fn counts_tokens(&self, id: RequestId, gates: &Gates) -> bool {
         let claim = self.passes.get(&id).and_then(|pass| pass.claim.as_ref());
-        let demands = claim.iter().flat_map(|claim| &claim.demands);
-        let mut quotas = demands.filter_map(|demand| gates.check(demand.check)?.quota());
+        let charges = claim.iter().flat_map(|claim| &claim.charges);
+        let mut quotas = charges.filter_map(|demand| gates.check(demand.check)?.quota());
         quotas.any(|quota| matches!(quota.unit, Unit::Tokens { .. }))
     }
 
@@ -427,7 +426,7 @@ impl Gatekeeper {
         if let Some(pass) = self.passes.get_mut(&id)
             && let Some(tokens) = pass.tokens(usage)
             && let Some(claim) = &mut pass.claim
-            && claim.demands.iter().any(|demand| demand.cost < tokens)
+            && claim.charges.iter().any(|demand| demand.cost < tokens)
         {
             claim.used = tokens;
             self.progress.insert(id, tokens);
@@ -483,13 +482,13 @@ impl Gatekeeper {
         let unsent = std::mem::take(&mut self.unsent).into_iter();
         let decisions = std::mem::take(&mut self.decisions).into_iter();
         GateReport {
-            claims: unsent
+            quota_requests: unsent
                 .filter_map(|id| self.passes.get(&id)?.claim.clone())
                 .collect(),
             settlements: std::mem::take(&mut self.settlements),
             progress: std::mem::take(&mut self.progress),
             decisions: decisions
-                .map(|((check, reason), count)| Decisions {
+                .map(|((check, reason), count)| GateStops {
                     check,
                     reason: reason.into(),
                     count,
@@ -518,8 +517,8 @@ impl Pass {
     fn count(
         &mut self,
         check: CheckId,
-        reason: Reason,
-        decisions: &mut BTreeMap<(CheckId, Reason), u64>,
+        reason: GateReason,
+        decisions: &mut BTreeMap<(CheckId, GateReason), u64>,
     ) {
         if !std::mem::replace(&mut self.is_counted, true) {
             *decisions.entry((check, reason)).or_default() += 1;

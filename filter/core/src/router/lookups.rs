@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Router;
 use crate::model::messages::{Lookup, Matches};
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
+use crate::model::{Request, RequestId, Time};
 
 #[derive(Default)]
 pub(super) struct Lookups {

@@ -5,10 +5,8 @@
 
 use super::pool::Pool;
 use super::waiters::Wait;
-use crate::model::messages::{Member, Reason};
-use crate::model::refusal::{Overload, Refusal};
-use crate::model::request::Request;
-use crate::placement::decide::Cause;
+use crate::model::messages::{GateReason, Member};
+use crate::model::{Overload, Refusal, Request, WaitCause};
 
 /// Whether `refusal` says that the pool has too much work.
 pub(super) fn blames_load(refusal: &Refusal) -> bool {
@@ -17,7 +15,7 @@ pub(super) fn blames_load(refusal: &Refusal) -> bool {
         Refusal::Overloaded {
             cause: Overload::Gate(shut),
             ..
-        } => shut.reason == Reason::GateClosed,
+        } => shut.reason == GateReason::GateClosed,
         refusal => matches!(refusal, Refusal::Overloaded { .. }),
     }
 }
@@ -37,7 +35,7 @@ impl Pool {
         let needs_prefill = request.may_split() && self.fleet.bootstraps(model);
         let has_its_own = |wait: &Wait| match (wait.pin, &*wait.subset) {
             // Its buckets have no engine. Every change of membership has that decided anew.
-            _ if wait.cause == Cause::Empty && self.is_divided() => false,
+            _ if wait.cause == WaitCause::Empty && self.is_divided() => false,
             (Some(pin), _) => is_up(&[pin], |_| true),
             (None, subset) => subset.is_empty() || is_up(subset, |_| true),
         };

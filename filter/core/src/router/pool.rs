@@ -23,20 +23,20 @@ use super::engines::refusal_by_stages;
 use super::gatekeeper::{Approach, Gatekeeper, Halt};
 use super::lookups::Lookups;
 use super::waiters::{Wait, Waiters};
-use crate::Rng;
 use crate::config::buckets::Buckets;
 use crate::config::{Admission, PoolConfig};
 use crate::inspect::Engines;
-use crate::model::fleet::{Fit, Fleet, Slot};
 use crate::model::messages::{GateReport, Membership, PoolReport, QueueReport, Watermarks};
-use crate::model::refusal::{Overload, Refusal};
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::{Cause, Leg};
-use crate::placement::hints::{self, Headers};
+use crate::model::{
+    Fleet, Headers, Leg, ModelFit, Overload, Refusal, Request, RequestId, Rng, Slot, Time,
+    WaitCause, WorkerId,
+};
+use crate::placement::hints::{self};
 use crate::policy::Candidate;
 use crate::shared::index::{Index, Path, Popularity};
-use crate::shared::ledger::{Booking, LeaseTable, Ledger, Owner, QueueDepth};
+use crate::shared::leases::LeaseTable;
+use crate::shared::ledger::{Booking, Ledger};
+use crate::shared::queue_depth::QueueDepth;
 use crate::shared::store::{self, Store};
 
 /// How often a decision is made again because another worker booked the same replica.
@@ -123,7 +123,7 @@ pub(super) enum Unplaced {
 }
 
 impl Pool {
-    pub fn new(config: &PoolConfig, owner: Owner) -> Self {
+    pub fn new(config: &PoolConfig, owner: WorkerId) -> Self {
         let mut pool = Self {
             name: config.name.clone(),
             fleet: Fleet::default(),
@@ -183,7 +183,7 @@ impl Pool {
     ) -> Result<Placement, Unplaced> {
         let path = self.receive(store, request, ask, now)?;
         if request.body.is_some() && self.has_indexer() {
-            return Err(Unplaced::Wait(Wait::undecided(Cause::Lookup, now)));
+            return Err(Unplaced::Wait(Wait::undecided(WaitCause::Lookup, now)));
         }
         let scope = self.scope(store, request, routing, ask, now);
         let inquiry = Inquiry {
@@ -205,7 +205,7 @@ impl Pool {
         };
         self.pass_gates(&inquiry, id, request, cached_tokens)
             .map_err(|halt| match halt {
-                Halt::QuotaRequest => Unplaced::Wait(wait(Cause::Quota)),
+                Halt::QuotaRequest => Unplaced::Wait(wait(WaitCause::Quota)),
                 Halt::Wait {
                     shut,
                     is_deferred,
@@ -214,7 +214,7 @@ impl Pool {
                     shut: shut.map(Box::new),
                     is_deferred,
                     cached_tokens,
-                    ..wait(Cause::Gate)
+                    ..wait(WaitCause::Gate)
                 }),
                 Halt::Refuse(shut) => Unplaced::Refuse(Overload::Gate(shut).into()),
             })?;
@@ -259,7 +259,7 @@ impl Pool {
                 return Ok(Placement { booking, prefill });
             }
         }
-        Err(Unplaced::Wait(wait(Cause::Full)))
+        Err(Unplaced::Wait(wait(WaitCause::Full)))
     }
 
     /// Decides, but passes no gate and books nothing. Returns the leg that would prefill.
@@ -331,15 +331,17 @@ impl Pool {
         }
     }
 
-    pub fn fit(&self, model: Option<&str>) -> Fit {
+    pub fn fit(&self, model: Option<&str>) -> ModelFit {
         let is_declared = self
             .config
             .models
             .iter()
             .any(|declared| Some(&**declared) == model);
-        self.fleet
-            .fit(model)
-            .max(if is_declared { Fit::Known } else { Fit::None })
+        self.fleet.fit(model).max(if is_declared {
+            ModelFit::Known
+        } else {
+            ModelFit::None
+        })
     }
 
     /// Takes a membership from the shim, and keeps it for workers that start while the shim is away.
@@ -376,7 +378,7 @@ impl Pool {
     }
 
     pub fn review_speed(&mut self) {
-        self.ledger.review_speed(&self.fleet);
+        self.ledger.update_pool_rate(&self.fleet);
     }
 
     pub fn has_news(&self) -> bool {
@@ -412,7 +414,7 @@ impl Pool {
         if self.fleet.adopt(membership)
             && let Some(membership) = self.fleet.membership()
         {
-            self.ledger.follow(store, &membership.members);
+            self.ledger.apply_membership(store, &membership.members);
             self.engines = membership
                 .members
                 .iter()
@@ -482,7 +484,10 @@ impl Pool {
     ) -> Result<Path, Unplaced> {
         let model = request.model.as_deref();
         if self.fleet.membership().is_none() {
-            return Err(Unplaced::Wait(Wait::undecided(Cause::FleetUnknown, now)));
+            return Err(Unplaced::Wait(Wait::undecided(
+                WaitCause::FleetUnknown,
+                now,
+            )));
         } else if let Some(refusal) = self.refusal_for(model) {
             return Err(Unplaced::Refuse(refusal));
         } else if let Some(refusal) = refusal_by_stages(request)

@@ -7,10 +7,7 @@ use std::cmp::Reverse;
 use super::Router;
 use super::pool::Pool;
 use super::waiters::Wait;
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::Cause;
-use crate::shared::ledger::End;
+use crate::model::{End, Request, RequestId, Time, WaitCause};
 
 impl Router {
     /// Whether a request's model can change where it goes. `pool` is that of its route.
@@ -91,7 +88,7 @@ impl Router {
             && let Some(pool) = self.pools.get_mut(to)
         {
             // It is decided anew, as if the fleet had only now become known.
-            waiter.wait = Wait::undecided(Cause::FleetUnknown, now);
+            waiter.wait = Wait::undecided(WaitCause::FleetUnknown, now);
             let _ = pool
                 .queue_depth
                 .enter(&*self.store, waiter.request.body_bytes, None, now);

@@ -3,9 +3,7 @@
 use super::gatekeeper::Answer;
 use super::{Outcome, Router};
 use crate::model::messages::QuotaResponse;
-use crate::model::refusal::Overload;
-use crate::model::time::Time;
-use crate::shared::ledger::End;
+use crate::model::{End, Overload, Time};
 
 impl Router {
     pub(super) fn clear(&mut self, index: usize, clearance: &QuotaResponse, now: Time) {

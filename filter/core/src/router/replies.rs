@@ -2,9 +2,7 @@
 
 use super::{Booked, Router};
 use crate::inspect::reply::Usage;
-use crate::model::request::{RequestId, response_key};
-use crate::model::time::Time;
-use crate::shared::ledger::End;
+use crate::model::{End, RequestId, Time, response_key};
 
 impl Router {
     /// Whether a quota or a recording wants to hear of the request's [usage](Self::used).

@@ -2,9 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::attempt::Holder;
-use crate::model::fleet::{ReplicaId, Slot};
-use crate::model::time::Time;
+use crate::model::{BookingHolder, ReplicaId, Slot, Time};
 use crate::shared::store::{self, Store};
 
 const SHARDS: u64 = 256;
@@ -27,7 +25,7 @@ impl Token {
 pub(super) struct Reserved {
     token: Token,
     /// Its booking holds the slot.
-    pub holder: Holder,
+    pub holder: BookingHolder,
     expires: Time,
     /// A hash of the name, since pools are numbered differently under another document.
     pool: u64,
@@ -38,7 +36,7 @@ pub(super) struct Reserved {
 impl Reserved {
     pub fn new(
         token: Token,
-        holder: Holder,
+        holder: BookingHolder,
         pool: &str,
         replica: ReplicaId,
         expires: Time,

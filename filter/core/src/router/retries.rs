@@ -4,12 +4,8 @@ use std::time::Duration;
 
 use super::{Booked, Forward, Router};
 use crate::inspect::reply::Fault;
-use crate::model::attempt::Attempt;
-use crate::model::fleet::{Fleet, ReplicaId};
 use crate::model::messages::Member;
-use crate::model::request::{Purpose, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::{MAX_RUNS, PickReason};
+use crate::model::{Attempt, Fleet, MAX_RUNS, PickReason, Purpose, ReplicaId, RequestId, Time};
 
 /// An attempt that lasted this long may have cost a whole generation, so only one more follows it.
 const LONG_RUN: Duration = Duration::from_secs(3);
@@ -165,7 +161,7 @@ impl Router {
 /// The live replicas that could run a leg and have not had its request, starting after its own.
 fn others<'a>(fleet: &'a Fleet, booked: &'a Booked) -> impl Iterator<Item = &'a Member> {
     let (request, own) = (&booked.request, booked.booking.replica().slot);
-    let slots = match booked.booking.leg.grounds {
+    let slots = match booked.booking.leg.reason {
         PickReason::Pinned | PickReason::Observed => &[],
         _ => fleet.slots(request.model.as_deref()),
     };

@@ -6,10 +6,7 @@ use rand::RngExt;
 use super::Router;
 use crate::config::Config;
 use crate::model::messages::Span;
-use crate::model::refusal::Refusal;
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::hints::Headers;
+use crate::model::{Headers, Refusal, Request, RequestId, Time};
 
 /// The header that names a request's trace, and the span that sent it.
 pub const TRACE_HEADER: &str = "traceparent";

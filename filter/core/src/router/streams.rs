@@ -2,8 +2,7 @@
 
 use super::Router;
 use crate::inspect::objects::stream_keys;
-use crate::model::request::RequestId;
-use crate::model::time::Time;
+use crate::model::{RequestId, Time};
 
 impl Router {
     /// The host at `address` runs the request as the stream of this name.

@@ -4,10 +4,7 @@
 
 use super::pool::Ask;
 use super::{Booked, Router};
-use crate::model::request::{Purpose, Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::{Leg, PickReason};
-use crate::placement::hints::Headers;
+use crate::model::{Headers, Leg, PickReason, Purpose, Request, RequestId, Time};
 
 /// A request that was left to Envoy.
 pub(super) struct Observed {

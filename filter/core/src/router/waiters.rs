@@ -6,13 +6,8 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use crate::config::classes::ClassId;
-use crate::model::fleet::Slot;
 use crate::model::messages::{QueueReport, Ticket};
-use crate::model::refusal::{Overload, Shut};
-use crate::model::request::{Request, RequestId};
-use crate::model::time::Time;
-use crate::placement::decide::Cause;
+use crate::model::{ClassId, GateRefusal, Overload, Request, RequestId, Slot, Time, WaitCause};
 use crate::placement::hints;
 
 /// Shortest first with ageing: a request goes as if it had come this many of its own prefills later.
@@ -39,7 +34,7 @@ pub(super) struct Waiter {
 /// Why a request must wait, as a decision found it.
 #[derive(Clone, Debug)]
 pub(super) struct Wait {
-    pub cause: Cause,
+    pub cause: WaitCause,
     pub since: Time,
     /// The most that any of its replicas holds of it.
     pub cached_tokens: u32,
@@ -50,14 +45,14 @@ pub(super) struct Wait {
     /// The only replicas that will do: its subset's, or in a divided pool its groups'. Empty if any will.
     pub subset: Vec<Slot>,
     /// The gate that holds it.
-    pub shut: Option<Box<Shut>>,
+    pub shut: Option<Box<GateRefusal>>,
     /// Whether that gate sent it to the back.
     pub is_deferred: bool,
 }
 
 impl Wait {
     /// A wait that began before any replica was looked at.
-    pub fn undecided(cause: Cause, now: Time) -> Self {
+    pub fn undecided(cause: WaitCause, now: Time) -> Self {
         Self {
             cause,
             since: now,
@@ -74,7 +69,7 @@ impl Wait {
 impl Waiter {
     /// Whether it has come to the queue. Until then it waits for the fleet, or for an answer of the shim.
     pub fn has_ticket(&self) -> bool {
-        self.wait.cause != Cause::FleetUnknown && !self.wait.cause.only_asks()
+        self.wait.cause != WaitCause::FleetUnknown && !self.wait.cause.only_asks()
     }
 
     pub fn needs(&self) -> Needs {
@@ -82,7 +77,7 @@ impl Waiter {
             model: self.request.model.clone(),
             pin: self.wait.pin,
             subset: self.wait.subset.clone(),
-            gates_of: (self.wait.cause == Cause::Gate).then_some(self.class),
+            gates_of: (self.wait.cause == WaitCause::Gate).then_some(self.class),
         }
     }
 
@@ -94,7 +89,7 @@ impl Waiter {
             ..
         } = self;
         let (slot, patience) = match wait.cause {
-            Cause::Warm { slot, patience }
+            WaitCause::Warm { slot, patience }
                 if wait.pin.is_none() && !hints.declines() && now < wait.since + patience =>
             {
                 (
@@ -117,7 +112,7 @@ impl Waiter {
             tenant: hints.tenant,
             priority: hints.priority,
             strict_priority: hints.strict_priority - i64::from(wait.is_deferred) * DEFERRAL,
-            is_gated: wait.cause == Cause::Gate,
+            is_gated: wait.cause == WaitCause::Gate,
             arrived_nanos: self.arrived.as_nanos(),
             handicap_micros: (AGEING * prefill_seconds * 1e6) as u64,
             slot: slot.map(u32::from),
@@ -172,7 +167,7 @@ impl Waiters {
     pub fn insert(&mut self, id: RequestId, waiter: Waiter) {
         let place = (waiter.arrived, id);
         self.by_deadline.insert((waiter.deadline, id));
-        if waiter.wait.cause == Cause::FleetUnknown {
+        if waiter.wait.cause == WaitCause::FleetUnknown {
             self.before_fleet.insert(place);
         } else if waiter.has_ticket() {
             self.unsent.insert(place);

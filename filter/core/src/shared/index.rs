@@ -14,9 +14,8 @@ mod shard;
 
 pub(crate) use self::popularity::Popularity;
 use self::shard::{Hold, Holder, Run};
-use crate::model::fleet::Slot;
-use crate::model::request::Request;
-use crate::shared::ledger::{Reuse, Stamp};
+use crate::model::{Request, Slot};
+use crate::shared::eviction::{Reuse, Stamp};
 use crate::shared::store::{self, Entry, Store};
 
 const SHARDS: u64 = 8192;

@@ -8,33 +8,24 @@
 //! Another module may have written what is read here, so no figure may cause a panic: counts
 //! saturate, and any float may be NaN.
 
-mod debits;
 mod health;
-mod leases;
 mod page;
 mod prefill;
-mod queue_depth;
-mod residency;
 
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
-pub(crate) use self::debits::{Debits, Permit};
 use self::health::Patience;
-pub(crate) use self::leases::LeaseTable;
-pub use self::leases::Owner;
 use self::page::{Page, ROWS, Row, Tally, page_of};
 use self::prefill::{Place, PoolRate};
-pub(crate) use self::queue_depth::QueueDepth;
-pub(crate) use self::residency::{Reuse, Stamp};
-use crate::config::Backoff;
-use crate::model::fleet::{Fleet, ReplicaId, Slot};
+use super::eviction::{Reuse, Stamp};
+use super::leases::LeaseTable;
 use crate::model::messages::{Member, PageLoad, ReplicaLoad};
-use crate::model::request::{Delivery, Purpose, Request};
-use crate::model::time::Time;
-use crate::placement::decide::Leg;
-use crate::policy::Candidate;
+use crate::model::{
+    Backoff, Candidate, Delivery, End, Fleet, Leg, Purpose, ReplicaId, Request, Slot, Time,
+    WorkerId,
+};
 use crate::shared::store::{self, Store};
 
 /// One request's hold on one replica. [`Ledger::settle`] consumes it, so it ends only once.
@@ -65,11 +56,11 @@ impl Booking {
 }
 
 /// What a booking asks of the ledger.
-pub(crate) struct Order<'a> {
+pub(crate) struct BookingRequest<'a> {
     pub leg: &'a Leg,
     pub request: &'a Request,
     pub max_ongoing_requests: Option<u32>,
-    pub touch: Option<Touch<'a>>,
+    pub touch: Option<CacheAccess<'a>>,
     /// Book even if another worker has chosen the same replica since the decision.
     pub insist: bool,
     /// False if another replica prefills for it.
@@ -78,7 +69,7 @@ pub(crate) struct Order<'a> {
 
 /// Tokens that pass through a replica's cache.
 #[derive(Clone, Copy)]
-pub(crate) struct Touch<'a> {
+pub(crate) struct CacheAccess<'a> {
     pub tokens: u32,
     pub reused: &'a [Reuse],
     pub cache_tokens: u64,
@@ -86,7 +77,7 @@ pub(crate) struct Touch<'a> {
     pub not_before: Stamp,
 }
 
-impl Touch<'_> {
+impl CacheAccess<'_> {
     fn apply(self, row: &mut Row) -> Stamp {
         row.residency.skip_to(self.not_before);
         row.residency
@@ -96,32 +87,13 @@ impl Touch<'_> {
 
 /// The replica's load changed under the decision, perhaps to its limit. Decide again.
 #[derive(Debug)]
-pub(crate) struct Outdated;
-
-/// How a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum End {
-    /// The engine did the work.
-    Answered {
-        /// About how many tokens it generated, if that is known.
-        output_tokens: Option<u32>,
-    },
-    /// The engine did the work, but how much is unknown.
-    Relayed,
-    /// The engine failed it, with a 5xx or a reset.
-    Failed,
-    /// The engine turned it down, or never got it. That counts neither for nor against it.
-    Declined,
-    /// The client left.
-    Cut,
-}
+pub(crate) struct StaleDecision;
 
 /// One worker's handle on a pool's load table.
 #[derive(Debug)]
 pub(crate) struct Ledger {
     pool: String,
-    owner: Owner,
+    owner: WorkerId,
     /// The truth about this owner's shares.
     mine: HashMap<ReplicaId, Tally>,
     copies: Vec<PageCopy>,
@@ -174,7 +146,7 @@ impl PageCopy {
 }
 
 impl Ledger {
-    pub fn new(pool: &str, owner: Owner, hang_timeout: Duration, has_peers: bool) -> Self {
+    pub fn new(pool: &str, owner: WorkerId, hang_timeout: Duration, has_peers: bool) -> Self {
         Self {
             has_peers,
             patience: Patience(hang_timeout),
@@ -243,10 +215,10 @@ impl Ledger {
     pub fn book(
         &mut self,
         store: &dyn Store,
-        order: &Order<'_>,
+        order: &BookingRequest<'_>,
         now: Time,
-    ) -> Result<Booking, Outdated> {
-        let Order {
+    ) -> Result<Booking, StaleDecision> {
+        let BookingRequest {
             leg,
             request,
             touch,
@@ -281,7 +253,7 @@ impl Ledger {
             };
             let was_taken = page.row(replica.slot).last_booked != leg.last_booked;
             if order.max_ongoing_requests.is_some_and(is_over) || (was_taken && !order.insist) {
-                return Err(Outdated);
+                return Err(StaleDecision);
             }
             page.set_share(owner, replica, share);
             let assumed = page.total(replica).assumed_tokens as f64;
@@ -338,7 +310,7 @@ impl Ledger {
         store: &dyn Store,
         booking: Booking,
         end: End,
-        touch: Option<Touch<'_>>,
+        touch: Option<CacheAccess<'_>>,
         now: Time,
     ) -> Option<Stamp> {
         let (pool_rate, patience) = (self.pool_rate, self.patience);
@@ -369,12 +341,12 @@ impl Ledger {
     }
 
     /// Another proxy has sent `slot`'s replica a prompt. Returns the stamp of the head of `touch`.
-    pub fn follow_peer(
+    pub fn book_for_peer(
         &mut self,
         store: &dyn Store,
         slot: Slot,
         uncached_tokens: u32,
-        touch: Option<Touch<'_>>,
+        touch: Option<CacheAccess<'_>>,
         now: Time,
     ) -> Option<Stamp> {
         let pool_rate = self.pool_rate;
@@ -386,7 +358,13 @@ impl Ledger {
     }
 
     /// The other proxies' requests on `replica` that have shown no output hold so many tokens.
-    pub fn bound_peers(&mut self, store: &dyn Store, replica: ReplicaId, tokens: u64, now: Time) {
+    pub fn cap_peer_backlog(
+        &mut self,
+        store: &dyn Store,
+        replica: ReplicaId,
+        tokens: u64,
+        now: Time,
+    ) {
         let pool_rate = self.pool_rate;
         self.copy(replica.slot).update(store, |page| {
             let all = tokens.saturating_add(page.total(replica).active_tokens);
@@ -434,7 +412,7 @@ impl Ledger {
     }
 
     /// Brings the rows in line with a new membership.
-    pub fn follow(&mut self, store: &dyn Store, members: &[Member]) {
+    pub fn apply_membership(&mut self, store: &dyn Store, members: &[Member]) {
         for same_page in members.chunk_by(|a, b| page_of(a.id().slot) == page_of(b.id().slot)) {
             let Some(first) = same_page.first() else {
                 continue;
@@ -469,7 +447,7 @@ impl Ledger {
     }
 
     /// Takes the pool's typical speed from the rows as last read.
-    pub fn review_speed(&mut self, fleet: &Fleet) {
+    pub fn update_pool_rate(&mut self, fleet: &Fleet) {
         let slots = fleet.slots(None);
         self.pool_rate = PoolRate::of(
             slots

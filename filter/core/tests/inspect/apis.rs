@@ -1,10 +1,9 @@
 //! The prompts of the engines' own routes, and the fields that change a prompt's start.
 
 use serde_json::{Value, json};
-use warmpath_core::inspect::Api::{self, *};
-use warmpath_core::inspect::Unreadable;
+use warmpath_core::model::Api::{self, *};
 use warmpath_core::model::messages::Engine::{self, Ollama, Sglang, Unknown, Vllm};
-use warmpath_core::model::prompt::Prompt;
+use warmpath_core::model::{Prompt, Unreadable};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -4,7 +4,7 @@ use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
-use warmpath_core::inspect::Api;
+use warmpath_core::model::Api;
 
 /// Text with every kind of escape and every width of character, at times longer than a page.
 pub fn text() -> impl Strategy<Value = String> {

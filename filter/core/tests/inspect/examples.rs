@@ -3,8 +3,7 @@
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
-use warmpath_core::inspect::Api;
-use warmpath_core::model::prompt::{Prompt, Size};
+use warmpath_core::model::{Api, Prompt, Size};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -1,6 +1,6 @@
 //! The priorities under `nvext.agent_hints`.
 
-use warmpath_core::inspect::Api;
+use warmpath_core::model::Api;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

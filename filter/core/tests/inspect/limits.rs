@@ -1,8 +1,8 @@
 //! Bodies that are wrong, odd or huge.
 
 use serde_json::json;
-use warmpath_core::inspect::{Api, MAX_BLOCKS, MAX_DEPTH, Unreadable};
-use warmpath_core::model::prompt::Prompt;
+use warmpath_core::inspect::MAX_BLOCKS;
+use warmpath_core::model::{Api, MAX_DEPTH, Prompt, Unreadable};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -14,9 +14,9 @@ mod splice;
 mod steering;
 
 use serde_json::Value;
-use warmpath_core::inspect::{Api, Inspection, Inspector, Unreadable};
+use warmpath_core::inspect::{Inspection, Inspector};
 use warmpath_core::model::messages::Engine;
-use warmpath_core::model::prompt::Prompt;
+use warmpath_core::model::{Api, Prompt, Unreadable};
 
 fn inspect(api: Api, body: impl AsRef<[u8]>) -> Result<Inspection, Unreadable> {
     Inspector::default().inspect(api, body.as_ref())

@@ -1,8 +1,8 @@
 //! What a request should measure, worked out from `serde_json`'s tree with none of the scanner.
 
 use serde_json::{Map, Value};
-use warmpath_core::inspect::{Api, MAX_MODEL_BYTES};
-use warmpath_core::model::prompt::Size;
+use warmpath_core::inspect::MAX_MODEL_BYTES;
+use warmpath_core::model::{Api, Size};
 
 pub fn model(body: &Value) -> Option<String> {
     let mut name = body["model"].as_str()?.to_owned();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use warmpath_core::Request;
-use warmpath_core::inspect::Api::{self, *};
+use warmpath_core::model::Api::{self, *};
 use warmpath_core::model::messages::Engine::{self, Ollama, Sglang, Unknown, Vllm};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

@@ -6,7 +6,8 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use warmpath_core::inspect::{Api, BLOCK_WEIGHT, Inspection, Inspector, Unreadable};
+use warmpath_core::inspect::{BLOCK_WEIGHT, Inspection, Inspector};
+use warmpath_core::model::{Api, Unreadable};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use warmpath_core::inspect::{Api, Bootstrap, Inspector, Spliced};
+use warmpath_core::inspect::{Bootstrap, Inspector, Spliced};
+use warmpath_core::model::Api;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -1,7 +1,7 @@
 //! The fields that need `trust_hints`.
 
-use warmpath_core::inspect::Api::{self, *};
 use warmpath_core::inspect::{FormSteering, Inspector, Steering};
+use warmpath_core::model::Api::{self, *};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

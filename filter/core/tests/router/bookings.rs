@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use proptest::prelude::*;
+use warmpath_core::model::BookingHolder;
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
-use warmpath_core::{End, Holder, Outcome, Request, Router, Time};
+use warmpath_core::{End, Outcome, Request, Router, Time};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -50,7 +51,7 @@ proptest! {
                     rig.workers[request.worker].first_token(request.id, rig.now);
                 },
                 Step::Finish(index) | Step::Cut(index) => if let Some((request, is_open)) = { let count = sent.len().max(1); sent.get_mut(index % count) } {
-                    let end = if matches!(step, Step::Cut(_)) { End::Cut } else { End::Answered { output_tokens: Some(9) } };
+                    let end = if matches!(step, Step::Cut(_)) { End::Cancelled } else { End::Answered { output_tokens: Some(9) } };
                     rig.workers[request.worker].finish(request.id, end, rig.now);
                     *is_open = false;
                 },
@@ -128,7 +129,7 @@ fn a_slots_new_occupant_inherits_neither_load_nor_cache() {
 fn only_its_owner_voids_a_failed_attempt() {
     let mut rig = Rig::new("eta", 2);
     let (first, second) = (rig.send(Request::default()), rig.send(Request::default()));
-    let holder = Holder {
+    let holder = BookingHolder {
         mailbox: 0,
         owner: rig.workers[first.worker].owner(),
         request: second.id,
@@ -136,7 +137,7 @@ fn only_its_owner_voids_a_failed_attempt() {
     rig.workers[second.worker].void(holder, rig.now);
     assert_eq!(rig.requests_in_flight(), 2);
     rig.workers[first.worker].void(
-        Holder {
+        BookingHolder {
             request: first.id,
             ..holder
         },

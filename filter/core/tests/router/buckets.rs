@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
 use warmpath_core::model::messages::{
-    DownKind, FullLoad, LoadReport, Matches, Readings, SourceMatch,
+    FullLoad, LoadReport, Matches, Readings, SourceMatch, ToFilterKind,
 };
 use warmpath_core::{Request, RequestId};
 #[cfg(target_arch = "wasm32")]
@@ -191,7 +191,7 @@ fn through_the_indexer(in_flight: usize, source: Option<SourceMatch>) -> (Site, 
         sources,
     };
     assert_eq!(site.waiters(), [id]);
-    site.rig.workers[worker_of(id)].receive(DownKind::Matches(matches), site.rig.now);
+    site.rig.workers[worker_of(id)].receive(ToFilterKind::Matches(matches), site.rig.now);
     site.settle();
     assert_eq!(site.shim.as_ref().unwrap().lookups.len(), 1);
     (site, id)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use warmpath_core::Request;
 use warmpath_core::inspect::reply::Usage;
-use warmpath_core::model::messages::{Caches, DownKind, Stored, Watermarks};
+use warmpath_core::model::messages::{CacheChanges, CachedPrefix, ToFilterKind, Watermarks};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -20,8 +20,8 @@ const EXACT: Watermarks = Watermarks {
 };
 
 impl Rig {
-    fn tell_caches(&mut self, slot: u32, watermarks: Watermarks, stores: Vec<Stored>) {
-        self.tell(&DownKind::Caches(Caches {
+    fn tell_caches(&mut self, slot: u32, watermarks: Watermarks, stores: Vec<CachedPrefix>) {
+        self.tell(&ToFilterKind::CacheChanges(CacheChanges {
             pool: "default".into(),
             watermarks: [(slot, watermarks)].into(),
             stores,
@@ -36,7 +36,7 @@ impl Rig {
         self.tell_caches(
             slot,
             EXACT,
-            vec![Stored {
+            vec![CachedPrefix {
                 slot,
                 stamp,
                 tokens: request.prompt.size.token_ids,

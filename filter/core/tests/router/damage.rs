@@ -2,10 +2,11 @@
 
 use serde_json::json;
 use warmpath_control::scheduler::{Action, Event};
+use warmpath_core::End;
 use warmpath_core::inspect::reply::Usage;
-use warmpath_core::model::messages::{Debit, Occupation, QueueReport, ReplicaLoad, Task, Ticket};
+use warmpath_core::model::BookingHolder;
+use warmpath_core::model::messages::{Debit, QueueReport, ReplicaLoad, ShimCall, Task, Ticket};
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
-use warmpath_core::{End, Holder};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -49,7 +50,7 @@ fn every_request_is_answered_whatever_word_of_shared_data_is_damaged() {
             }));
             let ids = [(); 6].map(|()| site.route(prompt(&[(1, 600)]), &[]));
             let output_tokens = Some(8);
-            let ends = [End::Cut, End::Failed, End::Answered { output_tokens }];
+            let ends = [End::Cancelled, End::Failed, End::Answered { output_tokens }];
             for (id, end) in ids.into_iter().zip(ends) {
                 let usage = Usage {
                     prompt_tokens: Some(600),
@@ -84,14 +85,14 @@ fn a_plan_that_can_never_be_booked_waits_instead_of_spinning() {
 fn a_command_cannot_take_the_id_of_a_request_or_of_another_command() {
     let mut site = Site::full(json!({}));
     let waiter = site.send(8, &[]);
-    site.command_as(waiter, Task::Abandon(()));
-    let occupy = Task::Occupy(Occupation {
+    site.command_as(waiter, Task::Cancel(()));
+    let occupy = Task::CountLoad(ShimCall {
         pool: "default".into(),
         slot: 0,
     });
     let command = site.command(occupy.clone());
     site.command_as(command, occupy);
-    site.command_as(command, Task::Abandon(()));
+    site.command_as(command, Task::Cancel(()));
     site.drain();
     assert_eq!(site.started, [1, waiter]);
     site.assert_idle();
@@ -102,7 +103,7 @@ fn mail_cannot_end_a_wait() {
     let mut site = Site::full(json!({}));
     let request = site.send(8, &[]);
     let worker = &mut site.rig.workers[worker_of(request)];
-    let holder = Holder {
+    let holder = BookingHolder {
         mailbox: 0,
         owner: worker.owner(),
         request,

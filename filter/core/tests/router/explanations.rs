@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use serde_json::json;
-use warmpath_core::model::messages::{Choice, Course, Explanation, Task};
+use warmpath_core::model::messages::{Action, Explanation, PickRequest, Task};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -12,13 +12,13 @@ use crate::rig::{Rig, prompt, seeded};
 use crate::site::{PIN, Site, one_at_a_time, worker_of};
 
 fn explain(site: &mut Site, name: u32, session: &str) -> Explanation {
-    let command = site.command(Task::Explain(Choice {
+    let command = site.command(Task::Explain(PickRequest {
         path: "/v1/completions".into(),
         body: json!({"model": "m", "prompt": vec![name; 2000]})
             .to_string()
             .into(),
         headers: [("x-session-id".into(), session.into())].into(),
-        ..Choice::default()
+        ..PickRequest::default()
     }));
     site.result(command).unwrap().explanation.clone().unwrap()
 }
@@ -78,8 +78,8 @@ fn an_explanation_says_why_each_other_replica_was_passed_over() {
     site.send(8, &[]);
     let explanation = explain(&mut site, 1, "");
     assert_eq!(
-        (explanation.course(), &*explanation.reason),
-        (Course::Wait, "full")
+        (explanation.action(), &*explanation.reason),
+        (Action::Wait, "full")
     );
     assert!(site.waiters().is_empty());
 }
@@ -90,8 +90,8 @@ fn a_waiters_explanation_says_where_it_would_go_from_the_queue() {
     site.send(50_000, &[]);
     let explanation = explain(&mut site, 1, "");
     assert_eq!(
-        (explanation.course(), &*explanation.reason),
-        (Course::Wait, "busy")
+        (explanation.action(), &*explanation.reason),
+        (Action::Wait, "busy")
     );
     assert_eq!(explanation.rounds[0].chosen, Some(0));
 }

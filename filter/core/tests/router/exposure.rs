@@ -1,7 +1,7 @@
 //! What a client may learn: replicas' addresses, ids of objects, and models by its key.
 
 use serde_json::{Value, json};
-use warmpath_core::inspect::headers::without_replica;
+use warmpath_core::inspect::headers::strip_replica_urls;
 use warmpath_core::inspect::objects::IdReader;
 use warmpath_core::inspect::route::Kind;
 use warmpath_core::model::messages::{Engine, ModelCard};
@@ -13,7 +13,8 @@ use crate::rig::{Rig, for_model};
 
 #[test]
 fn a_url_on_a_replica_is_cut_down_to_its_path() {
-    let cut = |name, value: &str| without_replica(name, value.as_bytes(), || "gpu-1:8000".into());
+    let cut =
+        |name, value: &str| strip_replica_urls(name, value.as_bytes(), || "gpu-1:8000".into());
     for (name, value, expected) in [
         ("location", "http://10.0.0.1:8000/v1/a?b=//c", "/v1/a?b=//c"),
         ("location", "HTTPS://GPU-1/a", "/a"),

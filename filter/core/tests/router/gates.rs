@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 use warmpath_core::inspect::reply::Usage;
 use warmpath_core::model::messages::{
-    Allowance, DownKind, GateReport, Miss, QuotaResponse, Reason, Settlement,
+    Allowance, GateReason, GateReport, QuotaFailure, QuotaResponse, Settlement, ToFilterKind,
 };
 use warmpath_core::{End, RequestId};
 #[cfg(target_arch = "wasm32")]
@@ -84,20 +84,25 @@ impl Site {
     }
 
     /// Answers a claim, whose first quota is missed for `reason`.
-    fn clear(&mut self, id: RequestId, reason: Option<Reason>, is_waiting: bool) {
-        let claim = self.news().claims.iter().find(|claim| claim.request == id);
-        let miss = |reason: Reason| Miss {
-            check: claim.unwrap().demands[0].check,
+    fn clear(&mut self, id: RequestId, reason: Option<GateReason>, is_waiting: bool) {
+        let claim = self
+            .news()
+            .quota_requests
+            .iter()
+            .find(|claim| claim.request == id);
+        let miss = |reason: GateReason| QuotaFailure {
+            check: claim.unwrap().charges[0].check,
             reason: reason.into(),
             room_in_millis: Some(6200),
         };
         let clearance = QuotaResponse {
             pool: "default".into(),
             request: id,
-            misses: reason.map(miss).into_iter().collect(),
+            failures: reason.map(miss).into_iter().collect(),
             is_waiting,
         };
-        self.rig.workers[worker_of(id)].receive(DownKind::QuotaResponse(clearance), self.rig.now);
+        self.rig.workers[worker_of(id)]
+            .receive(ToFilterKind::QuotaResponse(clearance), self.rig.now);
         self.settle();
     }
 
@@ -224,8 +229,8 @@ fn example_18_tiers_at_a_saturated_gate() {
         site.clear(id, miss, false);
         id
     };
-    let deferred = send("batch", Some(Reason::QuotaExhausted));
-    let dropped = send("interactive", Some(Reason::QuotaExhausted));
+    let deferred = send("batch", Some(GateReason::QuotaExhausted));
+    let dropped = send("interactive", Some(GateReason::QuotaExhausted));
     let reserved = send("batch", None);
     assert_eq!(site.code(dropped), "gate_dropped");
     assert_eq!(site.header(dropped, "x-should-retry"), "false");
@@ -244,7 +249,11 @@ fn a_token_quota_takes_the_most_and_hears_what_was_used() {
     let mut limited = prompt(&[(1, 40)]);
     limited.max_tokens = Some(7);
     let ids = [site.route(limited, &[ALICE]), site.send(40, &[ALICE])];
-    let costs = site.news().claims.iter().map(|claim| claim.demands[0].cost);
+    let costs = site
+        .news()
+        .quota_requests
+        .iter()
+        .map(|claim| claim.charges[0].cost);
     assert_eq!(Vec::from_iter(costs), [47, 140]);
     ids.into_iter().for_each(|id| site.clear(id, None, false));
 
@@ -283,13 +292,13 @@ fn a_refusal_for_quota_says_when_to_come_back() {
     );
     let ids = [(); 3].map(|()| site.send(8, &[ALICE]));
     assert_eq!(
-        site.news().claims[0].demands[0].tenant,
+        site.news().quota_requests[0].charges[0].tenant,
         "",
         "the header is not trusted"
     );
     site.clear(ids[0], None, false);
-    site.clear(ids[1], Some(Reason::QuotaExhausted), false);
-    site.clear(ids[2], Some(Reason::TooLarge), false);
+    site.clear(ids[1], Some(GateReason::QuotaExhausted), false);
+    site.clear(ids[2], Some(GateReason::TooLarge), false);
     assert_eq!(
         (site.refused[&2].status(), site.header(2, "retry-after")),
         (503, "7".into())
@@ -310,11 +319,11 @@ fn tenants_over_quota_leave_half_of_the_queue() {
     }
     let waits = site
         .news()
-        .claims
+        .quota_requests
         .iter()
-        .map(|claim| claim.demands[0].waits);
+        .map(|claim| claim.charges[0].waits);
     assert_eq!(Vec::from_iter(waits), [true, true, false]);
-    site.clear(1, Some(Reason::QuotaExhausted), true);
+    site.clear(1, Some(GateReason::QuotaExhausted), true);
     let other = site.send(8, &[("userid", "bob")]);
     site.clear(other, None, false);
     assert_eq!(site.started, [other]);
@@ -360,7 +369,7 @@ fn a_new_shim_hears_of_every_claim_and_debit() {
     site.start_shim();
     let claims = site
         .news()
-        .claims
+        .quota_requests
         .iter()
         .map(|claim| (claim.request, claim.is_held));
     assert_eq!(Vec::from_iter(claims), [(2, false), (1, true)]);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use warmpath_core::inspect::reply::Fault;
-use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::Slot;
 use warmpath_core::{Delivery, End, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -45,7 +45,7 @@ fn a_failing_replica_gets_only_ever_rarer_trials_until_one_succeeds() {
 
 #[test]
 fn what_is_declined_or_abandoned_in_good_time_never_counts() {
-    for end in [End::Declined, End::Cut] {
+    for end in [End::Declined, End::Cancelled] {
         let counts = serve(&mut site(), 20, |slot| if slot == 0 { end } else { FINE });
         assert_eq!(counts, [100, 100]);
     }
@@ -145,7 +145,7 @@ fn a_cache_miss_is_neither_a_hang_nor_slowness() {
 
 #[test]
 fn a_prompt_that_was_refused_or_cancelled_is_not_believed_cached() {
-    for end in [End::Declined, End::Failed, End::Cut] {
+    for end in [End::Declined, End::Failed, End::Cancelled] {
         let mut rig = Rig::new("eta", 1);
         let (turn, next) = ([(1, 6400)], [(1, 6400), (2, 64_000)]);
         rig.ask(prompt(&turn));
@@ -165,7 +165,7 @@ fn a_cancelled_prompt_stays_cached_if_it_was_prefilled_or_sent_again() {
     let [prefilled, cancelled, _twin] = [1, 2, 2].map(|name| rig.send(prompt(&[(name, 6400)])));
     rig.workers[prefilled.worker].first_token(prefilled.id, rig.now);
     for (sent, name) in [(prefilled, 1), (cancelled, 2)] {
-        rig.workers[sent.worker].finish(sent.id, End::Cut, rig.now);
+        rig.workers[sent.worker].finish(sent.id, End::Cancelled, rig.now);
         assert_eq!(rig.cached(prompt(&[(name, 6400)])), 6400);
     }
 }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use warmpath_core::RequestId;
-use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::Slot;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -1,8 +1,8 @@
 //! What the shim says of a member: that it is frozen or paused, and which names it takes.
 
 use serde_json::json;
-use warmpath_core::model::fleet::{ANY_NAME, Slot};
 use warmpath_core::model::messages::{Engine, Member};
+use warmpath_core::model::{ANY_NAME, Slot};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

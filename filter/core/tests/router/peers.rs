@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use warmpath_core::model::messages::{Choices, Command, DownKind, PeerNews, Task};
+use warmpath_core::model::messages::{Command, PeerActivity, RoutingChoices, Task, ToFilterKind};
 use warmpath_core::{Purpose, Request, response_key};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -20,7 +20,7 @@ fn proxy(replicas: u32) -> Rig {
     rig
 }
 
-fn choices(rig: &mut Rig) -> Option<Choices> {
+fn choices(rig: &mut Rig) -> Option<RoutingChoices> {
     rig.workers[0]
         .take_report(rig.now)
         .pools
@@ -29,15 +29,15 @@ fn choices(rig: &mut Rig) -> Option<Choices> {
 }
 
 /// `prefill` is what the peers have in flight, by slot. Tells whether the news was taken.
-fn follow(rig: &mut Rig, choices: Option<Choices>, prefill: &[(u32, u64)]) -> bool {
-    let news = PeerNews {
+fn follow(rig: &mut Rig, choices: Option<RoutingChoices>, prefill: &[(u32, u64)]) -> bool {
+    let news = PeerActivity {
         pool: "default".into(),
         choices: choices.unwrap_or_default(),
         prefill_tokens: BTreeMap::from_iter(prefill.iter().copied()),
     };
-    rig.tell(&DownKind::Command(Command {
+    rig.tell(&ToFilterKind::Command(Command {
         id: 1 << 40,
-        task: Some(Task::Follow(news)),
+        task: Some(Task::ApplyPeerActivity(news)),
     }));
     rig.workers[0].take_report(rig.now).commands[0]
         .refusal
@@ -92,14 +92,14 @@ fn old_placements_teach_no_speed() {
 fn what_was_followed_is_not_passed_on_and_a_lone_proxy_shares_nothing() {
     let (mut ours, mut theirs) = (proxy(1), proxy(1));
     theirs.ask(prompt(&[(1, 100)]));
-    let news = PeerNews {
+    let news = PeerActivity {
         pool: "default".into(),
         choices: choices(&mut theirs).unwrap(),
-        ..PeerNews::default()
+        ..PeerActivity::default()
     };
-    ours.tell(&DownKind::Command(Command {
+    ours.tell(&ToFilterKind::Command(Command {
         id: 1 << 40,
-        task: Some(Task::Follow(news)),
+        task: Some(Task::ApplyPeerActivity(news)),
     }));
     assert_eq!(choices(&mut ours), None);
 

@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 
 use warmpath_core::Request;
-use warmpath_core::model::messages::{DownKind, ForeignLoad, Readings};
+use warmpath_core::model::messages::{ForeignLoad, Readings, ToFilterKind};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::rig::{Rig, prompt, request};
 
-fn foreign(slot: u32, load: ForeignLoad) -> DownKind {
-    DownKind::Readings(Readings {
+fn foreign(slot: u32, load: ForeignLoad) -> ToFilterKind {
+    ToFilterKind::Readings(Readings {
         pool: "default".into(),
         foreign: [(slot, load)].into(),
         ..Readings::default()
@@ -176,7 +176,7 @@ fn text_is_sized_by_its_models_learned_ratio() {
         bytes_per_token: [("m".into(), 2.0)].into(),
         ..Readings::default()
     };
-    rig.tell(&DownKind::Readings(readings));
+    rig.tell(&ToFilterKind::Readings(readings));
     rig.send(request(&format!(
         r#"{{"model": "m", "prompt": "{}"}}"#,
         "x".repeat(1000)

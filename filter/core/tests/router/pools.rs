@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use warmpath_core::inspect::route::{Kind, Path};
-use warmpath_core::model::messages::{DownKind, Membership, ModelCard};
+use warmpath_core::model::messages::{Membership, ModelCard, ToFilterKind};
 use warmpath_core::{KeyVerdict, Outcome, Purpose, Refusal, Request, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -83,7 +83,7 @@ fn publish(rig: &mut Rig, pool: &str, models: &[&str]) -> Vec<(RequestId, Outcom
             json: json!({"id": id}).to_string(),
         })
         .collect();
-    rig.tell(&DownKind::Membership(membership))
+    rig.tell(&ToFilterKind::Membership(membership))
 }
 
 fn pool_of(outcome: &Outcome) -> &str {

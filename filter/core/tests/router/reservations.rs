@@ -1,7 +1,7 @@
 //! Choosing first and sending later.
 
 use serde_json::json;
-use warmpath_core::model::messages::{Choice, Occupation, Reservation, Task};
+use warmpath_core::model::messages::{PickRequest, Reservation, ShimCall, Task};
 use warmpath_core::{RESERVATION_HEADER, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -15,11 +15,11 @@ fn body() -> String {
     json!({"model": "m", "prompt": "word ".repeat(1000)}).to_string()
 }
 
-fn pick() -> Choice {
-    Choice {
+fn pick() -> PickRequest {
+    PickRequest {
         path: "/v1/completions".into(),
         body: body().into(),
-        ..Choice::default()
+        ..PickRequest::default()
     }
 }
 
@@ -28,7 +28,7 @@ fn reserve(site: &mut Site) -> u64 {
         token: TOKEN.into(),
         lifetime_millis: 30_000,
     });
-    site.command(Task::Choose(Choice {
+    site.command(Task::Pick(PickRequest {
         reservation,
         ..pick()
     }))
@@ -118,7 +118,7 @@ fn example_9_a_reservation_on_a_replica_that_left_fails_and_frees_its_slot() {
 fn a_reservation_waits_its_turn_and_goes_with_its_caller() {
     let mut site = Site::full(json!({}));
     let [left, stayed] = [(); 2].map(|()| reserve(&mut site));
-    site.command_as(left, Task::Abandon(()));
+    site.command_as(left, Task::Cancel(()));
     assert!(site.result(stayed).is_none());
     site.finish(1);
     assert_eq!((status(&site, stayed), held(&site)), (200, (1, 1)));
@@ -128,7 +128,7 @@ fn a_reservation_waits_its_turn_and_goes_with_its_caller() {
 #[test]
 fn a_reservation_outlives_the_shim_and_a_broadcast_does_not() {
     let mut site = reserved_site();
-    site.command(Task::Occupy(Occupation {
+    site.command(Task::CountLoad(ShimCall {
         pool: "default".into(),
         slot: 0,
     }));
@@ -148,7 +148,7 @@ fn a_reservation_outlives_the_shim_and_a_broadcast_does_not() {
 #[test]
 fn a_pick_holds_nothing_needs_no_room_and_teaches_the_index() {
     let mut site = Site::new(json!({}), 3);
-    let command = site.command(Task::Choose(pick()));
+    let command = site.command(Task::Pick(pick()));
     assert_eq!(held(&site), (0, 0));
     let follower = site.route(request(&body()), &[]);
     assert_eq!(
@@ -158,7 +158,7 @@ fn a_pick_holds_nothing_needs_no_room_and_teaches_the_index() {
 
     let mut site = Site::full(json!({"max_queued_requests": 1}));
     let picked = |site: &mut Site| {
-        let command = site.command(Task::Choose(pick()));
+        let command = site.command(Task::Pick(pick()));
         status(site, command)
     };
     assert_eq!(picked(&mut site), 200);

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::inspect::{Api, Inspector};
-use warmpath_core::model::fleet::Slot;
-use warmpath_core::model::messages::{DownKind, Member, Membership, ReplicaLoad};
+use warmpath_core::inspect::Inspector;
+use warmpath_core::model::messages::{Member, Membership, ReplicaLoad, ToFilterKind};
+use warmpath_core::model::{Api, Slot};
 use warmpath_core::shared::store::{MemoryStore, Store};
 use warmpath_core::{End, Outcome, Request, RequestId, Router, Time};
 
@@ -85,10 +85,10 @@ impl Rig {
     pub fn publish(&mut self, change: impl FnOnce(&mut Vec<Member>)) -> Vec<(RequestId, Outcome)> {
         change(&mut self.membership.members);
         self.membership.version += 1;
-        self.tell(&DownKind::Membership(self.membership.clone()))
+        self.tell(&ToFilterKind::Membership(self.membership.clone()))
     }
 
-    pub fn tell(&mut self, message: &DownKind) -> Vec<(RequestId, Outcome)> {
+    pub fn tell(&mut self, message: &ToFilterKind) -> Vec<(RequestId, Outcome)> {
         for worker in &mut self.workers {
             worker.receive(message.clone(), self.now);
         }

@@ -1,8 +1,8 @@
 //! Which routes are open, and what their paths and queries name.
 
 use serde_json::{Value, json};
-use warmpath_core::inspect::Api;
 use warmpath_core::inspect::route::{AllowedControlRoutes, Kind, Path};
+use warmpath_core::model::Api;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -35,8 +35,12 @@ fn the_inference_routes_of_five_engines_are_open_to_post_under_any_prefix() {
     for path in paths.split_whitespace() {
         for target in [path.into(), format!("/api/team-1{path}/?x=/sleep")] {
             let path = Path::new(target.as_bytes());
-            assert!(path.is_inference("POST"), "{target}");
-            assert!(!path.is_inference("OPTIONS"), "{target}");
+            let is_inference = |method| {
+                let found = path.route(method, &AllowedControlRoutes::default());
+                found.is_some_and(|(route, _)| route.is_inference())
+            };
+            assert!(is_inference("POST"), "{target}");
+            assert!(!is_inference("OPTIONS"), "{target}");
             assert_eq!(
                 call(&format!("OPTIONS {target}")),
                 Some((Kind::Status, None))

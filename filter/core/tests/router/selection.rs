@@ -1,8 +1,8 @@
 //! The tiers that stand ahead of every policy, and the policy `prefix-aware`.
 
 use serde_json::json;
-use warmpath_core::model::fleet::{Slot, adapter_id};
 use warmpath_core::model::messages::{Adapters, Nearness, Readings};
+use warmpath_core::model::{Slot, adapter_id};
 use warmpath_core::{SUBSET, subset};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

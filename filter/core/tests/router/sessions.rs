@@ -1,7 +1,7 @@
 //! Requests that belong to a replica: by their session, or by the response that they name.
 
 use serde_json::{Value, json};
-use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::Slot;
 use warmpath_core::{Purpose, Request, response_key};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

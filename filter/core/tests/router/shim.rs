@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use warmpath_control::scheduler::{Event, Mirror, Scheduler};
 use warmpath_core::config::Config;
-use warmpath_core::config::gate::CheckId;
+use warmpath_core::model::CheckId;
 use warmpath_core::model::messages::{
-    Allowance, Allowances, CommandResult, DownKind, GateReport, Lookup, Membership, Report,
-    Verdicts,
+    Allowance, Allowances, CommandResult, GateReport, Lookup, Membership, QueueDecisions, Report,
+    ToFilterKind,
 };
 use warmpath_core::{Router, Time};
 
@@ -24,7 +24,7 @@ pub struct Shim {
     pub lookups: Vec<Lookup>,
     mirror: Mirror,
     up: Vec<VecDeque<Report>>,
-    down: Vec<VecDeque<DownKind>>,
+    down: Vec<VecDeque<ToFilterKind>>,
 }
 
 impl Shim {
@@ -33,7 +33,7 @@ impl Shim {
         for worker in &mut *workers {
             worker.greet(now);
             worker.set_linked(true);
-            worker.receive(DownKind::Eager(true), now);
+            worker.receive(ToFilterKind::Eager(true), now);
         }
         Self {
             scheduler: Scheduler::new(config.pools[0].admission.clone(), now),
@@ -51,7 +51,7 @@ impl Shim {
 
     pub fn publish(&mut self, membership: &Membership, now: Time) {
         for stream in &mut self.down {
-            stream.push_back(DownKind::Membership(membership.clone()));
+            stream.push_back(ToFilterKind::Membership(membership.clone()));
         }
         self.handle(Event::Membership(membership.clone()), now);
     }
@@ -62,7 +62,7 @@ impl Shim {
             checks: checks.clone(),
         };
         for stream in &mut self.down {
-            stream.push_back(DownKind::Allowances(allowances.clone()));
+            stream.push_back(ToFilterKind::Allowances(allowances.clone()));
         }
         self.handle(Event::Allowances(checks), now);
     }
@@ -98,7 +98,7 @@ impl Shim {
             self.reserved[index] = pool.reserved;
             self.lookups.extend(pool.lookups);
             let news = pool.gates.unwrap_or_default();
-            self.gates.claims.extend(news.claims);
+            self.gates.quota_requests.extend(news.quota_requests);
             self.gates.settlements.extend(news.settlements);
             self.gates.decisions.extend(news.decisions);
             self.predicted_cached_tokens += pool
@@ -146,13 +146,13 @@ impl Shim {
         let mut actions = Vec::new();
         self.scheduler.handle(now, event, &mut actions);
         for action in actions {
-            let mut verdicts = Verdicts {
+            let mut verdicts = QueueDecisions {
                 pool: "default".into(),
-                ..Verdicts::default()
+                ..QueueDecisions::default()
             };
             let ticket = action.ticket();
             action.add_to(&mut verdicts);
-            self.down[ticket.filter as usize].push_back(DownKind::Verdicts(verdicts));
+            self.down[ticket.filter as usize].push_back(ToFilterKind::QueueDecisions(verdicts));
         }
     }
 }

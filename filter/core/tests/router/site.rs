@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_control::queue::Usage;
-use warmpath_core::model::fleet::Slot;
-use warmpath_core::model::messages::{Command, CommandResult, DownKind, Member, Readings, Task};
+use warmpath_core::model::Slot;
+use warmpath_core::model::messages::{
+    Command, CommandResult, Member, Readings, Task, ToFilterKind,
+};
 use warmpath_core::{Dialect, End, Forward, Outcome, Refusal, Request, RequestId, Router};
 
 use crate::rig::{Rig, prompt};
@@ -133,7 +135,7 @@ impl Site {
     }
 
     pub fn cancel(&mut self, id: RequestId) {
-        self.end(id, End::Cut);
+        self.end(id, End::Cancelled);
     }
 
     /// Finishes the running requests one by one, until none is left.
@@ -161,7 +163,7 @@ impl Site {
 
     pub fn command_as(&mut self, id: u64, task: Task) {
         self.rig.workers[0].receive(
-            DownKind::Command(Command {
+            ToFilterKind::Command(Command {
                 id,
                 task: Some(task),
             }),
@@ -175,7 +177,7 @@ impl Site {
     }
 
     pub fn set_readings(&mut self, readings: Readings) {
-        self.rig.tell(&DownKind::Readings(Readings {
+        self.rig.tell(&ToFilterKind::Readings(Readings {
             pool: "default".into(),
             ..readings
         }));

@@ -72,7 +72,7 @@ fn a_request_that_reaches_no_known_host_leaves_nothing_behind() {
     observe(&mut rig, 1, 100, 7);
     rig.workers[0].observe(2, prompt(&[(1, 100)]), &|_| None, rig.now);
     for id in [1, 2] {
-        rig.workers[0].finish(id, End::Cut, rig.now);
+        rig.workers[0].finish(id, End::Cancelled, rig.now);
         assert_eq!(rig.workers[0].label(id), None);
     }
     assert_eq!(rig.requests_in_flight(), 0);

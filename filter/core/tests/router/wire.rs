@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use warmpath_core::inspect::Api;
 use warmpath_core::inspect::reply;
 use warmpath_core::inspect::route::has_readable_body;
 use warmpath_core::link::session::{Session, Step};
+use warmpath_core::model::Api;
 use warmpath_core::{Attempt, Dialect, Refusal, Time};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;

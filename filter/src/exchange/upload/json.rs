@@ -1,7 +1,8 @@
 //! What a whole JSON body asks for, and whether it may.
 
 use warmpath_core::Refusal;
-use warmpath_core::inspect::{Api, Inspection};
+use warmpath_core::inspect::Inspection;
+use warmpath_core::model::Api;
 
 use crate::exchange::Exchange;
 use crate::host;

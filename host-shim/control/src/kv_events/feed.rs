@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use warmpath_core::Time;
-use warmpath_core::model::messages::{Stored, Watermarks};
+use warmpath_core::model::messages::{CachedPrefix, Watermarks};
 
 use super::batch::{Batch, Event};
 use super::mirror::{Chain, MAX_BLOCKS, Mirror};
@@ -48,7 +48,7 @@ pub struct CacheUpdate {
     /// Without the generation.
     pub watermarks: Watermarks,
     /// Without the slots.
-    pub stores: Vec<Stored>,
+    pub stores: Vec<CachedPrefix>,
     /// The bytes of text that were read back, and their tokens.
     pub text: (u64, u64),
     /// See [`Totals`].

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use warmpath_core::model::messages::{Choices, Traffic};
+use warmpath_core::model::messages::{RoutingChoices, Traffic};
 
 /// The result of one read of the streams.
 #[derive(Debug, Default)]
@@ -29,7 +29,7 @@ pub struct PeerUpdate {
     pub engines: BTreeMap<u32, Engine>,
     /// Where the proxy has sent requests.
     #[prost(message, optional, tag = "3")]
-    pub choices: Option<Choices>,
+    pub choices: Option<RoutingChoices>,
     /// The proxy's whole load on each replica where it has changed.
     #[prost(btree_map = "uint32, message", tag = "4")]
     pub loads: BTreeMap<u32, PeerLoad>,
@@ -83,7 +83,7 @@ impl PeerLoad {
 
 #[cfg(test)]
 mod tests {
-    use warmpath_core::model::messages::{Placed, Stored, Tie};
+    use warmpath_core::model::messages::{AffinityBinding, CachedPrefix, PlacedRequest};
 
     use super::*;
 
@@ -99,7 +99,7 @@ mod tests {
             b"\x22\x0a\x08\x02\x12\x06\x08\x01\x10\x30\x18\x40\x28\x01",
             b"\x32\x06\x08\x02\x12\x02\x28\x03",
         ];
-        let prompt = Stored {
+        let prompt = CachedPrefix {
             slot: 2,
             stamp: 9,
             tokens: 64,
@@ -118,12 +118,12 @@ mod tests {
         let expected = PeerUpdate {
             sender: 7,
             engines: [(2, engine)].into(),
-            choices: Some(Choices {
-                placed: vec![Placed {
+            choices: Some(RoutingChoices {
+                placed: vec![PlacedRequest {
                     prompt,
                     uncached_tokens: 48,
                 }],
-                ties: vec![Tie {
+                bindings: vec![AffinityBinding {
                     slot: 2,
                     key: 6,
                     is_response: true,

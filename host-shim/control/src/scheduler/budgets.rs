@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::config::classes::ClassId;
-use warmpath_core::config::gate::{Check, CheckId, Gates};
+use warmpath_core::config::gate::{Check, Gates};
 use warmpath_core::model::messages::{Allowance, Debit, Ticket};
+use warmpath_core::model::{CheckId, ClassId};
 
 #[derive(Debug, Default)]
 pub(super) struct Budgets {

@@ -7,8 +7,8 @@ use hashbrown::HashMap;
 
 use warmpath_core::Threshold;
 use warmpath_core::Time;
-use warmpath_core::model::fleet::{Fleet, Slot};
 use warmpath_core::model::messages::ReplicaLoad;
+use warmpath_core::model::{Fleet, Slot};
 use warmpath_core::policy::Candidate;
 
 /// A long wait may be the windows' own doing: delays on the way to an engine leave it idle, and then
@@ -129,7 +129,7 @@ impl Capacity {
         let drained = load.headroom_tokens + load.prefill_rate * now.seconds_since(replica.as_of);
         let requests = load.requests.saturating_add(replica.granted_requests);
         let mut candidate = Candidate::of(member, requests);
-        candidate.is_ailing = load.is_ailing(now.since(replica.as_of));
+        candidate.is_ailing = load.is_unhealthy(now.since(replica.as_of));
         candidate.active_prefill_tokens = load
             .active_prefill_tokens
             .saturating_add(replica.granted_tokens);

@@ -8,8 +8,7 @@ use crate::queue::Waiter;
 use warmpath_core::Threshold;
 use warmpath_core::Time;
 use warmpath_core::config::Admission;
-use warmpath_core::config::classes::ClassId;
-use warmpath_core::model::fleet::Slot;
+use warmpath_core::model::{ClassId, Slot};
 
 /// Only its head is ever examined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -6,12 +6,10 @@ use std::time::Duration;
 use super::Turns;
 use warmpath_core::RequestId;
 use warmpath_core::config::Admission;
-use warmpath_core::config::classes::ClassId;
-use warmpath_core::config::gate::CheckId;
-use warmpath_core::model::fleet::Slot;
 use warmpath_core::model::messages::{
-    Allowance, ClassLimit, Grant, Membership, QueueReport, Rejection, ReplicaLoad, Verdicts,
+    Allowance, ClassLimit, Grant, Membership, QueueDecisions, QueueReport, Rejection, ReplicaLoad,
 };
+use warmpath_core::model::{CheckId, ClassId, Slot};
 
 /// Names a waiter among those of all filters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -82,7 +80,7 @@ impl Action {
     }
 
     /// Adds it to the message for that waiter's filter.
-    pub fn add_to(self, verdicts: &mut Verdicts) {
+    pub fn add_to(self, verdicts: &mut QueueDecisions) {
         let request = self.ticket().request;
         match self {
             Self::Grant { slot, .. } => verdicts.grants.push(Grant {

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::ReplicaId;
 use warmpath_core::model::messages::{PageLoad, ReplicaLoad};
 
 /// One table for each Envoy process. There are two during a hot restart.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use warmpath_core::config::classes::{Class, ClassId, Classes, MAX_CLASSES, MAX_MODEL_PROFILES};
+use warmpath_core::config::classes::{Class, Classes, MAX_CLASSES, MAX_MODEL_PROFILES};
+use warmpath_core::model::ClassId;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::model::messages::{Choices, ForeignLoad, PeerNews, ReplicaLoad};
+use warmpath_core::model::messages::{ForeignLoad, PeerActivity, ReplicaLoad, RoutingChoices};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct PeerUpdate {
-    pub choices: Choices,
+    pub choices: RoutingChoices,
     pub loads: Vec<ReplicaLoad>,
 }
 
@@ -19,7 +19,12 @@ pub struct Peers {
 
 impl Peers {
     /// Returns what a filter must enter, if anything.
-    pub fn hear(&mut self, pool: &str, sender: usize, bulletin: PeerUpdate) -> Option<PeerNews> {
+    pub fn hear(
+        &mut self,
+        pool: &str,
+        sender: usize,
+        bulletin: PeerUpdate,
+    ) -> Option<PeerActivity> {
         let PeerUpdate { choices, loads } = bulletin;
         let mut changed = Vec::from_iter(choices.placed.iter().map(|placed| placed.prompt.slot));
         for load in loads {
@@ -36,7 +41,7 @@ impl Peers {
             let shares = self.loads.get(&slot)?.values();
             Some((slot, shares.map(|share| share.active_prefill_tokens).sum()))
         }));
-        (!prefill_tokens.is_empty() || !choices.ties.is_empty()).then(|| PeerNews {
+        (!prefill_tokens.is_empty() || !choices.bindings.is_empty()).then(|| PeerActivity {
             pool: pool.to_owned(),
             choices,
             prefill_tokens,

@@ -6,8 +6,8 @@ use warmpath_control::scheduler::{Event, Mirror, Scheduler, Turns};
 use warmpath_core::Time;
 use warmpath_core::config::{PoolConfig, ReplicaConfig};
 use warmpath_core::model::messages::{
-    Command, DownKind, EAGER_LINGER, LoadReport, Member, Membership, Readings, Report, Task,
-    Verdicts,
+    Command, EAGER_LINGER, LoadReport, Member, Membership, QueueDecisions, Readings, Report, Task,
+    ToFilterKind,
 };
 use warmpath_fleet::engine::{EngineConfig, EngineStats};
 
@@ -34,7 +34,7 @@ pub struct Shim {
     next_publication: Duration,
     readings: Readings,
     last_command: u64,
-    mail: Vec<(usize, DownKind)>,
+    mail: Vec<(usize, ToFilterKind)>,
 }
 
 pub fn membership(pool: &PoolConfig, engines: &[EngineConfig]) -> Membership {
@@ -120,7 +120,7 @@ impl Shim {
             if let Some(Peers { unsent, .. }) = &mut self.peers {
                 let choices = pool.choices.unwrap_or_default();
                 unsent.choices.placed.extend(choices.placed);
-                unsent.choices.ties.extend(choices.ties);
+                unsent.choices.bindings.extend(choices.bindings);
                 unsent.loads.extend(&loads);
             }
             self.handle(
@@ -147,19 +147,19 @@ impl Shim {
             self.last_command += 1;
             let command = Command {
                 id: self.last_command,
-                task: Some(Task::Follow(news)),
+                task: Some(Task::ApplyPeerActivity(news)),
             };
-            self.mail.push((0, DownKind::Command(command)));
+            self.mail.push((0, ToFilterKind::Command(command)));
         }
         if self.next_publication <= now {
             self.next_publication = now + PUBLISH_PAUSE;
             self.readings.foreign = peers.foreign();
-            self.broadcast(&DownKind::Readings(self.readings.clone()));
+            self.broadcast(&ToFilterKind::Readings(self.readings.clone()));
         }
     }
 
     /// Does what is due, and returns the messages for each worker.
-    pub fn take_mail(&mut self, now: Duration, fleet: &Fleet) -> Vec<(usize, DownKind)> {
+    pub fn take_mail(&mut self, now: Duration, fleet: &Fleet) -> Vec<(usize, ToFilterKind)> {
         if self.timer.is_some_and(|timer| timer <= now) {
             self.handle(Event::Timer, now);
         }
@@ -168,7 +168,7 @@ impl Shim {
         }
         if self.is_eager != (now < self.eager_until) {
             self.is_eager = !self.is_eager;
-            self.broadcast(&DownKind::Eager(self.is_eager));
+            self.broadcast(&ToFilterKind::Eager(self.is_eager));
         }
         if let Some(interval) = self.poll_interval.filter(|_| self.next_poll <= now) {
             self.next_poll = now + interval;
@@ -179,12 +179,12 @@ impl Shim {
                 full: None,
             };
             self.readings.reports = (0..).zip(fleet.stats().map(report)).collect();
-            self.broadcast(&DownKind::Readings(self.readings.clone()));
+            self.broadcast(&ToFilterKind::Readings(self.readings.clone()));
         }
         std::mem::take(&mut self.mail)
     }
 
-    fn broadcast(&mut self, message: &DownKind) {
+    fn broadcast(&mut self, message: &ToFilterKind) {
         self.mail
             .extend((0..self.workers).map(|worker| (worker, message.clone())));
     }
@@ -198,12 +198,13 @@ impl Shim {
             .map(|timer| timer.since(Time::default()));
         for action in actions {
             let worker = action.ticket().filter as usize;
-            let mut verdicts = Verdicts {
+            let mut verdicts = QueueDecisions {
                 pool: self.pool.clone(),
-                ..Verdicts::default()
+                ..QueueDecisions::default()
             };
             action.add_to(&mut verdicts);
-            self.mail.push((worker, DownKind::Verdicts(verdicts)));
+            self.mail
+                .push((worker, ToFilterKind::QueueDecisions(verdicts)));
         }
     }
 }

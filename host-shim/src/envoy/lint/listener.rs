@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use warmpath_core::Attempt;
 use warmpath_core::config::Config;
-use warmpath_core::inspect::route::is_for_waiting;
+use warmpath_core::inspect::route::is_waiting_route;
 
 use super::{LONG_ANSWER, Node, http};
 use crate::envoy::bootstrap::longest_wait;
@@ -151,7 +151,7 @@ impl<'a> Listener<'a> {
 
     /// The route on which requests are until the filter names their replica.
     fn lint_waiting_route(&self, route: Node<'_>, mut warn: impl FnMut(String)) {
-        if !is_for_waiting(route.get("name").text().unwrap_or_default().as_bytes()) {
+        if !is_waiting_route(route.get("name").text().unwrap_or_default().as_bytes()) {
             warn("requests never leave it; end its name with -waiting".into());
         }
         let (idle, longest) = (

@@ -13,8 +13,8 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use warmpath_core::inspect::route;
-use warmpath_core::model::fleet::ReplicaId;
-use warmpath_core::model::messages::{Occupation, Task};
+use warmpath_core::model::ReplicaId;
+use warmpath_core::model::messages::{ShimCall, Task};
 
 use super::Shim;
 use super::error::Result;
@@ -101,11 +101,11 @@ pub async fn send(
 
 impl Broadcast {
     async fn deliver(self: Arc<Self>, recipient: Recipient) -> Value {
-        let occupation = Occupation {
+        let occupation = ShimCall {
             pool: self.pool.clone(),
             slot: recipient.id.slot.into(),
         };
-        let _counted = Command::send(&self.shared, Task::Occupy(occupation));
+        let _counted = Command::send(&self.shared, Task::CountLoad(occupation));
         let mut result = json!({"id": recipient.name, "url": recipient.access.url});
         match self.call(&recipient).await {
             Ok((status, body)) => {

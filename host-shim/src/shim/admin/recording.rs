@@ -11,8 +11,8 @@ use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::broadcast::Receiver;
-use warmpath_core::model::fleet::DEFAULT_BYTES_PER_TOKEN;
-use warmpath_core::model::messages::Served;
+use warmpath_core::model::DEFAULT_BYTES_PER_TOKEN;
+use warmpath_core::model::messages::ServedRequest;
 
 use super::Shim;
 use super::error::{Error, Result};
@@ -28,7 +28,7 @@ pub struct Options {
 /// The filters report requests for as long as any of these exists.
 struct Listener {
     shared: Arc<Shared>,
-    served: Receiver<Arc<(String, Served)>>,
+    served: Receiver<Arc<(String, ServedRequest)>>,
     pool: Option<String>,
     recording: Recording,
 }

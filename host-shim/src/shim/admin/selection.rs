@@ -11,8 +11,10 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warmpath_core::model::fleet::Slot;
-use warmpath_core::model::messages::{Choice, CommandResult, Reply, Reservation, SILENCE, Task};
+use warmpath_core::model::Slot;
+use warmpath_core::model::messages::{
+    CommandResult, PickRequest, RefusalReply, Reservation, SILENCE, Task,
+};
 
 use super::Shim;
 use super::error::{Error, Result};
@@ -68,7 +70,7 @@ pub async fn reserve(
         token,
         lifetime_millis: lifetime.as_millis() as u64,
     });
-    let choice = Choice {
+    let choice = PickRequest {
         reservation,
         ..choice(&shared, options, &headers, body)?
     };
@@ -120,7 +122,12 @@ pub async fn release(State(shared): Shim, Path(token): Path<String>) -> Result<R
         .map_or_else(|| StatusCode::NO_CONTENT.into_response(), relay))
 }
 
-fn choice(shared: &Shared, options: Options, headers: &HeaderMap, body: Bytes) -> Result<Choice> {
+fn choice(
+    shared: &Shared,
+    options: Options,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<PickRequest> {
     let path = options
         .path
         .unwrap_or_else(|| "/v1/chat/completions".into());
@@ -141,7 +148,7 @@ fn choice(shared: &Shared, options: Options, headers: &HeaderMap, body: Bytes) -
     let headers = hints
         .map(|(name, value)| (name.to_string(), value.as_bytes().into()))
         .collect();
-    Ok(Choice {
+    Ok(PickRequest {
         pool,
         path,
         headers,
@@ -151,8 +158,8 @@ fn choice(shared: &Shared, options: Options, headers: &HeaderMap, body: Bytes) -
 }
 
 /// Answers with the selection added to `terms`.
-async fn choose(shared: &Arc<Shared>, choice: Choice, mut terms: Value) -> Result<Response> {
-    let result = run(shared, Task::Choose(choice)).await?;
+async fn choose(shared: &Arc<Shared>, choice: PickRequest, mut terms: Value) -> Result<Response> {
+    let result = run(shared, Task::Pick(choice)).await?;
     if let Some(refusal) = result.refusal {
         return Ok(relay(refusal));
     }
@@ -186,7 +193,7 @@ fn unavailable(message: &str) -> Error {
     Error::new(StatusCode::SERVICE_UNAVAILABLE, "no_replica", message)
 }
 
-fn relay(reply: Reply) -> Response {
+fn relay(reply: RefusalReply) -> Response {
     let response = reply
         .headers
         .into_iter()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::model::fleet::ANY_NAME;
+use warmpath_core::model::ANY_NAME;
 use warmpath_core::model::messages::Member;
 
 use super::Pool;

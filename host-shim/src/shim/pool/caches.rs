@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use warmpath_core::config::KvEvents;
-use warmpath_core::model::fleet::ReplicaId;
-use warmpath_core::model::messages::{Caches, Engine, Stored, Watermarks};
+use warmpath_core::model::ReplicaId;
+use warmpath_core::model::messages::{CacheChanges, CachedPrefix, Engine, Watermarks};
 
 use super::Pool;
 use crate::engine::{Access, EventSource};
@@ -122,7 +122,7 @@ impl Pool {
         }
         self.caches
             .stores
-            .extend(news.stores.into_iter().map(|stored| Stored {
+            .extend(news.stores.into_iter().map(|stored| CachedPrefix {
                 slot: id.slot.into(),
                 ..stored
             }));
@@ -154,10 +154,10 @@ impl Pool {
         self.caches.watermarks.extend(all);
     }
 
-    pub fn take_caches(&mut self) -> Option<Caches> {
-        let caches =
-            Some(std::mem::take(&mut self.caches)).filter(|caches| *caches != Caches::default())?;
-        Some(Caches {
+    pub fn take_caches(&mut self) -> Option<CacheChanges> {
+        let caches = Some(std::mem::take(&mut self.caches))
+            .filter(|caches| *caches != CacheChanges::default())?;
+        Some(CacheChanges {
             pool: self.config.name.clone(),
             ..caches
         })

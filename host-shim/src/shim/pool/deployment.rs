@@ -45,7 +45,7 @@ struct Memento {
 
 impl Deployment {
     pub(super) fn inherit(document: PoolConfig, membership: &Membership) -> Self {
-        let memento: Memento = serde_json::from_str(&membership.memento).unwrap_or_default();
+        let memento: Memento = serde_json::from_str(&membership.saved_state).unwrap_or_default();
         Self {
             document,
             targets: memento

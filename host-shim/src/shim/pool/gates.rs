@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use warmpath_control::scheduler::Event;
 use warmpath_core::Time;
-use warmpath_core::config::gate::{Check, CheckId, Gates, Source};
-use warmpath_core::model::messages::{Allowance, Allowances, Decisions, Reason};
+use warmpath_core::config::gate::{Check, Gates, Source};
+use warmpath_core::model::CheckId;
+use warmpath_core::model::messages::{Allowance, Allowances, GateReason, GateStops};
 
 use super::{Pool, Standing};
 use crate::gates::Reading;
@@ -19,7 +20,7 @@ const STEADY: Duration = Duration::from_secs(30);
 pub struct GateRecords {
     pub sources: BTreeMap<CheckId, SourceRecord>,
     /// Totals since the shim started.
-    pub decisions: BTreeMap<(CheckId, Reason), u64>,
+    pub decisions: BTreeMap<(CheckId, GateReason), u64>,
     /// Whether the filters have the allowances.
     pub is_told: bool,
     allowances: BTreeMap<CheckId, Allowance>,
@@ -34,7 +35,7 @@ pub struct SourceRecord {
 }
 
 impl GateRecords {
-    pub fn count(&mut self, decisions: &[Decisions]) {
+    pub fn count(&mut self, decisions: &[GateStops]) {
         for decided in decisions {
             *self
                 .decisions

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use warmpath_core::Time;
-use warmpath_core::model::fleet::ReplicaId;
+use warmpath_core::model::ReplicaId;
 use warmpath_core::model::messages::Member;
 
 use super::Pool;

@@ -8,8 +8,8 @@ use serde::Serialize;
 use warmpath_control::scheduler::Event;
 use warmpath_core::Time;
 use warmpath_core::config::{ReplicaConfig, ReplicaUrl};
-use warmpath_core::model::fleet::{MAX_REPLICAS, ReplicaId, Slot};
 use warmpath_core::model::messages::{Member, Membership};
+use warmpath_core::model::{MAX_REPLICAS, ReplicaId, Slot};
 
 use super::Pool;
 use crate::engine::MAX_RANKS;
@@ -72,7 +72,7 @@ impl Pool {
             Contact::Dead { .. } => Standing::Dead,
             _ if !replica.decodes() && !replica.prefills() => Standing::Standby,
             _ if replica.progress.is_suspect() => Standing::Ailing,
-            _ if load.is_ailing(now.since(replica.reported_at)) => Standing::Ailing,
+            _ if load.is_unhealthy(now.since(replica.reported_at)) => Standing::Ailing,
             _ if replica.coldness(self.config.warm_up, now).is_some() => Standing::Warming,
             _ => Standing::Serving,
         }
@@ -144,7 +144,7 @@ impl Pool {
                 .as_ref()
                 .map(ToString::to_string)
                 .unwrap_or_default(),
-            memento: self.deployment.memento(),
+            saved_state: self.deployment.memento(),
             aliases,
             dropped_models,
         };

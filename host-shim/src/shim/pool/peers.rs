@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use warmpath_control::scheduler::{Event, Turns};
 use warmpath_core::Time;
-use warmpath_core::model::fleet::Slot;
-use warmpath_core::model::messages::{Choices, PeerNews, Traffic};
+use warmpath_core::model::Slot;
+use warmpath_core::model::messages::{PeerActivity, RoutingChoices, Traffic};
 
 use super::Pool;
 use crate::peers::{Engine, PeerLoad, PeerUpdate};
@@ -34,7 +34,7 @@ pub struct Peers {
     /// The name under which this proxy speaks. The proxies take turns in the order of these.
     pub sender: u64,
     pub turns: Option<Turns>,
-    unsent: Choices,
+    unsent: RoutingChoices,
     prefilled: BTreeMap<u32, Traffic>,
     told: BTreeMap<u32, PeerLoad>,
     others: HashMap<u64, Peer>,
@@ -54,12 +54,12 @@ impl Peers {
     }
 
     /// A filter has reported.
-    pub fn note(&mut self, choices: Option<Choices>, traffic: &BTreeMap<u32, Traffic>) {
+    pub fn note(&mut self, choices: Option<RoutingChoices>, traffic: &BTreeMap<u32, Traffic>) {
         if self.is_connected {
-            let has_room = self.unsent.placed.len() + self.unsent.ties.len() < MAX_UNSENT;
+            let has_room = self.unsent.placed.len() + self.unsent.bindings.len() < MAX_UNSENT;
             if let Some(choices) = choices.filter(|_| has_room) {
                 self.unsent.placed.extend(choices.placed);
-                self.unsent.ties.extend(choices.ties);
+                self.unsent.bindings.extend(choices.bindings);
             }
             for (slot, new) in traffic.iter().filter(|(_, new)| new.prefilled_prompts > 0) {
                 let sum = self.prefilled.entry(*slot).or_default();
@@ -91,8 +91,8 @@ impl Pool {
             (load != told.unwrap_or_default()).then_some((slot, load))
         });
         let loads = BTreeMap::from_iter(loads);
-        let choices =
-            Some(std::mem::take(&mut self.peers.unsent)).filter(|all| *all != Choices::default());
+        let choices = Some(std::mem::take(&mut self.peers.unsent))
+            .filter(|all| *all != RoutingChoices::default());
         if !is_whole && loads.is_empty() && choices.is_none() {
             return None;
         }
@@ -101,7 +101,7 @@ impl Pool {
             let placed = choices.placed.iter().map(|placed| placed.prompt.slot);
             PeerUpdate {
                 sender,
-                engines: self.engines(placed.chain(choices.ties.iter().map(|tie| tie.slot))),
+                engines: self.engines(placed.chain(choices.bindings.iter().map(|tie| tie.slot))),
                 choices: Some(choices),
                 ..PeerUpdate::default()
             }
@@ -122,7 +122,7 @@ impl Pool {
         &mut self,
         bulletins: impl Iterator<Item = PeerUpdate>,
         now: Time,
-    ) -> Option<PeerNews> {
+    ) -> Option<PeerActivity> {
         if self.peers.slots.0 != self.version {
             let slots = self
                 .replicas
@@ -130,7 +130,7 @@ impl Pool {
                 .map(|(slot, replica)| (replica.label(), *slot));
             self.peers.slots = (self.version, slots.collect());
         }
-        let (mut choices, mut changed) = (Choices::default(), BTreeSet::new());
+        let (mut choices, mut changed) = (RoutingChoices::default(), BTreeSet::new());
         let sender = self.peers.sender;
         for bulletin in bulletins.filter(|bulletin| bulletin.sender != sender) {
             self.hear_peer(bulletin, &mut choices, &mut changed, now);
@@ -167,7 +167,7 @@ impl Pool {
             replica.set_peer_load(load, self.mirror.load(replica.id).requests, now);
         }
         self.peers.placements += choices.placed.len() as u64;
-        (!prefill_tokens.is_empty() || !choices.ties.is_empty()).then(|| PeerNews {
+        (!prefill_tokens.is_empty() || !choices.bindings.is_empty()).then(|| PeerActivity {
             pool: self.config.name.clone(),
             choices,
             prefill_tokens,
@@ -183,7 +183,7 @@ impl Pool {
             );
         }
         (self.peers.is_connected, self.peers.reading_up_until) = (false, None);
-        (self.peers.problem, self.peers.unsent) = (problem, Choices::default());
+        (self.peers.problem, self.peers.unsent) = (problem, RoutingChoices::default());
         self.hear_peers(std::iter::empty(), now);
     }
 
@@ -199,7 +199,7 @@ impl Pool {
     fn hear_peer(
         &mut self,
         bulletin: PeerUpdate,
-        choices: &mut Choices,
+        choices: &mut RoutingChoices,
         changed: &mut BTreeSet<Slot>,
         now: Time,
     ) {
@@ -220,8 +220,8 @@ impl Pool {
                     (placed.prompt.stamp > replica.cleared_at.as_nanos()).then_some(placed)
                 }));
             choices
-                .ties
-                .extend(theirs.ties.into_iter().filter_map(|mut tie| {
+                .bindings
+                .extend(theirs.bindings.into_iter().filter_map(|mut tie| {
                     tie.slot = replica(tie.slot)?.id.slot.into();
                     Some(tie)
                 }));

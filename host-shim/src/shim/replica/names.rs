@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::model::fleet::{ANY_NAME, ANY_TAGGED_NAME};
 use warmpath_core::model::messages::{Engine, Member, Membership};
+use warmpath_core::model::{ANY_NAME, ANY_TAGGED_NAME};
 
 use crate::engine::probe::Target;
 use crate::engine::{Listing, Model, Profile};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use warmpath_core::config::gate::{Check, Limit};
-use warmpath_core::model::messages::Reason;
+use warmpath_core::model::messages::GateReason;
 
 use crate::shim::pool::Pool;
 
@@ -78,13 +78,13 @@ impl GateSnapshot {
             source_available: reading.as_ref().map(Result::is_ok).or(meter.map(|_| false)),
             problem: reading.and_then(Result::err),
             decisions: BTreeMap::from([
-                ("gate_closed", count(Reason::GateClosed)),
+                ("gate_closed", count(GateReason::GateClosed)),
                 (
                     "quota_exhausted",
-                    count(Reason::QuotaExhausted) + count(Reason::TooLarge),
+                    count(GateReason::QuotaExhausted) + count(GateReason::TooLarge),
                 ),
-                ("dropped", count(Reason::Dropped)),
-                ("error", count(Reason::Error)),
+                ("dropped", count(GateReason::Dropped)),
+                ("error", count(GateReason::Error)),
             ]),
             inference_pool: meter
                 .and_then(|meter| meter.inference_pool.clone())

@@ -7,8 +7,8 @@ use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
 use warmpath_core::config::Config;
 use warmpath_core::inspect::BLOCK_WEIGHT;
-use warmpath_core::model::messages::{DownKind, Member, Membership};
-use warmpath_core::model::prompt::{Block, Size};
+use warmpath_core::model::messages::{Member, Membership, ToFilterKind};
+use warmpath_core::model::{Block, Size};
 use warmpath_core::shared::store::Store;
 use warmpath_core::{Delivery, End, Outcome, Request, Rng, Router, Time};
 
@@ -55,7 +55,7 @@ pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Dur
     };
     let mut now = Time::default();
     let mut router = Router::new(&config, store, 1, now);
-    router.receive(DownKind::Membership(membership), now);
+    router.receive(ToFilterKind::Membership(membership), now);
 
     let mut requests = (0..).zip(conversations(traffic.system_blocks));
     let mut running = VecDeque::new();
@@ -77,7 +77,7 @@ pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Dur
             match router.route(id, request, &|_| None, now) {
                 Outcome::Forward(_) => running.push_back((now + ANSWER_TIME, id)),
                 // One in fifty finds its replica busy, and there is no shim.
-                _ => router.finish(id, End::Cut, now),
+                _ => router.finish(id, End::Cancelled, now),
             }
         }
         let elapsed = clock() - started;

@@ -13,7 +13,8 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use warmpath_core::inspect::{Api, Inspector};
+use warmpath_core::inspect::Inspector;
+use warmpath_core::model::Api;
 use warmpath_core::shared::store::Store;
 
 pub use self::decisions::Traffic;

@@ -12,7 +12,7 @@ mod scanner;
 mod splice;
 mod trace;
 
-use warmpath_core::inspect::Api;
+use warmpath_core::model::Api;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((reader, input)) = input.split_first() else {

@@ -3,12 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
-use warmpath_core::inspect::Api;
+use warmpath_core::model::{Api, BookingHolder};
 use warmpath_core::inspect::multipart::Form;
 use warmpath_core::inspect::objects::{HEAD_BYTES, IdReader};
 use warmpath_core::inspect::reply::{self, Usage};
 use warmpath_core::inspect::route::{AllowedControlRoutes, Path, has_readable_body};
-use warmpath_core::{Attempt, Delivery, Holder, MAX_ATTEMPTS, Request, subset};
+use warmpath_core::{Attempt, Delivery, MAX_ATTEMPTS, Request, subset};
 use warmpath_fuzz::Site;
 
 fn split(input: &[u8], separator: u8) -> (&[u8], &[u8]) {
@@ -114,7 +114,7 @@ pub fn check_hints(input: &[u8]) {
 
 /// A note that can be read is written so that it reads the same.
 pub fn check_attempt(input: &[u8]) {
-    assert!(Holder::from_bytes(input).is_none_or(|holder| holder.as_bytes() == input));
+    assert!(BookingHolder::from_bytes(input).is_none_or(|holder| holder.as_bytes() == input));
     if let Some(attempt) = Attempt::parse(input) {
         assert!(attempt.tried.len() <= MAX_ATTEMPTS);
         let written = attempt.to_string();

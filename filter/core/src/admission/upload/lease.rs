@@ -5,14 +5,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::time::Time;
-use crate::shared::ledger::{LeaseTable, Owner};
+use crate::model::{Time, WorkerId};
+use crate::shared::leases::LeaseTable;
 use crate::shared::store::{self, Store};
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Share {
-    owner: Owner,
+    owner: WorkerId,
     bytes: u64,
 }
 
@@ -34,12 +34,12 @@ impl Table {
         }
     }
 
-    fn without(&self, owner: Owner) -> u64 {
+    fn without(&self, owner: WorkerId) -> u64 {
         let others = self.shares.iter().filter(|share| share.owner != owner);
         others.fold(0, |sum, share| sum.saturating_add(share.bytes))
     }
 
-    fn set(&mut self, owner: Owner, bytes: u64) {
+    fn set(&mut self, owner: WorkerId, bytes: u64) {
         match self.shares.iter_mut().find(|share| share.owner == owner) {
             Some(share) => share.bytes = bytes,
             None => self.shares.push(Share { owner, bytes }),
@@ -52,7 +52,7 @@ impl Table {
 #[derive(Debug)]
 pub(crate) struct Lease {
     key: String,
-    owner: Owner,
+    owner: WorkerId,
     used: u64,
     leased: u64,
     /// What the other workers had leased when this one last asked for more.
@@ -62,7 +62,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub fn new(owner: Owner) -> Self {
+    pub fn new(owner: WorkerId) -> Self {
         Self {
             key: store::key("*", "bodies"),
             owner,

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::model::messages::Reason;
-use crate::model::request::Request;
+use crate::model::Request;
+use crate::model::messages::GateReason;
 
 /// What could end a tenant's part of a key, or mean something to Redis's tools.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -65,12 +65,12 @@ impl Quota {
     }
 
     /// Whether a request that it did not count, for this `reason`, is beyond it.
-    pub fn is_exceeded_by(&self, reason: Reason) -> bool {
-        reason != Reason::Error || !self.fails_open
+    pub fn is_exceeded_by(&self, reason: GateReason) -> bool {
+        reason != GateReason::Error || !self.fails_open
     }
 
     /// Whether such a request is stopped.
-    pub fn stops(&self, reason: Reason) -> bool {
+    pub fn stops(&self, reason: GateReason) -> bool {
         self.is_blocking && self.is_exceeded_by(reason)
     }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use http::uri::Authority;
 
 /// Whether a header only says where a replica is, or how else to reach it.
-pub fn is_about_replica(name: &str) -> bool {
+pub fn reveals_replica(name: &str) -> bool {
     matches!(
         name,
         "alt-svc"
@@ -20,7 +20,7 @@ pub fn is_about_replica(name: &str) -> bool {
 /// A header's value with its URLs on a replica cut down to their paths, if it has such URLs.
 ///
 /// A replica calls itself by an IP address, by `localhost`, or by the `host` that it was sent.
-pub fn without_replica(name: &str, value: &[u8], host: impl Fn() -> Vec<u8>) -> Option<String> {
+pub fn strip_replica_urls(name: &str, value: &[u8], host: impl Fn() -> Vec<u8>) -> Option<String> {
     if !matches!(name, "location" | "content-location" | "link" | "refresh") {
         return None;
     }

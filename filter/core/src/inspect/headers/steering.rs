@@ -2,7 +2,7 @@
 
 /// Whether a header is removed even from a trusted client. A server might take these for the
 /// request's method or path, and the number of attempts and the prefiller are Warmpath's to choose.
-pub fn never_passes(name: &str) -> bool {
+pub fn is_always_removed(name: &str) -> bool {
     matches!(
         name,
         "x-envoy-max-retries"

@@ -4,7 +4,7 @@ use memchr::memmem;
 use serde_json::Value;
 
 use super::fault::{Fault, finish_reasons};
-use crate::model::request::Delivery;
+use crate::model::Delivery;
 
 /// A longer event is not searched for an error…
 const MAX_EVENT_BYTES: usize = 1 << 20;

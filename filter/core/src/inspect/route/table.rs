@@ -1,7 +1,7 @@
 //! The routes that are open to every client: those of vLLM, SGLang, llama.cpp, Ollama and TensorRT-LLM.
 
 use super::Kind::{self, *};
-use crate::inspect::Api;
+use crate::model::Api;
 
 /// Whether an engine has a route that starts with this segment and ends in anything. As a prefix,
 /// it would lead there.

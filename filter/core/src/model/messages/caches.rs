@@ -4,14 +4,9 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
-use crate::model::fleet::Slot;
-use crate::model::prompt::{Block, Prompt, Size};
-use crate::model::request::Request;
-use crate::model::time::Time;
-
 /// What a pool's cache events have shown since the last such message.
 #[derive(Clone, PartialEq, Message)]
-pub struct Caches {
+pub struct CacheChanges {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
@@ -20,7 +15,7 @@ pub struct Caches {
     pub watermarks: BTreeMap<u32, Watermarks>,
     /// For the index. Of each Envoy, only one filter gets them.
     #[prost(message, repeated, tag = "3")]
-    pub stores: Vec<Stored>,
+    pub stores: Vec<CachedPrefix>,
 }
 
 /// How far one replica has evicted.
@@ -48,7 +43,7 @@ pub struct Watermarks {
 
 /// The start of a prompt that a replica has stored, whoever sent it.
 #[derive(Clone, PartialEq, Message)]
-pub struct Stored {
+pub struct CachedPrefix {
     /// The replica.
     #[prost(uint32, tag = "1")]
     pub slot: u32,
@@ -58,41 +53,12 @@ pub struct Stored {
     /// The tokens in `hashes`.
     #[prost(uint32, tag = "3")]
     pub tokens: u32,
-    /// Its [blocks](crate::model::prompt::Block).
+    /// Its [blocks](crate::model::Block).
     #[prost(fixed64, repeated, tag = "4")]
     pub hashes: Vec<u64>,
     /// Where each ends.
     #[prost(uint32, repeated, tag = "5")]
     pub ends: Vec<u32>,
-}
-
-impl Stored {
-    pub(crate) fn of(request: &Request, slot: Slot, at: Time) -> Self {
-        let blocks = &request.prompt.blocks;
-        Self {
-            slot: slot.into(),
-            stamp: at.as_nanos(),
-            tokens: request.tokens_in(blocks.len()),
-            hashes: blocks.iter().map(|block| block.hash).collect(),
-            ends: blocks.iter().map(|block| block.end).collect(),
-        }
-    }
-
-    /// A request with this prompt.
-    pub(crate) fn request(&self) -> Request {
-        let blocks = self.hashes.iter().zip(&self.ends);
-        Request {
-            prompt: Prompt {
-                blocks: blocks.map(|(&hash, &end)| Block { hash, end }).collect(),
-                size: Size {
-                    text_bytes: self.ends.last().copied().unwrap_or(0),
-                    ..Size::default()
-                },
-            },
-            tokens: self.tokens,
-            ..Request::default()
-        }
-    }
 }
 
 /// Asks the shim to tokenise a request and put it to the pool's indexers. No other message of a

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::{Message, Oneof};
 
-use super::{Explanation, PeerNews};
+use super::{Explanation, PeerActivity};
 
 /// One piece of work.
 #[derive(Clone, PartialEq, Message)]
@@ -22,27 +22,27 @@ pub struct Command {
 pub enum Task {
     /// Decide where a request would go.
     #[prost(message, tag = "2")]
-    Choose(Choice),
+    Pick(PickRequest),
     /// Give up the reservation of this token.
     #[prost(string, tag = "3")]
     Release(String),
     /// Count a call of the shim's own as load, until the command is abandoned. It has no result.
     #[prost(message, tag = "4")]
-    Occupy(Occupation),
+    CountLoad(ShimCall),
     /// End whatever the earlier command of this id still holds. It has no result.
     #[prost(message, tag = "5")]
-    Abandon(()),
+    Cancel(()),
     /// Say what would become of a request, and change nothing.
     #[prost(message, tag = "6")]
-    Explain(Choice),
+    Explain(PickRequest),
     /// Enter what the other proxies have done. It is refused while the filter knows no replicas.
     #[prost(message, tag = "7")]
-    Follow(PeerNews),
+    ApplyPeerActivity(PeerActivity),
 }
 
 /// A request that a caller will send later.
 #[derive(Clone, PartialEq, Message)]
-pub struct Choice {
+pub struct PickRequest {
     /// The pool, if the caller names it.
     #[prost(string, optional, tag = "1")]
     pub pool: Option<String>,
@@ -73,7 +73,7 @@ pub struct Reservation {
 
 /// A replica that the shim calls.
 #[derive(Clone, PartialEq, Message)]
-pub struct Occupation {
+pub struct ShimCall {
     /// Its pool.
     #[prost(string, tag = "1")]
     pub pool: String,
@@ -96,7 +96,7 @@ pub struct CommandResult {
     pub slot: u32,
     /// The answer for the caller, if the command was refused.
     #[prost(message, optional, tag = "4")]
-    pub refusal: Option<Reply>,
+    pub refusal: Option<RefusalReply>,
     /// If one was asked for.
     #[prost(message, optional, tag = "5")]
     pub explanation: Option<Explanation>,
@@ -104,7 +104,7 @@ pub struct CommandResult {
 
 /// A refusal, rendered.
 #[derive(Clone, PartialEq, Message)]
-pub struct Reply {
+pub struct RefusalReply {
     /// The HTTP status.
     #[prost(uint32, tag = "1")]
     pub status: u32,

@@ -2,7 +2,7 @@
 
 use prost::{Enumeration, Message};
 
-use super::Stored;
+use super::CachedPrefix;
 
 /// One decision, and what it rested on.
 #[derive(Clone, PartialEq, Message)]
@@ -11,8 +11,8 @@ pub struct Explanation {
     #[prost(fixed64, tag = "1")]
     pub at_nanos: u64,
     /// What was to be done.
-    #[prost(enumeration = "Course", tag = "2")]
-    pub course: i32,
+    #[prost(enumeration = "Action", tag = "2")]
+    pub action: i32,
     /// The [grounds](crate::PickReason) of a choice, the cause of a wait, or the code of a refusal.
     #[prost(string, tag = "3")]
     pub reason: String,
@@ -33,14 +33,14 @@ pub struct Explanation {
     pub waited_micros: u64,
     /// One for each group of replicas that was tried.
     #[prost(message, repeated, tag = "9")]
-    pub rounds: Vec<Round>,
+    pub rounds: Vec<GroupDecision>,
 }
 
 /// What a decision calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
 #[repr(i32)]
 #[non_exhaustive]
-pub enum Course {
+pub enum Action {
     /// Send the request.
     Send = 0,
     /// Hold it.
@@ -53,7 +53,7 @@ pub enum Course {
 
 /// The choice within one group.
 #[derive(Clone, PartialEq, Message)]
-pub struct Round {
+pub struct GroupDecision {
     /// The id of its bucket, if the pool declares any.
     #[prost(string, optional, tag = "1")]
     pub bucket: Option<String>,
@@ -99,14 +99,14 @@ pub struct Estimate {
 
 /// A request that an engine took, while the shim is recording.
 #[derive(Clone, PartialEq, Message)]
-pub struct Served {
+pub struct ServedRequest {
     /// Its prompt's blocks, stamped with its arrival.
     #[prost(message, required, tag = "1")]
-    pub prompt: Stored,
+    pub prompt: CachedPrefix,
     /// The model that it names.
     #[prost(string, optional, tag = "2")]
     pub model: Option<String>,
-    /// The [weight](crate::model::prompt::Size::weight) of the whole prompt.
+    /// The [weight](crate::model::Size::weight) of the whole prompt.
     #[prost(uint32, tag = "3")]
     pub weight: u32,
     /// Its estimated tokens.
@@ -157,7 +157,7 @@ pub struct Span {
     pub model: Option<String>,
     /// Where it went. With neither this nor a refusal, its client left.
     #[prost(message, optional, tag = "8")]
-    pub label: Option<Label>,
+    pub label: Option<Annotation>,
     /// The code of its refusal.
     #[prost(string, optional, tag = "9")]
     pub refusal: Option<String>,
@@ -165,7 +165,7 @@ pub struct Span {
 
 /// Where a request was sent and why, in brief.
 #[derive(Clone, PartialEq, Message)]
-pub struct Label {
+pub struct Annotation {
     /// Its pool.
     #[prost(string, tag = "1")]
     pub pool: String,

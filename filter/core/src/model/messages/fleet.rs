@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use prost::{Enumeration, Message};
 
+use crate::model::api::Stage;
+use crate::model::ids::{ReplicaId, Slot};
+
 /// A pool's replicas. Each is already in Envoy's cluster.
 #[derive(Clone, PartialEq, Message)]
 pub struct Membership {
@@ -36,7 +39,7 @@ pub struct Membership {
     pub settings: String,
     /// What a restarted shim needs to carry on. Filters only keep it.
     #[prost(string, tag = "10")]
-    pub memento: String,
+    pub saved_state: String,
     /// Other names that engines take, each with its model. A name in `models` is never among them.
     #[prost(btree_map = "string, string", tag = "11")]
     pub aliases: BTreeMap<String, String>,
@@ -235,7 +238,7 @@ pub struct FullLoad {
 /// The adapters that a replica has loaded.
 #[derive(Clone, PartialEq, Message)]
 pub struct Adapters {
-    /// Their [ids](crate::model::fleet::adapter_id).
+    /// Their [ids](crate::model::adapter_id).
     #[prost(fixed64, repeated, tag = "1")]
     pub loaded: Vec<u64>,
     /// The most that it runs at once.
@@ -255,4 +258,38 @@ pub struct ForeignLoad {
     /// The cache that they pin.
     #[prost(uint64, tag = "3")]
     pub pinned_tokens: u64,
+}
+
+impl Member {
+    /// This replica's id.
+    pub fn id(&self) -> ReplicaId {
+        ReplicaId {
+            slot: self.slot as Slot,
+            generation: self.generation,
+        }
+    }
+
+    /// Whether it may be sent requests, if only as a last resort.
+    pub fn is_in_service(&self) -> bool {
+        !self.frozen && !self.paused
+    }
+
+    /// Whether it answers clients.
+    pub fn decodes(&self) -> bool {
+        !self.only_prefills
+    }
+
+    /// Whether it is there for one stage of some requests.
+    pub fn is_staged(&self) -> bool {
+        self.prefills || self.bootstraps
+    }
+
+    /// Whether it can be in a group of `stage`.
+    pub fn runs(&self, stage: Stage) -> bool {
+        match stage {
+            Stage::Plain => self.decodes() && !self.bootstraps,
+            Stage::Prefill => self.prefills,
+            Stage::Decode => self.decodes(),
+        }
+    }
 }

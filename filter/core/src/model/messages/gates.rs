@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::{Enumeration, Message};
 
-use crate::config::gate::CheckId;
+use crate::model::ids::CheckId;
 
 /// A reply that outgrows its debit is charged in steps of this many tokens while it runs.
 pub const PROGRESS_TOKENS: u64 = 256;
@@ -55,13 +55,13 @@ impl Allowance {
 pub struct GateReport {
     /// In order of arrival.
     #[prost(message, repeated, tag = "1")]
-    pub claims: Vec<QuotaRequest>,
+    pub quota_requests: Vec<QuotaRequest>,
     /// For the claims whose requests have ended.
     #[prost(message, repeated, tag = "2")]
     pub settlements: Vec<Settlement>,
     /// The requests that found a check shut.
     #[prost(message, repeated, tag = "3")]
-    pub decisions: Vec<Decisions>,
+    pub decisions: Vec<GateStops>,
     /// The tokens that running requests have used so far.
     #[prost(btree_map = "uint64, uint64", tag = "4")]
     pub progress: BTreeMap<u64, u64>,
@@ -78,7 +78,7 @@ pub struct QuotaRequest {
     pub owner: u64,
     /// In the gate's order.
     #[prost(message, repeated, tag = "3")]
-    pub demands: Vec<Demand>,
+    pub charges: Vec<QuotaCharge>,
     /// It was granted on an earlier stream, and needs no answer.
     #[prost(bool, tag = "4")]
     pub is_held: bool,
@@ -106,7 +106,7 @@ pub struct QuotaRequestId {
 
 /// A claim's part for one quota.
 #[derive(Clone, PartialEq, Message)]
-pub struct Demand {
+pub struct QuotaCharge {
     /// The quota.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
@@ -146,7 +146,7 @@ pub struct QuotaResponse {
     pub request: u64,
     /// The quotas that did not count it. If one of them stops it, it holds nothing of the others.
     #[prost(message, repeated, tag = "3")]
-    pub misses: Vec<Miss>,
+    pub failures: Vec<QuotaFailure>,
     /// It is stopped, but waits for another answer.
     #[prost(bool, tag = "4")]
     pub is_waiting: bool,
@@ -154,12 +154,12 @@ pub struct QuotaResponse {
 
 /// A quota that did not count a request.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
-pub struct Miss {
+pub struct QuotaFailure {
     /// The quota.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
     /// Why.
-    #[prost(enumeration = "Reason", tag = "2")]
+    #[prost(enumeration = "GateReason", tag = "2")]
     pub reason: i32,
     /// When it will have room, if time alone makes that.
     #[prost(uint64, optional, tag = "3")]
@@ -168,12 +168,12 @@ pub struct Miss {
 
 /// How many requests one check stopped for one reason.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
-pub struct Decisions {
+pub struct GateStops {
     /// The check.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
     /// The reason.
-    #[prost(enumeration = "Reason", tag = "2")]
+    #[prost(enumeration = "GateReason", tag = "2")]
     pub reason: i32,
     /// The requests. Each counts once, however long it waits.
     #[prost(uint64, tag = "3")]
@@ -183,7 +183,7 @@ pub struct Decisions {
 /// Why a gate stops a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
 #[repr(i32)]
-pub enum Reason {
+pub enum GateReason {
     /// The budget is spent.
     GateClosed = 0,
     /// Its tenant is over quota.

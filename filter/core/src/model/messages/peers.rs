@@ -4,25 +4,25 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
-use super::Stored;
+use super::CachedPrefix;
 
 /// A filter's own choices, or those of other proxies for it to follow.
 #[derive(Clone, PartialEq, Message)]
-pub struct Choices {
+pub struct RoutingChoices {
     /// In the order in which they were made.
     #[prost(message, repeated, tag = "1")]
-    pub placed: Vec<Placed>,
+    pub placed: Vec<PlacedRequest>,
     /// The same.
     #[prost(message, repeated, tag = "2")]
-    pub ties: Vec<Tie>,
+    pub bindings: Vec<AffinityBinding>,
 }
 
 /// A request that was sent to a replica.
 #[derive(Clone, PartialEq, Message)]
-pub struct Placed {
+pub struct PlacedRequest {
     /// Its prompt, stamped with the time. It has no blocks in a pool that keeps no index.
     #[prost(message, required, tag = "1")]
-    pub prompt: Stored,
+    pub prompt: CachedPrefix,
     /// The prefill that it adds to the replica's line.
     #[prost(uint32, tag = "2")]
     pub uncached_tokens: u32,
@@ -30,7 +30,7 @@ pub struct Placed {
 
 /// A session or a stored response that belongs to a replica.
 #[derive(Clone, Copy, PartialEq, Message)]
-pub struct Tie {
+pub struct AffinityBinding {
     /// The replica.
     #[prost(uint32, tag = "1")]
     pub slot: u32,
@@ -44,13 +44,13 @@ pub struct Tie {
 
 /// What the other proxies have done since the last such message.
 #[derive(Clone, PartialEq, Message)]
-pub struct PeerNews {
+pub struct PeerActivity {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
     /// Their choices.
     #[prost(message, required, tag = "2")]
-    pub choices: Choices,
+    pub choices: RoutingChoices,
     /// By slot, the uncached tokens of their requests that have shown no output, where that changed.
     #[prost(btree_map = "uint32, uint64", tag = "3")]
     pub prefill_tokens: BTreeMap<u32, u64>,

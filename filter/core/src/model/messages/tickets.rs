@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 
 use super::Debit;
-use crate::config::gate::CheckId;
+use crate::model::ids::CheckId;
 use crate::model::time::Time;
 
 /// What became of a filter's waiters since its last report.
@@ -92,7 +92,7 @@ impl Ticket {
 
 /// The waits of one filter and pool that are over.
 #[derive(Clone, PartialEq, Message)]
-pub struct Verdicts {
+pub struct QueueDecisions {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,

@@ -1,82 +1,36 @@
 //! A decision in a word: why a replica was chosen, and why another was not considered.
 
 use super::Threshold;
-use crate::model::request::Request;
-use crate::model::time::Time;
+use crate::model::{PickReason, Request, Time};
 use crate::policy::{Candidate, Policy};
 
 /// A lead in cached tokens of less than this fraction of the prompt explains nothing.
 const NEGLIGIBLE_FRACTION: u32 = 32;
 
-/// What set the chosen replica apart. The first that holds is given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PickReason {
-    /// The pool only observes, so the choice was not carried out.
-    Observed,
-    /// The request brought a reservation.
-    Reserved,
-    /// Envoy lacked the chosen host, and took this one.
-    Fallback,
-    /// A hint names it, or it holds the response that the request follows.
-    Pinned,
-    /// The request's session is bound to it.
-    Session,
-    /// There was no other.
-    Only,
-    /// It has the request's adapter loaded.
-    Adapter,
-    /// No other holds more of the prompt, and some hold less.
-    Prefix,
-    /// It is nearer than others.
-    Locality,
-    /// The policy took it for its load, or in turn.
-    Balance,
-}
-
-impl PickReason {
-    pub(super) fn of(
-        request: &Request,
-        chosen: &Candidate,
-        all: &[Candidate],
-        policy: &dyn Policy,
-    ) -> Self {
-        let exceeds = |more: &Candidate, less: &Candidate| {
-            more.cached_tokens.saturating_sub(less.cached_tokens)
-                > request.tokens / NEGLIGIBLE_FRACTION
-        };
-        if chosen.is_bound {
-            Self::Session
-        } else if all.len() == 1 {
-            Self::Only
-        } else if chosen.holds_adapter && all.iter().any(|other| !other.holds_adapter) {
-            Self::Adapter
-        } else if policy.uses_prefixes()
-            && all.iter().any(|other| exceeds(chosen, other))
-            && !all.iter().any(|other| exceeds(other, chosen))
-        {
-            Self::Prefix
-        } else if all.iter().any(|other| other.nearness < chosen.nearness) {
-            Self::Locality
-        } else {
-            Self::Balance
-        }
-    }
-
-    /// As headers, logs and spans have it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Observed => "observed",
-            Self::Reserved => "reserved",
-            Self::Fallback => "fallback",
-            Self::Pinned => "pinned",
-            Self::Session => "session",
-            Self::Only => "only",
-            Self::Adapter => "adapter",
-            Self::Prefix => "prefix",
-            Self::Locality => "locality",
-            Self::Balance => "balance",
-        }
+pub(super) fn pick_reason(
+    request: &Request,
+    chosen: &Candidate,
+    all: &[Candidate],
+    policy: &dyn Policy,
+) -> PickReason {
+    let exceeds = |more: &Candidate, less: &Candidate| {
+        more.cached_tokens.saturating_sub(less.cached_tokens) > request.tokens / NEGLIGIBLE_FRACTION
+    };
+    if chosen.is_bound {
+        PickReason::Session
+    } else if all.len() == 1 {
+        PickReason::Only
+    } else if chosen.holds_adapter && all.iter().any(|other| !other.holds_adapter) {
+        PickReason::Adapter
+    } else if policy.uses_prefixes()
+        && all.iter().any(|other| exceeds(chosen, other))
+        && !all.iter().any(|other| exceeds(other, chosen))
+    {
+        PickReason::Prefix
+    } else if all.iter().any(|other| other.nearness < chosen.nearness) {
+        PickReason::Locality
+    } else {
+        PickReason::Balance
     }
 }
 

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use super::Threshold;
+use crate::model::Request;
 use crate::model::messages::Nearness;
-use crate::model::request::Request;
 use crate::policy::Candidate;
 
 /// An adapter spreads once its holders have twice the requests of the idlest replica, and this many.

@@ -5,8 +5,8 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use super::{CLIENT_ADDRESS, Headers, hint};
-use crate::model::request::Request;
+use super::hint;
+use crate::model::{CLIENT_ADDRESS, Headers, Request};
 
 /// Where Envoy notes the client's address as it sends a request on.
 const EXTERNAL_ADDRESS: &str = "x-envoy-external-address";

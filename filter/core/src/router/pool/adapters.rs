@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::fleet::ReplicaId;
 use crate::model::messages::Adapters;
-use crate::model::time::Time;
+use crate::model::{ReplicaId, Time};
 use crate::policy::Candidate;
 use crate::shared::store::{self, Store};
 

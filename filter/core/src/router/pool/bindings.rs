@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::fleet::{ReplicaId, Slot};
-use crate::model::time::Time;
+use crate::model::{ReplicaId, Slot, Time};
 use crate::shared::store::{self, Store};
 
 /// The most bindings in one table.

@@ -3,12 +3,10 @@
 use super::adapters::Sendings;
 use super::plan::{Inquiry, Plan};
 use super::{Placement, Pool};
-use crate::model::fleet::{ReplicaId, Slot};
-use crate::model::request::{Delivery, Purpose, Request};
-use crate::model::time::Time;
-use crate::placement::decide::{Leg, PickReason};
+use crate::model::{Delivery, End, Leg, PickReason, Purpose, ReplicaId, Request, Slot, Time};
+use crate::shared::eviction::Reuse;
 use crate::shared::index::Path;
-use crate::shared::ledger::{Booking, End, Order, Outdated, Reuse};
+use crate::shared::ledger::{Booking, BookingRequest, StaleDecision};
 use crate::shared::store::Store;
 
 /// What may stop a booking.
@@ -29,7 +27,7 @@ impl Pool {
         request: &mut Request,
         plan: &Plan,
         insist: bool,
-    ) -> Result<Placement, Outdated> {
+    ) -> Result<Placement, StaleDecision> {
         let Inquiry {
             store, path, now, ..
         } = *inquiry;
@@ -107,7 +105,7 @@ impl Pool {
                 store,
                 request,
                 &path,
-                &Leg::on(&candidate, request, grounds),
+                &crate::placement::decide::leg_on(&candidate, request, grounds),
                 terms,
                 now,
             )
@@ -140,11 +138,11 @@ impl Pool {
         leg: &Leg,
         terms: Terms,
         now: Time,
-    ) -> Result<Booking, Outdated> {
+    ) -> Result<Booking, StaleDecision> {
         let slot = leg.replica.slot;
         let reused = path.reuse(request, slot, self.watermark(slot));
         let touch = self.touch(slot, request.tokens, &reused, now);
-        let order = Order {
+        let order = BookingRequest {
             leg,
             request,
             max_ongoing_requests: terms.limit,
@@ -261,7 +259,7 @@ impl Pool {
     ) {
         let (slot, held) = (booking.replica().slot, booking.leg.cached_tokens);
         // A replica that refuses one request is likely to refuse the next with the same prefix.
-        let only_own = (end == End::Cut).then_some(booking.stamp);
+        let only_own = (end == End::Cancelled).then_some(booking.stamp);
         self.index.retract(store, request, (slot, held), only_own);
         let unused = [Reuse {
             stamp: booking.stamp,

@@ -2,12 +2,11 @@
 
 use super::Pool;
 use crate::inspect::reply::Usage;
-use crate::model::fleet::Slot;
-use crate::model::messages::{Caches, Watermarks};
-use crate::model::request::{Purpose, Request};
-use crate::model::time::Time;
+use crate::model::messages::{CacheChanges, Watermarks};
+use crate::model::{End, Purpose, Request, Slot, Time};
+use crate::shared::eviction::{Reuse, Stamp};
 use crate::shared::index::Path;
-use crate::shared::ledger::{Booking, End, Reuse, Stamp, Touch};
+use crate::shared::ledger::{Booking, CacheAccess};
 use crate::shared::store::Store;
 
 /// A prompt is stamped again at its end if this fraction of the cache turned over while it ran.
@@ -17,7 +16,7 @@ const RAGGED_TOKENS: u32 = 160;
 
 impl Pool {
     /// Takes what the shim has read from cache events.
-    pub fn observe_caches(&mut self, store: &dyn Store, caches: Caches) {
+    pub fn observe_caches(&mut self, store: &dyn Store, caches: CacheChanges) {
         self.watermarks.extend(
             caches
                 .watermarks
@@ -54,8 +53,8 @@ impl Pool {
         tokens: u32,
         reused: &'a [Reuse],
         now: Time,
-    ) -> Touch<'a> {
-        Touch {
+    ) -> CacheAccess<'a> {
+        CacheAccess {
             tokens,
             reused,
             cache_tokens: self.cache_tokens(slot),

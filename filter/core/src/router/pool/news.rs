@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use crate::model::fleet::Slot;
+use crate::model::Slot;
 use crate::model::messages::{
-    Explanation, Placed, PoolReport, Served, Stored, Tie, Traffic, Trial,
+    AffinityBinding, CachedPrefix, Explanation, PlacedRequest, PoolReport, ServedRequest, Traffic,
+    Trial,
 };
 
 /// The most items of one kind.
@@ -55,13 +56,13 @@ impl News {
         }
     }
 
-    pub fn served(&mut self, served: Served) {
+    pub fn served(&mut self, served: ServedRequest) {
         if self.has_room_for(&served.prompt) {
             push(&mut self.report.served, served);
         }
     }
 
-    pub fn placed(&mut self, placed: Placed) {
+    pub fn placed(&mut self, placed: PlacedRequest) {
         if self.has_room_for(&placed.prompt) {
             push(
                 &mut self.report.choices.get_or_insert_default().placed,
@@ -70,11 +71,14 @@ impl News {
         }
     }
 
-    pub fn tied(&mut self, tie: Tie) {
-        push(&mut self.report.choices.get_or_insert_default().ties, tie);
+    pub fn tied(&mut self, tie: AffinityBinding) {
+        push(
+            &mut self.report.choices.get_or_insert_default().bindings,
+            tie,
+        );
     }
 
-    fn has_room_for(&mut self, prompt: &Stored) -> bool {
+    fn has_room_for(&mut self, prompt: &CachedPrefix) -> bool {
         self.blocks = self.blocks.saturating_add(prompt.hashes.len());
         self.blocks <= MAX_BLOCKS
     }

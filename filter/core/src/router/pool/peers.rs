@@ -6,10 +6,8 @@
 use std::time::Duration;
 
 use super::Pool;
-use crate::model::fleet::{ReplicaId, Slot};
-use crate::model::messages::{PeerNews, Placed, Stored, Tie};
-use crate::model::request::{Purpose, Request};
-use crate::model::time::Time;
+use crate::model::messages::{AffinityBinding, CachedPrefix, PeerActivity, PlacedRequest};
+use crate::model::{Purpose, ReplicaId, Request, Slot, Time};
 use crate::shared::ledger::Booking;
 use crate::shared::store::Store;
 
@@ -38,8 +36,8 @@ impl Pool {
         } else {
             &unknown
         };
-        self.news.placed(Placed {
-            prompt: Stored::of(indexed, slot, now),
+        self.news.placed(PlacedRequest {
+            prompt: CachedPrefix::of(indexed, slot, now),
             uncached_tokens: match request.purpose {
                 Purpose::Work => booking.leg.uncached_tokens,
                 _ => 0,
@@ -49,7 +47,7 @@ impl Pool {
 
     pub(super) fn share_tie(&mut self, key: u64, is_response: bool, replica: ReplicaId) {
         if self.config.peers.is_some() {
-            self.news.tied(Tie {
+            self.news.tied(AffinityBinding {
                 slot: replica.slot.into(),
                 key,
                 is_response,
@@ -57,13 +55,13 @@ impl Pool {
         }
     }
 
-    pub fn follow_peers(&mut self, store: &dyn Store, news: &PeerNews, now: Time) {
+    pub fn follow_peers(&mut self, store: &dyn Store, news: &PeerActivity, now: Time) {
         for placed in &news.choices.placed {
             if let Some(replica) = self.replica_in(placed.prompt.slot) {
                 self.follow_placement(store, placed, replica.slot, now);
             }
         }
-        for tie in &news.choices.ties {
+        for tie in &news.choices.bindings {
             let table = match tie.is_response {
                 true => Some(self.responses(store)),
                 false => self.any_sessions(store),
@@ -74,12 +72,18 @@ impl Pool {
         }
         for (slot, tokens) in &news.prefill_tokens {
             if let Some(replica) = self.replica_in(*slot) {
-                self.ledger.bound_peers(store, replica, *tokens, now);
+                self.ledger.cap_peer_backlog(store, replica, *tokens, now);
             }
         }
     }
 
-    fn follow_placement(&mut self, store: &dyn Store, placed: &Placed, slot: Slot, now: Time) {
+    fn follow_placement(
+        &mut self,
+        store: &dyn Store,
+        placed: &PlacedRequest,
+        slot: Slot,
+        now: Time,
+    ) {
         let request = placed.prompt.request();
         let sent = Time::from_nanos(placed.prompt.stamp).min(now);
         let uncached_tokens = if now.since(sent) < FRESH {
@@ -94,7 +98,7 @@ impl Pool {
             .filter(|_| self.is_indexed(&request, slot));
         if let Some(stamp) = self
             .ledger
-            .follow_peer(store, slot, uncached_tokens, touch, now)
+            .book_for_peer(store, slot, uncached_tokens, touch, now)
         {
             self.record(store, &request, path, slot, stamp);
         }

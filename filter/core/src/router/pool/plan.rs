@@ -2,16 +2,10 @@
 
 use super::survey::Scope;
 use super::{Ask, Pool};
-use crate::Rng;
-use crate::config::buckets::{Bucket, Group, Stage};
-use crate::model::fleet::Slot;
+use crate::config::buckets::{Bucket, Group};
 use crate::model::messages::Member;
-use crate::model::refusal::Refusal;
-use crate::model::request::{Purpose, Request};
-use crate::model::time::Time;
-use crate::placement::decide::{
-    Cause, Decision, Leg, PickReason, Threshold, Turn, View, decide_watched,
-};
+use crate::model::{Leg, PickReason, Purpose, Refusal, Request, Rng, Slot, Stage, Time, WaitCause};
+use crate::placement::decide::{Decision, Threshold, Turn, View, decide_watched};
 use crate::placement::hints::Routing;
 use crate::policy::{Candidate, Policy};
 use crate::shared::index::Path;
@@ -62,7 +56,7 @@ pub(super) struct Plan {
 /// Why there is no plan.
 pub(super) enum Setback {
     Wait {
-        cause: Cause,
+        cause: WaitCause,
         /// The only replicas whose room it needs, if not all of its scope's.
         slots: Vec<Slot>,
         /// The replica of its session.
@@ -296,7 +290,7 @@ impl Pool {
         }
         picked.map(|leg| match inquiry.scope.pin == Some(leg.replica.slot) {
             true => Leg {
-                grounds: PickReason::Pinned,
+                reason: PickReason::Pinned,
                 ..leg
             },
             false => leg,
@@ -324,7 +318,7 @@ impl Pool {
         // The least of these says what happens, and of equals the last.
         let weight = |miss: &&Miss| match &miss.decision {
             Decision::Refuse(Refusal::IndexerFailed(_)) => 0,
-            Decision::Wait(Cause::Empty) => 3,
+            Decision::Wait(WaitCause::Empty) => 3,
             Decision::Wait(_) => 1,
             Decision::Reject => 2,
             _ => 4,
@@ -334,11 +328,11 @@ impl Pool {
         };
         let cause = match &telling.decision {
             Decision::Refuse(refusal) => return Setback::Refuse(refusal.clone()),
-            Decision::Wait(Cause::Empty) if self.buckets.is_declared() && !queues => {
+            Decision::Wait(WaitCause::Empty) if self.buckets.is_declared() && !queues => {
                 return Setback::Refuse(Refusal::EmptyStage(stage(telling).name()));
             }
             Decision::Wait(cause) => *cause,
-            _ if queues => Cause::Full,
+            _ if queues => WaitCause::Full,
             _ => return Setback::Refuse(Refusal::Capped),
         };
         let mut slots = Vec::new();
@@ -359,6 +353,6 @@ impl Pool {
 fn is_busy(decision: &Decision) -> bool {
     matches!(
         decision,
-        Decision::Wait(Cause::Busy | Cause::Behind | Cause::Warm { .. })
+        Decision::Wait(WaitCause::Busy | WaitCause::Behind | WaitCause::Warm { .. })
     )
 }

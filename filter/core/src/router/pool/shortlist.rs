@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::model::fleet::Slot;
+use crate::model::Slot;
 
 /// Up to this many replicas are all weighed.
 pub(super) const WEIGH_ALL: usize = 32;

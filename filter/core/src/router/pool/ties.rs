@@ -5,9 +5,7 @@ use std::time::Duration;
 use super::Pool;
 use super::bindings::{Bindings, MAX_BINDINGS};
 use super::plan::{Crew, Inquiry};
-use crate::model::fleet::{ReplicaId, Slot};
-use crate::model::request::Request;
-use crate::model::time::Time;
+use crate::model::{ReplicaId, Request, Slot, Time};
 use crate::policy::Sessions;
 use crate::shared::store::Store;
 

@@ -4,12 +4,9 @@ use std::time::Duration;
 
 use super::plan::{Crew, Inquiry};
 use super::{Ask, Pool, Unplaced};
-use crate::Rng;
-use crate::model::messages::{Course, Estimate, Explanation, Round};
-use crate::model::refusal::Refusal;
-use crate::model::request::Request;
-use crate::model::time::Time;
-use crate::placement::decide::{Decision, Leg, View, obstacle};
+use crate::model::messages::{Action, Estimate, Explanation, GroupDecision};
+use crate::model::{Leg, Refusal, Request, Rng, Time};
+use crate::placement::decide::{Decision, View, obstacle};
 use crate::placement::hints::Routing;
 use crate::policy::Candidate;
 use crate::shared::store::Store;
@@ -24,7 +21,7 @@ const MAX_ESTIMATES: usize = 32;
 #[derive(Default)]
 pub(super) struct Witness {
     /// Those of the decision in hand, if that is to be explained.
-    rounds: Option<Vec<Round>>,
+    rounds: Option<Vec<GroupDecision>>,
     /// When the samples taken so far are paid for.
     paid_at: Time,
 }
@@ -50,7 +47,7 @@ impl Pool {
         (view, finalists): (&View<'_>, &[Candidate]),
         decision: &Decision,
         now: Time,
-    ) -> Round {
+    ) -> GroupDecision {
         let chosen = match decision {
             Decision::Go(leg) => Some(leg.replica.slot.into()),
             _ => None,
@@ -85,7 +82,7 @@ impl Pool {
                     .map(Into::into),
             });
         let bucket = self.buckets.all().get(crew.bucket);
-        Round {
+        GroupDecision {
             bucket: bucket
                 .filter(|_| self.buckets.is_declared())
                 .map(|bucket| bucket.id.clone()),
@@ -96,7 +93,7 @@ impl Pool {
         }
     }
 
-    pub(super) fn witnessed(&mut self, round: Round) {
+    pub(super) fn witnessed(&mut self, round: GroupDecision) {
         self.witness.rounds.get_or_insert_default().push(round);
     }
 
@@ -108,11 +105,11 @@ impl Pool {
         if self.witness.is_watching() && request.purpose.needs_room() {
             self.witness.paid_at = self.witness.paid_at.max(now) + SAMPLE_INTERVAL;
             let course = if matches!(ask, Ask::Observe) {
-                Course::Observe
+                Action::Observe
             } else {
-                Course::Send
+                Action::Send
             };
-            let explanation = self.testify(request, routing, (course, leg.grounds.name()), now);
+            let explanation = self.testify(request, routing, (course, leg.reason.name()), now);
             self.news.explained(explanation);
         }
     }
@@ -142,9 +139,9 @@ impl Pool {
             let _ = rehearse(true);
         }
         let verdict = match &rehearsed {
-            Ok(leg) => (Course::Send, leg.grounds.name()),
-            Err(Unplaced::Wait(wait)) => (Course::Wait, wait.cause.name()),
-            Err(Unplaced::Refuse(refusal)) => (Course::Refuse, refusal.code()),
+            Ok(leg) => (Action::Send, leg.reason.name()),
+            Err(Unplaced::Wait(wait)) => (Action::Wait, wait.cause.name()),
+            Err(Unplaced::Refuse(refusal)) => (Action::Refuse, refusal.code()),
         };
         let explanation = self.testify(request, routing, verdict, now);
         match rehearsed {
@@ -157,7 +154,7 @@ impl Pool {
         &mut self,
         request: &Request,
         routing: &Routing,
-        (course, reason): (Course, &str),
+        (course, reason): (Action, &str),
         now: Time,
     ) -> Explanation {
         let rounds = self.witness.rounds.take().unwrap_or_default();
@@ -170,7 +167,7 @@ impl Pool {
         let class = self.admission.classes.class(class);
         Explanation {
             at_nanos: now.as_nanos(),
-            course: course.into(),
+            action: course.into(),
             reason: reason.into(),
             model: request.model.clone(),
             class: class.map(|class| class.name.clone()).unwrap_or_default(),

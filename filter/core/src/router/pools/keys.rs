@@ -7,11 +7,8 @@ use std::time::Duration;
 use hashbrown::{HashMap, HashSet};
 
 use crate::inspect::route::Kind;
-use crate::model::fleet::Slot;
 use crate::model::messages::{Engine, Member, ModelCard};
-use crate::model::refusal::Refusal;
-use crate::model::request::Request;
-use crate::model::time::Time;
+use crate::model::{Refusal, Request, Slot, Time};
 use crate::router::Router;
 use crate::router::pool::Pool;
 

@@ -5,7 +5,7 @@
 //! end, so it is enough to count the visits to each junction. Every worker keeps its own counts.
 
 use super::Path;
-use crate::model::request::Request;
+use crate::model::Request;
 
 const COUNTERS: usize = 4096;
 /// The counts cover about this many requests for each replica.

@@ -7,9 +7,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::fleet::Slot;
-use crate::model::prompt::Block;
-use crate::shared::ledger::Stamp;
+use crate::model::{Block, Slot};
+use crate::shared::eviction::Stamp;
 
 /// Past this a shard drops its oldest runs, though replicas may still hold them.
 const MAX_SHARD_BYTES: usize = 32 << 10;

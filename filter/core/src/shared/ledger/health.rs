@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::time::Time;
+use crate::model::Time;
 
 /// A replica is ejected once its failures outnumber its successes by this many.
 const TOLERANCE: u32 = 3;

@@ -6,11 +6,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::health::{Health, Patience};
 use super::prefill::{PoolRate, PrefillEstimator};
-use super::residency::Residency;
-use super::{End, Owner};
-use crate::model::fleet::{ReplicaId, Slot};
 use crate::model::messages::Member;
-use crate::model::time::Time;
+use crate::model::{End, ReplicaId, Slot, Time, WorkerId};
+use crate::shared::eviction::Residency;
 
 pub(super) const ROWS: usize = 8;
 
@@ -43,7 +41,7 @@ impl Row {
                 return self.answered(left, patience, pool, now);
             }
             End::Failed => self.health.failed(now),
-            End::Cut => self.health.abandoned(now),
+            End::Cancelled => self.health.abandoned(now),
             End::Declined => {}
         }
         self.health
@@ -53,7 +51,7 @@ impl Row {
     /// A request ended after its first token.
     pub fn judge_stream(&mut self, end: End, now: Time) {
         match end {
-            End::Answered { .. } | End::Relayed | End::Cut => self.health.succeeded(),
+            End::Answered { .. } | End::Relayed | End::Cancelled => self.health.succeeded(),
             End::Failed => {
                 self.health.failed(now);
                 // That token may have come with no prefill behind it.
@@ -132,7 +130,7 @@ impl Tally {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Share {
-    owner: Owner,
+    owner: WorkerId,
     slot: u32,
     generation: u32,
     tally: Tally,
@@ -222,7 +220,7 @@ impl Page {
         shares.fold(Tally::default(), |total, share| total.plus(share.tally))
     }
 
-    pub fn set_share(&mut self, owner: Owner, replica: ReplicaId, tally: Tally) {
+    pub fn set_share(&mut self, owner: WorkerId, replica: ReplicaId, tally: Tally) {
         self.shares
             .retain(|share| share.owner != owner || share.replica() != replica);
         if tally != Tally::default() {
@@ -235,11 +233,11 @@ impl Page {
         }
     }
 
-    pub fn owners(&self) -> impl Iterator<Item = Owner> {
+    pub fn owners(&self) -> impl Iterator<Item = WorkerId> {
         self.shares.iter().map(|share| share.owner)
     }
 
-    pub fn evict_owners(&mut self, is_dead: impl Fn(Owner) -> bool) {
+    pub fn evict_owners(&mut self, is_dead: impl Fn(WorkerId) -> bool) {
         self.shares.retain(|share| !is_dead(share.owner));
     }
 }

@@ -7,7 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::page::Tally;
-use crate::model::time::Time;
+use crate::model::Time;
 
 /// Tokens a second, assumed until any replica of the pool has been measured.
 const DEFAULT_RATE: f64 = 10_000.0;

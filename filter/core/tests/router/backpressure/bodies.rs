@@ -55,7 +55,7 @@ impl Uploads {
     }
 
     fn finish(&mut self, id: RequestId) {
-        self.rig.workers[worker_of(id)].finish(id, End::Cut, self.rig.now);
+        self.rig.workers[worker_of(id)].finish(id, End::Cancelled, self.rig.now);
     }
 
     fn wait_ticks(&mut self, ticks: u32) {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use warmpath_core::inspect::reply::Usage;
-use warmpath_core::model::messages::{Choice, Reason, Reservation, Task};
+use warmpath_core::model::messages::{GateReason, PickRequest, Reservation, Task};
 use warmpath_core::{CLIENT_ADDRESS, End, RESERVATION_HEADER, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -25,11 +25,11 @@ fn tenants(site: &mut Site, hints: Hints<'_>) -> Vec<String> {
     let id = site.send(8, hints);
     let claims = site
         .news()
-        .claims
+        .quota_requests
         .iter()
         .filter(|claim| claim.request == id);
-    let demands = claims.flat_map(|claim| &claim.demands);
-    demands.map(|demand| demand.tenant.clone()).collect()
+    let charges = claims.flat_map(|claim| &claim.charges);
+    charges.map(|demand| demand.tenant.clone()).collect()
 }
 
 fn output(tokens: u32) -> Usage {
@@ -107,7 +107,7 @@ fn an_assumed_output_makes_no_request_too_large() {
         1,
     );
     site.send(8, &[]);
-    assert_eq!(site.news().claims[0].demands[0].cost, 500);
+    assert_eq!(site.news().quota_requests[0].charges[0].cost, 500);
 }
 
 #[test]
@@ -131,24 +131,24 @@ fn a_new_shim_hears_how_far_a_long_reply_was_charged() {
     site.rig.workers[worker_of(id)].is_using(id, output(3000));
     site.stop_shim();
     site.start_shim();
-    assert_eq!(site.news().claims[0].used, 3008);
+    assert_eq!(site.news().quota_requests[0].used, 3008);
 }
 
 /// A site with a reservation, and the request that spends it.
 fn spending() -> (Site, RequestId) {
     let mut site = under_a_quota(true);
-    let command = site.command(Task::Choose(Choice {
+    let command = site.command(Task::Pick(PickRequest {
         reservation: Some(Reservation {
             token: TOKEN.into(),
             lifetime_millis: 30_000,
         }),
-        ..Choice::default()
+        ..PickRequest::default()
     }));
     site.clear(command, None, false);
     let id = site.send(4000, &[(RESERVATION_HEADER, TOKEN)]);
-    let claim = &site.news().claims[1];
+    let claim = &site.news().quota_requests[1];
     assert_eq!(claim.reservation.unwrap().request, command);
-    assert_eq!((claim.demands[0].cost, site.waiters()), (5000, vec![id]));
+    assert_eq!((claim.charges[0].cost, site.waiters()), (5000, vec![id]));
     assert_eq!(site.news().settlements, [], "the room is still kept");
     (site, id)
 }
@@ -161,7 +161,7 @@ fn a_reserved_request_claims_its_own_quota_and_leaves_nothing_behind() {
             site.finish(id);
         },
         |site, id| {
-            site.clear(id, Some(Reason::QuotaExhausted), false);
+            site.clear(id, Some(GateReason::QuotaExhausted), false);
             assert_eq!(site.code(id), "quota_exhausted");
         },
         Site::cancel,

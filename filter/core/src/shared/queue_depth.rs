@@ -7,11 +7,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{LeaseTable, Owner};
-use crate::admission::upload::Memory;
-use crate::config::Admission;
-use crate::model::refusal::Overload;
-use crate::model::time::Time;
+use super::leases::LeaseTable;
+use crate::model::{BodyMemory, MaxQueued, Overload, Time, WorkerId};
 use crate::shared::store::{self, Store};
 
 const MAX_RETRY_AFTER_SECONDS: f64 = 60.0;
@@ -29,7 +26,7 @@ struct Head {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Share {
-    owner: Owner,
+    owner: WorkerId,
     requests: u64,
     bytes: u64,
 }
@@ -70,7 +67,7 @@ pub(crate) struct QueueDepth {
 }
 
 impl QueueDepth {
-    pub fn new(pool: &str, owner: Owner) -> Self {
+    pub fn new(pool: &str, owner: WorkerId) -> Self {
         Self {
             key: store::key(pool, "waiting"),
             mine: Share {
@@ -94,10 +91,10 @@ impl QueueDepth {
         Table::load(&store.get(&self.key).bytes).total(|share| share.requests)
     }
 
-    pub fn is_at_most_half(&self, store: &dyn Store, limits: &Admission) -> bool {
+    pub fn is_at_most_half(&self, store: &dyn Store, limits: MaxQueued) -> bool {
         let table = Table::load(&store.get(&self.key).bytes);
-        table.total(|share| share.requests) <= limits.max_queued_requests.div_ceil(2)
-            && table.total(|share| share.bytes) <= limits.max_queued_bytes / 2
+        table.total(|share| share.requests) <= limits.requests.div_ceil(2)
+            && table.total(|share| share.bytes) <= limits.bytes / 2
     }
 
     /// Counts a waiter in, unless that would break the `limits`.
@@ -105,7 +102,7 @@ impl QueueDepth {
         &mut self,
         store: &dyn Store,
         bytes: u64,
-        limits: Option<&Admission>,
+        limits: Option<MaxQueued>,
         now: Time,
     ) -> Result<(), Overload> {
         let mine = Share {
@@ -119,16 +116,16 @@ impl QueueDepth {
                 table.total(|share| share.bytes),
             );
             match limits {
-                Some(limits) if requests >= limits.max_queued_requests => {
+                Some(limits) if requests >= limits.requests => {
                     return Err(Overload::QueueFull {
                         current: requests,
-                        limit: limits.max_queued_requests,
+                        limit: limits.requests,
                     });
                 }
                 Some(limits) if held.saturating_add(bytes) > room_to_wait(limits) => {
                     return Err(Overload::BytesFull {
                         current: held,
-                        limit: limits.max_queued_bytes,
+                        limit: limits.bytes,
                     });
                 }
                 _ if requests == 0 => table.head.moved_at = now,
@@ -189,9 +186,9 @@ impl QueueDepth {
 }
 
 /// Waiters leave some memory free, or no request could be read that need not wait.
-fn room_to_wait(limits: &Admission) -> u64 {
-    let limit = limits.max_queued_bytes;
-    limit.min(Memory::of(limit).for_large())
+fn room_to_wait(limits: MaxQueued) -> u64 {
+    let limit = limits.bytes;
+    limit.min(BodyMemory::of(limit).for_large())
 }
 
 impl Head {

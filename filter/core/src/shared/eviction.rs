@@ -28,7 +28,7 @@ pub(crate) struct Reuse {
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Residency {
+pub(crate) struct Residency {
     watermark: Stamp,
     /// Oldest first; the last is open and ends at the clock's reading. Unused ones are empty.
     ends: [Stamp; SPANS],

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{LeaseTable, Owner};
-use crate::config::gate::CheckId;
+use super::leases::LeaseTable;
 use crate::model::messages::{Allowance, Debit};
+use crate::model::{CheckId, WorkerId};
 use crate::shared::store::{self, Store};
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Share {
-    owner: Owner,
+    owner: WorkerId,
     check: CheckId,
     epoch: u64,
     count: u64,
@@ -26,14 +26,14 @@ pub(crate) struct Permit(Vec<(CheckId, u64)>);
 #[derive(Debug)]
 pub(crate) struct Debits {
     key: String,
-    owner: Owner,
+    owner: WorkerId,
     /// The truth about this owner's shares.
     mine: BTreeMap<CheckId, Debit>,
     is_reported: bool,
 }
 
 impl Debits {
-    pub fn new(pool: &str, owner: Owner) -> Self {
+    pub fn new(pool: &str, owner: WorkerId) -> Self {
         Self {
             key: store::key(pool, "debits"),
             owner,
@@ -114,7 +114,7 @@ impl Debits {
         self.is_reported = self.mine.is_empty();
     }
 
-    fn write(&self, store: &dyn Store, lives: impl Fn(Owner) -> bool) {
+    fn write(&self, store: &dyn Store, lives: impl Fn(WorkerId) -> bool) {
         store::update(store, &self.key, |bytes| {
             (self.rewrite(bytes, &self.mine, &lives), ())
         });
@@ -124,7 +124,7 @@ impl Debits {
         &self,
         bytes: &[u8],
         mine: &BTreeMap<CheckId, Debit>,
-        lives: impl Fn(Owner) -> bool,
+        lives: impl Fn(WorkerId) -> bool,
     ) -> Vec<u8> {
         let owner = self.owner;
         let others = shares(bytes).filter(|share| share.owner != owner && lives(share.owner));

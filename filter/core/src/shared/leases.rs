@@ -4,16 +4,11 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::time::Time;
+use crate::model::{Time, WorkerId};
 use crate::shared::store::{self, Store};
 
 /// An owner that is silent for this long has crashed, and loses its bookings.
 const LEASE: Duration = Duration::from_secs(10);
-
-/// The router that made a booking. No two in one Envoy process are equal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Owner(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -25,7 +20,7 @@ struct Head {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Lease {
-    owner: Owner,
+    owner: WorkerId,
     expires: Time,
 }
 
@@ -38,13 +33,13 @@ pub(crate) struct LeaseTable {
 
 impl LeaseTable {
     /// Signs a new owner in.
-    pub fn join(store: &dyn Store, now: Time) -> (Self, Owner) {
+    pub fn join(store: &dyn Store, now: Time) -> (Self, WorkerId) {
         Self::update(store, |roster| {
             if roster.head.owners_ever == 0 {
                 roster.head.founded = now;
             }
             roster.head.owners_ever = roster.head.owners_ever.wrapping_add(1);
-            let owner = Owner(roster.head.owners_ever);
+            let owner = WorkerId(roster.head.owners_ever);
             roster.leases.push(Lease {
                 owner,
                 expires: now + LEASE,
@@ -54,7 +49,7 @@ impl LeaseTable {
     }
 
     /// Extends `owner`'s lease, or grants it anew, and drops those that have run out.
-    pub fn beat(store: &dyn Store, owner: Owner, now: Time) -> Self {
+    pub fn renew(store: &dyn Store, owner: WorkerId, now: Time) -> Self {
         let (roster, ()) = Self::update(store, |roster| {
             roster
                 .leases
@@ -73,7 +68,7 @@ impl LeaseTable {
     }
 
     /// An owner that joined after this roster was read is alive.
-    pub fn is_dead(&self, owner: Owner) -> bool {
+    pub fn is_dead(&self, owner: WorkerId) -> bool {
         owner.0 <= self.head.owners_ever && self.leases.iter().all(|lease| lease.owner != owner)
     }
 

@@ -1,0 +1,78 @@
+//! The APIs that clients call, and the stages in which engines serve them.
+
+/// The API that a body was sent to, which says where its prompt and its limit are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Api {
+    /// OpenAI's `/v1/chat/completions`.
+    Chat,
+    /// vLLM's `/v1/chat/completions/batch`.
+    ChatBatch,
+    /// OpenAI's `/v1/completions`.
+    Completions,
+    /// OpenAI's `/v1/responses`.
+    Responses,
+    /// OpenAI's `/v1/embeddings`, and the engines' own routes that embed, pool or classify.
+    Embeddings,
+    /// The routes that score or rerank. Their texts are not read.
+    Scoring,
+    /// Anthropic's `/v1/messages`.
+    Messages,
+    /// Anthropic's `/v1/messages/batches`.
+    MessageBatches,
+    /// Cohere's `/v2/chat`.
+    Cohere,
+    /// SGLang's `/generate`.
+    Generate,
+    /// SGLang's `/vertex_generate`.
+    Vertex,
+    /// vLLM's `/inference/v1/generate`.
+    TokenIds,
+    /// Ollama's `/api/chat`.
+    OllamaChat,
+    /// Ollama's `/api/generate`.
+    OllamaGenerate,
+    /// llama.cpp's `/completion` and `/infill`.
+    LlamaCpp,
+    /// Any other request. It has no prompt.
+    #[default]
+    Other,
+}
+
+impl Api {
+    /// Whether the engine reads the input and generates nothing.
+    pub fn has_no_output(self) -> bool {
+        matches!(self, Self::Embeddings | Self::Scoring)
+    }
+
+    /// Whether the engine picks a data-parallel rank itself, whatever it is told.
+    pub fn ignores_rank(self) -> bool {
+        self.has_no_output() || self.is_ollamas() || self == Self::Vertex
+    }
+
+    pub(crate) fn is_ollamas(self) -> bool {
+        matches!(self, Self::OllamaChat | Self::OllamaGenerate)
+    }
+}
+
+/// What one replica does for a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// All of it.
+    #[default]
+    Plain,
+    /// Its prompt.
+    Prefill,
+    /// Its answer.
+    Decode,
+}
+
+impl Stage {
+    /// Its key in a bucket.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "plain",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        }
+    }
+}
