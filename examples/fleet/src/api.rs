@@ -1,32 +1,31 @@
 //! vLLM's HTTP API, and the switches under `/sim`.
 
-mod dialect;
+mod disaggregation;
 mod error;
+mod format;
 mod inference;
 mod metrics;
 mod request;
-mod stages;
 mod stream;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{
-    Json, Router,
-    extract::{DefaultBodyLimit, Request, State},
-    http::{HeaderMap, StatusCode, Uri, header::AUTHORIZATION},
-    middleware::{self, Next},
-    response::{IntoResponse, Response},
-    routing::{get, post},
-};
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::{HeaderMap, StatusCode, Uri, header::AUTHORIZATION};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::{process::Process, replica::Command, tokenizer};
-use error::ApiError;
-use request::{Body, Route};
-pub(crate) use stages::Transfer;
+use self::error::ApiError;
+use self::request::{Body, Route};
+use crate::process::{Process, StopCommand};
+use crate::tokenizer;
 
 /// vLLM has no limit. This one is well above any that a proxy in front would set.
 const MAX_BODY_BYTES: usize = 256 << 20;
@@ -51,9 +50,9 @@ pub(crate) fn router(process: Arc<Process>) -> Router {
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/kv_event_sources", get(event_sources))
-        .route("/server_info", get(stages::server_info))
-        .route("/abort_request", post(stages::abort))
-        .route("/sim/transfer/{room}", post(stages::transfer))
+        .route("/server_info", get(disaggregation::server_info))
+        .route("/abort_request", post(disaggregation::abort))
+        .route("/sim/transfer/{room}", post(disaggregation::transfer))
         .route("/v1/chat/completions/render", post(render_chat))
         .route("/v1/completions/render", post(render_completions))
         .route("/v1/models", get(models))
@@ -66,25 +65,19 @@ pub(crate) fn router(process: Arc<Process>) -> Router {
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(
             Arc::clone(&process),
-            authorize_and_sign,
+            check_key_and_add_name,
         ))
         .with_state(process)
 }
 
-async fn authorize_and_sign(State(process): Shared, request: Request, next: Next) -> Response {
-    let key = process
-        .config
-        .api_key
-        .as_deref()
-        .filter(|_| request.uri().path().starts_with("/v1"));
+async fn check_key_and_add_name(State(process): Shared, request: Request, next: Next) -> Response {
+    let is_protected = request.uri().path().starts_with("/v1");
+    let key = process.config.api_key.as_deref().filter(|_| is_protected);
     let mut response = if key.is_none() || key == bearer_token(request.headers()) {
         next.run(request).await
     } else {
-        (
-            StatusCode::UNAUTHORIZED,
-            Json(json!({"error": "Unauthorized"})),
-        )
-            .into_response()
+        let error = Json(json!({"error": "Unauthorized"}));
+        (StatusCode::UNAUTHORIZED, error).into_response()
     };
     response
         .headers_mut()
@@ -124,47 +117,36 @@ async fn detokenize(body: Bytes) -> Result<Json<Value>, ApiError> {
 }
 
 async fn event_sources(State(process): Shared) -> Result<Json<Value>, StatusCode> {
-    // One with a stage is an SGLang, which has no such route.
-    let publisher = process
-        .publisher
-        .as_ref()
-        .filter(|_| process.config.stage.is_none());
-    Ok(Json(
-        json!({"0": publisher.ok_or(StatusCode::NOT_FOUND)?.settings()}),
-    ))
+    match (&process.kv_events, process.config.stage) {
+        (Some(settings), None) => Ok(Json(json!({"0": settings}))),
+        // A replica with a stage plays SGLang, which has no such route.
+        _ => Err(StatusCode::NOT_FOUND),
+    }
 }
 
-/// A request as the engine would receive it. Typed, since routers ask for one per prompt.
+/// A tokenized request. It is a struct and not a `Value` for speed: some routers ask for one for
+/// every prompt.
 #[derive(serde::Serialize)]
 struct Rendered {
     model: String,
     token_ids: Vec<u32>,
 }
 
-async fn render_chat(State(process): Shared, body: Bytes) -> Result<Json<Rendered>, ApiError> {
-    let model = process.config.model.clone();
-    let token_ids = Body::parse(&body, &process.config)?
-        .prompts(Route::Chat)?
-        .concat();
-    Ok(Json(Rendered { model, token_ids }))
+fn render(process: &Process, body: &[u8], route: Route) -> Result<Vec<Rendered>, ApiError> {
+    let prompts = Body::parse(body, &process.config)?.prompts(route)?;
+    let rendered = prompts.into_iter().map(|token_ids| Rendered {
+        model: process.config.model.clone(),
+        token_ids,
+    });
+    Ok(rendered.collect())
 }
 
-async fn render_completions(
-    State(process): Shared,
-    body: Bytes,
-) -> Result<Json<Vec<Rendered>>, ApiError> {
-    let model = &process.config.model;
-    let prompts = Body::parse(&body, &process.config)?
-        .prompts(Route::Completions)?
-        .into_iter();
-    Ok(Json(
-        prompts
-            .map(|token_ids| Rendered {
-                model: model.clone(),
-                token_ids,
-            })
-            .collect(),
-    ))
+async fn render_chat(State(process): Shared, body: Bytes) -> impl IntoResponse {
+    render(&process, &body, Route::Chat).map(|mut prompts| Json(prompts.pop()))
+}
+
+async fn render_completions(State(process): Shared, body: Bytes) -> impl IntoResponse {
+    render(&process, &body, Route::Completions).map(Json)
 }
 
 async fn models(State(process): Shared) -> Json<Value> {
@@ -220,7 +202,7 @@ async fn stop(State(process): Shared, body: Bytes) -> Result<StatusCode, ApiErro
     };
     let restart_after = stop.restart_after_ms.map(Duration::from_millis);
     // An HTTP/1.1 reply is written before this task next yields, so the stop cannot cut it off.
-    let _ = process.supervisor.send(Command {
+    let _ = process.supervisor.send(StopCommand {
         restart_after,
         done: oneshot::channel().0,
     });

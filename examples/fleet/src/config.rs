@@ -1,6 +1,8 @@
-//! A replica's settings.
+//! A replica's settings, and the faults that it can be told to show.
 
 use std::net::{Ipv4Addr, SocketAddr};
+
+use serde::Deserialize;
 
 use crate::engine::EngineConfig;
 
@@ -19,9 +21,9 @@ pub struct ReplicaConfig {
     pub metrics: MetricNames,
     /// How many times faster than real time the engine's clock runs. Default 1.
     pub time_scale: f64,
-    /// Whether it publishes cache events, as vLLM does. Default false.
+    /// Whether to publish cache events, as vLLM does. Default false.
     pub kv_events: bool,
-    /// The one stage that it runs, as SGLang does. Default: both.
+    /// Run only prefill or only decoding, as a disaggregated SGLang does. Default: both.
     pub stage: Option<Stage>,
     /// The engine.
     pub engine: EngineConfig,
@@ -46,19 +48,34 @@ impl Default for ReplicaConfig {
 /// Whose metric names a replica reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum MetricNames {
-    /// vllm:num_requests_running and so on.
+    /// vLLM's names, such as vllm:num_requests_running.
     Vllm,
-    /// sglang:num_running_reqs and so on.
+    /// SGLang's names, such as sglang:num_running_reqs.
     Sglang,
     /// No metrics: /metrics answers 404.
     None,
 }
 
-/// One half of a request.
+/// A replica's role when prefill and decoding run on different replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Stage {
-    /// Computes prompts, and hands their caches over.
+    /// Computes the prompt, and hands its KV cache to a decode replica.
     Prefill,
-    /// Fetches a prompt's cache, and answers.
+    /// Fetches the KV cache from a prefill replica, and generates the reply.
     Decode,
+}
+
+/// What a replica does to new inference requests. Health, metrics and the like still answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Fault {
+    /// Answers at once with this status. One outside 200 to 599 becomes 500.
+    Status(u16),
+    /// Sends nothing, not even headers, until the fault changes or the client leaves.
+    Hang,
+    /// Cuts the connection in the middle of the reply.
+    Disconnect {
+        /// Output tokens to produce first. With 0, the cut comes straight after the headers.
+        after_tokens: u32,
+    },
 }

@@ -42,7 +42,7 @@ pub type RequestId = u64;
 /// Something that happened to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
-    /// When it happened, which may be before the call that revealed it.
+    /// When the event happened, which may be before the call that returned it.
     pub at: Duration,
     /// The request that it happened to.
     pub request: RequestId,
@@ -101,7 +101,7 @@ pub struct EngineStats {
     pub first_tokens: u64,
     /// The sum of their times from arrival to first token.
     pub first_token_time: Duration,
-    /// Their prompt tokens, cached or not.
+    /// The prompt tokens of those requests, cached or not.
     pub prompt_tokens: u64,
     /// Their prompt tokens that were found in the cache.
     pub cached_tokens: u64,
@@ -150,9 +150,9 @@ pub struct Engine {
     config: EngineConfig,
     cache: BlockCache,
     waiting: VecDeque<Request>,
-    /// In order of arrival, so only the last can be short of its first token between steps.
+    /// In order of arrival, so between steps only the last one can still be in prefill.
     running: Vec<Running>,
-    /// The first waiter did not fit in the cache, and will not until some request leaves.
+    /// The first waiting request did not fit in the cache, and will not until some request leaves.
     cache_full: bool,
     now: Duration,
     step_ends: Option<Duration>,
@@ -202,11 +202,8 @@ impl Engine {
     /// Advances to `now`, then withdraws a request. Returns whether it was still unfinished.
     pub fn abort(&mut self, now: Duration, id: RequestId) -> bool {
         self.advance(now);
-        if let Some(index) = self
-            .running
-            .iter()
-            .position(|running| running.request.id == id)
-        {
+        let is_running = |running: &Running| running.request.id == id;
+        if let Some(index) = self.running.iter().position(is_running) {
             self.cache.release(self.running.remove(index).lease);
         } else if let Some(index) = self.waiting.iter().position(|request| request.id == id) {
             self.waiting.remove(index);
@@ -227,9 +224,11 @@ impl Engine {
         }
     }
 
-    /// Advances to `now` and then does `act`, with `pooled` in place of its own cache.
+    /// Advances to `now` and then calls `act`, using the cache `pooled` instead of the engine's
+    /// own.
     ///
-    /// An engine that shares a cache must always be called like this, and also when another's request ends.
+    /// Use an engine that shares a cache only through this method. Call it also when a request ends
+    /// on another engine, because that may make room.
     pub fn sharing<T>(
         &mut self,
         pooled: &mut PrefixCache,
@@ -257,18 +256,15 @@ impl Engine {
         self.events.pop_front()
     }
 
-    /// Has the cache's events kept from now on. They pile up until they are taken.
+    /// Starts recording cache events. They pile up until they are taken.
     pub fn record_cache_events(&mut self) {
-        self.cache.journal.get_or_insert_default();
+        self.cache.events.get_or_insert_default();
     }
 
-    /// Those since the last call.
+    /// The cache events since the last call.
     pub fn take_cache_events(&mut self) -> Vec<CacheEvent> {
-        self.cache
-            .journal
-            .as_mut()
-            .map(std::mem::take)
-            .unwrap_or_default()
+        let events = self.cache.events.as_mut();
+        events.map(std::mem::take).unwrap_or_default()
     }
 
     /// Empties the cache. Like vLLM, declines and returns `false` while requests are running.
@@ -291,24 +287,14 @@ impl Engine {
     }
 
     fn check(&self, prompt: &Prompt, output_tokens: u32) -> Result<(), Rejection> {
-        let EngineConfig {
-            block_size,
-            max_model_len,
-            ..
-        } = self.config;
+        let (block_size, limit) = (self.config.block_size, self.config.max_model_len);
         if prompt.tokens() == 0 {
             Err(Rejection::EmptyPrompt)
         } else if output_tokens == 0 {
             Err(Rejection::NoOutput)
-        } else if prompt
-            .tokens()
-            .checked_add(output_tokens)
-            .is_none_or(|sum| sum > max_model_len)
-        {
-            Err(Rejection::TooLong {
-                limit: max_model_len,
-            })
-        } else if prompt.block_size() != block_size {
+        } else if u64::from(prompt.tokens()) + u64::from(output_tokens) > limit.into() {
+            Err(Rejection::TooLong { limit })
+        } else if prompt.block_size != block_size {
             Err(Rejection::WrongBlockSize {
                 expected: block_size.get(),
             })
@@ -318,7 +304,7 @@ impl Engine {
     }
 
     fn begin_step(&mut self, at: Duration) {
-        let mut batch = Batch::new(self.config.max_num_batched_tokens);
+        let mut batch = Batch { budget: self.config.max_num_batched_tokens, ..Batch::default() };
         for running in &mut self.running {
             running.join(&mut batch, &mut self.cache);
         }
@@ -331,16 +317,13 @@ impl Engine {
         self.step_ends = (!self.running.is_empty()).then(|| at + self.config.step_time(&batch));
     }
 
-    /// Starts the first waiter, if there is room for it. No one overtakes it.
+    /// Starts the first waiting request, if there is room for it. No other request overtakes it.
     fn admit(&mut self) -> Option<Running> {
         if self.cache_full || self.running.len() >= self.config.max_num_seqs as usize {
             return None;
         }
-        let Request {
-            prompt,
-            output_tokens,
-            ..
-        } = self.waiting.front()?;
+        let first = self.waiting.front()?;
+        let (prompt, output_tokens) = (&first.prompt, first.output_tokens);
         let block_size = self.config.block_size.get();
         let blocks = (prompt.tokens() + output_tokens).div_ceil(block_size) as usize;
         // The last prompt token is always computed: the first output token comes from it.
@@ -352,7 +335,7 @@ impl Engine {
         let cached_tokens = lease.shared_blocks() as u32 * block_size;
         let request = self.waiting.pop_front()?;
         Some(Running {
-            prefilled: if request.prompt.is_transferred() {
+            prefilled: if request.prompt.is_transferred {
                 request.prompt.tokens() - 1
             } else {
                 cached_tokens
@@ -365,49 +348,34 @@ impl Engine {
     }
 
     fn end_step(&mut self, at: Duration) {
-        let Self {
-            running,
-            events,
-            totals,
-            ..
-        } = self;
-        let prefilled = running
-            .iter_mut()
-            .filter(|r| r.prefilled == r.request.prompt.tokens());
-        for Running {
-            request,
-            generated,
-            cached_tokens,
-            ..
-        } in prefilled
-        {
-            let mut emit = |kind| {
-                events.push_back(Event {
-                    at,
-                    request: request.id,
-                    kind,
-                })
-            };
-            *generated += 1;
+        let totals = &mut self.totals;
+        for running in &mut self.running {
+            let (request, cached_tokens) = (&running.request, running.cached_tokens);
+            if running.prefilled < request.prompt.tokens() {
+                continue;
+            }
+            running.generated += 1;
             totals.generated_tokens += 1;
-            if *generated == 1 {
+            let generated = running.generated;
+            let mut emit = |kind| {
+                let request = request.id;
+                self.events.push_back(Event { at, request, kind });
+            };
+            if generated == 1 {
                 totals.first_tokens += 1;
                 totals.first_token_time += at - request.arrived;
                 totals.prompt_tokens += u64::from(request.prompt.tokens());
-                totals.cached_tokens += u64::from(*cached_tokens);
-                emit(EventKind::FirstToken {
-                    cached_tokens: *cached_tokens,
-                });
+                totals.cached_tokens += u64::from(cached_tokens);
+                emit(EventKind::FirstToken { cached_tokens });
             }
-            if *generated == request.output_tokens {
+            if generated == request.output_tokens {
                 emit(EventKind::Finished);
-            } else if *generated > 1 && (*generated - 1) % self.config.stream_interval == 0 {
-                emit(EventKind::Progress {
-                    generated: *generated,
-                });
+            } else if generated > 1 && (generated - 1) % self.config.stream_interval == 0 {
+                emit(EventKind::Progress { generated });
             }
         }
-        for finished in running.extract_if(.., |r| r.generated == r.request.output_tokens) {
+        let is_finished = |it: &mut Running| it.generated == it.request.output_tokens;
+        for finished in self.running.extract_if(.., is_finished) {
             self.cache.release(finished.lease);
             self.cache_full = false;
             totals.completed += 1;

@@ -20,12 +20,9 @@ impl Fleet {
         for (index, mut config) in configs.into_iter().enumerate() {
             config.name = format!("{}-{index}", config.name);
             if config.addr.port() != 0 {
-                let port =
-                    u16::try_from(usize::from(config.addr.port()) + index).map_err(|_| {
-                        let problem =
-                            "the replicas' ports would pass 65535; start from a lower one";
-                        io::Error::new(io::ErrorKind::InvalidInput, problem)
-                    })?;
+                let problem = "the replicas' ports would pass 65535; start from a lower port";
+                let port = u16::try_from(usize::from(config.addr.port()) + index)
+                    .map_err(|_| io::Error::new(io::ErrorKind::InvalidInput, problem))?;
                 config.addr.set_port(port);
             }
             replicas.push(Replica::start(config).await?);

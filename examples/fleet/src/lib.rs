@@ -4,6 +4,9 @@
 //! decoding that slows with the batch. It does no I/O and reads no clock, so it runs on virtual
 //! time as well as behind a [`Replica`], which serves it over vLLM's HTTP API.
 //!
+//! Each module uses only those before it: `engine`, `tokenizer`, `config`, `process` (one run of
+//! an engine on the real clock), `api` (its HTTP routes), `server`, `replica`, `fleet`, `cli`.
+//!
 //! ```
 //! use warmpath_fleet::{Fleet, ReplicaConfig};
 //!
@@ -18,19 +21,14 @@
 mod api;
 pub mod cli;
 mod config;
-mod driver;
 pub mod engine;
-mod events;
-mod fault;
 mod fleet;
 mod process;
 mod replica;
 mod server;
 mod tokenizer;
 
-pub use config::{MetricNames, ReplicaConfig, Stage};
-pub use events::encode as encode_events;
-pub use fault::Fault;
+pub use config::{Fault, MetricNames, ReplicaConfig, Stage};
 pub use fleet::Fleet;
-pub use process::Stats;
+pub use process::{Stats, encode_events};
 pub use replica::Replica;

@@ -1,26 +1,24 @@
-//! One life of a replica, from start to stop. A restart forgets everything here.
+//! One run of a replica, from start to stop. A restart discards everything here.
 
-use std::{
-    collections::HashMap,
-    io,
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::{Duration, SystemTime},
-};
+mod driver;
+mod kv_events;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use axum::http::HeaderValue;
-use tokio::sync::{mpsc, watch};
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 
-use crate::{
-    Fault, ReplicaConfig,
-    api::Transfer,
-    driver::Driver,
-    engine::{Engine, check_factor},
-    events::Publisher,
-    replica::Command,
-};
+use self::driver::Driver;
+pub(crate) use self::driver::{Generation, Usage, unix_time};
+pub use self::kv_events::encode_events;
+use crate::config::{Fault, ReplicaConfig};
+use crate::engine::{Engine, check_factor};
 
 /// A replica's present load, and its totals since it last started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,8 +36,24 @@ pub struct Stats {
     pub aborted: u64,
     /// Prompt tokens of the requests that reached their first token.
     pub prompt_tokens: u64,
-    /// Those of them that were found in the cache.
+    /// How many of those tokens were found in the cache.
     pub cached_tokens: u64,
+}
+
+/// Tells a replica to stop, and perhaps to start again.
+#[derive(Debug)]
+pub(crate) struct StopCommand {
+    pub restart_after: Option<Duration>,
+    pub done: oneshot::Sender<io::Result<()>>,
+}
+
+/// The state of a KV cache transfer. The prefill or the decode request may arrive first.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Transfer {
+    pub request_id: String,
+    pub is_prefilled: bool,
+    pub is_fetched: bool,
+    pub is_aborted: bool,
 }
 
 #[derive(Debug)]
@@ -47,47 +61,51 @@ pub(crate) struct Process {
     pub config: ReplicaConfig,
     pub name: HeaderValue,
     pub driver: Arc<Driver>,
-    pub publisher: Option<Arc<Publisher>>,
-    /// The transfers under way, by bootstrap room.
-    rooms: Mutex<HashMap<u64, watch::Sender<Transfer>>>,
+    /// Where cache events are published, in the form of the engines' `--kv-events-config`.
+    pub kv_events: Option<Value>,
+    /// By SGLang's `bootstrap_room`.
+    transfers: Mutex<HashMap<u64, watch::Sender<Transfer>>>,
     pub fault: watch::Sender<Option<Fault>>,
-    pub supervisor: mpsc::UnboundedSender<Command>,
+    pub supervisor: mpsc::UnboundedSender<StopCommand>,
     /// Since the Unix epoch.
     pub started: Duration,
     received: AtomicU64,
 }
 
 impl Process {
-    pub async fn new(
+    /// Starts the engine and its event publisher in `tasks`.
+    pub async fn start(
         config: ReplicaConfig,
-        supervisor: mpsc::UnboundedSender<Command>,
-    ) -> io::Result<Arc<Self>> {
+        supervisor: mpsc::UnboundedSender<StopCommand>,
+        tasks: &mut JoinSet<()>,
+    ) -> io::Result<Self> {
+        let invalid = |problem| io::Error::new(io::ErrorKind::InvalidInput, problem);
         let engine = check_factor("time_scale", config.time_scale)
             .and_then(|()| Engine::new(config.engine))
-            .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        let name = HeaderValue::from_str(&config.name).map_err(|_| {
-            let problem = format!("the name {:?} cannot be sent in a header", config.name);
-            io::Error::new(io::ErrorKind::InvalidInput, problem)
-        })?;
-        let publisher = match config.kv_events {
-            true => Some(Publisher::bind(config.addr.ip()).await?),
+            .map_err(|error| invalid(error.to_string()))?;
+        let name = HeaderValue::from_str(&config.name)
+            .map_err(|_| invalid(format!("{:?} is not a valid header value", config.name)))?;
+        let driver = Arc::new(Driver::new(engine, config.time_scale));
+        tasks.spawn(driver.clone().run());
+        let kv_events = match config.kv_events {
+            true => Some(kv_events::start(config.addr.ip(), driver.subscribe(), tasks).await?),
             false => None,
         };
-        Ok(Arc::new(Self {
-            name,
-            publisher,
-            rooms: Mutex::default(),
-            driver: Arc::new(Driver::new(engine, config.time_scale)),
+        Ok(Self {
             config,
+            name,
+            driver,
+            kv_events,
+            transfers: Mutex::default(),
             fault: watch::Sender::new(None),
             supervisor,
             started: unix_time(),
             received: AtomicU64::new(0),
-        }))
+        })
     }
 
-    pub fn rooms(&self) -> MutexGuard<'_, HashMap<u64, watch::Sender<Transfer>>> {
-        self.rooms.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn transfers(&self) -> MutexGuard<'_, HashMap<u64, watch::Sender<Transfer>>> {
+        self.transfers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Counts an inference request, and returns how many came before it.
@@ -112,8 +130,4 @@ impl Process {
     pub fn cache_usage(&self, pinned_blocks: usize) -> f64 {
         pinned_blocks as f64 / self.config.engine.cache_blocks() as f64
     }
-}
-
-pub(crate) fn unix_time() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

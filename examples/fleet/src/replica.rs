@@ -1,21 +1,22 @@
 //! A replica: a handle on a supervisor task that stops and restarts one server on one address.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    sync::{mpsc, oneshot, watch},
-    task::JoinHandle,
-};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 
-use crate::{Fault, ReplicaConfig, Stats, process::Process, server};
+use crate::config::{Fault, ReplicaConfig};
+use crate::process::{Process, Stats, StopCommand};
+use crate::server::{self, Server};
 
 /// A simulated vLLM server. Dropping it stops it.
 #[derive(Debug)]
 pub struct Replica {
-    addr: SocketAddr,
     process: watch::Receiver<Arc<Process>>,
-    supervisor: JoinHandle<()>,
+    _supervisor: JoinSet<()>,
 }
 
 impl Replica {
@@ -24,41 +25,30 @@ impl Replica {
     /// Fails if the address is taken, or with [`io::ErrorKind::InvalidInput`] for a bad setting.
     pub async fn start(config: ReplicaConfig) -> io::Result<Self> {
         let (sender, commands) = mpsc::unbounded_channel();
-        let listener = server::listen(server::bind(config.addr)?)?;
-        let addr = listener.local_addr()?;
-        let first = Process::new(ReplicaConfig { addr, ..config }, sender).await?;
-        let (current, process) = watch::channel(first);
-        let supervisor = tokio::spawn(
-            Supervisor {
-                addr,
-                current,
-                commands,
-            }
-            .run(listener),
-        );
+        let server = Server::start(server::bind(config.addr)?, config, sender).await?;
+        let (current, process) = watch::channel(server.process.clone());
         Ok(Self {
-            addr,
             process,
-            supervisor,
+            _supervisor: JoinSet::from_iter([supervise(server, current, commands)]),
         })
     }
 
-    /// What its replies carry in `x-simulated-replica`.
+    /// The name that replies carry in `x-simulated-replica`.
     pub fn name(&self) -> String {
         self.process.borrow().config.name.clone()
     }
 
-    /// The address that it listens on.
+    /// The address that the replica listens on.
     pub fn addr(&self) -> SocketAddr {
-        self.addr
+        self.process.borrow().config.addr
     }
 
-    /// Its base URL, without `/v1` or a final slash.
+    /// The base URL, without `/v1` or a final slash.
     pub fn url(&self) -> String {
-        format!("http://{}", self.addr)
+        format!("http://{}", self.addr())
     }
 
-    /// Its load and totals.
+    /// The present load, and the totals since the last start.
     pub fn stats(&self) -> Stats {
         self.process.borrow().stats()
     }
@@ -81,81 +71,39 @@ impl Replica {
 
     async fn command(&self, restart_after: Option<Duration>) -> io::Result<()> {
         let (done, outcome) = oneshot::channel();
-        let command = Command {
-            restart_after,
-            done,
-        };
-        self.process
-            .borrow()
-            .supervisor
-            .send(command)
-            .map_err(io::Error::other)?;
+        let supervisor = self.process.borrow().supervisor.clone();
+        let sent = supervisor.send(StopCommand { restart_after, done });
+        sent.map_err(io::Error::other)?;
         outcome.await.map_err(io::Error::other)?
     }
 }
 
-impl Drop for Replica {
-    fn drop(&mut self) {
-        self.supervisor.abort();
-    }
-}
-
-/// An order to stop, and perhaps to start again.
-#[derive(Debug)]
-pub(crate) struct Command {
-    pub restart_after: Option<Duration>,
-    pub done: oneshot::Sender<io::Result<()>>,
-}
-
-struct Supervisor {
-    addr: SocketAddr,
+async fn supervise(
+    first: Server,
     current: watch::Sender<Arc<Process>>,
-    commands: mpsc::UnboundedReceiver<Command>,
-}
-
-impl Supervisor {
-    async fn run(mut self, mut listener: TcpListener) {
-        loop {
-            let process = Arc::clone(&self.current.borrow());
-            let command = server::serve(listener, process, self.commands.recv()).await;
-            match self.stay_down(command).await {
-                Some(next) => listener = next,
-                None => return,
-            }
-        }
-    }
-
-    /// Obeys commands until one of them brings the replica back.
-    async fn stay_down(&mut self, mut command: Option<Command>) -> Option<TcpListener> {
-        // Holding the port keeps the kernel from lending it to someone else meanwhile.
-        let mut held = server::bind(self.addr).ok();
-        loop {
-            let Command {
-                restart_after,
-                done,
-            } = command?;
-            let mut outcome = Ok(());
-            if let Some(delay) = restart_after {
+    mut commands: mpsc::UnboundedReceiver<StopCommand>,
+) {
+    let config = first.process.config.clone();
+    let sender = first.process.supervisor.clone();
+    let (mut running, mut held_port) = (Some(first), None);
+    loop {
+        let command = match running.take() {
+            Some(server) => server.serve_until(commands.recv()).await,
+            None => commands.recv().await,
+        };
+        let Some(command) = command else { return };
+        // Holding the port keeps the kernel from giving it to another process meanwhile.
+        held_port = held_port.or_else(|| server::bind(config.addr).ok());
+        let restart = async {
+            if let Some(delay) = command.restart_after {
                 tokio::time::sleep(delay).await;
-                let socket = held.take().map_or_else(|| server::bind(self.addr), Ok);
-                match self.renew(socket).await {
-                    Ok(listener) => {
-                        let _ = done.send(Ok(()));
-                        return Some(listener);
-                    }
-                    Err(error) => outcome = Err(error),
-                }
+                let socket = held_port.take().map_or_else(|| server::bind(config.addr), Ok)?;
+                let server = Server::start(socket, config.clone(), sender.clone()).await?;
+                current.send_replace(running.insert(server).process.clone());
             }
-            let _ = done.send(outcome);
-            command = self.commands.recv().await;
-        }
-    }
-
-    async fn renew(&self, socket: io::Result<TcpSocket>) -> io::Result<TcpListener> {
-        let listener = server::listen(socket?)?;
-        let old = Arc::clone(&self.current.borrow());
-        let process = Process::new(old.config.clone(), old.supervisor.clone()).await?;
-        self.current.send_replace(process);
-        Ok(listener)
+            Ok(())
+        };
+        let outcome = restart.await;
+        let _ = command.done.send(outcome);
     }
 }

@@ -1,32 +1,32 @@
-//! The listener. It owns its connections, so that stopping cuts them as a crash would.
+//! A replica's HTTP server. It owns its connections, so that stopping cuts them as a crash would.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    server::conn::auto,
-    service::TowerToHyperService,
-};
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    task::JoinSet,
-};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
-use crate::{api, process::Process};
+use crate::api;
+use crate::config::ReplicaConfig;
+use crate::process::{Process, StopCommand};
 
 /// Room for thousands of streams that open at once. The kernel may cap it lower.
 const BACKLOG: u32 = 8192;
-
 /// How long to wait after a failed accept, which usually means no file descriptors are left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// Takes an address. Connections to it are refused until [`listen`].
+/// Reserves an address. Connections to it are refused until a [`Server`] starts on the socket.
 pub(crate) fn bind(addr: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if addr.is_ipv4() {
-        TcpSocket::new_v4()
-    } else {
-        TcpSocket::new_v6()
-    }?;
+    let socket = match addr {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
     socket.set_reuseaddr(true)?;
     socket.bind(addr).map_err(|error| {
         io::Error::new(error.kind(), format!("cannot listen on {addr}: {error}"))
@@ -34,36 +34,40 @@ pub(crate) fn bind(addr: SocketAddr) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
-pub(crate) fn listen(socket: TcpSocket) -> io::Result<TcpListener> {
-    socket.listen(BACKLOG)
+pub(crate) struct Server {
+    pub process: Arc<Process>,
+    listener: TcpListener,
+    /// The engine's tasks, and one task for each connection.
+    tasks: JoinSet<()>,
 }
 
-/// Serves until `stop` resolves, then closes the listener and every connection.
-pub(crate) async fn serve<T>(
-    listener: TcpListener,
-    process: Arc<Process>,
-    stop: impl Future<Output = T>,
-) -> T {
-    let mut tasks = JoinSet::new();
-    let driver = Arc::clone(&process.driver);
-    tasks.spawn(async move { driver.keep_time().await });
-    if let Some(publisher) = process.publisher.clone() {
-        let batches = process.driver.subscribe();
-        tasks.spawn(async move { _ = publisher.serve(batches).await });
+impl Server {
+    pub async fn start(
+        socket: TcpSocket,
+        mut config: ReplicaConfig,
+        supervisor: mpsc::UnboundedSender<StopCommand>,
+    ) -> io::Result<Self> {
+        let (listener, mut tasks) = (socket.listen(BACKLOG)?, JoinSet::new());
+        config.addr = listener.local_addr()?;
+        Ok(Self {
+            process: Arc::new(Process::start(config, supervisor, &mut tasks).await?),
+            listener,
+            tasks,
+        })
     }
-    let reason = tokio::select! {
-        reason = stop => reason,
-        never = accept(listener, api::router(process), &mut tasks) => match never {},
-    };
-    tasks.shutdown().await;
-    reason
+
+    /// Serves until `stop` resolves, then closes the listener and every connection.
+    pub async fn serve_until<T>(mut self, stop: impl Future<Output = T>) -> T {
+        let reason = tokio::select! {
+            reason = stop => reason,
+            never = accept(self.listener, api::router(self.process), &mut self.tasks) => never,
+        };
+        self.tasks.shutdown().await;
+        reason
+    }
 }
 
-async fn accept(
-    listener: TcpListener,
-    router: axum::Router,
-    tasks: &mut JoinSet<()>,
-) -> std::convert::Infallible {
+async fn accept(listener: TcpListener, router: axum::Router, tasks: &mut JoinSet<()>) -> ! {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -72,7 +76,7 @@ async fn accept(
         while tasks.try_join_next().is_some() {}
         let service = TowerToHyperService::new(router.clone());
         tasks.spawn(async move {
-            // A connection fails when its client leaves or a fault cuts it; neither is news.
+            // Errors are expected here: the client left, or a fault cut the connection.
             let _ = stream.set_nodelay(true);
             let http = auto::Builder::new(TokioExecutor::new());
             let _ = http.serve_connection(TokioIo::new(stream), service).await;

@@ -1,8 +1,9 @@
-//! A word-piece rule that stands in for a tokeniser, and a chat template over it.
+//! A word-piece rule that stands in for a tokenizer, and a chat template over it.
 //!
 //! A token is an optional space followed by either up to six letters and digits or any one other
-//! byte. Its id is a hash of those bytes, or, where ids must be turned back into text, its place in
-//! a vocabulary that grows as they come. Token boundaries bear no relation to a router's byte blocks, just as with a real model.
+//! byte. Its id is a hash of those bytes. Where ids must be turned back into text, the id is
+//! instead an index into a vocabulary that grows as new tokens appear. As with a real model, token
+//! boundaries are unrelated to a router's blocks of bytes.
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -22,7 +23,7 @@ const IMAGE_TOKENS: u64 = 256;
 /// Starts a system block that Claude Code changes on every request, and that engines drop.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
-/// Shared by all replicas of a process, as a model's is.
+/// All replicas in a process share one vocabulary, as replicas of one model do.
 static PIECES: LazyLock<Mutex<Vocabulary>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
@@ -57,7 +58,7 @@ pub(crate) fn detokenize(ids: &[u32]) -> String {
 #[derive(Debug, Default)]
 pub(crate) struct Tokens {
     pub ids: Vec<u32>,
-    /// Whether [`detokenize`] must know them.
+    /// Whether [`detokenize`] must be able to turn the ids back into text.
     pub is_reversible: bool,
 }
 

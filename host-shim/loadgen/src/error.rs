@@ -1,4 +1,4 @@
-//! What stops a run before it starts. A request that fails is a figure in the report instead.
+//! Errors that keep a run from starting. A request that fails is counted in the report instead.
 
 use std::path::PathBuf;
 
@@ -23,7 +23,7 @@ pub enum Error {
     /// The server did not answer.
     #[error("cannot reach {url}: {cause}")]
     Unreachable { url: String, cause: String },
-    /// The server wants an API key, or another one.
+    /// The API key is missing or wrong.
     #[error("{url} answered {status}; give a valid key with --api-key")]
     Unauthorized { url: String, status: u16 },
     /// No model was given, and the server named none.
@@ -31,7 +31,7 @@ pub enum Error {
     NoModel { url: String, cause: String },
 }
 
-/// Keeps a rate or factor within bounds where no time computed from it overflows.
+/// Checks that a rate or factor is within bounds where no time computed from it overflows.
 pub(crate) fn check_factor(name: &str, value: f64) -> Result<(), Error> {
     if (1e-3..=1e6).contains(&value) {
         return Ok(());
@@ -41,7 +41,7 @@ pub(crate) fn check_factor(name: &str, value: f64) -> Result<(), Error> {
     )))
 }
 
-/// The innermost cause, which for a network error is the only one that says anything.
+/// The innermost cause, which is the informative one in a network error.
 pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;

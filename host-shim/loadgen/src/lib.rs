@@ -16,18 +16,11 @@
 
 pub mod cli;
 mod error;
-mod generate;
 mod replay;
 mod report;
-mod sample;
-mod text;
-mod trace;
 mod workload;
 
 pub use error::Error;
-pub use generate::{Length, Shape};
 pub use replay::{ReplayOptions, replay, replay_among, replay_each};
-pub use report::{Failures, Latency, Report, Table};
-pub use sample::{Failure, Sample, Tokens};
-pub use trace::MOONCAKE_BLOCK_SIZE;
-pub use workload::{Message, Request, Role, Segment, Workload};
+pub use report::{Failure, Failures, Latency, Report, Sample, Table, Tokens};
+pub use workload::{Length, MOONCAKE_BLOCK_SIZE, Message, Request, Role, Segment, Shape, Workload};

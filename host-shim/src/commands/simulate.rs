@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::{Map, json};
 use warmpath_core::config::Config;
-use warmpath_fleet::cli::EngineArgs;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::Table;
 use warmpath_loadgen::cli::{Source, check_json_path, parse_header, publish};
@@ -57,7 +56,7 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Workload")]
     source: Source,
     #[command(flatten, next_help_heading = "Engine")]
-    engine: EngineArgs,
+    engine: EngineConfig,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -74,7 +73,7 @@ pub fn run(args: Args) -> Result<()> {
     check_json_path(args.json.as_deref())?;
     let (config, written_replicas) = args.config()?;
     let workload = args.source.load()?.at_speed(args.speed)?;
-    let engine = args.engine.config()?;
+    let engine = args.engine;
     let count = args
         .replicas
         .map(|count| count.get().into())

@@ -1,4 +1,4 @@
-//! Errors, in vLLM's shape and where it matters in its words.
+//! Errors in vLLM's format, and with vLLM's wording where clients match on it.
 
 use axum::{
     Json,
@@ -50,13 +50,10 @@ impl ApiError {
     }
 
     pub fn rejected(rejection: Rejection, prompt: u32, output: u32) -> Self {
-        let Rejection::TooLong { limit } = rejection else {
-            let param = if rejection == Rejection::NoOutput {
-                "max_tokens"
-            } else {
-                "prompt"
-            };
-            return Self::bad_request(param, rejection.to_string());
+        let limit = match rejection {
+            Rejection::TooLong { limit } => limit,
+            Rejection::NoOutput => return Self::bad_request("max_tokens", rejection.to_string()),
+            _ => return Self::bad_request("prompt", rejection.to_string()),
         };
         let context = format!("This model's maximum context length is {limit} tokens. However,");
         let (param, value, problem) = if output > limit {
@@ -100,14 +97,12 @@ impl From<serde_json::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let Self {
-            status,
-            kind,
-            param,
-            message,
-        } = self;
-        let error =
-            json!({"message": message, "type": kind, "param": param, "code": status.as_u16()});
-        (status, Json(json!({"error": error}))).into_response()
+        let error = json!({
+            "message": self.message,
+            "type": self.kind,
+            "param": self.param,
+            "code": self.status.as_u16(),
+        });
+        (self.status, Json(json!({"error": error}))).into_response()
     }
 }

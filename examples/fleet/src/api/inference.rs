@@ -1,27 +1,20 @@
 //! The path that every inference request takes: fault, parse, submit, reply.
 
-use axum::{
-    Json,
-    http::{HeaderMap, HeaderValue, Uri},
-    response::{IntoResponse, Response},
-};
+use axum::Json;
+use axum::http::{HeaderMap, HeaderValue, Uri};
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{
-    dialect::{self, Dialect, Envelope},
-    error::ApiError,
-    request::{Body, Route},
-    stages::{self, Leg},
-    stream,
-};
-use crate::{
-    Fault,
-    driver::{Generation, Usage},
-    engine::Prompt,
-    process::{Process, unix_time},
-};
+use super::disaggregation::{self, Role};
+use super::error::ApiError;
+use super::format::{self, Envelope, ReplyFormat};
+use super::request::{Body, Route};
+use super::stream;
+use crate::config::Fault;
+use crate::engine::Prompt;
+use crate::process::{Generation, Process, Usage, unix_time};
 
 const EMBEDDING_DIMENSIONS: u64 = 8;
 
@@ -33,29 +26,29 @@ pub(super) async fn handle(
     body: Bytes,
 ) -> Result<Response, ApiError> {
     let serial = process.count_request();
-    let cut_after = match outlast_hang(process).await {
+    let cut_after = match wait_out_hang(process).await {
         Some(Fault::Status(status)) => return Err(ApiError::fault(status)),
         Some(Fault::Disconnect { after_tokens }) => Some(after_tokens),
         Some(Fault::Hang) | None => None,
     };
-    let leg = stages::begin(process, uri, headers, &body).await?;
-    let (mut generation, reply) = submit(process, route, &leg, serial, body)?;
-    if let Leg::Prefill(Some(room)) = leg {
-        generation.reach(1).await;
-        room.hand_over().await?;
+    let role = disaggregation::begin(process, uri, headers, &body).await?;
+    let (mut generation, reply) = submit(process, route, &role, serial, body)?;
+    if let Role::Prefill(Some(transfer)) = role {
+        generation.wait_for(1).await;
+        disaggregation::hand_over(transfer).await?;
     }
     let whole = match (reply, cut_after) {
-        (Reply::Streamed(dialect), _) => {
+        (Reply::Streamed(format), _) => {
             let interval = process.config.engine.stream_interval.get();
-            return Ok(stream::events(generation, dialect, interval, cut_after));
+            return Ok(stream::events(generation, format, interval, cut_after));
         }
         (_, Some(tokens)) => {
-            generation.reach(tokens).await;
+            generation.wait_for(tokens).await;
             return Ok(stream::truncated_json());
         }
-        (Reply::Whole(dialect), None) => dialect.whole(generation.reach(u32::MAX).await),
+        (Reply::Whole(format), None) => format.whole(generation.wait_for(u32::MAX).await),
         (Reply::Embeddings(envelope, data), None) => {
-            embeddings(&envelope, data, generation.reach(u32::MAX).await)
+            embeddings(&envelope, data, generation.wait_for(u32::MAX).await)
         }
     };
     let mut response = Json(whole).into_response();
@@ -68,25 +61,22 @@ pub(super) async fn handle(
 }
 
 enum Reply {
-    Streamed(Box<dyn Dialect>),
-    Whole(Box<dyn Dialect>),
+    Streamed(Box<dyn ReplyFormat>),
+    Whole(Box<dyn ReplyFormat>),
     Embeddings(Envelope, Vec<Value>),
 }
 
-async fn outlast_hang(process: &Process) -> Option<Fault> {
-    *process
-        .fault
-        .subscribe()
-        .wait_for(|fault| *fault != Some(Fault::Hang))
-        .await
-        .ok()?
+async fn wait_out_hang(process: &Process) -> Option<Fault> {
+    let mut faults = process.fault.subscribe();
+    let fault = faults.wait_for(|fault| *fault != Some(Fault::Hang)).await;
+    *fault.ok()?
 }
 
 /// Takes the body by value, so that a request holds no text while it waits.
 fn submit(
     process: &Process,
     route: Route,
-    leg: &Leg,
+    role: &Role,
     serial: u64,
     body: Bytes,
 ) -> Result<(Generation, Reply), ApiError> {
@@ -100,9 +90,9 @@ fn submit(
         block_size: config.engine.block_size,
         include_usage: body.include_usage(),
     };
-    let (reply, output) = match dialect::of(route, envelope.clone()) {
-        Some(dialect) if body.streamed() => (Reply::Streamed(dialect), body.output_tokens()),
-        Some(dialect) => (Reply::Whole(dialect), body.output_tokens()),
+    let (reply, output) = match format::of(route, envelope.clone()) {
+        Some(format) if body.streamed() => (Reply::Streamed(format), body.output_tokens()),
+        Some(format) => (Reply::Whole(format), body.output_tokens()),
         None => (
             Reply::Embeddings(envelope, prompts.iter().enumerate().map(embed).collect()),
             1,
@@ -113,10 +103,10 @@ fn submit(
     if config.kv_events {
         prompt = prompt.published_as(ids.into(), body.cache_salt);
     }
-    let (prompt, output) = match leg {
-        Leg::Whole => (prompt, output),
-        Leg::Prefill(_) => (prompt, 1),
-        Leg::Decode => (prompt.transferred(), output),
+    prompt.is_transferred = matches!(role, Role::Decode);
+    let output = match role {
+        Role::Prefill(_) => 1,
+        Role::Whole | Role::Decode => output,
     };
     let prompt_tokens = prompt.tokens();
     match process.driver.submit(prompt, output) {

@@ -52,14 +52,11 @@ struct SamplingParams {
 
 impl Body {
     pub fn parse(bytes: &[u8], config: &ReplicaConfig) -> Result<Self, ApiError> {
-        let served_model = &config.model;
-        let body = Self {
-            is_reversible: config.kv_events,
-            ..serde_json::from_slice(bytes)?
-        };
+        let mut body: Self = serde_json::from_slice(bytes)?;
+        body.is_reversible = config.kv_events;
         match &body.model {
-            Some(model) if model != served_model => {
-                Err(ApiError::unknown_model(model, served_model))
+            Some(model) if *model != config.model => {
+                Err(ApiError::unknown_model(model, &config.model))
             }
             _ => Ok(body),
         }
@@ -87,10 +84,7 @@ impl Body {
         self.max_completion_tokens
             .or(self.max_tokens)
             .or(self.max_output_tokens)
-            .or(self
-                .sampling_params
-                .as_ref()
-                .and_then(|params| params.max_new_tokens))
+            .or_else(|| self.sampling_params.as_ref()?.max_new_tokens)
             .unwrap_or(DEFAULT_OUTPUT_TOKENS)
     }
 
@@ -143,15 +137,9 @@ impl Body {
     }
 
     fn batch(&self, param: &'static str, value: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
-        let prompts = match self.plain_prompt(value) {
-            Some(prompt) => Some(vec![prompt]),
-            None => value.as_array().and_then(|prompts| {
-                prompts
-                    .iter()
-                    .map(|prompt| self.plain_prompt(prompt))
-                    .collect()
-            }),
-        };
+        let several = || value.as_array()?.iter().map(|it| self.plain_prompt(it)).collect();
+        let one = self.plain_prompt(value).map(|prompt| vec![prompt]);
+        let prompts = one.or_else(several);
         prompts.ok_or_else(|| {
             let message = format!("{param} must be a string, token ids, or a list of either");
             ApiError::bad_request(param, message)

@@ -9,24 +9,24 @@ use axum::{
 };
 use futures::{StreamExt, future, stream};
 
-use super::dialect::Dialect;
-use crate::driver::{Generation, Usage};
+use super::format::ReplyFormat;
+use crate::process::{Generation, Usage};
 
 /// Server-sent events: the first token alone, then `interval` tokens an event.
 pub(super) fn events(
     generation: Generation,
-    mut dialect: Box<dyn Dialect>,
+    mut format: Box<dyn ReplyFormat>,
     interval: u32,
     cut_after: Option<u32>,
 ) -> Response {
     let mut accepted = String::new();
-    dialect.accepted(&mut accepted);
+    format.accepted(&mut accepted);
     let accepted = stream::iter((!accepted.is_empty()).then_some(Ok(accepted)));
 
     let last = generation.usage().output.min(cut_after.unwrap_or(u32::MAX));
     let events = Events {
         generation,
-        dialect,
+        format,
         interval,
         sent: 0,
         last,
@@ -55,7 +55,7 @@ async fn cut() -> io::Result<String> {
 
 struct Events {
     generation: Generation,
-    dialect: Box<dyn Dialect>,
+    format: Box<dyn ReplyFormat>,
     interval: u32,
     sent: u32,
     last: u32,
@@ -68,19 +68,19 @@ impl Events {
         if self.sent == self.last {
             return None;
         }
-        let usage = self.generation.reach(self.next_boundary()).await;
+        let usage = self.generation.wait_for(self.next_boundary()).await;
         let mut chunk = String::with_capacity(512);
         if self.sent == 0 {
-            self.dialect.prefilled(usage, &mut chunk);
+            self.format.prefilled(usage, &mut chunk);
         }
         while self.sent < self.last && self.next_boundary() <= usage.generated {
             let generated = self.next_boundary();
-            self.dialect
+            self.format
                 .delta(self.sent, Usage { generated, ..usage }, &mut chunk);
             self.sent = generated;
         }
         if self.sent == self.last && !self.cut {
-            self.dialect.finished(usage, &mut chunk);
+            self.format.finished(usage, &mut chunk);
         }
         Some(chunk)
     }

@@ -10,25 +10,25 @@ use std::ops::Range;
 
 use hashbrown::{HashMap, hash_map::Entry};
 
-use super::Prompt;
+use super::prompt::Prompt;
 
 /// A change in what can be found in the cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CacheEvent {
     /// Some consecutive blocks were computed.
     Stored {
-        /// What they are of.
+        /// The prompt that the blocks belong to.
         prompt: Prompt,
-        /// Which of its blocks.
+        /// The blocks' positions in the prompt.
         blocks: Range<usize>,
     },
     /// The block with this hash was evicted.
     Removed(u64),
-    /// All were.
+    /// All blocks were evicted.
     Cleared,
 }
 
-/// A cache that belongs to no one engine.
+/// A cache that several engines can share.
 #[derive(Debug)]
 pub struct PrefixCache(pub(super) BlockCache);
 
@@ -88,8 +88,8 @@ pub(super) struct BlockCache {
     vacant: Vec<Slot>,
     private: usize,
     evictable: usize,
-    /// `None` while no one listens.
-    pub journal: Option<Vec<CacheEvent>>,
+    /// `None` unless events are being recorded.
+    pub events: Option<Vec<CacheEvent>>,
 }
 
 impl BlockCache {
@@ -101,18 +101,16 @@ impl BlockCache {
             vacant: Vec::new(),
             private: 0,
             evictable: 0,
-            journal: None,
+            events: None,
         }
     }
 
     pub fn clear(&mut self) {
         *self = Self {
-            journal: self.journal.take(),
+            events: self.events.take(),
             ..Self::new(self.capacity)
         };
-        self.journal
-            .iter_mut()
-            .for_each(|journal| journal.push(CacheEvent::Cleared));
+        self.record(CacheEvent::Cleared);
     }
 
     pub fn pinned(&self) -> usize {
@@ -149,12 +147,8 @@ impl BlockCache {
     /// Shares the lease's private blocks until its shared ones hold the `computed` tokens of `prompt`.
     pub fn publish(&mut self, lease: &mut Lease, prompt: &Prompt, computed: u32) {
         let mut stored: Vec<Range<usize>> = Vec::new();
-        for (index, &hash) in prompt
-            .blocks_within(computed)
-            .iter()
-            .enumerate()
-            .skip(lease.shared.len())
-        {
+        let hashes = prompt.blocks_within(computed).iter().enumerate();
+        for (index, &hash) in hashes.skip(lease.shared.len()) {
             let slot = match self.by_hash.entry(hash) {
                 Entry::Occupied(entry) => {
                     let slot = *entry.get();
@@ -182,8 +176,8 @@ impl BlockCache {
             lease.private -= 1;
             self.private -= 1;
         }
-        if let Some(journal) = &mut self.journal {
-            journal.extend(stored.into_iter().map(|blocks| CacheEvent::Stored {
+        if let Some(events) = &mut self.events {
+            events.extend(stored.into_iter().map(|blocks| CacheEvent::Stored {
                 prompt: prompt.clone(),
                 blocks,
             }));
@@ -201,6 +195,12 @@ impl BlockCache {
         }
     }
 
+    fn record(&mut self, event: CacheEvent) {
+        if let Some(events) = &mut self.events {
+            events.push(event);
+        }
+    }
+
     fn pin(&mut self, slot: Slot) {
         if self.block(slot).pins == 0 {
             self.unlink(slot);
@@ -213,9 +213,7 @@ impl BlockCache {
         self.unlink(slot);
         let hash = self.blocks[slot as usize].hash;
         self.by_hash.remove(&hash);
-        self.journal
-            .iter_mut()
-            .for_each(|journal| journal.push(CacheEvent::Removed(hash)));
+        self.record(CacheEvent::Removed(hash));
         self.vacant.push(slot);
     }
 

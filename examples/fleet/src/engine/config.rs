@@ -2,52 +2,72 @@
 
 use std::{num::NonZeroU32, time::Duration};
 
-/// The shape and speed of an engine. Names follow vLLM's flags where it has one.
+/// The size and speed of an engine, which are also flags. Names follow vLLM's where it has one.
 ///
 /// The defaults resemble a mid-size model on one modern GPU: about 10,500 prefill tokens a
 /// second, and 10 ms a decode step alone or 21 ms with 32 requests of 12,000 tokens.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::Args)]
+#[command(about = None, long_about = None)]
 pub struct EngineConfig {
-    /// Tokens in a cache block. Default 16.
+    /// Tokens in one block of the KV cache.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.block_size)]
     pub block_size: NonZeroU32,
-    /// Tokens that the cache holds, rounded down to whole blocks. Default 1,048,576.
+    /// Tokens that each replica's KV cache holds, rounded down to whole blocks.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.cache_tokens)]
     pub cache_tokens: u32,
-    /// The most tokens in a prompt and its output together. Default 131,072.
+    /// The most tokens in a prompt and its output together.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.max_model_len)]
     pub max_model_len: u32,
-    /// The most requests that run at once. Default 256.
+    /// The most requests that a replica runs at once.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.max_num_seqs)]
     pub max_num_seqs: u32,
-    /// A step's token budget. Raising it makes prefill stall decoding longer. Default 2,048.
+    /// The most tokens in one engine step, for prefill and decoding together. A higher limit lets
+    /// prefill stall decoding for longer.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.max_num_batched_tokens)]
     pub max_num_batched_tokens: u32,
-    /// Output tokens in each report after the first. Raising it saves CPU. Default 1.
+    /// Tokens in each streamed chunk after the first. A higher number saves CPU.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.stream_interval)]
     pub stream_interval: NonZeroU32,
-    /// What every step costs: reading the weights. Default 10 ms.
+    /// The time that every engine step takes, however small its batch.
+    #[arg(long = "step-base-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "10000")]
     pub step_base: Duration,
-    /// What a step costs for each prompt token that it computes. Default 90 µs.
+    /// The time added to a step for each prompt token that it computes.
+    #[arg(long = "per-prefill-token-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "90")]
     pub per_prefill_token: Duration,
-    /// What a step costs for each request that it decodes. Default 100 µs.
+    /// The time added to a step for each request that it decodes.
+    #[arg(long = "per-decoding-request-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "100")]
     pub per_decoding_request: Duration,
-    /// What a step costs for each token of its requests' contexts. Default 20 ns.
+    /// The time added to a step for each token in its requests' contexts.
+    #[arg(long = "per-context-token-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "0.02")]
     pub per_context_token: Duration,
-    /// Divides every step's time: 0.5 is a GPU half as fast. Default 1.
+    /// Divides every step's time: 0.5 is a GPU half as fast.
+    #[arg(skip = DEFAULT.speed)]
     pub speed: f64,
 }
 
+const DEFAULT: EngineConfig = EngineConfig {
+    block_size: NonZeroU32::new(16).unwrap(),
+    cache_tokens: 1 << 20,
+    max_model_len: 1 << 17,
+    max_num_seqs: 256,
+    max_num_batched_tokens: 2048,
+    stream_interval: NonZeroU32::MIN,
+    step_base: Duration::from_millis(10),
+    per_prefill_token: Duration::from_micros(90),
+    per_decoding_request: Duration::from_micros(100),
+    per_context_token: Duration::from_nanos(20),
+    speed: 1.0,
+};
+
 impl Default for EngineConfig {
     fn default() -> Self {
-        Self {
-            block_size: const { NonZeroU32::new(16).unwrap() },
-            cache_tokens: 1 << 20,
-            max_model_len: 1 << 17,
-            max_num_seqs: 256,
-            max_num_batched_tokens: 2048,
-            stream_interval: NonZeroU32::MIN,
-            step_base: Duration::from_millis(10),
-            per_prefill_token: Duration::from_micros(90),
-            per_decoding_request: Duration::from_micros(100),
-            per_context_token: Duration::from_nanos(20),
-            speed: 1.0,
-        }
+        DEFAULT
     }
+}
+
+fn micros(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().map_or(f64::NAN, |micros: f64| micros / 1e6);
+    Duration::try_from_secs_f64(seconds).map_err(|_| "expected a number of microseconds, 0 or more")
 }
 
 impl EngineConfig {
@@ -62,12 +82,8 @@ impl EngineConfig {
 
     pub(super) fn validate(&self) -> Result<(), InvalidConfig> {
         check_factor("speed", self.speed)?;
-        let Self {
-            max_model_len,
-            max_num_seqs,
-            max_num_batched_tokens,
-            ..
-        } = *self;
+        let (max_model_len, max_num_seqs) = (self.max_model_len, self.max_num_seqs);
+        let max_num_batched_tokens = self.max_num_batched_tokens;
         let cache_tokens = self.usable_cache_tokens();
         let costs = [
             self.step_base,
@@ -104,12 +120,12 @@ impl EngineConfig {
     }
 }
 
-/// Settings that describe no possible engine. The message names the setting and the cure.
+/// Invalid engine settings. The message names the setting and says how to fix it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidConfig(String);
 
-/// Keeps a factor on time within bounds where no `Duration` overflows.
+/// Checks that a time factor is within bounds where no `Duration` overflows.
 pub(crate) fn check_factor(name: &str, value: f64) -> Result<(), InvalidConfig> {
     if (1e-3..=1e6).contains(&value) {
         return Ok(());
@@ -122,21 +138,28 @@ pub(crate) fn check_factor(name: &str, value: f64) -> Result<(), InvalidConfig> 
 /// The work of one step.
 #[derive(Debug, Default)]
 pub(super) struct Batch {
-    budget: u32,
+    pub budget: u32,
     pub prefill_tokens: u32,
     pub decoding: u32,
     pub context_tokens: u64,
 }
 
 impl Batch {
-    pub fn new(budget: u32) -> Self {
-        Self {
-            budget,
-            ..Self::default()
-        }
-    }
-
     pub fn budget_left(&self) -> u32 {
         self.budget - self.prefill_tokens - self.decoding
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn the_flags_default_to_the_default_engine() {
+        let command = EngineConfig::augment_args(clap::Command::new("fleet"));
+        let parsed = EngineConfig::from_arg_matches(&command.get_matches_from(["fleet"]));
+        assert_eq!(parsed.unwrap(), EngineConfig::default());
     }
 }

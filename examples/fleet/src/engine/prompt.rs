@@ -11,12 +11,13 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prompt {
     tokens: u32,
-    block_size: NonZeroU32,
     blocks: Arc<[u64]>,
-    /// Empty unless they are to be published.
-    ids: Arc<[u32]>,
-    salt: Option<String>,
-    is_transferred: bool,
+    pub(crate) block_size: NonZeroU32,
+    /// The token ids, if cache events need them.
+    pub(crate) ids: Arc<[u32]>,
+    pub(crate) salt: Option<String>,
+    /// Whether its KV cache comes from a prefill replica, so that only the last token is computed.
+    pub(crate) is_transferred: bool,
 }
 
 impl Prompt {
@@ -60,18 +61,11 @@ impl Prompt {
         Self::new(length, block_size, blocks.into())
     }
 
-    /// The same, with the token ids and the salt that its cache events are to show.
+    /// Adds the token ids and the salt that cache events show for this prompt.
     pub fn published_as(self, ids: Arc<[u32]>, salt: Option<String>) -> Self {
         Self { ids, salt, ..self }
     }
 
-    /// The same, for an engine that gets its cache from another and computes only its last token.
-    pub fn transferred(self) -> Self {
-        Self {
-            is_transferred: true,
-            ..self
-        }
-    }
 
     /// The length in tokens.
     pub fn tokens(&self) -> u32 {
@@ -83,17 +77,8 @@ impl Prompt {
         &self.blocks
     }
 
-    pub(crate) fn ids(&self) -> &[u32] {
-        &self.ids
-    }
 
-    pub(crate) fn salt(&self) -> Option<&str> {
-        self.salt.as_deref()
-    }
 
-    pub(super) fn is_transferred(&self) -> bool {
-        self.is_transferred
-    }
 
     fn new(tokens: u32, block_size: NonZeroU32, blocks: Arc<[u64]>) -> Self {
         Self {
@@ -106,9 +91,6 @@ impl Prompt {
         }
     }
 
-    pub(crate) fn block_size(&self) -> NonZeroU32 {
-        self.block_size
-    }
 
     /// The whole blocks among the first `tokens` tokens.
     pub(super) fn blocks_within(&self, tokens: u32) -> &[u64] {

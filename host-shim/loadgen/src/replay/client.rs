@@ -2,14 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use reqwest::{
-    StatusCode, Url,
-    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
-};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{StatusCode, Url};
 use serde_json::{Value, json};
 
-use super::reply::{Answer, Reader};
-use crate::{Error, Failure, ReplayOptions, Request, error::root_cause};
+use super::options::ReplayOptions;
+use super::reply::{Reader, Reply};
+use crate::{Error, Failure, Request, error::root_cause};
 
 /// How long the first contact may take before the server counts as unreachable.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,10 +24,10 @@ pub(super) struct Client {
 }
 
 impl Client {
-    /// Makes sure that the server answers, and settles which model to ask for.
-    pub async fn connect(options: &ReplayOptions) -> Result<Self, Error> {
-        let models = endpoint(&options.url, "models")?;
-        let completions = endpoint(&options.url, "chat/completions")?;
+    /// Checks that the server at `base` answers, and chooses the model to ask for.
+    pub async fn connect(base: &str, options: &ReplayOptions) -> Result<Self, Error> {
+        let models = endpoint(base, "models")?;
+        let completions = endpoint(base, "chat/completions")?;
         let mut shown = models.clone();
         // This fails only for a URL without a host, which has no password either.
         let _ = shown.set_password(None);
@@ -46,12 +45,8 @@ impl Client {
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()
             .map_err(unreachable)?;
-        let response = http
-            .get(models)
-            .timeout(PROBE_TIMEOUT)
-            .send()
-            .await
-            .map_err(unreachable)?;
+        let probe = http.get(models).timeout(PROBE_TIMEOUT);
+        let response = probe.send().await.map_err(unreachable)?;
         let model = match (&options.model, response.status()) {
             (Some(model), _) => model.clone(),
             (None, status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) => {
@@ -75,10 +70,9 @@ impl Client {
     pub fn encode(&self, request: &Request) -> Vec<u8> {
         let messages = request.messages.iter().map(|message| {
             let mut content = String::new();
-            message
-                .segments
-                .iter()
-                .for_each(|segment| segment.write_text(&mut content));
+            for segment in &message.segments {
+                segment.write_text(&mut content);
+            }
             json!({"role": message.role, "content": content})
         });
         let mut body = json!({
@@ -96,31 +90,20 @@ impl Client {
         body.to_string().into_bytes()
     }
 
-    pub async fn complete(&self, body: Vec<u8>) -> Result<Answer, Failure> {
+    pub async fn complete(&self, body: Vec<u8>) -> Result<Reply, Failure> {
         let timeout = self.options.timeout;
-        match tokio::time::timeout(timeout, self.exchange(body)).await {
-            Ok(result) => result,
-            Err(_) => Err(Failure::new(
-                "timeout",
-                format!("unfinished after {timeout:?}"),
-            )),
-        }
+        let result = tokio::time::timeout(timeout, self.exchange(body)).await;
+        result.map_err(|_| Failure::new("timeout", format!("unfinished after {timeout:?}")))?
     }
 
-    async fn exchange(&self, body: Vec<u8>) -> Result<Answer, Failure> {
-        let mut response = self
-            .http
-            .post(self.completions.clone())
-            .body(body)
-            .send()
-            .await?;
+    async fn exchange(&self, body: Vec<u8>) -> Result<Reply, Failure> {
+        let request = self.http.post(self.completions.clone());
+        let mut response = request.body(body).send().await?;
         let status = response.status();
         if !status.is_success() {
             let body = response.bytes().await.unwrap_or_default();
-            return Err(Failure::from_body(
-                format!("HTTP {}", status.as_u16()),
-                &body,
-            ));
+            let cause = format!("HTTP {}", status.as_u16());
+            return Err(Failure::from_body(cause, &body));
         }
         if !self.options.stream {
             return Reader::whole(&response.bytes().await?);
@@ -140,15 +123,10 @@ fn endpoint(base: &str, route: &str) -> Result<Url, Error> {
     let mut url = url.ok_or_else(|| {
         Error::InvalidSetting(format!("`{base}` is not a URL like http://127.0.0.1:8000"))
     })?;
-    let prefix = url
-        .path()
-        .trim_end_matches('/')
-        .trim_end_matches("/chat/completions");
-    let path = format!(
-        "{}/v1/{route}",
-        prefix.strip_suffix("/v1").unwrap_or(prefix)
-    );
-    url.set_path(&path);
+    let path = url.path().trim_end_matches('/');
+    let path = path.trim_end_matches("/chat/completions");
+    let prefix = path.strip_suffix("/v1").unwrap_or(path);
+    url.set_path(&format!("{prefix}/v1/{route}"));
     Ok(url)
 }
 
@@ -162,12 +140,8 @@ fn headers(options: &ReplayOptions) -> Result<HeaderMap, Error> {
             value.parse().map_err(|_| invalid())?,
         );
     }
-    if let Some(key) = options
-        .api_key
-        .as_deref()
-        .map(str::trim)
-        .filter(|key| !key.is_empty())
-    {
+    let key = options.api_key.as_deref().unwrap_or_default().trim();
+    if !key.is_empty() {
         let mut value = HeaderValue::try_from(format!("Bearer {key}")).map_err(|_| {
             Error::InvalidSetting("the API key holds a control character".to_owned())
         })?;

@@ -9,11 +9,11 @@ use tokio::sync::mpsc;
 
 use crate::{Request, Workload};
 
-/// Bodies kept ready. It covers a burst, and bounds the memory that text takes.
+/// How many bodies are kept ready. This covers a burst, and bounds the memory for their text.
 const LOOKAHEAD: usize = 256;
 
 /// A request that is due.
-pub(super) struct Departure {
+pub(super) struct DueRequest {
     /// Its place in the workload.
     pub index: usize,
     pub due: Instant,
@@ -25,8 +25,8 @@ pub(super) fn start(
     workload: Workload,
     pace: f64,
     encode: impl Fn(&Request) -> Vec<u8> + Send + 'static,
-) -> mpsc::UnboundedReceiver<Departure> {
-    let (departures, receiver) = mpsc::unbounded_channel();
+) -> mpsc::UnboundedReceiver<DueRequest> {
+    let (sender, receiver) = mpsc::unbounded_channel();
     thread::spawn(move || {
         let (prepared, ready) = sync_channel(LOOKAHEAD);
         let prepare = move |request: &Request| prepared.send((request.arrival, encode(request)));
@@ -38,14 +38,11 @@ pub(super) fn start(
         thread::scope(|scope| {
             scope.spawn(move || later.iter().try_for_each(prepare));
             let origin = Instant::now();
-            let _ = ready
-                .into_iter()
-                .enumerate()
-                .try_for_each(|(index, (arrival, body))| {
-                    let due = origin + arrival.div_f64(pace);
-                    thread::sleep(due.saturating_duration_since(Instant::now()));
-                    departures.send(Departure { index, due, body })
-                });
+            let _ = ready.into_iter().zip(0..).try_for_each(|((arrival, body), index)| {
+                let due = origin + arrival.div_f64(pace);
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                sender.send(DueRequest { index, due, body })
+            });
         });
     });
     receiver

@@ -11,49 +11,32 @@ use crate::{Failure, Tokens, error::root_cause};
 const MAX_EVENT_BYTES: usize = 16 << 20;
 const MAX_DETAIL_CHARS: usize = 200;
 
-/// A reply that ended well.
+/// A reply that succeeded.
 #[derive(Debug, Default)]
-pub(crate) struct Answer {
+pub(super) struct Reply {
     pub first_token: Option<Instant>,
-    pub usage: Option<Usage>,
+    pub tokens: Tokens,
 }
 
-#[derive(Debug, Deserialize)]
-pub(crate) struct Usage {
+#[derive(Deserialize)]
+struct Usage {
     #[serde(default)]
-    pub prompt_tokens: u32,
-    pub completion_tokens: Option<u32>,
+    prompt_tokens: u32,
+    completion_tokens: Option<u32>,
     prompt_tokens_details: Option<PromptDetails>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Deserialize)]
 struct PromptDetails {
     cached_tokens: Option<u32>,
 }
 
-impl Usage {
-    pub fn cached_tokens(&self) -> Option<u32> {
-        self.prompt_tokens_details.as_ref()?.cached_tokens
-    }
-
-    pub fn tokens(&self) -> Tokens {
-        Tokens {
-            prompt: self.prompt_tokens,
-            cached: self.cached_tokens(),
-            output: self.completion_tokens.unwrap_or(0),
-        }
-    }
-}
-
 impl Failure {
     pub(crate) fn new(cause: impl Into<String>, detail: impl AsRef<str>) -> Self {
-        let detail = detail.as_ref().trim().chars().take(MAX_DETAIL_CHARS);
-        let detail = detail
-            .map(|char| if char.is_control() { ' ' } else { char })
-            .collect();
+        let detail = String::from_iter(detail.as_ref().trim().chars().take(MAX_DETAIL_CHARS));
         Self {
             cause: cause.into(),
-            detail,
+            detail: detail.replace(char::is_control, " "),
         }
     }
 
@@ -78,7 +61,7 @@ impl From<reqwest::Error> for Failure {
     }
 }
 
-/// A chunk or a whole reply: they differ in nothing that is read here.
+/// A streamed chunk or a whole reply. The fields that are read here are the same in both.
 #[derive(Deserialize)]
 struct Completion {
     choices: Option<Vec<Choice>>,
@@ -104,10 +87,7 @@ impl Delta {
     fn has_tokens(&self) -> bool {
         let texts = [&self.content, &self.reasoning, &self.reasoning_content];
         texts.into_iter().flatten().any(|text| !text.is_empty())
-            || self
-                .tool_calls
-                .as_ref()
-                .is_some_and(|calls| !calls.is_empty())
+            || self.tool_calls.iter().flatten().next().is_some()
     }
 }
 
@@ -117,15 +97,15 @@ pub(super) struct Reader {
     data: Vec<u8>,
     is_error_event: bool,
     finished: bool,
-    answer: Answer,
+    reply: Reply,
 }
 
 impl Reader {
-    pub fn whole(body: &[u8]) -> Result<Answer, Failure> {
+    pub fn whole(body: &[u8]) -> Result<Reply, Failure> {
         let mut reader = Self::default();
         reader.completion(body, None)?;
         if reader.finished {
-            Ok(reader.answer)
+            Ok(reader.reply)
         } else {
             Err(Failure::from_body("malformed", body))
         }
@@ -145,10 +125,10 @@ impl Reader {
         Ok(())
     }
 
-    pub fn finish(mut self, now: Instant) -> Result<Answer, Failure> {
+    pub fn finish(mut self, now: Instant) -> Result<Reply, Failure> {
         let unterminated = self.feed(b"\n\n", now);
         if self.finished {
-            return unterminated.map(|()| self.answer);
+            return unterminated.map(|()| self.reply);
         }
         Err(Failure::new(
             "cut off",
@@ -186,7 +166,7 @@ impl Reader {
         }
         for choice in completion.choices.into_iter().flatten() {
             if choice.delta.is_some_and(|delta| delta.has_tokens()) {
-                self.answer.first_token = self.answer.first_token.or(streamed_at);
+                self.reply.first_token = self.reply.first_token.or(streamed_at);
             }
             match choice.finish_reason.as_deref() {
                 Some(reason @ ("error" | "abort")) => {
@@ -199,7 +179,13 @@ impl Reader {
                 None => {}
             }
         }
-        self.answer.usage = completion.usage.or(self.answer.usage.take());
+        if let Some(usage) = completion.usage {
+            self.reply.tokens = Tokens {
+                prompt: usage.prompt_tokens,
+                cached: usage.prompt_tokens_details.and_then(|it| it.cached_tokens),
+                output: usage.completion_tokens.unwrap_or(0),
+            };
+        }
         Ok(())
     }
 }
@@ -215,7 +201,7 @@ mod tests {
     const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"é\"}}]}\n\n";
     const DONE: &str = "data: [DONE]\n\n";
 
-    fn read(stream: &str, chunk_size: usize) -> Result<Answer, Failure> {
+    fn read(stream: &str, chunk_size: usize) -> Result<Reply, Failure> {
         let mut reader = Reader::default();
         for chunk in stream.as_bytes().chunks(chunk_size) {
             reader.feed(chunk, Instant::now())?;
@@ -240,9 +226,9 @@ mod tests {
         let stream = [ROLE, TOKEN, usage, DONE.trim_end()].concat();
         for stream in [stream.replace('\n', "\r\n"), stream] {
             for chunk_size in 1..stream.len() {
-                let answer = read(&stream, chunk_size).unwrap();
-                assert!(answer.first_token.is_some());
-                assert_eq!(answer.usage.unwrap().prompt_tokens, 7);
+                let reply = read(&stream, chunk_size).unwrap();
+                assert!(reply.first_token.is_some());
+                assert_eq!(reply.tokens.prompt, 7);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt, iter};
 
-use super::{Latency, Report};
+use super::summary::{Latency, Report};
 
 /// Named reports side by side. Display it; the text ends with a line break.
 #[derive(Clone, Debug)]
@@ -24,11 +24,7 @@ impl Table {
 
         row("Requests", &|report| Some(report.requests.to_string()));
         row("Errors", &|report| Some(report.failed().to_string()));
-        for cause in reports
-            .iter()
-            .flat_map(|r| r.errors.keys())
-            .collect::<BTreeSet<_>>()
-        {
+        for cause in BTreeSet::from_iter(reports.iter().flat_map(|report| report.errors.keys())) {
             row(&format!("  {cause}"), &|report| {
                 Some(report.errors.get(cause)?.count.to_string())
             });
@@ -81,11 +77,8 @@ fn time(seconds: f64) -> String {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = |column: usize| {
-            self.rows
-                .iter()
-                .map(|row| row[column].chars().count())
-                .max()
-                .unwrap_or(0)
+            let widths = self.rows.iter().map(|row| row[column].chars().count());
+            widths.max().unwrap_or(0)
         };
         for row in &self.rows {
             write!(f, "{:<1$}", row[0], width(0))?;

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{Dialect, Envelope, data, text};
-use crate::driver::Usage;
+use super::common::{ReplyFormat, Envelope, data, text};
+use crate::process::Usage;
 
 pub(super) struct Generate(pub Envelope);
 
-impl Dialect for Generate {
+impl ReplyFormat for Generate {
     fn whole(&self, usage: Usage) -> Value {
         let finish = usage
             .is_final()

@@ -1,11 +1,11 @@
 //! Runs an [`Engine`] against the real clock, sped up by the time scale.
 //!
-//! The engine keeps its own time and catches up whenever it is touched. A timer that fires late
-//! therefore delays the news of a token, but never the tokens after it.
+//! The engine keeps its own time and catches up whenever it is called. A late timer therefore
+//! delays the delivery of one token, but not the tokens after it.
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use hashbrown::HashMap;
@@ -15,6 +15,10 @@ use tokio::{
 };
 
 use crate::engine::{CacheEvent, Engine, EngineStats, EventKind, Prompt, Rejection, RequestId};
+
+pub(crate) fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
 
 /// A request's token counts so far.
 #[derive(Clone, Copy, Debug)]
@@ -90,13 +94,12 @@ impl Driver {
     }
 
     /// Wakes the engine at the end of each step, for ever.
-    pub async fn keep_time(&self) {
+    pub async fn run(self: Arc<Self>) {
         loop {
             let submitted = self.submitted.notified();
             match self.with_state(|state, _| state.engine.next_deadline()) {
                 Some(deadline) => {
                     let due = self.origin + deadline.div_f64(self.time_scale);
-                    // Either way it is time to look again.
                     let _ = timeout_at(due, submitted).await;
                 }
                 None => submitted.await,
@@ -167,8 +170,8 @@ impl Generation {
         *self.usage.borrow()
     }
 
-    /// Waits until at least `tokens` are out, or all of them.
-    pub async fn reach(&mut self, tokens: u32) -> Usage {
+    /// Waits until at least `tokens` tokens have been generated, or the whole output.
+    pub async fn wait_for(&mut self, tokens: u32) -> Usage {
         let reached = self
             .usage
             .wait_for(|usage| usage.generated >= tokens.min(usage.output));

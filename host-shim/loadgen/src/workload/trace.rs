@@ -4,7 +4,8 @@ use std::{fs::File, io::Read, num::NonZeroU32, path::Path, str::FromStr, time::D
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Message, Request, Role, Segment, Workload, workload::MAX_REQUESTS};
+use super::request::{MAX_REQUESTS, Message, Request, Role, Segment, Workload};
+use crate::error::Error;
 
 /// Tokens for each id in the traces that Mooncake published.
 pub const MOONCAKE_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(512).unwrap();
@@ -29,7 +30,7 @@ impl Workload {
             .lines()
             .flat_map(|line| line.trim_end_matches('\r').split('\r'));
         for (line, record) in (1..).zip(lines) {
-            // Files that were joined together have a byte-order mark at each seam.
+            // Concatenated files have a byte-order mark at the start of each part.
             let record = record.trim_start_matches('\u{feff}').trim();
             if record.is_empty() {
                 continue;
@@ -85,7 +86,7 @@ fn parse_request(text: &str, line: usize, block_size: NonZeroU32) -> Result<Requ
         (0.0..=MAX_TIMESTAMP).contains(&millis)
     })?;
     let input_tokens = record.tokens("input_length", 1)?;
-    // No server can be asked for nothing.
+    // Servers reject a request for zero tokens.
     let output_tokens = record.tokens("output_length", 0)?.max(1);
 
     let mut ids = record.hash_ids()?;

@@ -1,9 +1,9 @@
-//! `/v1/responses`. Its stream is the one that speaks before prefill has ended.
+//! `/v1/responses`. It is the only stream that has events before prefill has ended.
 
 use serde_json::{Value, json};
 
-use super::{Dialect, Envelope, named_event, text};
-use crate::driver::Usage;
+use super::common::{ReplyFormat, Envelope, named_event, text};
+use crate::process::Usage;
 
 pub(super) struct Responses {
     envelope: Envelope,
@@ -62,7 +62,7 @@ fn part(tokens: u32) -> Value {
     json!({"type": "output_text", "text": text(0..tokens), "annotations": []})
 }
 
-impl Dialect for Responses {
+impl ReplyFormat for Responses {
     fn whole(&self, usage: Usage) -> Value {
         let counts = json!({
             "input_tokens": usage.prompt,

@@ -1,11 +1,12 @@
-//! Text for a segment: nonsense with the texture of prose, the same every time for the same id.
+//! The text of a segment: nonsense that looks like prose, always the same for the same id.
 //!
-//! Every piece written is one token to the simulated fleet: a word of at most six letters with
-//! its leading space, or one mark. The words are common, so real tokenisers come close as well.
+//! Every piece written is one token to the simulated fleet: a word of at most six letters with its
+//! leading space, or one punctuation mark. The words are common, so real tokenizers count about the
+//! same.
 
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use crate::Segment;
+use super::request::Segment;
 
 #[rustfmt::skip]
 const WORDS: [&str; 64] = [
@@ -38,25 +39,16 @@ impl Segment {
     }
 }
 
-/// Opens a segment with one of 262,144 made-up names, so that segments part at once.
+/// Starts a segment with one of 262,144 made-up names, so that segments differ from the first word.
 fn write_name(random: u64, out: &mut String) {
-    // The space keeps the name from merging with the end of the segment before.
+    // The space keeps the name from merging with the end of the previous segment.
     out.push(' ');
-    for (index, byte) in random
-        .to_le_bytes()
-        .into_iter()
-        .take(3)
-        .map(usize::from)
-        .enumerate()
-    {
-        let consonant = char::from(CONSONANTS[byte % 16]);
-        out.push(if index == 0 {
-            consonant.to_ascii_uppercase()
-        } else {
-            consonant
-        });
-        out.push(char::from(VOWELS[byte / 16 % 4]));
+    let start = out.len();
+    for byte in &random.to_le_bytes()[..3] {
+        let byte = usize::from(*byte);
+        out.extend([CONSONANTS[byte % 16], VOWELS[byte / 16 % 4]].map(char::from));
     }
+    out[start..=start].make_ascii_uppercase();
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Dialect, Envelope, named_event, text};
-use crate::driver::Usage;
+use super::common::{ReplyFormat, Envelope, named_event, text};
+use crate::process::Usage;
 
 pub(super) struct Messages(pub Envelope);
 
@@ -16,7 +16,7 @@ fn counts(usage: Usage) -> Value {
     })
 }
 
-impl Dialect for Messages {
+impl ReplyFormat for Messages {
     fn whole(&self, usage: Usage) -> Value {
         json!({
             "id": self.0.id("msg_"),

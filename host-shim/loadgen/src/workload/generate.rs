@@ -1,17 +1,16 @@
-//! Seeded workloads, each with one kind of sharing. Arrivals are Poisson.
+//! Seeded workloads, each with one kind of prefix sharing. Arrivals are Poisson.
 //!
-//! Conversations come from a pool that is large enough to give each one its pause between turns.
-//! So that a short run resembles a long one, the first conversations are already under way when
-//! they first speak. They join gradually, since all at once would be a burst of cold prefill.
+//! Conversations come from a pool that is large enough to give each one its pause between turns. So
+//! that a short run resembles a long one, the first conversations already have a history at their
+//! first request. They join gradually, since all at once would be a burst of cold prefill.
 
 use std::{collections::VecDeque, ops::RangeInclusive, time::Duration};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::{Exp1, StandardNormal, Zipf};
 
-use crate::{
-    Error, Message, Request, Role, Segment, Workload, error::check_factor, workload::MAX_REQUESTS,
-};
+use super::request::{MAX_REQUESTS, Message, Request, Role, Segment, Workload};
+use crate::error::{Error, check_factor};
 
 /// What the requests of a generated workload share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -21,7 +20,7 @@ pub enum Shape {
     Chat,
     /// Single questions after one of many system prompts, a few of them popular
     SystemPrompts,
-    /// Long loops whose context grows, with some calls made in parallel
+    /// Agent loops whose context grows, with some calls made in parallel
     Agents,
     /// Single questions after the same system prompt
     HotPrefix,
@@ -63,7 +62,8 @@ impl Workload {
     }
 }
 
-/// Every shape is conversations; some last one turn. Lengths not given as ranges are medians.
+/// The parameters of a shape. Every shape consists of conversations, some of only one turn. Lengths
+/// that are not ranges are medians.
 struct Profile {
     system_prompts: u32,
     system_tokens: RangeInclusive<u32>,
@@ -144,12 +144,12 @@ struct Generator {
     rate: f64,
     rng: Xoshiro256PlusPlus,
     system_prompts: Vec<Segment>,
-    /// The one that has been silent longest comes first.
+    /// The conversation that has been idle longest comes first.
     pool: VecDeque<Conversation>,
     pool_size: usize,
     turns_taken: u32,
     now: Duration,
-    /// What remains of the latest turn's calls.
+    /// The latest turn's requests that have not been yielded yet.
     calls: VecDeque<Request>,
 }
 
@@ -177,12 +177,11 @@ impl Generator {
     }
 
     fn take_turn(&mut self) {
-        let mut conversation = self.next_speaker();
+        let mut conversation = self.next_conversation();
         let parallel = self.rng.random_bool(self.profile.parallel_chance);
-        let calls = if parallel {
-            self.rng.random_range(2..=4)
-        } else {
-            1
+        let calls = match parallel {
+            true => self.rng.random_range(2..=4),
+            false => 1,
         };
         let arrival = self.now;
         let context = conversation.history.clone();
@@ -203,13 +202,13 @@ impl Generator {
         self.turns_taken += 1;
     }
 
-    fn next_speaker(&mut self) -> Conversation {
+    fn next_conversation(&mut self) -> Conversation {
         let shortest = *self.profile.turns.start();
         if self.pool.len() < self.pool_size && self.turns_taken.is_multiple_of(shortest) {
             return self.conversation_under_way();
         }
-        let among_the_quietest = self.rng.random_range(0..=self.pool.len() / 3);
-        let conversation = self.pool.remove(among_the_quietest);
+        let among_the_idlest = self.rng.random_range(0..=self.pool.len() / 3);
+        let conversation = self.pool.remove(among_the_idlest);
         conversation
             .filter(|c| c.turns_left > 0)
             .unwrap_or_else(|| self.new_conversation())
@@ -220,10 +219,7 @@ impl Generator {
         let popularity = Zipf::new(f64::from(self.profile.system_prompts), 1.0).ok();
         let system = popularity.map(|popularity| {
             let segment = self.system_prompts[self.rng.sample(popularity) as usize - 1];
-            Message {
-                role: Role::System,
-                segments: vec![segment],
-            }
+            message(Role::System, segment)
         });
         let turns_left = self.rng.random_range(self.profile.turns.clone());
         Conversation {
@@ -246,26 +242,13 @@ impl Generator {
         let answered = history
             .last()
             .is_some_and(|message| message.role == Role::Assistant);
-        let Profile {
-            opening_tokens,
-            follow_up_tokens,
-            output_tokens,
-            ..
-        } = self.profile;
-        let question = self.segment(if answered {
-            follow_up_tokens
-        } else {
-            opening_tokens
+        let question = self.segment(match answered {
+            true => self.profile.follow_up_tokens,
+            false => self.profile.opening_tokens,
         });
-        let answer = self.segment(output_tokens);
-        history.push(Message {
-            role: Role::User,
-            segments: vec![question],
-        });
-        history.push(Message {
-            role: Role::Assistant,
-            segments: vec![answer],
-        });
+        let answer = self.segment(self.profile.output_tokens);
+        history.push(message(Role::User, question));
+        history.push(message(Role::Assistant, answer));
         answer.tokens
     }
 
@@ -278,6 +261,11 @@ impl Generator {
             tokens: (f64::from(median) * factor) as u32,
         }
     }
+}
+
+fn message(role: Role, segment: Segment) -> Message {
+    let segments = vec![segment];
+    Message { role, segments }
 }
 
 impl Iterator for Generator {

@@ -1,24 +1,19 @@
-//! The same tokens, dressed for each API.
-
-mod anthropic;
-mod openai;
-mod responses;
-mod sglang;
+//! The trait that each reply format implements, and the helpers that the formats share.
 
 use std::{fmt::Display, fmt::Write, num::NonZeroU32, ops::Range};
 
 use serde_json::Value;
 
-use super::request::Route;
-use crate::driver::Usage;
+
+use crate::process::Usage;
 
 /// Every reply is this sentence over and over: one token a word, and nothing to escape in JSON.
 const WORDS: [&str; 8] = [
     " a", " river", " runs", " down", " to", " the", " sea", " and",
 ];
 
-/// How one API words a reply. The streaming methods append events, in the order declared.
-pub(super) trait Dialect: Send + Sync {
+/// How one API writes a reply. The streaming methods append events, in the order declared.
+pub trait ReplyFormat: Send + Sync {
     /// The unstreamed reply.
     fn whole(&self, usage: Usage) -> Value;
 
@@ -35,21 +30,10 @@ pub(super) trait Dialect: Send + Sync {
     fn finished(&mut self, usage: Usage, out: &mut String);
 }
 
-/// The dialect of a route, if it generates text.
-pub(super) fn of(route: Route, envelope: Envelope) -> Option<Box<dyn Dialect>> {
-    Some(match route {
-        Route::Chat => Box::new(openai::Chat::new(envelope)),
-        Route::Completions => Box::new(openai::Completions::new(envelope)),
-        Route::Responses => Box::new(responses::Responses::new(envelope)),
-        Route::Messages => Box::new(anthropic::Messages(envelope)),
-        Route::Generate => Box::new(sglang::Generate(envelope)),
-        Route::Embeddings => return None,
-    })
-}
 
-/// What a reply says about itself.
+/// The metadata of a reply.
 #[derive(Clone, Debug)]
-pub(super) struct Envelope {
+pub struct Envelope {
     pub id: u64,
     pub created: u64,
     pub model: String,
@@ -63,21 +47,21 @@ impl Envelope {
     }
 }
 
-fn words(tokens: Range<u32>) -> impl Iterator<Item = &'static str> {
+pub fn words(tokens: Range<u32>) -> impl Iterator<Item = &'static str> {
     tokens.map(|index| WORDS[index as usize % WORDS.len()])
 }
 
-fn text(tokens: Range<u32>) -> String {
+pub fn text(tokens: Range<u32>) -> String {
     words(tokens).collect()
 }
 
-fn data(out: &mut String, data: impl Display) {
+pub fn data(out: &mut String, data: impl Display) {
     // Writing to a string cannot fail.
     let _ = write!(out, "data: {data}\n\n");
 }
 
 /// An event that is named after its `type`.
-fn named_event(out: &mut String, event: &Value) {
+pub fn named_event(out: &mut String, event: &Value) {
     out.extend(["event: ", event["type"].as_str().unwrap_or_default(), "\n"]);
     data(out, event);
 }
