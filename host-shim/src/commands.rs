@@ -22,8 +22,9 @@ use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::files::read_document;
-use crate::{envoy, net};
+use crate::envoy;
+use crate::system::files::read_document;
+use crate::system::net;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 const DEFAULT_ADMIN_PORT: u16 = 9190;

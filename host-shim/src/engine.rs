@@ -1,6 +1,8 @@
 //! What the shim learns by asking an engine: whether it answers, its models and its metrics.
 
 mod client;
+pub mod exposition;
+pub mod indexer;
 mod metrics;
 mod models;
 mod poller;

@@ -4,20 +4,20 @@
 //! engine's blocks and the index's. Stores are read back into the prompts that they came from, and
 //! hashed as the filter would hash those. So traffic that bypasses the proxy counts like its own.
 
-mod lexicon;
 mod packed;
-mod pieces;
-mod reader;
+mod prompt_hasher;
 mod subscriber;
 mod template;
+mod token_texts;
+mod vocab_cache;
 mod wire;
 
 pub use warmpath_control::kv_events::{CacheUpdate, Chain, Feed, Totals};
 
-pub use self::lexicon::{Lexicon, Lexicons};
-pub use self::reader::Reader;
+pub use self::prompt_hasher::PromptHasher;
 pub use self::subscriber::{Subscription, follow};
 pub use self::template::Template;
+pub use self::vocab_cache::{VocabCache, VocabCaches};
 pub use self::wire::decode;
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ pub use self::claims::Quotas;
 use self::prometheus::Prometheus;
 pub use self::redis::Servers;
 use self::scrape::Scraper;
-use crate::net;
+use crate::system::net;
 
 /// The most of one answer that is read.
 const MAX_REPLY_BYTES: usize = 16 << 20;

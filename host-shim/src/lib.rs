@@ -1,26 +1,37 @@
-//! The shim, and the commands around it. It is a library so that a binary can add its own policies.
+//! The `warmpath` command. It is a library so that another binary can add its own policies.
+//!
+//! Each module uses only those above it in this table.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `system` | Files, users, secrets and sockets |
+//! | `engine` | Polls and probes an engine over HTTP |
+//! | `events` | Follows an engine's KV cache events over ZeroMQ |
+//! | `discovery` | Finds replicas in a file, DNS, Kubernetes or a controller |
+//! | `gates` | Reads what gates depend on, from Prometheus, pages of metrics and Redis |
+//! | `peers` | Exchanges updates with other proxies through Redis |
+//! | `telemetry` | Exports spans and recorded traces |
+//! | `preflight` | Checks that a configuration can run on this machine |
+//! | `shim` | Connects the modules above to `warmpath-control`, and serves Envoy and the admin API |
+//! | `envoy` | Finds, configures, checks and runs Envoy |
+//! | `proxy` | Runs Envoy and the shim together |
+//! | `commands` | The command line |
 
 mod commands;
 mod discovery;
 mod engine;
 mod envoy;
 pub mod events;
-mod exposition;
-mod files;
 mod gates;
-mod indexer;
-mod net;
-mod otlp;
 mod peers;
+mod preflight;
 mod proxy;
-mod recording;
-mod secret;
 mod shim;
-mod users;
+mod system;
+mod telemetry;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow};
 use clap::error::ErrorKind;
@@ -29,42 +40,53 @@ use clap::{CommandFactory, Parser};
 pub use self::commands::up::default_workers;
 pub use self::envoy::locate as locate_envoy;
 
-/// An LLM request router that lives inside Envoy.
+/// An LLM request router that runs inside Envoy.
 #[derive(Parser)]
 #[command(name = "warmpath", version)]
 enum Command {
-    /// Run Envoy and the shim together, in the foreground.
+    /// Start the router: Envoy with Warmpath's filter, and the shim, in the foreground.
     Up(commands::up::Args),
-    /// Run the shim alone, beside your own Envoy.
+    /// Run only the shim, beside an Envoy that you run yourself.
     Shim(commands::shim::Args),
-    /// Print the Envoy YAML.
+    /// Print an Envoy configuration that loads Warmpath's filter.
     EnvoyConfig(commands::envoy_config::Args),
-    /// Write the filter's wasm module.
+    /// Write the filter's wasm module to a file, for your own Envoy to load.
     Wasm(commands::wasm::Args),
-    /// Validate a Warmpath document, or an Envoy YAML that holds one.
+    /// Validate a configuration file, or an Envoy configuration that contains one. Warnings do not
+    /// make it fail.
     Check(commands::check::Args),
-    /// Print the fleet, as a running shim sees it.
+    /// Print the state of a running router: its replicas, queues, gates and problems.
     Status(commands::status::Args),
-    /// Say where a request would go and why, without sending it.
+    /// Ask a running router where it would send a request and why, without sending the request.
     Explain(commands::explain::Args),
-    /// Write a trace of the live traffic, with no prompts in it, for `simulate`.
+    /// Record a running router's traffic as a trace for `simulate` and `bench`. A trace holds no
+    /// prompts, and ends at a million requests or 500 MiB.
     Record(commands::record::Args),
-    /// Give a replica no new requests, and let those in flight finish.
+    /// Stop sending new requests to a replica. Its requests in flight continue.
     Drain(commands::drain::Args),
-    /// Undo `drain`.
+    /// Send requests to a drained replica again.
     Resume(commands::drain::Target),
-    /// Compare Warmpath with round robin on a simulated fleet.
+    /// Compare Warmpath with round robin on simulated replicas. It needs no GPU.
     Demo(commands::demo::Args),
-    /// Replay a trace or a generated workload against any URL.
+    /// Send a trace or a generated workload to any OpenAI-style server, and report its latency.
     Bench(warmpath_loadgen::cli::Args),
-    /// Try a configuration and a fleet size on a trace, on virtual time.
+    /// Predict how a configuration and a fleet size would serve a workload, on virtual time.
     Simulate(commands::simulate::Args),
-    /// Serve simulated vLLM replicas.
+    /// Run simulated vLLM replicas until Ctrl-C, and print their URLs, one on each line.
     Fleet(warmpath_fleet::cli::Args),
-    /// Print the JSON Schema of the document.
+    /// Print the JSON Schema of the configuration file.
     Schema,
-    /// Print the completions for a shell.
-    Completions { shell: clap_complete::Shell },
+    /// Print a script that gives a shell tab completion for `warmpath`.
+    Completions {
+        /// The shell to write the script for.
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The definition of the command line, from which the manual's reference is generated.
+#[doc(hidden)]
+pub fn command() -> clap::Command {
+    Command::command()
 }
 
 /// Runs the command line, with `module` as the filter.
@@ -74,7 +96,7 @@ pub async fn run(module: &'static [u8]) -> ExitCode {
         .with_writer(std::io::stderr)
         .with_target(false);
     log.with_ansi(std::io::stderr().is_terminal()).init();
-    net::raise_descriptor_limit();
+    system::net::raise_descriptor_limit();
     match run_command(module).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -84,7 +106,7 @@ pub async fn run(module: &'static [u8]) -> ExitCode {
     }
 }
 
-/// A bad value is reported in one line, like a bad setting. Other mistakes get clap's usage text.
+/// Reports a bad value in one line, like a bad setting. Other mistakes get clap's usage text.
 fn parse() -> Result<Command> {
     Command::try_parse().map_err(|error| {
         if error.kind() != ErrorKind::ValueValidation {
@@ -117,13 +139,8 @@ async fn run_command(module: &'static [u8]) -> Result<()> {
         )?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "warmpath", &mut script);
+            clap_complete::generate(shell, &mut command(), "warmpath", &mut script);
             Ok(commands::terminal::print(&script)?)
         }
     }
-}
-
-/// A panic in one task must not stop the others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

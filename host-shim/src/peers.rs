@@ -17,7 +17,7 @@ pub use warmpath_control::peers::{Batch, Engine, PeerLoad, PeerUpdate};
 use warmpath_core::config::{Peers, PoolConfig, Redis};
 
 pub use self::key::Key;
-use crate::net;
+use crate::system::net;
 
 /// The format of a bulletin as it is. A new field needs no new format.
 pub const PLAIN: &str = "1";

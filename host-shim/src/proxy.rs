@@ -9,16 +9,12 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
-use warmpath_core::config::{Config, Discovery};
+use warmpath_core::config::Config;
 
-use crate::discovery::Controller;
-use crate::engine::Access;
 use crate::envoy::{self, Bootstrap, Process};
-use crate::net::{self, HeldPort};
-use crate::otlp::Exporter;
-use crate::secret;
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
-use crate::users::Operator;
+use crate::system::net::HeldPort;
+use crate::system::users::TrustedUsers;
 
 /// A Unix socket's path holds about a hundred bytes.
 const MAX_DIRECTORY_BYTES: usize = 64;
@@ -66,7 +62,7 @@ impl Proxy {
             ..
         } = launch;
         let mut config = Config::from_document(&document)?;
-        verify(&config)?;
+        crate::preflight::check(&config)?;
         let listen = HeldPort::new(listen, "--listen")?;
         let reentry = match document["envoy"]["reentry_address"] {
             Value::Null => (Ipv4Addr::LOCALHOST, 0).into(),
@@ -120,7 +116,7 @@ impl Proxy {
     /// Hands Envoy a new document, unless that is wrong or needs a restart. Tells whether it differs.
     pub fn reconfigure(&mut self, mut document: Value) -> Result<bool> {
         let mut config = Config::from_document(&document)?;
-        verify(&config)?;
+        crate::preflight::check(&config)?;
         let first = &self.files.first_config;
         let keeps_reentry = document["envoy"]["reentry_address"].is_null()
             || config.envoy.reentry_address == first.envoy.reentry_address;
@@ -186,39 +182,6 @@ fn wire(document: &mut Value, config: &mut Config, reentry: SocketAddr) {
     config.envoy.reentry_address = reentry;
 }
 
-/// Checks what only this machine can tell: that the named secrets and files are here.
-fn verify(config: &Config) -> Result<()> {
-    ensure!(
-        config.envoy.eds,
-        "envoy.eds: `up` has no other control plane; remove the key"
-    );
-    secret::verify(config)?;
-    let ca_file = config.ca_file.as_deref();
-    ca_file.map(net::read_ca_file).transpose()?;
-    if let Some(tracing) = &config.tracing {
-        Exporter::new(tracing, ca_file)?;
-    }
-    for pool in &config.pools {
-        for replica in &pool.replicas {
-            Access::new(&pool.complete(replica.clone()), ca_file).verify()?;
-        }
-        if let Some(key) = &pool.api_key {
-            secret::bearer(key, "api_key")?;
-        }
-        match &pool.discovery {
-            Some(Discovery::File(path)) => ensure!(
-                fs::metadata(path).is_ok(),
-                "cannot read {path}; write [] in it for an empty pool"
-            ),
-            Some(Discovery::Controller(controller)) => {
-                drop(Controller::new(controller, &pool.name, ca_file)?)
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
 fn private_directory() -> Result<TempDir> {
     use std::os::unix::fs::PermissionsExt;
     let parent =
@@ -229,7 +192,7 @@ fn private_directory() -> Result<TempDir> {
             .prefix("warmpath-")
             .permissions(fs::Permissions::from_mode(0o700))
             .tempdir_in(&parent)?;
-        Operator::of_this_process().require_control_of(directory.path())?;
+        TrustedUsers::of_this_process().require_control_of(directory.path())?;
         anyhow::Ok(directory)
     };
     make().with_context(|| {

@@ -57,7 +57,7 @@ use self::problems::Part;
 pub use self::socket::{LINK_TOKEN_VARIABLE, LinkAddress, LinkSocket};
 use self::state::{Publication, State};
 use self::tasks::Tasks;
-use crate::events::Lexicons;
+use crate::events::VocabCaches;
 use crate::gates::Quotas;
 
 /// How often readings go out and load is sampled. Changes of membership go out at once.
@@ -89,7 +89,7 @@ struct Shared {
     commands: Commands,
     quotas: Quotas,
     lookups: Lookups,
-    lexicons: Lexicons,
+    vocab_caches: VocabCaches,
     served: ServedRequests,
     /// Rings when there is news of the engines' caches.
     cached: Notify,
@@ -157,7 +157,7 @@ impl Shim {
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
-        crate::lock(&self.state)
+        crate::system::lock(&self.state)
     }
 
     /// Changes the state in a way that Envoy or the filters may need to hear of.
@@ -192,7 +192,7 @@ impl Shared {
     }
 
     fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, mpsc::UnboundedSender<ToFilterKind>>> {
-        crate::lock(&self.mailboxes)
+        crate::system::lock(&self.mailboxes)
     }
 
     fn is_ready(&self) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use warmpath::events::{Feed, Lexicon, Reader, Template, decode};
+use warmpath::events::{Feed, PromptHasher, Template, VocabCache, decode};
 use warmpath_core::Time;
 use warmpath_fleet::encode_events;
 use warmpath_fleet::engine::{Engine, EngineConfig, Prompt};
@@ -15,8 +15,8 @@ const VOCABULARY: u32 = 100_000;
 pub fn run() -> Result<()> {
     let batches = record()?;
     let words = (0..VOCABULARY).map(|token| (token, format!(" {:x}", token % 4096)));
-    let lexicon = Arc::new(Lexicon::of(Template::default(), words));
-    let mut reader = Reader::new("sim".into(), false, lexicon.clone());
+    let vocab_cache = Arc::new(VocabCache::of(Template::default(), words));
+    let mut reader = PromptHasher::new("sim".into(), false, vocab_cache.clone());
     let mut feed = Feed::new(None, Time::default());
     let (mut blocks, mut stores, started) = (0, 0, Instant::now());
     for (sequence, (now, payload)) in (0..).zip(&batches) {
@@ -26,7 +26,7 @@ pub fn run() -> Result<()> {
         );
         let mut news = feed.take_update();
         let chains = feed.take_chains(*now);
-        ensure!(lexicon.knows(&chains), "a token has no text");
+        ensure!(vocab_cache.knows(&chains), "a token has no text");
         chains
             .iter()
             .for_each(|chain| reader.read(chain, &mut news));

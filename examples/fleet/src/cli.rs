@@ -42,7 +42,12 @@ pub struct Args {
     time_scale: f64,
     /// The replicas' relative speeds. The list repeats, so 1,0.5 makes every second replica half
     /// as fast.
-    #[arg(long, value_name = "FACTORS", value_delimiter = ',', default_value = "1")]
+    #[arg(
+        long,
+        value_name = "FACTORS",
+        value_delimiter = ',',
+        default_value = "1"
+    )]
     speed: Vec<f64>,
     #[command(flatten, next_help_heading = "Engine")]
     engine: EngineConfig,
@@ -63,7 +68,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         time_scale: args.time_scale,
         kv_events: args.kv_events,
         stage: args.stage,
-        engine: EngineConfig { speed, ..args.engine },
+        engine: EngineConfig {
+            speed,
+            ..args.engine
+        },
         ..ReplicaConfig::default()
     }));
     let fleet = Fleet::start_each(configs).await?;

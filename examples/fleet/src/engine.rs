@@ -304,7 +304,10 @@ impl Engine {
     }
 
     fn begin_step(&mut self, at: Duration) {
-        let mut batch = Batch { budget: self.config.max_num_batched_tokens, ..Batch::default() };
+        let mut batch = Batch {
+            budget: self.config.max_num_batched_tokens,
+            ..Batch::default()
+        };
         for running in &mut self.running {
             running.join(&mut batch, &mut self.cache);
         }

@@ -105,7 +105,9 @@ impl Process {
     }
 
     pub fn transfers(&self) -> MutexGuard<'_, HashMap<u64, watch::Sender<Transfer>>> {
-        self.transfers.lock().unwrap_or_else(PoisonError::into_inner)
+        self.transfers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Counts an inference request, and returns how many came before it.

@@ -72,7 +72,10 @@ impl Replica {
     async fn command(&self, restart_after: Option<Duration>) -> io::Result<()> {
         let (done, outcome) = oneshot::channel();
         let supervisor = self.process.borrow().supervisor.clone();
-        let sent = supervisor.send(StopCommand { restart_after, done });
+        let sent = supervisor.send(StopCommand {
+            restart_after,
+            done,
+        });
         sent.map_err(io::Error::other)?;
         outcome.await.map_err(io::Error::other)?
     }
@@ -97,7 +100,9 @@ async fn supervise(
         let restart = async {
             if let Some(delay) = command.restart_after {
                 tokio::time::sleep(delay).await;
-                let socket = held_port.take().map_or_else(|| server::bind(config.addr), Ok)?;
+                let socket = held_port
+                    .take()
+                    .map_or_else(|| server::bind(config.addr), Ok)?;
                 let server = Server::start(socket, config.clone(), sender.clone()).await?;
                 current.send_replace(running.insert(server).process.clone());
             }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
+pub use crate::replay::parse_header;
 use crate::replay::parse_seconds;
 use crate::{Length, MOONCAKE_BLOCK_SIZE, ReplayOptions, Shape, Table, Workload, replay};
 
@@ -56,7 +57,6 @@ pub struct Source {
     seed: u64,
 }
 
-
 impl Source {
     /// Reads the trace, or generates the workload.
     pub fn load(&self) -> Result<Workload, crate::Error> {
@@ -76,6 +76,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     check_json_path(args.json.as_deref())?;
     let workload = args.source.load()?;
     let report = replay(&workload, &args.options).await?;
+    let table = Table::new([("Result", &report)]);
+    publish(&table, &report, args.json.as_deref())?;
 
     for (cause, failures) in &report.errors {
         eprintln!("{cause}, for example: {}", failures.example);
@@ -121,5 +123,3 @@ pub fn publish(
     }
     printing
 }
-
-pub use crate::replay::parse_header;

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::DEFAULT_ADMIN_PORT;
 use crate::shim::ADMIN_TOKEN_VARIABLE;
-use crate::users::Operator;
-use crate::{net, secret};
+use crate::system::users::TrustedUsers;
+use crate::system::{net, secret};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -40,7 +40,7 @@ impl AdminClient {
     /// For a call that holds a token or a prompt.
     pub fn private_request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         if self.admin.is_none() {
-            require_own_listener(self.address(), &Operator::of_this_process())?;
+            require_own_listener(self.address(), &TrustedUsers::of_this_process())?;
         }
         let request = self.anonymous(method, path)?;
         Ok(match secret::optional(ADMIN_TOKEN_VARIABLE) {
@@ -99,7 +99,7 @@ impl AdminClient {
 }
 
 /// A shim that finds the default port taken moves to another, so anyone may be listening there.
-fn require_own_listener(address: SocketAddr, operator: &Operator) -> Result<()> {
+fn require_own_listener(address: SocketAddr, operator: &TrustedUsers) -> Result<()> {
     let cure = "name your shim's address with --admin, even if it is this one";
     match net::listening_user(address) {
         Ok(Some(user)) if operator.includes(user) => Ok(()),
@@ -118,8 +118,8 @@ mod tests {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let own = rustix::process::geteuid().as_raw();
-        require_own_listener(address, &Operator(vec![own])).unwrap();
-        let refused = require_own_listener(address, &Operator(vec![own + 1])).unwrap_err();
+        require_own_listener(address, &TrustedUsers(vec![own])).unwrap();
+        let refused = require_own_listener(address, &TrustedUsers(vec![own + 1])).unwrap_err();
         assert!(refused.to_string().starts_with("another user"), "{refused}");
     }
 }

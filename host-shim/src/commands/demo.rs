@@ -12,10 +12,10 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, replay};
 
 use super::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, StopSignals, up};
-use crate::files::Watch;
-use crate::net;
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
+use crate::system::files::Watch;
+use crate::system::net;
 
 const REPLICAS: usize = 8;
 const WORKERS: u32 = 2;

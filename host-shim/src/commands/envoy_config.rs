@@ -10,8 +10,8 @@ use warmpath_core::config::Config;
 
 use super::{DEFAULT_LISTEN, DocumentArgs};
 use crate::envoy::Bootstrap;
-use crate::net;
 use crate::shim::LinkAddress;
+use crate::system::net;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::StopSignals;
 use super::admin_client::AdminClient;
-use crate::recording::Line;
+use crate::telemetry::recording::Line;
 
 /// `simulate` and `bench` read no more.
 const MAX_REQUESTS: u32 = 1_000_000;

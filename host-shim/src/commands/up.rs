@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use tokio::time::sleep;
 
 use super::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, StopSignals};
-use crate::files::Watch;
-use crate::net;
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
+use crate::system::files::Watch;
+use crate::system::net;
 
 /// One worker carries thousands of requests a second, and each more costs a VM. Fewer and busier
 /// ones also keep their CPU caches warm, and so spend less on each request.

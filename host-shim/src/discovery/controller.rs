@@ -9,7 +9,7 @@ use warmpath_core::config::{self, MAX_DOCUMENT_BYTES, Secret};
 
 use super::protocol::{self, Changes, HOLD, LOAD_PATH, LoadReport, NO_ID, POLL_PATH, Poll};
 use super::{Report, Update};
-use crate::{net, secret};
+use crate::system::{net, secret};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A controller that answers at once with no news is asked no more often than this.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Report, Update};
-use crate::files::{Watch, read_document};
+use crate::system::files::{Watch, read_document};
 
 const INTERVAL: Duration = Duration::from_millis(20);
 

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use warmpath_core::config::{ReplicaConfig, ReplicaUrl, Secret};
 
-use crate::{net, secret};
+use crate::system::{net, secret};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Under uvicorn's five seconds, so that the engine never closes a connection as it is reused.
@@ -176,7 +176,7 @@ impl Client {
             .resolve(access.origin.host(), address)
             .http1_only()
             .redirect(redirect::Policy::custom(same_origin))
-            .connect_timeout(crate::net::CONNECT_TIMEOUT)
+            .connect_timeout(crate::system::net::CONNECT_TIMEOUT)
             .timeout(REPLY_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT);
         Ok(Self {

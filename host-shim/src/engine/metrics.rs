@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use warmpath_control::engine::Metrics;
 use warmpath_core::model::messages::Engine;
 
-use crate::exposition::{self, Sample};
+use crate::engine::exposition::{self, Sample};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Figure {

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Observation;
 use super::client::{Access, Client, Reply};
 use super::poller::{Needs, Poller};
-use crate::net::CONNECT_TIMEOUT;
+use crate::system::net::CONNECT_TIMEOUT;
 
 /// A replica that is down is asked at least this often.
 const DOWN_INTERVAL: Duration = Duration::from_millis(500);

@@ -8,8 +8,8 @@ use std::{env, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use crate::files;
-use crate::users::Operator;
+use crate::system::files;
+use crate::system::users::TrustedUsers;
 
 const VERSION: &str = "1.40.2";
 /// The wheels for x86-64 and aarch64 Linux.
@@ -34,7 +34,7 @@ pub fn locate() -> Result<PathBuf> {
 
 fn cached() -> Result<PathBuf> {
     let directory = files::user_directory("XDG_CACHE_HOME", ".cache")?;
-    let operator = Operator::of_this_process();
+    let operator = TrustedUsers::of_this_process();
     let binary = directory.join(format!("envoy-{VERSION}"));
     if !binary.exists() {
         operator.require_control_of(&directory)?;

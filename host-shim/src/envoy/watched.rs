@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::Bootstrap;
-use crate::files::read_document;
+use crate::system::files::read_document;
 
 const FILTER_FILE: &str = "filter.json";
 /// Its place among the template's filters.

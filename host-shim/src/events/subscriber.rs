@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use warmpath_core::Time;
 use zeromq::{DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqMessage};
 
-use super::{CacheUpdate, Feed, Reader, decode};
+use super::{CacheUpdate, Feed, PromptHasher, decode};
 use crate::engine::{Access, Client, EventSource};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ pub struct Subscription {
 struct Subscriber<'a> {
     subscription: &'a Subscription,
     feed: Feed,
-    reader: Reader,
+    reader: PromptHasher,
     /// Why the last stores could not be read as text.
     illegible: Option<String>,
     now: fn() -> Time,
@@ -45,7 +45,7 @@ struct Subscriber<'a> {
 /// Reports news for ever.
 pub async fn follow(
     subscription: &Subscription,
-    reader: Reader,
+    reader: PromptHasher,
     now: fn() -> Time,
     report: &(dyn Fn(CacheUpdate) + Sync),
 ) {
@@ -144,7 +144,7 @@ impl Subscriber<'_> {
         if !chains.is_empty() {
             let learned = self
                 .reader
-                .lexicon
+                .vocab_cache
                 .learn(engine, &self.reader.model, &chains)
                 .await;
             self.illegible = learned

@@ -300,7 +300,7 @@ fn read_back(text: &str, more: Value) -> Vec<Vec<u64>> {
         Some(&dialogue),
         Some(&render(&[("system", a), ("user", b)])),
     );
-    let lexicon = Lexicon::of(
+    let vocab_cache = VocabCache::of(
         template,
         (0..128_u8).map(|byte| (byte.into(), char::from(byte).into())),
     );
@@ -311,7 +311,7 @@ fn read_back(text: &str, more: Value) -> Vec<Vec<u64>> {
         .extend(more.as_object().unwrap().clone());
     let mut engine = Engine::new();
     let (_, mut news) = engine.publish(json!([event]));
-    let mut reader = Reader::new("m".into(), false, lexicon.into());
+    let mut reader = PromptHasher::new("m".into(), false, vocab_cache.into());
     engine
         .0
         .take_chains(at(99))

@@ -60,7 +60,7 @@ impl Book {
     pub async fn apply(&self, entry: &Entry, action: Action) -> Result<Option<Duration>> {
         let server = match self {
             Self::Memory(accounts) => {
-                return crate::lock(accounts).apply(entry, action, Instant::now());
+                return crate::system::lock(accounts).apply(entry, action, Instant::now());
             }
             Self::Redis(server) => server,
         };

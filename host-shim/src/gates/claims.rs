@@ -80,7 +80,7 @@ impl Quotas {
         let id = |owner, request| format!("{table:x}.{owner:x}.{request:x}");
         let reserved = claim.reservation.and_then(|reservation| {
             let id = id(reservation.owner, reservation.request);
-            crate::lock(&self.reservations).get(&id).cloned()
+            crate::system::lock(&self.reservations).get(&id).cloned()
         });
         let id = id(claim.owner, claim.request);
         let debits = claim.charges.iter().filter_map(|demand| {
@@ -130,7 +130,7 @@ impl Quotas {
     }
 
     fn line(&self, name: String) -> Arc<Line> {
-        let mut lines = crate::lock(&self.lines);
+        let mut lines = crate::system::lock(&self.lines);
         if lines.len() == lines.capacity() {
             lines.retain(|_, line| line.strong_count() > 0);
             let alive = lines.len();
@@ -177,14 +177,14 @@ impl QuotaRequest {
         };
         if let Some(reservations) = &self.reservations {
             let held = (Instant::now(), self.debits.clone());
-            crate::lock(reservations).insert(self.id.clone(), held);
+            crate::system::lock(reservations).insert(self.id.clone(), held);
         }
         if let Some(misses) = misses {
             answer(misses, false);
         }
         let settlement = self.hold(ended).await;
         if let Some(reservations) = &self.reservations {
-            crate::lock(reservations).remove(&self.id);
+            crate::system::lock(reservations).remove(&self.id);
         }
         join_all(self.debits.iter().map(|debit| debit.settle(settlement))).await;
         self.line.settled.notify_one();

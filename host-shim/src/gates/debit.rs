@@ -176,7 +176,7 @@ impl Debit {
 
     async fn apply(&self, entry: &Entry, action: Action) -> Result<Option<Duration>> {
         self.book.apply(entry, action).await.inspect_err(|error| {
-            let mut last = crate::lock(&self.complaints);
+            let mut last = crate::system::lock(&self.complaints);
             if last.is_none_or(|at| at.elapsed() > COMPLAINT_INTERVAL) {
                 *last = Some(Instant::now());
                 tracing::warn!("cannot count a quota: {error:#}");

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use warmpath_core::config::gate::Reduce;
 
 use super::{Services, read_body, reduce};
-use crate::secret;
+use crate::system::secret;
 
 const GOOGLE_SCOPE: &str = "https://www.googleapis.com/auth/monitoring.read";
 const MAX_COMPLAINT_CHARS: usize = 300;

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use warmpath_core::config::gate::RedisAddress;
 
 use super::Services;
-use crate::net;
+use crate::system::net;
 
 /// How often a server is pinged, or called again once it is lost.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -48,7 +48,7 @@ impl fmt::Display for Unanswered {
 
 impl Servers {
     pub fn get(&self, address: &RedisAddress, services: &Services) -> Arc<Server> {
-        let mut servers = crate::lock(&self.0);
+        let mut servers = crate::system::lock(&self.0);
         servers.retain(|server| server.strong_count() > 0);
         let mut known = servers.iter().filter_map(Weak::upgrade);
         if let Some(server) =

@@ -5,7 +5,7 @@ use tokio::sync::OnceCell;
 use warmpath_core::config::gate::{Reduce, Scrape};
 
 use super::{Services, read_body, reduce};
-use crate::exposition;
+use crate::engine::exposition;
 
 pub struct Scraper<'a> {
     services: &'a Services,

@@ -11,8 +11,8 @@ use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use sha2::{Digest, Sha256};
 use warmpath_core::config::Secret;
 
-use crate::users::Operator;
-use crate::{files, secret};
+use crate::system::users::TrustedUsers;
+use crate::system::{files, secret};
 
 /// Whoever reads Redis can try keys at leisure.
 const MIN_KEY_BYTES: usize = 16;
@@ -97,7 +97,7 @@ fn key_file(directory: &Path) -> Result<Secret> {
         // Of proxies that start together, all take the first one's.
         let _ = draft.persist_noclobber(&path);
     }
-    Operator::of_this_process().require_control_of(&path)?;
+    TrustedUsers::of_this_process().require_control_of(&path)?;
     let path = path.to_str().context("its path is not text")?;
     Ok(Secret::File(path.into()))
 }

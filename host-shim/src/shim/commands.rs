@@ -33,7 +33,7 @@ impl Commands {
     }
 
     fn pending(&self) -> MutexGuard<'_, Pending> {
-        crate::lock(&self.0)
+        crate::system::lock(&self.0)
     }
 }
 

@@ -16,8 +16,8 @@ use warmpath_core::policy;
 
 use super::Shared;
 use super::replica::Contact;
+use crate::engine::indexer::{Indexer, block_hashes};
 use crate::engine::{Access, Client};
-use crate::indexer::{Indexer, block_hashes};
 
 const TOKENIZE_TIMEOUT: Duration = Duration::from_millis(750);
 /// A lookup beyond so many is a miss.
@@ -141,7 +141,7 @@ fn means(shared: &Shared, pool: &str, model: Option<&String>) -> Option<Means> {
         replica.address?,
     );
 
-    let mut engines = crate::lock(&lookups.engines);
+    let mut engines = crate::system::lock(&lookups.engines);
     if engines.len() > MAX_CLIENTS {
         engines.clear();
     }
@@ -154,7 +154,7 @@ fn means(shared: &Shared, pool: &str, model: Option<&String>) -> Option<Means> {
             (access.clone(), Client::new(&access, address).ok()?.into()),
         );
     }
-    let mut known = crate::lock(&lookups.indexers);
+    let mut known = crate::system::lock(&lookups.indexers);
     if known.len() > MAX_CLIENTS {
         known.clear();
     }

@@ -7,14 +7,14 @@ use tokio::task::block_in_place;
 
 use super::Shared;
 use super::problems::Part;
-use crate::secret;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn watch(shared: Arc<Shared>) {
     loop {
         let config = shared.state().config.clone();
-        let failure = config.and_then(|config| block_in_place(|| secret::verify(&config)).err());
+        let failure = config
+            .and_then(|config| block_in_place(|| crate::preflight::check_secrets(&config)).err());
         let problem = failure.map(|error| format!("{error:#}"));
         shared.state().problems.set(Part::Secrets, problem);
         tokio::time::sleep(INTERVAL).await;

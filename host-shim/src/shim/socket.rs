@@ -17,8 +17,8 @@ use axum::serve::ListenerExt;
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, UnixListener, UnixSocket};
 
-use crate::users::{self, Operator};
-use crate::{net, secret};
+use crate::system::users::{self, TrustedUsers};
+use crate::system::{net, secret};
 
 /// In the working directory, like the module. Any fixed path that needs no root to make would be
 /// open to whichever user came first.
@@ -130,7 +130,7 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
         .recursive(true)
         .mode(0o750)
         .create(directory)?;
-    let operator = Operator::of_this_process();
+    let operator = TrustedUsers::of_this_process();
     operator.require_control_of(directory)?;
     if users::is_shared(directory)? {
         let risk = format!(

@@ -13,7 +13,7 @@ use warmpath_core::model::messages::Span;
 
 use super::Shared;
 use super::problems::Part;
-use crate::otlp::{Exporter, Failure};
+use crate::telemetry::otlp::{Exporter, Failure};
 
 const MAX_WAITING: usize = 50_000;
 const BATCH_SPANS: usize = 512;

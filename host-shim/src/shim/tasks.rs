@@ -20,7 +20,7 @@ use super::{Shared, now, peering, spans};
 use crate::discovery::Source;
 use crate::engine::probe::Probe;
 use crate::engine::{self, Access, Polling};
-use crate::events::{self, Reader, Subscription};
+use crate::events::{self, PromptHasher, Subscription};
 use crate::gates::Services;
 use crate::peers::Channel;
 
@@ -222,10 +222,10 @@ async fn run_probe(shared: Arc<Shared>, pool: String, id: ReplicaId, probe: Prob
 
 async fn subscribe(shared: Arc<Shared>, pool: String, id: ReplicaId, subscription: Subscription) {
     let model = &subscription.model;
-    let reader = Reader::new(
+    let reader = PromptHasher::new(
         model.clone(),
         subscription.is_sglang,
-        shared.lexicons.get(&pool, model),
+        shared.vocab_caches.get(&pool, model),
     );
     let report = |news| {
         if let Some(pool) = shared.state().pools.get_mut(&pool) {

@@ -22,7 +22,9 @@ const PREFILL_ONLY: &str = "x-simulated-prefill-only";
 
 static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
     let client = reqwest::Client::builder().no_proxy();
-    let client = client.tls_built_in_root_certs(false).timeout(BOOTSTRAP_TIMEOUT);
+    let client = client
+        .tls_built_in_root_certs(false)
+        .timeout(BOOTSTRAP_TIMEOUT);
     client.build().expect("a client without TLS can be built")
 });
 

@@ -24,21 +24,34 @@ pub(super) async fn scrape(State(process): State<Arc<Process>>) -> Response {
 }
 
 fn vllm(page: &mut Page, process: &Process, stats: EngineStats) {
-    let (model, usage) = (model_label(process), process.cache_usage(stats.pinned_blocks));
+    let (model, usage) = (
+        model_label(process),
+        process.cache_usage(stats.pinned_blocks),
+    );
     let labels = &format!(r#"{{engine="0",{model}}}"#);
     for (name, value) in [
         ("vllm:num_requests_running", stats.running as f64),
         ("vllm:num_requests_waiting", stats.waiting as f64),
         ("vllm:kv_cache_usage_perc", usage),
-        ("vllm:prefix_cache_queries_total", stats.prompt_tokens as f64),
+        (
+            "vllm:prefix_cache_queries_total",
+            stats.prompt_tokens as f64,
+        ),
         ("vllm:prefix_cache_hits_total", stats.cached_tokens as f64),
         ("vllm:prompt_tokens_total", stats.prompt_tokens as f64),
-        ("vllm:generation_tokens_total", stats.generated_tokens as f64),
+        (
+            "vllm:generation_tokens_total",
+            stats.generated_tokens as f64,
+        ),
     ] {
         page.metric(name, labels, value);
     }
     page.declare("vllm:request_success_total", "counter");
-    for (reason, count) in [("stop", 0), ("length", stats.completed), ("abort", stats.aborted)] {
+    for (reason, count) in [
+        ("stop", 0),
+        ("length", stats.completed),
+        ("abort", stats.aborted),
+    ] {
         let labels = format!(r#"{{engine="0",finished_reason="{reason}",{model}}}"#);
         page.sample("vllm:request_success_total", &labels, count as f64);
     }
@@ -56,7 +69,10 @@ fn vllm(page: &mut Page, process: &Process, stats: EngineStats) {
 }
 
 fn sglang(page: &mut Page, process: &Process, stats: EngineStats) {
-    let (model, usage) = (model_label(process), process.cache_usage(stats.pinned_blocks));
+    let (model, usage) = (
+        model_label(process),
+        process.cache_usage(stats.pinned_blocks),
+    );
     let labels = &format!("{{{model}}}");
     for (name, value) in [
         ("sglang:num_running_reqs", stats.running as f64),
@@ -64,7 +80,10 @@ fn sglang(page: &mut Page, process: &Process, stats: EngineStats) {
         ("sglang:token_usage", usage),
         ("sglang:prompt_tokens_total", stats.prompt_tokens as f64),
         ("sglang:cached_tokens_total", stats.cached_tokens as f64),
-        ("sglang:generation_tokens_total", stats.generated_tokens as f64),
+        (
+            "sglang:generation_tokens_total",
+            stats.generated_tokens as f64,
+        ),
         ("sglang:num_requests_total", stats.completed as f64),
     ] {
         page.metric(name, labels, value);

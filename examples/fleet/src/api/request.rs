@@ -137,7 +137,13 @@ impl Body {
     }
 
     fn batch(&self, param: &'static str, value: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
-        let several = || value.as_array()?.iter().map(|it| self.plain_prompt(it)).collect();
+        let several = || {
+            value
+                .as_array()?
+                .iter()
+                .map(|it| self.plain_prompt(it))
+                .collect()
+        };
         let one = self.plain_prompt(value).map(|prompt| vec![prompt]);
         let prompts = one.or_else(several);
         prompts.ok_or_else(|| {

@@ -66,7 +66,6 @@ impl Prompt {
         Self { ids, salt, ..self }
     }
 
-
     /// The length in tokens.
     pub fn tokens(&self) -> u32 {
         self.tokens
@@ -76,9 +75,6 @@ impl Prompt {
     pub fn blocks(&self) -> &[u64] {
         &self.blocks
     }
-
-
-
 
     fn new(tokens: u32, block_size: NonZeroU32, blocks: Arc<[u64]>) -> Self {
         Self {
@@ -90,7 +86,6 @@ impl Prompt {
             is_transferred: false,
         }
     }
-
 
     /// The whole blocks among the first `tokens` tokens.
     pub(super) fn blocks_within(&self, tokens: u32) -> &[u64] {

@@ -15,7 +15,12 @@ pub struct ReplayOptions {
     #[arg(long)]
     pub model: Option<String>,
     /// The server's API key, which is sent as a bearer token.
-    #[arg(long, value_name = "KEY", env = "WARMPATH_API_KEY", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "WARMPATH_API_KEY",
+        hide_env_values = true
+    )]
     pub api_key: Option<String>,
     /// A header to send with every request, such as a tenant's name. Can be repeated.
     #[arg(long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]

@@ -38,11 +38,14 @@ pub(super) fn start(
         thread::scope(|scope| {
             scope.spawn(move || later.iter().try_for_each(prepare));
             let origin = Instant::now();
-            let _ = ready.into_iter().zip(0..).try_for_each(|((arrival, body), index)| {
-                let due = origin + arrival.div_f64(pace);
-                thread::sleep(due.saturating_duration_since(Instant::now()));
-                sender.send(DueRequest { index, due, body })
-            });
+            let _ = ready
+                .into_iter()
+                .zip(0..)
+                .try_for_each(|((arrival, body), index)| {
+                    let due = origin + arrival.div_f64(pace);
+                    thread::sleep(due.saturating_duration_since(Instant::now()));
+                    sender.send(DueRequest { index, due, body })
+                });
         });
     });
     receiver

@@ -62,7 +62,10 @@ impl Report {
                     }
                 }
                 Err(Failure { cause, detail }) => {
-                    let first = Failures { count: 0, example: detail.clone() };
+                    let first = Failures {
+                        count: 0,
+                        example: detail.clone(),
+                    };
                     report.errors.entry(cause.clone()).or_insert(first).count += 1;
                 }
             }

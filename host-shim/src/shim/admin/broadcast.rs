@@ -19,9 +19,9 @@ use warmpath_core::model::messages::{ShimCall, Task};
 use super::Shim;
 use super::error::Result;
 use crate::engine::{Access, Client};
-use crate::net;
 use crate::shim::commands::Command;
 use crate::shim::{Shared, now};
+use crate::system::net;
 
 const AT_ONCE: usize = 256;
 /// Loading weights takes a while.

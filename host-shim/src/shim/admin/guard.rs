@@ -14,8 +14,8 @@ use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 
 use super::error::{Error, Result};
-use crate::users::Operator;
-use crate::{net, secret};
+use crate::system::users::TrustedUsers;
+use crate::system::{net, secret};
 
 pub const TOKEN_VARIABLE: &str = "WARMPATH_ADMIN_TOKEN";
 /// A browser sends one of these with whatever a page asks of a loopback name.
@@ -32,7 +32,7 @@ const PROXY_HEADERS: [&str; 5] = [
 pub struct Guard {
     token: Option<String>,
     is_on_loopback: bool,
-    operator: Operator,
+    operator: TrustedUsers,
 }
 
 /// The two ends of a connection.
@@ -57,7 +57,7 @@ impl Guard {
         Arc::new(Self {
             token: secret::optional(TOKEN_VARIABLE),
             is_on_loopback: address.is_ok_and(|address| address.ip().is_loopback()),
-            operator: Operator::of_this_process(),
+            operator: TrustedUsers::of_this_process(),
         })
     }
 
@@ -183,7 +183,7 @@ mod tests {
         let guard = Arc::new(Guard {
             token: token.map(Into::into),
             is_on_loopback: true,
-            operator: Operator(vec![operator]),
+            operator: TrustedUsers(vec![operator]),
         });
         let change = middleware::from_fn_with_state(guard.clone(), check_change);
         let read = middleware::from_fn_with_state(guard, check_private_read);

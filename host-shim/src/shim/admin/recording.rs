@@ -16,8 +16,8 @@ use warmpath_core::model::messages::ServedRequest;
 
 use super::Shim;
 use super::error::{Error, Result};
-use crate::recording::Recording;
 use crate::shim::{Shared, now};
+use crate::telemetry::recording::Recording;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::common::{ReplyFormat, Envelope, named_event, text};
+use super::common::{Envelope, ReplyFormat, named_event, text};
 use crate::process::Usage;
 
 pub(super) struct Messages(pub Envelope);

@@ -4,7 +4,6 @@ use std::{fmt::Display, fmt::Write, num::NonZeroU32, ops::Range};
 
 use serde_json::Value;
 
-
 use crate::process::Usage;
 
 /// Every reply is this sentence over and over: one token a word, and nothing to escape in JSON.
@@ -29,7 +28,6 @@ pub trait ReplyFormat: Send + Sync {
     /// Sent after the last token.
     fn finished(&mut self, usage: Usage, out: &mut String);
 }
-
 
 /// The metadata of a reply.
 #[derive(Clone, Debug)]

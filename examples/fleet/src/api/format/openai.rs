@@ -28,7 +28,12 @@ impl Completion {
         let head = format!(
             r#"data: {{"id":"{id}","object":"{object}","created":{created},"model":{model},"choices":["#
         );
-        Self { envelope, is_chat, id, head }
+        Self {
+            envelope,
+            is_chat,
+            id,
+            head,
+        }
     }
 
     fn usage(&self, usage: Usage) -> Value {

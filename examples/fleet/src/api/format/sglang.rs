@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::common::{ReplyFormat, Envelope, data, text};
+use super::common::{Envelope, ReplyFormat, data, text};
 use crate::process::Usage;
 
 pub(super) struct Generate(pub Envelope);

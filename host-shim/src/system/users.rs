@@ -11,9 +11,9 @@ const STICKY: u32 = 0o1000;
 
 /// The ids of the users that are trusted.
 #[derive(Clone, Debug)]
-pub struct Operator(pub Vec<u32>);
+pub struct TrustedUsers(pub Vec<u32>);
 
-impl Operator {
+impl TrustedUsers {
     /// The user that this process runs as, the one that started it with `sudo`, and root.
     pub fn of_this_process() -> Self {
         let sudoer = std::env::var("SUDO_UID").ok();
@@ -60,10 +60,10 @@ mod tests {
     fn a_directory_of_another_user_is_not_under_the_operators_control() {
         let directory = tempfile::tempdir_in("/tmp").unwrap();
         let own = rustix::process::geteuid().as_raw();
-        Operator::of_this_process()
+        TrustedUsers::of_this_process()
             .require_control_of(directory.path())
             .unwrap();
-        let refused = Operator(vec![own + 1]).require_control_of(directory.path());
+        let refused = TrustedUsers(vec![own + 1]).require_control_of(directory.path());
         assert_eq!(
             refused.unwrap_err().to_string(),
             format!("another user ({own}) owns {}", directory.path().display())

@@ -21,7 +21,7 @@ use warmpath_core::config::{OtlpProtocol, Tracing};
 use warmpath_core::model::messages::Span;
 
 pub use self::outcome::Failure;
-use crate::{net, secret};
+use crate::system::{net, secret};
 
 const HTTP_PATH: &str = "/v1/traces";
 const GRPC_METHOD: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";

@@ -8,15 +8,15 @@ use warmpath_core::inspect::{BLOCK_WEIGHT, Inspector};
 use warmpath_core::model::messages::CachedPrefix;
 use warmpath_core::model::{Api, Prompt, TOKEN_ID_WEIGHT};
 
-use super::{CacheUpdate, Lexicon};
+use super::{CacheUpdate, VocabCache};
 use warmpath_control::kv_events::Chain;
 
 const IDS_PER_BLOCK: usize = (BLOCK_WEIGHT / TOKEN_ID_WEIGHT) as usize;
 
 /// Reads one engine's chains.
-pub struct Reader {
+pub struct PromptHasher {
     pub(super) model: String,
-    pub(super) lexicon: Arc<Lexicon>,
+    pub(super) vocab_cache: Arc<VocabCache>,
     /// Whether token ids come to it by SGLang's `/generate`, which names no model.
     generates: bool,
     inspector: Inspector,
@@ -47,12 +47,12 @@ enum Input<'a> {
     Ids(&'a [u32]),
 }
 
-impl Reader {
+impl PromptHasher {
     /// For an engine that serves `model`.
-    pub fn new(model: String, is_sglang: bool, lexicon: Arc<Lexicon>) -> Self {
+    pub fn new(model: String, is_sglang: bool, vocab_cache: Arc<VocabCache>) -> Self {
         Self {
             model,
-            lexicon,
+            vocab_cache,
             generates: is_sglang,
             inspector: Inspector::default(),
             body: Vec::new(),
@@ -64,7 +64,7 @@ impl Reader {
     pub fn read(&mut self, chain: &Chain, news: &mut CacheUpdate) {
         let Self {
             model,
-            lexicon,
+            vocab_cache,
             generates,
             inspector,
             body: bytes,
@@ -115,7 +115,7 @@ impl Reader {
             .for_each(|prompt| add(prompt, usize::MAX, ids.len()));
 
         text.clear();
-        let Some((template, spelt)) = lexicon.spell(&chain.tokens, text) else {
+        let Some((template, spelt)) = vocab_cache.spell(&chain.tokens, text) else {
             return;
         };
         let text = str::from_utf8(text).unwrap_or_default();

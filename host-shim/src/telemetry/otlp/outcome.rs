@@ -9,7 +9,7 @@ use prost::Message;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use crate::net;
+use crate::system::net;
 
 const RETRIED_STATUSES: [u16; 4] = [429, 502, 503, 504];
 const RETRIED_CODES: [Code; 6] = [

@@ -10,8 +10,8 @@ use hashbrown::{HashMap, HashSet};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::pieces::Pieces;
 use super::template::{MARKS, Template};
+use super::token_texts::Pieces;
 use crate::engine::{Client, Rejection};
 use warmpath_control::kv_events::Chain;
 
@@ -24,11 +24,11 @@ const RETRY_AFTER: Duration = Duration::from_secs(30);
 
 /// Those in use, by pool and model.
 #[derive(Default)]
-pub struct Lexicons(Mutex<HashMap<(String, String), Weak<Lexicon>>>);
+pub struct VocabCaches(Mutex<HashMap<(String, String), Weak<VocabCache>>>);
 
 /// What is known of one model's tokens.
 #[derive(Default)]
-pub struct Lexicon {
+pub struct VocabCache {
     known: RwLock<Known>,
     /// Held while an engine is asked.
     teacher: tokio::sync::Mutex<Teacher>,
@@ -47,19 +47,19 @@ struct Teacher {
     failure: Option<(Instant, String)>,
 }
 
-impl Lexicons {
+impl VocabCaches {
     /// The one that all of the model's replicas share.
-    pub fn get(&self, pool: &str, model: &str) -> Arc<Lexicon> {
-        let mut lexicons = crate::lock(&self.0);
-        lexicons.retain(|_, lexicon| lexicon.strong_count() > 0);
-        let known = lexicons.entry((pool.into(), model.into())).or_default();
-        let lexicon = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&lexicon);
-        lexicon
+    pub fn get(&self, pool: &str, model: &str) -> Arc<VocabCache> {
+        let mut vocab_caches = crate::system::lock(&self.0);
+        vocab_caches.retain(|_, vocab_cache| vocab_cache.strong_count() > 0);
+        let known = vocab_caches.entry((pool.into(), model.into())).or_default();
+        let vocab_cache = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&vocab_cache);
+        vocab_cache
     }
 }
 
-impl Lexicon {
+impl VocabCache {
     /// One that has nothing left to learn.
     pub fn of(template: Template, texts: impl IntoIterator<Item = (u32, String)>) -> Self {
         let mut pieces = Pieces::default();

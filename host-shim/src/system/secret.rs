@@ -1,13 +1,12 @@
 //! The secrets that a document names, and those in Warmpath's own variables.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use http::HeaderValue;
+use warmpath_core::config::Secret;
 use warmpath_core::config::decode_text;
-use warmpath_core::config::{Config, Discovery, Secret};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
@@ -49,41 +48,6 @@ pub fn read(secret: &Secret, key: &str) -> Result<String> {
 pub fn optional(variable: &str) -> Option<String> {
     let text = std::env::var_os(variable)?;
     Some(trim(&text.to_string_lossy()).to_owned()).filter(|text| !text.is_empty())
-}
-
-/// Checks that every secret which `config` names can be read.
-pub fn verify(config: &Config) -> Result<()> {
-    let headers = config.tracing.iter().flat_map(|tracing| &tracing.headers);
-    for (name, secret) in headers {
-        read(secret, &format!("tracing.headers.{name}"))?;
-    }
-    // Thousands of replicas may name one file.
-    let mut seen = BTreeSet::new();
-    for pool in &config.pools {
-        let controller = match &pool.discovery {
-            Some(Discovery::Controller(controller)) => &controller.token,
-            _ => &None,
-        };
-        let named = [
-            (&pool.api_key, "api_key"),
-            (controller, "token"),
-            (&pool.prometheus.token, "prometheus.token"),
-            (&pool.prometheus.password, "prometheus.password"),
-            (&pool.redis.password, "redis.password"),
-        ];
-        let own_keys = pool.replicas.iter().map(|it| (&it.api_key, "api_key"));
-        for (secret, key) in own_keys.chain(named) {
-            if let Some(secret @ (Secret::Env(name) | Secret::File(name))) = secret
-                && seen.insert((matches!(secret, Secret::File(_)), name))
-            {
-                read(secret, key)?;
-            }
-        }
-        if let Some(secret) = pool.peers.as_ref().and_then(|peers| peers.key.as_ref()) {
-            crate::peers::Key::read(secret)?;
-        }
-    }
-    Ok(())
 }
 
 fn read_file(path: &str) -> Result<String> {

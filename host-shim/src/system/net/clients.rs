@@ -12,7 +12,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use warmpath_core::config::Redis;
 use warmpath_core::config::gate::RedisAddress;
 
-use crate::secret;
+use crate::system::secret;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 

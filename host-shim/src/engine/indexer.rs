@@ -53,7 +53,7 @@ pub struct Match {
 impl Indexer {
     pub fn new(settings: &policy::Indexer, ca_file: Option<&str>) -> Result<Self> {
         Ok(Self {
-            channel: crate::net::grpc_channel(&settings.endpoint, ca_file)?,
+            channel: crate::system::net::grpc_channel(&settings.endpoint, ca_file)?,
             settings: settings.clone(),
             queries: Semaphore::new(settings.max_concurrent.into()),
         })
