@@ -322,6 +322,6 @@ fn cache_aware_is_not_the_policy_of_sglangs_released_router() {
     let document = b"{discovery: api, policy: cache-aware, policy_params: {cache_threshold: 0.3}}";
     let error = Config::parse(document).unwrap_err().to_string();
     assert!(error.contains("unknown key `cache_threshold`"), "{error}");
-    let page = include_str!("../../../../docs/routing.md");
+    let page = include_str!("../../../../docs/reference/policies.md");
     assert!(page.contains("SGLang's experimental `sgl-router`"));
 }

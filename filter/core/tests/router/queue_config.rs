@@ -101,8 +101,8 @@ fn a_fractional_threshold_without_a_batch_size_draws_a_warning() {
 
 #[test]
 fn newer_settings_of_dynamo_are_errors_as_the_docs_say() {
-    let page = include_str!("../../../../docs/policy-classes.md");
-    assert!(page.contains("(migrating.md#nvidia-dynamo)"));
+    let page = include_str!("../../../../docs/reference/queues.md");
+    assert!(page.contains("(../how-to/migrate-from-dynamo.md)"));
     for (name, policy) in [
         (
             "`default_policy_class`",

@@ -11,11 +11,22 @@ fn in_repository(path: &str) -> PathBuf {
         .join(path)
 }
 
-/// The texts of the files in `directory` that end in `extension`.
-fn texts(directory: &str, extension: &str) -> Vec<String> {
-    let entries = fs::read_dir(in_repository(directory)).unwrap();
+/// The files in `directory` and in its subdirectories.
+fn files(directory: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(directory).unwrap();
     let paths = entries.map(|entry| entry.unwrap().path());
-    let texts: Vec<String> = paths
+    paths
+        .flat_map(|path| match path.is_dir() {
+            true => files(&path),
+            false => vec![path],
+        })
+        .collect()
+}
+
+/// The texts of the files under `directory` that end in `extension`.
+fn texts(directory: &str, extension: &str) -> Vec<String> {
+    let texts: Vec<String> = files(&in_repository(directory))
+        .into_iter()
         .filter(|path| path.extension().is_some_and(|own| own == extension))
         .map(|path| fs::read_to_string(path).unwrap())
         .collect();
