@@ -1,5 +1,5 @@
 # Warmpath in a Gateway of its own under Envoy Gateway 1.10, in front of the Service `vllm` in the
-# namespace `default`. Untested with Envoy Gateway itself; see docs/gateways.md.
+# namespace `default`. Untested with Envoy Gateway itself; see docs/how-to/gateways.md.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata: {name: llm, namespace: default}

@@ -103,7 +103,7 @@ spec:
           lifecycle:
             preStop:
               exec: {command: [bash, /etc/warmpath/envoy/drain, "10"]}
-          # No limit: held bodies count here. docs/operations.md says what bounds them.
+          # No limit: held bodies count here. docs/reference/operations.md says what bounds them.
           resources:
             requests: {cpu: "1", memory: 1Gi}
           securityContext: *confined

@@ -1,4 +1,4 @@
-# Envoy with Warmpath, in front of the Service `vllm` of the same namespace. See docs/install.md.
+# Envoy with Warmpath, in front of the Service `vllm` of the same namespace. See docs/how-to/kubernetes.md.
 #
 #   kubectl apply -f examples/kubernetes/rbac.yaml
 #   kubectl apply -k envoy/kubernetes
