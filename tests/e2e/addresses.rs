@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use serde_json::json;
 use warmpath_fleet::{Fault, Fleet, ReplicaConfig};
 
-use crate::harness::{Authority, CHAT, Mocks, Scratch, Up, chat, eventually, quick};
+use crate::harness::{Authority, CHAT, FakeFleet, Scratch, Up, chat, eventually, quick};
 
 #[tokio::test]
 async fn replicas_are_reached_by_ipv6_address_and_by_name() {
@@ -41,10 +41,10 @@ async fn replicas_are_reached_by_ipv6_address_and_by_name() {
 #[tokio::test]
 async fn https_replicas_get_their_own_name_beside_plain_ones() {
     let authority = Authority::new("trusted");
-    let mut mocks = Mocks::start(1);
-    mocks.add(authority.server("localhost"));
-    mocks.add(authority.server("127.0.0.1"));
-    let [plain, named, numbered] = [0, 1, 2].map(|replica| mocks.addresses[replica].port());
+    let mut engines = FakeFleet::start(1);
+    engines.add(authority.server("localhost"));
+    engines.add(authority.server("127.0.0.1"));
+    let [plain, named, numbered] = [0, 1, 2].map(|replica| engines[replica].address.port());
     let scratch = Scratch::new();
     let up = Up::start(json!({
         "replicas": [
@@ -65,7 +65,7 @@ async fn https_replicas_get_their_own_name_beside_plain_ones() {
     ];
     for (replica, (host, server_name)) in expected.into_iter().enumerate() {
         let reply = up.client.begin(&chat("hello"));
-        let call = mocks.next().await;
+        let call = engines.next_call().await;
         assert_eq!(call.replica, replica);
         assert_eq!(call.request.headers()["host"], host);
         assert_eq!(call.server_name.as_deref(), server_name);
@@ -77,19 +77,19 @@ async fn https_replicas_get_their_own_name_beside_plain_ones() {
 #[tokio::test]
 async fn a_wrong_certificate_is_not_trusted() {
     let authority = Authority::new("trusted");
-    let mut mocks = Mocks::start(1);
-    mocks.add(Authority::new("unknown").server("localhost"));
-    mocks.add(authority.server("other.test"));
-    mocks.add(authority.server("127.0.0.2"));
+    let mut engines = FakeFleet::start(1);
+    engines.add(Authority::new("unknown").server("localhost"));
+    engines.add(authority.server("other.test"));
+    engines.add(authority.server("127.0.0.2"));
     // With a model of their own they are tried, though the shim holds them dead.
     let doubtful = |replica: usize, host| {
-        let url = format!("https://{host}:{}", mocks.addresses[replica].port());
+        let url = format!("https://{host}:{}", engines[replica].address.port());
         json!({"url": url, "models": ["private"]})
     };
     let scratch = Scratch::new();
     let up = Up::start(json!({
         "replicas": [
-            mocks.urls()[0],
+            engines.urls()[0],
             doubtful(1, "localhost"),
             doubtful(2, "localhost"),
             doubtful(3, "127.0.0.1"),
@@ -109,5 +109,5 @@ async fn a_wrong_certificate_is_not_trusted() {
     let reply = up.client.post(CHAT, &json!({"model": "private"})).await;
     reply.assert_openai_error(503, "no_replica");
     up.admin.metric_becomes("warmpath_reentries_total", 3).await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }

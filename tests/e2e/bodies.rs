@@ -14,7 +14,7 @@ use hyper::body::Frame;
 use reqwest::Body;
 use serde_json::json;
 
-use crate::harness::{CHAT, Mocks, Reply, Up, Wire, chat, eventually, text};
+use crate::harness::{CHAT, FakeFleet, RawHttp, Reply, Up, chat, eventually, text};
 
 const LIMIT: usize = 32 << 20;
 
@@ -34,15 +34,15 @@ fn chat_of_size(bytes: usize) -> Bytes {
 
 #[tokio::test]
 async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
-    let mut mocks = Mocks::start(4);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(4);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     // Nothing that re-serialises JSON would keep this spelling.
     let body = format!(
         "\u{feff} {{\"z\":1.50e0,\r\n\t\"model\" : \"s\\u0069m\", \"z\": 1e400, \"messages\":\
          [{{\"content\":\"é\\/\\ud83d\\ude00{}\",\"role\":\"user\"}}]}} \n",
         text(0, 500)
     );
-    let (home, arrived) = mocks
+    let (home, arrived) = engines
         .relay(up.client.labelled_json(CHAT, body.clone()))
         .await;
     assert_eq!(arrived.body(), &body);
@@ -62,7 +62,7 @@ async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
             .body(body.clone()),
     ];
     for (case, request) in requests.into_iter().enumerate() {
-        let (replica, arrived) = mocks.relay(request).await;
+        let (replica, arrived) = engines.relay(request).await;
         assert_eq!(
             (replica, &arrived.body()[..]),
             (home, body.as_bytes()),
@@ -70,18 +70,18 @@ async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
         );
     }
 
-    let mut wire = Wire::connect(up.client.address).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
     for expects_continue in [false, true] {
         let mut headers = vec!["transfer-encoding: chunked"];
         headers.extend(expects_continue.then_some("expect: 100-continue"));
-        wire.send(Wire::post(CHAT, &headers)).await;
+        wire.send(RawHttp::post(CHAT, &headers)).await;
         if expects_continue {
             assert_eq!(wire.reply().await.status, 100);
         }
         for byte in body.as_bytes().chunks(1).chain([&[][..]]) {
             wire.send_chunk(byte).await;
         }
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         assert_eq!(
             (call.replica, call.body().await),
             (home, body.clone().into())
@@ -94,8 +94,8 @@ async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
 
 #[tokio::test]
 async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let bodies: [&[u8]; 11] = [
         b"",
         b"hello",
@@ -118,22 +118,22 @@ async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
     ] {
         for body in bodies {
             let request = up.client.labelled_json(path, body.to_vec());
-            assert!(mocks.relay(request).await.1.body() == body, "{path}");
+            assert!(engines.relay(request).await.1.body() == body, "{path}");
         }
     }
     let empty_stream = up
         .client
         .http2()
         .labelled_json(CHAT, in_pieces(b"", 1, None));
-    assert!(mocks.relay(empty_stream).await.1.body().is_empty());
+    assert!(engines.relay(empty_stream).await.1.body().is_empty());
 
     let latin = HeaderValue::from_bytes(b"caf\xe9\xff").unwrap();
     for name in ["content-type", "anthropic-version", "x-user"] {
         let request = up.client.request(http::Method::POST, CHAT);
-        let (_, arrived) = mocks.relay(request.header(name, &latin).body("{}")).await;
+        let (_, arrived) = engines.relay(request.header(name, &latin).body("{}")).await;
         assert_eq!(arrived.headers()[name], latin);
     }
-    mocks
+    engines
         .relay(up.client.labelled_json("/v1/completions?%ff%zz", "{}"))
         .await;
     up.admin.idle().await;
@@ -141,9 +141,9 @@ async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
 
 #[tokio::test]
 async fn a_body_at_the_limit_passes_also_through_re_entry() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
-    mocks.refuse_connections(0).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    engines[0].refuse_connections().await;
     let body = chat_of_size(LIMIT);
     let requests = [
         up.client.labelled_json(CHAT, body.clone()),
@@ -152,7 +152,7 @@ async fn a_body_at_the_limit_passes_also_through_re_entry() {
         up.client.http2().labelled_json(CHAT, body.clone()),
     ];
     for request in requests {
-        let (replica, arrived) = mocks.relay(request).await;
+        let (replica, arrived) = engines.relay(request).await;
         assert!(replica == 1 && *arrived.body() == body);
     }
     eventually("a re-entry to be counted", async || {
@@ -163,23 +163,23 @@ async fn a_body_at_the_limit_passes_also_through_re_entry() {
 
 #[tokio::test]
 async fn a_body_over_the_limit_is_refused_before_it_ends() {
-    let mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let body = chat_of_size(LIMIT + 1);
     for path in [CHAT, "/v1/messages"] {
-        let mut announced = Wire::connect(up.client.address).await;
+        let mut announced = RawHttp::connect(up.client.address).await;
         let length = format!("content-length: {}", body.len());
-        announced.send(Wire::post(path, &[&length])).await;
+        announced.send(RawHttp::post(path, &[&length])).await;
 
-        let mut chunked = Wire::connect(up.client.address).await;
+        let mut chunked = RawHttp::connect(up.client.address).await;
         chunked
-            .send(Wire::post(path, &["transfer-encoding: chunked"]))
+            .send(RawHttp::post(path, &["transfer-encoding: chunked"]))
             .await;
         chunked.send_chunk(&body).await;
 
         // Most clients read nothing until they have sent everything.
-        let mut unheeding = Wire::connect(up.client.address).await;
-        unheeding.send(Wire::post(path, &[&length])).await;
+        let mut unheeding = RawHttp::connect(up.client.address).await;
+        unheeding.send(RawHttp::post(path, &[&length])).await;
         unheeding.offer(&body).await;
 
         let http2 = up.client.http2();
@@ -196,5 +196,5 @@ async fn a_body_over_the_limit_is_refused_before_it_ends() {
             }
         }
     }
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }

@@ -1,17 +1,14 @@
 //! Replicas that fail inside a 200, fail fast in other ways, hang, or cut their streams short.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 
 use crate::harness::{
-    ANY_PORT, CHAT, Call, Client, Deployment, Mocks, Pending, Reply, Up, endless_chat, gate,
-    quick_fleet, text,
+    CHAT, Call, Client, Deployment, FakeEngine, FakeFleet, Health, Pending, Reply, Up,
+    endless_chat, gate, quick_fleet, text,
 };
 
 const FAILURES: &str = "warmpath_replica_failures_total";
@@ -35,33 +32,19 @@ fn streamed(up: &Up, path: &str, prompt: &str) -> Pending {
     Pending::send(up.client.labelled_json(path, body.to_string()))
 }
 
-/// A replica that gives every request the same answer. Returns its URL and its count of those.
-async fn always(answer: fn() -> Response) -> (String, Arc<AtomicUsize>) {
-    let count = Arc::new(AtomicUsize::new(0));
-    let counted = count.clone();
-    let answer = async move |_: bytes::Bytes| {
-        counted.fetch_add(1, Ordering::Relaxed);
-        answer()
-    };
-    let routes = axum::Router::new()
-        .route(CHAT, axum::routing::post(answer))
-        .route(
-            "/v1/models",
-            axum::routing::get(r#"{"data": [{"id": "sim"}]}"#),
-        );
-    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, routes).into_future());
-    (url, count)
-}
-
-/// Sends 200 streams, eight at a time, to one such replica and three sound ones. Returns how many
-/// it drew, and how many failed.
+/// Sends 200 streams, eight at a time, to three sound replicas and one that always gives `answer`.
+/// Returns how many requests the broken replica drew, and how many streams failed.
 async fn among_sound_replicas(answer: fn() -> Response) -> (usize, usize) {
     let fleet = quick_fleet(3).await;
-    let (broken, drawn) = always(answer).await;
+    let broken = FakeEngine::start(None);
+    broken.on_request(move |mut call| {
+        tokio::spawn(async move {
+            call.body().await;
+            call.answer(answer());
+        });
+    });
     let mut replicas = fleet.urls();
-    replicas.push(broken);
+    replicas.push(broken.url());
     let up = Up::start(json!({"replicas": replicas})).await;
     up.admin.serves(&replicas).await;
     let user = async |user: usize| {
@@ -77,7 +60,7 @@ async fn among_sound_replicas(answer: fn() -> Response) -> (usize, usize) {
     };
     let failed = futures::future::join_all((0..8).map(user)).await;
     up.admin.idle().await;
-    (drawn.load(Ordering::Relaxed), failed.iter().sum())
+    (broken.requests().len(), failed.iter().sum())
 }
 
 #[tokio::test]
@@ -94,8 +77,8 @@ async fn a_replica_that_rejects_what_others_serve_draws_few_requests() {
 
 #[tokio::test]
 async fn a_failure_before_the_first_token_is_decided_again_with_the_same_request() {
-    let mut mocks = Mocks::start(4);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let mut engines = FakeFleet::start(4);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     let failures: [(&str, &[&str]); 8] = [
         (CHAT, &[ERROR]),
         (
@@ -131,11 +114,11 @@ async fn a_failure_before_the_first_token_is_decided_again_with_the_same_request
     ];
     for (count, (path, chunks)) in (1..).zip(failures) {
         let client = streamed(&up, path, &text(0, 20_000));
-        let mut first = mocks.next().await;
+        let mut first = engines.next_call().await;
         let (replica, body) = (first.replica, first.body().await);
         stream_of(first, chunks);
 
-        let mut second = mocks.next().await;
+        let mut second = engines.next_call().await;
         assert_ne!(second.replica, replica);
         assert_eq!(second.request.method(), "POST");
         assert_eq!(second.request.uri(), path);
@@ -155,30 +138,30 @@ async fn a_failure_before_the_first_token_is_decided_again_with_the_same_request
 
 #[tokio::test]
 async fn an_unstreamed_error_inside_a_200_is_decided_again_four_times_at_most() {
-    let mut mocks = Mocks::start(6);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(6);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let client = Pending::send(up.client.named("a"));
     let last = r#"{"error": {"message": "out of memory"}}"#;
     let aborted = r#"{"choices": [{"finish_reason": "abort"}]}"#;
     for answer in ["<html>Welcome</html>", aborted, r#"{"choices": ["#, last] {
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         call.body().await;
         call.answer(answer);
     }
     assert_eq!(client.reply().await.text(), last);
     up.admin.metric_becomes(FAILURES, 4).await;
     up.admin.idle().await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }
 
 #[tokio::test]
 async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let too_long = "data: {\"error\": {\"type\": \"BadRequestError\", \"code\": 400}}\n\n";
     for round in 0..12 {
         let client = streamed(&up, CHAT, &text(0, 2000));
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         call.body().await;
         match round % 4 {
             0 => stream_of(call, &[too_long]),
@@ -187,7 +170,7 @@ async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
         assert_eq!(client.reply().await.text(), too_long);
         up.admin.idle().await;
     }
-    mocks.assert_no_call();
+    engines.assert_no_call();
     assert_eq!(up.admin.metric(FAILURES).await, 0);
     // Nor is the prompt believed cached.
     let predicted = up.admin.metric("warmpath_predicted_cached_tokens_total");
@@ -196,21 +179,24 @@ async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
 
 #[tokio::test]
 async fn a_binary_reply_is_not_read_for_errors() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let body = json!({"model": "sim", "input": "hello", "encoding_format": "bytes"});
     let client = Pending::send(up.client.labelled_json("/v1/embeddings", body.to_string()));
-    mocks.next().await.answer(b"<\0\0\0".to_vec());
+    engines.next_call().await.answer(b"<\0\0\0".to_vec());
     assert_eq!(client.reply().await.body, &b"<\0\0\0"[..]);
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }
 
 #[tokio::test]
 async fn what_was_held_back_is_passed_on_when_no_token_comes_for_long() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let replies = [(); 2].map(|()| up.client.begin(&endless_chat("hello")));
-    let streams = [mocks.next().await.stream(), mocks.next().await.stream()];
+    let streams = [
+        engines.next_call().await.stream(),
+        engines.next_call().await.stream(),
+    ];
     streams.iter().for_each(|stream| stream.send(KEEP_ALIVE));
     let mut opened = Vec::new();
     for reply in replies {
@@ -232,10 +218,10 @@ async fn what_was_held_back_is_passed_on_when_no_token_comes_for_long() {
 
 #[tokio::test]
 async fn a_keep_alive_is_no_token() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let reply = up.client.begin(&endless_chat(&text(0, 500)));
-    let stream = mocks.next().await.stream();
+    let stream = engines.next_call().await.stream();
     stream.send(KEEP_ALIVE);
     let mut reply = reply.await.unwrap();
     assert_eq!(reply.chunk().await.unwrap().unwrap(), KEEP_ALIVE);
@@ -250,15 +236,15 @@ async fn a_keep_alive_is_no_token() {
 
 #[tokio::test]
 async fn a_failure_after_the_first_token_counts_and_never_looks_like_an_end() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     for (ending, complaint) in [
         (ERROR, "EngineCore"),
         (TOKEN, "stream_cut"),
         ("data: {\"cho", "stream_cut"),
     ] {
         let reply = up.client.begin(&endless_chat("hello"));
-        let stream = mocks.next().await.stream();
+        let stream = engines.next_call().await.stream();
         stream.send(TOKEN);
         let mut reply = reply.await.unwrap();
         assert_eq!(reply.chunk().await.unwrap().unwrap(), TOKEN);
@@ -274,45 +260,37 @@ async fn a_failure_after_the_first_token_counts_and_never_looks_like_an_end() {
     up.admin.idle().await;
 }
 
-/// A replica whose streams are not chunked, and end with a reset after `events`.
-async fn unchunked(events: &'static [&'static str]) -> String {
-    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    let serve = async move |mut socket: TcpStream| {
-        let mut request = Vec::new();
-        let is_poll =
-            |request: &[u8]| request.starts_with(b"GET") && request.ends_with(b"\r\n\r\n");
-        while !request.ends_with(b"}") && !is_poll(&request) {
-            request.push(socket.read_u8().await?);
-        }
-        if is_poll(&request) {
-            let missing = "HTTP/1.1 404 Not Found\r\nconnection: close\r\n\r\n";
-            return socket.write_all(missing.as_bytes()).await;
-        }
-        let head =
-            "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n";
-        socket
-            .write_all((head.to_owned() + &events.concat()).as_bytes())
-            .await?;
-        // A reset would discard what the proxy has yet to read.
-        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
-        socket.set_zero_linger()
-    };
-    tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
-            tokio::spawn(serve(socket));
-        }
+/// An engine whose streams are not chunked, and end with a reset after `events`.
+fn unchunked(model: &str, events: &'static [&'static str]) -> FakeEngine {
+    let engine = FakeEngine::serving("someone", &[model]);
+    engine.close_with_resets();
+    engine.on_request(move |mut call| {
+        tokio::spawn(async move {
+            call.body().await;
+            let headers = [
+                ("content-type", "text/event-stream"),
+                ("connection", "close"),
+            ];
+            let mut head = headers.into_response();
+            // This version has no chunks.
+            *head.version_mut() = http::Version::HTTP_10;
+            let stream = call.stream_with(head);
+            events.iter().for_each(|event| stream.send(event));
+            // A reset would discard what the proxy has yet to read.
+            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+            stream.cut();
+        });
     });
-    url
+    engine
 }
 
 #[tokio::test]
 async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
-    let replica = |url: String, model| json!({"url": url, "models": [model]});
-    let replicas = [
-        replica(unchunked(&[TOKEN]).await, "cut"),
-        replica(unchunked(&[TOKEN, END]).await, "whole"),
-    ];
+    let (cut, whole) = (
+        unchunked("cut", &[TOKEN]),
+        unchunked("whole", &[TOKEN, END]),
+    );
+    let replicas = [cut.url(), whole.url()];
     let up = Up::start(json!({"replicas": replicas})).await;
     let body = |model: &str| {
         let mut body = endless_chat("hello");
@@ -341,11 +319,14 @@ async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
 
 #[tokio::test]
 async fn a_503_is_retried_only_on_inference_routes_and_never_eight_times() {
-    let mut mocks = Mocks::start(2);
-    let document = json!({"replicas": mocks.urls(), "allow_control_routes": ["/flush_cache"]});
+    let mut engines = FakeFleet::start(2);
+    let document = json!({"replicas": engines.urls(), "allow_control_routes": ["/flush_cache"]});
     let up = Up::start(document).await;
     let client = Pending::send(up.client.labelled_json("/flush_cache", "{}"));
-    mocks.next().await.answer(StatusCode::SERVICE_UNAVAILABLE);
+    engines
+        .next_call()
+        .await
+        .answer(StatusCode::SERVICE_UNAVAILABLE);
     assert_eq!(client.reply().await.status, 503);
 
     // Only a full queue proves that the engine has not started.
@@ -356,7 +337,7 @@ async fn a_503_is_retried_only_on_inference_routes_and_never_eight_times() {
         let client = Pending::send(up.client.named("a"));
         for _ in 0..attempts {
             let error = json!({"object": "error", "message": message, "code": 503});
-            let mut call = mocks.next().await;
+            let mut call = engines.next_call().await;
             call.body().await;
             call.answer((StatusCode::SERVICE_UNAVAILABLE, error.to_string()));
         }
@@ -366,19 +347,19 @@ async fn a_503_is_retried_only_on_inference_routes_and_never_eight_times() {
             .assert_openai_error(429, "replica_backpressure");
     }
     up.admin.idle().await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
     assert_eq!(up.admin.metric(FAILURES).await, 0);
 }
 
 #[tokio::test]
 async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let deployment = Deployment::new().await;
-    let (_envoy, _shim) = deployment.start(json!({"replicas": mocks.urls()})).await;
+    let (_envoy, _shim) = deployment.start(json!({"replicas": engines.urls()})).await;
     let spent = "0.0.0.0.0.0.0.0.0.0.0.0.0;default";
     for attempt in [spent.to_owned(), format!("{spent}/1234567890")] {
         let request = Client::new(deployment.reentry.address).named("a");
-        mocks
+        engines
             .relay(request.header("x-warmpath-attempt", attempt))
             .await;
     }
@@ -386,15 +367,15 @@ async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() 
 
 #[tokio::test]
 async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
-    let mut mocks = Mocks::start(2);
-    let document = json!({"replicas": mocks.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
+    let mut engines = FakeFleet::start(2);
+    let document = json!({"replicas": engines.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
     let up = Up::start_with(document, |command| command.args(["--workers", "1"])).await;
-    mocks.show(1, "/v1/completions", r#"{"choices": [{}]}"#);
+    engines[0].set_health(Health::IgnoresProbes);
     // One gets no headers, one only headers, and one a comment too.
     let (mut clients, mut unanswered, mut silent) = (Vec::new(), None, Vec::new());
     while clients.len() < 3 {
         let client = streamed(&up, CHAT, "hello");
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         call.body().await;
         if call.replica == 1 {
             stream_of(call, &[TOKEN, END]);
@@ -407,7 +388,11 @@ async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
         clients.push(client);
     }
     silent[1].send(KEEP_ALIVE);
-    let moved = [mocks.next().await, mocks.next().await, mocks.next().await];
+    let moved = [
+        engines.next_call().await,
+        engines.next_call().await,
+        engines.next_call().await,
+    ];
     up.admin.column_becomes("load/requests", [0, 3]).await;
     // Each still holds its place at the gate.
     up.admin.gate_shows("room", 7).await;
@@ -423,10 +408,10 @@ async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
 
 #[tokio::test]
 async fn under_another_control_plane_a_retry_stays_among_its_models_hosts() {
-    let mut mocks = Mocks::start(5);
+    let mut engines = FakeFleet::start(5);
     let models = ["sim", "other", "other", "sim", "lone"];
     let replica = |(url, model)| json!({"url": url, "models": [model]});
-    let replicas = Vec::from_iter(mocks.urls().into_iter().zip(models).map(replica));
+    let replicas = Vec::from_iter(engines.urls().into_iter().zip(models).map(replica));
     let deployment = Deployment::new().await;
     let document = json!({"replicas": replicas, "envoy": {"eds": false}, "max_backoff_s": 0.025});
     let (_envoy, shim) = deployment.start(document).await;
@@ -439,11 +424,11 @@ async fn under_another_control_plane_a_retry_stays_among_its_models_hosts() {
         for (model, moves) in [("sim", true), ("lone", false)] {
             let body = json!({"model": model, "prompt": "hello"});
             let client = Pending::send(deployment.client.named_with("a", &body));
-            let mut first = mocks.next().await;
+            let mut first = engines.next_call().await;
             let refuser = first.replica;
             first.body().await;
             first.answer(status);
-            let second = mocks.next().await;
+            let second = engines.next_call().await;
             assert_eq!(
                 (models[second.replica], second.replica != refuser),
                 (model, moves)

@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, mpsc};
 use tonic::{Code, Status};
 use tonic_prost::ProstCodec;
 
-use crate::harness::{ANY_PORT, Mocks, Pending, Reply, Up, eventually_always};
+use crate::harness::{ANY_PORT, FakeFleet, Pending, Reply, Up, eventually_always};
 
 #[derive(Message)]
 struct Query {
@@ -67,9 +67,9 @@ async fn indexer() -> (String, mpsc::UnboundedSender<Result<Answer, Status>>) {
 }
 
 /// Plays the engine that tokenises a chat.
-async fn tokenised(up: &Up, mocks: &mut Mocks) -> Pending {
+async fn tokenised(up: &Up, engines: &mut FakeFleet) -> Pending {
     let pending = Pending::send(up.client.named("hello"));
-    let mut call = mocks.next().await;
+    let mut call = engines.next_call().await;
     assert_eq!(call.request.uri(), "/tokenize");
     assert_eq!(
         call.json().await,
@@ -83,17 +83,17 @@ async fn tokenised(up: &Up, mocks: &mut Mocks) -> Pending {
 
 #[tokio::test]
 async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
-    let (mut mocks, (endpoint, answers)) = (Mocks::start(4), indexer().await);
-    (0..4).for_each(|replica| mocks.show(replica, "/server_info", json!({"page_size": 4})));
+    let (mut engines, (endpoint, answers)) = (FakeFleet::start(4), indexer().await);
+    (0..4).for_each(|replica| engines[replica].set_page("/server_info", json!({"page_size": 4})));
     let params = json!({"cache_affinity_min_matched_tokens": 6, "indexer": {"endpoint": endpoint, "timeout": "2s"}});
     let up = Up::start(
-        json!({"replicas": mocks.urls(), "policy": "cache-aware", "policy_params": params}),
+        json!({"replicas": engines.urls(), "policy": "cache-aware", "policy_params": params}),
     )
     .await;
     for holder in [3, 1, 3] {
         // Example 13, in which SGLang itself would miss.
         let found = Match {
-            worker_address: mocks.urls()[holder].to_uppercase() + "/",
+            worker_address: engines.urls()[holder].to_uppercase() + "/",
             matched_prefix_blocks: 2,
         };
         answers
@@ -101,8 +101,8 @@ async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
                 matches: vec![found],
             }))
             .unwrap();
-        let pending = tokenised(&up, &mut mocks).await;
-        let call = mocks.next().await;
+        let pending = tokenised(&up, &mut engines).await;
+        let call = engines.next_call().await;
         assert_eq!(call.replica, holder);
         call.answer("done");
         assert_eq!(pending.reply().await.status, 200);
@@ -112,7 +112,7 @@ async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
         .await;
 
     answers.send(Err(Status::new(Code::Internal, ""))).unwrap();
-    tokenised(&up, &mut mocks)
+    tokenised(&up, &mut engines)
         .await
         .reply()
         .await
@@ -122,30 +122,30 @@ async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
         .unwrap();
     // The second gets no answer at all.
     for _ in 0..2 {
-        let pending = tokenised(&up, &mut mocks).await;
-        assert_eq!(mocks.serve(vec![pending]).await, ["hello"]);
+        let pending = tokenised(&up, &mut engines).await;
+        assert_eq!(engines.answer_all(vec![pending]).await, ["hello"]);
     }
     up.admin.idle().await;
 }
 
 #[tokio::test]
 async fn caps_go_by_sglangs_loads_and_a_stale_one_stops_nothing() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let load = json!({
         "num_running_reqs": 1, "num_waiting_reqs": 1, "num_waiting_uncached_tokens": 5000, "num_used_tokens": 1,
         "num_total_tokens": 2, "max_total_num_tokens": 9000, "max_running_requests": 8,
     });
-    mocks.show(0, "/server_info", json!({"page_size": 1}));
-    mocks.show(0, "/v1/loads", json!({"loads": [load]}));
+    engines[0].set_page("/server_info", json!({"page_size": 1}));
+    engines[0].set_page("/v1/loads", json!({"loads": [load]}));
     let admission = json!({"max_pending_prefill_tokens": 5000});
     let up = Up::start(
-        json!({"replicas": mocks.urls(), "policy": "cache-aware", "admission": admission}),
+        json!({"replicas": engines.urls(), "policy": "cache-aware", "admission": admission}),
     )
     .await;
-    let status = async |mocks: &mut Mocks| {
+    let status = async |engines: &mut FakeFleet| {
         let serve = async {
             loop {
-                mocks.next().await.answer("done");
+                engines.next_call().await.answer("done");
             }
         };
         tokio::select! {
@@ -153,7 +153,7 @@ async fn caps_go_by_sglangs_loads_and_a_stale_one_stops_nothing() {
             never = serve => never,
         }
     };
-    eventually_always("refusals", async || status(&mut mocks).await == 503).await;
-    mocks.show(0, "/v1/loads", "broken");
-    eventually_always("answers", async || status(&mut mocks).await == 200).await;
+    eventually_always("refusals", async || status(&mut engines).await == 503).await;
+    engines[0].set_page("/v1/loads", "broken");
+    eventually_always("answers", async || status(&mut engines).await == 200).await;
 }

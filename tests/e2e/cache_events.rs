@@ -7,7 +7,9 @@ use warmpath_fleet::engine::EngineConfig;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 use zeromq::{PubSocket, Socket, SocketSend, ZmqMessage};
 
-use crate::harness::{CHAT, Client, Deployment, Mocks, Up, chat, eventually, fifties, quick, text};
+use crate::harness::{
+    CHAT, Client, Deployment, FakeFleet, Up, chat, eventually, quick, text, token_prompt,
+};
 
 const PREDICTED: &str = "warmpath_predicted_cached_tokens_total";
 
@@ -121,14 +123,14 @@ async fn traffic_past_the_proxy_is_found_and_evicts() {
 
 #[tokio::test]
 async fn bad_events_and_gaps_are_counted() {
-    let (mocks, mut publisher) = (Mocks::start(1), PubSocket::new());
+    let (engines, mut publisher) = (FakeFleet::start(1), PubSocket::new());
     let endpoint = publisher
         .bind("tcp://127.0.0.1:0")
         .await
         .unwrap()
         .to_string();
     let port: u16 = endpoint.rsplit(':').next().unwrap().parse().unwrap();
-    let up = Up::start(json!({"replicas": mocks.urls(), "kv_events": {"port": port}})).await;
+    let up = Up::start(json!({"replicas": engines.urls(), "kv_events": {"port": port}})).await;
     let mut publish = async |sequence: u64, payload: Vec<u8>| {
         let frames = vec![
             Vec::new().into(),
@@ -161,23 +163,22 @@ async fn bad_events_and_gaps_are_counted() {
 
 #[tokio::test]
 async fn each_rank_is_a_replica_also_after_a_restart_of_the_shim() {
-    let mut mocks = Mocks::start(1);
-    mocks.show(
-        0,
+    let mut engines = FakeFleet::start(1);
+    engines[0].set_page(
         "/metrics",
         "vllm:num_requests_running{engine=\"0\"} 0\nvllm:num_requests_running{engine=\"1\"} 0\n",
     );
     let deployment = Deployment::new().await;
     let (_envoy, mut shim) = deployment
-        .start(json!({"replicas": mocks.urls(), "max_ongoing_requests": 1}))
+        .start(json!({"replicas": engines.urls(), "max_ongoing_requests": 1}))
         .await;
     let ask = |seed| {
         deployment
             .client
-            .named_with("r", &fifties(&[seed; 20]))
+            .named_with("r", &token_prompt(&[seed; 20]))
             .header("x-data-parallel-rank", "7")
     };
-    let running = [mocks.run(ask(1)).await, mocks.run(ask(2)).await];
+    let running = [engines.run(ask(1)).await, engines.run(ask(2)).await];
     let ranks = Vec::from_iter(running.iter().map(|running| {
         running
             .call
@@ -199,7 +200,7 @@ async fn each_rank_is_a_replica_also_after_a_restart_of_the_shim() {
     shim = deployment.shim().await;
     shim.admin.column_becomes("rank", [0, 1]).await;
     for seed in [2, 2, 1] {
-        let (_, arrived) = mocks.relay(ask(seed)).await;
+        let (_, arrived) = engines.relay(ask(seed)).await;
         assert_eq!(arrived.headers()["x-data-parallel-rank"], ranks[seed - 1]);
         shim.admin.idle().await;
     }

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, mpsc};
 
 use crate::harness::{
-    ANY_PORT, Admin, Deployment, Mocks, Port, Process, Reply, Scratch, Up, eventually, quick_fleet,
+    ANY_PORT, Admin, Deployment, FakeFleet, Port, Process, Reply, Scratch, Up, eventually,
+    quick_fleet,
 };
 
 const TOKEN: &str = "WARMPATH_ADMIN_TOKEN";
@@ -91,17 +92,17 @@ async fn a_follower_takes_targets_and_settings_live_and_outlasts_a_restart() {
 
 #[tokio::test]
 async fn a_limit_that_is_raised_live_releases_the_waiters() {
-    let mut mocks = Mocks::start(1);
-    let Up { client, admin, .. } = &Up::start(mocks.one_at_a_time(json!({}))).await;
-    let _running = mocks.run(client.named("a")).await;
-    let _line = admin.line_up([client.named("b")]).await;
+    let mut engines = FakeFleet::start(1);
+    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(json!({}))).await;
+    let _running = engines.run(client.named("a")).await;
+    let _line = admin.enqueue([client.named("b")]).await;
     admin
         .put(
             CONFIG,
             &json!({"max_ongoing_requests": 2, "max_queued_requests": 0}),
         )
         .await;
-    let second = mocks.next().await;
+    let second = engines.next_call().await;
     assert_eq!(second.name(), "b");
     eventually("the new limit", async || {
         let declining = client.named("c").header("x-warmpath-queue-timeout-ms", "1");
@@ -127,7 +128,7 @@ async fn a_waiter_on_an_empty_pool_reaches_the_controller_at_once() {
     let Up { client, admin, .. } = &Up::start(document).await;
     assert_eq!(leader.state().await["pools"][0]["recommended_replicas"], 0);
 
-    let first = admin.line_up([client.named("first")]).await.remove(0);
+    let first = admin.enqueue([client.named("first")]).await.remove(0);
     leader
         .metric_becomes("warmpath_recommended_replicas", 1)
         .await;

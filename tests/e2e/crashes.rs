@@ -2,19 +2,19 @@
 
 use serde_json::json;
 
-use crate::harness::{Deployment, Mocks, Reply, crash_a_worker, eventually, with_a_trap};
+use crate::harness::{Deployment, FakeFleet, Reply, crash_a_worker, eventually, with_a_trap};
 
 #[tokio::test]
 async fn what_a_crashed_filter_held_is_answered_and_what_it_booked_is_freed() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let mut deployment = Deployment::new().await;
     deployment.workers = 1;
     with_a_trap(&deployment.scratch);
     let client = &deployment.client;
-    let document = mocks.one_at_a_time(json!({"queue_timeout": "8s"}));
+    let document = engines.one_at_a_time(json!({"queue_timeout": "8s"}));
     let (_envoy, shim) = deployment.start(document).await;
-    let running = mocks.run(client.named("running")).await;
-    let mut line = shim.admin.line_up([client.named("held")]).await;
+    let running = engines.run(client.named("running")).await;
+    let mut line = shim.admin.enqueue([client.named("held")]).await;
 
     crash_a_worker(client).await;
     // Envoy's own answer. On one route for waiting and running, it would come after half an hour.
@@ -23,7 +23,7 @@ async fn what_a_crashed_filter_held_is_answered_and_what_it_booked_is_freed() {
         .await
         .assert_openai_error(503, "StreamIdleTimeout");
     drop(running);
-    mocks.assert_no_call();
+    engines.assert_no_call();
 
     eventually("the filter to be reloaded", async || {
         Reply::to(client.request(http::Method::GET, "/sleep"))
@@ -33,15 +33,15 @@ async fn what_a_crashed_filter_held_is_answered_and_what_it_booked_is_freed() {
     })
     .await;
     shim.admin.idle().await;
-    mocks.relay(client.named("after")).await;
+    engines.relay(client.named("after")).await;
 }
 
 #[tokio::test]
 async fn a_request_that_has_its_replica_outlasts_the_time_out_for_waiting() {
-    let mut mocks = Mocks::start(2);
+    let mut engines = FakeFleet::start(2);
     let deployment = Deployment::new().await;
     let document =
-        json!({"replicas": mocks.urls(), "max_ongoing_requests": 1, "queue_timeout": "50s"});
+        json!({"replicas": engines.urls(), "max_ongoing_requests": 1, "queue_timeout": "50s"});
     let yaml = deployment.yaml(document).await;
     assert!(yaml.contains("idle_timeout: 52s"));
     let shim = deployment.shim().await;
@@ -51,12 +51,12 @@ async fn a_request_that_has_its_replica_outlasts_the_time_out_for_waiting() {
     shim.admin.ready().await;
     let client = &deployment.client;
 
-    let at_once = mocks.run(client.named("at once")).await;
-    let first_attempt = mocks.run(client.named("re-entered")).await;
+    let at_once = engines.run(client.named("at once")).await;
+    let first_attempt = engines.run(client.named("re-entered")).await;
     first_attempt
         .call
         .answer(http::StatusCode::SERVICE_UNAVAILABLE);
-    let reentered = mocks.next().await;
+    let reentered = engines.next_call().await;
     // It is cut off once that time-out has passed for the other two as well.
     assert_eq!(Reply::to(client.named("held")).await.status, 504);
 

@@ -1,27 +1,28 @@
 //! What the shim learns from the engines, and what it does without.
 
 mod hangs;
+mod helpers;
 mod names;
 mod pauses;
 mod reads;
-mod stub;
 
 use serde_json::json;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_fleet::{Fleet, MetricNames, ReplicaConfig};
 
 use crate::harness::{
-    CHAT, Client, Mocks, Scratch, Up, eventually, eventually_always, quick, quick_fleet, text,
+    CHAT, Client, FakeFleet, Scratch, Up, eventually, eventually_always, quick, quick_fleet, text,
 };
 
 #[tokio::test]
 async fn a_replica_without_metrics_or_models_serves_any_model() {
-    let mut mocks = Mocks::unlisted();
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    engines[0].set_status("/v1/models", 404);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     for model in ["one", "another"] {
         let body = json!({"model": model, "messages": [{"role": "user", "content": "hello"}]});
         let request = up.client.labelled_json(CHAT, body.to_string());
-        mocks.relay(request).await;
+        engines.relay(request).await;
     }
     assert_eq!(up.admin.column("cache_tokens").await, [500_000]);
 }
@@ -120,36 +121,36 @@ async fn bytes_per_token_is_learned_from_the_engines_counts() {
 
 #[tokio::test]
 async fn an_api_key_serves_the_shims_calls_only_and_is_never_shown() {
-    let mut mocks = Mocks::start(2);
+    let mut engines = FakeFleet::start(2);
     let scratch = Scratch::new();
     let file = scratch.write("key", "hunter-file\n");
     let document = json!({
         "api_key": {"env": "ENGINE_KEY"},
-        "replicas": [mocks.urls()[0], {"url": mocks.urls()[1], "api_key": {"file": file}}],
+        "replicas": [engines.urls()[0], {"url": engines.urls()[1], "api_key": {"file": file}}],
     });
     let up = Up::start_with(document, |command| command.env("ENGINE_KEY", "hunter-env")).await;
     for (replica, key) in ["Bearer hunter-env", "Bearer hunter-file"]
         .iter()
         .enumerate()
     {
-        eventually("a poll", async || !mocks.polls(replica).is_empty()).await;
+        eventually("a poll", async || !engines[replica].polls().is_empty()).await;
         assert!(
-            mocks
-                .polls(replica)
+            engines[replica]
+                .polls()
                 .iter()
-                .all(|poll| poll["authorization"] == key)
+                .all(|poll| poll.headers["authorization"] == key)
         );
     }
     scratch.write("key", "hunter-rotated");
     eventually("the rotated key", async || {
-        mocks.polls(1).last().unwrap()["authorization"] == "Bearer hunter-rotated"
+        engines[1].polls().last().unwrap().headers["authorization"] == "Bearer hunter-rotated"
     })
     .await;
 
     let request = || up.client.labelled_json(CHAT, "{}");
-    let (_, anonymous) = mocks.relay(request()).await;
+    let (_, anonymous) = engines.relay(request()).await;
     assert!(!format!("{anonymous:?}").contains("hunter"));
-    let (_, signed) = mocks.relay(request().bearer_auth("mine")).await;
+    let (_, signed) = engines.relay(request().bearer_auth("mine")).await;
     assert_eq!(signed.headers()["authorization"], "Bearer mine");
 
     for page in ["/state", "/metrics"] {

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Mocks, Reply, Scratch, Up, chat, eventually, gate, quick_fleet, text};
+use crate::harness::{
+    CHAT, FakeFleet, Reply, Scratch, Up, chat, eventually, gate, quick_fleet, text,
+};
 
 const LABEL: [&str; 4] = ["replica", "reason", "cached-tokens", "queue-ms"];
 
@@ -75,10 +77,10 @@ async fn explain_names_the_replica_and_the_reason_and_changes_nothing() {
 
 #[tokio::test]
 async fn explain_and_status_tell_of_full_replicas_and_shut_gates() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let document = json!({"gate": gate("local-max-concurrency", json!({"limit": 1}))});
-    let up = Up::start(mocks.one_at_a_time(document)).await;
-    let _running = mocks.run(up.client.named("first")).await;
+    let up = Up::start(engines.one_at_a_time(document)).await;
+    let _running = engines.run(up.client.named("first")).await;
     up.admin.gate_shows("room", 0).await;
 
     let said = explain(&up, &chat("hello"), &[]).await;
@@ -100,7 +102,7 @@ async fn explain_and_status_tell_of_full_replicas_and_shut_gates() {
         )
     };
     assert!(status.starts_with("Ready."), "{status}");
-    assert_eq!(row(&mocks.addresses[0].to_string())[..2], ["serving", "1"]);
+    assert_eq!(row(&engines[0].address.to_string())[..2], ["serving", "1"]);
     assert_eq!(row("local-max-concurrency"), ["-", "0%", "0", "-"]);
 }
 
@@ -132,13 +134,13 @@ async fn the_commands_name_what_is_wrong_with_their_input() {
 
 #[tokio::test]
 async fn headers_carry_the_label_only_if_asked_to() {
-    let mut mocks = Mocks::start(1);
-    let mut document = mocks.one_at_a_time(json!({}));
-    document["replicas"] = json!([{"url": mocks.urls()[0], "id": "gpu-1"}]);
+    let mut engines = FakeFleet::start(1);
+    let mut document = engines.one_at_a_time(json!({}));
+    document["replicas"] = json!([{"url": engines.urls()[0], "id": "gpu-1"}]);
     let up = Up::start(document.clone()).await;
     let prompt = chat(&text(1, 2000)).to_string();
     let mut ask = async || {
-        let running = mocks
+        let running = engines
             .run(up.client.labelled_json(CHAT, prompt.clone()))
             .await;
         running.call.answer("done");
@@ -158,11 +160,11 @@ async fn headers_carry_the_label_only_if_asked_to() {
         "{cached}"
     );
 
-    let first = mocks.run(up.client.named("first")).await;
-    let mut line = up.admin.line_up([up.client.named("held")]).await;
+    let first = engines.run(up.client.named("first")).await;
+    let mut line = up.admin.enqueue([up.client.named("held")]).await;
     tokio::time::sleep(std::time::Duration::from_millis(50)).await;
     first.call.answer("done");
-    mocks.next().await.answer("done");
+    engines.next_call().await.answer("done");
     let held = line.remove(0).reply().await;
     assert!(label(&held)[3].unwrap().parse::<u32>().unwrap() >= 50);
 
@@ -175,16 +177,16 @@ async fn headers_carry_the_label_only_if_asked_to() {
 
 #[tokio::test]
 async fn the_access_log_names_the_replica_that_served_after_a_refusal() {
-    let mut mocks = Mocks::start(2);
-    let document = json!({"replicas": mocks.urls()});
+    let mut engines = FakeFleet::start(2);
+    let document = json!({"replicas": engines.urls()});
     let up = Up::start_with(document, |command| {
         command.args(["--access-log", "access.log"])
     })
     .await;
-    let running = mocks.run(up.client.named("re-entered")).await;
+    let running = engines.run(up.client.named("re-entered")).await;
     running.call.answer(http::StatusCode::SERVICE_UNAVAILABLE);
-    let second = mocks.next().await;
-    let served = mocks.addresses[second.replica].to_string();
+    let second = engines.next_call().await;
+    let served = engines[second.replica].address.to_string();
     second.answer("done");
     assert_eq!(label(&running.client.reply().await), [None; 4]);
     up.client.get("/sleep?secret").await;

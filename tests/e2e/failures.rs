@@ -5,29 +5,29 @@ use serde_json::json;
 use warmpath_fleet::Fault;
 
 use crate::harness::{
-    ANY_PORT, CHAT, Call, Mocks, Port, Process, Reply, Scratch, Up, chat, endless_chat, eventually,
-    eventually_always, quick_fleet, slow_fleet, text,
+    ANY_PORT, CHAT, Call, FakeFleet, Health, Port, Process, Reply, Scratch, Up, chat, endless_chat,
+    eventually, eventually_always, quick_fleet, slow_fleet, text,
 };
 
 const REENTRIES: &str = "warmpath_reentries_total";
 
 #[tokio::test]
 async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
-    let mut mocks = Mocks::start(3);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
-    mocks.refuse_connections(0).await;
-    mocks.refuse_connections(1).await;
+    let mut engines = FakeFleet::start(3);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    engines[0].refuse_connections().await;
+    engines[1].refuse_connections().await;
 
     let body = endless_chat(&text(0, 500));
     let reply = up.client.begin(&body);
-    let mut call = mocks.next().await;
+    let mut call = engines.next_call().await;
     assert_eq!(
         (call.replica, call.body().await),
         (2, body.to_string().into())
     );
     assert_eq!(
         call.request.headers()["host"],
-        mocks.addresses[2].to_string()
+        engines[2].address.to_string()
     );
     let stream = call.stream();
     stream.send("data: 1\n\n");
@@ -41,24 +41,24 @@ async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
         .await;
     drop(reply);
     up.admin.idle().await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }
 
 #[tokio::test]
 async fn a_replica_is_left_out_until_it_answers_the_shim() {
-    let mut mocks = Mocks::start(2);
-    let mut up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let mut engines = FakeFleet::start(2);
+    let mut up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     // It still takes requests, so that any sent to it would show.
-    mocks.drop_polls_of(Some(0));
+    engines[0].set_health(Health::HangsUpOnPolls);
     up.process.logs("is left out until it answers").await;
     let request = || up.client.labelled_json(CHAT, chat("hello").to_string());
     eventually_always("the other replica", async || {
-        mocks.relay(request()).await.0 == 1
+        engines.relay(request()).await.0 == 1
     })
     .await;
 
-    mocks.drop_polls_of(None);
-    eventually("its return", async || mocks.relay(request()).await.0 == 0).await;
+    engines[0].set_health(Health::Working);
+    eventually("its return", async || engines.relay(request()).await.0 == 0).await;
 }
 
 #[tokio::test]
@@ -104,10 +104,10 @@ async fn a_large_fleet_that_was_never_up_gives_a_json_503() {
 
 #[tokio::test]
 async fn accepted_work_is_never_replayed() {
-    let mut mocks = Mocks::start(3);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let mut engines = FakeFleet::start(3);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     // The first request re-enters, so that two routes could replay it.
-    mocks.refuse_connections(0).await;
+    engines[0].refuse_connections().await;
     let failures: [(fn(Call), u16); 4] = [
         (drop, 503),
         (drop, 503),
@@ -116,15 +116,15 @@ async fn accepted_work_is_never_replayed() {
     ];
     for (fail, status) in failures {
         let reply = up.client.begin(&chat("hello"));
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         call.body().await;
         fail(call);
         assert_eq!(Reply::read(reply.await.unwrap()).await.status, status);
-        mocks.assert_no_call();
+        engines.assert_no_call();
     }
 
     let reply = up.client.begin(&endless_chat("hello"));
-    let stream = mocks.next().await.stream();
+    let stream = engines.next_call().await.stream();
     stream.send("data: 1\n\n");
     let mut reply = reply.await.unwrap();
     reply.chunk().await.unwrap();
@@ -137,7 +137,7 @@ async fn accepted_work_is_never_replayed() {
         .metric_becomes("warmpath_replica_failures_total", 5)
         .await;
     up.admin.idle().await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }
 
 #[tokio::test]

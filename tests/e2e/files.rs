@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{ANY_PORT, Authority, Mocks, Scratch, Up, eventually, quick_fleet};
+use crate::harness::{ANY_PORT, Authority, FakeFleet, Scratch, Up, eventually, quick_fleet};
 
 /// As PowerShell's `>` writes it.
 fn utf16(text: &str) -> Vec<u8> {
@@ -18,23 +18,26 @@ async fn a_secret_is_the_same_however_it_was_saved() {
         "\u{feff}key\r\n".into(),
         utf16("key\n"),
     ];
-    let (mocks, scratch) = (Mocks::start(saved.len()), Scratch::new());
+    let (engines, scratch) = (FakeFleet::start(saved.len()), Scratch::new());
     let replicas = saved.iter().enumerate().map(|(index, content)| {
         let file = scratch.write(&format!("key-{index}"), content);
-        json!({"url": mocks.urls()[index], "api_key": {"file": file}})
+        json!({"url": engines.urls()[index], "api_key": {"file": file}})
     });
     let _up = Up::start_with(json!({"replicas": Vec::from_iter(replicas)}), |up| up).await;
     for replica in 0..saved.len() {
-        eventually("a poll", async || !mocks.polls(replica).is_empty()).await;
-        assert_eq!(mocks.polls(replica)[0]["authorization"], "Bearer key");
+        eventually("a poll", async || !engines[replica].polls().is_empty()).await;
+        assert_eq!(
+            engines[replica].polls()[0].headers["authorization"],
+            "Bearer key"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_secret_that_is_no_text_is_named_but_not_shown() {
-    let (mocks, scratch) = (Mocks::start(1), Scratch::new());
+    let (engines, scratch) = (FakeFleet::start(1), Scratch::new());
     scratch.write("key", b"hunter\xe9");
-    let document = json!({"replicas": mocks.urls(), "api_key": {"file": "key"}});
+    let document = json!({"replicas": engines.urls(), "api_key": {"file": "key"}});
     scratch.write("document", document.to_string());
     let arguments = ["up", "--config", "document", "--listen", ANY_PORT];
     let outcome = scratch.run(&arguments).await;
@@ -57,9 +60,9 @@ async fn a_target_that_is_commented_out_leaves_the_others() {
 
 #[tokio::test]
 async fn a_ca_file_of_which_a_certificate_would_be_lost_is_explained() {
-    let (mocks, scratch) = (Mocks::start(1), Scratch::new());
+    let (engines, scratch) = (FakeFleet::start(1), Scratch::new());
     let [first, second] = ["first", "second"].map(|name| Authority::new(name).0.pem());
-    let document = json!({"replicas": mocks.urls(), "ca_file": "ca.pem"});
+    let document = json!({"replicas": engines.urls(), "ca_file": "ca.pem"});
     scratch.write("document", document.to_string());
     let (marked, joined) = (
         format!("\u{feff}{first}{second}"),

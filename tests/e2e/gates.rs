@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
 use crate::harness::{
-    CHAT, Client, Deployment, Mocks, Pending, Reply, Scratch, Up, chat, endless_chat, eventually,
-    eventually_always, fifties, gate, quick_fleet, slow_fleet,
+    CHAT, Client, Deployment, FakeFleet, Guide, Pending, Reply, Scratch, Up, chat, endless_chat,
+    eventually, eventually_always, gate, quick_fleet, slow_fleet, token_prompt,
 };
 
 fn waiting(inner: Value) -> Value {
@@ -17,18 +17,18 @@ fn waiting(inner: Value) -> Value {
 
 #[tokio::test]
 async fn a_local_limit_refuses_by_name_and_changes_live() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let limit = |mode| {
         gate(
             "local-max-concurrency",
             json!({"limit": "1", "gating_mode": mode}),
         )
     };
-    let mut up = Up::start(json!({"replicas": mocks.urls(), "gate": limit("")})).await;
+    let mut up = Up::start(json!({"replicas": engines.urls(), "gate": limit("")})).await;
     up.process
         .logs("closes at 1 requests in flight; in an outage: unchanged")
         .await;
-    let running = mocks.run(up.client.named("first")).await;
+    let running = engines.run(up.client.named("first")).await;
     for _ in 0..4 {
         let refused = Reply::to(up.client.named("over")).await;
         refused.assert_openai_error(429, "gate_closed");
@@ -60,28 +60,29 @@ async fn a_local_limit_refuses_by_name_and_changes_live() {
     up.admin.waiting_becomes(0).await;
     let line = up
         .admin
-        .line_up(["a", "b", "c"].map(|name| up.client.named(name)))
+        .enqueue(["a", "b", "c"].map(|name| up.client.named(name)))
         .await;
     running.finish().await;
-    assert_eq!(mocks.serve(line).await, ["a", "b", "c"]);
+    assert_eq!(engines.answer_all(line).await, ["a", "b", "c"]);
     up.admin.metric_becomes("warmpath_dispatch_budget", 1).await;
     up.admin.idle().await;
 }
 
 #[tokio::test]
 async fn a_token_quota_refunds_what_a_reply_did_not_use() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let quota = waiting(gate("token-quota", json!({"limit": 1000, "window": "1h"})));
-    let up = Up::start(json!({"replicas": mocks.urls(), "gate": quota, "trust_hints": true})).await;
+    let up =
+        Up::start(json!({"replicas": engines.urls(), "gate": quota, "trust_hints": true})).await;
     let ask = |user: &str, tokens: u32, stream: bool| {
-        let mut body = fifties(&[1]);
+        let mut body = token_prompt(&[1]);
         (body["max_tokens"], body["stream"]) = ((tokens - 50).into(), stream.into());
         up.client.named_with(user, &body).header("userid", user)
     };
-    let first = mocks.run(ask("alice", 900, false)).await;
+    let first = engines.run(ask("alice", 900, false)).await;
     let second = Pending::send(ask("alice", 900, true));
     up.admin.gate_shows("decisions/quota_exhausted", 1).await;
-    mocks.run(ask("bob", 1000, false)).await.finish().await;
+    engines.run(ask("bob", 1000, false)).await.finish().await;
     Reply::to(ask("carol", 1001, false))
         .await
         .assert_openai_error(429, "quota_too_small");
@@ -89,14 +90,14 @@ async fn a_token_quota_refunds_what_a_reply_did_not_use() {
     first
         .call
         .answer(r#"{"usage": {"prompt_tokens": 50, "completion_tokens": 50}}"#);
-    let stream = mocks.next().await.stream();
+    let stream = engines.next_call().await.stream();
     stream.send("data: {}\n\ndata: {\"usage\":{\"prompt_tokens\":50,\"completion_tokens\":2");
     stream.send("50}}\n\ndata: [DONE]\n\n");
     drop(stream);
     assert_eq!(second.reply().await.status, 200);
 
     // 100 and 300 are spent.
-    mocks.run(ask("alice", 600, false)).await.finish().await;
+    engines.run(ask("alice", 600, false)).await.finish().await;
     let refused = Reply::to(ask("alice", 51, false).header("x-warmpath-no-queue", "true")).await;
     refused.assert_openai_error(429, "quota_exhausted");
     let seconds: u64 = refused.headers["retry-after"]
@@ -110,11 +111,12 @@ async fn a_token_quota_refunds_what_a_reply_did_not_use() {
 
 #[tokio::test]
 async fn the_example_defers_batch_work_while_the_fleet_is_saturated() {
-    let fleet = slow_fleet(1).await;
-    let mut document =
-        parse_document(include_bytes!("../../examples/configs/spare-capacity.yaml")).unwrap();
-    (document["replicas"], document["max_ongoing_requests"]) = (fleet.urls().into(), 5.into());
-    let up = Up::start(document).await;
+    let mut guide = Guide::read("how-to/batch-jobs.md");
+    let example = parse_document(include_bytes!("../../examples/configs/spare-capacity.yaml"));
+    assert_eq!(guide.configuration("warmpath.yaml"), example.unwrap());
+    guide.settings["max_ongoing_requests"] = 5.into();
+    guide.follow().await;
+    let up = &guide.proxies[0];
     let batch = || {
         up.client
             .named("batch")
@@ -123,11 +125,12 @@ async fn the_example_defers_batch_work_while_the_fleet_is_saturated() {
     assert_eq!(Reply::to(batch()).await.status, 200);
 
     let mut streams = Vec::new();
-    for _ in 0..4 {
+    // Eight of the two replicas' ten slots.
+    for _ in 0..8 {
         streams.push(up.client.hold("hello").await);
     }
     up.admin.gate_shows("budget", 0.0).await;
-    let mut line = up.admin.line_up([batch()]).await;
+    let mut line = up.admin.enqueue([batch()]).await;
     up.client.ask("still served").await;
     up.admin.waiting_becomes(1).await;
     streams.clear();
@@ -166,7 +169,7 @@ async fn a_scrape_follows_an_engine_and_falls_back_while_it_is_down() {
 
 #[tokio::test]
 async fn gates_outlive_the_shim() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let gates = [
         gate("token-quota", json!({"limit": 100_000, "fallback": 1})),
         gate(
@@ -175,22 +178,22 @@ async fn gates_outlive_the_shim() {
         ),
     ];
     let document =
-        json!({"replicas": mocks.urls(), "gate": gate("composite", json!({"gates": gates}))});
+        json!({"replicas": engines.urls(), "gate": gate("composite", json!({"gates": gates}))});
     let deployment = Deployment::new().await;
     let (_envoy, shim) = deployment.start(document).await;
-    let running = mocks.run(deployment.client.named("first")).await;
+    let running = engines.run(deployment.client.named("first")).await;
     let mut line = vec![Pending::send(deployment.client.named("a"))];
     shim.admin.waiting_becomes(1).await;
     shim.process.signal(Signal::KILL);
     line.push(Pending::send(deployment.client.named("b")));
     running.finish().await;
-    let second = mocks.next().await;
-    mocks.assert_no_call();
+    let second = engines.next_call().await;
+    engines.assert_no_call();
 
     let shim = deployment.shim().await;
     shim.admin.waiting_becomes(1).await;
     second.answer("done");
-    mocks.next().await.answer("done");
+    engines.next_call().await.answer("done");
     for request in line {
         assert_eq!(request.reply().await.status, 200);
     }

@@ -3,12 +3,12 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use crate::harness::{CHAT, Mocks, Reply, Up, Wire, chat};
+use crate::harness::{CHAT, FakeFleet, RawHttp, Reply, Up, chat};
 
 #[tokio::test]
 async fn control_routes_are_closed_unless_allowed() {
-    let mut mocks = Mocks::start(1);
-    let document = json!({"replicas": mocks.urls(), "allow_control_routes": ["/flush_cache"]});
+    let mut engines = FakeFleet::start(1);
+    let document = json!({"replicas": engines.urls(), "allow_control_routes": ["/flush_cache"]});
     let up = Up::start(document).await;
     for target in [
         "/sleep",
@@ -31,7 +31,7 @@ async fn control_routes_are_closed_unless_allowed() {
         "http://test/sleep",
     ] {
         for method in ["POST", "GET"] {
-            let mut wire = Wire::connect(up.client.address).await;
+            let mut wire = RawHttp::connect(up.client.address).await;
             wire.send(format!("{method} {target} HTTP/1.1\r\nhost: test\r\n\r\n"))
                 .await;
             wire.reply()
@@ -42,10 +42,10 @@ async fn control_routes_are_closed_unless_allowed() {
     let from_anthropic = up.client.labelled_json("/sleep", "{}");
     let reply = Reply::to(from_anthropic.header("anthropic-version", "2023-06-01")).await;
     reply.assert_anthropic_error(403, "permission_error");
-    mocks.assert_no_call();
+    engines.assert_no_call();
 
     for target in ["/flush_cache", "/team/flush_cache"] {
-        mocks.relay(up.client.request(Method::POST, target)).await;
+        engines.relay(up.client.request(Method::POST, target)).await;
     }
     up.client
         .get("/v1/models/sleep")
@@ -55,10 +55,10 @@ async fn control_routes_are_closed_unless_allowed() {
 
 #[tokio::test]
 async fn a_clients_routing_headers_have_no_effect() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     let request = || up.client.labelled_json(CHAT, chat("hello").to_string());
-    let first = mocks.addresses[0].to_string();
+    let first = engines[0].address.to_string();
     for (name, value) in [
         ("x-gateway-destination-endpoint", &*first),
         ("x-envoy-original-dst-host", &*first),
@@ -71,7 +71,7 @@ async fn a_clients_routing_headers_have_no_effect() {
             } else {
                 twice
             };
-            assert_eq!(mocks.relay(request).await.0, turn % 2, "{name}");
+            assert_eq!(engines.relay(request).await.0, turn % 2, "{name}");
         }
     }
 
@@ -82,23 +82,23 @@ async fn a_clients_routing_headers_have_no_effect() {
         .header("x-envoy-internal", "true")
         .header("x-forwarded-for", "127.0.0.1");
     let reply = tokio::spawn(Reply::to(asks_for_retries));
-    let call = mocks.next().await;
+    let call = engines.next_call().await;
     up.admin.column_becomes("load/requests", [1, 0]).await;
     call.answer(StatusCode::INTERNAL_SERVER_ERROR);
     assert_eq!(reply.await.unwrap().status, 500);
-    mocks.assert_no_call();
+    engines.assert_no_call();
     up.admin.metric_becomes("warmpath_reentries_total", 0).await;
 }
 
 #[tokio::test]
 async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     for status in [400, 404, 413, 500, 502] {
         let reply = up.client.begin(&chat("hello"));
         let status = StatusCode::from_u16(status).unwrap();
-        mocks
-            .next()
+        engines
+            .next_call()
             .await
             .answer((status, [("retry-after", "7")], "the engine's %WORDS%"));
         let reply = Reply::read(reply.await.unwrap()).await;
@@ -111,22 +111,22 @@ async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
     }
 
     let reply = up.client.begin(&chat("hello"));
-    drop(mocks.next().await);
+    drop(engines.next_call().await);
     let reply = Reply::read(reply.await.unwrap()).await;
     reply.assert_openai_error(503, "UpstreamConnectionTermination");
     reply.assert_anthropic_error(503, "api_error");
 
     let huge = format!("x-huge: {}", "a".repeat(129 << 10));
     for (request, status) in [
-        (Wire::post(CHAT, &["content-length: many"]), 400),
-        (Wire::post(CHAT, &[&huge]), 431),
+        (RawHttp::post(CHAT, &["content-length: many"]), 400),
+        (RawHttp::post(CHAT, &[&huge]), 431),
         (
-            Wire::post(CHAT, &["connection: upgrade", "upgrade: webtransport"]),
+            RawHttp::post(CHAT, &["connection: upgrade", "upgrade: webtransport"]),
             403,
         ),
         ("GET /v1/models HTTP/1.1\r\n\r\n".into(), 400),
     ] {
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         wire.send(request).await;
         wire.reply()
             .await

@@ -1,15 +1,18 @@
-//! What the tests share: processes, clients, replicas, and patience.
+//! What the tests share: processes, clients, engines, and ways to wait for a condition.
 
 mod admin;
 mod authority;
 mod client;
-mod line;
-mod mock;
+mod fake_engine;
+mod fake_fleet;
+mod guide;
+pub mod markdown;
 mod module;
 mod own_envoy;
+mod pending;
 mod process;
+mod raw_http;
 mod up;
-mod wire;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -20,13 +23,15 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 pub use self::admin::Admin;
 pub use self::authority::Authority;
 pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, text};
-pub use self::line::{Pending, fifties};
-pub use self::mock::{Call, Mocks};
+pub use self::fake_engine::{ANSWERED_BY, Call, FakeEngine, Health};
+pub use self::fake_fleet::FakeFleet;
+pub use self::guide::Guide;
 pub use self::module::{crash_a_worker, with_a_trap};
 pub use self::own_envoy::{Deployment, filter_configurations};
+pub use self::pending::{Pending, token_prompt};
 pub use self::process::{Outcome, Process, Scratch};
+pub use self::raw_http::RawHttp;
 pub use self::up::Up;
-pub use self::wire::Wire;
 
 pub const ANY_PORT: &str = "127.0.0.1:0";
 pub const SHIPPED_YAML: &str = include_str!("../../envoy/envoy.yaml");
@@ -50,7 +55,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     .await;
 }
 
-/// Polls until `holds` ten times running: each of Envoy's workers hears news in its own time.
+/// Polls until `holds` ten times in a row, since a change reaches Envoy's workers one by one.
 pub async fn eventually_always(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let mut in_a_row = 0;
     eventually(what, async || {
@@ -60,7 +65,8 @@ pub async fn eventually_always(what: &str, mut holds: impl AsyncFnMut() -> bool)
     .await;
 }
 
-/// Polls quickly, and takes no replica for hung because a test is slow, unless `document` says so.
+/// Makes the shim poll quickly, and keeps a slow test from looking like a hung replica.
+/// Keys that `document` sets itself stay.
 fn fit_for_tests(document: &mut serde_json::Value) {
     for (key, value) in [("poll_interval", "100ms"), ("hang_timeout", "10m")] {
         if document[key].is_null() {

@@ -4,7 +4,7 @@ use http::Method;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
-use crate::harness::{Client, Mocks, Reply, Scratch, Up, Wire, chat, quick};
+use crate::harness::{Client, FakeFleet, RawHttp, Reply, Scratch, Up, chat, quick};
 
 fn locked(model: &str, key: &str) -> ReplicaConfig {
     ReplicaConfig {
@@ -78,7 +78,7 @@ async fn a_route_on_which_vllm_checks_no_key_needs_one_all_the_same() {
     }
 
     // A body that is not buffered must not carry its request past the check.
-    let mut wire = Wire::connect(up.client.address).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
     let head = "POST /tokenize HTTP/1.1\r\nhost: test\r\ncontent-type: multipart/form-data\r\n";
     wire.send(format!("{head}content-length: 2\r\n\r\n{{}}"))
         .await;
@@ -90,24 +90,24 @@ async fn a_route_on_which_vllm_checks_no_key_needs_one_all_the_same() {
 
 #[tokio::test]
 async fn a_query_names_the_model_unless_the_body_does() {
-    let mut mocks = Mocks::start(3);
-    let urls = mocks.urls();
+    let mut engines = FakeFleet::start(3);
+    let urls = engines.urls();
     let replicas = json!([urls[0], {"url": urls[1], "models": ["org/m"]}, urls[2]]);
     let up = Up::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
     for _ in 0..3 {
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "host: test\r\nconnection: upgrade\r\nupgrade: websocket";
         wire.send(format!(
             "GET /v1/realtime?model=org%2Fm HTTP/1.1\r\n{upgrade}\r\n\r\n"
         ))
         .await;
-        assert_eq!(mocks.next().await.replica, 1);
+        assert_eq!(engines.next_call().await.replica, 1);
 
         let post = |body| up.client.labelled_json("/completion?model=org/m", body);
-        assert_eq!(mocks.relay(post("{}")).await.0, 1);
-        assert_ne!(mocks.relay(post(r#"{"model": "sim"}"#)).await.0, 1);
+        assert_eq!(engines.relay(post("{}")).await.0, 1);
+        assert_ne!(engines.relay(post(r#"{"model": "sim"}"#)).await.0, 1);
         let describe = up.client.request(Method::GET, "/v1/models/org%2Fm");
-        assert_eq!(mocks.relay(describe).await.0, 1);
+        assert_eq!(engines.relay(describe).await.0, 1);
     }
     let unknown = up.client.get("/v1/realtime?model=other").await;
     unknown.assert_openai_error(404, "model_not_found");

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::net::TcpStream;
 
 use crate::harness::{
-    ANY_PORT, CHAT, Client, Mocks, Process, Scratch, Up, Wire, endless_chat, eventually,
+    ANY_PORT, CHAT, Client, FakeFleet, Process, RawHttp, Scratch, Up, endless_chat, eventually,
     quick_fleet, slow_fleet,
 };
 
@@ -19,15 +19,15 @@ fn leftovers(scratch: &Scratch) -> Vec<String> {
 
 #[tokio::test]
 async fn sigterm_lets_open_streams_finish_and_leaves_nothing() {
-    let mut mocks = Mocks::start(1);
-    let mut up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let mut up = Up::start(json!({"replicas": engines.urls()})).await;
     let [envoy] = up.process.children()[..] else {
         panic!("Envoy is its only child")
     };
     assert_eq!(leftovers(&up.scratch).len(), 1);
-    let _idle = Wire::connect(up.client.address).await;
+    let _idle = RawHttp::connect(up.client.address).await;
     let reply = up.client.begin(&endless_chat("hello"));
-    let stream = mocks.next().await.stream();
+    let stream = engines.next_call().await.stream();
     let reply = reply.await.unwrap();
 
     up.process.signal(Signal::TERM);
@@ -49,11 +49,14 @@ async fn sigterm_lets_open_streams_finish_and_leaves_nothing() {
 async fn sigterm_waits_for_a_slow_reader() {
     const PIECES: usize = 256;
     const PIECE_BYTES: usize = 32 << 10;
-    let mut mocks = Mocks::start(1);
-    let mut up = Up::start(json!({"replicas": mocks.urls()})).await;
-    let mut wire = Wire::connect(up.client.address).await;
-    wire.send(Wire::post(CHAT, &["content-length: 0"])).await;
-    mocks.next().await.answer(vec![0_u8; PIECES * PIECE_BYTES]);
+    let mut engines = FakeFleet::start(1);
+    let mut up = Up::start(json!({"replicas": engines.urls()})).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
+    wire.send(RawHttp::post(CHAT, &["content-length: 0"])).await;
+    engines
+        .next_call()
+        .await
+        .answer(vec![0_u8; PIECES * PIECE_BYTES]);
 
     up.process.signal(Signal::TERM);
     wire.read_past("date:").await;

@@ -5,7 +5,8 @@ use serde_json::json;
 use warmpath_fleet::{Fault, Replica};
 
 use crate::harness::{
-    CHAT, Mocks, Pending, Up, chat, endless_chat, eventually, quick_fleet, served_by, slow_fleet,
+    CHAT, FakeFleet, Guide, Pending, Reply, Up, chat, endless_chat, eventually, eventually_always,
+    quick_fleet, served_by,
 };
 
 async fn receives_more(replica: &Replica, more: u64) {
@@ -66,16 +67,21 @@ async fn a_killed_replica_fails_only_what_it_had_accepted() {
 async fn the_request_that_wakes_an_empty_pool_is_served() {
     let fleet = quick_fleet(1).await;
     fleet[0].stop().await;
-    let autoscaling = json!({"min_replicas": 0});
-    let Up { client, admin, .. } =
-        &Up::start(json!({"discovery": "api", "autoscaling": autoscaling})).await;
-    assert_eq!(admin.state().await["pools"][0]["recommended_replicas"], 0);
-    let first = admin.line_up([client.named("first")]).await.remove(0);
-    admin
-        .metric_becomes("warmpath_recommended_replicas", 1)
-        .await;
+    let mut guide = Guide::read("how-to/autoscale.md");
+    guide.follow().await;
+    let Up { client, admin, .. } = &guide.proxies[0];
 
-    // It is listed before its engine has started.
+    admin.set_targets([""; 0]).await;
+    eventually_always("an empty pool", async || {
+        let hasty = client.named("hasty").header("x-warmpath-no-queue", "true");
+        Reply::to(hasty).await.status == 503
+    })
+    .await;
+    admin.column_becomes("url", [""; 0]).await;
+    admin.waiting_becomes(0).await;
+    let first = admin.enqueue([client.named("first")]).await.remove(0);
+
+    // The replica is listed before its engine has started.
     admin.set_targets(fleet.urls()).await;
     admin.column_becomes("state", ["dead"]).await;
     fleet[0].restart().await.unwrap();
@@ -138,20 +144,22 @@ async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
 
 #[tokio::test]
 async fn failures_never_empty_a_pool() {
-    let mut mocks = Mocks::start(1);
-    let Up { client, .. } = &Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let Up { client, .. } = &Up::start(json!({"replicas": engines.urls()})).await;
     for _ in 0..6 {
-        let running = mocks.run(client.named("a")).await;
+        let running = engines.run(client.named("a")).await;
         running.call.answer(StatusCode::BAD_GATEWAY);
         assert_eq!(running.client.reply().await.status, 502);
     }
-    mocks.relay(client.named("b")).await;
+    engines.relay(client.named("b")).await;
 }
 
 #[tokio::test]
 async fn an_operator_drains_a_replica_and_resumes_it() {
-    let fleet = slow_fleet(2).await;
-    let up = Up::start(json!({"replicas": fleet.urls(), "policy": "round-robin"})).await;
+    let mut guide = Guide::read("how-to/drain-and-upgrade.md");
+    guide.follow().await;
+    let up = &guide.proxies[0];
+    up.client.reaches(&[0, 1]).await;
     let address = up.admin.client.address.to_string();
     let run = async |arguments: &[&str]| {
         up.scratch
@@ -159,8 +167,12 @@ async fn an_operator_drains_a_replica_and_resumes_it() {
             .await
     };
     let mut stream = up.client.hold("hello").await;
-    assert_eq!(served_by(stream.headers()), 0);
-    let url = fleet[0].url();
+    while served_by(stream.headers()) != 0 {
+        stream = up.client.hold("hello").await;
+    }
+    up.admin.column_becomes("load/requests", [1, 0]).await;
+    let id = guide.addresses[&8001].to_string();
+    let url = format!("http://{id}");
 
     run(&["drain", &url, "--wait", "1ms"])
         .await
@@ -174,10 +186,7 @@ async fn an_operator_drains_a_replica_and_resumes_it() {
         format!("{url} is drained\n")
     );
 
-    assert_eq!(
-        run(&["resume", &fleet[0].addr().to_string()]).await.code,
-        Some(0)
-    );
+    assert_eq!(run(&["resume", &id]).await.code, Some(0));
     up.client.reaches(&[0, 1]).await;
     run(&["drain", "http://nowhere"])
         .await

@@ -4,20 +4,19 @@ use http::Method;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Mocks, Pending, Up, chat};
+use crate::harness::{CHAT, FakeFleet, Pending, Up, chat};
 
-async fn start(opened: Value) -> (Mocks, Up) {
-    let mocks = Mocks::start(3);
-    let document =
-        json!({"replicas": mocks.urls(), "policy": "round-robin", "allow_control_routes": opened});
+async fn start(opened: Value) -> (FakeFleet, Up) {
+    let engines = FakeFleet::start(3);
+    let document = json!({"replicas": engines.urls(), "policy": "round-robin", "allow_control_routes": opened});
     let up = Up::start(document).await;
-    (mocks, up)
+    (engines, up)
 }
 
 /// Has a replica answer `request` with `reply`, and returns that replica.
-async fn answer(mocks: &mut Mocks, request: RequestBuilder, reply: Value) -> usize {
+async fn answer(engines: &mut FakeFleet, request: RequestBuilder, reply: Value) -> usize {
     let pending = Pending::send(request);
-    let mut call = mocks.next().await;
+    let mut call = engines.next_call().await;
     let replica = call.replica;
     call.body().await;
     call.answer(reply.to_string());
@@ -26,40 +25,45 @@ async fn answer(mocks: &mut Mocks, request: RequestBuilder, reply: Value) -> usi
 }
 
 /// Sends each line, such as `GET /path` or `POST /path {}`, twice.
-async fn assert_all_reach(mocks: &mut Mocks, up: &Up, holder: usize, lines: &[&str]) {
+async fn assert_all_reach(engines: &mut FakeFleet, up: &Up, holder: usize, lines: &[&str]) {
     for line in lines.iter().flat_map(|line| [line; 2]) {
         let words = Vec::from_iter(line.splitn(3, ' '));
         let request = match words.get(2) {
             Some(body) => up.client.labelled_json(words[1], body.to_string()),
             None => up.client.request(words[0].parse().unwrap(), words[1]),
         };
-        assert_eq!(mocks.relay(request).await.0, holder, "{line}");
+        assert_eq!(engines.relay(request).await.0, holder, "{line}");
     }
 }
 
 #[tokio::test]
 async fn message_batches_and_videos_are_found_where_they_were_made() {
-    let (mut mocks, up) = start(json!(false)).await;
+    let (mut engines, up) = start(json!(false)).await;
     let create = up
         .client
         .labelled_json("/v1/messages/batches", r#"{"requests": []}"#);
-    let holder = answer(&mut mocks, create, json!({"id": "msgbatch_1"})).await;
+    let holder = answer(&mut engines, create, json!({"id": "msgbatch_1"})).await;
     let lines = [
         "GET /v1/messages/batches/msgbatch_1",
         "GET /v1/messages/batches/msgbatch_1/results",
         "POST /v1/messages/batches/msgbatch_1/cancel",
         "DELETE /v1/messages/batches/msgbatch_1",
     ];
-    assert_all_reach(&mut mocks, &up, holder, &lines).await;
+    assert_all_reach(&mut engines, &up, holder, &lines).await;
 
     let form = up
         .client
         .request(Method::POST, "/v1/videos")
         .body("--x--\r\n");
     let form = form.header("content-type", "multipart/form-data; boundary=x");
-    let holder = answer(&mut mocks, form, json!({"created_at": 1, "id": "video_1"})).await;
+    let holder = answer(
+        &mut engines,
+        form,
+        json!({"created_at": 1, "id": "video_1"}),
+    )
+    .await;
     let lines = ["GET /v1/videos/video_1", "GET /v1/videos/video_1/content"];
-    assert_all_reach(&mut mocks, &up, holder, &lines).await;
+    assert_all_reach(&mut engines, &up, holder, &lines).await;
     up.admin.idle().await;
 }
 
@@ -72,23 +76,23 @@ async fn on_opened_routes_a_batch_follows_its_file_and_its_output_follows_the_ba
         "GET /v1/batches/{id}",
         "POST /v1/conversations",
     ]);
-    let (mut mocks, up) = start(opened).await;
+    let (mut engines, up) = start(opened).await;
     let post = |path, body| up.client.labelled_json(path, body);
-    let holder = answer(&mut mocks, post("/v1/files", "{}"), json!({"id": "in"})).await;
+    let holder = answer(&mut engines, post("/v1/files", "{}"), json!({"id": "in"})).await;
     let create = post("/v1/batches", r#"{"input_file_id": "in"}"#);
     assert_eq!(
-        answer(&mut mocks, create, json!({"id": "batch"})).await,
+        answer(&mut engines, create, json!({"id": "batch"})).await,
         holder
     );
     let poll = up.client.request(Method::GET, "/v1/batches/batch");
     let done = json!({"id": "batch", "output_file_id": "out"});
-    assert_eq!(answer(&mut mocks, poll, done).await, holder);
-    assert_all_reach(&mut mocks, &up, holder, &["GET /v1/files/out/content"]).await;
+    assert_eq!(answer(&mut engines, poll, done).await, holder);
+    assert_all_reach(&mut engines, &up, holder, &["GET /v1/files/out/content"]).await;
 
     let create = up.client.request(Method::POST, "/v1/conversations");
-    let holder = answer(&mut mocks, create, json!({"id": "conv"})).await;
+    let holder = answer(&mut engines, create, json!({"id": "conv"})).await;
     let lines = [r#"POST /v1/responses {"model": "sim", "conversation": "conv"}"#];
-    assert_all_reach(&mut mocks, &up, holder, &lines).await;
+    assert_all_reach(&mut engines, &up, holder, &lines).await;
 
     let closed = up.client.get("/v1/files").await;
     closed.assert_openai_error(403, "control_route_closed");
@@ -97,7 +101,7 @@ async fn on_opened_routes_a_batch_follows_its_file_and_its_output_follows_the_ba
 
 #[tokio::test]
 async fn a_stream_of_llama_cpp_is_found_where_it_last_ran() {
-    let (mut mocks, up) = start(json!(false)).await;
+    let (mut engines, up) = start(json!(false)).await;
     let mut body = chat("hello");
     body["reasoning_control"] = true.into();
     let ask = || {
@@ -110,18 +114,18 @@ async fn a_stream_of_llama_cpp_is_found_where_it_last_ran() {
         r#"POST /v1/streams/lookup {"conversation_ids": ["talk"]}"#,
     ];
     for id in ["chatcmpl-1", "chatcmpl-2"] {
-        let holder = answer(&mut mocks, ask(), json!({"id": id})).await;
-        assert_all_reach(&mut mocks, &up, holder, &lines).await;
+        let holder = answer(&mut engines, ask(), json!({"id": id})).await;
+        assert_all_reach(&mut engines, &up, holder, &lines).await;
         let control = format!(r#"POST {CHAT}/control {{"id": "{id}"}}"#);
-        assert_all_reach(&mut mocks, &up, holder, &[&control]).await;
+        assert_all_reach(&mut engines, &up, holder, &[&control]).await;
     }
 
     // Its client loses the connection before the first byte.
     let lost = tokio::spawn(ask().send());
-    let call = mocks.next().await;
+    let call = engines.next_call().await;
     let holder = call.replica;
     lost.abort();
     call.abandoned().await;
     up.admin.idle().await;
-    assert_all_reach(&mut mocks, &up, holder, &lines).await;
+    assert_all_reach(&mut engines, &up, holder, &lines).await;
 }

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
 use crate::harness::{
-    ANY_PORT, CHAT, Deployment, SHIPPED_YAML, Scratch, chat, eventually, eventually_always,
-    filter_configurations, quick_fleet, served_by, slow_fleet, text,
+    ANY_PORT, Admin, CHAT, Client, Deployment, Guide, Port, SHIPPED_YAML, Scratch, chat,
+    eventually, eventually_always, filter_configurations, quick_fleet, served_by, slow_fleet, text,
 };
 
 const TOKEN: &str = "WARMPATH_LINK_TOKEN";
@@ -23,15 +23,18 @@ async fn the_shipped_yaml_is_what_envoy_config_prints() {
 
 #[tokio::test]
 async fn the_printed_yaml_routes_by_prefix_beside_the_shim() {
-    let fleet = quick_fleet(3).await;
-    let deployment = Deployment::new().await;
-    let (envoy, shim) = deployment.start(json!({"replicas": fleet.urls()})).await;
+    let (listen, reentry) = (Port::reserve(), Port::reserve());
+    let mut guide = Guide::read("how-to/own-envoy.md");
+    guide.addresses.insert(8080, listen.address);
+    guide.settings["envoy"] = json!({"reentry_address": reentry.address});
+    guide.follow().await;
+    let client = Client::new(listen.address);
     for seed in 0..3 {
-        let home = deployment.client.ask(&text(seed, 500)).await;
-        assert_eq!(deployment.client.ask(&text(seed, 600)).await, home);
+        let home = client.ask(&text(seed, 500)).await;
+        assert_eq!(client.ask(&text(seed, 600)).await, home);
     }
-    shim.admin.idle().await;
-    assert!(!envoy.log().contains("eprecated"));
+    Admin::new(guide.addresses[&9190]).idle().await;
+    assert!(!guide.job("envoy ").log().contains("eprecated"));
 }
 
 #[tokio::test]

@@ -6,21 +6,21 @@ use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{Mocks, Up, Wire, endless_chat, in_time, text};
+use crate::harness::{FakeFleet, RawHttp, Up, endless_chat, in_time, text};
 
 #[tokio::test]
 async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls(), "max_body_bytes": "1 KiB"})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls(), "max_body_bytes": "1 KiB"})).await;
     let rest = vec![7; 5 << 20];
-    let mut wire = Wire::connect(up.client.address).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
     let headers = "content-type: multipart/form-data; boundary=x\r\ntransfer-encoding: chunked";
     wire.send(format!(
         "POST /v1/audio/transcriptions HTTP/1.1\r\nhost: test\r\n{headers}\r\n\r\n"
     ))
     .await;
     wire.send_chunk(b"\x1f").await;
-    let mut call = mocks.next().await;
+    let mut call = engines.next_call().await;
     let first = in_time("the first byte", call.request.body_mut().frame()).await;
     assert_eq!(first.unwrap().unwrap().into_data().unwrap(), "\x1f");
 
@@ -31,7 +31,7 @@ async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
     assert!(tokio::join!(call.body(), send_rest).0 == rest);
     call.answer("done");
     assert_eq!(wire.reply().await.status, 200);
-    let (_, arrived) = mocks
+    let (_, arrived) = engines
         .relay(up.client.request(Method::GET, "/v1/models"))
         .await;
     assert_eq!(arrived.uri(), "/v1/models");
@@ -40,17 +40,17 @@ async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
 
 #[tokio::test]
 async fn a_websocket_is_carried_also_through_re_entry() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
-    mocks.refuse_connections(0).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    engines[0].refuse_connections().await;
     for _ in 0..2 {
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "connection: upgrade\r\nupgrade: websocket";
         wire.send(format!(
             "GET /v1/realtime HTTP/1.1\r\nhost: test\r\n{upgrade}\r\n\r\n"
         ))
         .await;
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         let upgraded = hyper::upgrade::on(&mut call.request);
         let headers = [("connection", "upgrade"), ("upgrade", "websocket")];
         call.answer((StatusCode::SWITCHING_PROTOCOLS, headers));
@@ -69,11 +69,11 @@ async fn a_websocket_is_carried_also_through_re_entry() {
 
 #[tokio::test]
 async fn each_event_of_a_stream_arrives_before_the_next_is_sent() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     for (seed, client) in [(0, up.client.clone()), (1, up.client.http2())] {
         let reply = client.begin(&endless_chat(&text(seed, 100)));
-        let stream = mocks.next().await.stream();
+        let stream = engines.next_call().await.stream();
         let mut reply = reply.await.unwrap();
         assert_eq!(reply.headers()["content-type"], "text/event-stream");
         let prefill = |state: &serde_json::Value| {

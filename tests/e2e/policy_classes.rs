@@ -4,7 +4,7 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
-use crate::harness::{Client, Mocks, Reply, Scratch, Up, fifties};
+use crate::harness::{Client, FakeFleet, Reply, Scratch, Up, token_prompt};
 
 const POLICY: &str = "
 default_policy_family: chat
@@ -31,15 +31,15 @@ worker_selection: {}
 ";
 
 fn in_class(client: &Client, class: &str, seeds: &[usize]) -> RequestBuilder {
-    let request = client.named_with(class, &fifties(seeds));
+    let request = client.named_with(class, &token_prompt(seeds));
     request.header("x-dynamo-meta-policy-class", class)
 }
 
 /// Every request names `class`, and must be taken as one of `chat-warm`.
-async fn assert_the_uncached_limit_holds(up: &Up, mocks: &mut Mocks, class: &str) {
+async fn assert_the_uncached_limit_holds(up: &Up, engines: &mut FakeFleet, class: &str) {
     let half_cached = |seed| in_class(&up.client, class, &[0, seed]);
-    let running = mocks.run(half_cached(1)).await;
-    let mut line = up.admin.line_up([2, 3].map(half_cached)).await;
+    let running = engines.run(half_cached(1)).await;
+    let mut line = up.admin.enqueue([2, 3].map(half_cached)).await;
     let refused = Reply::to(half_cached(4)).await;
     refused.assert_openai_error(429, "uncached_token_limit");
     let details = json!({
@@ -59,9 +59,9 @@ async fn assert_the_uncached_limit_holds(up: &Up, mocks: &mut Mocks, class: &str
     }
     line.pop();
     up.admin.waiting_becomes(1).await;
-    line.extend(up.admin.line_up([half_cached(5)]).await);
+    line.extend(up.admin.enqueue([half_cached(5)]).await);
     running.finish().await;
-    mocks.serve(line).await;
+    engines.answer_all(line).await;
     up.admin.idle().await;
 
     let refusals = r#"warmpath_refusals_total{reason="uncached_token_limit"}"#;
@@ -79,24 +79,24 @@ async fn assert_the_uncached_limit_holds(up: &Up, mocks: &mut Mocks, class: &str
 
 #[tokio::test]
 async fn a_policy_file_sets_limits_deadlines_and_weights() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let scratch = Scratch::new();
     let file = scratch.write("policy.yaml", POLICY);
     let flags = ["--policy-config", &file, "--trust-hints", "--workers", "2"];
-    let mut up = Up::start_with(json!({"replicas": mocks.urls()}), |up| up.args(flags)).await;
+    let mut up = Up::start_with(json!({"replicas": engines.urls()}), |up| up.args(flags)).await;
     up.process.logs("worker_selection").await;
-    assert_the_uncached_limit_holds(&up, &mut mocks, "no-such-class").await;
+    assert_the_uncached_limit_holds(&up, &mut engines, "no-such-class").await;
 
     let Up { client, admin, .. } = &up;
-    let running = mocks.run(in_class(client, "A", &[10])).await;
+    let running = engines.run(in_class(client, "A", &[10])).await;
     let hasty = Reply::to(in_class(client, "hasty", &[11])).await;
     hasty.assert_openai_error(429, "queue_timeout");
     admin.waiting_becomes(0).await;
 
     let request = |seed| in_class(client, if seed < 24 { "B" } else { "A" }, &[seed; 2]);
-    let line = admin.line_up((20..36).map(request)).await;
+    let line = admin.enqueue((20..36).map(request)).await;
     running.finish().await;
-    let order = mocks.serve(line).await;
+    let order = engines.answer_all(line).await;
     for turn in order.chunks(4) {
         assert_eq!(turn.concat().matches('A').count(), 3, "{order:?}");
     }
@@ -107,9 +107,9 @@ async fn a_policy_file_sets_limits_deadlines_and_weights() {
 async fn a_policy_may_be_inline_and_an_untrusted_hint_picks_no_class() {
     let policy: Value = parse_document(POLICY.as_bytes()).unwrap();
     for mut document in [json!({"policy_config": policy}), policy] {
-        let mut mocks = Mocks::start(1);
-        document["replicas"] = mocks.urls().into();
+        let mut engines = FakeFleet::start(1);
+        document["replicas"] = engines.urls().into();
         let up = Up::start(document).await;
-        assert_the_uncached_limit_holds(&up, &mut mocks, "A").await;
+        assert_the_uncached_limit_holds(&up, &mut engines, "A").await;
     }
 }

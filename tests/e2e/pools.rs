@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Mocks, Pending, Up, chat};
+use crate::harness::{CHAT, FakeFleet, Pending, Up, chat};
 
 fn form(model: &str, file_bytes: usize) -> String {
     let part = |name, value: &str| {
@@ -17,8 +17,8 @@ fn form(model: &str, file_bytes: usize) -> String {
 
 #[tokio::test]
 async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
-    let mut mocks = Mocks::start(3);
-    let urls = mocks.urls();
+    let mut engines = FakeFleet::start(3);
+    let urls = engines.urls();
     let pools = json!([
         {"name": "chat", "replicas": [urls[0]], "max_ongoing_requests": 1},
         {"name": "speech", "replicas": [{"url": urls[1], "models": ["whisper"]}], "policy": "round-robin"},
@@ -35,7 +35,7 @@ async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
         .collect();
     assert_eq!(ids, ["sim", "whisper", "large"]);
 
-    let running = mocks.run(client.named("a")).await;
+    let running = engines.run(client.named("a")).await;
     let waiter = Pending::send(client.named("b"));
     admin
         .metric_becomes(r#"warmpath_deployment_queued_queries{pool="chat"}"#, 1)
@@ -48,7 +48,7 @@ async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
         request.header("content-type", "multipart/form-data; boundary=edge")
     };
     for bytes in [10, 3 << 20] {
-        let (replica, arrived) = mocks.relay(upload(form("whisper", bytes))).await;
+        let (replica, arrived) = engines.relay(upload(form("whisper", bytes))).await;
         assert!(replica == 1 && arrived.body() == form("whisper", bytes).as_bytes());
     }
     Pending::send(upload(form("unknown", 10)))
@@ -56,7 +56,7 @@ async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
         .await
         .assert_openai_error(404, "model_not_found");
     assert_eq!(
-        mocks
+        engines
             .relay(client.request(Method::GET, "/v1/models/whisper"))
             .await
             .0,
@@ -64,13 +64,13 @@ async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
     );
 
     // A refusal brings it back on another Envoy route, but to the same pool.
-    let team = mocks
+    let team = engines
         .run(client.labelled_json(&format!("/team{CHAT}"), chat("hello").to_string()))
         .await;
     assert_eq!(team.call.replica, 2);
     team.call.answer(http::StatusCode::TOO_MANY_REQUESTS);
-    assert_eq!(mocks.next().await.replica, 2);
+    assert_eq!(engines.next_call().await.replica, 2);
 
     running.finish().await;
-    assert_eq!(mocks.serve(vec![waiter]).await, ["b"]);
+    assert_eq!(engines.answer_all(vec![waiter]).await, ["b"]);
 }

@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::json;
 
-use crate::harness::{Client, Mocks, Pending, Reply, Up, chat};
+use crate::harness::{Client, FakeFleet, Pending, Reply, Up, chat};
 
 const DROPPED: &str = "x-llm-d-request-dropped-reason";
 const TIMEOUT: &str = "x-warmpath-queue-timeout-ms";
@@ -13,20 +13,20 @@ const NO_QUEUE: &str = "x-warmpath-no-queue";
 async fn no_replica_exceeds_its_limit_under_a_burst_over_several_workers() {
     const BURST: usize = 200;
     const LIMIT: usize = 3;
-    let mut mocks = Mocks::start(2);
-    let document = json!({"replicas": mocks.urls(), "max_ongoing_requests": LIMIT});
+    let mut engines = FakeFleet::start(2);
+    let document = json!({"replicas": engines.urls(), "max_ongoing_requests": LIMIT});
     let up = Up::start_with(document, |command| command.args(["--workers", "4"])).await;
     let send = |number: usize| Pending::send(up.client.named(&number.to_string()));
     let burst = Vec::from_iter((0..BURST).map(send));
 
     let mut running = Vec::new();
     for started in 1..=BURST {
-        running.push(mocks.next().await);
+        running.push(engines.next_call().await);
         let on_first = running.iter().filter(|call| call.replica == 0).count();
         assert!(on_first <= LIMIT && running.len() - on_first <= LIMIT);
         if running.len() == 2 * LIMIT {
             up.admin.waiting_becomes(BURST - started).await;
-            mocks.assert_no_call();
+            engines.assert_no_call();
             running
                 .drain(..=started % 6)
                 .for_each(|call| call.answer("done"));
@@ -45,17 +45,16 @@ async fn a_full_queue_refuses_until_a_waiter_leaves() {
         (429, "rate_limit_error", "rate_limit_error"),
         (529, "overloaded_error", "overloaded_error"),
     ] {
-        let mut mocks = Mocks::start(1);
-        let mut document =
-            json!({"replicas": mocks.urls(), "max_ongoing_requests": 2, "max_queued_requests": 3});
+        let mut engines = FakeFleet::start(1);
+        let mut document = json!({"replicas": engines.urls(), "max_ongoing_requests": 2, "max_queued_requests": 3});
         if status != 429 {
             document["refusal_status"] = status.into();
         }
         let Up { client, admin, .. } = &Up::start(document).await;
-        let first = mocks.run(client.named("1")).await;
-        let _second = mocks.run(client.named("2")).await;
+        let first = engines.run(client.named("1")).await;
+        let _second = engines.run(client.named("2")).await;
         let mut line = admin
-            .line_up(["3", "4", "5"].map(|n| client.named(n)))
+            .enqueue(["3", "4", "5"].map(|n| client.named(n)))
             .await;
 
         let sixth = Reply::to(client.named("6")).await;
@@ -71,14 +70,16 @@ async fn a_full_queue_refuses_until_a_waiter_leaves() {
             assert!(seconds.parse::<u32>().unwrap() >= 1);
         }
         // A request without a body is no work.
-        mocks.relay(client.request(Method::GET, "/v1/models")).await;
+        engines
+            .relay(client.request(Method::GET, "/v1/models"))
+            .await;
 
         drop(line.remove(1));
         admin.waiting_becomes(2).await;
-        line.extend(admin.line_up([client.named("8")]).await);
+        line.extend(admin.enqueue([client.named("8")]).await);
         assert_eq!(Reply::to(client.named("9")).await.status, status);
         first.finish().await;
-        assert_eq!(mocks.serve(line).await, ["3", "5", "8"]);
+        assert_eq!(engines.answer_all(line).await, ["3", "5", "8"]);
         let refusals = "warmpath_refusals_total{reason=\"queue_full\"}";
         admin.metric_becomes(refusals, 3).await;
     }
@@ -86,9 +87,11 @@ async fn a_full_queue_refuses_until_a_waiter_leaves() {
 
 #[tokio::test]
 async fn a_request_may_shorten_its_wait_or_decline_it() {
-    let mut mocks = Mocks::start(1);
-    let Up { client, admin, .. } = &Up::start(mocks.one_at_a_time(json!({}))).await;
-    let running = mocks.run(client.named("a").header(NO_QUEUE, "true")).await;
+    let mut engines = FakeFleet::start(1);
+    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(json!({}))).await;
+    let running = engines
+        .run(client.named("a").header(NO_QUEUE, "true"))
+        .await;
 
     for (header, value, code, reason) in [
         (NO_QUEUE, "true", "queueing_declined", "rejected-saturated"),
@@ -108,18 +111,18 @@ async fn a_request_may_shorten_its_wait_or_decline_it() {
         (NO_QUEUE, "false"),
     ];
     let odd = odd.map(|(header, value)| client.named("c").header(header, value));
-    let line = admin.line_up(odd).await;
+    let line = admin.enqueue(odd).await;
     running.finish().await;
-    mocks.serve(line).await;
+    engines.answer_all(line).await;
     admin.idle().await;
 }
 
 #[tokio::test]
 async fn the_pools_deadline_ends_a_wait_for_room_or_for_a_replica() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let settings = json!({"queue_timeout": "1s", "models": ["planned"]});
-    let Up { client, admin, .. } = &Up::start(mocks.one_at_a_time(settings)).await;
-    let running = mocks.run(client.named("a")).await;
+    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(settings)).await;
+    let running = engines.run(client.named("a")).await;
     let mut unserved = chat("hello");
     unserved["model"] = "planned".into();
     let (full, extended, empty) = tokio::join!(
@@ -133,30 +136,30 @@ async fn the_pools_deadline_ends_a_wait_for_room_or_for_a_replica() {
     assert_eq!(empty.headers[DROPPED], "rejected-no-endpoints");
     running.finish().await;
     admin.idle().await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }
 
 #[tokio::test]
 async fn an_abandoned_body_makes_room_for_another() {
-    let mut mocks = Mocks::start(1);
-    let document = mocks.one_at_a_time(json!({"max_queued_bytes": "40 MiB"}));
+    let mut engines = FakeFleet::start(1);
+    let document = engines.one_at_a_time(json!({"max_queued_bytes": "40 MiB"}));
     let Up { client, admin, .. } = &Up::start(document).await;
-    let running = mocks.run(client.named("a")).await;
+    let running = engines.run(client.named("a")).await;
     let mut large = chat("hello");
     large["padding"] = "x".repeat(30 << 20).into();
     let large = large.to_string();
     let large = |client: &Client| client.named("large").body(large.clone());
 
     for leaver in [client, &client.http2()] {
-        let abandoned = admin.line_up([large(leaver)]).await;
+        let abandoned = admin.enqueue([large(leaver)]).await;
         let refused = Reply::to(large(client)).await;
         refused.assert_openai_error(429, "queue_bytes_full");
         assert_eq!(refused.json()["details"]["limit"], 40 << 20);
         drop(abandoned);
         admin.waiting_becomes(0).await;
     }
-    let line = admin.line_up([large(client)]).await;
+    let line = admin.enqueue([large(client)]).await;
     running.finish().await;
-    mocks.serve(line).await;
+    engines.answer_all(line).await;
     admin.idle().await;
 }

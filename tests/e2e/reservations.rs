@@ -3,15 +3,15 @@
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Mocks, Pending, Port, Reply, Up, chat, quick_fleet, text};
+use crate::harness::{CHAT, FakeFleet, Pending, Port, Reply, Up, chat, quick_fleet, text};
 
 const RESERVATION: &str = "x-warmpath-reservation";
 const RESERVE: &str = "/v1/reservations";
 
 #[tokio::test]
 async fn a_reservation_holds_its_slot_and_is_spent_once() {
-    let mut mocks = Mocks::start(1);
-    let replica = json!({"url": mocks.urls()[0], "id": "a", "node": "n", "zone": "z", "metadata": {"gpu": "H100"}});
+    let mut engines = FakeFleet::start(1);
+    let replica = json!({"url": engines.urls()[0], "id": "a", "node": "n", "zone": "z", "metadata": {"gpu": "H100"}});
     let document = json!({"replicas": [replica], "max_ongoing_requests": 1});
     let up = Up::start_with(document, |up| up.args(["--workers", "4"])).await;
     let Up { client, admin, .. } = &up;
@@ -30,16 +30,16 @@ async fn a_reservation_holds_its_slot_and_is_spent_once() {
 
     let reservation = reserve("").await;
     let mut described = replica.clone();
-    described["address"] = json!(mocks.addresses[0]);
+    described["address"] = json!(engines[0].address);
     described["rank"] = json!(null);
     assert_eq!(reservation["replica"], described);
     admin
         .metric_becomes("warmpath_reserved_slots_active", 1)
         .await;
-    let line = admin.line_up([client.named("waiter")]).await;
+    let line = admin.enqueue([client.named("waiter")]).await;
 
     let racers = [(); 8].map(|()| Pending::send(spend(&reservation)));
-    let call = mocks.next().await;
+    let call = engines.next_call().await;
     assert_eq!(call.name(), "reserved");
     admin
         .metric_becomes(
@@ -47,18 +47,18 @@ async fn a_reservation_holds_its_slot_and_is_spent_once() {
             7,
         )
         .await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
     call.answer("done");
     let mut statuses =
         futures::future::join_all(racers.map(async |racer| racer.reply().await.status)).await;
     statuses.sort_unstable();
     assert_eq!(statuses, [200, 410, 410, 410, 410, 410, 410, 410]);
-    mocks.serve(line).await;
+    engines.answer_all(line).await;
 
     // The second waits until the first has expired.
     let (expired, released) = (reserve("?ttl=200ms").await, reserve("?ttl=10m").await);
     let gave_up = admin
-        .line_up([admin.client.labelled_json(RESERVE, "")])
+        .enqueue([admin.client.labelled_json(RESERVE, "")])
         .await;
     drop(gave_up);
     admin.waiting_becomes(0).await;
@@ -120,14 +120,14 @@ async fn a_pick_follows_the_prefix_and_a_broadcast_flush_is_noticed() {
 
 #[tokio::test]
 async fn a_broadcast_ignores_the_limits_counts_as_load_and_reports_each_replica() {
-    let mut mocks = Mocks::start(2);
+    let mut engines = FakeFleet::start(2);
     let dead = Port::reserve();
-    let replicas = [mocks.urls(), vec![dead.url()]].concat();
+    let replicas = [engines.urls(), vec![dead.url()]].concat();
     let Up { client, admin, .. } =
         &Up::start(json!({"replicas": replicas, "max_ongoing_requests": 1})).await;
     let _running = [
-        mocks.run(client.named("a")).await,
-        mocks.run(client.named("b")).await,
+        engines.run(client.named("a")).await,
+        engines.run(client.named("b")).await,
     ];
 
     let path = "/v1/load_lora_adapter?name=a%2Fb";
@@ -136,7 +136,7 @@ async fn a_broadcast_ignores_the_limits_counts_as_load_and_reports_each_replica(
             .client
             .labelled_json(&format!("/v1/pools/default/broadcast{path}"), "{}"),
     );
-    let calls = [mocks.next().await, mocks.next().await];
+    let calls = [engines.next_call().await, engines.next_call().await];
     admin.column_becomes("load/requests", [2, 2, 0]).await;
     for mut call in calls {
         assert_eq!(

@@ -3,12 +3,12 @@
 use http::Method;
 use serde_json::json;
 
-use crate::harness::{Mocks, Pending, Up};
+use crate::harness::{FakeFleet, Pending, Up};
 
 #[tokio::test]
 async fn a_follow_up_a_retrieval_and_a_cancellation_reach_the_holder() {
-    let mut mocks = Mocks::start(3);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "round-robin"})).await;
+    let mut engines = FakeFleet::start(3);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     let post =
         |path: &str, body: serde_json::Value| up.client.labelled_json(path, body.to_string());
     for (id, is_streamed) in [("resp_whole", false), ("resp_stream", true)] {
@@ -16,7 +16,7 @@ async fn a_follow_up_a_retrieval_and_a_cancellation_reach_the_holder() {
             "/v1/responses",
             json!({"model": "sim", "input": "hi", "stream": is_streamed}),
         ));
-        let call = mocks.next().await;
+        let call = engines.next_call().await;
         let holder = call.replica;
         if is_streamed {
             let stream = call.stream();
@@ -41,10 +41,10 @@ async fn a_follow_up_a_retrieval_and_a_cancellation_reach_the_holder() {
             post(&format!("{path}/cancel"), json!({})),
             up.client.request(Method::DELETE, &path),
         ] {
-            assert_eq!(mocks.relay(request).await.0, holder);
+            assert_eq!(engines.relay(request).await.0, holder);
         }
     }
-    mocks
+    engines
         .relay(up.client.request(Method::GET, "/v1/responses/resp_unknown"))
         .await;
     up.admin.idle().await;

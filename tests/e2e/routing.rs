@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
-use crate::harness::{CHAT, Mocks, Up, chat, quick, quick_fleet, served_by, slow_fleet, text};
+use crate::harness::{CHAT, FakeFleet, Up, chat, quick, quick_fleet, served_by, slow_fleet, text};
 
 const APIS: [&str; 6] = [
     CHAT,
@@ -63,14 +63,14 @@ async fn a_conversation_stays_on_its_replica_in_every_api() {
 
 #[tokio::test]
 async fn a_path_prefix_and_a_query_change_nothing() {
-    let mut mocks = Mocks::start(4);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(4);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     for (seed, api) in APIS.into_iter().enumerate() {
         let mut replicas = BTreeSet::new();
         for turns in 1..=4 {
             let target = format!("/team/{turns}{api}?api-version=1&next=%2Fsleep");
             let body = conversation(api, seed, turns).to_string();
-            let (replica, arrived) = mocks.relay(up.client.labelled_json(&target, body)).await;
+            let (replica, arrived) = engines.relay(up.client.labelled_json(&target, body)).await;
             assert_eq!(arrived.uri(), &*target);
             replicas.insert(replica);
         }
@@ -80,8 +80,8 @@ async fn a_path_prefix_and_a_query_change_nothing() {
 
 #[tokio::test]
 async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
-    let mut mocks = Mocks::start(4);
-    let up = Up::start(json!({"replicas": mocks.urls(), "late_binding": false})).await;
+    let mut engines = FakeFleet::start(4);
+    let up = Up::start(json!({"replicas": engines.urls(), "late_binding": false})).await;
     let popular = text(1000, 2000);
     for (shared, requests, least) in [("", 16, 4), (&*popular, 80, 5)] {
         let mut counts = [0; 4];
@@ -90,7 +90,7 @@ async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
             let reply = up
                 .client
                 .begin(&chat(&(shared.to_owned() + &text(seed, 200))));
-            let call = mocks.next().await;
+            let call = engines.next_call().await;
             counts[call.replica] += 1;
             held.push((reply, call));
         }
@@ -105,17 +105,17 @@ async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
 
 #[tokio::test]
 async fn kv_cost_follows_a_prefix_and_avoids_load() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "kv-cost"})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "kv-cost"})).await;
     let request = |seed, tokens| up.client.named_with("", &chat(&text(seed, tokens)));
-    let home = mocks.relay(request(0, 1000)).await.0;
+    let home = engines.relay(request(0, 1000)).await.0;
     for turn in 1..6 {
         up.admin.idle().await;
-        assert_eq!(mocks.relay(request(0, 1000 + 50 * turn)).await.0, home);
+        assert_eq!(engines.relay(request(0, 1000 + 50 * turn)).await.0, home);
     }
-    let busy = mocks.run(request(1, 5000)).await;
+    let busy = engines.run(request(1, 5000)).await;
     for seed in 2..8 {
-        assert_ne!(mocks.relay(request(seed, 100)).await.0, busy.call.replica);
+        assert_ne!(engines.relay(request(seed, 100)).await.0, busy.call.replica);
     }
 }
 
@@ -153,13 +153,13 @@ async fn least_request_counts_every_workers_requests() {
 
 #[tokio::test]
 async fn power_of_two_never_picks_the_busiest_replica() {
-    let mut mocks = Mocks::start(3);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "power-of-two"})).await;
+    let mut engines = FakeFleet::start(3);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "power-of-two"})).await;
     let mut counts = [0; 3];
     let mut held = Vec::new();
     for _ in 0..45 {
         let reply = up.client.begin(&chat("hello"));
-        let call = mocks.next().await;
+        let call = engines.next_call().await;
         let as_busy = counts
             .iter()
             .filter(|count| **count >= counts[call.replica]);

@@ -8,7 +8,9 @@ use futures::{StreamExt, stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
-use crate::harness::{CHAT, Mocks, Up, Wire, chat, endless_chat, eventually, quick_fleet, text};
+use crate::harness::{
+    CHAT, FakeFleet, RawHttp, Up, chat, endless_chat, eventually, quick_fleet, text,
+};
 
 /// How far a client gets.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,7 +25,7 @@ enum Leaves {
 
 fn on_the_wire(body: &serde_json::Value) -> (String, String) {
     let body = body.to_string();
-    let head = Wire::post(CHAT, &[&format!("content-length: {}", body.len())]);
+    let head = RawHttp::post(CHAT, &[&format!("content-length: {}", body.len())]);
     (head, body)
 }
 
@@ -52,7 +54,7 @@ async fn visit(address: SocketAddr, number: usize) {
         _ => head.len() + body.len(),
     };
 
-    let mut wire = Wire::connect(address).await;
+    let mut wire = RawHttp::connect(address).await;
     wire.send(&(head + &body)[..sent]).await;
     if matches!(leaves, BeforeFirstToken | InStream | AtTheEnd) {
         assert_eq!(wire.reply().await.status, 200, "request {number}");
@@ -120,18 +122,18 @@ async fn five_thousand_streams_are_open_at_once() {
     )
     .unwrap();
 
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls(), "policy": "least-request"})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls(), "policy": "least-request"})).await;
     let (head, body) = on_the_wire(&endless_chat("hello"));
     let (mut wires, mut streams) = (Vec::new(), Vec::new());
     while wires.len() < STREAMS {
         for _ in 0..BATCH {
-            let mut wire = Wire::connect(up.client.address).await;
+            let mut wire = RawHttp::connect(up.client.address).await;
             wire.send(format!("{head}{body}")).await;
             wires.push(wire);
         }
         for _ in 0..BATCH {
-            let mut call = mocks.next().await;
+            let mut call = engines.next_call().await;
             call.body().await;
             streams.push(call.stream());
         }

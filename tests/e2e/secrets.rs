@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{ANY_PORT, Mocks, Port, Process, Scratch, Up, eventually};
+use crate::harness::{ANY_PORT, FakeFleet, Port, Process, Scratch, Up, eventually};
 
 async fn assert_rejected(mut document: Value, content: &str, phrases: &[&str]) {
     let (scratch, replica) = (Scratch::new(), Port::reserve());
@@ -55,13 +55,13 @@ async fn a_secret_of_the_wrong_shape_is_named_but_not_shown() {
 #[tokio::test]
 async fn a_key_file_that_is_emptied_is_reported_and_never_sent() {
     const PROBLEM: &str = "warmpath_problems{part=\"secrets\"}";
-    let (mocks, scratch) = (Mocks::start(1), Scratch::new());
+    let (engines, scratch) = (FakeFleet::start(1), Scratch::new());
     let file = scratch.write("key", "first");
-    let up = Up::start(json!({"replicas": mocks.urls(), "api_key": {"file": file}})).await;
+    let up = Up::start(json!({"replicas": engines.urls(), "api_key": {"file": file}})).await;
     for (content, sent) in [("\n", None), ("second", Some("Bearer second"))] {
         scratch.write("key", content);
         eventually("the next poll", async || {
-            let last = mocks.polls(0).pop().unwrap();
+            let last = engines[0].polls().pop().unwrap().headers;
             last.get("authorization").map(|it| it.to_str().unwrap()) == sent
         })
         .await;

@@ -3,12 +3,12 @@
 use http::StatusCode;
 use serde_json::json;
 
-use crate::harness::{Deployment, Mocks, Reply, Up, chat};
+use crate::harness::{Deployment, FakeFleet, Reply, Up, chat};
 
 #[tokio::test]
 async fn requests_stay_on_the_node_then_in_the_zone_and_adapters_go_where_they_are() {
-    let mut mocks = Mocks::start(4);
-    let urls = mocks.urls();
+    let mut engines = FakeFleet::start(4);
+    let urls = engines.urls();
     let replicas = json!([
         {"url": urls[0], "zone": "b", "adapters": ["sql"]},
         {"url": urls[1], "zone": "a"},
@@ -27,26 +27,27 @@ async fn requests_stay_on_the_node_then_in_the_zone_and_adapters_go_where_they_a
         client.named_with("", &by_body),
         client.named("").header("serve_multiplexed_model_id", "sql"),
     ] {
-        assert_eq!(mocks.relay(request).await.0, 0);
+        assert_eq!(engines.relay(request).await.0, 0);
         admin.idle().await;
     }
     let mut running = Vec::new();
     for replica in [2, 1, 0] {
-        running.push(mocks.run(client.named("")).await);
+        running.push(engines.run(client.named("")).await);
         assert_eq!(running.last().unwrap().call.replica, replica);
     }
     admin
-        .line_up([client.named("the prefill replica takes none")])
+        .enqueue([client.named("the prefill replica takes none")])
         .await;
 }
 
 #[tokio::test]
 async fn an_earlier_filter_may_name_a_subset_and_a_route_may_name_a_pool() {
-    let mut mocks = Mocks::start(3);
+    let mut engines = FakeFleet::start(3);
     let deployment = Deployment::new().await;
-    let pools = json!([{"name": "routed", "replicas": mocks.urls(), "routes": ["warmpath"], "policy": "round-robin"}]);
+    let pools = json!([{"name": "routed", "replicas": engines.urls(), "routes": ["warmpath"], "policy": "round-robin"}]);
     let mut bootstrap = deployment.bootstrap(json!({"pools": pools})).await;
-    let subset = json!({"x-gateway-destination-endpoint-subset": mocks.addresses[1..]});
+    let addresses = [engines[1].address, engines[2].address];
+    let subset = json!({"x-gateway-destination-endpoint-subset": addresses});
     let set_metadata = json!({
         "name": "subset",
         "typed_config": {
@@ -65,7 +66,7 @@ async fn an_earlier_filter_may_name_a_subset_and_a_route_may_name_a_pool() {
 
     let reply = tokio::spawn(Reply::to(deployment.client.named("a")));
     for (replica, answer) in [(1, 429), (2, 429), (1, 200)] {
-        let call = mocks.next().await;
+        let call = engines.next_call().await;
         assert_eq!(call.replica, replica);
         call.answer(StatusCode::from_u16(answer).unwrap());
     }

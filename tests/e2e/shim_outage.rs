@@ -5,7 +5,7 @@ use serde_json::json;
 use warmpath_fleet::{Fault, Fleet};
 
 use crate::harness::{
-    CHAT, Client, Deployment, Mocks, Reply, Wire, chat, eventually, quick_fleet, served_by,
+    CHAT, Client, Deployment, FakeFleet, RawHttp, Reply, chat, eventually, quick_fleet, served_by,
     slow_fleet, text,
 };
 
@@ -17,13 +17,13 @@ async fn an_envoy_ahead_of_its_shim_holds_requests_and_then_serves_them() {
     let _envoy = deployment.envoy(&yaml).await;
     let body = chat("hello").to_string();
     let length = format!("content-length: {}", body.len());
-    let inspected = Wire::post(CHAT, &[&length]) + &body;
+    let inspected = RawHttp::post(CHAT, &[&length]) + &body;
     let unread = inspected.replace("application/json", "multipart/mixed");
     let bodiless = "GET /v1/models HTTP/1.1\r\nhost: test\r\n\r\n".to_owned();
     let unknown = inspected.replace("sim", "mis");
     let mut held = Vec::new();
     for request in [&inspected, &inspected, &unread, &bodiless, &unknown] {
-        let mut wire = Wire::connect(deployment.client.address).await;
+        let mut wire = RawHttp::connect(deployment.client.address).await;
         wire.send(request).await;
         held.push(wire);
     }
@@ -129,28 +129,28 @@ async fn routing_outlives_a_frozen_shim() {
 
 #[tokio::test]
 async fn waiters_are_served_without_the_shim_and_keep_their_order_when_it_returns() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let deployment = Deployment::new().await;
     let client = &deployment.client;
-    let (_envoy, mut shim) = deployment.start(mocks.one_at_a_time(json!({}))).await;
+    let (_envoy, mut shim) = deployment.start(engines.one_at_a_time(json!({}))).await;
     for signal in [Signal::KILL, Signal::STOP] {
-        let first = mocks.run(client.named("first")).await;
+        let first = engines.run(client.named("first")).await;
         let mut names = Vec::from_iter(('a'..='j').map(String::from));
         let requests = names.iter().map(|name| client.named(name));
-        let mut line = shim.admin.line_up(requests).await;
+        let mut line = shim.admin.enqueue(requests).await;
 
         shim.process.signal(signal);
         let mut running = first.call;
         let mut served = Vec::new();
         for _ in 0..3 {
             running.answer("done");
-            running = mocks.next().await;
+            running = engines.next_call().await;
             let place = names.iter().position(|name| *name == running.name());
             names.remove(place.unwrap());
             served.push(line.remove(place.unwrap()));
             let declining = client.named("late").header("x-warmpath-no-queue", "true");
             assert_eq!(Reply::to(declining).await.status, 429);
-            mocks.assert_no_call();
+            engines.assert_no_call();
         }
 
         if signal == Signal::STOP {
@@ -159,9 +159,9 @@ async fn waiters_are_served_without_the_shim_and_keep_their_order_when_it_return
             shim = deployment.shim().await;
         }
         shim.admin.waiting_becomes(names.len()).await;
-        mocks.assert_no_call();
+        engines.assert_no_call();
         running.answer("done");
-        assert_eq!(mocks.serve(line).await, names, "after {signal:?}");
+        assert_eq!(engines.answer_all(line).await, names, "after {signal:?}");
         shim.admin.idle().await;
     }
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::harness::{ANY_PORT, Mocks, Port, Reply, Up, eventually};
+use crate::harness::{ANY_PORT, FakeFleet, Port, Reply, Up, eventually};
 
 const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const CALLER: &str = "00f067aa0ba902b7";
@@ -92,9 +92,9 @@ fn string(text: impl ToString) -> Option<Value> {
 #[tokio::test]
 async fn a_span_stands_between_the_callers_and_the_replicas() {
     for protocol in ["http/protobuf", "grpc"] {
-        let (mut mocks, (collector, endpoint)) = (Mocks::start(1), Collector::start().await);
+        let (mut engines, (collector, endpoint)) = (FakeFleet::start(1), Collector::start().await);
         let tracing = json!({"endpoint": endpoint, "protocol": protocol, "headers": {"x-key": {"env": "KEY"}}});
-        let document = mocks.one_at_a_time(json!({"tracing": tracing}));
+        let document = engines.one_at_a_time(json!({"tracing": tracing}));
         let up = Up::start_with(document, |command| command.env("KEY", "secret")).await;
         let traced = |flags| {
             up.client
@@ -102,14 +102,14 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
                 .header("traceparent", format!("00-{TRACE}-{CALLER}-{flags}"))
         };
 
-        let unsampled = mocks.run(traced("00")).await;
+        let unsampled = engines.run(traced("00")).await;
         assert_eq!(
             unsampled.call.header("traceparent").unwrap(),
             format!("00-{TRACE}-{CALLER}-00")
         );
         let _line = up
             .admin
-            .line_up([traced("01").header("tracestate", "a=b")])
+            .enqueue([traced("01").header("tracestate", "a=b")])
             .await;
         let refused = Reply::to(traced("01").header("x-warmpath-no-queue", "true")).await;
         let span = collector.next().await;
@@ -120,7 +120,7 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
         assert_eq!(span.status.unwrap().code, 2);
 
         unsampled.call.answer("done");
-        let (call, span) = (mocks.next().await, collector.next().await);
+        let (call, span) = (engines.next_call().await, collector.next().await);
         let ids = [&span.trace_id, &span.parent_span_id].map(|id| hexadecimal(id));
         assert_eq!(
             (ids, &*span.trace_state),
@@ -132,7 +132,7 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
         );
         assert_eq!(
             attribute(&span, "warmpath.replica"),
-            string(mocks.addresses[0])
+            string(engines[0].address)
         );
         assert_eq!(attribute(&span, "warmpath.queue.cause"), string("full"));
         let Some(Value::DoubleValue(waited)) = attribute(&span, "warmpath.queue.seconds") else {
@@ -144,7 +144,7 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
         );
         call.answer("done");
 
-        let (_, arrived) = mocks.relay(up.client.named("untraced")).await;
+        let (_, arrived) = engines.relay(up.client.named("untraced")).await;
         let root = collector.next().await;
         assert!(root.parent_span_id.is_empty());
         assert!(
@@ -161,22 +161,22 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
 
 #[tokio::test]
 async fn a_collector_that_is_down_is_reported_and_fails_no_request() {
-    let (mut mocks, nobody) = (Mocks::start(1), Port::reserve());
+    let (mut engines, nobody) = (FakeFleet::start(1), Port::reserve());
     let up =
-        Up::start(json!({"replicas": mocks.urls(), "tracing": {"endpoint": nobody.url()}})).await;
-    mocks.relay(up.client.named("traced")).await;
+        Up::start(json!({"replicas": engines.urls(), "tracing": {"endpoint": nobody.url()}})).await;
+    engines.relay(up.client.named("traced")).await;
     up.admin
         .metric_becomes("warmpath_problems{part=\"tracing\"}", 1)
         .await;
     up.admin
         .metric_becomes("warmpath_spans_dropped_total", 1)
         .await;
-    mocks.relay(up.client.named("traced")).await;
+    engines.relay(up.client.named("traced")).await;
 }
 
 /// Exports one span to a collector that gives `first` as its first answer and takes all else.
 /// Returns whether the span came a second time, and was then counted as exported.
-async fn is_sent_again(up: &Up, mocks: &mut Mocks, answers: &Answers, first: Answer) -> bool {
+async fn is_sent_again(up: &Up, engines: &mut FakeFleet, answers: &Answers, first: Answer) -> bool {
     let counts = async || {
         let exported = up.admin.metric("warmpath_spans_exported_total").await;
         (
@@ -186,7 +186,7 @@ async fn is_sent_again(up: &Up, mocks: &mut Mocks, answers: &Answers, first: Ans
     };
     let before = counts().await;
     *answers.lock().unwrap() = Some(first);
-    mocks.relay(up.client.named("traced")).await;
+    engines.relay(up.client.named("traced")).await;
     eventually("the span's fate", async || counts().await != before).await;
     counts().await.0 > before.0
 }
@@ -194,21 +194,21 @@ async fn is_sent_again(up: &Up, mocks: &mut Mocks, answers: &Answers, first: Ans
 type Answer = Response<axum::body::Body>;
 type Answers = Arc<Mutex<Option<Answer>>>;
 
-async fn scripted(protocol: &str, usual: fn() -> Answer) -> (Up, Mocks, Answers) {
-    let (mocks, answers) = (Mocks::start(1), Answers::default());
+async fn scripted(protocol: &str, usual: fn() -> Answer) -> (Up, FakeFleet, Answers) {
+    let (engines, answers) = (FakeFleet::start(1), Answers::default());
     let next = answers.clone();
     let answer = async move |_: Bytes| next.lock().unwrap().take().unwrap_or_else(usual);
     let listener = tokio::net::TcpListener::bind(ANY_PORT).await.unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
     let tracing = json!({"endpoint": endpoint, "protocol": protocol});
-    let up = Up::start(json!({"replicas": mocks.urls(), "tracing": tracing})).await;
-    (up, mocks, answers)
+    let up = Up::start(json!({"replicas": engines.urls(), "tracing": tracing})).await;
+    (up, engines, answers)
 }
 
 #[tokio::test]
 async fn only_the_http_statuses_that_otlp_names_are_retried() {
-    let (up, mut mocks, answers) = scripted("http/protobuf", Answer::default).await;
+    let (up, mut engines, answers) = scripted("http/protobuf", Answer::default).await;
     for (status, is_retried) in [
         (400, false),
         (413, false),
@@ -217,12 +217,12 @@ async fn only_the_http_statuses_that_otlp_names_are_retried() {
         (503, true),
     ] {
         let first = Response::builder().status(status).body("".into()).unwrap();
-        let found = is_sent_again(&up, &mut mocks, &answers, first).await;
+        let found = is_sent_again(&up, &mut engines, &answers, first).await;
         assert_eq!(found, is_retried, "{status}");
     }
     // A partial success that rejects one span.
     let partial = Response::new(b"\x0a\x02\x08\x01"[..].into());
-    assert!(!is_sent_again(&up, &mut mocks, &answers, partial).await);
+    assert!(!is_sent_again(&up, &mut engines, &answers, partial).await);
 }
 
 #[tokio::test]
@@ -232,7 +232,7 @@ async fn only_the_grpc_codes_that_otlp_names_are_retried() {
         let body = Full::new(Bytes::from_static(&[0; 5])).with_trailers(async { Some(Ok(status)) });
         Response::new(axum::body::Body::new(body))
     };
-    let (up, mut mocks, answers) = scripted("grpc", taken).await;
+    let (up, mut engines, answers) = scripted("grpc", taken).await;
     let advice = ErrorDetails::with_retry_info(Some(std::time::Duration::from_millis(1)));
     for (status, is_retried) in [
         (Status::invalid_argument("bad"), false),
@@ -244,7 +244,7 @@ async fn only_the_grpc_codes_that_otlp_names_are_retried() {
         ),
         (Status::unavailable("restarting"), true),
     ] {
-        let found = is_sent_again(&up, &mut mocks, &answers, status.clone().into_http()).await;
+        let found = is_sent_again(&up, &mut engines, &answers, status.clone().into_http()).await;
         assert_eq!(found, is_retried, "{status}");
     }
 }

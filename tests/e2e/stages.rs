@@ -6,26 +6,26 @@ use warmpath_fleet::{Fleet, ReplicaConfig, Stage};
 
 use crate::bodies::fields::refused;
 use crate::harness::{
-    CHAT, Call, Mocks, Pending, Reply, Up, chat, endless_chat, eventually, quick, quick_fleet, text,
+    CHAT, Call, FakeFleet, Guide, Pending, Reply, Up, chat, endless_chat, eventually, quick,
+    quick_fleet, text,
 };
 
 /// Replica 0 prefills, and replica 1 decodes.
-async fn sglang(mut settings: Value) -> (Mocks, Up) {
-    let mocks = Mocks::start(2);
-    mocks.show(
-        0,
+async fn sglang(mut settings: Value) -> (FakeFleet, Up) {
+    let engines = FakeFleet::start(2);
+    engines[0].set_page(
         "/server_info",
         json!({"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 8998}),
     );
-    mocks.show(1, "/server_info", json!({"disaggregation_mode": "decode"}));
-    settings["replicas"] = mocks.urls().into();
+    engines[1].set_page("/server_info", json!({"disaggregation_mode": "decode"}));
+    settings["replicas"] = engines.urls().into();
     let up = Up::start(settings).await;
-    (mocks, up)
+    (engines, up)
 }
 
 /// Both must arrive before either is answered.
-async fn legs(mocks: &mut Mocks) -> [Call; 2] {
-    let mut legs = [mocks.next().await, mocks.next().await];
+async fn legs(engines: &mut FakeFleet) -> [Call; 2] {
+    let mut legs = [engines.next_call().await, engines.next_call().await];
     legs.sort_by_key(|leg| leg.replica);
     assert_eq!(legs.each_ref().map(|leg| leg.replica), [0, 1]);
     legs
@@ -33,7 +33,7 @@ async fn legs(mocks: &mut Mocks) -> [Call; 2] {
 
 #[tokio::test]
 async fn both_legs_get_the_same_body_also_after_a_wait() {
-    let (mut mocks, up) = sglang(json!({"max_ongoing_requests": 1, "trust_hints": true})).await;
+    let (mut engines, up) = sglang(json!({"max_ongoing_requests": 1, "trust_hints": true})).await;
     let members =
         r#"{"seed": 123456789012345678901234567890,"text":["b","a"], "bootstrap_room": 1"#;
     let ask = || {
@@ -43,7 +43,7 @@ async fn both_legs_get_the_same_body_also_after_a_wait() {
     };
     let mut pending = Pending::send(ask());
     for has_next in [true, false] {
-        let [mut prefill, mut decode] = legs(&mut mocks).await;
+        let [mut prefill, mut decode] = legs(&mut engines).await;
         let body = prefill.body().await;
         assert_eq!(body, decode.body().await);
         assert!(body.starts_with(members.split_once(", \"boot").unwrap().0.as_bytes()));
@@ -59,10 +59,13 @@ async fn both_legs_get_the_same_body_also_after_a_wait() {
             ),
             ("/generate?x=1".into(), Some("Bearer key"))
         );
-        assert_eq!(prefill.header("x-sgl-decode-url"), Some(&*mocks.urls()[1]));
+        assert_eq!(
+            prefill.header("x-sgl-decode-url"),
+            Some(&*engines.urls()[1])
+        );
 
         up.admin.waiting_becomes(0).await;
-        let next = up.admin.line_up(has_next.then(ask)).await.pop();
+        let next = up.admin.enqueue(has_next.then(ask)).await.pop();
         prefill.answer("discarded");
         up.admin.column_becomes("load/requests", [0, 1]).await;
         decode.answer("answer");
@@ -77,14 +80,14 @@ async fn both_legs_get_the_same_body_also_after_a_wait() {
 
 #[tokio::test]
 async fn a_failed_prefill_ends_the_decode_leg_at_once() {
-    let (mut mocks, up) = sglang(json!({})).await;
+    let (mut engines, up) = sglang(json!({})).await;
     for status in [
         Some(StatusCode::BAD_REQUEST),
         Some(StatusCode::INTERNAL_SERVER_ERROR),
         None,
     ] {
         let pending = Pending::send(up.client.named("hi"));
-        let [prefill, decode] = legs(&mut mocks).await;
+        let [prefill, decode] = legs(&mut engines).await;
         match status {
             Some(status) => prefill.answer((status, r#"{"error": {"code": "own"}}"#)),
             None => drop(prefill),
@@ -106,7 +109,7 @@ async fn a_failed_prefill_ends_the_decode_leg_at_once() {
     }
 
     let response = up.client.begin(&endless_chat("its headers are out"));
-    let [prefill, decode] = legs(&mut mocks).await;
+    let [prefill, decode] = legs(&mut engines).await;
     let stream = decode.stream();
     stream.send("data: {\"choices\": [{\"text\": \"a\"}]}\n\n");
     let response = response.await.unwrap();
@@ -120,19 +123,19 @@ async fn a_failed_prefill_ends_the_decode_leg_at_once() {
     up.admin.idle().await;
     let failures = format!(
         r#"warmpath_replica_failures_total{{pool="default",replica="{}"}}"#,
-        mocks.urls()[1]
+        engines.urls()[1]
     );
     assert_eq!(up.admin.metric(&failures).await, 0);
 }
 
 #[tokio::test]
 async fn a_failed_decode_aborts_the_prefill_but_a_client_that_leaves_does_not() {
-    let (mut mocks, up) = sglang(json!({})).await;
+    let (mut engines, up) = sglang(json!({})).await;
     let pending = Pending::send(up.client.named("fails"));
-    let [mut prefill, decode] = legs(&mut mocks).await;
+    let [mut prefill, decode] = legs(&mut engines).await;
     decode.answer(StatusCode::INTERNAL_SERVER_ERROR);
     assert_eq!(pending.reply().await.status, 500);
-    let mut abort = mocks.next().await;
+    let mut abort = engines.next_call().await;
     assert_eq!(
         (abort.replica, abort.request.uri().path()),
         (0, "/abort_request")
@@ -145,23 +148,27 @@ async fn a_failed_decode_aborts_the_prefill_but_a_client_that_leaves_does_not() 
     up.admin.idle().await;
 
     let pending = Pending::send(up.client.named("leaves"));
-    let [prefill, decode] = legs(&mut mocks).await;
+    let [prefill, decode] = legs(&mut engines).await;
     drop(pending);
     decode.abandoned().await;
     up.admin.column_becomes("load/requests", [1, 0]).await;
-    mocks.assert_no_call();
+    engines.assert_no_call();
     prefill.answer("done");
     up.admin.idle().await;
 }
 
 #[tokio::test]
 async fn a_decode_leg_that_is_refused_is_sent_again_in_a_new_room() {
-    let (mut mocks, up) = sglang(json!({})).await;
+    let (mut engines, up) = sglang(json!({})).await;
     let pending = Pending::send(up.client.named("hi"));
-    let [mut first, mut refusing] = legs(&mut mocks).await;
+    let [mut first, mut refusing] = legs(&mut engines).await;
     refusing.body().await;
     refusing.answer(StatusCode::TOO_MANY_REQUESTS);
-    let mut calls = [mocks.next().await, mocks.next().await, mocks.next().await];
+    let mut calls = [
+        engines.next_call().await,
+        engines.next_call().await,
+        engines.next_call().await,
+    ];
     calls.sort_by_key(|call| (call.request.uri() == CHAT, call.replica));
     let [mut abort, mut prefill, mut decode] = calls;
     let (old, new) = (first.json().await, prefill.json().await);
@@ -183,18 +190,14 @@ async fn a_prefill_that_is_refused_or_fails_moves_to_another_replica() {
     const QUEUE_FULL: &str = "data: {\"error\": {\"message\": \"The request queue is full.\", \"code\": 503}}\n\ndata: [DONE]\n\n";
     const ABORTED: &str =
         r#"{"meta_info": {"finish_reason": {"type": "abort", "status_code": 503}}}"#;
-    let mut mocks = Mocks::start(3);
+    let mut engines = FakeFleet::start(3);
     for (replica, mode) in ["prefill", "prefill", "decode"].into_iter().enumerate() {
-        mocks.show(
-            replica,
-            "/server_info",
-            json!({"disaggregation_mode": mode}),
-        );
+        engines[replica].set_page("/server_info", json!({"disaggregation_mode": mode}));
     }
     // With a backoff, the other could still be in its own from the case before.
-    let up = Up::start(json!({"replicas": mocks.urls(), "initial_backoff_s": 0})).await;
+    let up = Up::start(json!({"replicas": engines.urls(), "initial_backoff_s": 0})).await;
     let mut next_legs = async || {
-        let mut legs = [mocks.next().await, mocks.next().await];
+        let mut legs = [engines.next_call().await, engines.next_call().await];
         legs.sort_by_key(|leg| leg.replica);
         legs
     };
@@ -235,9 +238,9 @@ async fn a_prefill_that_is_refused_or_fails_moves_to_another_replica() {
 
 #[tokio::test]
 async fn a_rejection_inside_a_prefills_stream_is_the_clients_answer() {
-    let (mut mocks, up) = sglang(json!({})).await;
+    let (mut engines, up) = sglang(json!({})).await;
     let response = up.client.begin(&endless_chat("hi"));
-    let [prefill, decode] = legs(&mut mocks).await;
+    let [prefill, decode] = legs(&mut engines).await;
     let _stream = decode.stream();
     prefill.answer(
         "data: {\"error\": {\"message\": \"Too long\", \"code\": 400}}\n\ndata: [DONE]\n\n",
@@ -253,14 +256,14 @@ async fn a_rejection_inside_a_prefills_stream_is_the_clients_answer() {
 #[tokio::test]
 async fn an_abort_never_names_a_clients_id() {
     for trust_hints in [false, true] {
-        let (mut mocks, up) = sglang(json!({"trust_hints": trust_hints})).await;
+        let (mut engines, up) = sglang(json!({"trust_hints": trust_hints})).await;
         let mut body = chat("fails");
         body["rid"] = "warmpath".into();
         let _pending = Pending::send(up.client.labelled_json(CHAT, body.to_string()));
-        let [mut prefill, mut decode] = legs(&mut mocks).await;
+        let [mut prefill, mut decode] = legs(&mut engines).await;
         assert_ne!(decode.json().await["rid"], "warmpath");
         decode.answer(StatusCode::INTERNAL_SERVER_ERROR);
-        let aborted = mocks.next().await.json().await["rid"].take();
+        let aborted = engines.next_call().await.json().await["rid"].take();
         assert_eq!(aborted, prefill.json().await["rid"]);
         assert_ne!(aborted, "warmpath");
     }
@@ -268,7 +271,7 @@ async fn an_abort_never_names_a_clients_id() {
 
 #[tokio::test]
 async fn what_split_engines_cannot_serve_is_refused_by_name() {
-    let (mut mocks, up) = sglang(json!({})).await;
+    let (mut engines, up) = sglang(json!({})).await;
     for (path, body, field) in [
         (
             "/generate",
@@ -293,7 +296,7 @@ async fn what_split_engines_cannot_serve_is_refused_by_name() {
         ("/api/generate", json!({"prompt": "Hi"}), json!(null)),
     ] {
         let request = up.client.labelled_json(path, body.to_string());
-        let error = refused(&mut mocks, request, "unsupported_when_split").await;
+        let error = refused(&mut engines, request, "unsupported_when_split").await;
         assert_eq!(error["param"], field);
     }
     up.admin.idle().await;
@@ -301,7 +304,7 @@ async fn what_split_engines_cannot_serve_is_refused_by_name() {
 
 #[tokio::test]
 async fn every_prompt_gets_a_prefill_leg_with_the_clients_headers() {
-    let (mut mocks, up) = sglang(json!({})).await;
+    let (mut engines, up) = sglang(json!({})).await;
     for body in [
         json!({"text": "Hi", "return_logprob": true}),
         json!({"text": "Hi", "sampling_params": {"max_new_tokens": 0}}),
@@ -309,7 +312,7 @@ async fn every_prompt_gets_a_prefill_leg_with_the_clients_headers() {
     ] {
         let request = up.client.labelled_json("/generate", body.to_string());
         let pending = Pending::send(request.header("x-team", "a"));
-        for mut leg in legs(&mut mocks).await {
+        for mut leg in legs(&mut engines).await {
             assert_eq!(leg.header("x-team"), Some("a"));
             assert!(leg.json().await["bootstrap_room"].is_u64());
             leg.answer("{}");
@@ -351,8 +354,11 @@ async fn simulated_stages_serve_a_load() {
 #[tokio::test]
 async fn a_sidecar_is_named_a_prefiller_for_long_prompts_and_never_by_a_client() {
     let fleet = quick_fleet(2).await;
-    let replicas = json!([{"url": fleet[0].url(), "role": "prefill"}, {"url": fleet[1].url(), "role": "decode"}]);
-    let up = Up::start(json!({"replicas": replicas})).await;
+    let mut document = Guide::read("how-to/prefill-and-decode.md").configuration("sidecar.yaml");
+    for replica in 0..2 {
+        document["replicas"][replica]["url"] = fleet[replica].url().into();
+    }
+    let up = Up::start(document).await;
     let forged = up
         .client
         .named("short")

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    ANY_PORT, Deployment, Outcome, Port, Process, Scratch, Up, Wire, eventually, quick_fleet,
+    ANY_PORT, Deployment, Outcome, Port, Process, RawHttp, Scratch, Up, eventually, quick_fleet,
 };
 
 /// `up` on free ports, but for those that `flags` name.
@@ -72,7 +72,7 @@ async fn a_port_can_be_used_again_straight_after_a_stop() {
         command.args(["--listen", &address, "--admin", ANY_PORT]);
         let mut up = Up::listening(Process::spawn(&mut command), scratch).await;
         // Envoy closes this connection first, so its end lingers on the port.
-        let _idle = Wire::connect(up.client.address).await;
+        let _idle = RawHttp::connect(up.client.address).await;
         up.client.ask("hello").await;
         up.process.signal(Signal::TERM);
         assert_eq!(up.process.exit().await.code, Some(0));

@@ -3,7 +3,7 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use crate::harness::{CHAT, Client, Deployment, Mocks, Pending, Reply, Up, Wire, chat};
+use crate::harness::{CHAT, Client, Deployment, FakeFleet, Pending, RawHttp, Reply, Up, chat};
 
 const STEERING: [(&str, &str); 13] = [
     ("x-vllm-priority", "-100"),
@@ -22,7 +22,7 @@ const STEERING: [(&str, &str); 13] = [
 ];
 
 /// How many of the steering headers reach an engine. A request may not pose as another in any case.
-async fn passing(client: &Client, mocks: &mut Mocks, model: &str) -> usize {
+async fn passing(client: &Client, engines: &mut FakeFleet, model: &str) -> usize {
     let request = client.labelled_json(CHAT, json!({"model": model}).to_string());
     let request = request
         .header("x-vllm-priority", "0")
@@ -31,7 +31,7 @@ async fn passing(client: &Client, mocks: &mut Mocks, model: &str) -> usize {
     let request = STEERING.iter().fold(request, |request, (name, value)| {
         request.header(*name, *value)
     });
-    let (_, arrived) = mocks.relay(request).await;
+    let (_, arrived) = engines.relay(request).await;
     let has = |name: &str| arrived.headers().contains_key(name);
     assert!(!has("x-http-method-override") && !has("x-original-url"));
     STEERING.iter().filter(|(name, _)| has(name)).count()
@@ -39,15 +39,18 @@ async fn passing(client: &Client, mocks: &mut Mocks, model: &str) -> usize {
 
 #[tokio::test]
 async fn steering_headers_pass_only_to_a_pool_that_trusts_hints() {
-    let mut mocks = Mocks::start(2);
-    let urls = mocks.urls();
+    let mut engines = FakeFleet::start(2);
+    let urls = engines.urls();
     let pools = json!([
         {"name": "public", "replicas": [urls[0]]},
         {"name": "inner", "replicas": [{"url": urls[1], "models": ["own"]}], "trust_hints": true},
     ]);
     let up = Up::start(json!({"pools": pools})).await;
-    assert_eq!(passing(&up.client, &mut mocks, "sim").await, 0);
-    assert_eq!(passing(&up.client, &mut mocks, "own").await, STEERING.len());
+    assert_eq!(passing(&up.client, &mut engines, "sim").await, 0);
+    assert_eq!(
+        passing(&up.client, &mut engines, "own").await,
+        STEERING.len()
+    );
 
     let harmless = [
         ("x-vllm-priority", "0"),
@@ -59,13 +62,13 @@ async fn steering_headers_pass_only_to_a_pool_that_trusts_hints() {
     let request = harmless.iter().fold(request, |request, (name, value)| {
         request.header(*name, *value)
     });
-    let (_, arrived) = mocks.relay(request).await;
+    let (_, arrived) = engines.relay(request).await;
     for (name, value) in harmless {
         assert_eq!(arrived.headers()[name], value);
     }
 
     // Envoy keeps a name that is no text from the filter, which could not read it.
-    let mut wire = Wire::connect(up.client.address).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
     wire.send(b"GET /health HTTP/1.1\r\nhost: test\r\nx-\xff: 1\r\n\r\n")
         .await;
     assert_eq!(wire.reply().await.status, 400);
@@ -73,17 +76,17 @@ async fn steering_headers_pass_only_to_a_pool_that_trusts_hints() {
 
 #[tokio::test]
 async fn steering_headers_do_not_pass_while_observing() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls(), "observe_only": true})).await;
-    assert_eq!(passing(&up.client, &mut mocks, "sim").await, 0);
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls(), "observe_only": true})).await;
+    assert_eq!(passing(&up.client, &mut engines, "sim").await, 0);
 }
 
 #[tokio::test]
 async fn an_envoy_that_counts_clients_as_internal_takes_no_retries_from_them() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let deployment = Deployment::new().await;
     let mut bootstrap = deployment
-        .bootstrap(json!({"replicas": mocks.urls()}))
+        .bootstrap(json!({"replicas": engines.urls()}))
         .await;
     let chain = &mut bootstrap["static_resources"]["listeners"][0]["filter_chains"][0];
     let manager = &mut chain["filters"][0]["typed_config"];
@@ -101,19 +104,19 @@ async fn an_envoy_that_counts_clients_as_internal_takes_no_retries_from_them() {
         .header("x-envoy-retry-on", "retriable-4xx")
         .header("x-envoy-max-retries", "5");
     let mut reply = tokio::spawn(Reply::to(request));
-    mocks.next().await.answer(StatusCode::CONFLICT);
+    engines.next_call().await.answer(StatusCode::CONFLICT);
     tokio::select! {
         reply = &mut reply => assert_eq!(reply.unwrap().status, 409),
-        _ = mocks.next() => panic!("it was sent again"),
+        _ = engines.next_call() => panic!("it was sent again"),
     }
 }
 
 #[tokio::test]
 async fn only_a_websocket_route_takes_an_upgrade() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     for line in ["GET /health", "POST /v1/completions"] {
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "connection: upgrade\r\nupgrade: websocket";
         wire.send(format!(
             "{line} HTTP/1.1\r\nhost: test\r\n{upgrade}\r\n\r\n"
@@ -121,27 +124,31 @@ async fn only_a_websocket_route_takes_an_upgrade() {
         .await;
         tokio::select! {
             reply = wire.reply() => reply.assert_openai_error(403, "control_route_closed"),
-            _ = mocks.next() => panic!("{line} reached a replica"),
+            _ = engines.next_call() => panic!("{line} reached a replica"),
         }
     }
 }
 
 #[tokio::test]
 async fn no_header_of_a_reply_names_a_replica() {
-    let mut mocks = Mocks::start(2);
+    let mut engines = FakeFleet::start(2);
     let replica = |url| json!({"url": url, "server_name": "gpu.internal"});
-    let up = Up::start(json!({"replicas": Vec::from_iter(mocks.urls().iter().map(replica))})).await;
-    let post = Wire::post("/v1/completions/", &["content-length: 2"]) + "{}";
+    let up =
+        Up::start(json!({"replicas": Vec::from_iter(engines.urls().iter().map(replica))})).await;
+    let post = RawHttp::post("/v1/completions/", &["content-length: 2"]) + "{}";
     let get = "GET /health/ HTTP/1.1\r\nhost: test\r\n\r\n";
     for (request, is_retried) in [(&*post, false), (&post, true), (get, false)] {
         // By hand, since a library would follow the redirect.
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         wire.send(request).await;
         if is_retried {
-            mocks.next().await.answer(StatusCode::TOO_MANY_REQUESTS);
+            engines
+                .next_call()
+                .await
+                .answer(StatusCode::TOO_MANY_REQUESTS);
         }
-        let call = mocks.next().await;
-        let (host, address) = (call.header("host").unwrap(), mocks.addresses[call.replica]);
+        let call = engines.next_call().await;
+        let (host, address) = (call.header("host").unwrap(), engines[call.replica].address);
         let headers = [
             ("location", format!("http://{host}/v1/completions")),
             ("content-location", format!("http://{address}/a")),
@@ -170,9 +177,9 @@ async fn no_header_of_a_reply_names_a_replica() {
 
 #[tokio::test]
 async fn envoys_word_on_a_failed_connection_names_no_replica() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls(), "observe_only": true})).await;
-    mocks.refuse_connections(0).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls(), "observe_only": true})).await;
+    engines[0].refuse_connections().await;
     let reply = Pending::send(up.client.request(Method::GET, "/health"))
         .reply()
         .await;

@@ -3,34 +3,34 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CHAT, Mocks, Up, chat, endless_chat, eventually, eventually_always, gate, quick_fleet, text,
+    CHAT, FakeFleet, Guide, Up, chat, endless_chat, eventually, eventually_always, gate,
+    quick_fleet, text,
 };
 
 #[tokio::test]
 async fn observing_leaves_the_balancing_to_envoy_until_it_is_switched_off() {
-    let fleet = quick_fleet(3).await;
-    let document = json!({"replicas": fleet.urls(), "annotations": {"response_headers": true}});
-    let up = Up::start_with(document, |command| {
-        command.args(["--observe-only", "--workers", "1"])
-    })
-    .await;
+    let forgone = "warmpath_trial_forgone_cached_tokens_total";
+    let mut guide = Guide::read("how-to/observe-only.md");
+    guide.settings["annotations"] = json!({"response_headers": true});
+    // Each of Envoy's workers has a round robin of its own.
+    guide.workers = 1;
+    guide.follow_until("Switch routing on").await;
+    let up = &guide.proxies[0];
+    let before = up.admin.metric(forgone).await;
+    assert!(before > 0);
+
     let first = up.client.ask(&text(1, 2000)).await;
     let second = up.client.post(CHAT, &chat(&text(1, 2100))).await;
     assert_ne!(second.replica(), first);
     assert_eq!(second.headers["x-warmpath-reason"], "observed");
     assert_eq!(
         second.headers["x-warmpath-replica"],
-        fleet[first].addr().to_string()
+        guide.addresses[&(8001 + first as u16)].to_string()
     );
     up.admin
-        .metric_becomes("warmpath_trial_requests_total", 2)
+        .metric_becomes("warmpath_trial_requests_total", 3 + 2)
         .await;
-    assert!(
-        up.admin
-            .metric("warmpath_trial_forgone_cached_tokens_total")
-            .await
-            > 1800
-    );
+    assert!(up.admin.metric(forgone).await > before + 1800);
 
     let home = up.client.ask(&text(2, 2000)).await;
     let set = async |on: bool| {
@@ -50,20 +50,21 @@ async fn observing_leaves_the_balancing_to_envoy_until_it_is_switched_off() {
     assert_eq!(up.client.ask(&text(2, 2100)).await, home);
     set(true).await;
     up.admin.idle().await;
+    guide.follow().await;
 }
 
 #[tokio::test]
 async fn an_observed_request_meets_no_limit_and_chooses_no_destination() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let shut = gate("local-max-concurrency", json!({"limit": 1}));
     let document = json!({"observe_only": true, "gate": shut, "max_queued_requests": 0});
-    let up = Up::start(mocks.one_at_a_time(document)).await;
+    let up = Up::start(engines.one_at_a_time(document)).await;
     let mut streams = Vec::new();
     for _ in 0..3 {
         let mut body = endless_chat("hello");
         body["model"] = "unlisted".into();
         let request = up.client.labelled_json(CHAT, body.to_string());
-        let running = mocks
+        let running = engines
             .run(request.header("x-prefiller-host-port", "127.0.0.1:1"))
             .await;
         assert_eq!(running.call.header("x-prefiller-host-port"), None);

@@ -9,7 +9,8 @@ use warmpath_core::model::messages::VERSION;
 use warmpath_fleet::Fleet;
 
 use crate::harness::{
-    Admin, Client, Deployment, Mocks, Up, Wire, eventually, eventually_always, quick_fleet, text,
+    Admin, Client, Deployment, FakeFleet, RawHttp, Up, eventually, eventually_always, quick_fleet,
+    text,
 };
 
 /// It has fewer slots than [`Client::under_load`] has streams, so some always wait.
@@ -30,7 +31,7 @@ async fn policy_becomes(admin: &Admin, policy: &str) {
 
 /// Runs `events` under load, and checks that no request failed and no connection was closed.
 async fn assert_seamless(client: &Client, events: impl Future<Output = ()>) {
-    let mut kept_open = Wire::connect(client.address).await;
+    let mut kept_open = RawHttp::connect(client.address).await;
     let (whole, broken) = client.under_load(events).await;
     assert!(
         whole > 0 && broken == 0,
@@ -80,10 +81,10 @@ async fn up_follows_its_file_and_keeps_the_last_good_document() {
 
 #[tokio::test]
 async fn the_waiters_of_a_pool_that_is_renamed_keep_their_turn() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(mocks.one_at_a_time(json!({"queue_timeout": "10m"}))).await;
-    let running = mocks.run(up.client.named("running")).await;
-    let line = up.admin.line_up([up.client.named("held")]).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(engines.one_at_a_time(json!({"queue_timeout": "10m"}))).await;
+    let running = engines.run(up.client.named("running")).await;
+    let line = up.admin.enqueue([up.client.named("held")]).await;
     let has_pools = async |names: &[&str]| {
         let holds = |state: &Value| {
             state["pools"]
@@ -99,25 +100,25 @@ async fn the_waiters_of_a_pool_that_is_renamed_keep_their_turn() {
     };
     // By the name of the shipped route, which also stands for its waiting route.
     up.edit(
-        json!({"pools": [{"name": "renamed", "replicas": mocks.urls(), "routes": ["warmpath"]}]}),
+        json!({"pools": [{"name": "renamed", "replicas": engines.urls(), "routes": ["warmpath"]}]}),
     );
     has_pools(&["default", "renamed"]).await;
     running.finish().await;
-    assert_eq!(mocks.serve(line).await, ["held"]);
+    assert_eq!(engines.answer_all(line).await, ["held"]);
     has_pools(&["renamed"]).await;
-    mocks.relay(up.client.named("after")).await;
+    engines.relay(up.client.named("after")).await;
 }
 
 #[tokio::test]
 async fn draining_an_engine_counts_the_requests_of_all_its_ranks() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(mocks.one_at_a_time(json!({"data_parallel_size": 2}))).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(engines.one_at_a_time(json!({"data_parallel_size": 2}))).await;
     let _running = [
-        mocks.run(up.client.named("first")).await,
-        mocks.run(up.client.named("second")).await,
+        engines.run(up.client.named("first")).await,
+        engines.run(up.client.named("second")).await,
     ];
     up.admin.column_becomes("load/requests", [1, 1]).await;
-    let drained = up.command(&["drain", &mocks.urls()[0]]).exit().await;
+    let drained = up.command(&["drain", &engines.urls()[0]]).exit().await;
     assert!(
         drained.stdout.ends_with("requests in flight: 2\n"),
         "{drained:?}"
@@ -126,8 +127,9 @@ async fn draining_an_engine_counts_the_requests_of_all_its_ranks() {
 
 #[tokio::test]
 async fn envoys_limits_follow_the_file_and_the_live_settings() {
-    let mut mocks = Mocks::start(1);
-    let mut document = mocks.one_at_a_time(json!({"max_body_bytes": 1000, "queue_timeout": "1s"}));
+    let mut engines = FakeFleet::start(1);
+    let mut document =
+        engines.one_at_a_time(json!({"max_body_bytes": 1000, "queue_timeout": "1s"}));
     let up = Up::start(document.clone()).await;
     document["max_body_bytes"] = "8MiB".into();
     up.edit(document);
@@ -152,7 +154,7 @@ async fn envoys_limits_follow_the_file_and_the_live_settings() {
             .send();
         tokio::select! {
             _ = sent => false,
-            mut call = mocks.next() => call.body().await.len() == large.len(),
+            mut call = engines.next_call() => call.body().await.len() == large.len(),
         }
     };
     eventually("the larger body", async || is_taken().await).await;

@@ -10,7 +10,7 @@ use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use serde_json::json;
 
 use super::{chat_of_size, in_pieces};
-use crate::harness::{CHAT, Client, Mocks, Reply, Up, chat, text};
+use crate::harness::{CHAT, Client, FakeFleet, Reply, Up, chat, text};
 
 fn compress(encoding: &str, body: &[u8]) -> Vec<u8> {
     let (mut bytes, level) = (Vec::new(), Compression::fast());
@@ -30,8 +30,8 @@ fn labelled(client: &Client, encoding: &str, body: impl Into<Body>) -> RequestBu
 
 #[tokio::test]
 async fn a_compressed_body_finds_its_model_and_arrives_plain() {
-    let mut mocks = Mocks::start(3);
-    let urls = mocks.urls();
+    let mut engines = FakeFleet::start(3);
+    let urls = engines.urls();
     let replicas = json!([urls[0], urls[1], {"url": urls[2], "models": ["other"]}]);
     let Up { client, admin, .. } =
         &Up::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
@@ -57,7 +57,7 @@ async fn a_compressed_body_finds_its_model_and_arrives_plain() {
     let sglangs = client.labelled_json(CHAT, compress("zstd", body.as_bytes()));
     requests.push(sglangs.header("x-body-compressed", "zstd"));
     for (case, request) in requests.into_iter().enumerate() {
-        let (replica, arrived) = mocks.relay(request).await;
+        let (replica, arrived) = engines.relay(request).await;
         assert!(replica == 2 && *arrived.body() == body, "{case}");
         for name in ["content-encoding", "x-body-compressed"] {
             assert_eq!(arrived.headers().get(name), None, "{case}");
@@ -70,17 +70,17 @@ async fn a_compressed_body_finds_its_model_and_arrives_plain() {
         .header("content-type", "multipart/form-data; boundary=x")
         .header("content-encoding", "gzip")
         .body(compress("gzip", form.as_bytes()));
-    let (replica, arrived) = mocks.relay(upload).await;
+    let (replica, arrived) = engines.relay(upload).await;
     assert!(replica == 2 && arrived.body() == form);
 
     let trailers = http::HeaderMap::from_iter([(http::header::ETAG, 1.into())]);
     let empty = labelled(&client.http2(), "gzip", in_pieces(b"", 1, Some(trailers)));
-    assert!(mocks.relay(empty).await.1.body().is_empty());
+    assert!(engines.relay(empty).await.1.body().is_empty());
 
     let packed = compress("gzip", body.as_bytes());
-    let refused = mocks.run(labelled(client, "gzip", packed)).await;
+    let refused = engines.run(labelled(client, "gzip", packed)).await;
     refused.call.answer(http::StatusCode::TOO_MANY_REQUESTS);
-    let mut again = mocks.next().await;
+    let mut again = engines.next_call().await;
     assert!(again.replica == 2 && again.body().await == body);
     again.answer("done");
     assert_eq!(refused.client.reply().await.status, 200);
@@ -89,9 +89,9 @@ async fn a_compressed_body_finds_its_model_and_arrives_plain() {
 
 #[tokio::test]
 async fn a_compressed_body_escapes_no_limit() {
-    let mut mocks = Mocks::start(1);
+    let mut engines = FakeFleet::start(1);
     let document =
-        json!({"replicas": mocks.urls(), "max_body_bytes": "1MiB", "max_queued_bytes": "2MiB"});
+        json!({"replicas": engines.urls(), "max_body_bytes": "1MiB", "max_queued_bytes": "2MiB"});
     let Up { client, .. } = &Up::start(document).await;
     let packed = |encoding, body: &[u8]| labelled(client, encoding, compress(encoding, body));
     for encoding in ["gzip", "zstd"] {
@@ -102,17 +102,17 @@ async fn a_compressed_body_escapes_no_limit() {
             .await
             .assert_openai_error(404, "model_not_found");
     }
-    let _running = mocks.run(packed("gzip", &chat_of_size(1 << 20))).await;
+    let _running = engines.run(packed("gzip", &chat_of_size(1 << 20))).await;
     Reply::to(packed("gzip", &chat_of_size(1 << 20)))
         .await
         .assert_openai_error(429, "queue_bytes_full");
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }
 
 #[tokio::test]
 async fn an_encoding_that_cannot_be_read_is_refused_by_name() {
-    let mocks = Mocks::start(1);
-    let Up { client, .. } = &Up::start(json!({"replicas": mocks.urls()})).await;
+    let engines = FakeFleet::start(1);
+    let Up { client, .. } = &Up::start(json!({"replicas": engines.urls()})).await;
     let plain = || chat("hello").to_string();
     let unknown = Reply::to(labelled(client, "br", plain())).await;
     unknown.assert_openai_error(415, "unsupported_encoding");
@@ -123,5 +123,5 @@ async fn an_encoding_that_cannot_be_read_is_refused_by_name() {
     let mislabelled = Reply::to(labelled(client, "gzip", plain())).await;
     mislabelled.assert_openai_error(400, "invalid_encoding");
     assert!(mislabelled.text().contains("not valid gzip"));
-    mocks.assert_no_call();
+    engines.assert_no_call();
 }

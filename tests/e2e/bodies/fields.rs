@@ -4,20 +4,24 @@ use http::Method;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Mocks, Reply, Up, Wire, chat, eventually_always, in_time, text};
+use crate::harness::{CHAT, FakeFleet, RawHttp, Reply, Up, chat, eventually_always, in_time, text};
 
-async fn start(replicas: usize, mut settings: Value) -> (Mocks, Up) {
-    let mocks = Mocks::start(replicas);
-    settings["replicas"] = mocks.urls().into();
+async fn start(replicas: usize, mut settings: Value) -> (FakeFleet, Up) {
+    let engines = FakeFleet::start(replicas);
+    settings["replicas"] = engines.urls().into();
     let up = Up::start(settings).await;
-    (mocks, up)
+    (engines, up)
 }
 
 /// Fails at once if the request reaches a replica.
-pub async fn refused(mocks: &mut Mocks, request: reqwest::RequestBuilder, code: &str) -> Value {
+pub async fn refused(
+    engines: &mut FakeFleet,
+    request: reqwest::RequestBuilder,
+    code: &str,
+) -> Value {
     let reply = tokio::select! {
         reply = Reply::to(request) => reply,
-        mut call = mocks.next() => panic!("it reached a replica: {:?}", call.body().await),
+        mut call = engines.next_call() => panic!("it reached a replica: {:?}", call.body().await),
     };
     reply.assert_openai_error(400, code);
     reply.json()["error"].take()
@@ -25,7 +29,7 @@ pub async fn refused(mocks: &mut Mocks, request: reqwest::RequestBuilder, code: 
 
 #[tokio::test]
 async fn a_field_that_steers_is_refused_by_name() {
-    let (mut mocks, up) = start(1, json!({})).await;
+    let (mut engines, up) = start(1, json!({})).await;
     for (path, field, value) in [
         (CHAT, "kv_transfer_params", r#"{"remote_host": "h"}"#),
         (
@@ -42,11 +46,11 @@ async fn a_field_that_steers_is_refused_by_name() {
     ] {
         let body = format!(r#"{{"model": "sim", "{field}": {value}}}"#);
         let request = up.client.labelled_json(path, body);
-        let error = refused(&mut mocks, request, "untrusted_field").await;
+        let error = refused(&mut engines, request, "untrusted_field").await;
         assert_eq!(error["param"], field);
     }
     let harmless = r#"{"model": "sim", "priority": 0, "kv_transfer_params": null, "seed": NaN}"#;
-    let (_, arrived) = mocks.relay(up.client.labelled_json(CHAT, harmless)).await;
+    let (_, arrived) = engines.relay(up.client.labelled_json(CHAT, harmless)).await;
     assert_eq!(arrived.body(), harmless);
     up.admin.idle().await;
 }
@@ -54,15 +58,15 @@ async fn a_field_that_steers_is_refused_by_name() {
 #[tokio::test]
 async fn ids_and_advice_reach_an_engine_only_with_trust_hints() {
     let body = r#"{"rid": "a", "model": "sim", "prompt": "Hi", "keep_alive": -1}"#;
-    let (mut mocks, up) = start(1, json!({})).await;
-    let (_, arrived) = mocks
+    let (mut engines, up) = start(1, json!({})).await;
+    let (_, arrived) = engines
         .relay(up.client.labelled_json("/api/generate", body))
         .await;
     assert_eq!(arrived.body(), r#"{ "model": "sim", "prompt": "Hi"}"#);
 
     let body = body.replace("keep_alive", "priority");
-    let (mut mocks, up) = start(1, json!({"trust_hints": true})).await;
-    let (_, arrived) = mocks
+    let (mut engines, up) = start(1, json!({"trust_hints": true})).await;
+    let (_, arrived) = engines
         .relay(up.client.labelled_json(CHAT, body.clone()))
         .await;
     assert_eq!(arrived.body(), &body);
@@ -70,7 +74,7 @@ async fn ids_and_advice_reach_an_engine_only_with_trust_hints() {
 
 #[tokio::test]
 async fn what_only_an_engine_could_read_is_refused() {
-    let (mut mocks, up) = start(1, json!({"trust_hints": true})).await;
+    let (mut engines, up) = start(1, json!({"trust_hints": true})).await;
     let plain = chat("Hi").to_string();
     let deep = format!(r#"{{"a": {}{}}}"#, "[".repeat(200), "]".repeat(200));
     for (body, cause) in [
@@ -86,7 +90,7 @@ async fn what_only_an_engine_could_read_is_refused() {
         ),
     ] {
         let request = up.client.labelled_json(CHAT, body);
-        let error = refused(&mut mocks, request, "unreadable_body").await;
+        let error = refused(&mut engines, request, "unreadable_body").await;
         assert!(
             error["message"].as_str().unwrap().contains(cause),
             "{error}"
@@ -96,7 +100,7 @@ async fn what_only_an_engine_could_read_is_refused() {
 
 #[tokio::test]
 async fn the_engines_own_routes_are_routed_by_prefix() {
-    let (mut mocks, up) = start(3, json!({})).await;
+    let (mut engines, up) = start(3, json!({})).await;
     type Body = fn(String) -> Value;
     let bodies: [(&str, Body); 7] = [
         (
@@ -127,17 +131,17 @@ async fn the_engines_own_routes_are_routed_by_prefix() {
             up.client
                 .labelled_json(path, body(text(seed, 500)).to_string())
         };
-        let (home, _) = mocks.relay(request()).await;
+        let (home, _) = engines.relay(request()).await;
         for _ in 0..3 {
-            assert_eq!(mocks.relay(request()).await.0, home, "{path}");
+            assert_eq!(engines.relay(request()).await.0, home, "{path}");
         }
     }
 }
 
 /// The tokens that Warmpath expects a replica to have cached.
-async fn predicted(mocks: &mut Mocks, up: &Up, path: &str, body: &Value) -> u32 {
+async fn predicted(engines: &mut FakeFleet, up: &Up, path: &str, body: &Value) -> u32 {
     let answer = async {
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         call.body().await;
         call.answer("{}");
     };
@@ -152,9 +156,9 @@ fn annotated() -> Value {
 
 #[tokio::test]
 async fn a_prompt_is_not_believed_cached_under_another_start() {
-    let (mut mocks, up) = start(1, annotated()).await;
+    let (mut engines, up) = start(1, annotated()).await;
     let plain = chat(&text(0, 500));
-    predicted(&mut mocks, &up, CHAT, &plain).await;
+    predicted(&mut engines, &up, CHAT, &plain).await;
     for (field, value) in [
         ("reasoning_effort", json!("high")),
         ("chat_template_kwargs", json!({"thinking": true})),
@@ -163,45 +167,51 @@ async fn a_prompt_is_not_believed_cached_under_another_start() {
     ] {
         let mut body = plain.clone();
         body[field] = value;
-        assert_eq!(predicted(&mut mocks, &up, CHAT, &body).await, 0, "{field}");
-        assert!(predicted(&mut mocks, &up, CHAT, &body).await > 0, "{field}");
+        assert_eq!(
+            predicted(&mut engines, &up, CHAT, &body).await,
+            0,
+            "{field}"
+        );
+        assert!(
+            predicted(&mut engines, &up, CHAT, &body).await > 0,
+            "{field}"
+        );
     }
 }
 
 #[tokio::test]
 async fn the_billing_block_breaks_the_prefix_on_sglang() {
-    let mut mocks = Mocks::start(1);
-    mocks.show(
-        0,
+    let mut engines = FakeFleet::start(1);
+    engines[0].set_page(
         "/server_info",
         json!({"disaggregation_mode": "null", "page_size": 1}),
     );
     let mut settings = annotated();
-    settings["replicas"] = mocks.urls().into();
+    settings["replicas"] = engines.urls().into();
     let up = Up::start(settings).await;
     let mut stamps = 0..;
     eventually_always("a miss for each new block", async || {
         let block = format!("x-anthropic-billing-header: cch={}", stamps.next().unwrap());
         let body = json!({"model": "sim", "system": [{"text": block}, {"text": text(0, 500)}]});
-        predicted(&mut mocks, &up, "/v1/messages", &body).await == 0
+        predicted(&mut engines, &up, "/v1/messages", &body).await == 0
     })
     .await;
 }
 
-async fn two_ranks(mut settings: Value) -> (Mocks, Up) {
-    let mocks = Mocks::start(1);
-    settings["replicas"] = json!([{"url": mocks.urls()[0], "data_parallel_size": 2}]);
-    (mocks, Up::start(settings).await)
+async fn two_ranks(mut settings: Value) -> (FakeFleet, Up) {
+    let engines = FakeFleet::start(1);
+    settings["replicas"] = json!([{"url": engines.urls()[0], "data_parallel_size": 2}]);
+    (engines, Up::start(settings).await)
 }
 
 #[tokio::test]
 async fn generate_names_its_rank_in_the_body_also_when_it_is_decided_again() {
-    let (mut mocks, up) = two_ranks(json!({})).await;
+    let (mut engines, up) = two_ranks(json!({})).await;
     let body = json!({"text": "Hi"});
     let engine = async {
         let mut ranks = Vec::new();
         for status in [http::StatusCode::TOO_MANY_REQUESTS, http::StatusCode::OK] {
-            let mut call = mocks.next().await;
+            let mut call = engines.next_call().await;
             let rank = call.json().await["routed_dp_rank"].to_string();
             assert_eq!(call.header("x-data-parallel-rank"), Some(&*rank));
             call.answer(status);
@@ -216,16 +226,19 @@ async fn generate_names_its_rank_in_the_body_also_when_it_is_decided_again() {
 
 #[tokio::test]
 async fn no_rank_is_believed_to_hold_what_the_engine_placed_itself() {
-    let (mut mocks, up) = two_ranks(annotated()).await;
+    let (mut engines, up) = two_ranks(annotated()).await;
     let body = json!({"model": "sim", "input": text(0, 500)});
     for _ in 0..3 {
-        assert_eq!(predicted(&mut mocks, &up, "/v1/embeddings", &body).await, 0);
+        assert_eq!(
+            predicted(&mut engines, &up, "/v1/embeddings", &body).await,
+            0
+        );
     }
 }
 
 #[tokio::test]
 async fn no_label_hides_a_body() {
-    let (mut mocks, up) = start(1, json!({})).await;
+    let (mut engines, up) = start(1, json!({})).await;
     for (path, header) in [
         (CHAT, ("content-type", "multipart/form-data; boundary=b")),
         (CHAT, ("content-type", "text/plain")),
@@ -236,7 +249,7 @@ async fn no_label_hides_a_body() {
             .request(Method::POST, path)
             .header(header.0, header.1);
         refused(
-            &mut mocks,
+            &mut engines,
             request.body(r#"{"priority": -1}"#),
             "untrusted_field",
         )
@@ -246,7 +259,7 @@ async fn no_label_hides_a_body() {
 
 #[tokio::test]
 async fn a_form_that_steers_never_reaches_its_engine_whole() {
-    let (mut mocks, up) = start(1, json!({})).await;
+    let (mut engines, up) = start(1, json!({})).await;
     let headers = [
         "content-type: multipart/form-data; boundary=b",
         "transfer-encoding: chunked",
@@ -255,11 +268,11 @@ async fn a_form_that_steers_never_reaches_its_engine_whole() {
         "POST /v1/audio/transcriptions HTTP/1.1\r\nhost: a\r\n{}\r\n\r\n",
         headers.join("\r\n")
     );
-    let mut wire = Wire::connect(up.client.address).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
     wire.send(head).await;
     wire.send_chunk(b"--b\r\nContent-Disposition: form-data; name=\"vllm_")
         .await;
-    let mut call = mocks.next().await;
+    let mut call = engines.next_call().await;
     wire.send_chunk(b"xargs\"\r\n\r\n{\"a\": 1}\r\n--b--\r\n")
         .await;
     wire.offer(b"0\r\n\r\n").await;

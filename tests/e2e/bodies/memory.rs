@@ -7,32 +7,32 @@ use http_body_util::BodyExt;
 use serde_json::json;
 
 use super::{chat_of_size, in_pieces};
-use crate::harness::{CHAT, Mocks, Pending, Reply, Up, Wire, in_time};
+use crate::harness::{CHAT, FakeFleet, Pending, RawHttp, Reply, Up, in_time};
 
 const MIB: usize = 1 << 20;
 
-async fn up_with_8_mib(mocks: &Mocks) -> Up {
-    Up::start(json!({"replicas": mocks.urls(), "max_queued_bytes": 8 * MIB})).await
+async fn up_with_8_mib(engines: &FakeFleet) -> Up {
+    Up::start(json!({"replicas": engines.urls(), "max_queued_bytes": 8 * MIB})).await
 }
 
 /// Announces a body of 3 MiB, and sends `bytes` of it.
-async fn stall(up: &Up, path: &str, bytes: usize) -> Wire {
-    let mut wire = Wire::connect(up.client.address).await;
+async fn stall(up: &Up, path: &str, bytes: usize) -> RawHttp {
+    let mut wire = RawHttp::connect(up.client.address).await;
     let length = format!("content-length: {}", 3 * MIB);
-    wire.send(Wire::post(path, &[&length])).await;
+    wire.send(RawHttp::post(path, &[&length])).await;
     wire.offer(&chat_of_size(3 * MIB)[..bytes]).await;
     wire
 }
 
 #[tokio::test]
 async fn stalled_uploads_are_ended_and_starve_no_one() {
-    let mut mocks = Mocks::start(1);
-    let up = up_with_8_mib(&mocks).await;
+    let mut engines = FakeFleet::start(1);
+    let up = up_with_8_mib(&engines).await;
     let mut replies = FuturesUnordered::new();
     for _ in 0..10 {
         let mut wire = stall(&up, "/v1/messages", 3 * MIB - 1).await;
         replies.push(async move { wire.reply().await });
-        mocks.relay(up.client.named("small")).await;
+        engines.relay(up.client.named("small")).await;
     }
     // One may stay while nobody wants its room. The first two had found some.
     let mut timed_out = 0;
@@ -46,31 +46,31 @@ async fn stalled_uploads_are_ended_and_starve_no_one() {
     }
     assert!(timed_out > 0);
     let large = up.client.labelled_json(CHAT, chat_of_size(3 * MIB));
-    mocks.relay(large).await;
+    engines.relay(large).await;
 }
 
 #[tokio::test]
 async fn uploads_that_only_announce_their_length_take_no_room() {
-    let mut mocks = Mocks::start(1);
-    let up = up_with_8_mib(&mocks).await;
+    let mut engines = FakeFleet::start(1);
+    let up = up_with_8_mib(&engines).await;
     let mut stalled = Vec::new();
     for _ in 0..20 {
         stalled.push(stall(&up, CHAT, 10).await);
     }
     let large = up.client.labelled_json(CHAT, chat_of_size(7 * MIB));
-    mocks.relay(large).await;
+    engines.relay(large).await;
 }
 
 #[tokio::test]
 async fn a_body_that_was_sent_counts_until_its_reply_ends() {
-    let mut mocks = Mocks::start(1);
-    let up = up_with_8_mib(&mocks).await;
+    let mut engines = FakeFleet::start(1);
+    let up = up_with_8_mib(&engines).await;
     let (client, body) = (&up.client, chat_of_size(5 * MIB));
     let upload = client
         .request(Method::POST, "/v1/audio/transcriptions")
         .header("content-type", "multipart/form-data; boundary=x");
     for first in [client.request(Method::POST, CHAT), upload] {
-        let running = mocks.run(first.body(body.clone())).await;
+        let running = engines.run(first.body(body.clone())).await;
         for second in [
             client.labelled_json(CHAT, body.clone()),
             (client.http2()).labelled_json(CHAT, in_pieces(&body, 1 << 16, None)),
@@ -79,53 +79,53 @@ async fn a_body_that_was_sent_counts_until_its_reply_ends() {
             refused.assert_openai_error(429, "queue_bytes_full");
             assert_eq!(refused.json()["details"]["limit"], 8 * MIB);
         }
-        mocks.relay(client.named("small")).await;
+        engines.relay(client.named("small")).await;
         running.finish().await;
         up.admin.idle().await;
     }
-    mocks.relay(client.labelled_json(CHAT, body)).await;
+    engines.relay(client.labelled_json(CHAT, body)).await;
     let refusals = "warmpath_refusals_total{reason=\"queue_bytes_full\"}";
     up.admin.metric_becomes(refusals, 4).await;
 }
 
 #[tokio::test]
 async fn each_copy_that_a_retry_makes_counts() {
-    let mut mocks = Mocks::start(2);
-    let up = up_with_8_mib(&mocks).await;
+    let mut engines = FakeFleet::start(2);
+    let up = up_with_8_mib(&engines).await;
     let pending = Pending::send(up.client.labelled_json(CHAT, chat_of_size(3 * MIB)));
     for _ in 0..2 {
-        let mut call = mocks.next().await;
+        let mut call = engines.next_call().await;
         call.body().await;
         call.answer(StatusCode::TOO_MANY_REQUESTS);
     }
     tokio::select! {
         reply = pending.reply() => reply.assert_openai_error(429, "queue_bytes_full"),
-        _ = mocks.next() => panic!("a third copy was made"),
+        _ = engines.next_call() => panic!("a third copy was made"),
     }
     up.admin.idle().await;
     let large = up.client.labelled_json(CHAT, chat_of_size(7 * MIB));
-    mocks.relay(large).await;
+    engines.relay(large).await;
 }
 
 #[tokio::test]
 async fn a_pool_with_no_replica_answers_503_when_its_queue_is_full() {
     let document = json!({"discovery": "api", "models": ["sim"], "max_queued_requests": 1});
     let Up { client, admin, .. } = &Up::start(document).await;
-    let _waiter = admin.line_up([client.named("a")]).await;
+    let _waiter = admin.enqueue([client.named("a")]).await;
     let refused = Reply::to(client.named("b")).await;
     refused.assert_openai_error(503, "no_replica");
 }
 
 #[tokio::test]
 async fn an_upload_that_flows_through_is_ended_like_any_other() {
-    let mut mocks = Mocks::start(1);
-    let up = up_with_8_mib(&mocks).await;
-    let head = Wire::post("/v1/audio/transcriptions", &["transfer-encoding: chunked"]);
+    let mut engines = FakeFleet::start(1);
+    let up = up_with_8_mib(&engines).await;
+    let head = RawHttp::post("/v1/audio/transcriptions", &["transfer-encoding: chunked"]);
     let head = head.replace("application/json", "multipart/form-data; boundary=x");
     for (sent, status, code) in [(5, 408, "upload_timeout"), (8, 413, "request_too_large")] {
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         wire.send(format!("{head}{:x}\r\n", 9 * MIB)).await;
-        let (body, mut call) = (vec![7; sent * MIB], mocks.next().await);
+        let (body, mut call) = (vec![7; sent * MIB], engines.next_call().await);
         let (_, arrived) = tokio::join!(
             wire.offer(&body),
             in_time("the upload to be cut", call.request.body_mut().collect())

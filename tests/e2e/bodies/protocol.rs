@@ -5,18 +5,18 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{CHAT, Mocks, Up, Wire, chat, endless_chat, in_time};
+use crate::harness::{CHAT, FakeFleet, RawHttp, Up, chat, endless_chat, in_time};
 
 #[tokio::test]
 async fn each_way_of_asking_is_served_also_through_re_entry() {
-    let mut mocks = Mocks::start(2);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(2);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let body = chat("hello").to_string();
     let length = format!("content-length: {}", body.len());
-    let with = |headers: &str| Wire::post(CHAT, &[&length, headers]) + &body;
+    let with = |headers: &str| RawHttp::post(CHAT, &[&length, headers]) + &body;
     let old = |headers| with(headers).replace("HTTP/1.1", "HTTP/1.0");
     let many = Vec::from_iter((0..995).map(|number| format!("x-{number}: 1")));
-    let chunked = Wire::post(CHAT, &["transfer-encoding: chunked", "trailer: x-sum"]);
+    let chunked = RawHttp::post(CHAT, &["transfer-encoding: chunked", "trailer: x-sum"]);
     let requests = [
         // nginx's `proxy_pass`, and ApacheBench.
         old("connection: close"),
@@ -35,11 +35,11 @@ async fn each_way_of_asking_is_served_also_through_re_entry() {
         ),
     ];
     for (case, request) in requests.into_iter().enumerate() {
-        let mut wire = Wire::connect(up.client.address).await;
+        let mut wire = RawHttp::connect(up.client.address).await;
         wire.send(request).await;
         let serve = async {
             for status in [StatusCode::TOO_MANY_REQUESTS, StatusCode::OK] {
-                let mut call = mocks.next().await;
+                let mut call = engines.next_call().await;
                 assert_eq!(call.body().await, body, "{case}");
                 assert_eq!(call.request.uri(), CHAT, "{case}");
                 assert_eq!(call.header("upgrade"), None, "{case}");
@@ -59,15 +59,15 @@ async fn each_way_of_asking_is_served_also_through_re_entry() {
 async fn a_stream_to_an_http_10_client_flows_unchunked_and_ends_with_the_connection() {
     const EVENT: &str = "data: {\"choices\": [{\"delta\": {\"content\": \"a\"}}]}\n\n";
     const DONE: &str = "data: [DONE]\n\n";
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls()})).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls()})).await;
     let body = endless_chat("hello").to_string();
-    let head = Wire::post(CHAT, &[&format!("content-length: {}", body.len())]);
+    let head = RawHttp::post(CHAT, &[&format!("content-length: {}", body.len())]);
     let request = head.replace("HTTP/1.1", "HTTP/1.0") + &body;
     let mut socket = TcpStream::connect(up.client.address).await.unwrap();
     socket.write_all(request.as_bytes()).await.unwrap();
 
-    let stream = mocks.next().await.stream();
+    let stream = engines.next_call().await.stream();
     stream.send(EVENT);
     let mut seen = Vec::new();
     while !seen.ends_with(EVENT.as_bytes()) {
@@ -85,19 +85,19 @@ async fn a_stream_to_an_http_10_client_flows_unchunked_and_ends_with_the_connect
 
 #[tokio::test]
 async fn an_upload_that_is_released_midway_arrives_as_it_was_sent() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(mocks.one_at_a_time(json!({}))).await;
-    let first = mocks.run(up.client.named("first")).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(engines.one_at_a_time(json!({}))).await;
+    let first = engines.run(up.client.named("first")).await;
     let pieces = [b"1", b"2", b"3"].map(|byte| byte.repeat(100_000));
-    let head = Wire::post("/v1/audio/transcriptions", &["content-length: 300000"]);
+    let head = RawHttp::post("/v1/audio/transcriptions", &["content-length: 300000"]);
     let head = head.replace("application/json", "multipart/form-data; boundary=b");
-    let mut wire = Wire::connect(up.client.address).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
     wire.send([head.as_bytes(), &pieces[0]].concat()).await;
     up.admin.waiting_becomes(1).await;
     first.finish().await;
     up.admin.waiting_becomes(0).await;
     wire.send(pieces[1..].concat()).await;
-    let mut call = mocks.next().await;
+    let mut call = engines.next_call().await;
     assert!(call.body().await == pieces.concat());
     call.answer("done");
     assert_eq!(wire.reply().await.status, 200);

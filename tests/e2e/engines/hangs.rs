@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::stub::{Health, Stub, answerer, chat_with, in_front_of, reaches};
-use crate::harness::{CHAT, Pending, Scratch, Up, eventually};
+use super::helpers::{answered_by, chat_with, in_front_of, reaches};
+use crate::harness::{CHAT, FakeEngine, Health, Pending, Scratch, Up, eventually};
 
 const PROBED: &str = "/v1/completions";
 
@@ -11,22 +11,22 @@ fn impatient() -> Value {
     json!({"hang_timeout": "400ms"})
 }
 
-async fn vllm() -> Stub {
-    let stub = Stub::start("vllm", &["adapter@m", "m"]).await;
-    stub.show("/metrics", "vllm:generation_tokens_total 1");
-    stub
+fn vllm() -> FakeEngine {
+    let engine = FakeEngine::serving("vllm", &["adapter@m", "m"]);
+    engine.set_page("/metrics", "vllm:generation_tokens_total 1");
+    engine
 }
 
-/// Sends streams until `stub` has accepted one. Dropping them hangs up.
-async fn occupy(up: &Up, stub: &Stub) -> Vec<Pending> {
-    let (before, mut streams) = (stub.requests().len(), Vec::new());
+/// Sends streams until `engine` has accepted one. Dropping them hangs up.
+async fn occupy(up: &Up, engine: &FakeEngine) -> Vec<Pending> {
+    let (before, mut streams) = (engine.requests().len(), Vec::new());
     let mut body = chat_with("m");
     body["stream"] = true.into();
     eventually("a request on the replica", async || {
         streams.push(Pending::send(
             up.client.labelled_json(CHAT, body.to_string()),
         ));
-        stub.requests().len() > before
+        engine.requests().len() > before
     })
     .await;
     streams
@@ -38,7 +38,7 @@ async fn first_becomes(up: &Up, state: &str) {
 
 #[tokio::test]
 async fn a_hung_engine_is_tested_by_the_shim_and_never_by_a_client() {
-    let (hung, other) = (vllm().await, vllm().await);
+    let (hung, other) = (vllm(), vllm());
     let scratch = Scratch::new();
     let mut settings = impatient();
     settings["api_key"] = json!({"file": scratch.write("key", "engines-key")});
@@ -53,11 +53,11 @@ async fn a_hung_engine_is_tested_by_the_shim_and_never_by_a_client() {
     // Long enough for the filter's own trials, which start after a second.
     let accepted = hung.requests().len();
     for _ in 0..4 {
-        hung.is_asked("/metrics", 5).await;
+        hung.await_shim_calls("/metrics", 5).await;
         reaches(&up, "m", &[&other]).await;
     }
     assert_eq!(hung.requests().len(), accepted);
-    let probe = &hung.calls_of(PROBED)[0];
+    let probe = &hung.shim_calls(PROBED)[0];
     assert_eq!(probe.headers["authorization"], "Bearer engines-key");
     assert_eq!(
         (&probe.body["model"], &probe.body["max_tokens"]),
@@ -71,11 +71,11 @@ async fn a_hung_engine_is_tested_by_the_shim_and_never_by_a_client() {
 
 #[tokio::test]
 async fn a_stopped_process_is_frozen_until_it_answers() {
-    let (stopped, other) = (vllm().await, vllm().await);
+    let (stopped, other) = (vllm(), vllm());
     let up = in_front_of(&[&stopped, &other], impatient()).await;
     stopped.set_health(Health::Stopped);
     first_becomes(&up, "frozen").await;
-    stopped.is_asked("/version", 1).await;
+    stopped.await_shim_calls("/version", 1).await;
     reaches(&up, "m", &[&other]).await;
     assert!(stopped.requests().is_empty());
 
@@ -86,16 +86,16 @@ async fn a_stopped_process_is_frozen_until_it_answers() {
 
 #[tokio::test]
 async fn an_embedding_model_is_tested_with_an_embedding() {
-    let (hung, other) = (vllm().await, vllm().await);
-    hung.fail(PROBED, 404);
-    hung.fail(CHAT, 400);
+    let (hung, other) = (vllm(), vllm());
+    hung.set_status(PROBED, 404);
+    hung.set_status(CHAT, 400);
     let up = in_front_of(&[&hung, &other], impatient()).await;
     hung.set_health(Health::Hung);
     let streams = occupy(&up, &hung).await;
     first_becomes(&up, "frozen").await;
     drop(streams);
     eventually("a probe", async || {
-        !hung.calls_of("/v1/embeddings").is_empty()
+        !hung.shim_calls("/v1/embeddings").is_empty()
     })
     .await;
     hung.set_health(Health::Working);
@@ -104,8 +104,8 @@ async fn an_embedding_model_is_tested_with_an_embedding() {
 
 #[tokio::test]
 async fn ollama_is_probed_only_for_a_model_that_it_has_loaded() {
-    let ollama = Stub::start("library", &["cold:latest", "m:latest"]).await;
-    ollama.show("/api/ps", json!({"models": [{"name": "m:latest"}]}));
+    let ollama = FakeEngine::serving("library", &["cold:latest", "m:latest"]);
+    ollama.set_page("/api/ps", json!({"models": [{"name": "m:latest"}]}));
     let up = in_front_of(&[&ollama], impatient()).await;
     ollama.set_health(Health::Hung);
     let streams = occupy(&up, &ollama).await;
@@ -115,27 +115,27 @@ async fn ollama_is_probed_only_for_a_model_that_it_has_loaded() {
         })
         .await;
     drop(streams);
-    eventually("a probe", async || !ollama.calls_of(PROBED).is_empty()).await;
-    assert_eq!(ollama.calls_of(PROBED)[0].body["model"], "m:latest");
+    eventually("a probe", async || !ollama.shim_calls(PROBED).is_empty()).await;
+    assert_eq!(ollama.shim_calls(PROBED)[0].body["model"], "m:latest");
 }
 
 #[tokio::test]
 async fn an_error_inside_a_200_is_no_answer_to_a_probe() {
-    let (hung, other) = (vllm().await, vllm().await);
-    hung.show(PROBED, json!({"error": {"message": "the engine is dead"}}));
+    let (hung, other) = (vllm(), vllm());
+    hung.set_page(PROBED, json!({"error": {"message": "the engine is dead"}}));
     let up = in_front_of(&[&hung, &other], impatient()).await;
     hung.set_health(Health::Hung);
     let _streams = occupy(&up, &hung).await;
     first_becomes(&up, "frozen").await;
-    hung.is_asked(PROBED, 2).await;
+    hung.await_shim_calls(PROBED, 2).await;
     assert_eq!(up.admin.column("state").await[0], "frozen");
 }
 
 #[tokio::test]
 async fn one_that_takes_no_probe_says_so_and_is_let_back_in_time() {
-    let (hung, other) = (vllm().await, vllm().await);
+    let (hung, other) = (vllm(), vllm());
     for path in [PROBED, CHAT, "/v1/embeddings"] {
-        hung.fail(path, 401);
+        hung.set_status(path, 401);
     }
     let mut up = in_front_of(&[&hung, &other], impatient()).await;
     hung.set_health(Health::Hung);
@@ -149,12 +149,12 @@ async fn one_that_takes_no_probe_says_so_and_is_let_back_in_time() {
 
 #[tokio::test]
 async fn a_wrong_verdict_on_every_replica_strands_no_request() {
-    let stub = vllm().await;
-    let up = in_front_of(&[&stub], impatient()).await;
-    stub.set_health(Health::DeafToShim);
+    let engine = vllm();
+    let up = in_front_of(&[&engine], impatient()).await;
+    engine.set_health(Health::IgnoresShim);
     first_becomes(&up, "frozen").await;
     for _ in 0..3 {
         let reply = up.client.post(CHAT, &chat_with("m")).await;
-        assert_eq!(answerer(&reply), Some(stub.url()));
+        assert_eq!(answered_by(&reply), Some(engine.url()));
     }
 }

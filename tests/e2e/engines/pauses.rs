@@ -2,20 +2,20 @@
 
 use serde_json::json;
 
-use super::stub::{Stub, answerer, chat_with, in_front_of, reaches};
-use crate::harness::{CHAT, Pending, eventually};
+use super::helpers::{answered_by, chat_with, in_front_of, reaches};
+use crate::harness::{CHAT, FakeEngine, Pending, eventually};
 
-fn set_awake(stub: &Stub, is_awake: bool) {
+fn set_awake(engine: &FakeEngine, is_awake: bool) {
     let awake = u8::from(is_awake);
     let page = format!("vllm:engine_sleep_state{{engine=\"0\",sleep_state=\"awake\"}} {awake}");
-    stub.show("/metrics", page);
+    engine.set_page("/metrics", page);
 }
 
 /// A replica that `set` takes out gets nothing, even when it is the only one, until it is put back.
-async fn gets_nothing(owner: &str, set: fn(&Stub, bool), state: &str, cause: &str) {
+async fn gets_nothing(owner: &str, set: fn(&FakeEngine, bool), state: &str, cause: &str) {
     let (one, other) = (
-        Stub::start(owner, &["m"]).await,
-        Stub::start(owner, &["m"]).await,
+        FakeEngine::serving(owner, &["m"]),
+        FakeEngine::serving(owner, &["m"]),
     );
     let mut up = in_front_of(&[&one, &other], json!({})).await;
     reaches(&up, "m", &[&one, &other]).await;
@@ -37,7 +37,7 @@ async fn gets_nothing(owner: &str, set: fn(&Stub, bool), state: &str, cause: &st
     let waiter = Pending::send(up.client.named_with("waiter", &chat_with("m")));
     up.admin.waiting_becomes(1).await;
     set(&one, true);
-    assert_eq!(answerer(&waiter.reply().await), Some(one.url()));
+    assert_eq!(answered_by(&waiter.reply().await), Some(one.url()));
 }
 
 #[tokio::test]
@@ -47,15 +47,17 @@ async fn a_sleeping_vllm_gets_nothing_until_it_wakes() {
 
 #[tokio::test]
 async fn a_draining_sglang_gets_nothing() {
-    let set = |stub: &Stub, is_ready| stub.fail("/ready", if is_ready { 200 } else { 503 });
+    let set = |engine: &FakeEngine, is_ready| {
+        engine.set_status("/ready", if is_ready { 200 } else { 503 })
+    };
     gets_nothing("sglang", set, "draining", "/ready answers 503").await;
 }
 
 #[tokio::test]
 async fn a_loading_llama_cpp_gets_nothing() {
-    let set = |stub: &Stub, is_loaded| match is_loaded {
-        true => stub.list("llamacpp", &["m"]),
-        false => stub.fail("/v1/models", 503),
+    let set = |engine: &FakeEngine, is_loaded| match is_loaded {
+        true => engine.list_models("llamacpp", &["m"]),
+        false => engine.set_status("/v1/models", 503),
     };
     gets_nothing("llamacpp", set, "loading", "still loading").await;
 }
@@ -63,15 +65,15 @@ async fn a_loading_llama_cpp_gets_nothing() {
 #[tokio::test]
 async fn a_failed_read_wakes_no_replica() {
     let (vllm, sglang) = (
-        Stub::start("vllm", &["m"]).await,
-        Stub::start("sglang", &["m"]).await,
+        FakeEngine::serving("vllm", &["m"]),
+        FakeEngine::serving("sglang", &["m"]),
     );
     set_awake(&vllm, false);
-    sglang.fail("/ready", 503);
+    sglang.set_status("/ready", 503);
     let up = in_front_of(&[&vllm, &sglang], json!({})).await;
-    for (stub, path) in [(&vllm, "/metrics"), (&sglang, "/ready")] {
-        stub.fail(path, 500);
-        stub.is_asked(path, 3).await;
+    for (engine, path) in [(&vllm, "/metrics"), (&sglang, "/ready")] {
+        engine.set_status(path, 500);
+        engine.await_shim_calls(path, 3).await;
     }
     assert_eq!(up.admin.column("state").await, ["sleeping", "loading"]);
 }

@@ -7,7 +7,9 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use crate::harness::{CHAT, Call, Client, Mocks, Reply, Up, eventually, fifties, gate, in_time};
+use crate::harness::{
+    CHAT, Call, Client, FakeFleet, Reply, Up, eventually, gate, in_time, token_prompt,
+};
 
 const LIMIT: u32 = 10_000;
 const COMPLETIONS: &str = "/v1/completions";
@@ -21,7 +23,7 @@ fn quota() -> Value {
 
 /// A completion of 50 tokens that sets no limit, with `fields` added.
 fn completion(fields: Value) -> Value {
-    let mut body = json!({"model": "sim", "prompt": fifties(&[1])["prompt"]});
+    let mut body = json!({"model": "sim", "prompt": token_prompt(&[1])["prompt"]});
     let members = body.as_object_mut().unwrap();
     members.extend(fields.as_object().unwrap().clone());
     body
@@ -49,15 +51,15 @@ impl Running {
 /// A proxy under a quota for each `userid`, before replicas that the test plays.
 struct Metered {
     up: Up,
-    mocks: Mocks,
+    engines: FakeFleet,
 }
 
 impl Metered {
     async fn start(replicas: usize) -> Self {
-        let mocks = Mocks::start(replicas);
-        let document = json!({"replicas": mocks.urls(), "gate": quota(), "trust_hints": true});
+        let engines = FakeFleet::start(replicas);
+        let document = json!({"replicas": engines.urls(), "gate": quota(), "trust_hints": true});
         let up = Up::start(document).await;
-        Self { up, mocks }
+        Self { up, engines }
     }
 
     fn ask(&self, user: &str, path: &str, body: impl ToString) -> RequestBuilder {
@@ -69,7 +71,7 @@ impl Metered {
     async fn try_run(&mut self, request: RequestBuilder) -> Option<Running> {
         let mut client = tokio::spawn(Reply::to(request));
         tokio::select! {
-            call = self.mocks.next() => Some(Running { call, client }),
+            call = self.engines.next_call() => Some(Running { call, client }),
             reply = &mut client => {
                 let reply = reply.unwrap();
                 assert!(reply.headers.contains_key("x-warmpath-gate"), "{reply:?}");
@@ -156,7 +158,7 @@ async fn a_stream_is_charged_while_it_runs_and_when_its_client_leaves() {
     let mut site = Metered::start(1).await;
     let body = completion(json!({"stream": true, "stream_options": {"include_usage": true}}));
     let reply = tokio::spawn(site.ask("alice", COMPLETIONS, body).send());
-    let stream = site.mocks.next().await.stream();
+    let stream = site.engines.next_call().await.stream();
     stream.send(TOKEN);
     let mut reply = in_time("the reply", reply).await.unwrap().unwrap();
     (1..6000).for_each(|_| stream.send(TOKEN));
@@ -279,7 +281,7 @@ async fn a_replica_is_not_asked_to_compress_what_must_be_counted() {
     let mut site = Metered::start(1).await;
     let request = site.ask("alice", COMPLETIONS, costing(100));
     let (_, arrived) = site
-        .mocks
+        .engines
         .relay(request.header("accept-encoding", "gzip"))
         .await;
     assert_eq!(arrived.headers().get("accept-encoding"), None);
@@ -289,10 +291,10 @@ async fn a_replica_is_not_asked_to_compress_what_must_be_counted() {
 async fn a_request_that_is_decided_again_is_charged_once() {
     let mut site = Metered::start(2).await;
     let request = site.ask("alice", COMPLETIONS, completion(json!({"stream": true})));
-    let refused = site.mocks.run(request).await;
+    let refused = site.engines.run(request).await;
     refused.call.answer(StatusCode::SERVICE_UNAVAILABLE);
-    site.mocks
-        .next()
+    site.engines
+        .next_call()
         .await
         .answer((EVENT_STREAM, TOKEN.repeat(3000) + DONE));
     assert_eq!(refused.client.reply().await.status, 200);
@@ -320,18 +322,18 @@ async fn no_spelling_of_a_body_lowers_its_debit() {
 
 #[tokio::test]
 async fn a_missing_or_misspelt_header_escapes_no_quota() {
-    let mocks = Mocks::start(1);
+    let engines = FakeFleet::start(1);
     let batch = json!({"name": "batch", "quantum": 1, "gate": quota()});
     let live = json!({"name": "live", "quantum": 1, "policy_family": "interactive", "cache_bucket": "any"});
     let up = Up::start(json!({
-        "replicas": mocks.urls(),
+        "replicas": engines.urls(),
         "trust_hints": true,
         "default_policy_family": "interactive",
         "uncached_isl_buckets": [{"min_tokens": 0, "bucket": "any"}],
         "policy_classes": [live, batch],
     }))
     .await;
-    let mut site = Metered { up, mocks };
+    let mut site = Metered { up, engines };
     let mut running = Vec::new();
     let class = "x-dynamo-meta-policy-class";
     for (headers, is_admitted) in [
@@ -402,9 +404,9 @@ fn from(host: u8, client: &Client, body: &Value, claimed: u8) -> RequestBuilder 
 
 #[tokio::test]
 async fn without_trust_each_address_has_one_quota() {
-    let mocks = Mocks::start(1);
-    let up = Up::start(json!({"replicas": mocks.urls(), "gate": quota()})).await;
-    let mut site = Metered { up, mocks };
+    let engines = FakeFleet::start(1);
+    let up = Up::start(json!({"replicas": engines.urls(), "gate": quota()})).await;
+    let mut site = Metered { up, engines };
     let mut running = Vec::new();
     for (host, claimed) in [(1, 1), (1, 2), (2, 1)] {
         let request = from(host, &site.up.client, &costing(LIMIT), claimed);
@@ -415,13 +417,13 @@ async fn without_trust_each_address_has_one_quota() {
 
 #[tokio::test]
 async fn without_trust_invented_names_earn_no_more_shares() {
-    let mut mocks = Mocks::start(1);
-    let up = Up::start(mocks.one_at_a_time(json!({}))).await;
-    let running = mocks.run(up.client.named("first")).await;
-    let flood = (0..6).map(|name| from(1, &up.client, &fifties(&[name.into()]), name));
-    let modest = [7, 8].map(|seed| from(2, &up.client, &fifties(&[seed]), 0));
-    let line = up.admin.line_up(flood.chain(modest)).await;
+    let mut engines = FakeFleet::start(1);
+    let up = Up::start(engines.one_at_a_time(json!({}))).await;
+    let running = engines.run(up.client.named("first")).await;
+    let flood = (0..6).map(|name| from(1, &up.client, &token_prompt(&[name.into()]), name));
+    let modest = [7, 8].map(|seed| from(2, &up.client, &token_prompt(&[seed]), 0));
+    let line = up.admin.enqueue(flood.chain(modest)).await;
     running.finish().await;
-    let order = mocks.serve(line).await.concat();
+    let order = engines.answer_all(line).await.concat();
     assert_eq!(order[..4].matches('2').count(), 2, "{order}");
 }

@@ -36,12 +36,17 @@ impl Scratch {
     }
 
     pub fn warmpath(&self, arguments: &[&str]) -> Command {
+        self.command(env!("CARGO_BIN_EXE_warmpath"), arguments)
+    }
+
+    /// A command that runs in this directory, and sees none of the user's Warmpath settings.
+    pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
         // Proxies share the key that is made there, which must not be the user's real one.
         let state = format!(
             "/tmp/warmpath-tests-{}",
             rustix::process::geteuid().as_raw()
         );
-        let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
+        let mut command = Command::new(program);
         command
             .args(arguments)
             .current_dir(&self.0)

@@ -4,7 +4,7 @@
 //! draws other ones.
 
 mod clients;
-mod replica;
+mod executions;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,10 +17,11 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use self::clients::Tally;
-use self::replica::{Executions, Replica};
+use self::executions::Executions;
 use super::{Service, redis};
 use crate::harness::{
-    Admin, Deployment, Reply, crash_a_worker, eventually, eventually_always, gate, with_a_trap,
+    Admin, Deployment, FakeEngine, Health, Reply, crash_a_worker, eventually, eventually_always,
+    gate, with_a_trap,
 };
 
 const CLIENTS: u64 = 24;
@@ -42,8 +43,8 @@ enum Fault {
 }
 
 impl Run {
-    /// Has `strike` deal out both faults in any order, for as long as the run lasts. It gets their length.
-    async fn torment(&self, victim: &str, mut strike: impl AsyncFnMut(Fault, Duration)) {
+    /// Calls `strike` with both faults in any order, and each one's length, until the run ends.
+    async fn inject_faults(&self, victim: &str, mut strike: impl AsyncFnMut(Fault, Duration)) {
         let mut rng = Rng::with_seed(victim.bytes().fold(self.seed, |seed, byte| {
             seed.rotate_left(7) ^ u64::from(byte)
         }));
@@ -80,6 +81,18 @@ impl Run {
     }
 }
 
+async fn strike_engine(engine: &mut FakeEngine, fault: Fault, length: Duration) {
+    match fault {
+        Fault::Kill => engine.kill().await,
+        Fault::Freeze => engine.set_health(Health::Stopped),
+    }
+    sleep(length).await;
+    match fault {
+        Fault::Kill => engine.listen(),
+        Fault::Freeze => engine.set_health(Health::Working),
+    }
+}
+
 fn setting(name: &str) -> Option<u64> {
     Some(
         std::env::var(name)
@@ -100,8 +113,8 @@ fn median(samples: &[usize], tenths: std::ops::Range<usize>) -> f64 {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_request_hangs_or_runs_twice_and_nothing_leaks() {
     let executions = Executions::default();
-    let mut replicas = Vec::from_iter((0..4).map(|_| Replica::start(executions.clone())));
-    let urls = Vec::from_iter(replicas.iter().map(Replica::url));
+    let mut replicas = Vec::from_iter((0..4).map(|_| executions.start_engine()));
+    let urls = Vec::from_iter(replicas.iter().map(FakeEngine::url));
     let mut redis = redis::start().await;
     let controller = Service::prepare();
     let arguments = format!(
@@ -146,7 +159,7 @@ async fn no_request_hangs_or_runs_twice_and_nothing_leaks() {
     let (run, is_over, tally) = (&run, Cell::new(false), Tally::default());
     let faults =
         async {
-            let on_the_shim = run.torment("shim", async |fault, length| {
+            let on_the_shim = run.inject_faults("shim", async |fault, length| {
                 // One shim lives through the last half, or its memory would say nothing.
                 let is_spared = run.length >= MEMORY_RUN && run.began.elapsed() > run.length / 2;
                 let fault = if is_spared { Fault::Freeze } else { fault };
@@ -162,10 +175,10 @@ async fn no_request_hangs_or_runs_twice_and_nothing_leaks() {
                     Fault::Freeze => shim.borrow().process.signal(Signal::CONT),
                 }
             });
-            let on_redis = run.torment("Redis", async |fault, length| {
+            let on_redis = run.inject_faults("Redis", async |fault, length| {
                 run.strike("Redis", &mut redis, fault, length).await
             });
-            let on_the_controller = run.torment("controller", async |fault, length| {
+            let on_the_controller = run.inject_faults("controller", async |fault, length| {
                 run.strike("controller", &mut controller, fault, length)
                     .await;
                 targets.set_targets(&urls).await;
@@ -174,12 +187,12 @@ async fn no_request_hangs_or_runs_twice_and_nothing_leaks() {
                 async |(replica, name)| {
                     let strike = async |fault, length| {
                         run.count(format!("replica {fault:?}"));
-                        replica.suffer(fault, length).await;
+                        strike_engine(replica, fault, length).await;
                     };
-                    run.torment(name, strike).await;
+                    run.inject_faults(name, strike).await;
                 },
             );
-            let on_the_filter = run.torment("filter", async |fault, length| {
+            let on_the_filter = run.inject_faults("filter", async |fault, length| {
                 if fault == Fault::Kill {
                     run.count("filter Crash");
                     crash_a_worker(client).await;

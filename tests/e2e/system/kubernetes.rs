@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, Replica, ReplicaConfig};
 
 use super::cluster::{Cluster, own_address};
-use crate::harness::{Up, quick, quick_fleet};
+use crate::harness::{Guide, Up, quick, quick_fleet};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const POOLS: &str = "/apis/inference.networking.k8s.io/v1/namespaces/default/inferencepools";
@@ -75,7 +75,9 @@ async fn a_services_ready_endpoints_are_followed_across_a_broken_watch() {
     .unwrap();
     cluster.add_slice("vllm", &fleet[0]).await;
     cluster.add_slice("other", &fleet[3]).await;
-    let Up { client, admin, .. } = &cluster.follow(json!({"service": "vllm"})).await;
+    let mut document = Guide::read("how-to/kubernetes.md").configuration("warmpath.yaml");
+    let service = document["discovery"]["kubernetes"].take();
+    let Up { client, admin, .. } = &cluster.follow(service).await;
     cluster.add_slice("vllm", &fleet[1]).await;
     client.reaches(&[0, 1]).await;
     assert_eq!(admin.column("node").await, ["node-1"; 2]);

@@ -13,8 +13,8 @@ use warmpath_core::config::parse_document;
 
 use super::cluster::Cluster;
 use crate::harness::{
-    Deployment, Outcome, Port, Process, Scratch, eventually, filter_configurations, served_by,
-    slow_fleet,
+    Deployment, Guide, Outcome, Port, Process, Scratch, eventually, filter_configurations,
+    served_by, slow_fleet,
 };
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../envoy");
@@ -178,6 +178,8 @@ fn every_image_is_of_this_version() {
 #[tokio::test]
 async fn the_pods_envoy_is_the_one_that_envoy_config_prints() {
     let (scratch, filter) = (Scratch::new(), filter());
+    let shown = Guide::read("how-to/kubernetes.md").configuration("warmpath.yaml");
+    assert_eq!(parse(document(&filter)), shown);
     let config = scratch.write("warmpath.yaml", document(&filter));
     let mut command = scratch.warmpath(&["envoy-config", "--config", &config]);
     command.args(["--listen", "0.0.0.0:8080", "--link", LINK, "--wasm", MODULE]);
@@ -209,6 +211,8 @@ async fn the_recipes_patch_in_the_same_filter_and_clusters() {
     for (shim, patched) in [(envoy_gateway(0), envoy_gateway(1)), (istio(0), istio(3))] {
         assert_eq!(*shim, clusters[1]);
         assert_eq!(parse(document(patched))["envoy"]["eds"], false);
+        let shown = Guide::read("how-to/gateways.md").configuration("warmpath.yaml");
+        assert_eq!(parse(document(patched)), shown);
         let mut expected = filter();
         *expected.pointer_mut(DOCUMENT).unwrap() = document(patched).into();
         assert_eq!(*patched, expected);

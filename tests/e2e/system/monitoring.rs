@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Process, Scratch, Up, quick_fleet};
+use crate::harness::{Guide, Process, Scratch};
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../monitoring");
 
@@ -67,9 +67,10 @@ async fn every_alert_fires_when_it_should_and_every_query_parses() {
 
 #[tokio::test]
 async fn every_metric_that_they_name_is_exported() {
-    let fleet = quick_fleet(1).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
-    let page = up.admin.client.get("/metrics").await.text();
+    let mut guide = Guide::read("how-to/monitor.md");
+    guide.scratch.write("alerts.yaml", read("alerts.yaml"));
+    guide.follow().await;
+    let page = guide.proxies[0].admin.client.get("/metrics").await.text();
     let families = page
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Service;
 use super::redis::{call, start};
 use crate::harness::{
-    CHAT, Reply, Scratch, Up, chat, eventually, quick_fleet, served_by, slow_fleet, text,
+    CHAT, Guide, Reply, Scratch, Up, chat, eventually, quick_fleet, served_by, slow_fleet, text,
 };
 
 const CHOICES: &str = "warmpath:peers:{default}:choices";
@@ -200,14 +200,18 @@ async fn a_session_keeps_its_replica_through_any_proxy() {
 
 #[tokio::test]
 async fn each_carries_on_alone_without_redis_and_skips_what_it_cannot_read() {
-    let (mut redis, fleet) = (start().await, quick_fleet(3).await);
-    let document = document(fleet.urls(), &redis);
-    let proxies = pair(document.clone()).await;
-    let [first, second] = &proxies;
+    let (mut redis, mut guide) = (start().await, Guide::read("how-to/several-proxies.md"));
+    guide.addresses.insert(6379, redis.address);
+    guide.settings["redis"] = json!({"timeout": "2s"});
+    guide.follow().await;
+    let urls = [8001, 8002].map(|port| format!("http://{}", guide.addresses[&port]));
+    let document = document(urls.into(), &redis);
+    let proxies = &guide.proxies;
+    let (first, second) = (&proxies[0], &proxies[1]);
     for (signal, seed) in [(Signal::STOP, 10), (Signal::KILL, 20)] {
         redis.signal(signal);
         assert_a_conversation_crosses(first, first, seed).await;
-        meet(&proxies, 0).await;
+        meet(proxies, 0).await;
         assert_a_conversation_crosses(second, second, seed + 1).await;
         if signal == Signal::STOP {
             redis.signal(Signal::CONT);
@@ -219,7 +223,7 @@ async fn each_carries_on_alone_without_redis_and_skips_what_it_cannot_read() {
                 .await;
             redis.restart().await;
         }
-        meet(&proxies, 1).await;
+        meet(proxies, 1).await;
         assert_a_conversation_crosses(first, second, seed + 2).await;
     }
 

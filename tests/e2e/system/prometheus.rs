@@ -87,7 +87,7 @@ async fn a_gate_closes_and_reopens_with_the_load() {
     up.admin.gate_shows("value", 0.25).await;
     let line = up
         .admin
-        .line_up([(); 3].map(|()| up.client.named("held")))
+        .enqueue([(); 3].map(|()| up.client.named("held")))
         .await;
     up.admin.gate_shows("decisions/gate_closed", 3).await;
     streams.pop();

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::Service;
 use crate::harness::{
-    ANY_PORT, Deployment, Mocks, Pending, Reply, Up, eventually, gate, quick_fleet,
+    ANY_PORT, Deployment, FakeFleet, Pending, Reply, Up, eventually, gate, quick_fleet,
 };
 
 pub async fn start() -> Service {
@@ -66,7 +66,7 @@ async fn a_key_holds_the_budget() {
     }
     let line = up
         .admin
-        .line_up([(); 3].map(|()| up.client.named("held")))
+        .enqueue([(); 3].map(|()| up.client.named("held")))
         .await;
     call(&redis, &["SET", "dispatch-gate-budget", "0.0001"]);
     for request in line {
@@ -152,13 +152,13 @@ async fn a_window_slides_and_unused_tokens_come_back() {
 
 #[tokio::test]
 async fn a_slot_outlives_its_lease_while_it_runs_but_not_a_killed_shim() {
-    let (redis, mut mocks) = (start().await, Mocks::start(1));
+    let (redis, mut engines) = (start().await, FakeFleet::start(1));
     let params = json!({"mode": "concurrency", "limit": 1, "window": "2s"});
-    let document = wait_on_refuse(document(mocks.urls(), &redis, "redis-quota", params));
+    let document = wait_on_refuse(document(engines.urls(), &redis, "redis-quota", params));
     let doomed = Deployment::new().await;
     let (_envoy, shim) = doomed.start(document.clone()).await;
     let other = Up::start(document).await;
-    let _long = mocks
+    let _long = engines
         .run(doomed.client.named("long").header("userid", "alice"))
         .await;
     let held = other.client.named("held").header("userid", "alice");
@@ -171,13 +171,13 @@ async fn a_slot_outlives_its_lease_while_it_runs_but_not_a_killed_shim() {
         .assert_openai_error(429, "queue_timeout");
 
     let line = vec![Pending::send(held)];
-    mocks
+    engines
         .run(other.client.named("bob").header("userid", "bob"))
         .await
         .finish()
         .await;
     shim.process.signal(Signal::KILL);
-    assert_eq!(mocks.serve(line).await, ["held"]);
+    assert_eq!(engines.answer_all(line).await, ["held"]);
     eventually("the slots to be free", async || {
         call(&redis, &["DBSIZE"]) == "0"
     })
@@ -244,16 +244,16 @@ async fn traffic_outlives_a_redis_that_dies_or_hangs() {
 
 #[tokio::test]
 async fn what_is_refused_while_redis_stalls_costs_nothing() {
-    let (redis, mut mocks) = (start().await, Mocks::start(1));
+    let (redis, mut engines) = (start().await, FakeFleet::start(1));
     let params = json!({"limit": 5000, "window": "1h"});
-    let mut document = document(mocks.urls(), &redis, "token-quota", params);
+    let mut document = document(engines.urls(), &redis, "token-quota", params);
     document["redis"]["timeout"] = "1s".into();
     let up = Up::start(document).await;
     let ask = || {
         let body = json!({"model": "sim", "prompt": [1], "max_tokens": 999});
         up.client.named_with("hi", &body).header("userid", "alice")
     };
-    let running = mocks.run(ask()).await;
+    let running = engines.run(ask()).await;
 
     redis.signal(Signal::STOP);
     for reply in join_all((0..8).map(|_| Reply::to(ask()))).await {
@@ -276,11 +276,11 @@ async fn what_is_refused_while_redis_stalls_costs_nothing() {
 
 #[tokio::test]
 async fn an_overdraft_in_redis_counts_for_longer() {
-    let (redis, mut mocks) = (start().await, Mocks::start(1));
+    let (redis, mut engines) = (start().await, FakeFleet::start(1));
     let params = json!({"limit": 10_000, "window": "1h"});
-    let up = Up::start(document(mocks.urls(), &redis, "token-quota", params)).await;
+    let up = Up::start(document(engines.urls(), &redis, "token-quota", params)).await;
     let ask = || up.client.named("hi").header("userid", "alice");
-    let running = mocks.run(ask()).await;
+    let running = engines.run(ask()).await;
     running
         .call
         .answer(r#"{"usage": {"prompt_tokens": 1, "completion_tokens": 35999}}"#);

@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::replica::{ID, LAST_CHUNK};
+use super::executions::{ID, LAST_CHUNK};
 use crate::harness::{CHAT, Client, chat, text};
 
 pub const QUEUE_TIMEOUT: Duration = Duration::from_secs(8);

@@ -1,15 +1,15 @@
-//! Named requests, so that a test can put them in line and see the order in which they start.
+//! Named requests, so that a test can queue them and see the order in which they start.
 
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use super::{Admin, CHAT, Call, Client, Mocks, Reply, chat, in_time};
+use super::{Admin, CHAT, Call, Client, Reply, chat, in_time};
 
 const NAME: &str = "x-test-name";
 
 /// A request under way. Dropping it hangs up.
-pub struct Pending(JoinHandle<Reply>);
+pub struct Pending(pub(super) JoinHandle<Reply>);
 
 impl Pending {
     pub fn send(request: RequestBuilder) -> Self {
@@ -28,12 +28,12 @@ impl Drop for Pending {
 }
 
 impl Client {
-    /// A short chat.
+    /// A short chat, whose name the engine can read with [`Call::name`].
     pub fn named(&self, name: &str) -> RequestBuilder {
         self.named_with(name, &chat(name))
     }
 
-    /// A chat or a completion, as `body` has it.
+    /// A named completion if `body` has a `prompt`, or else a named chat.
     pub fn named_with(&self, name: &str, body: &Value) -> RequestBuilder {
         let is_chat = body["prompt"].is_null();
         let path = if is_chat { CHAT } else { "/v1/completions" };
@@ -43,8 +43,8 @@ impl Client {
 }
 
 impl Admin {
-    /// Sends each request once the one before it waits.
-    pub async fn line_up(
+    /// Sends requests that must all wait, each once the one before it is in the queue.
+    pub async fn enqueue(
         &self,
         requests: impl IntoIterator<Item = RequestBuilder>,
     ) -> Vec<Pending> {
@@ -57,7 +57,7 @@ impl Admin {
         line
     }
 
-    /// Until the filters hold so many, and the shim has them all in its queues.
+    /// Waits until the filters hold `count` requests, and the shim has queued them all.
     pub async fn waiting_becomes(&self, count: usize) {
         self.state_shows(&format!("{count} waiters"), |state| {
             let classes = state["pools"][0]["classes"].as_array().into_iter();
@@ -68,55 +68,6 @@ impl Admin {
     }
 }
 
-/// A request that a replica has yet to answer.
-pub struct Running {
-    pub call: Call,
-    pub client: Pending,
-}
-
-impl Running {
-    pub async fn finish(self) {
-        self.call.answer("done");
-        assert_eq!(self.client.reply().await.status, 200);
-    }
-}
-
-impl Mocks {
-    /// Sends a request that must be the next to reach a replica.
-    pub async fn run(&mut self, request: RequestBuilder) -> Running {
-        let mut client = Pending::send(request);
-        let mut call = tokio::select! {
-            call = self.next() => call,
-            reply = &mut client.0 => panic!("it reached no replica: {reply:?}"),
-        };
-        call.body().await;
-        Running { call, client }
-    }
-
-    /// Answers as many requests as are in `line`, and returns their names in the order of arrival.
-    pub async fn serve(&mut self, line: Vec<Pending>) -> Vec<String> {
-        let mut names = Vec::new();
-        for _ in &line {
-            let mut call = self.next().await;
-            call.body().await;
-            names.push(call.name());
-            call.answer("done");
-        }
-        for request in line {
-            let reply = request.reply().await;
-            assert_eq!(reply.status, 200, "{reply:?}");
-        }
-        names
-    }
-
-    /// A document in which each replica runs one request at a time, with `settings` added.
-    pub fn one_at_a_time(&self, mut settings: Value) -> Value {
-        settings["replicas"] = self.urls().into();
-        settings["max_ongoing_requests"] = 1.into();
-        settings
-    }
-}
-
 impl Call {
     pub fn name(&self) -> String {
         self.request.headers()[NAME].to_str().unwrap().into()
@@ -124,7 +75,7 @@ impl Call {
 }
 
 /// A completion of exactly 50 token ids for each seed. Prompts share what their seeds share.
-pub fn fifties(seeds: &[usize]) -> Value {
+pub fn token_prompt(seeds: &[usize]) -> Value {
     let ids = |seed: &usize| Vec::from_iter(50 * seed..50 * (seed + 1));
     json!({"model": "sim", "prompt": Vec::from_iter(seeds.iter().map(ids)), "max_tokens": 2})
 }

@@ -7,9 +7,9 @@ use tokio::net::TcpStream;
 
 use super::{Reply, in_time};
 
-pub struct Wire(BufReader<TcpStream>);
+pub struct RawHttp(BufReader<TcpStream>);
 
-impl Wire {
+impl RawHttp {
     pub async fn connect(address: SocketAddr) -> Self {
         let stream = TcpStream::connect(address).await.unwrap();
         stream.set_nodelay(true).unwrap();
@@ -70,7 +70,7 @@ impl Wire {
         while !self.line().await.contains(text) {}
     }
 
-    /// Leaves with a reset in place of a goodbye.
+    /// Closes the connection with a TCP reset.
     pub fn reset(self) {
         self.0.get_ref().set_zero_linger().unwrap();
     }
