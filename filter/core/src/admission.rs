@@ -1,3 +1,12 @@
-//! Whether a request goes, waits or is refused.
+//! Admission: whether a request goes, waits or is refused.
+//!
+//! A request meets, in this order, the limit on the memory of all [`bodies`], the check of its API
+//! key ([`keys`]), the choice of one of the [`pools`], that pool's gates, and, if no replica can
+//! take it yet, the limits of the pool's [`queue`].
 
-pub mod upload;
+pub mod bodies;
+pub(crate) mod gates;
+pub mod keys;
+pub(crate) mod pool;
+pub mod pools;
+pub mod queue;

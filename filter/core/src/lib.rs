@@ -1,15 +1,17 @@
 //! Warmpath's routing logic, with no I/O, clock or randomness of its own.
 //!
-//! The filter, the shim and simulations all use this one copy. A request takes this way:
+//! The filter, the shim and the simulator all use this one copy. The modules stand in the order of a
+//! request's way, and each uses only those before it:
 //!
-//! 1. [`route`] reads its path, and [`inspect`] turns its body into a [`prompt::Prompt`].
-//! 2. The [`Router`] looks the prompt up in the prefix index and reads the replicas' loads from the
-//!    ledger. Both live in the [`store`] that all workers share.
-//! 3. [`decide()`] narrows the candidates and lets a [`policy`] pick.
-//! 4. The router books the choice, and settles the booking when the reply ends. If no replica can
-//!    take the request yet, it waits for a grant from the shim's scheduler.
-//!
-//! The shim and the routers tell each other what they know over the [`link`].
+//! 1. [`model`] has the types that all share, and the messages between a filter and the shim.
+//! 2. [`shared`] has the tables that Envoy's workers share, such as the ledger of load and the prefix index.
+//! 3. [`inspect`] reads a request's route and body into a [`Request`].
+//! 4. [`policy`] has the ways to pick a replica.
+//! 5. [`config`] reads and validates the configuration document.
+//! 6. [`placement`] finds the eligible replicas, lets the policy pick, and books the pick.
+//! 7. [`admission`] decides whether the request goes, waits or is refused.
+//! 8. [`link`] and [`telemetry`] keep what goes to and comes from the shim.
+//! 9. [`lifecycle`] has the [`Router`], with one record for each open request.
 
 // A panic inside Envoy strands every request that the VM has paused.
 #![deny(
@@ -22,20 +24,24 @@
 pub mod admission;
 pub mod config;
 pub mod inspect;
+pub mod lifecycle;
 pub mod link;
 pub mod model;
 pub mod placement;
 pub mod policy;
-mod router;
 pub mod shared;
+pub mod telemetry;
 
+pub use self::admission::keys::{KeyCheck, KeyChecker, KeyVerdict, Probe};
+pub use self::admission::queue::FLEET_WAIT;
+pub use self::lifecycle::{
+    Forward, InFlight, Outcome, Prefill, RESERVATION_HEADER, Retry, Router, TICK,
+};
 pub use self::model::{
     Attempt, CLIENT_ADDRESS, Delivery, Dialect, End, Headers, Leg, MAX_ATTEMPTS, MAX_RUNS,
     Overload, PickReason, Purpose, Refusal, Request, RequestId, Rng, Time, response_key,
 };
-pub use self::placement::decide::{Decision, Threshold, Turn, View, decide};
+pub use self::placement::decide::{Decision, Turn, View, decide};
+pub use self::placement::eligibility::Threshold;
 pub use self::placement::hints::{SUBSET, subset};
-pub use self::router::{
-    FLEET_WAIT, Forward, KeyCheck, KeyVerdict, Outcome, Prefill, Probe, RESERVATION_HEADER, Retry,
-    Router, TICK, TRACE_HEADER,
-};
+pub use self::telemetry::TRACE_HEADER;

@@ -1,4 +1,21 @@
-//! Which replica takes a request.
+//! Placement: which replicas are eligible for a request, which one is picked, and its booking.
+//!
+//! A [`Planner`](planner::Planner) takes one request through these steps, on the state that a
+//! pool's [`Balancer`](balancer::Balancer) keeps. The fast path, grants, reservations and
+//! explanations all use it.
 
+pub(crate) mod affinity;
+pub(crate) mod balancer;
+pub(crate) mod booking;
+mod cache;
+mod candidates;
+pub(crate) mod context;
 pub(crate) mod decide;
+pub mod eligibility;
+pub(crate) mod explain;
 pub(crate) mod hints;
+pub(crate) mod peers;
+pub(crate) mod planner;
+mod preferences;
+pub(crate) mod report;
+mod shortlist;

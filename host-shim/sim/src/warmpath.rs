@@ -82,7 +82,7 @@ impl<'a> Warmpath<'a> {
         for (id, outcome) in self.routers[worker].take_released() {
             self.carry_out(id as usize, outcome);
         }
-        if self.routers[worker].has_urgent_news() {
+        if self.routers[worker].has_urgent_report() {
             self.report(worker, now);
         }
     }
@@ -132,14 +132,17 @@ impl Dispatcher for Warmpath<'_> {
 
     fn first_token(&mut self, now: Duration, index: usize) {
         let worker = self.worker_of(index);
-        self.routers[worker].first_token(index as u64, Time::after_origin(now));
+        self.routers[worker]
+            .in_flight(index as u64)
+            .unwrap()
+            .first_token(Time::after_origin(now));
         self.catch_up(worker, now);
     }
 
     fn finish(&mut self, now: Duration, index: usize, output_tokens: Option<u32>) {
         let worker = self.worker_of(index);
         let end = output_tokens.map_or(End::Declined, |_| End::Answered { output_tokens });
-        self.routers[worker].finish(index as u64, end, Time::after_origin(now));
+        self.routers[worker].close(index as u64, end, Time::after_origin(now));
         self.catch_up(worker, now);
     }
 
@@ -168,7 +171,7 @@ impl Dispatcher for Warmpath<'_> {
                 // A router that hears nothing takes the shim for dead.
                 self.routers[worker].receive(ToFilterKind::Acknowledged(0), time);
                 self.routers[worker].tick(time);
-                if self.routers[worker].has_news() {
+                if self.routers[worker].has_report() {
                     self.report(worker, now);
                 }
                 self.catch_up(worker, now);

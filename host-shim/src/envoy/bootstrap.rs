@@ -9,7 +9,7 @@ use anyhow::Result;
 use minijinja::{Environment, UndefinedBehavior, context};
 use serde_json::{Value, json};
 use warmpath_core::Attempt;
-use warmpath_core::admission::upload::BUFFER_MARGIN;
+use warmpath_core::admission::bodies::BUFFER_MARGIN;
 use warmpath_core::config::{Config, DEFAULT_POOL, parse_document};
 
 use crate::shim::{LINK_TOKEN_VARIABLE, LinkAddress};

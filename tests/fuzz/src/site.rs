@@ -185,7 +185,7 @@ impl Site {
     pub fn route(&mut self, mut request: Request, headers: Headers<'_>) {
         self.requests += 1;
         let (id, worker) = (self.requests, &mut self.workers[worker_of(self.requests)]);
-        request.body = worker.needs_bodies().then(Vec::new);
+        request.body = worker.pools().needs_bodies().then(Vec::new);
         self.waiting.insert(id, request.clone());
         match worker.route(id, request, headers, self.now) {
             Outcome::Hold => {}
@@ -259,7 +259,7 @@ impl Site {
     fn bounce(&mut self, script: &mut Script<'_>) {
         if let Some(id) = script.pick(self.running.keys().copied()) {
             let (mut request, attempt) = self.running[&id].clone();
-            self.workers[worker_of(id)].void(attempt.holder, self.now);
+            self.workers[worker_of(id)].cancel_booking(attempt.holder, self.now);
             attempt.resume(&mut request);
             self.route(request, &|_| None);
             self.finish(id, End::Cancelled);
@@ -269,8 +269,8 @@ impl Site {
     fn first_token(&mut self, script: &mut Script<'_>) {
         if let Some(id) = script.pick(self.running.keys().copied()) {
             let worker = &mut self.workers[worker_of(id)];
-            worker.first_token(id, self.now);
-            worker.responded(id, b"response", self.now);
+            worker.in_flight(id).unwrap().first_token(self.now);
+            worker.in_flight(id).unwrap().bind_response(b"response", self.now);
         }
     }
 
@@ -285,7 +285,7 @@ impl Site {
                 cached_tokens: Some(0),
                 output_tokens,
             };
-            self.workers[worker_of(id)].used(id, usage);
+            self.workers[worker_of(id)].in_flight(id).unwrap().record_usage(usage);
             self.finish(id, end);
         }
     }
@@ -295,7 +295,7 @@ impl Site {
         self.waiting.remove(&id);
         let worker = &mut self.workers[worker_of(id)];
         worker.prefill_ended(id, end, self.now);
-        worker.finish(id, end, self.now);
+        worker.close(id, end, self.now);
     }
 
     fn reserve(&mut self) {
@@ -369,13 +369,13 @@ impl Site {
                 for (id, outcome) in self.workers[index].take_released() {
                     self.record(id, outcome);
                 }
-                for holder in self.workers[index].take_mail() {
+                for holder in self.workers[index].take_outbox() {
                     is_quiet = false;
                     for worker in &mut self.workers {
-                        worker.void(holder, self.now);
+                        worker.cancel_booking(holder, self.now);
                     }
                 }
-                if self.is_linked && self.workers[index].has_urgent_news() {
+                if self.is_linked && self.workers[index].has_urgent_report() {
                     is_quiet = false;
                     let report = self.workers[index].take_report(self.now);
                     self.report(index as u64, report);

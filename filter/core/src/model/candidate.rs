@@ -102,20 +102,4 @@ impl Candidate {
             .tokens
             .saturating_sub(request.popular_tokens.min(self.cached_tokens))
     }
-
-    /// Whether its hard limits allow another request. Only one that answers can be backed off.
-    #[doc(hidden)]
-    pub fn has_room(&self, now: Time) -> bool {
-        !self.is_full && (self.backoff_until <= now || !self.reachable)
-    }
-
-    /// Requests go to the best replicas by this measure, however many or few those are.
-    #[doc(hidden)]
-    pub fn health(&self) -> (bool, bool) {
-        (self.reachable, !self.is_ailing)
-    }
-
-    pub(crate) fn has_open_window(&self) -> bool {
-        self.headroom_tokens > 0.0
-    }
 }

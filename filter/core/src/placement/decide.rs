@@ -1,173 +1,163 @@
-//! The one decision: go, wait or refuse.
+//! The decision within one group of replicas: go, wait or refuse.
 //!
-//! Candidates pass through ordered tiers, and the policy picks among those that are left. A
-//! replica's hard limits say where a request may go. Its class says when: once any of those
-//! replicas is not busy, the policy may pick a busy one too.
+//! The candidates are narrowed to the most eligible, then to the preferred, and the policy picks
+//! among the rest. A replica's hard limits say where a request may go, and the request's class
+//! says when: as soon as one of those replicas is not busy, the policy may pick a busy one too.
 
-mod reason;
-mod tiers;
-
-pub(crate) use self::reason::obstacle;
-use self::tiers::{Tier, prefer};
-use crate::config::Admission;
-use crate::config::classes::Class;
+use super::eligibility::{Eligibility, Threshold};
+use super::preferences::{self, Finalists, prefer};
 use crate::model::{
-    ClassId, Leg, MAX_ATTEMPTS, MAX_RUNS, Overload, PickReason, Purpose, Refusal, Request, Rng,
-    Time, WaitCause,
+    Leg, MAX_ATTEMPTS, MAX_RUNS, Overload, PickReason, Purpose, Refusal, Request, Rng, Time,
+    WaitCause,
 };
 use crate::policy::{Candidate, Policy};
 
-/// All that a decision rests on.
+/// A lead in cached tokens is given as the reason for a pick only above this fraction of the prompt.
+const NEGLIGIBLE_FRACTION: u32 = 32;
+
+/// The inputs of a decision.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
-    /// One group's replicas that serve the model: all of a small one's, a shortlist of a large one's.
+    /// The group's replicas that serve the model, or a shortlist of them if there are many.
     pub candidates: &'a [Candidate],
     /// The group's policy.
     pub policy: &'a dyn Policy,
-    /// What makes a replica too busy for the request.
+    /// The load at which a replica is too busy for the request.
     pub threshold: Threshold<'a>,
-    /// Where it stands among the waiters.
+    /// Where the request stands among those that wait.
     pub turn: Turn,
 }
 
-/// Where a request stands among the waiters.
+/// Where a request stands among those that wait.
 #[derive(Clone, Copy, Debug)]
 pub enum Turn {
-    /// It has just come.
+    /// It has just arrived.
     Arriving {
-        /// Whether there are waiters that it may have to follow.
+        /// Whether requests are waiting that it may have to follow.
         is_behind: bool,
     },
     /// It goes if any replica has room.
     Granted,
 }
 
-/// What makes a replica too busy for one class.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Threshold<'a> {
-    /// The class, for its thresholds of active prefill.
-    pub class: Option<&'a Class>,
-    /// Whether a full window counts too.
-    pub binds_late: bool,
-}
-
-impl<'a> Threshold<'a> {
-    /// The threshold of `class`.
-    pub fn of(admission: &'a Admission, class: ClassId) -> Self {
-        let class = admission.classes.class(class);
-        Self {
-            class,
-            binds_late: class.is_some_and(|class| admission.binds_late(class)),
-        }
-    }
-
-    /// Whether `candidate` is too busy.
-    pub fn is_reached(self, candidate: &Candidate) -> bool {
-        let over = |class: &Class| {
-            class.is_busy(
-                candidate.active_prefill_tokens,
-                candidate.max_num_batched_tokens,
-            )
-        };
-        self.class.is_some_and(over) || (self.binds_late && !candidate.has_open_window())
-    }
-
-    pub(crate) fn exists(self) -> bool {
-        self.binds_late || self.class.is_some_and(Class::has_threshold)
-    }
-}
-
-/// What to do with a request.
+/// What one group does with a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     /// Book and send it.
     Go(Leg),
-    /// The engines are at their caps. Another bucket may take it.
-    Reject,
+    /// The engines are at their caps. Another bucket may take the request.
+    Capped,
     /// Hold it.
     Wait(WaitCause),
-    /// Answer it here.
+    /// Answer it with an error.
     Refuse(Refusal),
 }
 
 /// Decides where `request` goes.
 pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> Decision {
-    decide_watched(request, view, now, rng, |_| {})
+    match finalists(request, view, now) {
+        Ok(narrowed) => pick(request, view, &narrowed, rng),
+        Err(decision) => decision,
+    }
 }
 
-/// The same, and shows `watch` the candidates that are left for the policy, if any are.
-pub(crate) fn decide_watched(
+/// The candidates that the policy may pick from.
+pub(super) struct Narrowed<'a> {
+    pub finalists: Finalists<'a>,
+    /// Whether all eligible replicas are busy, preferred or not.
+    all_are_busy: bool,
+}
+
+/// The first half of a decision. The error is the decision, if no candidate is left.
+pub(super) fn finalists<'a>(
     request: &Request,
-    view: &View<'_>,
+    view: &View<'a>,
     now: Time,
-    rng: &mut Rng,
-    watch: impl FnOnce(&[Candidate]),
-) -> Decision {
+) -> Result<Narrowed<'a>, Decision> {
     let needs_room = request.purpose.needs_room();
-    let mut tier = match view.candidates {
+    let mut finalists = match view.candidates {
         // A subset names endpoints that exist, so there is nothing to wait for.
         [] if !needs_room || request.subset.is_some() => {
-            return Decision::Refuse(Refusal::NoReplica);
+            return Err(Decision::Refuse(Refusal::NoReplica));
         }
-        [] => return Decision::Wait(WaitCause::Empty),
-        candidates => Tier::Borrowed(candidates),
+        [] => return Err(Decision::Wait(WaitCause::Empty)),
+        candidates => Finalists::Borrowed(candidates),
     };
     let is_untried = |candidate: &Candidate| !request.tried.contains(&candidate.id.slot);
+    let is_out_of_attempts = request.tried.len() >= MAX_ATTEMPTS;
     // A replica that is believed dead is still worth one try: it may have just come back.
-    let any_answers = prefer(&mut tier, |candidate| candidate.reachable);
-    if (!any_answers || !needs_room)
-        && (request.tried.len() >= MAX_ATTEMPTS || !prefer(&mut tier, is_untried))
+    let any_is_reachable = prefer(&mut finalists, |candidate| candidate.reachable);
+    if (!any_is_reachable || !needs_room)
+        && (is_out_of_attempts || !prefer(&mut finalists, is_untried))
     {
-        return Decision::Refuse(Refusal::NoReplica);
+        return Err(Decision::Refuse(Refusal::NoReplica));
     }
-    if request.tried.len() >= MAX_ATTEMPTS || request.runs >= MAX_RUNS {
-        return Decision::Refuse(Overload::Backpressure.into());
-    }
-    prefer(&mut tier, |candidate| !candidate.is_ailing);
-    prefer(&mut tier, |candidate| candidate.is_bound);
-    if !prefer(&mut tier, |candidate| candidate.has_room(now)) && needs_room {
-        return Decision::Wait(WaitCause::Full);
-    }
-    if !view.policy.goes_by_reports() {
-        prefer(&mut tier, |candidate| !candidate.is_capped);
-    }
-    prefer(&mut tier, is_untried);
-    let threshold = view.threshold;
-    let all_are_busy = tier.iter().all(|candidate| threshold.is_reached(candidate));
-    tiers::favour(&mut tier, request, threshold);
-    if threshold.binds_late && matches!(view.turn, Turn::Granted) {
-        tiers::fill_the_opening(&mut tier, threshold);
+    if is_out_of_attempts || request.runs >= MAX_RUNS {
+        return Err(Decision::Refuse(Overload::Backpressure.into()));
     }
 
-    watch(&tier);
-    let Some(chosen) = tier.get(view.policy.pick(request, &tier, rng).0) else {
+    let policy_handles_caps = view.policy.goes_by_reports();
+    let eligibility = |candidate: &Candidate| {
+        let mut eligibility = Eligibility::of(candidate, now);
+        eligibility.is_below_caps |= policy_handles_caps;
+        eligibility
+    };
+    let best = finalists.iter().map(eligibility).max().unwrap_or_default();
+    if needs_room && !best.has_room {
+        return Err(Decision::Wait(WaitCause::Full));
+    }
+    prefer(&mut finalists, |candidate| eligibility(candidate) == best);
+    prefer(&mut finalists, is_untried);
+
+    let threshold = view.threshold;
+    let all_are_busy = finalists
+        .iter()
+        .all(|candidate| threshold.is_reached(candidate));
+    preferences::apply(&mut finalists, request, threshold);
+    if threshold.binds_late && matches!(view.turn, Turn::Granted) {
+        preferences::prefer_open_windows(&mut finalists, threshold);
+    }
+    Ok(Narrowed {
+        finalists,
+        all_are_busy,
+    })
+}
+
+/// The second half of a decision.
+pub(super) fn pick(
+    request: &Request,
+    view: &View<'_>,
+    Narrowed {
+        finalists,
+        all_are_busy,
+    }: &Narrowed<'_>,
+    rng: &mut Rng,
+) -> Decision {
+    let Some(chosen) = finalists.get(view.policy.pick(request, finalists, rng).0) else {
         return Decision::Refuse(Refusal::NoReplica);
     };
     if chosen.is_capped && request.purpose != Purpose::Query {
-        return Decision::Reject;
+        return Decision::Capped;
     }
     if let Turn::Arriving { is_behind } = view.turn {
-        if threshold.binds_late
-            && (is_behind || threshold.is_reached(chosen))
-            && let Some(patience) = view.policy.patience(request, chosen, &tier)
+        if view.threshold.binds_late
+            && (is_behind || view.threshold.is_reached(chosen))
+            && let Some(patience) = view.policy.patience(request, chosen, finalists)
         {
-            return Decision::Wait(WaitCause::Warm {
-                slot: chosen.id.slot,
-                patience,
-            });
+            let slot = chosen.id.slot;
+            return Decision::Wait(WaitCause::Warm { slot, patience });
         }
-        if all_are_busy {
+        if *all_are_busy {
             return Decision::Wait(WaitCause::Busy);
         }
         if is_behind {
             return Decision::Wait(WaitCause::Behind);
         }
     }
-    let reason = reason::pick_reason(request, chosen, view.candidates, view.policy);
-    Decision::Go(leg_on(chosen, request, reason))
+    Decision::Go(leg_on(chosen, request, reason_for(chosen, request, view)))
 }
 
-pub(crate) fn leg_on(candidate: &Candidate, request: &Request, reason: PickReason) -> Leg {
+pub(super) fn leg_on(candidate: &Candidate, request: &Request, reason: PickReason) -> Leg {
     Leg {
         replica: candidate.id,
         cached_tokens: candidate.cached_tokens,
@@ -176,5 +166,28 @@ pub(crate) fn leg_on(candidate: &Candidate, request: &Request, reason: PickReaso
         last_booked: candidate.last_booked,
         first_token_seconds: candidate.first_token_seconds(request),
         reason,
+    }
+}
+
+fn reason_for(chosen: &Candidate, request: &Request, view: &View<'_>) -> PickReason {
+    let any = |holds: &dyn Fn(&Candidate) -> bool| view.candidates.iter().any(holds);
+    let has_more_cached = |more: &Candidate, less: &Candidate| {
+        more.cached_tokens.saturating_sub(less.cached_tokens) > request.tokens / NEGLIGIBLE_FRACTION
+    };
+    if chosen.is_bound {
+        PickReason::Session
+    } else if view.candidates.len() == 1 {
+        PickReason::Only
+    } else if chosen.holds_adapter && any(&|other| !other.holds_adapter) {
+        PickReason::Adapter
+    } else if view.policy.uses_prefixes()
+        && any(&|other| has_more_cached(chosen, other))
+        && !any(&|other| has_more_cached(other, chosen))
+    {
+        PickReason::Prefix
+    } else if any(&|other| other.nearness < chosen.nearness) {
+        PickReason::Locality
+    } else {
+        PickReason::Balance
     }
 }

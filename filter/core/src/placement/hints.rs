@@ -1,19 +1,18 @@
 //! What a request's headers say about where it goes and how it waits. A malformed hint counts as absent.
 //!
-//! Anyone may give up their own time. Hints that name a tenant, or put a request ahead of others or on
+//! Any client may shorten its own wait. Hints that name a tenant, or put a request ahead of others or on
 //! a replica of its choice, count only with `trust_hints`.
 
-mod tenant;
-
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::balancer::Balancer;
 use crate::config::Admission;
 use crate::config::buckets::Slo;
 use crate::config::gate::{Check, Quota};
-use crate::model::{CLIENT_ADDRESS, ClassId, Headers, Request, adapter_id};
+use crate::model::{CLIENT_ADDRESS, ClassId, Headers, Refusal, Request, adapter_id};
 
 const MAX_HINT_BYTES: usize = 512;
 /// A subset travels upstream in a header.
@@ -24,11 +23,11 @@ pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 
 /// The hints that every decision needs.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Routing {
+pub(crate) struct RoutingHints {
     pub class: Option<String>,
     /// The URL or id of the only replica that may serve it.
     pub replica: Option<String>,
-    /// The targets that order its buckets.
+    /// The latency targets that order its buckets.
     pub slo: Slo,
     /// The headers that gates and sessions read.
     pub labels: BTreeMap<String, String>,
@@ -36,7 +35,7 @@ pub(crate) struct Routing {
 
 /// The hints that only a waiter needs.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Waiting {
+pub(crate) struct QueueHints {
     pub tenant: u64,
     pub priority: i32,
     pub strict_priority: i64,
@@ -44,9 +43,13 @@ pub(crate) struct Waiting {
     pub timeout: Option<Duration>,
 }
 
-impl Routing {
-    /// Also notes in `request` the hints that say what it is, and which endpoints may serve it.
-    pub fn read(headers: Headers<'_>, request: &mut Request, admission: &Admission) -> Self {
+impl RoutingHints {
+    /// Also notes in `request` the adapter that it needs, and which endpoints may serve it.
+    pub fn read(
+        headers: Headers<'_>,
+        request: &mut Request,
+        balancer: &Balancer,
+    ) -> Result<Self, Refusal> {
         // Ray's name, and the same for proxies that drop names with underscores.
         let names = ["serve_multiplexed_model_id", "serve-multiplexed-model-id"];
         if let Some(model) = names
@@ -55,40 +58,41 @@ impl Routing {
         {
             request.multiplex(adapter_id(&model));
         }
-        let mut routing = Self::default();
-        routing.read_labels(headers, admission.trusted_labels());
-        if !admission.trust_hints {
-            return routing;
+        let mut hints = Self {
+            slo: balancer.config.buckets.slo(headers)?,
+            ..Self::default()
+        };
+        hints.read_labels(headers, balancer);
+        if balancer.config.admission.trust_hints {
+            request.subset = request
+                .subset
+                .take()
+                .or_else(|| headers(SUBSET).as_deref().map(subset));
+            hints.class = hint(headers, "x-dynamo-meta-policy-class");
+            hints.replica = hint(headers, "x-warmpath-replica");
         }
-        if request.subset.is_none() {
-            request.subset = headers(SUBSET).as_deref().map(subset);
-        }
-        Self {
-            class: hint(headers, "x-dynamo-meta-policy-class"),
-            replica: hint(headers, "x-warmpath-replica"),
-            ..routing
-        }
+        Ok(hints)
     }
 
-    /// Whose `quota` it is charged to. All that name no tenant share the empty name.
+    /// The tenant that is charged for `quota`. All requests that name none share the empty name.
     pub fn tenant(&self, quota: &Quota, admission: &Admission) -> String {
         let tenant = match admission.trust_hints {
             true => self.labels.get(&quota.attribute).cloned(),
             false => self
                 .labels
                 .get(CLIENT_ADDRESS)
-                .and_then(|peer| tenant::of_peer(peer)),
+                .and_then(|peer| tenant_of_peer(peer)),
         };
         tenant.unwrap_or_default()
     }
 
-    /// Unlike a hint, a malformed label counts, and is kept apart from all others.
-    pub fn read_labels<'a>(
-        &mut self,
-        headers: Headers<'_>,
-        names: impl Iterator<Item = &'a String>,
-    ) {
-        for name in names {
+    /// Reads the headers that a pool's gates and sessions go by. Unlike a hint, a malformed label
+    /// counts, and is kept apart from all others.
+    pub fn read_labels(&mut self, headers: Headers<'_>, balancer: &Balancer) {
+        let sessions = balancer
+            .sessions()
+            .map(|sessions| &sessions.session_id_header);
+        for name in balancer.config.admission.trusted_labels().chain(sessions) {
             let label = match headers(name).map(String::from_utf8) {
                 None => continue,
                 Some(Ok(text)) if text.len() <= MAX_HINT_BYTES => text,
@@ -114,7 +118,7 @@ impl Routing {
     }
 }
 
-impl Waiting {
+impl QueueHints {
     pub fn read(headers: Headers<'_>, request: &Request, admission: &Admission) -> Self {
         let llm_d =
             |name, older_name| hint::<String>(headers, name).or_else(|| hint(headers, older_name));
@@ -125,7 +129,7 @@ impl Waiting {
                 "x-gateway-inference-fairness-id",
             )
             .or_else(|| quotas.find_map(|quota| hint(headers, &quota.attribute))),
-            false => tenant::of_client(headers, request),
+            false => tenant_of_client(headers, request),
         };
         let mut hints = Self {
             tenant: xxhash_rust::xxh64::xxh64(
@@ -169,9 +173,9 @@ impl Waiting {
     }
 }
 
-/// The endpoints in a text apart by commas, or in a list as Envoy serialises it.
+/// Reads endpoints that are separated by commas, or in a list as Envoy serialises it.
 ///
-/// What is no endpoint is left out, so that a malformed subset never allows more than it names.
+/// Anything that is not an endpoint is left out, so that a malformed subset never allows more than it names.
 pub fn subset(mut written: &[u8]) -> String {
     // A list starts with its length and two lengths for each item, and ends each item with a zero.
     if let Some((count, rest)) = written.split_first_chunk().filter(|_| written.contains(&0)) {
@@ -189,6 +193,30 @@ pub fn subset(mut written: &[u8]) -> String {
         }
     }
     subset
+}
+
+/// Without `trust_hints`, a request's tenant is the address that it came from. A client can invent
+/// any header, and an API key too, since only an engine could tell and the request has reached none.
+fn tenant_of_client(headers: Headers<'_>, request: &Request) -> Option<String> {
+    match request.tried.is_empty() {
+        true => tenant_of_peer(&hint::<String>(headers, CLIENT_ADDRESS)?),
+        // A retry comes from Envoy itself, which notes the client's address in this header.
+        false => hint(headers, "x-envoy-external-address").map(tenant_at),
+    }
+}
+
+fn tenant_of_peer(peer: &str) -> Option<String> {
+    let peer: SocketAddr = peer.parse().ok()?;
+    // An address without a port is one that Envoy took from a header, such as `x-forwarded-for`.
+    (peer.port() != 0).then(|| tenant_at(peer.ip()))
+}
+
+/// A client picks the lower half of its IPv6 address, so that half does not count.
+fn tenant_at(address: IpAddr) -> String {
+    match address.to_canonical() {
+        IpAddr::V4(address) => address.to_string(),
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).to_string(),
+    }
 }
 
 fn hint<T: FromStr>(headers: Headers<'_>, name: &str) -> Option<T> {

@@ -117,7 +117,7 @@ fn requests_that_come_before_the_shim_start_in_order_when_it_speaks() {
     for _ in 1..=3 {
         assert_eq!(rig.outcome(for_model("m")), Outcome::Hold);
     }
-    rig.workers[0].finish(2, End::Cancelled, rig.now);
+    rig.workers[0].close(2, End::Cancelled, rig.now);
     assert_eq!(rig.workers[0].take_report(rig.now).waiting, 2);
     assert_eq!(forwarded(rig.publish(|_| {})), [1, 3]);
     assert_eq!(rig.workers[0].take_report(rig.now).waiting, 0);

@@ -47,12 +47,13 @@ proptest! {
         for step in steps {
             match step {
                 Step::Send { opening, tokens } => sent.push((rig.send(prompt(&[(opening, 128), (tokens, tokens)])), true)),
-                Step::FirstToken(index) => if let Some((request, _)) = sent.get(index % sent.len().max(1)) {
-                    rig.workers[request.worker].first_token(request.id, rig.now);
+                Step::FirstToken(index) => if let Some((request, is_open)) = sent.get(index % sent.len().max(1)) {
+                    let in_flight = rig.workers[request.worker].in_flight(request.id);
+                    assert_eq!(in_flight.map(|mut request| request.first_token(rig.now)).is_some(), *is_open);
                 },
                 Step::Finish(index) | Step::Cut(index) => if let Some((request, is_open)) = { let count = sent.len().max(1); sent.get_mut(index % count) } {
                     let end = if matches!(step, Step::Cut(_)) { End::Cancelled } else { End::Answered { output_tokens: Some(9) } };
-                    rig.workers[request.worker].finish(request.id, end, rig.now);
+                    rig.workers[request.worker].close(request.id, end, rig.now);
                     *is_open = false;
                 },
                 Step::Restart(slot) => drop(rig.publish(|members| members[slot].cache_epoch += 1)),
@@ -83,7 +84,10 @@ fn the_first_token_ends_the_prefill_and_nothing_else() {
             .next()
     };
     assert_eq!(load(&rig), Some((1, 640, 640)));
-    rig.workers[sent.worker].first_token(sent.id, rig.now);
+    rig.workers[sent.worker]
+        .in_flight(sent.id)
+        .unwrap()
+        .first_token(rig.now);
     assert_eq!(load(&rig), Some((1, 0, 640)));
 }
 
@@ -131,12 +135,12 @@ fn only_its_owner_voids_a_failed_attempt() {
     let (first, second) = (rig.send(Request::default()), rig.send(Request::default()));
     let holder = BookingHolder {
         mailbox: 0,
-        owner: rig.workers[first.worker].owner(),
+        owner: rig.workers[first.worker].worker_id(),
         request: second.id,
     };
-    rig.workers[second.worker].void(holder, rig.now);
+    rig.workers[second.worker].cancel_booking(holder, rig.now);
     assert_eq!(rig.requests_in_flight(), 2);
-    rig.workers[first.worker].void(
+    rig.workers[first.worker].cancel_booking(
         BookingHolder {
             request: first.id,
             ..holder

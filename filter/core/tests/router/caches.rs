@@ -115,11 +115,19 @@ fn without_events_a_reply_that_misses_corrects_the_belief() {
             rig.ask(prompt(&[(name, 6400)]));
         }
         let sent = rig.send(prompt(&[(name, 6400)]));
-        assert!(rig.workers[sent.worker].doubts_cache(sent.id));
+        assert!(
+            rig.workers[sent.worker]
+                .in_flight(sent.id)
+                .unwrap()
+                .doubts_cache()
+        );
         let tail = format!(
             r#""usage":{{"prompt_tokens":6400,"prompt_tokens_details":{{"cached_tokens":{cached_tokens}}}}}"#
         );
-        rig.workers[sent.worker].used(sent.id, Usage::read(tail.as_bytes()));
+        rig.workers[sent.worker]
+            .in_flight(sent.id)
+            .unwrap()
+            .record_usage(Usage::read(tail.as_bytes()));
         rig.finish(sent);
         [7, 2].map(|name| rig.cached(prompt(&[(name, 6400)])))
     };

@@ -57,7 +57,10 @@ fn every_request_is_answered_whatever_word_of_shared_data_is_damaged() {
                     cached_tokens: Some(0),
                     output_tokens,
                 };
-                site.rig.workers[worker_of(id)].used(id, usage);
+                site.rig.workers[worker_of(id)]
+                    .in_flight(id)
+                    .unwrap()
+                    .record_usage(usage);
                 site.end(id, end);
             }
             if let Some(&id) = site.running.keys().next() {
@@ -105,10 +108,10 @@ fn mail_cannot_end_a_wait() {
     let worker = &mut site.rig.workers[worker_of(request)];
     let holder = BookingHolder {
         mailbox: 0,
-        owner: worker.owner(),
+        owner: worker.worker_id(),
         request,
     };
-    worker.void(holder, site.rig.now);
+    worker.cancel_booking(holder, site.rig.now);
     site.drain();
     assert_eq!(site.started, [1, request]);
 }

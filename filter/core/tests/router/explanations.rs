@@ -23,8 +23,13 @@ fn explain(site: &mut Site, name: u32, session: &str) -> Explanation {
     site.result(command).unwrap().explanation.clone().unwrap()
 }
 
-fn reason(site: &Site, id: u64) -> String {
-    site.rig.workers[worker_of(id)].label(id).unwrap().reason
+fn reason(site: &mut Site, id: u64) -> String {
+    site.rig.workers[worker_of(id)]
+        .in_flight(id)
+        .unwrap()
+        .label()
+        .unwrap()
+        .reason
 }
 
 #[test]
@@ -34,13 +39,16 @@ fn a_label_names_what_set_the_replica_apart() {
     let warm = site.route(prompt(&[(1, 2100)]), &[]);
     let pinned = site.route(prompt(&[(1, 2200)]), &[(PIN, "http://r2:80")]);
     assert_eq!(
-        [cold, warm, pinned].map(|id| reason(&site, id)),
+        [cold, warm, pinned].map(|id| reason(&mut site, id)),
         ["balance", "prefix", "pinned"]
     );
 
     let mut site = Site::new(json!({"policy": "session-aware"}), 3);
     let turns = [(); 2].map(|()| site.send(8, &[("x-session-id", "s")]));
-    assert_eq!(turns.map(|id| reason(&site, id)), ["balance", "session"]);
+    assert_eq!(
+        turns.map(|id| reason(&mut site, id)),
+        ["balance", "session"]
+    );
 }
 
 #[test]
@@ -49,7 +57,11 @@ fn a_waiters_label_has_its_wait_and_the_cause() {
     let waiter = site.send(8, &[]);
     site.wait_millis(300);
     site.finish(1);
-    let label = site.rig.workers[worker_of(waiter)].label(waiter).unwrap();
+    let label = site.rig.workers[worker_of(waiter)]
+        .in_flight(waiter)
+        .unwrap()
+        .label()
+        .unwrap();
     assert_eq!(
         (label.waited_micros / 1000, label.waited_for.as_deref()),
         (300, Some("full"))
@@ -103,8 +115,14 @@ fn the_prediction_is_the_work_ahead_at_the_replicas_speed() {
     let sent = [1, 2].map(|name| rig.send(prompt(&[(name, 5000)])));
     for (sent, millis) in sent.iter().zip([700, 800]) {
         rig.now = rig.now + Duration::from_millis(millis);
-        rig.workers[0].first_token(sent.id, rig.now);
-        rig.workers[0].first_token(sent.id, rig.now);
+        rig.workers[0]
+            .in_flight(sent.id)
+            .unwrap()
+            .first_token(rig.now);
+        rig.workers[0]
+            .in_flight(sent.id)
+            .unwrap()
+            .first_token(rig.now);
     }
     let report = rig.workers[0]
         .take_report(rig.now)

@@ -5,7 +5,7 @@ use warmpath_core::inspect::headers::strip_replica_urls;
 use warmpath_core::inspect::objects::IdReader;
 use warmpath_core::inspect::route::Kind;
 use warmpath_core::model::messages::{Engine, ModelCard};
-use warmpath_core::{KeyCheck, KeyVerdict, Refusal, Request};
+use warmpath_core::{KeyCheck, KeyChecker, KeyVerdict, Refusal, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -55,12 +55,22 @@ fn ids_are_found_once_however_a_reply_is_cut() {
 }
 
 /// Answers a check's probes in order of address.
-fn judge(rig: &mut Rig, mut check: KeyCheck, statuses: &[u16]) -> Option<KeyVerdict> {
+fn judge(
+    keys: &mut KeyChecker,
+    rig: &Rig,
+    mut check: KeyCheck,
+    statuses: &[u16],
+) -> Option<KeyVerdict> {
     check.probes.sort_by_key(|probe| probe.address.clone());
     for (probe, status) in check.probes.iter_mut().zip(statuses) {
         probe.status = Some(*status);
     }
-    rig.workers[0].judge_key(&check, &mut Request::default(), rig.now)
+    keys.judge(
+        rig.workers[0].pools(),
+        &check,
+        &mut Request::default(),
+        rig.now,
+    )
 }
 
 /// One replica for each of `a` and `b`, and none for `idle`.
@@ -78,9 +88,15 @@ fn mixed(settings: Value) -> Rig {
     rig
 }
 
-fn list(rig: &mut Rig, statuses: &[u16]) -> Option<Value> {
-    let check = rig.workers[0].check_key(&Request::default(), Kind::Models, Vec::new, rig.now);
-    match judge(rig, check.unwrap(), statuses).unwrap() {
+fn list(rig: &Rig, statuses: &[u16]) -> Option<Value> {
+    let check = KeyChecker::default().check(
+        rig.workers[0].pools(),
+        &Request::default(),
+        Kind::Models,
+        Vec::new,
+        rig.now,
+    );
+    match judge(&mut KeyChecker::default(), rig, check.unwrap(), statuses).unwrap() {
         KeyVerdict::Answer(list) => {
             Some(serde_json::from_str::<Value>(&list).unwrap()["data"].take())
         }
@@ -102,15 +118,15 @@ fn a_model_is_listed_only_on_an_engines_word_or_where_none_wants_a_key() {
         ([401, 0], None),
         ([503, 0], None),
     ] {
-        assert_eq!(list(&mut rig, &statuses), expected, "{statuses:?}");
+        assert_eq!(list(&rig, &statuses), expected, "{statuses:?}");
     }
     rig.publish(Vec::clear);
-    assert_eq!(list(&mut rig, &[]), all);
+    assert_eq!(list(&rig, &[]), all);
 
     let mut rig = mixed(json!({"api_key": {"env": "KEY"}}));
-    assert_eq!(list(&mut rig, &[404, 404]), None);
+    assert_eq!(list(&rig, &[404, 404]), None);
     rig.publish(Vec::clear);
-    assert_eq!(list(&mut rig, &[]), None);
+    assert_eq!(list(&rig, &[]), None);
 }
 
 #[test]
@@ -122,15 +138,28 @@ fn a_list_asks_at_most_eight_replicas_of_a_pool() {
             .iter_mut()
             .for_each(|m| m.models.push(m.slot.to_string()))
     });
-    let check = rig.workers[0].check_key(&Request::default(), Kind::Models, Vec::new, rig.now);
+    let check = KeyChecker::default().check(
+        rig.workers[0].pools(),
+        &Request::default(),
+        Kind::Models,
+        Vec::new,
+        rig.now,
+    );
     assert_eq!(check.unwrap().probes.len(), 8);
 }
 
 #[test]
 fn only_a_key_that_an_engine_took_is_remembered_and_not_for_long() {
     let mut rig = Rig::new("round-robin", 3);
-    let check = |rig: &Rig, key: &str| {
-        rig.workers[0].check_key(&for_model("m"), Kind::Keyless, || key.into(), rig.now)
+    let mut keys = KeyChecker::default();
+    let check = |keys: &KeyChecker, rig: &Rig, key: &str| {
+        keys.check(
+            rig.workers[0].pools(),
+            &for_model("m"),
+            Kind::Keyless,
+            || key.into(),
+            rig.now,
+        )
     };
     for (statuses, verdict) in [
         (&[0][..], None),
@@ -138,13 +167,13 @@ fn only_a_key_that_an_engine_took_is_remembered_and_not_for_long() {
         (&[401], Some(KeyVerdict::Refuse(Refusal::InvalidKey))),
         (&[0, 200], Some(KeyVerdict::Route)),
     ] {
-        let open = check(&rig, "key").unwrap();
-        assert_eq!(judge(&mut rig, open, statuses), verdict);
+        let open = check(&keys, &rig, "key").unwrap();
+        assert_eq!(judge(&mut keys, &rig, open, statuses), verdict);
     }
     rig.wait(9);
-    assert!(check(&rig, "key").is_none() && check(&rig, "other").is_some());
+    assert!(check(&keys, &rig, "key").is_none() && check(&keys, &rig, "other").is_some());
     rig.wait(1);
-    assert!(check(&rig, "key").is_some());
+    assert!(check(&keys, &rig, "key").is_some());
 
     rig.publish(|members| {
         members
@@ -152,7 +181,7 @@ fn only_a_key_that_an_engine_took_is_remembered_and_not_for_long() {
             .for_each(|m| m.set_engine(Engine::Sglang))
     });
     assert!(
-        check(&rig, "key").is_none(),
+        check(&keys, &rig, "key").is_none(),
         "it checks its key on every route"
     );
 }

@@ -209,7 +209,7 @@ fn a_request_that_comes_back_does_not_pass_twice() {
     let holder = forward.attempt.holder;
     forward.attempt.resume(&mut again);
     let again = site.route(again, &[]);
-    site.rig.workers[worker_of(1)].void(holder, site.rig.now);
+    site.rig.workers[worker_of(1)].cancel_booking(holder, site.rig.now);
     assert!(site.running.contains_key(&again));
     assert_eq!(site.burst(1), 0);
     site.drain();
@@ -257,11 +257,13 @@ fn a_token_quota_takes_the_most_and_hears_what_was_used() {
     assert_eq!(Vec::from_iter(costs), [47, 140]);
     ids.into_iter().for_each(|id| site.clear(id, None, false));
 
-    assert!(site.rig.workers[1].counts_tokens(1));
-    site.rig.workers[1].used(
-        1,
-        Usage::read(br#""usage":{"prompt_tokens":38,"completion_tokens":2}}"#),
-    );
+    assert!(site.rig.workers[1].in_flight(1).unwrap().counts_tokens());
+    site.rig.workers[1]
+        .in_flight(1)
+        .unwrap()
+        .record_usage(Usage::read(
+            br#""usage":{"prompt_tokens":38,"completion_tokens":2}}"#,
+        ));
     site.finish(1);
     site.end(2, End::Declined);
     let settled = |request, tokens| Settlement {

@@ -101,8 +101,11 @@ fn a_replica_that_fails_after_its_first_token_is_ejected_and_not_taken_for_fast(
         let (millis, end) = [(1, End::Failed), (500, FINE)][usize::from(sent.slot)];
         drawn += u32::from(sent.slot == 0);
         rig.now = rig.now + Duration::from_millis(millis);
-        rig.workers[sent.worker].first_token(sent.id, rig.now);
-        rig.workers[sent.worker].finish(sent.id, end, rig.now);
+        rig.workers[sent.worker]
+            .in_flight(sent.id)
+            .unwrap()
+            .first_token(rig.now);
+        rig.workers[sent.worker].close(sent.id, end, rig.now);
     }
     assert!(drawn <= 8, "{drawn}");
     assert!(rig.loads()[&0].prefill_rate <= 10_000.0);
@@ -120,10 +123,13 @@ fn a_cache_miss_is_neither_a_hang_nor_slowness() {
             rig.wait(seconds);
             (sent, move |rig: &mut Rig| {
                 if is_streamed {
-                    rig.workers[sent.worker].first_token(sent.id, rig.now);
+                    rig.workers[sent.worker]
+                        .in_flight(sent.id)
+                        .unwrap()
+                        .first_token(rig.now);
                 }
                 let output_tokens = Some(1);
-                rig.workers[sent.worker].finish(sent.id, End::Answered { output_tokens }, rig.now);
+                rig.workers[sent.worker].close(sent.id, End::Answered { output_tokens }, rig.now);
             })
         };
         let long = || prompt(&[(1, 90_000)]);
@@ -151,7 +157,7 @@ fn a_prompt_that_was_refused_or_cancelled_is_not_believed_cached() {
         rig.ask(prompt(&turn));
         for unworked in [&next[..], &[(3, 6400)]] {
             let sent = rig.send(prompt(unworked));
-            rig.workers[sent.worker].finish(sent.id, end, rig.now);
+            rig.workers[sent.worker].close(sent.id, end, rig.now);
         }
         assert_eq!(rig.loads()[&0].indexed_tokens, 6400);
         assert_eq!(rig.cached(prompt(&next)), 6400);
@@ -163,9 +169,12 @@ fn a_prompt_that_was_refused_or_cancelled_is_not_believed_cached() {
 fn a_cancelled_prompt_stays_cached_if_it_was_prefilled_or_sent_again() {
     let mut rig = Rig::new("eta", 1);
     let [prefilled, cancelled, _twin] = [1, 2, 2].map(|name| rig.send(prompt(&[(name, 6400)])));
-    rig.workers[prefilled.worker].first_token(prefilled.id, rig.now);
+    rig.workers[prefilled.worker]
+        .in_flight(prefilled.id)
+        .unwrap()
+        .first_token(rig.now);
     for (sent, name) in [(prefilled, 1), (cancelled, 2)] {
-        rig.workers[sent.worker].finish(sent.id, End::Cancelled, rig.now);
+        rig.workers[sent.worker].close(sent.id, End::Cancelled, rig.now);
         assert_eq!(rig.cached(prompt(&[(name, 6400)])), 6400);
     }
 }
@@ -176,8 +185,13 @@ fn a_rejection_is_doubted_only_while_another_replica_rejects_nothing() {
     let mut reject_on = |slot| loop {
         let sent = rig.send(prompt(&[(1, 64)]));
         let worker = &mut rig.workers[sent.worker];
-        let retry = (sent.slot == slot).then(|| worker.retry(sent.id, Fault::Rejected, rig.now));
-        worker.finish(sent.id, End::Declined, rig.now);
+        let retry = (sent.slot == slot).then(|| {
+            worker
+                .in_flight(sent.id)
+                .unwrap()
+                .retry(Fault::Rejected, rig.now)
+        });
+        worker.close(sent.id, End::Declined, rig.now);
         if let Some(retry) = retry {
             break retry.is_some();
         }
@@ -196,7 +210,11 @@ fn a_long_attempt_is_followed_by_only_one_more() {
             let sent = rig.send(request.clone());
             generations += 1;
             rig.wait(20);
-            let Some(retry) = rig.workers[sent.worker].retry(sent.id, fault, rig.now) else {
+            let Some(retry) = rig.workers[sent.worker]
+                .in_flight(sent.id)
+                .unwrap()
+                .retry(fault, rig.now)
+            else {
                 break;
             };
             request.runs = retry.runs;
@@ -238,7 +256,10 @@ fn a_booking_moves_to_the_host_that_envoy_really_used() {
     for (address, loads) in [("127.0.0.1:8001", [0, 1]), ("10.0.0.9:1", [0, 1])] {
         let id = site.send(8, &[]);
         let now = site.rig.now;
-        site.rig.workers[crate::site::worker_of(id)].served_by(id, address, now);
+        site.rig.workers[crate::site::worker_of(id)]
+            .in_flight(id)
+            .unwrap()
+            .served_by(address, now);
         assert_eq!([0, 1].map(|slot| site.rig.loads()[&slot].requests), loads);
     }
     site.drain();

@@ -80,7 +80,10 @@ fn old_placements_teach_no_speed() {
     follow(&mut ours, choices(&mut theirs), &[(0, 0)]);
     for sent in [first, ours.send(prompt(&[(2, 10_000)]))] {
         ours.wait(1);
-        ours.workers[0].first_token(sent.id, ours.now);
+        ours.workers[0]
+            .in_flight(sent.id)
+            .unwrap()
+            .first_token(ours.now);
     }
     ours.wait(1);
     let report = ours.workers[0].take_report(ours.now);
@@ -115,7 +118,10 @@ fn a_stored_response_is_found_through_a_peer() {
     let (mut ours, mut theirs) = (proxy(4), proxy(4));
     for id in [b"a", b"b", b"c"] {
         let sent = theirs.send(prompt(&[(id[0].into(), 100)]));
-        theirs.workers[0].responded(sent.id, id, theirs.now);
+        theirs.workers[0]
+            .in_flight(sent.id)
+            .unwrap()
+            .bind_response(id, theirs.now);
         follow(&mut ours, choices(&mut theirs), &[]);
         let mut query: Request = for_model("m");
         (query.response, query.purpose) = (Some(response_key(id)), Purpose::Query);

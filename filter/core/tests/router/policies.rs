@@ -188,7 +188,10 @@ fn text_is_sized_by_its_models_learned_ratio() {
 fn first_token_after(rig: &mut Rig, tokens: u32, seconds: u64) -> u16 {
     let sent = rig.send(prompt(&[(0, tokens)]));
     rig.wait(seconds);
-    rig.workers[sent.worker].first_token(sent.id, rig.now);
+    rig.workers[sent.worker]
+        .in_flight(sent.id)
+        .unwrap()
+        .first_token(rig.now);
     rig.finish(sent);
     rig.wait(1);
     sent.slot

@@ -3,7 +3,7 @@
 use serde_json::json;
 use warmpath_core::inspect::route::{Kind, Path};
 use warmpath_core::model::messages::{Membership, ModelCard, ToFilterKind};
-use warmpath_core::{KeyVerdict, Outcome, Purpose, Refusal, Request, RequestId};
+use warmpath_core::{KeyChecker, KeyVerdict, Outcome, Purpose, Refusal, Request, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -125,7 +125,13 @@ fn a_request_goes_to_the_pool_of_its_route_or_else_of_its_model() {
     let check = |pool: Option<&str>| {
         let mut request = Request::default();
         request.pool = pool.map(Into::into);
-        rig.workers[0].check_key(&request, Kind::Models, Vec::new, rig.now)
+        KeyChecker::default().check(
+            rig.workers[0].pools(),
+            &request,
+            Kind::Models,
+            Vec::new,
+            rig.now,
+        )
     };
     assert!(check(Some("paid")).is_none(), "its one replica can answer");
     let mut check = check(None).unwrap();
@@ -133,7 +139,12 @@ fn a_request_goes_to_the_pool_of_its_route_or_else_of_its_model() {
         .probes
         .iter_mut()
         .for_each(|probe| probe.status = Some(200));
-    let list = rig.workers[0].judge_key(&check, &mut Request::default(), rig.now);
+    let list = KeyChecker::default().judge(
+        rig.workers[0].pools(),
+        &check,
+        &mut Request::default(),
+        rig.now,
+    );
     let expected = r#"{"object":"list","data":[{"id":"a"},{"id":"b"}]}"#;
     assert_eq!(list, Some(KeyVerdict::Answer(expected.into())));
 }

@@ -140,7 +140,7 @@ impl Rig {
     }
 
     pub fn finish(&mut self, sent: Sent) {
-        self.workers[sent.worker].finish(
+        self.workers[sent.worker].close(
             sent.id,
             End::Answered {
                 output_tokens: None,

@@ -94,7 +94,10 @@ fn under_every_policy_a_response_is_found_where_it_was_made() {
     ] {
         let mut site = Site::new(json!({"policy": policy}), 4);
         let made = site.send(8, &[]);
-        site.rig.workers[worker_of(made)].responded(made, b"resp_1", site.rig.now);
+        site.rig.workers[worker_of(made)]
+            .in_flight(made)
+            .unwrap()
+            .bind_response(b"resp_1", site.rig.now);
         let home = site.slot(made);
         for purpose in [Purpose::Work, Purpose::Query, Purpose::Work, Purpose::Work] {
             let mut request = if purpose == Purpose::Work {

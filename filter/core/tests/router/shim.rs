@@ -137,7 +137,7 @@ impl Shim {
     }
 
     fn collect(&mut self, index: usize, worker: &mut Router, now: Time) {
-        if worker.has_urgent_news() {
+        if worker.has_urgent_report() {
             self.up[index].push_back(worker.take_report(now));
         }
     }

@@ -120,7 +120,10 @@ impl Site {
     }
 
     pub fn first_token(&mut self, id: RequestId) {
-        self.rig.workers[worker_of(id)].first_token(id, self.rig.now);
+        self.rig.workers[worker_of(id)]
+            .in_flight(id)
+            .unwrap()
+            .first_token(self.rig.now);
         self.step();
     }
 
@@ -184,11 +187,11 @@ impl Site {
     }
 
     pub fn settle(&mut self) {
-        for holder in Vec::from_iter(self.rig.workers.iter_mut().flat_map(Router::take_mail)) {
+        for holder in Vec::from_iter(self.rig.workers.iter_mut().flat_map(Router::take_outbox)) {
             self.rig
                 .workers
                 .iter_mut()
-                .for_each(|worker| worker.void(holder, self.rig.now));
+                .for_each(|worker| worker.cancel_booking(holder, self.rig.now));
         }
         if let Some(shim) = &mut self.shim {
             shim.settle(&mut self.rig.workers, self.rig.now);
@@ -280,7 +283,7 @@ impl Site {
     pub fn end(&mut self, id: RequestId, end: End) {
         self.running.remove(&id);
         self.waiting.remove(&id);
-        self.rig.workers[worker_of(id)].finish(id, end, self.rig.now);
+        self.rig.workers[worker_of(id)].close(id, end, self.rig.now);
         self.step();
     }
 

@@ -55,7 +55,7 @@ fn a_share_of_the_rest_starts_a_trace_and_each_span_ends_once() {
         .count();
     assert!((200..300).contains(&opened), "{opened}");
     for id in (0..1000).chain(0..1000) {
-        rig.workers[0].finish(id, End::Cancelled, rig.now);
+        rig.workers[0].close(id, End::Cancelled, rig.now);
     }
     assert_eq!(rig.workers[0].take_report(rig.now).spans.len(), opened);
     assert_eq!(

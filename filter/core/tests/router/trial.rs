@@ -20,11 +20,14 @@ fn observer() -> Rig {
 /// Envoy sends it to `slot`, whose reply begins a second later.
 fn observe(rig: &mut Rig, id: u64, tokens: u32, slot: u32) {
     let request = prompt(&[(1, tokens)]);
-    assert!(rig.workers[0].only_observes(&request, rig.now));
+    assert!(rig.workers[0].pools().only_observes(&request, rig.now));
     rig.workers[0].observe(id, request, &|_| None, rig.now);
     rig.now = rig.now + Duration::from_secs(1);
-    rig.workers[0].served_by(id, &format!("127.0.0.1:{}", 8000 + slot), rig.now);
-    rig.workers[0].first_token(id, rig.now);
+    rig.workers[0]
+        .in_flight(id)
+        .unwrap()
+        .served_by(&format!("127.0.0.1:{}", 8000 + slot), rig.now);
+    rig.workers[0].in_flight(id).unwrap().first_token(rig.now);
 }
 
 const ANSWERED: End = End::Answered {
@@ -35,12 +38,12 @@ const ANSWERED: End = End::Answered {
 fn envoys_picks_are_booked_and_compared_but_teach_no_speed() {
     let mut rig = observer();
     observe(&mut rig, 1, 4096, 1);
-    rig.workers[0].finish(1, ANSWERED, rig.now);
+    rig.workers[0].close(1, ANSWERED, rig.now);
     observe(&mut rig, 2, 8192, 0);
     assert_eq!(rig.loads()[&0].requests, 1);
-    rig.workers[0].finish(2, ANSWERED, rig.now);
+    rig.workers[0].close(2, ANSWERED, rig.now);
     observe(&mut rig, 3, 9000, 0);
-    rig.workers[0].finish(3, ANSWERED, rig.now);
+    rig.workers[0].close(3, ANSWERED, rig.now);
 
     let report = rig.workers[0]
         .take_report(rig.now)
@@ -72,9 +75,9 @@ fn a_request_that_reaches_no_known_host_leaves_nothing_behind() {
     observe(&mut rig, 1, 100, 7);
     rig.workers[0].observe(2, prompt(&[(1, 100)]), &|_| None, rig.now);
     for id in [1, 2] {
-        rig.workers[0].finish(id, End::Cancelled, rig.now);
-        assert_eq!(rig.workers[0].label(id), None);
+        rig.workers[0].close(id, End::Cancelled, rig.now);
     }
+    assert_eq!(rig.workers[0].open_requests(), 0);
     assert_eq!(rig.requests_in_flight(), 0);
 }
 
@@ -83,7 +86,9 @@ fn before_another_control_planes_hosts_it_needs_no_shim() {
     for eds in [true, false] {
         let rig = Rig::configured(json!({"observe_only": true, "envoy": {"eds": eds}}), 1);
         assert_eq!(
-            rig.workers[0].only_observes(&prompt(&[(1, 8)]), rig.now),
+            rig.workers[0]
+                .pools()
+                .only_observes(&prompt(&[(1, 8)]), rig.now),
             !eds
         );
     }

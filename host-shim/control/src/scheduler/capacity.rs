@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use warmpath_core::Threshold;
 use warmpath_core::Time;
 use warmpath_core::model::messages::ReplicaLoad;
 use warmpath_core::model::{Fleet, Slot};
+use warmpath_core::placement::eligibility::{Threshold, find_opening};
 use warmpath_core::policy::Candidate;
 
 /// A long wait may be the windows' own doing: delays on the way to an engine leave it idle, and then
@@ -65,15 +65,7 @@ impl Capacity {
     /// The least loaded of `slots` that can take a request, by the same tiers as `decide`.
     pub fn opening(&self, slots: &[Slot], threshold: Threshold<'_>, now: Time) -> Option<Slot> {
         let candidates = slots.iter().filter_map(|slot| self.candidate(*slot, now));
-        let is_open =
-            |candidate: &Candidate| candidate.has_room(now) && !threshold.is_reached(candidate);
-        let rank = |candidate: &Candidate| (candidate.health(), is_open(candidate));
-        let best = candidates.max_by(|a, b| {
-            rank(a)
-                .cmp(&rank(b))
-                .then(a.headroom_tokens.total_cmp(&b.headroom_tokens))
-        });
-        best.filter(is_open).map(|candidate| candidate.id.slot)
+        find_opening(candidates, threshold, now)
     }
 
     pub fn replicas(&self) -> usize {

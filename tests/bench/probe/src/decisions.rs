@@ -65,8 +65,8 @@ pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Dur
         for (id, request) in requests {
             now = now + REPLICA_INTERVAL / traffic.replicas;
             while let Some((due, id)) = running.pop_front_if(|(due, _)| *due <= now) {
-                router.first_token(id, due);
-                router.finish(
+                router.in_flight(id).unwrap().first_token(due);
+                router.close(
                     id,
                     End::Answered {
                         output_tokens: Some(1),
@@ -77,7 +77,7 @@ pub fn measure(traffic: Traffic, store: impl Store + 'static, clock: fn() -> Dur
             match router.route(id, request, &|_| None, now) {
                 Outcome::Forward(_) => running.push_back((now + ANSWER_TIME, id)),
                 // One in fifty finds its replica busy, and there is no shim.
-                _ => router.finish(id, End::Cancelled, now),
+                _ => router.close(id, End::Cancelled, now),
             }
         }
         let elapsed = clock() - started;

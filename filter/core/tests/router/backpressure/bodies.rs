@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use proptest::prelude::*;
 use serde_json::json;
-use warmpath_core::admission::upload::Progress;
+use warmpath_core::admission::bodies::Progress;
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{End, Outcome, Refusal, RequestId, TICK};
 #[cfg(target_arch = "wasm32")]
@@ -55,7 +55,7 @@ impl Uploads {
     }
 
     fn finish(&mut self, id: RequestId) {
-        self.rig.workers[worker_of(id)].finish(id, End::Cancelled, self.rig.now);
+        self.rig.workers[worker_of(id)].close(id, End::Cancelled, self.rig.now);
     }
 
     fn wait_ticks(&mut self, ticks: u32) {

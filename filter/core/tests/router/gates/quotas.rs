@@ -116,7 +116,10 @@ fn a_failed_reply_is_charged_only_if_it_delivered_something() {
     for tokens in [0, 900] {
         let id = site.send(8, &[]);
         site.clear(id, None, false);
-        site.rig.workers[worker_of(id)].used(id, output(tokens));
+        site.rig.workers[worker_of(id)]
+            .in_flight(id)
+            .unwrap()
+            .record_usage(output(tokens));
         site.end(id, End::Failed);
     }
     let charged = site.news().settlements.iter().map(|settled| settled.tokens);
@@ -128,7 +131,10 @@ fn a_new_shim_hears_how_far_a_long_reply_was_charged() {
     let mut site = under_a_quota(true);
     let id = site.send(8, &[]);
     site.clear(id, None, false);
-    site.rig.workers[worker_of(id)].is_using(id, output(3000));
+    site.rig.workers[worker_of(id)]
+        .in_flight(id)
+        .unwrap()
+        .report_progress(output(3000));
     site.stop_shim();
     site.start_shim();
     assert_eq!(site.news().quota_requests[0].used, 3008);

@@ -1,0 +1,75 @@
+//! What the router tells its driver to do with a request.
+
+use rand::RngExt;
+
+use crate::config::ReplicaUrl;
+use crate::inspect::Bootstrap;
+use crate::model::messages::Member;
+use crate::model::{Attempt, Refusal, ReplicaId, Rng};
+
+/// What the driver must do with a request.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// Send it.
+    Forward(Forward),
+    /// Keep it paused until the router releases it with another outcome.
+    Hold,
+    /// Answer it with an error.
+    Refuse(Refusal),
+}
+
+/// Where a booked request goes.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Forward {
+    /// The replica that answers.
+    pub replica: ReplicaId,
+    /// Its `ip:port`.
+    pub address: String,
+    /// Its data-parallel rank, if several share that address.
+    pub rank: Option<u32>,
+    /// The replica that prefills, if that is another.
+    pub prefill: Option<Box<Prefill>>,
+    /// The header that the request carries, in case a retry brings it back to the filter.
+    pub attempt: Attempt,
+}
+
+/// How a request's prompt gets to the replica that prefills it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Prefill {
+    /// llm-d's sidecar sends it to this `ip:port`, which a header names.
+    Sidecar(String),
+    /// The driver sends the same body to an SGLang engine, and tells the router when that call ends.
+    Call {
+        /// The engine's `ip:port`.
+        address: String,
+        /// Its data-parallel rank.
+        rank: Option<u32>,
+        /// The fields that both bodies must have.
+        bootstrap: Bootstrap,
+    },
+}
+
+impl Prefill {
+    pub(super) fn on(member: &Member, rng: &mut Rng) -> Self {
+        let address = member.address.clone();
+        if !member.bootstraps {
+            return Self::Sidecar(address);
+        }
+        let ranks = u64::from(member.ranks.max(1));
+        let host = member.url.parse().map(|url: ReplicaUrl| url.host().into());
+        let bootstrap = Bootstrap {
+            host: host.unwrap_or_default(),
+            port: member.bootstrap_port.and_then(|port| port.try_into().ok()),
+            // SGLang takes the room modulo the number of ranks for the rank that prefills.
+            room: rng.random_range(0..(1 << 62) / ranks) * ranks
+                + u64::from(member.rank.unwrap_or(0)),
+            ranks,
+        };
+        Self::Call {
+            address,
+            rank: member.rank,
+            bootstrap,
+        }
+    }
+}

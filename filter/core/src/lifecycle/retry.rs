@@ -1,0 +1,200 @@
+//! Whether a request is sent again, after an attempt that has shown its client nothing.
+
+use std::time::Duration;
+
+use super::in_flight::InFlight;
+use super::outcome::Forward;
+use crate::admission::pools::PoolId;
+use crate::inspect::reply::Fault;
+use crate::model::messages::Member;
+use crate::model::{Attempt, Fleet, MAX_RUNS, PickReason, Purpose, ReplicaId, Request, Time};
+use crate::placement::balancer::Balancer;
+use crate::shared::ledger::Booking;
+
+/// An attempt that lasted this long may have cost a whole generation, so only one more follows it.
+const LONG_RUN: Duration = Duration::from_secs(3);
+/// This many 4xx replies in a row may be the replica's fault, if another replica has given none.
+const SUSPICIOUS_REJECTIONS: u64 = 3;
+/// The most replicas that are checked for that.
+const MAX_COMPARED: usize = 32;
+/// How many other hosts are named to an Envoy that cannot ask the filter again.
+const FALLBACKS: usize = 2;
+
+/// The decision to send a request again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retry {
+    /// The next attempt's [`runs`](Request::runs).
+    pub runs: u8,
+    /// What went wrong with the last attempt.
+    pub fault: Fault,
+    pub(super) pool: PoolId,
+    /// The replica at fault, which may be the one that prefilled.
+    pub(super) replica: ReplicaId,
+}
+
+impl Retry {
+    /// Has the next decision back off from the replica at fault.
+    pub fn note_in(&self, attempt: &mut Attempt) {
+        if let Some(last) = attempt.tried.last_mut() {
+            *last = self.replica.slot;
+        }
+    }
+}
+
+impl InFlight<'_> {
+    /// Whether another replica could take the request if this attempt failed.
+    pub fn can_move(&self) -> bool {
+        let (fleet, request) = (&self.pool.balancer.fleet, &self.open.request);
+        let has_alternative = |booking| alternatives(fleet, request, booking).next().is_some();
+        request.runs + 1 < MAX_RUNS && self.booking_at_fault().is_some_and(has_alternative)
+    }
+
+    /// Whether the shim has found that a replica on which the request waits is frozen.
+    pub fn is_on_a_frozen_replica(&self) -> bool {
+        self.open
+            .booked
+            .as_ref()
+            .is_some_and(|booked| self.is_frozen(&booked.booking))
+            || self
+                .open
+                .prefill
+                .as_ref()
+                .is_some_and(|leg| self.is_frozen(&leg.booking))
+    }
+
+    /// Says that the next fault is the prefill leg's. Call it before that leg is ended.
+    pub fn prefill_failed(&mut self) {
+        if let Some(prefill) = &mut self.open.prefill {
+            prefill.has_failed = true;
+        }
+    }
+
+    /// Says that the attempt has met `fault`, and returns whether another attempt should follow.
+    pub fn retry(&mut self, fault: Fault, now: Time) -> Option<Retry> {
+        let booked = self.open.booked.as_ref().filter(|_| !self.is_observed())?;
+        let request = &self.open.request;
+        let lasted = now.since(request.arrived?).saturating_sub(booked.waited);
+        let is_long = lasted >= LONG_RUN && matches!(fault, Fault::Unavailable | Fault::Failed);
+        let runs = match fault {
+            Fault::Refused => request.runs,
+            _ if is_long => (request.runs + 1).max(MAX_RUNS - 1),
+            _ => request.runs + 1,
+        };
+        let (pool, replica) = (self.open.pool, self.booking_at_fault()?.replica());
+        let goes_again = match fault {
+            // Past the limits, the next decision refuses the request as an overload.
+            Fault::Refused => true,
+            Fault::Unavailable => !is_long || runs < MAX_RUNS,
+            Fault::Rejected => self.doubts_rejection() && self.can_move(),
+            Fault::Failed | Fault::Hung => self.can_move(),
+        };
+        goes_again.then_some(Retry {
+            runs,
+            fault,
+            pool,
+            replica,
+        })
+    }
+
+    /// The hosts that Envoy may try after the chosen one, where it cannot ask the filter again.
+    ///
+    /// The chosen host comes last, or Envoy would fall back on any host of the cluster.
+    pub fn fallbacks(&self, forward: &Forward) -> Vec<String> {
+        let Balancer { fleet, config, .. } = &self.pool.balancer;
+        let chosen = self.pool.balancer.member(forward.replica);
+        let mut hosts = Vec::new();
+        if let Some((booked, chosen)) = self.open.booked.as_ref().zip(chosen) {
+            let subset = forward.attempt.subset.as_deref();
+            let is_alike = |other: &&Member| {
+                (other.ranks, other.bootstraps) == (chosen.ranks, chosen.bootstraps)
+                    && (other.rank, other.engine) == (chosen.rank, chosen.engine)
+                    && config
+                        .buckets
+                        .groups()
+                        .all(|group| group.has(other) == group.has(chosen))
+                    && subset
+                        .is_none_or(|subset| !fleet.within(&[other.id().slot], subset).is_empty())
+            };
+            let alike = alternatives(fleet, &self.open.request, &booked.booking).filter(is_alike);
+            hosts.extend(alike.take(FALLBACKS).map(|other| other.address.clone()));
+        }
+        hosts.push(forward.address.clone());
+        hosts
+    }
+
+    /// A 4xx is the client's fault, unless one replica gives it to everyone and so looks idle. Only
+    /// another replica's answer to the same request can tell the two apart.
+    fn doubts_rejection(&mut self) -> bool {
+        let request = &self.open.request;
+        let Some(booked) = self
+            .open
+            .booked
+            .as_ref()
+            .filter(|_| request.purpose == Purpose::Work)
+        else {
+            return false;
+        };
+        let Balancer {
+            store,
+            fleet,
+            ledger,
+            ..
+        } = &mut self.pool.balancer;
+        let own = booked.booking.replica().slot;
+        ledger.rejected(&**store, own);
+        if ledger.rejections(own) < SUSPICIOUS_REJECTIONS {
+            return false;
+        }
+        let others = alternatives(fleet, request, &booked.booking).take(MAX_COMPARED);
+        let others = Vec::from_iter(others.map(|other| other.id().slot));
+        ledger.refresh(&**store, &others);
+        others.iter().any(|slot| ledger.rejections(*slot) == 0)
+    }
+
+    /// The booking that another attempt must move.
+    fn booking_at_fault(&self) -> Option<&Booking> {
+        let answer = &self.open.booked.as_ref()?.booking;
+        let prefill = self
+            .open
+            .prefill
+            .as_ref()
+            .filter(|leg| leg.has_failed || self.is_frozen(&leg.booking));
+        Some(prefill.map_or(answer, |leg| &leg.booking))
+    }
+
+    fn is_frozen(&self, booking: &Booking) -> bool {
+        self.pool
+            .balancer
+            .member(booking.replica())
+            .is_some_and(|member| member.frozen)
+    }
+}
+
+/// The live replicas that could take over `booking` and have not had the request, starting after
+/// the booked one.
+fn alternatives<'a>(
+    fleet: &'a Fleet,
+    request: &'a Request,
+    booking: &Booking,
+) -> impl Iterator<Item = &'a Member> + use<'a> {
+    let own = booking.replica().slot;
+    let slots = match booking.leg.reason {
+        PickReason::Pinned | PickReason::Observed => &[],
+        _ => fleet.slots(request.model.as_deref()),
+    };
+    let (before, after) = slots.split_at(slots.partition_point(|slot| *slot <= own));
+    let only_prefills = fleet.member(own).is_some_and(|member| !member.decodes());
+    let can_do_it = move |member: &Member| {
+        if only_prefills {
+            member.prefills
+        } else {
+            member.decodes()
+        }
+    };
+    after
+        .iter()
+        .chain(before)
+        .filter(move |slot| **slot != own && !request.tried.contains(slot))
+        .filter_map(|slot| fleet.member(*slot))
+        .filter(move |member| member.reachable && can_do_it(member))
+}

@@ -1,0 +1,100 @@
+//! Which replicas may take a request now. Placement and the shim's scheduler both use these rules,
+//! so the scheduler does not grant a turn that a filter must hand back.
+
+use crate::config::Admission;
+use crate::config::buckets::Buckets;
+use crate::config::classes::Class;
+use crate::model::messages::{LoadReport, Member};
+use crate::model::{ClassId, Slot, Time};
+use crate::policy::Candidate;
+
+/// How fit a replica is to take a request. A request goes only to the replicas that rank highest,
+/// and the fields rank in their order: it waits for a healthy replica that is full, rather than
+/// go to an unhealthy one that has room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Eligibility {
+    is_reachable: bool,
+    is_healthy: bool,
+    has_session: bool,
+    /// It is below `max_ongoing_requests`, and is not backed off.
+    pub has_room: bool,
+    pub is_below_caps: bool,
+}
+
+impl Eligibility {
+    pub fn of(candidate: &Candidate, now: Time) -> Self {
+        // A backoff says that a replica is overloaded, which an unreachable one is not.
+        let is_backed_off = candidate.reachable && now < candidate.backoff_until;
+        Self {
+            is_reachable: candidate.reachable,
+            is_healthy: !candidate.is_ailing,
+            has_session: candidate.is_bound,
+            has_room: !candidate.is_full && !is_backed_off,
+            is_below_caps: !candidate.is_capped,
+        }
+    }
+}
+
+/// The load at which a replica is too busy for the requests of one class.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Threshold<'a> {
+    /// The class, which may limit a replica's active prefill tokens.
+    pub class: Option<&'a Class>,
+    /// Whether a replica with a full late-binding window is busy too.
+    pub binds_late: bool,
+}
+
+impl<'a> Threshold<'a> {
+    /// The threshold of `class`.
+    pub fn of(admission: &'a Admission, class: ClassId) -> Self {
+        let class = admission.classes.class(class);
+        Self {
+            class,
+            binds_late: class.is_some_and(|class| admission.binds_late(class)),
+        }
+    }
+
+    pub(super) fn is_reached(self, candidate: &Candidate) -> bool {
+        let is_busy = |class: &Class| {
+            class.is_busy(
+                candidate.active_prefill_tokens,
+                candidate.max_num_batched_tokens,
+            )
+        };
+        self.class.is_some_and(is_busy) || (self.binds_late && candidate.headroom_tokens <= 0.0)
+    }
+
+    pub(super) fn exists(self) -> bool {
+        self.binds_late || self.class.is_some_and(Class::has_threshold)
+    }
+}
+
+/// The candidate with the most headroom among those that could take a waiting request now.
+pub fn find_opening(
+    candidates: impl Iterator<Item = Candidate>,
+    threshold: Threshold<'_>,
+    now: Time,
+) -> Option<Slot> {
+    let ranked = candidates.map(|candidate| {
+        let rank = (
+            Eligibility::of(&candidate, now),
+            !threshold.is_reached(&candidate),
+        );
+        (rank, candidate.headroom_tokens, candidate.id.slot)
+    });
+    let ((best, is_open), _, slot) =
+        ranked.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
+    (best.has_room && best.is_below_caps && is_open).then_some(slot)
+}
+
+/// Whether `member` is at the caps of every group that it belongs to.
+pub fn is_capped(
+    buckets: &Buckets,
+    member: &Member,
+    report: Option<&LoadReport>,
+    in_flight: u32,
+) -> bool {
+    let groups = buckets.groups().filter(|group| group.has(member));
+    let reached = groups.map(|group| group.caps.is_reached(report, in_flight));
+    reached.min() == Some(true)
+}
