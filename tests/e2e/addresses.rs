@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use serde_json::json;
 use warmpath_fleet::{Fault, Fleet, ReplicaConfig};
 
-use crate::harness::{Authority, CHAT, FakeFleet, Scratch, Up, chat, eventually, quick};
+use crate::harness::{Authority, CHAT, FakeFleet, Proxy, Scratch, chat, eventually, quick};
 
 #[tokio::test]
 async fn replicas_are_reached_by_ipv6_address_and_by_name() {
@@ -20,7 +20,7 @@ async fn replicas_are_reached_by_ipv6_address_and_by_name() {
         format!("http://LocalHost:{}/v1/", fleet[1].addr().port()),
         fleet[2].url(),
     ];
-    let up = Up::start(json!({"replicas": replicas, "policy": "least-request"})).await;
+    let up = Proxy::start(json!({"replicas": replicas, "policy": "least-request"})).await;
     // A host that Envoy does not recognise would be balanced in silence, away from its booking.
     let mut held = Vec::new();
     for replica in 0..3 {
@@ -46,7 +46,7 @@ async fn https_replicas_get_their_own_name_beside_plain_ones() {
     engines.add(authority.server("127.0.0.1"));
     let [plain, named, numbered] = [0, 1, 2].map(|replica| engines[replica].address.port());
     let scratch = Scratch::new();
-    let up = Up::start(json!({
+    let up = Proxy::start(json!({
         "replicas": [
             format!("http://localhost:{plain}"),
             format!("https://localhost:{named}"),
@@ -87,7 +87,7 @@ async fn a_wrong_certificate_is_not_trusted() {
         json!({"url": url, "models": ["private"]})
     };
     let scratch = Scratch::new();
-    let up = Up::start(json!({
+    let up = Proxy::start(json!({
         "replicas": [
             engines.urls()[0],
             doubtful(1, "localhost"),

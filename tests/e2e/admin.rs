@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{CHAT, Deployment, Reply, Up, chat, quick_fleet, text};
+use crate::harness::{CHAT, Deployment, Proxy, Reply, chat, quick_fleet, text};
 
 #[tokio::test]
 async fn a_shim_without_an_envoy_is_not_ready() {
@@ -38,7 +38,7 @@ async fn a_held_request_counts_as_waiting_until_its_client_leaves() {
 async fn metrics_count_requests_and_no_output_holds_a_prompt() {
     const SECRET: &str = "confidential";
     let fleet = quick_fleet(2).await;
-    let up = Up::start(json!({"replicas": fleet.urls(), "max_body_bytes": "8 KiB"})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls(), "max_body_bytes": "8 KiB"})).await;
     assert!(up.admin.is_ready().await);
     let prompt = format!("{SECRET}{}", text(0, 500));
     let home = up.client.ask(&prompt).await;

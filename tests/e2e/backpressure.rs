@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::json;
 
-use crate::harness::{FakeFleet, Pending, Up, token_prompt};
+use crate::harness::{FakeFleet, Pending, Proxy, token_prompt};
 
 const REFUSALS: [StatusCode; 2] = [
     StatusCode::TOO_MANY_REQUESTS,
@@ -13,7 +13,7 @@ const REFUSALS: [StatusCode; 2] = [
 #[tokio::test]
 async fn a_refused_request_succeeds_elsewhere_or_gives_up_after_eight_attempts() {
     let mut engines = FakeFleet::start(2);
-    let Up { client, admin, .. } = &Up::start(json!({"replicas": engines.urls()})).await;
+    let Proxy { client, admin, .. } = &Proxy::start(json!({"replicas": engines.urls()})).await;
     for status in REFUSALS {
         let refused = engines.run(client.named("a")).await;
         let refuser = refused.call.replica;
@@ -42,8 +42,8 @@ async fn a_refused_request_keeps_its_place() {
     const REQUESTS: usize = 30;
     let mut engines = FakeFleet::start(1);
     let document = engines.one_at_a_time(json!({"max_queued_requests": REQUESTS - 1}));
-    let up = Up::start_with(document, |command| command.args(["--workers", "4"])).await;
-    let Up { client, admin, .. } = &up;
+    let up = Proxy::with_workers(document, 4).await;
+    let Proxy { client, admin, .. } = &up;
     let request = |number: usize| client.named_with(&number.to_string(), &token_prompt(&[number]));
     let first = engines.run(request(0)).await;
     let mut line = admin.enqueue((1..REQUESTS).map(request)).await;
@@ -68,7 +68,7 @@ async fn a_refused_request_keeps_its_place() {
 async fn a_client_that_leaves_during_a_backoff_frees_its_place() {
     let mut engines = FakeFleet::start(1);
     let document = engines.one_at_a_time(json!({"initial_backoff_s": 60, "max_backoff_s": 60}));
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let request = Pending::send(client.named("a"));
     for status in REFUSALS {
         engines.next_call().await.answer(status);

@@ -14,7 +14,7 @@ use hyper::body::Frame;
 use reqwest::Body;
 use serde_json::json;
 
-use crate::harness::{CHAT, FakeFleet, RawHttp, Reply, Up, chat, eventually, text};
+use crate::harness::{CHAT, FakeFleet, Proxy, RawHttp, Reply, chat, eventually, text};
 
 const LIMIT: usize = 32 << 20;
 
@@ -35,7 +35,7 @@ fn chat_of_size(bytes: usize) -> Bytes {
 #[tokio::test]
 async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
     let mut engines = FakeFleet::start(4);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     // Nothing that re-serialises JSON would keep this spelling.
     let body = format!(
         "\u{feff} {{\"z\":1.50e0,\r\n\t\"model\" : \"s\\u0069m\", \"z\": 1e400, \"messages\":\
@@ -95,7 +95,7 @@ async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
 #[tokio::test]
 async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let bodies: [&[u8]; 11] = [
         b"",
         b"hello",
@@ -142,7 +142,7 @@ async fn what_cannot_be_understood_is_left_for_the_engine_to_judge() {
 #[tokio::test]
 async fn a_body_at_the_limit_passes_also_through_re_entry() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     engines[0].refuse_connections().await;
     let body = chat_of_size(LIMIT);
     let requests = [
@@ -164,7 +164,7 @@ async fn a_body_at_the_limit_passes_also_through_re_entry() {
 #[tokio::test]
 async fn a_body_over_the_limit_is_refused_before_it_ends() {
     let engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let body = chat_of_size(LIMIT + 1);
     for path in [CHAT, "/v1/messages"] {
         let mut announced = RawHttp::connect(up.client.address).await;

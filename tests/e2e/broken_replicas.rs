@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::harness::{
-    CHAT, Call, Client, Deployment, FakeEngine, FakeFleet, Health, Pending, Reply, Up,
+    CHAT, Call, Client, Deployment, FakeEngine, FakeFleet, Health, Pending, Proxy, Reply,
     endless_chat, gate, quick_fleet, text,
 };
 
@@ -25,7 +25,7 @@ fn stream_of(call: Call, chunks: &[&'static str]) {
     chunks.iter().for_each(|chunk| stream.send(chunk));
 }
 
-fn streamed(up: &Up, path: &str, prompt: &str) -> Pending {
+fn streamed(up: &Proxy, path: &str, prompt: &str) -> Pending {
     let mut body = endless_chat(prompt);
     body["input"] = prompt.into();
     body["text"] = prompt.into();
@@ -45,7 +45,7 @@ async fn among_sound_replicas(answer: fn() -> Response) -> (usize, usize) {
     });
     let mut replicas = fleet.urls();
     replicas.push(broken.url());
-    let up = Up::start(json!({"replicas": replicas})).await;
+    let up = Proxy::start(json!({"replicas": replicas})).await;
     up.admin.serves(&replicas).await;
     let user = async |user: usize| {
         let mut failed = 0;
@@ -78,7 +78,7 @@ async fn a_replica_that_rejects_what_others_serve_draws_few_requests() {
 #[tokio::test]
 async fn a_failure_before_the_first_token_is_decided_again_with_the_same_request() {
     let mut engines = FakeFleet::start(4);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     let failures: [(&str, &[&str]); 8] = [
         (CHAT, &[ERROR]),
         (
@@ -139,7 +139,7 @@ async fn a_failure_before_the_first_token_is_decided_again_with_the_same_request
 #[tokio::test]
 async fn an_unstreamed_error_inside_a_200_is_decided_again_four_times_at_most() {
     let mut engines = FakeFleet::start(6);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let client = Pending::send(up.client.named("a"));
     let last = r#"{"error": {"message": "out of memory"}}"#;
     let aborted = r#"{"choices": [{"finish_reason": "abort"}]}"#;
@@ -157,7 +157,7 @@ async fn an_unstreamed_error_inside_a_200_is_decided_again_four_times_at_most() 
 #[tokio::test]
 async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let too_long = "data: {\"error\": {\"type\": \"BadRequestError\", \"code\": 400}}\n\n";
     for round in 0..12 {
         let client = streamed(&up, CHAT, &text(0, 2000));
@@ -180,7 +180,7 @@ async fn what_the_client_got_wrong_is_passed_on_and_held_against_no_replica() {
 #[tokio::test]
 async fn a_binary_reply_is_not_read_for_errors() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let body = json!({"model": "sim", "input": "hello", "encoding_format": "bytes"});
     let client = Pending::send(up.client.labelled_json("/v1/embeddings", body.to_string()));
     engines.next_call().await.answer(b"<\0\0\0".to_vec());
@@ -191,7 +191,7 @@ async fn a_binary_reply_is_not_read_for_errors() {
 #[tokio::test]
 async fn what_was_held_back_is_passed_on_when_no_token_comes_for_long() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let replies = [(); 2].map(|()| up.client.begin(&endless_chat("hello")));
     let streams = [
         engines.next_call().await.stream(),
@@ -219,7 +219,7 @@ async fn what_was_held_back_is_passed_on_when_no_token_comes_for_long() {
 #[tokio::test]
 async fn a_keep_alive_is_no_token() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let reply = up.client.begin(&endless_chat(&text(0, 500)));
     let stream = engines.next_call().await.stream();
     stream.send(KEEP_ALIVE);
@@ -237,7 +237,7 @@ async fn a_keep_alive_is_no_token() {
 #[tokio::test]
 async fn a_failure_after_the_first_token_counts_and_never_looks_like_an_end() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     for (ending, complaint) in [
         (ERROR, "EngineCore"),
         (TOKEN, "stream_cut"),
@@ -291,7 +291,7 @@ async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
         unchunked("whole", &[TOKEN, END]),
     );
     let replicas = [cut.url(), whole.url()];
-    let up = Up::start(json!({"replicas": replicas})).await;
+    let up = Proxy::start(json!({"replicas": replicas})).await;
     let body = |model: &str| {
         let mut body = endless_chat("hello");
         body["model"] = model.into();
@@ -321,7 +321,7 @@ async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
 async fn a_503_is_retried_only_on_inference_routes_and_never_eight_times() {
     let mut engines = FakeFleet::start(2);
     let document = json!({"replicas": engines.urls(), "allow_control_routes": ["/flush_cache"]});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let client = Pending::send(up.client.labelled_json("/flush_cache", "{}"));
     engines
         .next_call()
@@ -369,7 +369,7 @@ async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() 
 async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
     let mut engines = FakeFleet::start(2);
     let document = json!({"replicas": engines.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
-    let up = Up::start_with(document, |command| command.args(["--workers", "1"])).await;
+    let up = Proxy::with_workers(document, 1).await;
     engines[0].set_health(Health::IgnoresProbes);
     // One gets no headers, one only headers, and one a comment too.
     let (mut clients, mut unanswered, mut silent) = (Vec::new(), None, Vec::new());

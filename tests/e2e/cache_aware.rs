@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, mpsc};
 use tonic::{Code, Status};
 use tonic_prost::ProstCodec;
 
-use crate::harness::{ANY_PORT, FakeFleet, Pending, Reply, Up, eventually_always};
+use crate::harness::{ANY_PORT, FakeFleet, Pending, Proxy, Reply, eventually_always};
 
 #[derive(Message)]
 struct Query {
@@ -67,7 +67,7 @@ async fn indexer() -> (String, mpsc::UnboundedSender<Result<Answer, Status>>) {
 }
 
 /// Plays the engine that tokenises a chat.
-async fn tokenised(up: &Up, engines: &mut FakeFleet) -> Pending {
+async fn tokenised(up: &Proxy, engines: &mut FakeFleet) -> Pending {
     let pending = Pending::send(up.client.named("hello"));
     let mut call = engines.next_call().await;
     assert_eq!(call.request.uri(), "/tokenize");
@@ -86,7 +86,7 @@ async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
     let (mut engines, (endpoint, answers)) = (FakeFleet::start(4), indexer().await);
     (0..4).for_each(|replica| engines[replica].set_page("/server_info", json!({"page_size": 4})));
     let params = json!({"cache_affinity_min_matched_tokens": 6, "indexer": {"endpoint": endpoint, "timeout": "2s"}});
-    let up = Up::start(
+    let up = Proxy::start(
         json!({"replicas": engines.urls(), "policy": "cache-aware", "policy_params": params}),
     )
     .await;
@@ -138,7 +138,7 @@ async fn caps_go_by_sglangs_loads_and_a_stale_one_stops_nothing() {
     engines[0].set_page("/server_info", json!({"page_size": 1}));
     engines[0].set_page("/v1/loads", json!({"loads": [load]}));
     let admission = json!({"max_pending_prefill_tokens": 5000});
-    let up = Up::start(
+    let up = Proxy::start(
         json!({"replicas": engines.urls(), "policy": "cache-aware", "admission": admission}),
     )
     .await;

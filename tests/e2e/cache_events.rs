@@ -8,7 +8,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 use zeromq::{PubSocket, Socket, SocketSend, ZmqMessage};
 
 use crate::harness::{
-    CHAT, Client, Deployment, FakeFleet, Up, chat, eventually, quick, text, token_prompt,
+    CHAT, Client, Deployment, FakeFleet, Proxy, chat, eventually, quick, text, token_prompt,
 };
 
 const PREDICTED: &str = "warmpath_predicted_cached_tokens_total";
@@ -32,7 +32,7 @@ async fn publishing(replicas: usize) -> Fleet {
 }
 
 /// Sends a request that must be predicted to find about `cached` tokens, and returns its replica.
-async fn is_predicted(up: &Up, body: &Value, cached: u64) -> usize {
+async fn is_predicted(up: &Proxy, body: &Value, cached: u64) -> usize {
     let before = (
         up.admin.metric(PREDICTED).await,
         up.admin.metric("warmpath_requests_total").await,
@@ -61,7 +61,7 @@ async fn is_predicted(up: &Up, body: &Value, cached: u64) -> usize {
 }
 
 /// Until the shim has read as many blocks as the engines have computed, and a filter has heard of them.
-async fn settled(up: &Up, fleet: &Fleet) {
+async fn settled(up: &Proxy, fleet: &Fleet) {
     let computed: u64 = fleet
         .iter()
         .map(|replica| replica.stats())
@@ -90,7 +90,7 @@ async fn traffic_past_the_proxy_is_found_and_evicts() {
     let direct = Client::new(fleet[2].addr());
     // Before the shim is there, so that it must be replayed.
     direct.ask(&text(1, 2000)).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let ids = json!({"model": "sim", "prompt": Vec::from_iter(0..1280), "max_tokens": 1});
     direct.post("/v1/completions", &ids).await;
     settled(&up, &fleet).await;
@@ -130,7 +130,7 @@ async fn bad_events_and_gaps_are_counted() {
         .unwrap()
         .to_string();
     let port: u16 = endpoint.rsplit(':').next().unwrap().parse().unwrap();
-    let up = Up::start(json!({"replicas": engines.urls(), "kv_events": {"port": port}})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "kv_events": {"port": port}})).await;
     let mut publish = async |sequence: u64, payload: Vec<u8>| {
         let frames = vec![
             Vec::new().into(),

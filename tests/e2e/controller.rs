@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, mpsc};
 
 use crate::harness::{
-    ANY_PORT, Admin, Deployment, FakeFleet, Port, Process, Reply, Scratch, Up, eventually,
+    ANY_PORT, Admin, Deployment, FakeFleet, Port, Process, Proxy, Reply, Scratch, eventually,
     quick_fleet,
 };
 
@@ -39,11 +39,11 @@ async fn a_follower_takes_targets_and_settings_live_and_outlasts_a_restart() {
     let (first, leader) = controller(&scratch, ANY_PORT, "").await;
     let address = leader.client.address.to_string();
     leader.set_targets(&urls[..2]).await;
-    let up = Up::start_with(json!({}), |up| {
+    let up = Proxy::up_with(json!({}), |up| {
         up.args(["--controller", &format!("http://{address}")])
     })
     .await;
-    let Up { client, admin, .. } = &up;
+    let Proxy { client, admin, .. } = &up;
     admin.serves(&urls[..2]).await;
 
     assert_eq!(
@@ -93,7 +93,7 @@ async fn a_follower_takes_targets_and_settings_live_and_outlasts_a_restart() {
 #[tokio::test]
 async fn a_limit_that_is_raised_live_releases_the_waiters() {
     let mut engines = FakeFleet::start(1);
-    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(json!({}))).await;
+    let Proxy { client, admin, .. } = &Proxy::start(engines.one_at_a_time(json!({}))).await;
     let _running = engines.run(client.named("a")).await;
     let _line = admin.enqueue([client.named("b")]).await;
     admin
@@ -125,7 +125,7 @@ async fn a_waiter_on_an_empty_pool_reaches_the_controller_at_once() {
         .await;
     let discovery = json!({"controller": {"url": format!("http://{}", leader.client.address)}});
     let document = json!({"discovery": discovery, "autoscaling": {"metrics_interval_s": 3600}});
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     assert_eq!(leader.state().await["pools"][0]["recommended_replicas"], 0);
 
     let first = admin.enqueue([client.named("first")]).await.remove(0);
@@ -168,8 +168,8 @@ async fn malformed_updates_and_colliding_ids_do_no_harm() {
         async |id: i64| assert_eq!(polls.recv().await.unwrap()["keys"]["targets/theirs"], id);
 
     update(7, json!([urls[0]]));
-    let Up { client, admin, .. } =
-        &Up::start(json!({"discovery": {"controller": {"url": url, "pool": "theirs"}}})).await;
+    let Proxy { client, admin, .. } =
+        &Proxy::start(json!({"discovery": {"controller": {"url": url, "pool": "theirs"}}})).await;
     asks_with(-1).await;
     asks_with(7).await;
     update(8, json!({"replicas": "none"}));

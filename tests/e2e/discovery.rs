@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
 use crate::harness::{
-    ANY_PORT, Deployment, Scratch, Up, quick, quick_fleet, served_by, slow_fleet,
+    ANY_PORT, Deployment, Proxy, Scratch, quick, quick_fleet, served_by, slow_fleet,
 };
 
 #[tokio::test]
@@ -17,11 +17,11 @@ async fn a_watched_file_names_the_replicas_and_a_broken_one_changes_nothing() {
     let urls = fleet.urls();
     let scratch = Scratch::new();
     let path = scratch.write("targets", format!("{}\r\n{}\r\n", urls[0], urls[1]));
-    let up = Up::start_with(json!({"policy": "round-robin"}), |up| {
+    let up = Proxy::up_with(json!({"policy": "round-robin"}), |up| {
         up.args(["--targets", &path])
     })
     .await;
-    let Up { client, admin, .. } = &up;
+    let Proxy { client, admin, .. } = &up;
     client.reaches(&[0, 1]).await;
 
     for (broken, problem) in [
@@ -101,7 +101,7 @@ async fn every_address_of_a_name_is_a_replica() {
     let (records, current) = watch::channel(Some(ips.to_vec()));
     tokio::spawn(serve_dns(socket, current));
 
-    let Up { client, admin, .. } = &Up::start(json!({"discovery": {"dns": dns}})).await;
+    let Proxy { client, admin, .. } = &Proxy::start(json!({"discovery": {"dns": dns}})).await;
     admin.serves(&urls).await;
     records.send_replace(None);
     admin.problem_becomes(Some("cannot resolve")).await;

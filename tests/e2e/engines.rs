@@ -11,14 +11,15 @@ use warmpath_fleet::engine::EngineConfig;
 use warmpath_fleet::{Fleet, MetricNames, ReplicaConfig};
 
 use crate::harness::{
-    CHAT, Client, FakeFleet, Scratch, Up, eventually, eventually_always, quick, quick_fleet, text,
+    CHAT, Client, FakeFleet, Proxy, Scratch, eventually, eventually_always, quick, quick_fleet,
+    text,
 };
 
 #[tokio::test]
 async fn a_replica_without_metrics_or_models_serves_any_model() {
     let mut engines = FakeFleet::start(1);
     engines[0].set_status("/v1/models", 404);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     for model in ["one", "another"] {
         let body = json!({"model": model, "messages": [{"role": "user", "content": "hello"}]});
         let request = up.client.labelled_json(CHAT, body.to_string());
@@ -46,7 +47,7 @@ async fn capacity_is_read_under_either_engines_names_unless_configured() {
     let fleet = Fleet::start_each(reports.map(reporting)).await.unwrap();
     let mut replicas = json!(fleet.urls());
     replicas[3] = json!({"url": fleet[3].url(), "cache_tokens": 1234});
-    let up = Up::start(json!({"replicas": replicas})).await;
+    let up = Proxy::start(json!({"replicas": replicas})).await;
     let expected = [160_000, 320_000, 500_000, 1234];
     up.admin.column_becomes("cache_tokens", expected).await;
 }
@@ -54,7 +55,7 @@ async fn capacity_is_read_under_either_engines_names_unless_configured() {
 #[tokio::test]
 async fn a_restarted_engines_cache_is_forgotten() {
     let fleet = quick_fleet(2).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let mut seeds = 0..;
     eventually("a prompt on each replica", async || {
         up.client.ask(&text(seeds.next().unwrap(), 500)).await;
@@ -85,7 +86,7 @@ async fn load_that_bypassed_the_proxy_is_seen_and_avoided() {
     };
     let names = [MetricNames::Vllm, MetricNames::Sglang, MetricNames::Vllm];
     let fleet = Fleet::start_each(names.map(reporting)).await.unwrap();
-    let up = Up::start(json!({"replicas": fleet.urls(), "policy": "least-request"})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls(), "policy": "least-request"})).await;
     let mut foreign = Vec::new();
     for replica in [0, 0, 0, 0, 1, 1, 1] {
         foreign.push(Client::new(fleet[replica].addr()).hold("hello").await);
@@ -107,7 +108,7 @@ async fn load_that_bypassed_the_proxy_is_seen_and_avoided() {
 #[tokio::test]
 async fn bytes_per_token_is_learned_from_the_engines_counts() {
     let fleet = quick_fleet(1).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     for seed in 0..30 {
         up.client.ask(&text(seed, 400)).await;
     }
@@ -128,7 +129,7 @@ async fn an_api_key_serves_the_shims_calls_only_and_is_never_shown() {
         "api_key": {"env": "ENGINE_KEY"},
         "replicas": [engines.urls()[0], {"url": engines.urls()[1], "api_key": {"file": file}}],
     });
-    let up = Up::start_with(document, |command| command.env("ENGINE_KEY", "hunter-env")).await;
+    let up = Proxy::up_with(document, |command| command.env("ENGINE_KEY", "hunter-env")).await;
     for (replica, key) in ["Bearer hunter-env", "Bearer hunter-file"]
         .iter()
         .enumerate()

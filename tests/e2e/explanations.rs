@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CHAT, FakeFleet, Reply, Scratch, Up, chat, eventually, gate, quick_fleet, text,
+    CHAT, FakeFleet, Proxy, Reply, Scratch, chat, eventually, gate, quick_fleet, text,
 };
 
 const LABEL: [&str; 4] = ["replica", "reason", "cached-tokens", "queue-ms"];
@@ -20,7 +20,7 @@ fn label(reply: &Reply) -> [Option<&str>; 4] {
     })
 }
 
-async fn explain(up: &Up, body: &Value, flags: &[&str]) -> String {
+async fn explain(up: &Proxy, body: &Value, flags: &[&str]) -> String {
     let file = up
         .scratch
         .write("request.json", format!("\u{feff}{body:#}\r\n"));
@@ -35,7 +35,7 @@ async fn explain(up: &Up, body: &Value, flags: &[&str]) -> String {
 #[tokio::test]
 async fn explain_names_the_replica_and_the_reason_and_changes_nothing() {
     let fleet = quick_fleet(3).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let home = up.client.ask(&text(1, 2000)).await;
     up.admin.metric_becomes("warmpath_requests_total", 1).await;
 
@@ -79,7 +79,7 @@ async fn explain_names_the_replica_and_the_reason_and_changes_nothing() {
 async fn explain_and_status_tell_of_full_replicas_and_shut_gates() {
     let mut engines = FakeFleet::start(1);
     let document = json!({"gate": gate("local-max-concurrency", json!({"limit": 1}))});
-    let up = Up::start(engines.one_at_a_time(document)).await;
+    let up = Proxy::start(engines.one_at_a_time(document)).await;
     let _running = engines.run(up.client.named("first")).await;
     up.admin.gate_shows("room", 0).await;
 
@@ -137,7 +137,7 @@ async fn headers_carry_the_label_only_if_asked_to() {
     let mut engines = FakeFleet::start(1);
     let mut document = engines.one_at_a_time(json!({}));
     document["replicas"] = json!([{"url": engines.urls()[0], "id": "gpu-1"}]);
-    let up = Up::start(document.clone()).await;
+    let up = Proxy::up(document.clone()).await;
     let prompt = chat(&text(1, 2000)).to_string();
     let mut ask = async || {
         let running = engines
@@ -179,7 +179,7 @@ async fn headers_carry_the_label_only_if_asked_to() {
 async fn the_access_log_names_the_replica_that_served_after_a_refusal() {
     let mut engines = FakeFleet::start(2);
     let document = json!({"replicas": engines.urls()});
-    let up = Up::start_with(document, |command| {
+    let up = Proxy::up_with(document, |command| {
         command.args(["--access-log", "access.log"])
     })
     .await;
@@ -216,7 +216,7 @@ async fn the_access_log_names_the_replica_that_served_after_a_refusal() {
 #[tokio::test]
 async fn first_tokens_and_cache_hits_are_counted_as_predicted_and_as_observed() {
     let fleet = quick_fleet(2).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     for _ in 0..3 {
         drop(up.client.hold(&text(1, 2000)).await);
     }

@@ -5,8 +5,8 @@ use serde_json::json;
 use warmpath_fleet::Fault;
 
 use crate::harness::{
-    ANY_PORT, CHAT, Call, FakeFleet, Health, Port, Process, Reply, Scratch, Up, chat, endless_chat,
-    eventually, eventually_always, quick_fleet, slow_fleet, text,
+    ANY_PORT, CHAT, Call, FakeFleet, Health, Port, Process, Proxy, Reply, Scratch, chat,
+    endless_chat, eventually, eventually_always, quick_fleet, slow_fleet, text,
 };
 
 const REENTRIES: &str = "warmpath_reentries_total";
@@ -14,7 +14,7 @@ const REENTRIES: &str = "warmpath_reentries_total";
 #[tokio::test]
 async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
     let mut engines = FakeFleet::start(3);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     engines[0].refuse_connections().await;
     engines[1].refuse_connections().await;
 
@@ -47,7 +47,7 @@ async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
 #[tokio::test]
 async fn a_replica_is_left_out_until_it_answers_the_shim() {
     let mut engines = FakeFleet::start(2);
-    let mut up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let mut up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     // It still takes requests, so that any sent to it would show.
     engines[0].set_health(Health::HangsUpOnPolls);
     up.process.logs("is left out until it answers").await;
@@ -64,7 +64,7 @@ async fn a_replica_is_left_out_until_it_answers_the_shim() {
 #[tokio::test]
 async fn a_dying_fleet_answers_to_the_last_replica_and_comes_back() {
     let fleet = quick_fleet(2).await;
-    let up = Up::start(json!({"replicas": fleet.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls(), "policy": "round-robin"})).await;
     fleet[0].stop().await;
     for _ in 0..10 {
         assert_eq!(up.client.ask("hello").await, 1);
@@ -94,7 +94,7 @@ async fn a_large_fleet_that_was_never_up_gives_a_json_503() {
     let scratch = Scratch::new();
     let mut command = scratch.warmpath(&["up", "--listen", ANY_PORT, "--admin", ANY_PORT]);
     command.arg("--replica").args(ports.iter().map(Port::url));
-    let up = Up::listening(Process::spawn(&mut command), scratch).await;
+    let up = Proxy::listening(Process::spawn(&mut command), scratch).await;
     let reply = up.client.post(CHAT, &chat("hello")).await;
     reply.assert_openai_error(503, "no_replica");
     assert!(!up.admin.is_ready().await);
@@ -105,7 +105,7 @@ async fn a_large_fleet_that_was_never_up_gives_a_json_503() {
 #[tokio::test]
 async fn accepted_work_is_never_replayed() {
     let mut engines = FakeFleet::start(3);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     // The first request re-enters, so that two routes could replay it.
     engines[0].refuse_connections().await;
     let failures: [(fn(Call), u16); 4] = [
@@ -143,7 +143,7 @@ async fn accepted_work_is_never_replayed() {
 #[tokio::test]
 async fn a_leaving_client_cancels_the_work_and_frees_its_booking() {
     let fleet = slow_fleet(1).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let mut aborted = 0;
     for client in [up.client.clone(), up.client.http2()] {
         for is_streamed in [true, false] {

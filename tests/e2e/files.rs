@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{ANY_PORT, Authority, FakeFleet, Scratch, Up, eventually, quick_fleet};
+use crate::harness::{ANY_PORT, Authority, FakeFleet, Proxy, Scratch, eventually, quick_fleet};
 
 /// As PowerShell's `>` writes it.
 fn utf16(text: &str) -> Vec<u8> {
@@ -23,7 +23,7 @@ async fn a_secret_is_the_same_however_it_was_saved() {
         let file = scratch.write(&format!("key-{index}"), content);
         json!({"url": engines.urls()[index], "api_key": {"file": file}})
     });
-    let _up = Up::start_with(json!({"replicas": Vec::from_iter(replicas)}), |up| up).await;
+    let _up = Proxy::up_with(json!({"replicas": Vec::from_iter(replicas)}), |up| up).await;
     for replica in 0..saved.len() {
         eventually("a poll", async || !engines[replica].polls().is_empty()).await;
         assert_eq!(
@@ -51,7 +51,7 @@ async fn a_target_that_is_commented_out_leaves_the_others() {
     let urls = fleet.urls();
     let list = format!("{}\n# {}\n\n{}", urls[0], urls[1], urls[2]);
     let path = scratch.write("targets", utf16(&list));
-    let up = Up::start_with(json!({"policy": "round-robin"}), |up| {
+    let up = Proxy::up_with(json!({"policy": "round-robin"}), |up| {
         up.args(["--targets", &path])
     })
     .await;

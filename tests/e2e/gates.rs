@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
 use crate::harness::{
-    CHAT, Client, Deployment, FakeFleet, Guide, Pending, Reply, Scratch, Up, chat, endless_chat,
+    CHAT, Client, Deployment, FakeFleet, Guide, Pending, Proxy, Reply, Scratch, chat, endless_chat,
     eventually, eventually_always, gate, quick_fleet, slow_fleet, token_prompt,
 };
 
@@ -24,7 +24,7 @@ async fn a_local_limit_refuses_by_name_and_changes_live() {
             json!({"limit": "1", "gating_mode": mode}),
         )
     };
-    let mut up = Up::start(json!({"replicas": engines.urls(), "gate": limit("")})).await;
+    let mut up = Proxy::start(json!({"replicas": engines.urls(), "gate": limit("")})).await;
     up.process
         .logs("closes at 1 requests in flight; in an outage: unchanged")
         .await;
@@ -73,7 +73,7 @@ async fn a_token_quota_refunds_what_a_reply_did_not_use() {
     let mut engines = FakeFleet::start(1);
     let quota = waiting(gate("token-quota", json!({"limit": 1000, "window": "1h"})));
     let up =
-        Up::start(json!({"replicas": engines.urls(), "gate": quota, "trust_hints": true})).await;
+        Proxy::start(json!({"replicas": engines.urls(), "gate": quota, "trust_hints": true})).await;
     let ask = |user: &str, tokens: u32, stream: bool| {
         let mut body = token_prompt(&[1]);
         (body["max_tokens"], body["stream"]) = ((tokens - 50).into(), stream.into());
@@ -144,7 +144,7 @@ async fn a_scrape_follows_an_engine_and_falls_back_while_it_is_down() {
     let params = json!({"url": watched.urls()[0].clone() + "/metrics", "metric": "vllm:num_requests_running"});
     let prometheus = json!({"cache_ttl": "0s", "timeout": "20s"});
     let document = json!({"replicas": fleet.urls(), "gate": gate("endpoint-scrape", params), "prometheus": prometheus});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let answers = async |status| {
         eventually(&format!("status {status}"), async || {
             up.client.post(CHAT, &chat("hi")).await.status == status

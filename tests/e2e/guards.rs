@@ -3,13 +3,13 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use crate::harness::{CHAT, FakeFleet, RawHttp, Reply, Up, chat};
+use crate::harness::{CHAT, FakeFleet, Proxy, RawHttp, Reply, chat};
 
 #[tokio::test]
 async fn control_routes_are_closed_unless_allowed() {
     let mut engines = FakeFleet::start(1);
     let document = json!({"replicas": engines.urls(), "allow_control_routes": ["/flush_cache"]});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     for target in [
         "/sleep",
         "/sleep?level=2",
@@ -56,7 +56,7 @@ async fn control_routes_are_closed_unless_allowed() {
 #[tokio::test]
 async fn a_clients_routing_headers_have_no_effect() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     let request = || up.client.labelled_json(CHAT, chat("hello").to_string());
     let first = engines[0].address.to_string();
     for (name, value) in [
@@ -93,7 +93,7 @@ async fn a_clients_routing_headers_have_no_effect() {
 #[tokio::test]
 async fn envoys_own_errors_are_json_and_an_engines_pass_untouched() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     for status in [400, 404, 413, 500, 502] {
         let reply = up.client.begin(&chat("hello"));
         let status = StatusCode::from_u16(status).unwrap();

@@ -8,7 +8,7 @@ use std::fs;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
-use crate::harness::{Guide, Reply, Up, eventually_always, quick, quick_fleet, text};
+use crate::harness::{Guide, Proxy, Reply, eventually_always, quick, quick_fleet, text};
 
 #[tokio::test]
 async fn the_tutorial_hits_the_cache_and_outlives_a_replica() {
@@ -96,7 +96,7 @@ async fn simulate_shows_the_gain_over_round_robin_and_bench_reports() {
 #[tokio::test]
 async fn each_migrated_configuration_keeps_a_conversation_on_its_replica() {
     let fleet = quick_fleet(4).await;
-    let up = Up::start(json!({"replicas": fleet.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::up(json!({"replicas": fleet.urls(), "policy": "round-robin"})).await;
     let mut seeds = 0..;
     for (path, policy, class, gates) in [
         (

@@ -11,8 +11,9 @@ mod module;
 mod own_envoy;
 mod pending;
 mod process;
+mod proxy;
 mod raw_http;
-mod up;
+mod shared_envoy;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -30,8 +31,8 @@ pub use self::module::{crash_a_worker, with_a_trap};
 pub use self::own_envoy::{Deployment, filter_configurations};
 pub use self::pending::{Pending, token_prompt};
 pub use self::process::{Outcome, Process, Scratch};
+pub use self::proxy::Proxy;
 pub use self::raw_http::RawHttp;
-pub use self::up::Up;
 
 pub const ANY_PORT: &str = "127.0.0.1:0";
 pub const SHIPPED_YAML: &str = include_str!("../../envoy/envoy.yaml");

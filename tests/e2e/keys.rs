@@ -4,7 +4,7 @@ use http::Method;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
-use crate::harness::{Client, FakeFleet, RawHttp, Reply, Scratch, Up, chat, quick};
+use crate::harness::{Client, FakeFleet, Proxy, RawHttp, Reply, Scratch, chat, quick};
 
 fn locked(model: &str, key: &str) -> ReplicaConfig {
     ReplicaConfig {
@@ -35,7 +35,7 @@ async fn a_client_is_shown_the_models_of_the_engines_that_take_its_key() {
         {"name": "other", "replicas": urls[2..], "api_key": key("two")},
         {"name": "asleep", "discovery": "api", "models": ["d"], "api_key": key("one")},
     ]);
-    let Up { client, admin, .. } = &Up::start(json!({"pools": pools})).await;
+    let Proxy { client, admin, .. } = &Proxy::start(json!({"pools": pools})).await;
     for path in [
         "/v1/models",
         "/models",
@@ -59,7 +59,7 @@ async fn a_client_is_shown_the_models_of_the_engines_that_take_its_key() {
 async fn a_route_on_which_vllm_checks_no_key_needs_one_all_the_same() {
     let fleet = Fleet::start(2, locked("sim", "right")).await.unwrap();
     // Warmpath has no key of its own.
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let tokenize = |key| {
         let request = up
             .client
@@ -93,7 +93,7 @@ async fn a_query_names_the_model_unless_the_body_does() {
     let mut engines = FakeFleet::start(3);
     let urls = engines.urls();
     let replicas = json!([urls[0], {"url": urls[1], "models": ["org/m"]}, urls[2]]);
-    let up = Up::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
     for _ in 0..3 {
         let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "host: test\r\nconnection: upgrade\r\nupgrade: websocket";

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::net::TcpStream;
 
 use crate::harness::{
-    ANY_PORT, CHAT, Client, FakeFleet, Process, RawHttp, Scratch, Up, endless_chat, eventually,
+    ANY_PORT, CHAT, Client, FakeFleet, Process, Proxy, RawHttp, Scratch, endless_chat, eventually,
     quick_fleet, slow_fleet,
 };
 
@@ -20,7 +20,7 @@ fn leftovers(scratch: &Scratch) -> Vec<String> {
 #[tokio::test]
 async fn sigterm_lets_open_streams_finish_and_leaves_nothing() {
     let mut engines = FakeFleet::start(1);
-    let mut up = Up::start(json!({"replicas": engines.urls()})).await;
+    let mut up = Proxy::up(json!({"replicas": engines.urls()})).await;
     let [envoy] = up.process.children()[..] else {
         panic!("Envoy is its only child")
     };
@@ -50,7 +50,7 @@ async fn sigterm_waits_for_a_slow_reader() {
     const PIECES: usize = 256;
     const PIECE_BYTES: usize = 32 << 10;
     let mut engines = FakeFleet::start(1);
-    let mut up = Up::start(json!({"replicas": engines.urls()})).await;
+    let mut up = Proxy::up(json!({"replicas": engines.urls()})).await;
     let mut wire = RawHttp::connect(up.client.address).await;
     wire.send(RawHttp::post(CHAT, &["content-length: 0"])).await;
     engines
@@ -72,7 +72,7 @@ async fn sigterm_waits_for_a_slow_reader() {
 async fn a_drain_ends_at_its_timeout() {
     let fleet = slow_fleet(1).await;
     let flags = ["--drain-timeout", "100ms"];
-    let mut up = Up::start_with(json!({"replicas": fleet.urls()}), |up| up.args(flags)).await;
+    let mut up = Proxy::up_with(json!({"replicas": fleet.urls()}), |up| up.args(flags)).await;
     let stream = up.client.hold("hello").await;
     up.process.signal(Signal::INT);
     assert!(stream.bytes().await.is_err());
@@ -85,7 +85,7 @@ async fn two_run_side_by_side_and_a_killed_one_leaves_no_envoy() {
     let [first, second] = [(); 2].map(|()| {
         let scratch = Scratch::new();
         let arguments = ["up", "--replica", &fleet[0].url(), "--listen", ANY_PORT];
-        Up::listening(Process::spawn(&mut scratch.warmpath(&arguments)), scratch)
+        Proxy::listening(Process::spawn(&mut scratch.warmpath(&arguments)), scratch)
     });
     let (first, second) = tokio::join!(first, second);
     assert_ne!(first.admin.client.address, second.admin.client.address);

@@ -5,8 +5,8 @@ use serde_json::json;
 use warmpath_fleet::{Fault, Replica};
 
 use crate::harness::{
-    CHAT, FakeFleet, Guide, Pending, Reply, Up, chat, endless_chat, eventually, eventually_always,
-    quick_fleet, served_by,
+    CHAT, FakeFleet, Guide, Pending, Proxy, Reply, chat, endless_chat, eventually,
+    eventually_always, quick_fleet, served_by,
 };
 
 async fn receives_more(replica: &Replica, more: u64) {
@@ -21,7 +21,7 @@ async fn receives_more(replica: &Replica, more: u64) {
 async fn a_rolling_replacement_of_every_replica_fails_no_request() {
     let fleet = quick_fleet(6).await;
     let urls = fleet.urls();
-    let Up { client, admin, .. } = &Up::start(json!({"replicas": urls[..3]})).await;
+    let Proxy { client, admin, .. } = &Proxy::start(json!({"replicas": urls[..3]})).await;
     let roll = async {
         for old in 0..3 {
             admin.set_targets(&urls[old + 1..old + 4]).await;
@@ -43,8 +43,8 @@ async fn a_rolling_replacement_of_every_replica_fails_no_request() {
 #[tokio::test]
 async fn a_killed_replica_fails_only_what_it_had_accepted() {
     let fleet = quick_fleet(3).await;
-    let Up { client, admin, .. } =
-        &Up::start(json!({"discovery": "api", "policy": "round-robin"})).await;
+    let Proxy { client, admin, .. } =
+        &Proxy::start(json!({"discovery": "api", "policy": "round-robin"})).await;
     admin.set_targets(fleet.urls()).await;
     let mut accepted = 0;
     let kill = async {
@@ -69,7 +69,7 @@ async fn the_request_that_wakes_an_empty_pool_is_served() {
     fleet[0].stop().await;
     let mut guide = Guide::read("how-to/autoscale.md");
     guide.follow().await;
-    let Up { client, admin, .. } = &guide.proxies[0];
+    let Proxy { client, admin, .. } = &guide.proxies[0];
 
     admin.set_targets([""; 0]).await;
     eventually_always("an empty pool", async || {
@@ -103,7 +103,7 @@ async fn the_request_that_wakes_an_empty_pool_is_served() {
 async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
     let fleet = quick_fleet(2).await;
     let document = json!({"replicas": fleet.urls(), "policy": "round-robin", "hang_timeout": "1s"});
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
 
     fleet[0].set_fault(Fault::Status(400));
     fleet[1].set_fault(Fault::Status(400));
@@ -145,7 +145,7 @@ async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
 #[tokio::test]
 async fn failures_never_empty_a_pool() {
     let mut engines = FakeFleet::start(1);
-    let Up { client, .. } = &Up::start(json!({"replicas": engines.urls()})).await;
+    let Proxy { client, .. } = &Proxy::start(json!({"replicas": engines.urls()})).await;
     for _ in 0..6 {
         let running = engines.run(client.named("a")).await;
         running.call.answer(StatusCode::BAD_GATEWAY);

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    ANY_PORT, Admin, Deployment, Port, Process, Reply, Scratch, Up, eventually, quick_fleet,
+    ANY_PORT, Admin, Deployment, Port, Process, Proxy, Reply, Scratch, eventually, quick_fleet,
 };
 
 const TARGETS: &str = "/v1/pools/default/targets";
@@ -39,7 +39,7 @@ fn shim(scratch: &Scratch, flags: &[&str]) -> std::process::Command {
 #[tokio::test]
 async fn a_page_under_another_name_and_a_caller_behind_a_proxy_are_not_the_operator() {
     let fleet = quick_fleet(1).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::up(json!({"replicas": fleet.urls()})).await;
     let status = async |path, (name, value): (&str, &str)| {
         let request = up.admin.client.request(Method::GET, path);
         Reply::to(request.header(name, value)).await.status

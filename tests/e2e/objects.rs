@@ -4,12 +4,12 @@ use http::Method;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, FakeFleet, Pending, Up, chat};
+use crate::harness::{CHAT, FakeFleet, Pending, Proxy, chat};
 
-async fn start(opened: Value) -> (FakeFleet, Up) {
+async fn start(opened: Value) -> (FakeFleet, Proxy) {
     let engines = FakeFleet::start(3);
     let document = json!({"replicas": engines.urls(), "policy": "round-robin", "allow_control_routes": opened});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     (engines, up)
 }
 
@@ -25,7 +25,7 @@ async fn answer(engines: &mut FakeFleet, request: RequestBuilder, reply: Value) 
 }
 
 /// Sends each line, such as `GET /path` or `POST /path {}`, twice.
-async fn assert_all_reach(engines: &mut FakeFleet, up: &Up, holder: usize, lines: &[&str]) {
+async fn assert_all_reach(engines: &mut FakeFleet, up: &Proxy, holder: usize, lines: &[&str]) {
     for line in lines.iter().flat_map(|line| [line; 2]) {
         let words = Vec::from_iter(line.splitn(3, ' '));
         let request = match words.get(2) {

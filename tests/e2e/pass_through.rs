@@ -6,12 +6,12 @@ use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{FakeFleet, RawHttp, Up, endless_chat, in_time, text};
+use crate::harness::{FakeFleet, Proxy, RawHttp, endless_chat, in_time, text};
 
 #[tokio::test]
 async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls(), "max_body_bytes": "1 KiB"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "max_body_bytes": "1 KiB"})).await;
     let rest = vec![7; 5 << 20];
     let mut wire = RawHttp::connect(up.client.address).await;
     let headers = "content-type: multipart/form-data; boundary=x\r\ntransfer-encoding: chunked";
@@ -41,7 +41,7 @@ async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
 #[tokio::test]
 async fn a_websocket_is_carried_also_through_re_entry() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     engines[0].refuse_connections().await;
     for _ in 0..2 {
         let mut wire = RawHttp::connect(up.client.address).await;
@@ -70,7 +70,7 @@ async fn a_websocket_is_carried_also_through_re_entry() {
 #[tokio::test]
 async fn each_event_of_a_stream_arrives_before_the_next_is_sent() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     for (seed, client) in [(0, up.client.clone()), (1, up.client.http2())] {
         let reply = client.begin(&endless_chat(&text(seed, 100)));
         let stream = engines.next_call().await.stream();

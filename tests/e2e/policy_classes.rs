@@ -4,7 +4,7 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
-use crate::harness::{Client, FakeFleet, Reply, Scratch, Up, token_prompt};
+use crate::harness::{Client, FakeFleet, Proxy, Reply, Scratch, token_prompt};
 
 const POLICY: &str = "
 default_policy_family: chat
@@ -36,7 +36,7 @@ fn in_class(client: &Client, class: &str, seeds: &[usize]) -> RequestBuilder {
 }
 
 /// Every request names `class`, and must be taken as one of `chat-warm`.
-async fn assert_the_uncached_limit_holds(up: &Up, engines: &mut FakeFleet, class: &str) {
+async fn assert_the_uncached_limit_holds(up: &Proxy, engines: &mut FakeFleet, class: &str) {
     let half_cached = |seed| in_class(&up.client, class, &[0, seed]);
     let running = engines.run(half_cached(1)).await;
     let mut line = up.admin.enqueue([2, 3].map(half_cached)).await;
@@ -83,11 +83,11 @@ async fn a_policy_file_sets_limits_deadlines_and_weights() {
     let scratch = Scratch::new();
     let file = scratch.write("policy.yaml", POLICY);
     let flags = ["--policy-config", &file, "--trust-hints", "--workers", "2"];
-    let mut up = Up::start_with(json!({"replicas": engines.urls()}), |up| up.args(flags)).await;
+    let mut up = Proxy::up_with(json!({"replicas": engines.urls()}), |up| up.args(flags)).await;
     up.process.logs("worker_selection").await;
     assert_the_uncached_limit_holds(&up, &mut engines, "no-such-class").await;
 
-    let Up { client, admin, .. } = &up;
+    let Proxy { client, admin, .. } = &up;
     let running = engines.run(in_class(client, "A", &[10])).await;
     let hasty = Reply::to(in_class(client, "hasty", &[11])).await;
     hasty.assert_openai_error(429, "queue_timeout");
@@ -109,7 +109,7 @@ async fn a_policy_may_be_inline_and_an_untrusted_hint_picks_no_class() {
     for mut document in [json!({"policy_config": policy}), policy] {
         let mut engines = FakeFleet::start(1);
         document["replicas"] = engines.urls().into();
-        let up = Up::start(document).await;
+        let up = Proxy::start(document).await;
         assert_the_uncached_limit_holds(&up, &mut engines, "A").await;
     }
 }

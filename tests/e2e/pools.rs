@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, FakeFleet, Pending, Up, chat};
+use crate::harness::{CHAT, FakeFleet, Pending, Proxy, chat};
 
 fn form(model: &str, file_bytes: usize) -> String {
     let part = |name, value: &str| {
@@ -25,7 +25,7 @@ async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
         {"name": "team", "replicas": [urls[2]], "routes": ["/team"]},
         {"name": "asleep", "discovery": "api", "models": ["large"]},
     ]);
-    let Up { client, admin, .. } = &Up::start(json!({"pools": pools})).await;
+    let Proxy { client, admin, .. } = &Proxy::start(json!({"pools": pools})).await;
     let list = client.get("/v1/models").await.json();
     let ids: Vec<&Value> = list["data"]
         .as_array()

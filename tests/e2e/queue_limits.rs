@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::json;
 
-use crate::harness::{Client, FakeFleet, Pending, Reply, Up, chat};
+use crate::harness::{Client, FakeFleet, Pending, Proxy, Reply, chat};
 
 const DROPPED: &str = "x-llm-d-request-dropped-reason";
 const TIMEOUT: &str = "x-warmpath-queue-timeout-ms";
@@ -15,7 +15,7 @@ async fn no_replica_exceeds_its_limit_under_a_burst_over_several_workers() {
     const LIMIT: usize = 3;
     let mut engines = FakeFleet::start(2);
     let document = json!({"replicas": engines.urls(), "max_ongoing_requests": LIMIT});
-    let up = Up::start_with(document, |command| command.args(["--workers", "4"])).await;
+    let up = Proxy::with_workers(document, 4).await;
     let send = |number: usize| Pending::send(up.client.named(&number.to_string()));
     let burst = Vec::from_iter((0..BURST).map(send));
 
@@ -50,7 +50,7 @@ async fn a_full_queue_refuses_until_a_waiter_leaves() {
         if status != 429 {
             document["refusal_status"] = status.into();
         }
-        let Up { client, admin, .. } = &Up::start(document).await;
+        let Proxy { client, admin, .. } = &Proxy::start(document).await;
         let first = engines.run(client.named("1")).await;
         let _second = engines.run(client.named("2")).await;
         let mut line = admin
@@ -88,7 +88,7 @@ async fn a_full_queue_refuses_until_a_waiter_leaves() {
 #[tokio::test]
 async fn a_request_may_shorten_its_wait_or_decline_it() {
     let mut engines = FakeFleet::start(1);
-    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(json!({}))).await;
+    let Proxy { client, admin, .. } = &Proxy::start(engines.one_at_a_time(json!({}))).await;
     let running = engines
         .run(client.named("a").header(NO_QUEUE, "true"))
         .await;
@@ -121,7 +121,7 @@ async fn a_request_may_shorten_its_wait_or_decline_it() {
 async fn the_pools_deadline_ends_a_wait_for_room_or_for_a_replica() {
     let mut engines = FakeFleet::start(1);
     let settings = json!({"queue_timeout": "1s", "models": ["planned"]});
-    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(settings)).await;
+    let Proxy { client, admin, .. } = &Proxy::start(engines.one_at_a_time(settings)).await;
     let running = engines.run(client.named("a")).await;
     let mut unserved = chat("hello");
     unserved["model"] = "planned".into();
@@ -143,7 +143,7 @@ async fn the_pools_deadline_ends_a_wait_for_room_or_for_a_replica() {
 async fn an_abandoned_body_makes_room_for_another() {
     let mut engines = FakeFleet::start(1);
     let document = engines.one_at_a_time(json!({"max_queued_bytes": "40 MiB"}));
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let running = engines.run(client.named("a")).await;
     let mut large = chat("hello");
     large["padding"] = "x".repeat(30 << 20).into();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{FakeFleet, Pending, Up, chat, endless_chat, text, token_prompt};
+use crate::harness::{FakeFleet, Pending, Proxy, chat, endless_chat, text, token_prompt};
 
 const PRIORITY: &str = "x-dynamo-request-priority";
 const STRICT: &str = "x-dynamo-request-strict-priority";
@@ -12,7 +12,7 @@ const PIN: &str = "x-warmpath-replica";
 #[tokio::test]
 async fn a_later_arrival_never_takes_a_waiters_slot() {
     let mut engines = FakeFleet::start(1);
-    let Up { client, admin, .. } = &Up::start(engines.one_at_a_time(json!({}))).await;
+    let Proxy { client, admin, .. } = &Proxy::start(engines.one_at_a_time(json!({}))).await;
     let request = |number: usize| client.named_with(&number.to_string(), &token_prompt(&[number]));
     let first = engines.run(request(0)).await;
     let mut line = admin.enqueue((1..4).map(request)).await;
@@ -32,8 +32,7 @@ async fn by_default_requests_wait_behind_a_long_prefill_and_the_short_one_goes_f
     let mut engines = FakeFleet::start(1);
     // Two workers would race for a window that is open to both.
     let document = json!({"replicas": engines.urls()});
-    let Up { client, admin, .. } =
-        &Up::start_with(document, |up| up.args(["--workers", "1"])).await;
+    let Proxy { client, admin, .. } = &Proxy::with_workers(document, 1).await;
     let stream = |name, seed, tokens| client.named_with(name, &endless_chat(&text(seed, tokens)));
     let prefilling = engines.run(stream("huge", 0, 400_000)).await;
     let line = [stream("long", 1, 100_000), stream("short", 2, 20_000)];
@@ -52,7 +51,7 @@ async fn trusted_priorities_order_the_waiters() {
     let mut engines = FakeFleet::start(1);
     let objectives = json!({"premium": {"priority": 2}, "sheddable": {"priority": -1}});
     let document = engines.one_at_a_time(json!({"trust_hints": true, "objectives": objectives}));
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let hinted = |name, hints| {
         let mut body = chat("hello");
         body["nvext"] = json!({"agent_hints": hints});
@@ -89,7 +88,7 @@ async fn without_trust_no_hint_changes_the_order() {
     let mut engines = FakeFleet::start(1);
     let objectives = json!({"premium": {"priority": 2}, "sheddable": {"priority": -1}});
     let document = engines.one_at_a_time(json!({"objectives": objectives}));
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let running = engines.run(client.named("0")).await;
     let mut hinted = chat("5");
     hinted["nvext"] = json!({"agent_hints": {"priority": 900, "strict_priority": 9}});
@@ -109,7 +108,7 @@ async fn without_trust_no_hint_changes_the_order() {
 async fn tenants_share_by_tokens() {
     let mut engines = FakeFleet::start(1);
     let document = engines.one_at_a_time(json!({"trust_hints": true}));
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     // Shares are in tokens, and each of L's requests is as large as three of s's.
     let running = engines.run(client.named("0")).await;
     let from = |tenant, seeds: &[usize]| {
@@ -129,7 +128,7 @@ async fn tenants_share_by_tokens() {
 async fn a_pinned_request_waits_for_its_replica_and_blocks_no_other() {
     let mut engines = FakeFleet::start(2);
     let document = engines.one_at_a_time(json!({"trust_hints": true}));
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let url = engines.urls().remove(1);
     let pinned = || client.named("pinned").header(PIN, &url);
     let running = engines.run(pinned()).await;

@@ -3,7 +3,7 @@
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, FakeFleet, Pending, Port, Reply, Up, chat, quick_fleet, text};
+use crate::harness::{CHAT, FakeFleet, Pending, Port, Proxy, Reply, chat, quick_fleet, text};
 
 const RESERVATION: &str = "x-warmpath-reservation";
 const RESERVE: &str = "/v1/reservations";
@@ -13,8 +13,8 @@ async fn a_reservation_holds_its_slot_and_is_spent_once() {
     let mut engines = FakeFleet::start(1);
     let replica = json!({"url": engines.urls()[0], "id": "a", "node": "n", "zone": "z", "metadata": {"gpu": "H100"}});
     let document = json!({"replicas": [replica], "max_ongoing_requests": 1});
-    let up = Up::start_with(document, |up| up.args(["--workers", "4"])).await;
-    let Up { client, admin, .. } = &up;
+    let up = Proxy::with_workers(document, 4).await;
+    let Proxy { client, admin, .. } = &up;
     let reserve = async |query: &str| {
         admin
             .client
@@ -89,7 +89,7 @@ async fn a_reservation_holds_its_slot_and_is_spent_once() {
 #[tokio::test]
 async fn a_pick_follows_the_prefix_and_a_broadcast_flush_is_noticed() {
     let fleet = quick_fleet(3).await;
-    let Up { client, admin, .. } = &Up::start(json!({"replicas": fleet.urls()})).await;
+    let Proxy { client, admin, .. } = &Proxy::start(json!({"replicas": fleet.urls()})).await;
     for seed in 0..3 {
         let home = client.ask(&text(seed, 500)).await;
         let picked = admin
@@ -123,8 +123,8 @@ async fn a_broadcast_ignores_the_limits_counts_as_load_and_reports_each_replica(
     let mut engines = FakeFleet::start(2);
     let dead = Port::reserve();
     let replicas = [engines.urls(), vec![dead.url()]].concat();
-    let Up { client, admin, .. } =
-        &Up::start(json!({"replicas": replicas, "max_ongoing_requests": 1})).await;
+    let Proxy { client, admin, .. } =
+        &Proxy::start(json!({"replicas": replicas, "max_ongoing_requests": 1})).await;
     let _running = [
         engines.run(client.named("a")).await,
         engines.run(client.named("b")).await,

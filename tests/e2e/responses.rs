@@ -3,12 +3,12 @@
 use http::Method;
 use serde_json::json;
 
-use crate::harness::{FakeFleet, Pending, Up};
+use crate::harness::{FakeFleet, Pending, Proxy};
 
 #[tokio::test]
 async fn a_follow_up_a_retrieval_and_a_cancellation_reach_the_holder() {
     let mut engines = FakeFleet::start(3);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
     let post =
         |path: &str, body: serde_json::Value| up.client.labelled_json(path, body.to_string());
     for (id, is_streamed) in [("resp_whole", false), ("resp_stream", true)] {

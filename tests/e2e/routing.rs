@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
-use crate::harness::{CHAT, FakeFleet, Up, chat, quick, quick_fleet, served_by, slow_fleet, text};
+use crate::harness::{
+    CHAT, FakeFleet, Proxy, chat, quick, quick_fleet, served_by, slow_fleet, text,
+};
 
 const APIS: [&str; 6] = [
     CHAT,
@@ -36,7 +38,7 @@ fn conversation(api: &str, seed: usize, turns: usize) -> Value {
 async fn a_conversation_stays_on_its_replica_in_every_api() {
     let fleet = quick_fleet(4).await;
     let document = json!({"replicas": fleet.urls()});
-    let up = Up::start_with(document, |command| command.args(["--workers", "3"])).await;
+    let up = Proxy::with_workers(document, 3).await;
     let mut homes = BTreeSet::new();
     for (seed, api) in APIS.into_iter().chain(APIS).enumerate() {
         let home = up.client.post(api, &conversation(api, seed, 1)).await;
@@ -64,7 +66,7 @@ async fn a_conversation_stays_on_its_replica_in_every_api() {
 #[tokio::test]
 async fn a_path_prefix_and_a_query_change_nothing() {
     let mut engines = FakeFleet::start(4);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     for (seed, api) in APIS.into_iter().enumerate() {
         let mut replicas = BTreeSet::new();
         for turns in 1..=4 {
@@ -81,7 +83,7 @@ async fn a_path_prefix_and_a_query_change_nothing() {
 #[tokio::test]
 async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
     let mut engines = FakeFleet::start(4);
-    let up = Up::start(json!({"replicas": engines.urls(), "late_binding": false})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "late_binding": false})).await;
     let popular = text(1000, 2000);
     for (shared, requests, least) in [("", 16, 4), (&*popular, 80, 5)] {
         let mut counts = [0; 4];
@@ -106,7 +108,7 @@ async fn eta_spreads_cold_streams_and_lets_a_popular_prefix_grow() {
 #[tokio::test]
 async fn kv_cost_follows_a_prefix_and_avoids_load() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "kv-cost"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "kv-cost"})).await;
     let request = |seed, tokens| up.client.named_with("", &chat(&text(seed, tokens)));
     let home = engines.relay(request(0, 1000)).await.0;
     for turn in 1..6 {
@@ -123,7 +125,7 @@ async fn kv_cost_follows_a_prefix_and_avoids_load() {
 async fn round_robin_takes_exact_turns_across_workers() {
     let fleet = quick_fleet(3).await;
     let flags = ["--policy", "round-robin", "--workers", "4"];
-    let up = Up::start_with(json!({"replicas": fleet.urls()}), |up| up.args(flags)).await;
+    let up = Proxy::up_with(json!({"replicas": fleet.urls()}), |up| up.args(flags)).await;
     for turn in 0..60 {
         assert_eq!(up.client.ask(&text(0, 300)).await, turn % 3);
     }
@@ -133,7 +135,7 @@ async fn round_robin_takes_exact_turns_across_workers() {
 async fn least_request_counts_every_workers_requests() {
     let fleet = slow_fleet(3).await;
     let document = json!({"replicas": fleet.urls(), "policy": "least-request"});
-    let up = Up::start_with(document, |command| command.args(["--workers", "4"])).await;
+    let up = Proxy::with_workers(document, 4).await;
     let mut held = Vec::new();
     for _ in 0..12 {
         held.push(up.client.hold("hello").await);
@@ -154,7 +156,7 @@ async fn least_request_counts_every_workers_requests() {
 #[tokio::test]
 async fn power_of_two_never_picks_the_busiest_replica() {
     let mut engines = FakeFleet::start(3);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "power-of-two"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "power-of-two"})).await;
     let mut counts = [0; 3];
     let mut held = Vec::new();
     for _ in 0..45 {
@@ -178,7 +180,7 @@ async fn a_request_goes_only_to_replicas_of_its_model() {
     let fleet = Fleet::start_each(["big", "big", "small"].map(serving)).await;
     let fleet = fleet.unwrap();
     let document = json!({"replicas": fleet.urls(), "models": ["planned"], "queue_timeout": "1s"});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let ask = async |path, model: &str, seed| {
         let mut body = chat(&text(seed, 50));
         body["model"] = model.into();

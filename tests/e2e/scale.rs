@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use crate::harness::{
-    CHAT, FakeFleet, RawHttp, Up, chat, endless_chat, eventually, quick_fleet, text,
+    CHAT, FakeFleet, Proxy, RawHttp, chat, endless_chat, eventually, quick_fleet, text,
 };
 
 /// How far a client gets.
@@ -73,7 +73,7 @@ async fn visit(address: SocketAddr, number: usize) {
 async fn every_counter_is_zero_after_ten_thousand_requests_of_which_a_third_are_abandoned() {
     const BOOKED: [&str; 3] = ["pinned_tokens", "prefill_tokens", "requests"];
     let fleet = quick_fleet(4).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let is_over = Cell::new(false);
     let load = async {
         let visits = stream::iter(0..10_000);
@@ -123,7 +123,7 @@ async fn five_thousand_streams_are_open_at_once() {
     .unwrap();
 
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls(), "policy": "least-request"})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "least-request"})).await;
     let (head, body) = on_the_wire(&endless_chat("hello"));
     let (mut wires, mut streams) = (Vec::new(), Vec::new());
     while wires.len() < STREAMS {
@@ -156,7 +156,7 @@ async fn five_thousand_streams_are_open_at_once() {
 async fn every_counter_is_zero_after_a_storm_of_waiters_of_which_a_third_are_abandoned() {
     let fleet = quick_fleet(2).await;
     let document = json!({"replicas": fleet.urls(), "max_ongoing_requests": 2});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     stream::iter(0..1500)
         .for_each_concurrent(64, |number| visit(up.client.address, number))
         .await;

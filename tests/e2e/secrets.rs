@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{ANY_PORT, FakeFleet, Port, Process, Scratch, Up, eventually};
+use crate::harness::{ANY_PORT, FakeFleet, Port, Process, Proxy, Scratch, eventually};
 
 async fn assert_rejected(mut document: Value, content: &str, phrases: &[&str]) {
     let (scratch, replica) = (Scratch::new(), Port::reserve());
@@ -57,7 +57,7 @@ async fn a_key_file_that_is_emptied_is_reported_and_never_sent() {
     const PROBLEM: &str = "warmpath_problems{part=\"secrets\"}";
     let (engines, scratch) = (FakeFleet::start(1), Scratch::new());
     let file = scratch.write("key", "first");
-    let up = Up::start(json!({"replicas": engines.urls(), "api_key": {"file": file}})).await;
+    let up = Proxy::up(json!({"replicas": engines.urls(), "api_key": {"file": file}})).await;
     for (content, sent) in [("\n", None), ("second", Some("Bearer second"))] {
         scratch.write("key", content);
         eventually("the next poll", async || {

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::json;
 
-use crate::harness::{Deployment, FakeFleet, Reply, Up, chat};
+use crate::harness::{Deployment, FakeFleet, Proxy, Reply, chat};
 
 #[tokio::test]
 async fn requests_stay_on_the_node_then_in_the_zone_and_adapters_go_where_they_are() {
@@ -16,11 +16,11 @@ async fn requests_stay_on_the_node_then_in_the_zone_and_adapters_go_where_they_a
         {"url": urls[3], "zone": "a", "node": "here", "role": "prefill"},
     ]);
     let document = json!({"replicas": replicas, "max_ongoing_requests": 1});
-    let up = Up::start_with(document, |up| {
+    let up = Proxy::up_with(document, |up| {
         up.args(["--node", "here"]).env("WARMPATH_ZONE", "a")
     })
     .await;
-    let Up { client, admin, .. } = &up;
+    let Proxy { client, admin, .. } = &up;
     let mut by_body = chat("hello");
     by_body["model"] = "sql".into();
     for request in [

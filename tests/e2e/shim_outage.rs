@@ -5,8 +5,8 @@ use serde_json::json;
 use warmpath_fleet::{Fault, Fleet};
 
 use crate::harness::{
-    CHAT, Client, Deployment, FakeFleet, RawHttp, Reply, chat, eventually, quick_fleet, served_by,
-    slow_fleet, text,
+    CHAT, Client, Deployment, FakeFleet, RawHttp, Reply, chat, eventually, eventually_always,
+    quick_fleet, served_by, slow_fleet, text,
 };
 
 #[tokio::test]
@@ -159,6 +159,12 @@ async fn waiters_are_served_without_the_shim_and_keep_their_order_when_it_return
             shim = deployment.shim().await;
         }
         shim.admin.waiting_becomes(names.len()).await;
+        // Until a worker has heard that the shim is back, it still serves its own waiters.
+        eventually_always("every worker to be linked", async || {
+            let state = shim.admin.state().await;
+            state["filters"] == 3 && state["waiting"] == names.len()
+        })
+        .await;
         engines.assert_no_call();
         running.answer("done");
         assert_eq!(engines.answer_all(line).await, names, "after {signal:?}");

@@ -15,7 +15,7 @@ use serde_json::json;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::harness::{ANY_PORT, FakeFleet, Port, Reply, Up, eventually};
+use crate::harness::{ANY_PORT, FakeFleet, Port, Proxy, Reply, eventually};
 
 const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const CALLER: &str = "00f067aa0ba902b7";
@@ -95,7 +95,7 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
         let (mut engines, (collector, endpoint)) = (FakeFleet::start(1), Collector::start().await);
         let tracing = json!({"endpoint": endpoint, "protocol": protocol, "headers": {"x-key": {"env": "KEY"}}});
         let document = engines.one_at_a_time(json!({"tracing": tracing}));
-        let up = Up::start_with(document, |command| command.env("KEY", "secret")).await;
+        let up = Proxy::up_with(document, |command| command.env("KEY", "secret")).await;
         let traced = |flags| {
             up.client
                 .named("traced")
@@ -163,7 +163,8 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
 async fn a_collector_that_is_down_is_reported_and_fails_no_request() {
     let (mut engines, nobody) = (FakeFleet::start(1), Port::reserve());
     let up =
-        Up::start(json!({"replicas": engines.urls(), "tracing": {"endpoint": nobody.url()}})).await;
+        Proxy::start(json!({"replicas": engines.urls(), "tracing": {"endpoint": nobody.url()}}))
+            .await;
     engines.relay(up.client.named("traced")).await;
     up.admin
         .metric_becomes("warmpath_problems{part=\"tracing\"}", 1)
@@ -176,7 +177,12 @@ async fn a_collector_that_is_down_is_reported_and_fails_no_request() {
 
 /// Exports one span to a collector that gives `first` as its first answer and takes all else.
 /// Returns whether the span came a second time, and was then counted as exported.
-async fn is_sent_again(up: &Up, engines: &mut FakeFleet, answers: &Answers, first: Answer) -> bool {
+async fn is_sent_again(
+    up: &Proxy,
+    engines: &mut FakeFleet,
+    answers: &Answers,
+    first: Answer,
+) -> bool {
     let counts = async || {
         let exported = up.admin.metric("warmpath_spans_exported_total").await;
         (
@@ -194,7 +200,7 @@ async fn is_sent_again(up: &Up, engines: &mut FakeFleet, answers: &Answers, firs
 type Answer = Response<axum::body::Body>;
 type Answers = Arc<Mutex<Option<Answer>>>;
 
-async fn scripted(protocol: &str, usual: fn() -> Answer) -> (Up, FakeFleet, Answers) {
+async fn scripted(protocol: &str, usual: fn() -> Answer) -> (Proxy, FakeFleet, Answers) {
     let (engines, answers) = (FakeFleet::start(1), Answers::default());
     let next = answers.clone();
     let answer = async move |_: Bytes| next.lock().unwrap().take().unwrap_or_else(usual);
@@ -202,7 +208,7 @@ async fn scripted(protocol: &str, usual: fn() -> Answer) -> (Up, FakeFleet, Answ
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
     let tracing = json!({"endpoint": endpoint, "protocol": protocol});
-    let up = Up::start(json!({"replicas": engines.urls(), "tracing": tracing})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "tracing": tracing})).await;
     (up, engines, answers)
 }
 

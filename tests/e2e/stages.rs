@@ -6,12 +6,12 @@ use warmpath_fleet::{Fleet, ReplicaConfig, Stage};
 
 use crate::bodies::fields::refused;
 use crate::harness::{
-    CHAT, Call, FakeFleet, Guide, Pending, Reply, Up, chat, endless_chat, eventually, quick,
+    CHAT, Call, FakeFleet, Guide, Pending, Proxy, Reply, chat, endless_chat, eventually, quick,
     quick_fleet, text,
 };
 
 /// Replica 0 prefills, and replica 1 decodes.
-async fn sglang(mut settings: Value) -> (FakeFleet, Up) {
+async fn sglang(mut settings: Value) -> (FakeFleet, Proxy) {
     let engines = FakeFleet::start(2);
     engines[0].set_page(
         "/server_info",
@@ -19,7 +19,7 @@ async fn sglang(mut settings: Value) -> (FakeFleet, Up) {
     );
     engines[1].set_page("/server_info", json!({"disaggregation_mode": "decode"}));
     settings["replicas"] = engines.urls().into();
-    let up = Up::start(settings).await;
+    let up = Proxy::start(settings).await;
     (engines, up)
 }
 
@@ -195,7 +195,7 @@ async fn a_prefill_that_is_refused_or_fails_moves_to_another_replica() {
         engines[replica].set_page("/server_info", json!({"disaggregation_mode": mode}));
     }
     // With a backoff, the other could still be in its own from the case before.
-    let up = Up::start(json!({"replicas": engines.urls(), "initial_backoff_s": 0})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "initial_backoff_s": 0})).await;
     let mut next_legs = async || {
         let mut legs = [engines.next_call().await, engines.next_call().await];
         legs.sort_by_key(|leg| leg.replica);
@@ -332,7 +332,7 @@ async fn simulated_stages_serve_a_load() {
     }))
     .await
     .unwrap();
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let busy = eventually("work on all", async || {
         fleet.iter().all(|replica| replica.stats().completed >= 10)
     });
@@ -358,7 +358,7 @@ async fn a_sidecar_is_named_a_prefiller_for_long_prompts_and_never_by_a_client()
     for replica in 0..2 {
         document["replicas"][replica]["url"] = fleet[replica].url().into();
     }
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let forged = up
         .client
         .named("short")

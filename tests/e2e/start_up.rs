@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    ANY_PORT, Deployment, Outcome, Port, Process, RawHttp, Scratch, Up, eventually, quick_fleet,
+    ANY_PORT, Deployment, Outcome, Port, Process, Proxy, RawHttp, Scratch, eventually, quick_fleet,
 };
 
 /// `up` on free ports, but for those that `flags` name.
@@ -31,7 +31,7 @@ async fn a_taken_port_is_named_with_its_flag() {
     let (scratch, replica) = (Scratch::new(), Port::reserve());
     let stranger = TcpListener::bind(ANY_PORT).unwrap();
     let other = Process::spawn(&mut up(&scratch, &replica, &[]));
-    let other = Up::listening(other, Scratch::new()).await;
+    let other = Proxy::listening(other, Scratch::new()).await;
     for taken in [stranger.local_addr().unwrap(), other.client.address] {
         for flag in ["--listen", "--admin"] {
             let outcome = finish(&mut up(&scratch, &replica, &[flag, &taken.to_string()])).await;
@@ -70,7 +70,7 @@ async fn a_port_can_be_used_again_straight_after_a_stop() {
         let scratch = Scratch::new();
         let mut command = scratch.warmpath(&["up", "--replica", &fleet[0].url()]);
         command.args(["--listen", &address, "--admin", ANY_PORT]);
-        let mut up = Up::listening(Process::spawn(&mut command), scratch).await;
+        let mut up = Proxy::listening(Process::spawn(&mut command), scratch).await;
         // Envoy closes this connection first, so its end lingers on the port.
         let _idle = RawHttp::connect(up.client.address).await;
         up.client.ask("hello").await;

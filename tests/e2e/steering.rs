@@ -3,7 +3,7 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use crate::harness::{CHAT, Client, Deployment, FakeFleet, Pending, RawHttp, Reply, Up, chat};
+use crate::harness::{CHAT, Client, Deployment, FakeFleet, Pending, Proxy, RawHttp, Reply, chat};
 
 const STEERING: [(&str, &str); 13] = [
     ("x-vllm-priority", "-100"),
@@ -45,7 +45,7 @@ async fn steering_headers_pass_only_to_a_pool_that_trusts_hints() {
         {"name": "public", "replicas": [urls[0]]},
         {"name": "inner", "replicas": [{"url": urls[1], "models": ["own"]}], "trust_hints": true},
     ]);
-    let up = Up::start(json!({"pools": pools})).await;
+    let up = Proxy::start(json!({"pools": pools})).await;
     assert_eq!(passing(&up.client, &mut engines, "sim").await, 0);
     assert_eq!(
         passing(&up.client, &mut engines, "own").await,
@@ -77,7 +77,7 @@ async fn steering_headers_pass_only_to_a_pool_that_trusts_hints() {
 #[tokio::test]
 async fn steering_headers_do_not_pass_while_observing() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls(), "observe_only": true})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "observe_only": true})).await;
     assert_eq!(passing(&up.client, &mut engines, "sim").await, 0);
 }
 
@@ -114,7 +114,7 @@ async fn an_envoy_that_counts_clients_as_internal_takes_no_retries_from_them() {
 #[tokio::test]
 async fn only_a_websocket_route_takes_an_upgrade() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     for line in ["GET /health", "POST /v1/completions"] {
         let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "connection: upgrade\r\nupgrade: websocket";
@@ -134,7 +134,7 @@ async fn no_header_of_a_reply_names_a_replica() {
     let mut engines = FakeFleet::start(2);
     let replica = |url| json!({"url": url, "server_name": "gpu.internal"});
     let up =
-        Up::start(json!({"replicas": Vec::from_iter(engines.urls().iter().map(replica))})).await;
+        Proxy::start(json!({"replicas": Vec::from_iter(engines.urls().iter().map(replica))})).await;
     let post = RawHttp::post("/v1/completions/", &["content-length: 2"]) + "{}";
     let get = "GET /health/ HTTP/1.1\r\nhost: test\r\n\r\n";
     for (request, is_retried) in [(&*post, false), (&post, true), (get, false)] {
@@ -178,7 +178,7 @@ async fn no_header_of_a_reply_names_a_replica() {
 #[tokio::test]
 async fn envoys_word_on_a_failed_connection_names_no_replica() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls(), "observe_only": true})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "observe_only": true})).await;
     engines[0].refuse_connections().await;
     let reply = Pending::send(up.client.request(Method::GET, "/health"))
         .reply()

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CHAT, FakeFleet, Guide, Up, chat, endless_chat, eventually, eventually_always, gate,
+    CHAT, FakeFleet, Guide, Proxy, chat, endless_chat, eventually, eventually_always, gate,
     quick_fleet, text,
 };
 
@@ -58,7 +58,7 @@ async fn an_observed_request_meets_no_limit_and_chooses_no_destination() {
     let mut engines = FakeFleet::start(1);
     let shut = gate("local-max-concurrency", json!({"limit": 1}));
     let document = json!({"observe_only": true, "gate": shut, "max_queued_requests": 0});
-    let up = Up::start(engines.one_at_a_time(document)).await;
+    let up = Proxy::start(engines.one_at_a_time(document)).await;
     let mut streams = Vec::new();
     for _ in 0..3 {
         let mut body = endless_chat("hello");
@@ -78,7 +78,7 @@ async fn an_observed_request_meets_no_limit_and_chooses_no_destination() {
 #[tokio::test]
 async fn observing_an_empty_pool_holds_its_requests() {
     let fleet = quick_fleet(1).await;
-    let up = Up::start_with(
+    let up = Proxy::up_with(
         json!({"discovery": "api", "observe_only": true}),
         |command| command,
     );
@@ -92,7 +92,7 @@ async fn observing_an_empty_pool_holds_its_requests() {
 #[tokio::test]
 async fn a_recording_holds_no_prompt_and_keeps_what_prompts_share() {
     let fleet = quick_fleet(2).await;
-    let up = Up::start(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::up(json!({"replicas": fleet.urls()})).await;
     let mut recorder = up.command(&["record", "--out", "trace.jsonl"]);
     let trace = || std::fs::read_to_string(up.scratch.path("trace.jsonl")).unwrap_or_default();
     let recorded = async |prompt: &str| {

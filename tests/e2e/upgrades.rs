@@ -9,8 +9,8 @@ use warmpath_core::model::messages::VERSION;
 use warmpath_fleet::Fleet;
 
 use crate::harness::{
-    Admin, Client, Deployment, FakeFleet, RawHttp, Up, eventually, eventually_always, quick_fleet,
-    text,
+    Admin, Client, Deployment, FakeFleet, Proxy, RawHttp, eventually, eventually_always,
+    quick_fleet, text,
 };
 
 /// It has fewer slots than [`Client::under_load`] has streams, so some always wait.
@@ -48,7 +48,7 @@ async fn assert_seamless(client: &Client, events: impl Future<Output = ()>) {
 #[tokio::test]
 async fn up_follows_its_file_and_keeps_the_last_good_document() {
     let fleet = quick_fleet(3).await;
-    let up = Up::start(document(&fleet, "eta")).await;
+    let up = Proxy::up(document(&fleet, "eta")).await;
     let problem = async |phrase: Option<&str>| {
         let holds = |state: &Value| match (state["problems"]["config"].as_str(), phrase) {
             (Some(problem), Some(phrase)) => problem.contains(phrase),
@@ -82,7 +82,7 @@ async fn up_follows_its_file_and_keeps_the_last_good_document() {
 #[tokio::test]
 async fn the_waiters_of_a_pool_that_is_renamed_keep_their_turn() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(engines.one_at_a_time(json!({"queue_timeout": "10m"}))).await;
+    let up = Proxy::up(engines.one_at_a_time(json!({"queue_timeout": "10m"}))).await;
     let running = engines.run(up.client.named("running")).await;
     let line = up.admin.enqueue([up.client.named("held")]).await;
     let has_pools = async |names: &[&str]| {
@@ -112,7 +112,7 @@ async fn the_waiters_of_a_pool_that_is_renamed_keep_their_turn() {
 #[tokio::test]
 async fn draining_an_engine_counts_the_requests_of_all_its_ranks() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(engines.one_at_a_time(json!({"data_parallel_size": 2}))).await;
+    let up = Proxy::up(engines.one_at_a_time(json!({"data_parallel_size": 2}))).await;
     let _running = [
         engines.run(up.client.named("first")).await,
         engines.run(up.client.named("second")).await,
@@ -130,7 +130,7 @@ async fn envoys_limits_follow_the_file_and_the_live_settings() {
     let mut engines = FakeFleet::start(1);
     let mut document =
         engines.one_at_a_time(json!({"max_body_bytes": 1000, "queue_timeout": "1s"}));
-    let up = Up::start(document.clone()).await;
+    let up = Proxy::up(document.clone()).await;
     document["max_body_bytes"] = "8MiB".into();
     up.edit(document);
     up.admin

@@ -10,7 +10,7 @@ use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use serde_json::json;
 
 use super::{chat_of_size, in_pieces};
-use crate::harness::{CHAT, Client, FakeFleet, Reply, Up, chat, text};
+use crate::harness::{CHAT, Client, FakeFleet, Proxy, Reply, chat, text};
 
 fn compress(encoding: &str, body: &[u8]) -> Vec<u8> {
     let (mut bytes, level) = (Vec::new(), Compression::fast());
@@ -33,8 +33,8 @@ async fn a_compressed_body_finds_its_model_and_arrives_plain() {
     let mut engines = FakeFleet::start(3);
     let urls = engines.urls();
     let replicas = json!([urls[0], urls[1], {"url": urls[2], "models": ["other"]}]);
-    let Up { client, admin, .. } =
-        &Up::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
+    let Proxy { client, admin, .. } =
+        &Proxy::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
     let mut body = chat(&text(0, 500));
     body["model"] = "other".into();
     let body = body.to_string();
@@ -92,7 +92,7 @@ async fn a_compressed_body_escapes_no_limit() {
     let mut engines = FakeFleet::start(1);
     let document =
         json!({"replicas": engines.urls(), "max_body_bytes": "1MiB", "max_queued_bytes": "2MiB"});
-    let Up { client, .. } = &Up::start(document).await;
+    let Proxy { client, .. } = &Proxy::start(document).await;
     let packed = |encoding, body: &[u8]| labelled(client, encoding, compress(encoding, body));
     for encoding in ["gzip", "zstd"] {
         Reply::to(packed(encoding, &chat_of_size((1 << 20) + 1)))
@@ -112,7 +112,7 @@ async fn a_compressed_body_escapes_no_limit() {
 #[tokio::test]
 async fn an_encoding_that_cannot_be_read_is_refused_by_name() {
     let engines = FakeFleet::start(1);
-    let Up { client, .. } = &Up::start(json!({"replicas": engines.urls()})).await;
+    let Proxy { client, .. } = &Proxy::start(json!({"replicas": engines.urls()})).await;
     let plain = || chat("hello").to_string();
     let unknown = Reply::to(labelled(client, "br", plain())).await;
     unknown.assert_openai_error(415, "unsupported_encoding");

@@ -4,12 +4,14 @@ use http::Method;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, FakeFleet, RawHttp, Reply, Up, chat, eventually_always, in_time, text};
+use crate::harness::{
+    CHAT, FakeFleet, Proxy, RawHttp, Reply, chat, eventually_always, in_time, text,
+};
 
-async fn start(replicas: usize, mut settings: Value) -> (FakeFleet, Up) {
+async fn start(replicas: usize, mut settings: Value) -> (FakeFleet, Proxy) {
     let engines = FakeFleet::start(replicas);
     settings["replicas"] = engines.urls().into();
-    let up = Up::start(settings).await;
+    let up = Proxy::start(settings).await;
     (engines, up)
 }
 
@@ -139,7 +141,7 @@ async fn the_engines_own_routes_are_routed_by_prefix() {
 }
 
 /// The tokens that Warmpath expects a replica to have cached.
-async fn predicted(engines: &mut FakeFleet, up: &Up, path: &str, body: &Value) -> u32 {
+async fn predicted(engines: &mut FakeFleet, up: &Proxy, path: &str, body: &Value) -> u32 {
     let answer = async {
         let mut call = engines.next_call().await;
         call.body().await;
@@ -188,7 +190,7 @@ async fn the_billing_block_breaks_the_prefix_on_sglang() {
     );
     let mut settings = annotated();
     settings["replicas"] = engines.urls().into();
-    let up = Up::start(settings).await;
+    let up = Proxy::start(settings).await;
     let mut stamps = 0..;
     eventually_always("a miss for each new block", async || {
         let block = format!("x-anthropic-billing-header: cch={}", stamps.next().unwrap());
@@ -198,10 +200,10 @@ async fn the_billing_block_breaks_the_prefix_on_sglang() {
     .await;
 }
 
-async fn two_ranks(mut settings: Value) -> (FakeFleet, Up) {
+async fn two_ranks(mut settings: Value) -> (FakeFleet, Proxy) {
     let engines = FakeFleet::start(1);
     settings["replicas"] = json!([{"url": engines.urls()[0], "data_parallel_size": 2}]);
-    (engines, Up::start(settings).await)
+    (engines, Proxy::start(settings).await)
 }
 
 #[tokio::test]

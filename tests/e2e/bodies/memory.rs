@@ -7,16 +7,16 @@ use http_body_util::BodyExt;
 use serde_json::json;
 
 use super::{chat_of_size, in_pieces};
-use crate::harness::{CHAT, FakeFleet, Pending, RawHttp, Reply, Up, in_time};
+use crate::harness::{CHAT, FakeFleet, Pending, Proxy, RawHttp, Reply, in_time};
 
 const MIB: usize = 1 << 20;
 
-async fn up_with_8_mib(engines: &FakeFleet) -> Up {
-    Up::start(json!({"replicas": engines.urls(), "max_queued_bytes": 8 * MIB})).await
+async fn up_with_8_mib(engines: &FakeFleet) -> Proxy {
+    Proxy::start(json!({"replicas": engines.urls(), "max_queued_bytes": 8 * MIB})).await
 }
 
 /// Announces a body of 3 MiB, and sends `bytes` of it.
-async fn stall(up: &Up, path: &str, bytes: usize) -> RawHttp {
+async fn stall(up: &Proxy, path: &str, bytes: usize) -> RawHttp {
     let mut wire = RawHttp::connect(up.client.address).await;
     let length = format!("content-length: {}", 3 * MIB);
     wire.send(RawHttp::post(path, &[&length])).await;
@@ -110,7 +110,7 @@ async fn each_copy_that_a_retry_makes_counts() {
 #[tokio::test]
 async fn a_pool_with_no_replica_answers_503_when_its_queue_is_full() {
     let document = json!({"discovery": "api", "models": ["sim"], "max_queued_requests": 1});
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let _waiter = admin.enqueue([client.named("a")]).await;
     let refused = Reply::to(client.named("b")).await;
     refused.assert_openai_error(503, "no_replica");

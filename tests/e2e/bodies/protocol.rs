@@ -5,12 +5,12 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{CHAT, FakeFleet, RawHttp, Up, chat, endless_chat, in_time};
+use crate::harness::{CHAT, FakeFleet, Proxy, RawHttp, chat, endless_chat, in_time};
 
 #[tokio::test]
 async fn each_way_of_asking_is_served_also_through_re_entry() {
     let mut engines = FakeFleet::start(2);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let body = chat("hello").to_string();
     let length = format!("content-length: {}", body.len());
     let with = |headers: &str| RawHttp::post(CHAT, &[&length, headers]) + &body;
@@ -60,7 +60,7 @@ async fn a_stream_to_an_http_10_client_flows_unchunked_and_ends_with_the_connect
     const EVENT: &str = "data: {\"choices\": [{\"delta\": {\"content\": \"a\"}}]}\n\n";
     const DONE: &str = "data: [DONE]\n\n";
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let body = endless_chat("hello").to_string();
     let head = RawHttp::post(CHAT, &[&format!("content-length: {}", body.len())]);
     let request = head.replace("HTTP/1.1", "HTTP/1.0") + &body;
@@ -86,7 +86,7 @@ async fn a_stream_to_an_http_10_client_flows_unchunked_and_ends_with_the_connect
 #[tokio::test]
 async fn an_upload_that_is_released_midway_arrives_as_it_was_sent() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(engines.one_at_a_time(json!({}))).await;
+    let up = Proxy::start(engines.one_at_a_time(json!({}))).await;
     let first = engines.run(up.client.named("first")).await;
     let pieces = [b"1", b"2", b"3"].map(|byte| byte.repeat(100_000));
     let head = RawHttp::post("/v1/audio/transcriptions", &["content-length: 300000"]);

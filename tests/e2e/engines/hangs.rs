@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::helpers::{answered_by, chat_with, in_front_of, reaches};
-use crate::harness::{CHAT, FakeEngine, Health, Pending, Scratch, Up, eventually};
+use crate::harness::{CHAT, FakeEngine, Health, Pending, Proxy, Scratch, eventually};
 
 const PROBED: &str = "/v1/completions";
 
@@ -18,7 +18,7 @@ fn vllm() -> FakeEngine {
 }
 
 /// Sends streams until `engine` has accepted one. Dropping them hangs up.
-async fn occupy(up: &Up, engine: &FakeEngine) -> Vec<Pending> {
+async fn occupy(up: &Proxy, engine: &FakeEngine) -> Vec<Pending> {
     let (before, mut streams) = (engine.requests().len(), Vec::new());
     let mut body = chat_with("m");
     body["stream"] = true.into();
@@ -32,7 +32,7 @@ async fn occupy(up: &Up, engine: &FakeEngine) -> Vec<Pending> {
     streams
 }
 
-async fn first_becomes(up: &Up, state: &str) {
+async fn first_becomes(up: &Proxy, state: &str) {
     eventually(state, async || up.admin.column("state").await[0] == state).await;
 }
 

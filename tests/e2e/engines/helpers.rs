@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::harness::{
-    ANSWERED_BY, CHAT, FakeEngine, Reply, Up, chat, eventually, eventually_always,
+    ANSWERED_BY, CHAT, FakeEngine, Proxy, Reply, chat, eventually, eventually_always,
 };
 
 pub fn chat_with(model: &str) -> Value {
@@ -20,7 +20,7 @@ pub fn answered_by(reply: &Reply) -> Option<String> {
 }
 
 /// Waits until requests for `model` reach exactly these engines, in a pool that takes them in turn.
-pub async fn reaches(up: &Up, model: &str, engines: &[&FakeEngine]) {
+pub async fn reaches(up: &Proxy, model: &str, engines: &[&FakeEngine]) {
     let expected = BTreeSet::from_iter(engines.iter().map(|engine| Some(engine.url())));
     eventually(&format!("{model} on {expected:?}"), async || {
         let mut seen = BTreeSet::new();
@@ -32,7 +32,7 @@ pub async fn reaches(up: &Up, model: &str, engines: &[&FakeEngine]) {
     .await;
 }
 
-pub async fn is_not_found(up: &Up, model: &str) {
+pub async fn is_not_found(up: &Proxy, model: &str) {
     eventually_always(&format!("a 404 for {model}"), async || {
         let request = up.client.labelled_json(CHAT, chat_with(model).to_string());
         Reply::to(request.header("x-warmpath-no-queue", "1"))
@@ -44,8 +44,8 @@ pub async fn is_not_found(up: &Up, model: &str) {
 }
 
 /// A proxy that takes `engines` in turn, with any other `settings`.
-pub async fn in_front_of(engines: &[&FakeEngine], mut settings: Value) -> Up {
+pub async fn in_front_of(engines: &[&FakeEngine], mut settings: Value) -> Proxy {
     settings["replicas"] = engines.iter().map(|engine| engine.url()).collect();
     settings["policy"] = "round-robin".into();
-    Up::start(settings).await
+    Proxy::start(settings).await
 }

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::helpers::{answered_by, chat_with, in_front_of, is_not_found, reaches};
-use crate::harness::{FakeEngine, Pending, Up, eventually_always};
+use crate::harness::{FakeEngine, Pending, Proxy, eventually_always};
 
-async fn lists(up: &Up, expected: &[&str]) {
+async fn lists(up: &Proxy, expected: &[&str]) {
     eventually_always(&format!("the list {expected:?}"), async || {
         let list = up.client.get("/v1/models").await.json();
         let cards = list["data"].as_array().into_iter().flatten();
@@ -75,7 +75,7 @@ async fn no_pool_takes_any_name_beside_another_pools_model() {
         FakeEngine::serving("sglang", &["n"]),
     );
     let pool = |name, engine: &FakeEngine| json!({"name": name, "replicas": [engine.url()]});
-    let up = Up::start(json!({"pools": [pool("one", &one), pool("other", &other)]})).await;
+    let up = Proxy::start(json!({"pools": [pool("one", &one), pool("other", &other)]})).await;
     reaches(&up, "n", &[&other]).await;
     is_not_found(&up, "default").await;
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::helpers::{chat_with, in_front_of, is_not_found, reaches};
-use crate::harness::{CHAT, FakeEngine, Up, eventually};
+use crate::harness::{CHAT, FakeEngine, Proxy, eventually};
 
 /// Until requests have named exactly these ranks.
-async fn names_ranks(up: &Up, engine: &FakeEngine, expected: usize) {
+async fn names_ranks(up: &Proxy, engine: &FakeEngine, expected: usize) {
     let expected = BTreeSet::from_iter((0..expected).map(|rank| Some(rank.to_string())));
     eventually(&format!("the ranks {expected:?}"), async || {
         let before = engine.requests().len();

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
 use crate::harness::{
-    CHAT, Call, Client, FakeFleet, Reply, Up, eventually, gate, in_time, token_prompt,
+    CHAT, Call, Client, FakeFleet, Proxy, Reply, eventually, gate, in_time, token_prompt,
 };
 
 const LIMIT: u32 = 10_000;
@@ -50,7 +50,7 @@ impl Running {
 
 /// A proxy under a quota for each `userid`, before replicas that the test plays.
 struct Metered {
-    up: Up,
+    up: Proxy,
     engines: FakeFleet,
 }
 
@@ -58,7 +58,7 @@ impl Metered {
     async fn start(replicas: usize) -> Self {
         let engines = FakeFleet::start(replicas);
         let document = json!({"replicas": engines.urls(), "gate": quota(), "trust_hints": true});
-        let up = Up::start(document).await;
+        let up = Proxy::start(document).await;
         Self { up, engines }
     }
 
@@ -325,7 +325,7 @@ async fn a_missing_or_misspelt_header_escapes_no_quota() {
     let engines = FakeFleet::start(1);
     let batch = json!({"name": "batch", "quantum": 1, "gate": quota()});
     let live = json!({"name": "live", "quantum": 1, "policy_family": "interactive", "cache_bucket": "any"});
-    let up = Up::start(json!({
+    let up = Proxy::start(json!({
         "replicas": engines.urls(),
         "trust_hints": true,
         "default_policy_family": "interactive",
@@ -405,7 +405,7 @@ fn from(host: u8, client: &Client, body: &Value, claimed: u8) -> RequestBuilder 
 #[tokio::test]
 async fn without_trust_each_address_has_one_quota() {
     let engines = FakeFleet::start(1);
-    let up = Up::start(json!({"replicas": engines.urls(), "gate": quota()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "gate": quota()})).await;
     let mut site = Metered { up, engines };
     let mut running = Vec::new();
     for (host, claimed) in [(1, 1), (1, 2), (2, 1)] {
@@ -418,7 +418,7 @@ async fn without_trust_each_address_has_one_quota() {
 #[tokio::test]
 async fn without_trust_invented_names_earn_no_more_shares() {
     let mut engines = FakeFleet::start(1);
-    let up = Up::start(engines.one_at_a_time(json!({}))).await;
+    let up = Proxy::start(engines.one_at_a_time(json!({}))).await;
     let running = engines.run(up.client.named("first")).await;
     let flood = (0..6).map(|name| from(1, &up.client, &token_prompt(&[name.into()]), name));
     let modest = [7, 8].map(|seed| from(2, &up.client, &token_prompt(&[seed]), 0));

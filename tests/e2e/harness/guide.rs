@@ -21,7 +21,7 @@ use warmpath_core::config::parse_document;
 
 use super::markdown::{Block, Page, in_repository};
 use super::process::ENVOY;
-use super::{ANY_PORT, Process, Scratch, Up, eventually, fit_for_tests};
+use super::{ANY_PORT, Process, Proxy, Scratch, eventually, fit_for_tests};
 
 const LOOPBACK: &str = "127.0.0.1:";
 const LISTEN_PORT: u16 = 8080;
@@ -34,7 +34,7 @@ pub struct Guide {
     pub settings: Value,
     pub workers: u32,
     /// Each `warmpath up` that the page has started.
-    pub proxies: Vec<Up>,
+    pub proxies: Vec<Proxy>,
     /// Every other command that has been started, with its process.
     jobs: Vec<(String, Process)>,
     /// The shell functions that the page has defined.
@@ -157,7 +157,7 @@ impl Guide {
                     self.save_configuration("settings.json", "{}");
                     flags += " --config settings.json";
                 }
-                let up = Up::listening(spawn(&flags), Scratch::new()).await;
+                let up = Proxy::listening(spawn(&flags), Scratch::new()).await;
                 up.admin.ready().await;
                 self.addresses.insert(listen, up.client.address);
                 self.addresses.insert(admin, up.admin.client.address);

@@ -86,9 +86,13 @@ pub struct Outcome {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_reading(command, Stdio::null())
+    }
+
+    pub fn spawn_reading(command: &mut Command, stdin: Stdio) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         let child = command
-            .stdin(Stdio::null())
+            .stdin(stdin)
             .stdout(File::create(&stdout).unwrap())
             .stderr(File::create(&stderr).unwrap())
             .spawn()
@@ -133,6 +137,11 @@ impl Process {
         self.signal(Signal::STOP);
         let child = WaitId::Pid(Pid::from_child(&self.child));
         waitid(child, WaitIdOptions::STOPPED).unwrap();
+    }
+
+    /// Blocks until it has ended.
+    pub fn wait(&mut self) {
+        self.child.wait().unwrap();
     }
 
     pub fn is_running(&mut self) -> bool {

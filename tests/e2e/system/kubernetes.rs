@@ -7,16 +7,16 @@ use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, Replica, ReplicaConfig};
 
 use super::cluster::{Cluster, own_address};
-use crate::harness::{Guide, Up, quick, quick_fleet};
+use crate::harness::{Guide, Proxy, quick, quick_fleet};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const POOLS: &str = "/apis/inference.networking.k8s.io/v1/namespaces/default/inferencepools";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
 impl Cluster {
-    async fn follow(&self, mut object: Value) -> Up {
+    async fn follow(&self, mut object: Value) -> Proxy {
         object["kubeconfig"] = self.kubeconfig("shim").into();
-        Up::start(json!({"discovery": {"kubernetes": object}, "policy": "round-robin"})).await
+        Proxy::start(json!({"discovery": {"kubernetes": object}, "policy": "round-robin"})).await
     }
 
     async fn define_inference_pools(&self) {
@@ -77,7 +77,7 @@ async fn a_services_ready_endpoints_are_followed_across_a_broken_watch() {
     cluster.add_slice("other", &fleet[3]).await;
     let mut document = Guide::read("how-to/kubernetes.md").configuration("warmpath.yaml");
     let service = document["discovery"]["kubernetes"].take();
-    let Up { client, admin, .. } = &cluster.follow(service).await;
+    let Proxy { client, admin, .. } = &cluster.follow(service).await;
     cluster.add_slice("vllm", &fleet[1]).await;
     client.reaches(&[0, 1]).await;
     assert_eq!(admin.column("node").await, ["node-1"; 2]);
@@ -154,7 +154,7 @@ async fn an_inference_pools_ready_pods_are_followed_with_their_labels() {
     };
     cluster.call(Method::POST, POOLS, &selecting("llama")).await;
 
-    let Up { client, admin, .. } = &cluster.follow(json!({"inference_pool": "llm"})).await;
+    let Proxy { client, admin, .. } = &cluster.follow(json!({"inference_pool": "llm"})).await;
     client.reaches(&[0]).await;
     assert_eq!(admin.column("state").await, ["serving"; 2]);
     assert_eq!(admin.column("role").await, ["decode", "prefill"]);
@@ -197,7 +197,7 @@ async fn a_slice_without_the_port_is_skipped_and_the_others_are_followed() {
     cluster
         .add_endpoint("b", ("http", port(1)), json!({}))
         .await;
-    for Up { admin, .. } in [&named, &unnamed] {
+    for Proxy { admin, .. } in [&named, &unnamed] {
         admin.serves(&fleet.urls()[..2]).await;
         admin.problem_becomes(Some("EndpointSlice odd")).await;
     }

@@ -4,7 +4,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::Service;
-use crate::harness::{CHAT, Client, Reply, Up, chat, eventually, gate, quick_fleet, text};
+use crate::harness::{CHAT, Client, Proxy, Reply, chat, eventually, gate, quick_fleet, text};
 
 const HOSTILE: &str = "<img src=x onerror=alert(1)>";
 
@@ -101,7 +101,7 @@ impl Browser {
 async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
     let fleet = quick_fleet(3).await;
     let urls = fleet.urls();
-    let up = Up::start(json!({
+    let up = Proxy::start(json!({
         "replicas": [{"url": urls[0], "id": "gpu-0"}, {"url": urls[1], "id": HOSTILE}],
         "gate": gate("local-max-concurrency", json!({"limit": 4})),
         "pools": [{"name": "other", "replicas": [{"url": urls[2], "id": "gpu-2"}], "routes": ["/v1/embeddings"]}],

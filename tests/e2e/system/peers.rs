@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Service;
 use super::redis::{call, start};
 use crate::harness::{
-    CHAT, Guide, Reply, Scratch, Up, chat, eventually, quick_fleet, served_by, slow_fleet, text,
+    CHAT, Guide, Proxy, Reply, Scratch, chat, eventually, quick_fleet, served_by, slow_fleet, text,
 };
 
 const CHOICES: &str = "warmpath:peers:{default}:choices";
@@ -20,15 +20,15 @@ fn document(replicas: Vec<String>, redis: &Service) -> Value {
 }
 
 /// Two proxies that have met. The second lists the replicas backwards, and so has other slots for them.
-async fn pair(mut document: Value) -> [Up; 2] {
-    let first = Up::start(document.clone()).await;
+async fn pair(mut document: Value) -> [Proxy; 2] {
+    let first = Proxy::start(document.clone()).await;
     document["replicas"].as_array_mut().unwrap().reverse();
-    let proxies = [first, Up::start(document).await];
+    let proxies = [first, Proxy::start(document).await];
     meet(&proxies, 1).await;
     proxies
 }
 
-async fn meet(proxies: &[Up], others: u64) {
+async fn meet(proxies: &[Proxy], others: u64) {
     for proxy in proxies {
         proxy.admin.metric_becomes("warmpath_peers{", others).await;
         proxy
@@ -39,7 +39,7 @@ async fn meet(proxies: &[Up], others: u64) {
 }
 
 /// A figure of the replica that `proxy` would choose for `prompt`.
-async fn foreseen(proxy: &Up, prompt: &str, figure: &str) -> u64 {
+async fn foreseen(proxy: &Proxy, prompt: &str, figure: &str) -> u64 {
     let answer = proxy
         .admin
         .client
@@ -52,11 +52,11 @@ async fn foreseen(proxy: &Up, prompt: &str, figure: &str) -> u64 {
 }
 
 /// The tokens of `prompt` that it is believed to hold.
-async fn believed(proxy: &Up, prompt: &str) -> u64 {
+async fn believed(proxy: &Proxy, prompt: &str) -> u64 {
     foreseen(proxy, prompt, "cached_tokens").await
 }
 
-async fn assert_a_conversation_crosses(from: &Up, to: &Up, seed: usize) {
+async fn assert_a_conversation_crosses(from: &Proxy, to: &Proxy, seed: usize) {
     let home = from.client.ask(&text(seed, 1000)).await;
     eventually("the placement and its end", async || {
         let prompt = text(seed, 1100);
@@ -92,7 +92,7 @@ async fn a_conversation_finds_its_replica_through_any_proxy_and_a_new_one_starts
     // Its cache goes with it, though Redis still says what it was sent.
     let restarted = homes[0];
     fleet[restarted].restart().await.unwrap();
-    let late = Up::start(document).await;
+    let late = Proxy::up(document).await;
     for (seed, home) in homes.into_iter().enumerate() {
         let is_warm = believed(&late, &text(seed, 1300)).await > 1000;
         assert_eq!(is_warm, home != restarted, "conversation {seed}");
@@ -216,7 +216,7 @@ async fn each_carries_on_alone_without_redis_and_skips_what_it_cannot_read() {
         if signal == Signal::STOP {
             redis.signal(Signal::CONT);
         } else {
-            Up::start(document.clone())
+            Proxy::start(document.clone())
                 .await
                 .client
                 .ask("a new proxy needs no Redis")
@@ -284,12 +284,12 @@ async fn a_stream_of_the_first_release_is_read_whole() {
         add.exec(&mut connect(&redis)).unwrap();
     }
     let mut document = document(fleet.urls(), &redis);
-    let by_prefix = Up::start(document.clone()).await;
+    let by_prefix = Proxy::start(document.clone()).await;
     assert!(believed(&by_prefix, &old_prompt()).await > 150);
     assert_eq!(by_prefix.client.ask(&old_prompt()).await, 2);
 
     document["policy"] = "session-aware".into();
-    let Up { client, admin, .. } = &Up::start(document).await;
+    let Proxy { client, admin, .. } = &Proxy::start(document).await;
     let explained = Reply::to(in_the_old_session(&admin.client, "/v1/explain")).await;
     assert_eq!(explained.json()["reason"], "session");
     let reply = Reply::to(in_the_old_session(client, CHAT)).await;
@@ -300,9 +300,9 @@ async fn a_stream_of_the_first_release_is_read_whole() {
 async fn a_reader_of_redis_cannot_test_a_guess() {
     let (redis, fleet) = (start().await, quick_fleet(1).await);
     let mut document = document(fleet.urls(), &redis);
-    let by_prefix = Up::start(document.clone()).await;
+    let by_prefix = Proxy::start(document.clone()).await;
     document["policy"] = "session-aware".into();
-    let proxies = [by_prefix, Up::start(document).await];
+    let proxies = [by_prefix, Proxy::start(document).await];
     meet(&proxies, 1).await;
     proxies[0].client.ask(&old_prompt()).await;
     Reply::to(in_the_old_session(&proxies[1].client, CHAT)).await;
@@ -324,12 +324,12 @@ async fn proxies_with_different_keys_say_so_and_share_prompts_once_they_agree() 
     let (redis, fleet) = (start().await, quick_fleet(2).await);
     let machines = Scratch::new();
     let mut document = document(fleet.urls(), &redis);
-    let first = Up::start_with(document.clone(), |up| {
+    let first = Proxy::up_with(document.clone(), |up| {
         up.env("XDG_STATE_HOME", machines.path("first"))
     })
     .await;
     document["peers"]["key"] = json!({"file": machines.write("key", "the key of another fleet")});
-    let proxies = [first, Up::start(document).await];
+    let proxies = [first, Proxy::start(document).await];
     meet(&proxies, 1).await;
     let problem_becomes = async |is_there| {
         let holds = |state: &Value| {

@@ -13,7 +13,7 @@ use warmpath_fleet::Fleet;
 
 use super::Service;
 use crate::harness::{
-    ANY_PORT, Client, Reply, Scratch, Up, eventually, gate, quick_fleet, slow_fleet,
+    ANY_PORT, Client, Proxy, Reply, Scratch, eventually, gate, quick_fleet, slow_fleet,
 };
 
 /// It would end the selector if it were not quoted.
@@ -52,7 +52,7 @@ async fn scrape(targets: Value, web: Value) -> Service {
     prometheus.run("prometheus", &arguments).await
 }
 
-async fn proxy(fleet: &Fleet, prometheus: &Service, max_concurrency: u32) -> Up {
+async fn proxy(fleet: &Fleet, prometheus: &Service, max_concurrency: u32) -> Proxy {
     let budget = gate(
         "prometheus-budget",
         json!({"pool": POOL, "max_concurrency": max_concurrency, "baseline": 0.25}),
@@ -68,7 +68,7 @@ async fn proxy(fleet: &Fleet, prometheus: &Service, max_concurrency: u32) -> Up 
         "--prometheus-cache-ttl",
         "100ms",
     ];
-    Up::start_with(document, |command| command.args(flags)).await
+    Proxy::up_with(document, |command| command.args(flags)).await
 }
 
 #[tokio::test]
@@ -135,7 +135,7 @@ async fn the_pickers_metrics_are_read_under_their_present_names_and_their_older_
     gates.push(gate("prometheus-saturation", json!({"pool": "stock"})));
     expected.extend([Some(0.5), None]);
     let fleet = quick_fleet(1).await;
-    let up = Up::start(json!({
+    let up = Proxy::start(json!({
         "replicas": fleet.urls(),
         "prometheus": {"url": format!("http://{}", prometheus.address), "cache_ttl": "200ms"},
         "gate": gate("composite", json!({"gates": gates})),
@@ -192,7 +192,7 @@ async fn a_server_may_ask_for_tls_and_a_password() {
     let web = json!({"tls_server_config": {"cert_file": "cert.pem", "key_file": "key.pem"}, "basic_auth_users": {"shim": HASH}});
     let prometheus = start(&fleet, web).await;
     let password = prometheus.scratch.write("password", "wrong");
-    let up = Up::start(json!({
+    let up = Proxy::start(json!({
         "replicas": fleet.urls(),
         "ca_file": prometheus.scratch.path("ca.pem"),
         "prometheus": {
@@ -266,7 +266,7 @@ async fn a_managed_prometheus_gets_a_token_that_is_renewed() {
         "prometheus": {"gcp_project": "p", "url": format!("http://{google}"), "timeout": "20s"},
         "gate": gate("prometheus-binary", json!({"model_name": "sim", "fallback": 0})),
     });
-    let up = Up::start_with(document, |command| {
+    let up = Proxy::up_with(document, |command| {
         command.env("GOOGLE_APPLICATION_CREDENTIALS", account)
     })
     .await;

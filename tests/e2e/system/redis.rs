@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::Service;
 use crate::harness::{
-    ANY_PORT, Deployment, FakeFleet, Pending, Reply, Up, eventually, gate, quick_fleet,
+    ANY_PORT, Deployment, FakeFleet, Pending, Proxy, Reply, eventually, gate, quick_fleet,
 };
 
 pub async fn start() -> Service {
@@ -46,7 +46,7 @@ fn wait_on_refuse(mut document: Value) -> Value {
 #[tokio::test]
 async fn a_key_holds_the_budget() {
     let (mut redis, fleet) = (start().await, quick_fleet(1).await);
-    let up = Up::start(wait_on_refuse(document(
+    let up = Proxy::start(wait_on_refuse(document(
         fleet.urls(),
         &redis,
         "redis",
@@ -88,7 +88,10 @@ async fn two_shims_share_one_quota_exactly() {
         "redis-quota",
         json!({"limit": 25, "window": "1h"}),
     );
-    let proxies = [Up::start(document.clone()).await, Up::start(document).await];
+    let proxies = [
+        Proxy::start(document.clone()).await,
+        Proxy::start(document).await,
+    ];
     let tenants = ["alice", "a:b *\"{x}", &"long".repeat(500)];
     let ask = |index: usize| {
         Reply::to(
@@ -120,7 +123,7 @@ async fn a_window_slides_and_unused_tokens_come_back() {
         "redis-quota",
         json!({"limit": 2, "window": "300ms"}),
     );
-    let up = Up::start(wait_on_refuse(sliding)).await;
+    let up = Proxy::start(wait_on_refuse(sliding)).await;
     let ask = |_| Reply::to(up.client.named("hi").header("userid", "alice"));
     assert!(
         join_all((0..7).map(ask))
@@ -133,7 +136,7 @@ async fn a_window_slides_and_unused_tokens_come_back() {
     })
     .await;
 
-    let up = Up::start(document(
+    let up = Proxy::start(document(
         fleet.urls(),
         &redis,
         "token-quota",
@@ -157,7 +160,7 @@ async fn a_slot_outlives_its_lease_while_it_runs_but_not_a_killed_shim() {
     let document = wait_on_refuse(document(engines.urls(), &redis, "redis-quota", params));
     let doomed = Deployment::new().await;
     let (_envoy, shim) = doomed.start(document.clone()).await;
-    let other = Up::start(document).await;
+    let other = Proxy::up(document).await;
     let _long = engines
         .run(doomed.client.named("long").header("userid", "alice"))
         .await;
@@ -200,7 +203,7 @@ async fn traffic_outlives_a_redis_that_dies_or_hangs() {
         json!({"mode": "concurrency", "limit": 3, "window": "2s"}),
     );
     document["trust_hints"] = false.into();
-    let up = Up::start(wait_on_refuse(document)).await;
+    let up = Proxy::start(wait_on_refuse(document)).await;
     let outage = async || {
         up.admin.gate_shows("source_available", false).await;
         up.admin
@@ -248,7 +251,7 @@ async fn what_is_refused_while_redis_stalls_costs_nothing() {
     let params = json!({"limit": 5000, "window": "1h"});
     let mut document = document(engines.urls(), &redis, "token-quota", params);
     document["redis"]["timeout"] = "1s".into();
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let ask = || {
         let body = json!({"model": "sim", "prompt": [1], "max_tokens": 999});
         up.client.named_with("hi", &body).header("userid", "alice")
@@ -278,7 +281,7 @@ async fn what_is_refused_while_redis_stalls_costs_nothing() {
 async fn an_overdraft_in_redis_counts_for_longer() {
     let (redis, mut engines) = (start().await, FakeFleet::start(1));
     let params = json!({"limit": 10_000, "window": "1h"});
-    let up = Up::start(document(engines.urls(), &redis, "token-quota", params)).await;
+    let up = Proxy::start(document(engines.urls(), &redis, "token-quota", params)).await;
     let ask = || up.client.named("hi").header("userid", "alice");
     let running = engines.run(ask()).await;
     running
@@ -312,7 +315,7 @@ async fn the_counts_of_the_first_release_still_count() {
         let params = json!({"limit": 3, "window": "1h"});
         let mut document = document(fleet.urls(), &redis, "redis-quota", params);
         document["trust_hints"] = trust_hints.into();
-        let up = Up::start(document).await;
+        let up = Proxy::start(document).await;
         let ask = || Reply::to(up.client.named("hi").header("userid", "alice"));
         assert_eq!(ask().await.status, 200, "one entry has expired");
         ask().await.assert_openai_error(429, "quota_exhausted");
@@ -328,7 +331,7 @@ async fn each_of_two_quotas_on_one_key_holds() {
     });
     let both = gate("composite", json!({"gates": quotas}));
     let document = json!({"replicas": fleet.urls(), "gate": both, "redis": {"timeout": "5s"}});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     up.client.ask("first").await;
     let second = Reply::to(up.client.named("second")).await;
     second.assert_openai_error(429, "quota_exhausted");
@@ -357,7 +360,7 @@ async fn quotas_and_peers_leave_a_server_that_has_become_a_replica() {
     let mut document = document(fleet.urls(), &old, "redis-quota", json!({"limit": 1000}));
     document["gate"]["gate_params"]["address"] = json!(address);
     document["peers"] = json!({"address": address});
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let ask = || Reply::to(up.client.named("hi").header("userid", "alice"));
     assert_eq!(ask().await.status, 200);
 
@@ -396,7 +399,7 @@ async fn a_server_may_ask_for_tls_and_a_password() {
     document["redis"] =
         json!({"tls": true, "username": "shim", "password": {"file": password}, "timeout": "5s"});
     document["ca_file"] = redis.scratch.path("ca.pem").into();
-    let up = Up::start(document).await;
+    let up = Proxy::start(document).await;
     let ask = || Reply::to(up.client.named("hi").header("userid", "alice"));
     ask().await.assert_openai_error(429, "gate_error");
     redis.scratch.write("password", "right\n");

@@ -1,0 +1,104 @@
+//! A running Envoy with its shim.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use warmpath_core::config::parse_document;
+
+use super::shared_envoy::SharedEnvoy;
+use super::{ANY_PORT, Admin, Client, Port, Process, Scratch};
+
+pub struct Proxy {
+    pub client: Client,
+    pub admin: Admin,
+    /// `warmpath shim`, or `warmpath up`.
+    pub process: Process,
+    pub scratch: Scratch,
+    _borrowed: Option<(SharedEnvoy, [Port; 2])>,
+}
+
+impl Proxy {
+    /// Runs `document` on two workers of a shared Envoy, and returns once it is ready.
+    pub async fn start(document: Value) -> Self {
+        Self::with_workers(document, 2).await
+    }
+
+    pub async fn with_workers(mut document: Value, workers: u32) -> Self {
+        let envoy = SharedEnvoy::borrow(workers).await;
+        let (scratch, listen, reentry) = (Scratch::new(), Port::reserve(), Port::reserve());
+        let link = envoy.link();
+        let mut process =
+            Process::spawn(&mut scratch.warmpath(&["shim", "--link", &link, "--admin", ANY_PORT]));
+
+        super::fit_for_tests(&mut document);
+        document["envoy"]["reentry_address"] = json!(reentry.address);
+        let config = scratch.write("warmpath.json", document.to_string());
+        let (address, module) = (listen.address.to_string(), envoy.module());
+        let flags = [
+            "--config", &config, "--listen", &address, "--link", &link, "--wasm", &module,
+        ];
+        let printed = Process::spawn(scratch.warmpath(&["envoy-config"]).args(flags))
+            .exit()
+            .await;
+        assert_eq!(printed.code, Some(0), "{printed:?}");
+
+        let admin = Admin::new(process.logged_address("admin on http://").await);
+        envoy
+            .serve(&parse_document(printed.stdout.as_bytes()).unwrap())
+            .await;
+        // Envoy's main thread runs a filter too.
+        admin
+            .state_shows("every filter", |state| state["filters"] == workers + 1)
+            .await;
+        admin.ready().await;
+        Self {
+            client: Client::new(listen.address),
+            admin,
+            process,
+            scratch,
+            _borrowed: Some((envoy, [listen, reentry])),
+        }
+    }
+
+    /// Runs `warmpath up` with two workers. That takes seconds longer, for an Envoy of its own.
+    pub async fn up(document: Value) -> Self {
+        Self::up_with(document, |command| command.args(["--workers", "2"])).await
+    }
+
+    pub async fn up_with(
+        mut document: Value,
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Self {
+        super::fit_for_tests(&mut document);
+        let scratch = Scratch::new();
+        let config = scratch.write("warmpath.json", document.to_string());
+        let mut command = scratch.warmpath(&["up", "--config", &config]);
+        command.args(["--listen", ANY_PORT, "--admin", ANY_PORT]);
+        let up = Self::listening(Process::spawn(adjust(&mut command)), scratch).await;
+        up.admin.ready().await;
+        up
+    }
+
+    /// Replaces the document in the file that `warmpath up` watches.
+    pub fn edit(&self, mut document: Value) {
+        super::fit_for_tests(&mut document);
+        self.scratch.write("warmpath.json", document.to_string());
+    }
+
+    /// A command that calls this proxy's shim.
+    pub fn command(&self, arguments: &[&str]) -> Process {
+        let admin = self.admin.client.address.to_string();
+        Process::spawn(self.scratch.warmpath(arguments).args(["--admin", &admin]))
+    }
+
+    /// Waits for the line that names its addresses.
+    pub async fn listening(mut process: Process, scratch: Scratch) -> Self {
+        Self {
+            admin: Admin::new(process.logged_address("admin on http://").await),
+            client: Client::new(process.logged_address("listening on http://").await),
+            process,
+            scratch,
+            _borrowed: None,
+        }
+    }
+}
