@@ -12,7 +12,7 @@ mod slots;
 mod watcher;
 
 pub use warmpath_control::engine::{
-    Answer, EventSource, Listing, MAX_RANKS, Metrics, Model, Observation, Profile, loads,
+    Answer, EventSource, Listing, Metrics, Observation, Profile, loads,
 };
 
 pub use self::client::{Access, Client, Rejection};

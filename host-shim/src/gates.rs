@@ -1,11 +1,9 @@
 //! What gates read and count outside the shim: Prometheus, pages of metrics, and Redis.
 //!
-//! Meters are read in the background, so no request waits for one. Only a claim on a quota does I/O.
+//! Meters are read in the background, so no request waits for one. Only a quota in Redis costs a request I/O.
 
-mod book;
-mod claims;
-mod debit;
 mod prometheus;
+mod quotas;
 mod redis;
 mod scrape;
 
@@ -16,8 +14,8 @@ use tokio::time::MissedTickBehavior;
 use warmpath_core::config::gate::{Limit, Meter, Reduce, Source};
 use warmpath_core::config::{self, PoolConfig};
 
-pub use self::claims::Quotas;
 use self::prometheus::Prometheus;
+pub use self::quotas::count;
 pub use self::redis::Servers;
 use self::scrape::Scraper;
 use crate::system::net;
@@ -93,7 +91,7 @@ impl Services {
                 let server = servers.get(address, self);
                 poll(UNCACHED_INTERVAL, || server.budget(key), report).await;
             }
-            // It rests on the shim's own state.
+            // The control measures it.
             Source::Saturation { .. } => {}
         }
     }

@@ -1,8 +1,62 @@
 //! The decisions of Warmpath's shim, with no I/O, clock or randomness of their own.
+//!
+//! A driver gives [`Control`] each event with the current time, carries out the [`Output`]s of
+//! [`Control::poll`], and sleeps until the next event or [`Control::next_deadline`]. The shim, the
+//! simulator, the core's tests and the fuzzers are all such drivers.
+//!
+//! Each module uses only those above it in this table.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `throttle`, `histogram`, [`problems`], [`spans`] | Small tools and buffers |
+//! | [`engine`], [`discovery`], [`kv_events`] | What drivers find |
+//! | [`queue`], [`scheduler`] | The order in which waiters start |
+//! | [`quotas`] | Each request's use of its tenant's quotas |
+//! | `endpoints`, `output`, `link` | What Envoy and each filter are sent |
+//! | `token_ratio`, `caches`, `replica`, `replicas` | What is known of each replica |
+//! | `board`, `deployment`, `models`, `membership` | From a pool's targets to its members |
+//! | `waiters`, `gates`, [`peers`], `autoscaler`, [`decision`], `journal` | A pool's other components |
+//! | `pool`, `control` | Pass each event to the components |
+//! | [`status`], [`metrics`] | Show the state |
 
+mod autoscaler;
+mod board;
+mod caches;
+mod control;
+pub mod decision;
+mod deployment;
 pub mod discovery;
+mod endpoints;
 pub mod engine;
+mod gates;
+mod histogram;
+mod journal;
 pub mod kv_events;
+mod link;
+mod membership;
+pub mod metrics;
+mod models;
+mod output;
 pub mod peers;
+mod pool;
+pub mod problems;
 pub mod queue;
+pub mod quotas;
+mod replica;
+mod replicas;
 pub mod scheduler;
+pub mod spans;
+pub mod status;
+mod throttle;
+mod token_ratio;
+mod waiters;
+
+pub use self::control::{Control, Options};
+pub use self::deployment::Deployment;
+pub use self::endpoints::Assignment;
+pub use self::histogram::Histogram;
+pub use self::link::{Mismatch, read_hello};
+pub use self::membership::Locality;
+pub use self::output::{Output, StreamId};
+pub use self::pool::{Pool, PoolEvent, Script};
+pub use self::replica::{Replica, silence_limit};

@@ -152,6 +152,7 @@ impl Scheduler {
             Event::Configured(admission) if admission != self.admission => {
                 self.configure(admission, now)
             }
+            Event::Readings(readings) => self.capacity.fleet.set_readings(readings),
             Event::Allowances(allowances) => self.budgets.allowances = allowances,
             Event::Turns(turns) => {
                 self.turns = turns;
@@ -195,6 +196,15 @@ impl Scheduler {
         .into_iter()
         .flatten()
         .min()
+    }
+
+    pub(crate) fn turns(&self) -> Option<Turns> {
+        self.turns
+    }
+
+    /// The member in `slot`.
+    pub(crate) fn member(&self, slot: Slot) -> Option<warmpath_core::model::ReplicaId> {
+        Some(self.capacity.fleet.member(slot)?.id())
     }
 
     /// Whether it holds no ticket, granted or not.

@@ -1,18 +1,16 @@
-//! Sources and quotas, against stand-ins on loopback. Numbers are those of llm-d's worked examples.
+//! Sources, against stand-ins on loopback. Numbers are those of llm-d's worked examples.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use axum::extract::State;
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
 use warmpath_core::config::Config;
 use warmpath_core::config::gate::Scrape;
-use warmpath_core::model::messages::{GateReason, QuotaCharge, QuotaRequest, Settlement};
 
 use super::*;
 
@@ -212,176 +210,4 @@ async fn example_19_the_binary_gate() {
             expected
         );
     }
-}
-
-/// Claims on quotas that are kept in memory.
-struct Desk {
-    pool: PoolConfig,
-    quotas: Quotas,
-    open: HashMap<u64, oneshot::Sender<Settlement>>,
-    progress: HashMap<u64, watch::Sender<u64>>,
-    /// By request: the last answer's first reason, and whether it waits.
-    answers: Arc<Mutex<HashMap<u64, Answer>>>,
-}
-
-type Answer = (Option<GateReason>, bool);
-
-const GRANTED: Answer = (None, false);
-const OVER: Answer = (Some(GateReason::QuotaExhausted), false);
-const WAITING: Answer = (Some(GateReason::QuotaExhausted), true);
-
-impl Desk {
-    fn new(quotas: &[Value]) -> Self {
-        let gates = quotas
-            .iter()
-            .map(|params| json!({"gate_type": "token-quota", "gate_params": params}));
-        let pool = pool(
-            "composite",
-            &json!({"gates": Vec::from_iter(gates)}),
-            "http://unused",
-        );
-        Self {
-            pool,
-            quotas: Quotas::default(),
-            open: HashMap::new(),
-            progress: HashMap::new(),
-            answers: Arc::default(),
-        }
-    }
-
-    /// `tenants` has a name for each quota.
-    async fn claim(&mut self, tenants: &[&str], cost: u64, waits: bool) -> Answer {
-        let request = self.answers.lock().unwrap().len() as u64 + 1;
-        let charges = self.pool.admission.gates.checks().iter().zip(tenants);
-        let charges = charges.map(|(check, tenant)| QuotaCharge {
-            check: check.id,
-            tenant: (*tenant).into(),
-            cost,
-            waits,
-        });
-        let claim = QuotaRequest {
-            request,
-            charges: charges.collect(),
-            ..QuotaRequest::default()
-        };
-        let (settle, ended) = oneshot::channel();
-        self.open.insert(request, settle);
-        let answers = self.answers.clone();
-        let claim = self.quotas.claim(&self.pool, None, 0, &claim);
-        self.progress.insert(request, claim.progress());
-        tokio::spawn(claim.serve(ended, move |misses, is_waiting| {
-            answers.lock().unwrap().insert(
-                request,
-                (misses.first().map(|miss| miss.reason()), is_waiting),
-            );
-        }));
-        self.answer(request).await
-    }
-
-    async fn answer(&self, request: u64) -> Answer {
-        sleep(Duration::from_millis(1)).await;
-        self.answers.lock().unwrap()[&request]
-    }
-
-    async fn settle(&mut self, request: u64, has_started: bool, tokens: Option<u64>) {
-        let _ = self.open.remove(&request).unwrap().send(Settlement {
-            request,
-            has_started,
-            tokens,
-        });
-        self.answer(request).await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn example_16_a_window_slides() {
-    for mode in ["blocking", "classifying"] {
-        let mut desk = Desk::new(&[json!({"limit": 2, "window": "10s", "gating_mode": mode})]);
-        let start = Instant::now();
-        for (millis, expected) in [
-            (0, GRANTED),
-            (1000, GRANTED),
-            (2000, OVER),
-            (10_500, GRANTED),
-            (10_600, OVER),
-        ] {
-            sleep_until(start + Duration::from_millis(millis)).await;
-            assert_eq!(desk.claim(&["a"], 1, false).await, expected);
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_refund_goes_to_the_tenants_waiters_in_order_and_no_other_waits() {
-    let mut desk = Desk::new(&[json!({"limit": 100})]);
-    assert_eq!(desk.claim(&["a"], 90, true).await, GRANTED);
-    for cost in [50, 5, 40, 5] {
-        assert_eq!(desk.claim(&["a"], cost, true).await, WAITING);
-    }
-    assert_eq!(desk.claim(&["b"], 100, true).await, GRANTED);
-    assert_eq!(
-        desk.claim(&["c"], 101, true).await,
-        (Some(GateReason::TooLarge), false)
-    );
-    desk.settle(1, true, Some(20)).await;
-    assert_eq!(
-        [
-            desk.answer(2).await,
-            desk.answer(3).await,
-            desk.answer(5).await
-        ],
-        [GRANTED, GRANTED, WAITING]
-    );
-    desk.settle(4, false, None).await;
-    assert_eq!(desk.answer(5).await, GRANTED);
-}
-
-#[tokio::test(start_paused = true)]
-async fn what_a_refused_or_unstarted_request_took_is_given_back() {
-    let mut desk = Desk::new(&[
-        json!({"limit": 10}),
-        json!({"limit": 10, "attribute": "team"}),
-    ]);
-    assert_eq!(desk.claim(&["a", "x"], 10, false).await, GRANTED);
-    assert_eq!(desk.claim(&["b", "x"], 10, false).await, OVER);
-    assert_eq!(desk.claim(&["b", "y"], 10, false).await, GRANTED);
-    desk.settle(1, false, None).await;
-    desk.settle(3, true, None).await;
-    assert_eq!(desk.claim(&["a", "x"], 10, false).await, GRANTED);
-    assert_eq!(desk.claim(&["b", "z"], 1, false).await, OVER);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_reply_that_outlasts_the_window_is_still_charged() {
-    let mut desk = Desk::new(&[json!({"limit": 1000, "window": "10s"})]);
-    assert_eq!(desk.claim(&["a"], 100, false).await, GRANTED);
-    sleep(Duration::from_secs(30)).await;
-    desk.settle(1, true, Some(700)).await;
-    assert_eq!(desk.claim(&["a"], 401, false).await, OVER);
-    assert_eq!(desk.claim(&["a"], 400, false).await, GRANTED);
-}
-
-#[tokio::test(start_paused = true)]
-async fn what_was_charged_on_the_way_is_corrected_at_the_end() {
-    for used in [50, 400, 2000] {
-        let mut desk = Desk::new(&[json!({"limit": 5000})]);
-        desk.claim(&["a"], 100, false).await;
-        desk.progress[&1].send_replace(1200);
-        desk.answer(1).await;
-        assert_eq!(desk.claim(&["a"], 4000, false).await, OVER);
-        desk.settle(1, true, Some(used)).await;
-        assert_eq!(desk.claim(&["a"], 5001 - used, false).await, OVER);
-        assert_eq!(desk.claim(&["a"], 5000 - used, false).await, GRANTED);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_overdraft_is_paid_off_over_the_following_windows() {
-    let mut desk = Desk::new(&[json!({"limit": 10_000, "window": "10s"})]);
-    desk.claim(&["a"], 1024, false).await;
-    desk.settle(1, true, Some(36_000)).await;
-    sleep(Duration::from_secs(35)).await;
-    assert_eq!(desk.claim(&["a"], 1, false).await, OVER);
-    sleep(Duration::from_secs(2)).await;
-    assert_eq!(desk.claim(&["a"], 10_000, false).await, GRANTED);
 }

@@ -1,10 +1,10 @@
-//! The admin address. Routes that only read are open; `guard` stands before those that change anything,
-//! or from which prompts could be probed.
+//! The admin API. Routes that only read are open. `guard` protects those that change anything, or
+//! from which prompts could be guessed.
 
+mod api;
 mod broadcast;
 mod controller;
 mod drain;
-mod error;
 mod guard;
 mod page;
 mod recording;
@@ -15,22 +15,21 @@ use std::sync::Arc;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
 use axum::{Json, Router, middleware};
 use tokio::net::TcpListener;
+use warmpath_control::discovery::{LOAD_PATH, POLL_PATH};
+use warmpath_control::status;
 
+use self::api::Shim;
 pub use self::guard::TOKEN_VARIABLE;
 use self::guard::{Connection, Guard};
-use super::pool::Pool;
-use super::snapshot::Snapshot;
-use super::{Shared, metrics, now};
-use crate::discovery::protocol::{LOAD_PATH, POLL_PATH};
+use super::metrics;
+use super::shared::{Shared, now};
 
 /// As large as a request to a replica is by default.
 pub const MAX_BODY_BYTES: usize = 32 << 20;
-
-type Shim = State<Arc<Shared>>;
 
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
     let guard = Guard::new(&listener);
@@ -79,30 +78,19 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
 }
 
 async fn ready(State(shared): Shim) -> (StatusCode, &'static str) {
-    if shared.is_ready() {
+    if shared.lock().is_ready() {
         (StatusCode::OK, "ready\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not ready; see /state\n")
     }
 }
 
-async fn state(State(shared): Shim) -> Json<Snapshot> {
-    Json(snapshot(&shared))
+async fn state(State(shared): Shim) -> Response {
+    Json(status::state(&shared.lock(), now())).into_response()
 }
 
 async fn scrape(State(shared): Shim) -> Result<impl IntoResponse, StatusCode> {
-    let text = metrics::render(snapshot(&shared)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let values = warmpath_control::metrics::collect(&shared.lock(), now());
+    let text = metrics::render(values).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
-}
-
-fn snapshot(shared: &Shared) -> Snapshot {
-    let ready = shared.is_ready();
-    Snapshot::of(&shared.state(), ready, now())
-}
-
-fn pool_named<'a>(state: &'a super::State, name: &str) -> error::Result<&'a Pool> {
-    state
-        .pools
-        .get(name)
-        .ok_or_else(|| error::Error::no_pool(name))
 }

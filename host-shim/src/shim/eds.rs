@@ -16,11 +16,11 @@ use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, Discovery
 use envoy_types::pb::google::protobuf::{Any, Struct, Value, value};
 use prost::Message;
 use tonic::Streaming;
+use warmpath_control::Assignment;
 use warmpath_core::config::ReplicaUrl;
 
-use super::Shared;
-use super::endpoints::Assignment;
 use super::grpc::{self, Outbox};
+use super::shared::{Shared, random};
 
 const METHOD: &str = "/envoy.service.endpoint.v3.EndpointDiscoveryService/StreamEndpoints";
 const RESOURCE_TYPE: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
@@ -34,19 +34,19 @@ async fn serve(
     mut inbox: Streaming<DiscoveryRequest>,
     outbox: Outbox<DiscoveryResponse>,
 ) {
-    let stream = shared.state().next_stream();
-    shared.change(|state| state.endpoints.accept(stream, 0));
-    converse(&shared, stream, &mut inbox, &outbox).await;
-    shared.change(|state| state.endpoints.close(stream));
+    let stream = random() as u64;
+    shared.update(|control, now| control.accept_hosts(stream, 0, now));
+    exchange(&shared, stream, &mut inbox, &outbox).await;
+    shared.update(|control, now| control.close_eds(stream, now));
 }
 
-async fn converse(
+async fn exchange(
     shared: &Shared,
     stream: u64,
     inbox: &mut Streaming<DiscoveryRequest>,
     outbox: &Outbox<DiscoveryResponse>,
 ) -> Option<()> {
-    let mut published = shared.published.subscribe();
+    let mut hosts = shared.hosts.subscribe();
     let mut clusters = Vec::new();
     let mut sent = 0;
     loop {
@@ -56,7 +56,7 @@ async fn converse(
                 match (request.error_detail, request.response_nonce.parse()) {
                     (Some(error), _) => tracing::error!("Envoy rejects the replicas: {}", error.message),
                     // A nonce may be left from a stream to an earlier shim.
-                    (None, Ok(version)) if version <= sent => shared.change(|state| state.endpoints.accept(stream, version)),
+                    (None, Ok(version)) if version <= sent => shared.update(|control, now| control.accept_hosts(stream, version, now)),
                     _ => {}
                 }
                 if request.resource_names != clusters {
@@ -64,14 +64,13 @@ async fn converse(
                     sent = 0;
                 }
             }
-            Ok(()) = published.changed() => {}
+            Ok(()) = hosts.changed() => {}
         }
-        let publication = published.borrow_and_update().clone();
-        let assignment = &publication.assignment;
+        let assignment = hosts.borrow_and_update().clone();
         if assignment.version > sent && !clusters.is_empty() {
             sent = assignment.version;
             outbox
-                .send(Ok(response(assignment, &clusters)))
+                .send(Ok(response(&assignment, &clusters)))
                 .await
                 .ok()?;
         }
@@ -126,7 +125,7 @@ fn endpoint(address: SocketAddr, url: Option<&ReplicaUrl>) -> LbEndpoint {
         address: Some(Address {
             address: Some(address::Address::SocketAddress(socket)),
         }),
-        // Envoy makes it the Host header, and with TLS also the server name, which has no port.
+        // Envoy makes this the Host header, and with TLS also the server name, which has no port.
         hostname: match url {
             Some(url) if url.is_tls() && url.tls_ip().is_none() => url.host().into(),
             Some(url) => url.authority(),

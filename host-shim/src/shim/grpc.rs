@@ -12,7 +12,7 @@ use tonic::server::Grpc;
 use tonic::{Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use super::Shared;
+use super::shared::Shared;
 
 /// A filter's hello holds a configuration of up to 4 MiB, and a membership.
 const MAX_MESSAGE_BYTES: usize = 64 << 20;

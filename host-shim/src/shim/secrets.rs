@@ -4,19 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::block_in_place;
+use warmpath_control::problems::Part;
 
-use super::Shared;
-use super::problems::Part;
+use super::shared::Shared;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn watch(shared: Arc<Shared>) {
     loop {
-        let config = shared.state().config.clone();
+        let config = shared.lock().config().cloned();
         let failure = config
             .and_then(|config| block_in_place(|| crate::preflight::check_secrets(&config)).err());
         let problem = failure.map(|error| format!("{error:#}"));
-        shared.state().problems.set(Part::Secrets, problem);
+        shared.lock().problems.set(Part::Secrets, problem);
         tokio::time::sleep(INTERVAL).await;
     }
 }

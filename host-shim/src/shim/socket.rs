@@ -103,7 +103,7 @@ impl LinkSocket {
                         if is_trusted {
                             next.run(request).await
                         } else {
-                            turn_away().await
+                            reject_token().await
                         }
                     }
                 });
@@ -114,7 +114,7 @@ impl LinkSocket {
     }
 }
 
-async fn turn_away() -> axum::response::Response {
+async fn reject_token() -> axum::response::Response {
     tracing::warn!(
         "a caller on the link has the wrong token; give Envoy the shim's {LINK_TOKEN_VARIABLE}"
     );

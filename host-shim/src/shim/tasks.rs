@@ -1,310 +1,301 @@
-//! The background work that the state calls for: a watcher for each engine, feed of events, pool's source and gate,
-//! a probe for each replica that seems hung, and the exchanges with peers and with the collector of spans.
+//! The background work that the control calls for. Jobs run for as long as it wants them, and
+//! restart when their settings change.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
-use warmpath_core::config::gate::{self, Limit};
+use warmpath_control::problems::Part;
+use warmpath_control::{Control, Output, Pool, PoolEvent, Replica, silence_limit};
+use warmpath_core::config::gate::Limit;
 use warmpath_core::config::{ReplicaUrl, Tracing};
+use warmpath_core::model::messages::Engine;
 use warmpath_core::model::{CheckId, ReplicaId};
 
-use super::pool::Pool;
-use super::problems::Part;
-use super::replica::{Replica, silence_limit};
-use super::state::State;
-use super::{Shared, now, peering, spans};
+use super::lookups::Lookups;
+use super::shared::{PoolHandle, Shared, now};
+use super::{peering, spans};
 use crate::discovery::Source;
 use crate::engine::probe::Probe;
 use crate::engine::{self, Access, Polling};
-use crate::events::{self, PromptHasher, Subscription};
-use crate::gates::Services;
+use crate::events::{self, PromptHasher, Subscription, VocabCaches};
+use crate::gates::{self, Servers, Services};
 use crate::peers::Channel;
 
-/// How often a gate on the shim's own view of the load looks at it.
-const SATURATION_INTERVAL: Duration = Duration::from_millis(25);
+/// Names a job among those of its pool.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    Poll(ReplicaUrl),
+    Probe(ReplicaId),
+    Events(ReplicaId),
+    Gate(CheckId),
+    Peers,
+    Source,
+    Spans,
+}
 
+/// A job, with all that it was started with.
+#[derive(Clone, PartialEq)]
+enum Job {
+    /// For all ranks of one engine.
+    Poll(Vec<ReplicaId>, Polling),
+    Probe(ReplicaId, Probe),
+    Events(ReplicaId, Subscription),
+    Gate(CheckId, Limit, Services),
+    /// With the [cold table](Control::cold_table), so that each new Envoy gets the peers' history.
+    Peers(Channel, Option<u64>),
+    Source(Source),
+    Spans(Tracing, Option<String>),
+}
+
+struct Running {
+    job: Job,
+    /// Has the job do its work at once.
+    alarm: Arc<Notify>,
+    /// Dropping it stops the job.
+    _task: JoinSet<()>,
+}
+
+/// The connections and caches that jobs share.
 #[derive(Default)]
-pub struct Tasks {
-    /// Each for all ranks of one engine.
-    watchers: Running<(String, Vec<ReplicaId>), Polling>,
-    feeds: Running<(String, ReplicaId), Subscription>,
-    probes: Running<(String, ReplicaId), Probe>,
-    sources: Running<String, Source>,
-    gates: Running<(String, CheckId), (Limit, Services)>,
-    /// A new Envoy starts each anew, to read up for it.
-    peerings: Running<String, (Channel, Option<u64>)>,
-    exporters: Running<(), (Tracing, Option<String>)>,
+struct Clients {
+    redis: Servers,
+    vocabularies: VocabCaches,
+    lookups: Lookups,
 }
 
-/// Tasks, each with the settings that it was started with. Dropping its set stops one.
-struct Running<K, S> {
-    earlier: HashMap<K, (S, JoinSet<()>)>,
-    kept: HashMap<K, (S, JoinSet<()>)>,
-}
-
-impl Tasks {
-    pub fn follow(&mut self, shared: &Arc<Shared>, state: &mut State) {
-        let ca_file = state.ca_file();
-        for (name, pool) in &state.pools {
-            let mut engines: HashMap<&ReplicaUrl, Vec<&Replica>> = HashMap::new();
-            for replica in pool
-                .replicas
-                .values()
-                .filter(|replica| replica.removed_at.is_none())
-            {
-                engines
-                    .entry(&replica.config.url)
-                    .or_default()
-                    .push(replica);
-                if let Some(probe) = replica.probe(&pool.config.models, ca_file) {
-                    let start = |probe| run_probe(shared.clone(), name.clone(), replica.id, probe);
-                    self.probes.keep((name.clone(), replica.id), probe, start);
-                }
-                if let Some(subscription) = pool.subscription(replica, ca_file) {
-                    let start = |subscription| {
-                        subscribe(shared.clone(), name.clone(), replica.id, subscription)
-                    };
-                    self.feeds
-                        .keep((name.clone(), replica.id), subscription, start);
-                }
-            }
-            for ranks in engines.into_values() {
-                let polling = Polling {
-                    access: Access::new(&ranks[0].config, ca_file),
-                    interval: pool.config.poll_interval,
-                    wants_loads: pool.goes_by_reports,
-                    silence_limit: silence_limit(pool.config.hang_timeout),
-                };
-                let (ids, alarms): (Vec<_>, _) = ranks
-                    .iter()
-                    .map(|rank| (rank.id, rank.alarm.clone()))
-                    .unzip();
-                let start = |polling| {
-                    watch_engine(shared.clone(), name.clone(), ids.clone(), alarms, polling)
-                };
-                self.watchers
-                    .keep((name.clone(), ids.clone()), polling, start);
-            }
-            for check in pool.config.admission.gates.checks() {
-                let settings = (check.limit.clone(), Services::of(&pool.config, ca_file));
-                let start = |settings| read_gate(shared.clone(), name.clone(), check.id, settings);
-                self.gates.keep((name.clone(), check.id), settings, start);
-            }
-            if let Some(channel) = Channel::of(&pool.config, ca_file) {
-                let start = |(channel, cold): (_, _)| {
-                    peering::run(shared.clone(), name.clone(), channel, cold)
-                };
-                self.peerings
-                    .keep(name.clone(), (channel, state.cold_table), start);
-            }
-            if let Some(discovery) = pool.config.discovery.clone() {
-                let source = Source {
-                    discovery,
-                    pool: name.clone(),
-                    ca_file: ca_file.map(Into::into),
-                };
-                let start =
-                    |source| follow_source(shared.clone(), source, pool.load.urgent.clone());
-                self.sources.keep(name.clone(), source, start);
-            }
-        }
-        match state
-            .config
-            .as_ref()
-            .and_then(|config| config.tracing.clone())
-        {
-            Some(tracing) => {
-                let start = |settings| spans::export(shared.clone(), settings);
-                self.exporters
-                    .keep((), (tracing, ca_file.map(Into::into)), start);
-            }
-            None => state.problems.set(Part::Tracing, None),
-        }
-        self.watchers.sweep();
-        self.probes.sweep();
-        self.sources.sweep();
-        self.gates.sweep();
-        self.exporters.sweep();
-        for name in self.peerings.sweep() {
-            if let Some(pool) = state.pools.get_mut(&name) {
-                pool.lose_peers(None, now());
-            }
-        }
-        for (pool, id) in self.feeds.sweep() {
-            if let Some(pool) = state.pools.get_mut(&pool) {
-                pool.forget_events(id);
-                shared.cached.notify_one();
-            }
-        }
-    }
-}
-
-impl<K, S> Default for Running<K, S> {
-    fn default() -> Self {
-        Self {
-            earlier: HashMap::new(),
-            kept: HashMap::new(),
-        }
-    }
-}
-
-impl<K: Eq + Hash, S: Clone + PartialEq> Running<K, S> {
-    /// Lets a task run on, or starts it if its settings differ.
-    fn keep<F>(&mut self, key: K, settings: S, start: impl FnOnce(S) -> F)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let same = self
-            .earlier
-            .remove(&key)
-            .filter(|(before, _)| *before == settings);
-        let task =
-            same.unwrap_or_else(|| (settings.clone(), JoinSet::from_iter([start(settings)])));
-        self.kept.insert(key, task);
-    }
-
-    /// Stops those that were not kept since the last sweep, and names them.
-    fn sweep(&mut self) -> Vec<K> {
-        let kept = std::mem::take(&mut self.kept);
-        std::mem::replace(&mut self.earlier, kept)
-            .into_keys()
-            .collect()
-    }
-}
-
-async fn watch_engine(
-    shared: Arc<Shared>,
-    pool: String,
-    ranks: Vec<ReplicaId>,
-    alarms: Vec<Arc<Notify>>,
-    polling: Polling,
-) {
-    if let Err(error) = polling.access.verify() {
-        tracing::error!("{}: {error:#}", polling.access.url);
-    }
-    let report = |observation| {
-        let mut state = shared.state();
-        for (id, observation) in ranks
+pub async fn run(shared: Arc<Shared>, mut work: mpsc::UnboundedReceiver<Output>) {
+    let (clients, mut running) = (Arc::<Clients>::default(), HashMap::new());
+    let mut outputs = Vec::new();
+    while work.recv_many(&mut outputs, usize::MAX).await > 0 {
+        if outputs
             .iter()
-            .zip(std::iter::repeat_n(observation, ranks.len()))
+            .any(|output| matches!(output, Output::Revised))
         {
-            if state
-                .pools
-                .get_mut(&pool)
-                .is_some_and(|pool| pool.observe(*id, observation, now()))
-            {
-                shared.changed.notify_one();
+            running = reconcile(running, &shared, &clients);
+        }
+        let wake = |pool, key| {
+            if let Some(Running { alarm, .. }) = running.get(&(pool, key)) {
+                alarm.notify_one();
             }
-        }
-    };
-    let is_busy = || {
-        let state = shared.state();
-        let has_requests = |pool: &Pool| ranks.iter().any(|id| pool.mirror.load(*id).requests > 0);
-        state.pools.get(&pool).is_some_and(has_requests)
-    };
-    engine::watch(polling, &alarms, is_busy, report).await;
-}
-
-async fn run_probe(shared: Arc<Shared>, pool: String, id: ReplicaId, probe: Probe) {
-    let report = |outcome| {
-        shared.change(|state| {
-            if let Some(pool) = state.pools.get_mut(&pool) {
-                pool.take_probe(id, outcome, now());
-            }
-        })
-    };
-    probe.run(report).await;
-}
-
-async fn subscribe(shared: Arc<Shared>, pool: String, id: ReplicaId, subscription: Subscription) {
-    let model = &subscription.model;
-    let reader = PromptHasher::new(
-        model.clone(),
-        subscription.is_sglang,
-        shared.vocab_caches.get(&pool, model),
-    );
-    let report = |news| {
-        if let Some(pool) = shared.state().pools.get_mut(&pool) {
-            pool.take_cache_news(id, model, news);
-        }
-        shared.cached.notify_one();
-    };
-    events::follow(&subscription, reader, now, &report).await;
-}
-
-async fn read_gate(
-    shared: Arc<Shared>,
-    pool: String,
-    id: CheckId,
-    (limit, services): (Limit, Services),
-) {
-    let report = |reading| {
-        let read =
-            |state: &mut State| Some(state.pools.get_mut(&pool)?.read_gate(id, reading, now()));
-        if shared.schedule(read) == Some(true) {
-            shared.changed.notify_one();
-        }
-    };
-    if let Limit::Meter(meter) = &limit
-        && let gate::Source::Saturation {
-            queue_depth,
-            cache_usage,
-        } = meter.source
-    {
-        let look = || {
-            Some(
-                shared
-                    .state()
-                    .pools
-                    .get(&pool)?
-                    .saturation(queue_depth, cache_usage, now()),
-            )
         };
-        while let Some(saturation) = look() {
-            report(Ok(1.0 - saturation));
-            tokio::time::sleep(SATURATION_INTERVAL).await;
+        for output in outputs.drain(..) {
+            let (shared, clients) = (shared.clone(), clients.clone());
+            match output {
+                Output::PollNow { pool, replica } => {
+                    let url = |pool: &Pool| Some(pool.replica(replica.slot)?.config.url.clone());
+                    if let Some(url) = shared.lock().pool(&pool).and_then(url) {
+                        wake(pool, Key::Poll(url));
+                    }
+                }
+                Output::PeerUpdatesReady(pool) => wake(pool, Key::Peers),
+                Output::PushLoad(pool) => wake(pool, Key::Source),
+                Output::Lookup {
+                    stream,
+                    pool,
+                    lookup,
+                } => {
+                    tokio::spawn(async move {
+                        clients.lookups.answer(&shared, stream, pool, lookup).await
+                    });
+                }
+                Output::QuotaCall(call) => {
+                    let services = Services::of(&call.pool, shared.lock().ca_file());
+                    tokio::spawn(async move {
+                        let result =
+                            gates::count(&clients.redis.get(&call.address, &services), &call).await;
+                        shared
+                            .update(|control, now| control.quota_call_ended(call.id, result, now));
+                    });
+                }
+                _ => {}
+            }
         }
     }
-    services.watch(&limit, &shared.quotas.servers, report).await;
 }
 
-async fn follow_source(shared: Arc<Shared>, source: Source, urgent: Arc<Notify>) {
-    let report = |update| {
-        shared.change(|state| {
-            if let Some(pool) = state.pools.get_mut(&source.pool) {
-                pool.update(update, now());
+/// Starts the jobs that are new or have changed, and stops those that are no longer wanted.
+fn reconcile(
+    mut earlier: HashMap<(String, Key), Running>,
+    shared: &Arc<Shared>,
+    clients: &Arc<Clients>,
+) -> HashMap<(String, Key), Running> {
+    let wanted = jobs(&shared.lock());
+    let running = HashMap::from_iter(wanted.into_iter().map(|(key, job)| {
+        let same = earlier.remove(&key).filter(|running| running.job == job);
+        let running = same.unwrap_or_else(|| {
+            let (shared, name, alarm) = (shared.clone(), key.0.clone(), Arc::<Notify>::default());
+            let task = work(
+                job.clone(),
+                PoolHandle { shared, name },
+                alarm.clone(),
+                clients.clone(),
+            );
+            Running {
+                job,
+                alarm,
+                _task: JoinSet::from_iter([task]),
             }
-        })
-    };
-    tokio::join!(source.follow(&report), push_load(&shared, &source, &urgent));
+        });
+        (key, running)
+    }));
+    for (pool, key) in Vec::from_iter(earlier.into_keys()) {
+        shared.update(|control, now| match key {
+            Key::Events(id) => control.handle(&pool, PoolEvent::CacheUnfollowed(id), now),
+            Key::Peers => control.handle(&pool, PoolEvent::PeersLost(None), now),
+            Key::Spans => control.problems.set(Part::Tracing, None),
+            _ => {}
+        });
+    }
+    running
 }
 
-/// One push at a time. An `urgent` one that comes meanwhile follows it at once.
-async fn push_load(shared: &Shared, source: &Source, urgent: &Notify) -> Option<()> {
-    let router = shared.board.borrow().host().to_owned();
-    let mut complaint = None;
+/// By pool and key.
+fn jobs(control: &Control) -> HashMap<(String, Key), Job> {
+    let (mut jobs, ca_file) = (HashMap::new(), control.ca_file());
+    for pool in control.pools() {
+        let config = pool.config();
+        let mut add = |key, job| jobs.insert((config.name.clone(), key), job);
+        let (mut engines, uses_prefixes) =
+            (HashMap::<_, Vec<&Replica>>::new(), config.uses_prefixes());
+        for replica in pool
+            .replicas()
+            .filter(|replica| replica.removed_at.is_none())
+        {
+            engines
+                .entry(&replica.config.url)
+                .or_default()
+                .push(replica);
+            let (id, access) = (replica.id, || Access::new(&replica.config, ca_file));
+            let Some(address) = replica.address else {
+                continue;
+            };
+            if replica.wants_probe() {
+                let probe = Probe {
+                    access: access(),
+                    address,
+                    engine: replica.engine,
+                    target: replica.probe_target(config),
+                    rank: replica.local_rank,
+                };
+                add(Key::Probe(id), Job::Probe(id, probe));
+            }
+            if let Some(source) = replica.event_source().filter(|_| uses_prefixes) {
+                let subscription = Subscription {
+                    source,
+                    rank: replica.rank,
+                    cleared_at: replica.cleared_at,
+                    access: access(),
+                    address,
+                    model: replica.default_model(config).cloned().unwrap_or_default(),
+                    is_sglang: replica.engine == Engine::Sglang,
+                };
+                add(Key::Events(id), Job::Events(id, subscription));
+            }
+        }
+        let wants_loads = config.goes_by_reports();
+        for (url, ranks) in engines {
+            let polling = Polling {
+                access: Access::new(&ranks[0].config, ca_file),
+                interval: config.poll_interval,
+                wants_loads,
+                silence_limit: silence_limit(config.hang_timeout),
+            };
+            let ids = ranks.iter().map(|rank| rank.id).collect();
+            add(Key::Poll(url.clone()), Job::Poll(ids, polling));
+        }
+        for check in config.admission.gates.checks() {
+            let services = Services::of(config, ca_file);
+            add(
+                Key::Gate(check.id),
+                Job::Gate(check.id, check.limit.clone(), services),
+            );
+        }
+        if let Some(channel) = Channel::of(config, ca_file) {
+            add(Key::Peers, Job::Peers(channel, control.cold_table()));
+        }
+        if let Some(discovery) = config.discovery.clone() {
+            let (pool, ca_file) = (config.name.clone(), ca_file.map(Into::into));
+            add(
+                Key::Source,
+                Job::Source(Source {
+                    discovery,
+                    pool,
+                    ca_file,
+                }),
+            );
+        }
+    }
+    if let Some(tracing) = control.config().and_then(|config| config.tracing.clone()) {
+        let job = Job::Spans(tracing, ca_file.map(Into::into));
+        jobs.insert((String::new(), Key::Spans), job);
+    }
+    jobs
+}
+
+async fn work(job: Job, pool: PoolHandle, alarm: Arc<Notify>, clients: Arc<Clients>) {
+    match job {
+        Job::Poll(ranks, polling) => {
+            if let Err(error) = polling.access.verify() {
+                tracing::error!("{}: {error:#}", polling.access.url);
+            }
+            let report = |observation| {
+                for (id, observation) in ranks
+                    .iter()
+                    .zip(std::iter::repeat_n(observation, ranks.len()))
+                {
+                    pool.handle(PoolEvent::Polled(*id, observation));
+                }
+            };
+            let has_requests = |pool: &Pool| ranks.iter().any(|id| pool.load(*id).requests > 0);
+            let is_busy = || pool.read(has_requests) == Some(true);
+            engine::watch(polling, &[alarm], is_busy, report).await;
+        }
+        Job::Probe(id, probe) => {
+            probe
+                .run(|outcome| pool.handle(PoolEvent::Probed(id, outcome)))
+                .await
+        }
+        Job::Events(id, subscription) => {
+            let model = &subscription.model;
+            let vocabulary = clients.vocabularies.get(&pool.name, model);
+            let hasher = PromptHasher::new(model.clone(), subscription.is_sglang, vocabulary);
+            let report = |update| pool.handle(PoolEvent::CacheUpdated(id, model.clone(), update));
+            events::follow(&subscription, hasher, now, &report).await;
+        }
+        Job::Gate(id, limit, services) => {
+            let report = |reading| pool.handle(PoolEvent::GateRead(id, reading));
+            services.watch(&limit, &clients.redis, report).await;
+        }
+        Job::Peers(channel, _) => peering::run(&pool, &channel, &alarm).await,
+        Job::Source(source) => {
+            let report = |update| pool.handle(PoolEvent::Discovered(update));
+            tokio::join!(source.follow(&report), push_load(&pool, &source, &alarm));
+        }
+        Job::Spans(settings, ca_file) => {
+            spans::export(&pool.shared, &settings, ca_file.as_deref()).await
+        }
+    }
+}
+
+/// Pushes the pool's load to its controller, if it has one: at intervals, and when `alarm` rings.
+async fn push_load(pool: &PoolHandle, source: &Source, alarm: &Notify) -> Option<()> {
+    let router = pool.shared.lock().run_name().to_owned();
+    let mut failure = None;
     loop {
-        let load = shared
-            .state()
-            .pools
-            .get(&source.pool)?
-            .load_report(&router, now());
+        let load = pool.read(|pool| pool.load_report(&router, now()))?;
         let interval = Duration::from_secs_f64(load.interval_s);
         let pushed = match source.controller()? {
             Ok(controller) => controller.push(load).await,
             Err(error) => Err(error),
         };
-        let before = std::mem::replace(
-            &mut complaint,
-            pushed.err().map(|error| format!("{error:#}")),
-        );
-        if let Some(cause) = complaint.as_ref().filter(|_| complaint != before) {
-            tracing::warn!("cannot push the load of pool {}: {cause}", source.pool);
+        let before =
+            std::mem::replace(&mut failure, pushed.err().map(|error| format!("{error:#}")));
+        if let Some(cause) = failure.as_ref().filter(|_| failure != before) {
+            tracing::warn!("cannot push the load of pool {}: {cause}", pool.name);
         }
-        let _ = tokio::time::timeout(interval, urgent.notified()).await;
+        let _ = tokio::time::timeout(interval, alarm.notified()).await;
     }
 }

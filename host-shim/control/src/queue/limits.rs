@@ -8,15 +8,18 @@ use warmpath_core::config::classes::QueueLimits;
 use super::Waiter;
 
 /// The sums over a class's waiters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Usage {
     /// Their number.
     pub requests: u64,
     /// The tokens in their prompts.
+    #[serde(rename = "raw_tokens")]
     pub raw: u64,
     /// Those that some replica held when they arrived.
+    #[serde(rename = "cached_tokens")]
     pub cached: u64,
     /// The rest.
+    #[serde(rename = "uncached_tokens")]
     pub uncached: u64,
 }
 

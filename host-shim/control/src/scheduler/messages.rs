@@ -7,7 +7,8 @@ use super::Turns;
 use warmpath_core::RequestId;
 use warmpath_core::config::Admission;
 use warmpath_core::model::messages::{
-    Allowance, ClassLimit, Grant, Membership, QueueDecisions, QueueReport, Rejection, ReplicaLoad,
+    Allowance, ClassLimit, Grant, Membership, QueueDecisions, QueueReport, Readings, Rejection,
+    ReplicaLoad,
 };
 use warmpath_core::model::{CheckId, ClassId, Slot};
 
@@ -37,6 +38,8 @@ pub enum Event {
     FilterGone(u64),
     /// The replicas changed.
     Membership(Membership),
+    /// The engines have reported their load.
+    Readings(Readings),
     /// The settings changed.
     Configured(Admission),
     /// The meters were read.

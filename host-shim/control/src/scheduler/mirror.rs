@@ -1,18 +1,18 @@
 //! The shim's copy of a pool's ledger, pieced together from the filters' reports.
 
-use hashbrown::HashMap;
+use std::collections::BTreeMap;
 
 use warmpath_core::model::ReplicaId;
 use warmpath_core::model::messages::{PageLoad, ReplicaLoad};
 
 /// One table for each Envoy process. There are two during a hot restart.
 #[derive(Debug, Default)]
-pub struct Mirror(HashMap<u64, Table>);
+pub struct Mirror(BTreeMap<u64, Table>);
 
 #[derive(Debug, Default)]
 struct Table {
-    versions: HashMap<u32, u64>,
-    loads: HashMap<u32, ReplicaLoad>,
+    versions: BTreeMap<u32, u64>,
+    loads: BTreeMap<u32, ReplicaLoad>,
 }
 
 impl Mirror {
@@ -33,9 +33,10 @@ impl Mirror {
         changed
     }
 
-    /// That Envoy has gone.
-    pub fn forget(&mut self, table: u64) {
-        self.0.remove(&table);
+    /// Drops the table of an Envoy that has gone, and returns the loads that it had.
+    pub fn forget(&mut self, table: u64) -> Vec<ReplicaLoad> {
+        let loads = self.0.remove(&table).unwrap_or_default().loads;
+        loads.into_values().collect()
     }
 
     /// What all Envoys have booked on `replica`.

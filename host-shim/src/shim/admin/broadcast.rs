@@ -12,15 +12,14 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
+use warmpath_control::PoolEvent;
 use warmpath_core::inspect::route;
 use warmpath_core::model::ReplicaId;
 use warmpath_core::model::messages::{ShimCall, Task};
 
-use super::Shim;
-use super::error::Result;
+use super::api::{Result, Shim, find_pool};
 use crate::engine::{Access, Client};
-use crate::shim::commands::Command;
-use crate::shim::{Shared, now};
+use crate::shim::shared::Shared;
 use crate::system::net;
 
 const AT_ONCE: usize = 256;
@@ -44,7 +43,7 @@ struct Recipient {
     access: Access,
 }
 
-/// Drained replicas get it too, so that they are no different when they resume.
+/// Drained replicas get the request too, so that they are no different when they resume.
 pub async fn send(
     State(shared): Shim,
     Path((pool, _)): Path<(String, String)>,
@@ -54,8 +53,8 @@ pub async fn send(
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
     let recipients: Vec<Recipient> = {
-        let state = shared.state();
-        let replicas = super::pool_named(&state, &pool)?.replicas.values();
+        let control = shared.lock();
+        let replicas = find_pool(&control, &pool)?.replicas();
         // The ranks behind one port share its control routes.
         let mut urls = HashSet::new();
         let recipients = replicas
@@ -64,11 +63,11 @@ pub async fn send(
                 id: replica.id,
                 name: replica.config.name(),
                 address: replica.address,
-                access: Access::new(&replica.config, state.ca_file()),
+                access: Access::new(&replica.config, control.ca_file()),
             });
         recipients.collect()
     };
-    // As it was sent, since the extracted one is decoded.
+    // The path as it was sent, since the extracted path is decoded.
     let target = uri.path_and_query().map_or("", |target| target.as_str());
     let path = format!("/{}", target.splitn(6, '/').nth(5).unwrap_or_default());
     let content_type = headers
@@ -105,18 +104,16 @@ impl Broadcast {
             pool: self.pool.clone(),
             slot: recipient.id.slot.into(),
         };
-        let _counted = Command::send(&self.shared, Task::CountLoad(occupation));
+        let _counted = self.shared.command(Task::CountLoad(occupation));
         let mut result = json!({"id": recipient.name, "url": recipient.access.url});
         match self.call(&recipient).await {
             Ok((status, body)) => {
                 let cleared_cache =
                     status.is_success() && route::Path::new(self.path.as_bytes()).clears_cache();
-                self.shared.change(|state| {
-                    state
-                        .pools
-                        .get_mut(&self.pool)
-                        .map(|pool| pool.touched(&recipient.access.url, cleared_cache, now()))
-                });
+                let url = recipient.access.url.clone();
+                let event = PoolEvent::Called { url, cleared_cache };
+                self.shared
+                    .update(|control, now| control.handle(&self.pool, event, now));
                 result["status"] = status.as_u16().into();
                 result["body"] = serde_json::from_slice(&body)
                     .unwrap_or_else(|_| String::from_utf8_lossy(&body).into());

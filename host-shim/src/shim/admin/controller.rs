@@ -7,13 +7,13 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+use warmpath_control::Deployment;
+use warmpath_control::discovery::{Changes, HOLD, LoadReport, Poll};
 use warmpath_core::config::parse_document;
 
-use super::Shim;
-use super::error::{Error, Result, parse};
-use crate::discovery::protocol::{Changes, HOLD, LoadReport, Poll};
-use crate::shim::pool::Pool;
-use crate::shim::{Shared, now, random};
+use super::api::{Error, Result, Shim, find_pool, parse};
+use crate::shim::shared::{Shared, random};
 
 /// How long a poll for no keys is held.
 const EMPTY_HOLD: Duration = Duration::from_secs(1);
@@ -24,28 +24,29 @@ pub async fn poll(State(shared): Shim, body: Bytes) -> Result<Json<Changes>> {
         true => EMPTY_HOLD,
         false => HOLD.start + (HOLD.end - HOLD.start) * u32::from(random() as u8) / 256,
     };
-    let mut board = shared.board.subscribe();
-    let news = async {
-        drop(
-            board
-                .wait_for(|board| !board.changes(&poll).updates.is_empty())
-                .await,
-        )
-    };
-    let _ = tokio::time::timeout(hold, news).await;
-    let changes = shared.board.borrow().changes(&poll);
-    shared.state().transmissions += changes.updates.len() as u64;
-    Ok(Json(changes))
+    let (mut board, deadline) = (shared.board.subscribe(), Instant::now() + hold);
+    loop {
+        let changes = shared.lock().answer_follower(&poll);
+        if !changes.updates.is_empty() || timeout_at(deadline, board.changed()).await.is_err() {
+            return Ok(Json(changes));
+        }
+    }
 }
 
 pub async fn targets(State(shared): Shim, Path(name): Path<String>) -> Result<Json<Value>> {
-    read(&shared, &name, |pool| pool.deployment.served_targets())
+    Ok(Json(
+        find_pool(&shared.lock(), &name)?
+            .deployment()
+            .served_targets(),
+    ))
 }
 
 pub async fn settings(State(shared): Shim, Path(name): Path<String>) -> Result<Json<Value>> {
-    read(&shared, &name, |pool| {
-        pool.deployment.settings.clone().unwrap_or(json!({}))
-    })
+    let settings = find_pool(&shared.lock(), &name)?
+        .deployment()
+        .settings()
+        .cloned();
+    Ok(Json(settings.unwrap_or(json!({}))))
 }
 
 pub async fn set_targets(
@@ -54,9 +55,9 @@ pub async fn set_targets(
     body: Bytes,
 ) -> Result<Json<Value>> {
     let snapshot = parse_document(&body)?;
-    set(&shared, &name, |pool| {
-        let skipped = pool.set_targets(&snapshot, now())?;
-        Ok(json!({"replicas": pool.deployment.replicas().len(), "skipped": skipped}))
+    set(&shared, &name, |deployment| {
+        let skipped = deployment.set_targets(&snapshot)?;
+        Ok(json!({"replicas": deployment.replicas().len(), "skipped": skipped}))
     })
 }
 
@@ -66,41 +67,36 @@ pub async fn set_settings(
     body: Bytes,
 ) -> Result<Json<Value>> {
     let settings = parse_document(&body)?;
-    set(&shared, &name, |pool| {
-        pool.set_settings(settings.clone(), now())?;
+    set(&shared, &name, |deployment| {
+        deployment.set_settings(settings.clone())?;
         Ok(settings)
     })
 }
 
 pub async fn accept_load(State(shared): Shim, body: Bytes) -> Result<StatusCode> {
     let report: LoadReport = parse(&body)?;
-    let mut state = shared.state();
-    let pool = state
-        .pools
-        .get_mut(&report.pool)
-        .ok_or_else(|| Error::no_pool(&report.pool))?;
-    pool.load.accept(report, now()).map_err(Error::invalid)?;
-    pool.recommend(now());
-    Ok(StatusCode::NO_CONTENT)
-}
-
-fn read(shared: &Shared, name: &str, read: impl FnOnce(&Pool) -> Value) -> Result<Json<Value>> {
-    Ok(Json(read(super::pool_named(&shared.state(), name)?)))
+    shared.update(|control, now| {
+        let pool = control
+            .pool_mut(&report.pool)
+            .ok_or_else(|| Error::no_pool(&report.pool))?;
+        pool.accept_load(report, now).map_err(Error::invalid)?;
+        Ok(StatusCode::NO_CONTENT)
+    })
 }
 
 fn set(
     shared: &Shared,
     name: &str,
-    change: impl FnOnce(&mut Pool) -> Result<Value>,
+    change: impl FnOnce(&mut Deployment) -> Result<Value>,
 ) -> Result<Json<Value>> {
-    shared.change(|state| {
-        let pool = state
-            .pool_to_set(name, now())
+    shared.update(|control, now| {
+        let pool = control
+            .pool_or_create(name, now)
             .ok_or_else(|| Error::no_pool(name))?;
-        if !pool.deployment.takes_calls() {
+        if !pool.deployment().is_set_by_api() {
             let message = format!("The pool `{name}` follows its `discovery`; change it there.");
             return Err(Error::new(StatusCode::CONFLICT, "pool_has_source", message));
         }
-        change(pool).map(Json)
+        pool.deploy(now, change).map(Json)
     })
 }

@@ -13,7 +13,7 @@ use axum::serve::IncomingStream;
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 
-use super::error::{Error, Result};
+use super::api::{Error, Result};
 use crate::system::users::TrustedUsers;
 use crate::system::{net, secret};
 

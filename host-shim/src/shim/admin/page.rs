@@ -8,10 +8,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 
-use super::error::Result;
-use super::{Shim, pool_named};
-use crate::shim::Shared;
-use crate::shim::journal::Journal;
+use super::api::{Result, Shim, find_pool};
+use crate::shim::shared::Shared;
 
 const HTML: &str = "text/html; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -39,7 +37,7 @@ const FILES: [(&str, &str, &str); 6] = [
     ),
     ("/page/dom.js", SCRIPT, include_str!("../../../page/dom.js")),
 ];
-/// Names on the page come from clients and sources. It may load nothing but its own files.
+/// Names on the page come from clients and sources, so the page may load nothing but its own files.
 const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 pub fn routes() -> Router<std::sync::Arc<Shared>> {
@@ -56,19 +54,10 @@ pub fn routes() -> Router<std::sync::Arc<Shared>> {
 }
 
 async fn history(State(shared): Shim, Path(pool): Path<String>) -> Result<Response> {
-    read(&shared, &pool, |journal| journal.history.clone())
+    Ok(Json(find_pool(&shared.lock(), &pool)?.history()).into_response())
 }
 
-/// They tell how much of a prompt was cached, and so whether someone has sent it before.
+/// Decisions tell how much of a prompt was cached, and so whether someone has sent it before.
 pub async fn decisions(State(shared): Shim, Path(pool): Path<String>) -> Result<Response> {
-    read(&shared, &pool, |journal| journal.decisions.clone())
-}
-
-fn read<T: serde::Serialize>(
-    shared: &Shared,
-    name: &str,
-    copy: fn(&Journal) -> T,
-) -> Result<Response> {
-    let part = copy(&pool_named(&shared.state(), name)?.journal);
-    Ok(Json(part).into_response())
+    Ok(Json(find_pool(&shared.lock(), &pool)?.decisions()).into_response())
 }

@@ -14,9 +14,8 @@ use tokio::sync::broadcast::Receiver;
 use warmpath_core::model::DEFAULT_BYTES_PER_TOKEN;
 use warmpath_core::model::messages::ServedRequest;
 
-use super::Shim;
-use super::error::{Error, Result};
-use crate::shim::{Shared, now};
+use super::api::{Error, Result, Shim, find_pool};
+use crate::shim::shared::{Shared, now};
 use crate::telemetry::recording::Recording;
 
 #[derive(Deserialize)]
@@ -39,10 +38,10 @@ pub async fn listen(
 ) -> Result<impl IntoResponse> {
     let Query(Options { pool }) = options.map_err(Error::invalid)?;
     if let Some(name) = &pool {
-        super::pool_named(&shared.state(), name)?;
+        find_pool(&shared.lock(), name)?;
     }
-    let served = shared.served.0.subscribe();
-    shared.schedule(|state| state.recordings += 1);
+    let served = shared.served.subscribe();
+    shared.update(|control, _| control.recordings += 1);
     let listener = Listener {
         shared,
         served,
@@ -72,11 +71,9 @@ impl Listener {
             if self.pool.as_ref().is_some_and(|wanted| wanted != pool) {
                 continue;
             }
-            let learned = {
-                let state = self.shared.state();
-                let known = state.pools.get(pool).zip(served.model.as_ref());
-                known.and_then(|(pool, model)| pool.bytes_per_token.get(model).copied())
-            };
+            let model = served.model.as_ref();
+            let learned =
+                model.and_then(|model| self.shared.lock().pool(pool)?.bytes_per_token(model));
             if let Some(line) = self
                 .recording
                 .line(served, learned.unwrap_or(DEFAULT_BYTES_PER_TOKEN))
@@ -89,6 +86,6 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.shared.schedule(|state| state.recordings -= 1);
+        self.shared.update(|control, _| control.recordings -= 1);
     }
 }

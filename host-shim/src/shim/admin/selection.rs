@@ -1,6 +1,5 @@
 //! Choosing a replica for a caller that sends the request later, or only wants to know why.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -11,17 +10,14 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use warmpath_control::status;
 use warmpath_core::model::Slot;
 use warmpath_core::model::messages::{
     CommandResult, PickRequest, RefusalReply, Reservation, SILENCE, Task,
 };
 
-use super::Shim;
-use super::error::{Error, Result};
-use crate::shim::commands::Command;
-use crate::shim::decision::Decision;
-use crate::shim::snapshot::GateSnapshot;
-use crate::shim::{Shared, random};
+use super::api::{Error, Result, Shim, find_pool};
+use crate::shim::shared::{Shared, random};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(30);
 const MAX_LIFETIME: Duration = Duration::from_secs(600);
@@ -36,11 +32,11 @@ pub struct Options {
     ttl: Option<String>,
 }
 
-type Asked = std::result::Result<Query<Options>, QueryRejection>;
+type OptionsQuery = std::result::Result<Query<Options>, QueryRejection>;
 
 pub async fn pick(
     State(shared): Shim,
-    options: Asked,
+    options: OptionsQuery,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response> {
@@ -51,7 +47,7 @@ pub async fn pick(
 
 pub async fn reserve(
     State(shared): Shim,
-    options: Asked,
+    options: OptionsQuery,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response> {
@@ -79,7 +75,7 @@ pub async fn reserve(
 
 pub async fn explain(
     State(shared): Shim,
-    options: Asked,
+    options: OptionsQuery,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response> {
@@ -90,28 +86,21 @@ pub async fn explain(
     let result = tokio::time::timeout(SILENCE, run(&shared, task))
         .await
         .map_err(too_old)??;
-    let state = shared.state();
-    let Some((explanation, pool)) = result.explanation.zip(state.pools.get(&result.pool)) else {
+    let control = shared.lock();
+    let Some((explanation, pool)) = result.explanation.zip(control.pool(&result.pool)) else {
         return result
             .refusal
             .map(relay)
             .ok_or_else(|| Error::no_pool(&result.pool));
     };
-    let decision = Decision::new(explanation, pool);
-    let shut = GateSnapshot::all_of(pool).filter(|gate| {
-        gate.room == Some(0)
-            && gate
-                .policy_class
-                .as_ref()
-                .is_none_or(|class| *class == decision.policy_class)
-    });
+    let (decision, shut_gates) = status::explain(pool, explanation);
     let refusal = result
         .refusal
         .and_then(|reply| serde_json::from_str::<Value>(&reply.body).ok());
     let mut answer = json!(decision);
-    answer["shut_gates"] = shut.map(|gate| gate.name).collect();
+    answer["shut_gates"] = shut_gates.into();
     answer["refusal"] = refusal.unwrap_or_default()["error"]["message"].clone();
-    answer["observe_only"] = pool.config.observe_only.into();
+    answer["observe_only"] = pool.config().observe_only.into();
     Ok(Json(answer).into_response())
 }
 
@@ -131,8 +120,8 @@ fn choice(
     let path = options
         .path
         .unwrap_or_else(|| "/v1/chat/completions".into());
-    let state = shared.state();
-    let routed = state.config.as_ref().and_then(|config| {
+    let control = shared.lock();
+    let routed = control.config().and_then(|config| {
         config.pool_on_route(
             &warmpath_core::inspect::route::Path::new(path.as_bytes()),
             Vec::new,
@@ -140,7 +129,7 @@ fn choice(
     });
     let pool = options.pool.or(routed.map(Into::into));
     if let Some(name) = &pool {
-        super::pool_named(&state, name)?;
+        find_pool(&control, name)?;
     }
     let hints = headers
         .iter()
@@ -158,16 +147,15 @@ fn choice(
 }
 
 /// Answers with the selection added to `terms`.
-async fn choose(shared: &Arc<Shared>, choice: PickRequest, mut terms: Value) -> Result<Response> {
+async fn choose(shared: &Shared, choice: PickRequest, mut terms: Value) -> Result<Response> {
     let result = run(shared, Task::Pick(choice)).await?;
     if let Some(refusal) = result.refusal {
         return Ok(relay(refusal));
     }
-    let state = shared.state();
-    let replica = state
-        .pools
-        .get(&result.pool)
-        .and_then(|pool| pool.replicas.get(&(result.slot as Slot)));
+    let control = shared.lock();
+    let replica = control
+        .pool(&result.pool)
+        .and_then(|pool| pool.replica(result.slot as Slot));
     let replica =
         replica.ok_or_else(|| unavailable("The replica left as it was chosen. Ask again."))?;
     let config = &replica.config;
@@ -179,10 +167,11 @@ async fn choose(shared: &Arc<Shared>, choice: PickRequest, mut terms: Value) -> 
     Ok(Json(terms).into_response())
 }
 
-async fn run(shared: &Arc<Shared>, task: Task) -> Result<CommandResult> {
+async fn run(shared: &Shared, task: Task) -> Result<CommandResult> {
     let no_filter =
         || unavailable("No filter is attached. Check that Envoy runs and reaches this shim.");
-    Command::send(shared, task)
+    shared
+        .command(task)
         .ok_or_else(no_filter)?
         .result()
         .await

@@ -1,0 +1,231 @@
+//! What a pool should be: its document, and what its source and its operator have said since.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use warmpath_core::config::{
+    ConfigError, Discovery, PoolConfig, ReplicaConfig, ReplicaUrl, Targets,
+};
+use warmpath_core::model::messages::Membership;
+
+use crate::board::Board;
+use crate::discovery::{Update, config_key, targets_key};
+
+/// The most skipped targets that are named.
+const MAX_NAMED: usize = 20;
+
+/// A pool's targets and settings.
+#[derive(Debug)]
+pub struct Deployment {
+    document: PoolConfig,
+    /// The last good targets. Until there are any, the document's replicas stand.
+    targets: Option<Targets>,
+    settings: Option<Value>,
+    /// The URLs of the replicas that an operator has drained.
+    pub(crate) drained: BTreeSet<String>,
+    /// How many updates were malformed, and how often the source failed.
+    pub(crate) errors: u64,
+    /// Whether the pool has yet to follow a change.
+    pub(crate) is_changed: bool,
+    /// What is wrong now, by [`Part`].
+    problems: [Vec<String>; 3],
+}
+
+#[derive(Clone, Copy)]
+enum Part {
+    Source,
+    Targets,
+    Settings,
+}
+
+/// What the filters keep for a shim that restarts.
+#[derive(Default, Deserialize, Serialize)]
+struct SavedState {
+    targets: Option<Value>,
+    drained: BTreeSet<String>,
+}
+
+impl Deployment {
+    pub(crate) fn inherit(document: PoolConfig, membership: &Membership) -> Self {
+        let saved: SavedState = serde_json::from_str(&membership.saved_state).unwrap_or_default();
+        let mut deployment = Self {
+            document,
+            targets: saved
+                .targets
+                .and_then(|targets| Some(Targets::read(&targets).ok()?.0)),
+            settings: serde_json::from_str(&membership.settings).ok(),
+            drained: saved.drained,
+            errors: 0,
+            is_changed: false,
+            problems: Default::default(),
+        };
+        deployment.changed();
+        deployment
+    }
+
+    pub(crate) fn saved_state(&self) -> String {
+        let targets = self.targets.as_ref().map(|targets| json!(targets));
+        json!(SavedState {
+            targets,
+            drained: self.drained.clone()
+        })
+        .to_string()
+    }
+
+    /// The document with the live settings, unless they do not fit it.
+    pub(crate) fn config(&self) -> PoolConfig {
+        let live = self
+            .settings
+            .as_ref()
+            .and_then(|live| self.document.with_settings(live).ok());
+        live.unwrap_or_else(|| self.document.clone())
+    }
+
+    /// The settings that override the document's.
+    pub fn settings(&self) -> Option<&Value> {
+        self.settings.as_ref()
+    }
+
+    /// The replicas that the pool should have.
+    pub fn replicas(&self) -> &[ReplicaConfig] {
+        self.targets
+            .as_ref()
+            .map_or(&self.document.replicas, |targets| &targets.replicas)
+    }
+
+    pub(crate) fn is_available(&self) -> bool {
+        self.targets
+            .as_ref()
+            .is_none_or(|targets| targets.is_available)
+    }
+
+    /// Whether replicas come and go, so that having none is no fault.
+    pub(crate) fn is_live(&self) -> bool {
+        self.targets.is_some() || self.document.discovery.is_some()
+    }
+
+    /// Whether an empty list would be the truth, and not just the silence of a source.
+    pub(crate) fn is_known(&self) -> bool {
+        self.targets.is_some() || !self.document.replicas.is_empty() || self.is_set_by_api()
+    }
+
+    /// Whether the admin API may set the targets and settings.
+    pub fn is_set_by_api(&self) -> bool {
+        matches!(self.document.discovery, None | Some(Discovery::Api))
+    }
+
+    pub(crate) fn problems(&self) -> Vec<String> {
+        self.problems.concat()
+    }
+
+    /// The targets as followers get them.
+    pub fn served_targets(&self) -> Value {
+        let mut targets = Targets::of(self.replicas().to_vec());
+        targets.is_available = self.is_available();
+        targets
+            .replicas
+            .retain(|replica| !self.drained.contains(&replica.url.to_string()));
+        json!(targets)
+    }
+
+    /// Posts the targets and settings for followers, and returns whether they are new. Followers
+    /// keep what they have until this shim has heard from its own source.
+    pub(crate) fn post(&self, board: &mut Board) -> bool {
+        let name = &self.document.name;
+        let is_sure = self.targets.is_some() || self.document.discovery.is_none();
+        let settings = self.settings.clone().or(is_sure.then(|| json!({})));
+        let settings_changed =
+            settings.is_some_and(|settings| board.post(config_key(name), settings));
+        (is_sure && board.post(targets_key(name), self.served_targets())) || settings_changed
+    }
+
+    /// Takes a new document. Live targets stay until a new source names others.
+    pub(crate) fn set_document(&mut self, document: PoolConfig) {
+        let is_new_source = document.discovery != self.document.discovery;
+        if is_new_source {
+            (self.settings, self.problems) = Default::default();
+        }
+        if document.discovery.is_none()
+            && (is_new_source || document.replicas != self.document.replicas)
+        {
+            self.targets = None;
+        }
+        self.document = document;
+        self.changed();
+    }
+
+    /// Takes over what the admin API set on `earlier` before any filter had brought the document.
+    pub(crate) fn take_over(&mut self, earlier: Self) {
+        if self.is_set_by_api() {
+            self.targets = earlier.targets.or(self.targets.take());
+            self.settings = earlier.settings.or(self.settings.take());
+            self.changed();
+        }
+    }
+
+    /// Takes a source's update. After a malformed update, the last good one stands.
+    pub(crate) fn update(&mut self, update: Update) {
+        let (part, error) = match update {
+            Update::Trouble(cause) => {
+                return self.set_problems(Part::Source, Vec::from_iter(cause));
+            }
+            Update::Targets(targets) => (Part::Targets, self.set_targets(&targets).err()),
+            Update::Settings(settings) => (Part::Settings, self.set_settings(settings).err()),
+        };
+        if let Some(error) = error {
+            self.set_problems(part, vec![format!("an update is ignored: {error}")]);
+        }
+    }
+
+    /// Replaces the replicas, and returns why some targets were skipped.
+    pub fn set_targets(&mut self, snapshot: &Value) -> Result<Vec<String>, ConfigError> {
+        let (targets, skipped) = Targets::read(snapshot)?;
+        let skipped = skipped.iter().take(MAX_NAMED);
+        let skipped = Vec::from_iter(skipped.map(|error| format!("a target is skipped: {error}")));
+        self.set_problems(Part::Targets, skipped.clone());
+        if self.targets.as_ref() != Some(&targets) {
+            let (pool, count) = (&self.document.name, targets.replicas.len());
+            tracing::info!("pool {pool} has {count} targets");
+            self.targets = Some(targets);
+            self.changed();
+        }
+        Ok(skipped)
+    }
+
+    /// Replaces the settings that override the document's.
+    pub fn set_settings(&mut self, settings: Value) -> Result<(), ConfigError> {
+        self.document.with_settings(&settings)?;
+        self.set_problems(Part::Settings, Vec::new());
+        self.is_changed |= self.settings.as_ref() != Some(&settings);
+        self.settings = Some(settings);
+        Ok(())
+    }
+
+    pub(crate) fn set_drained(&mut self, url: &ReplicaUrl, is_drained: bool) {
+        match is_drained {
+            true => self.drained.insert(url.to_string()),
+            false => self.drained.remove(&url.to_string()),
+        };
+        self.changed();
+    }
+
+    /// A replica that has left is no longer drained, or its address's next owner would be.
+    fn changed(&mut self) {
+        if !self.drained.is_empty() {
+            let urls =
+                BTreeSet::from_iter(self.replicas().iter().map(|target| target.url.to_string()));
+            self.drained.retain(|url| urls.contains(url));
+        }
+        self.is_changed = true;
+    }
+
+    fn set_problems(&mut self, part: Part, problems: Vec<String>) {
+        self.errors += u64::from(!problems.is_empty());
+        let known = &mut self.problems[part as usize];
+        for problem in problems.iter().filter(|problem| !known.contains(problem)) {
+            tracing::warn!("pool {}: {problem}", self.document.name);
+        }
+        *known = problems;
+    }
+}

@@ -1,0 +1,379 @@
+//! The table of all metrics. `/metrics` and the manual's reference are both made from it.
+//!
+//! Labels hold only configured names and refusal codes, so clients cannot add series.
+
+use std::collections::BTreeMap;
+
+use warmpath_core::Time;
+use warmpath_core::model::messages::VERSION;
+
+use self::Kind::{Counter, Gauge};
+use self::Read::{OfClass, OfGate, OfPool, OfProxy, OfReplica};
+use crate::control::Control;
+use crate::histogram::Histogram;
+use crate::pool::Pool;
+use crate::problems::PARTS;
+use crate::replica::{Replica, State};
+use crate::status::{self, ClassStatus, GateStatus, trial};
+
+/// Every metric's name starts with this and an underscore.
+pub const PREFIX: &str = "warmpath";
+
+/// These refusals are exported from zero, or `rate` would miss the first burst of each.
+const ALARMING_REFUSALS: [&str; 6] = [
+    "fleet_unknown",
+    "no_replica",
+    "queue_bytes_full",
+    "queue_full",
+    "queue_timeout",
+    "replica_backpressure",
+];
+
+/// Every metric that the shim exports.
+#[rustfmt::skip]
+pub static METRICS: &[Metric] = &[
+    metric("ready", Gauge, OfProxy(|c| c.is_ready().into()),
+        "1 while the proxy can route requests, as /ready says."),
+    metric("filters", Gauge, OfProxy(|c| c.filters().into()),
+        "Filter instances that are connected to the shim."),
+    metric("waiting_requests", Gauge, OfProxy(|c| c.link.waiting().into()),
+        "Requests that the filters hold back."),
+    metric("shared_data_retries", Counter, OfProxy(|c| c.shared_data_retries.into()),
+        "Writes to Envoy's shared data that were repeated because another worker wrote first."),
+    metric("spans_exported", Counter, OfProxy(|c| c.spans.exported.into()),
+        "Trace spans that the collector accepted."),
+    metric("spans_dropped", Counter, OfProxy(|c| c.spans.dropped.into()),
+        "Trace spans that the collector did not accept, or that found a buffer full."),
+    metric("long_poll_host_transmission_counter", Counter, OfProxy(|c| c.board.transmissions.into()),
+        "Snapshots of targets or settings that this controller sent to its followers."),
+    metric("build_info", Gauge, OfProxy(|_| by(env!("CARGO_PKG_VERSION"), by(VERSION, 1_u64))),
+        "Always 1. The labels give the shim's release and the version of its link to the filters.").by(&["version", "link_version"]),
+    metric("problems", Gauge, OfProxy(|c| each(PARTS.map(|part| (part, c.problems.0.contains_key(part))))),
+        "1 while a part has a problem, which /state describes: link (a filter is rejected), config (the watched file is rejected), tracing (spans cannot be exported) or secrets (a secret cannot be read).").by(&["part"]),
+    metric("refusals", Counter, OfProxy(refusals),
+        "Requests that Warmpath answered itself with an error. The reason is the error's code.").by(&["reason"]),
+
+    metric("requests", Counter, OfReplica(|r, _| r.traffic().requests.into()),
+        "Requests sent to the replica."),
+    metric("prompt_tokens", Counter, OfReplica(|r, _| r.traffic().prompt_tokens.into()),
+        "Estimated prompt tokens of the requests sent to the replica."),
+    metric("predicted_cached_tokens", Counter, OfReplica(|r, _| r.traffic().cached_tokens.into()),
+        "Prompt tokens that Warmpath predicted the replica had cached."),
+    metric("engine_queried_tokens", Counter, OfReplica(|r, _| r.stats.cache_use.queried_tokens.into()),
+        "Tokens that the engine looked up in its prefix cache, whoever sent them."),
+    metric("engine_cached_tokens", Counter, OfReplica(|r, _| r.stats.cache_use.cached_tokens.into()),
+        "Tokens that the engine found in its prefix cache, whoever sent them."),
+    metric("reentries", Counter, OfReplica(|r, _| r.traffic().reentries.into()),
+        "Requests that were retried because the replica refused the connection or the work, or failed before the first token."),
+    metric("replica_failures", Counter, OfReplica(|r, _| r.traffic().failures.into()),
+        "Requests that the replica failed with a 5xx status or a reset."),
+    metric("replica_ailing", Gauge, OfReplica(|_, state| (state == State::Ailing).into()),
+        "1 while the replica is avoided because it fails requests or seems hung."),
+    metric("replica_draining", Gauge, OfReplica(|_, state| matches!(state, State::Draining | State::Drained | State::Sleeping).into()),
+        "1 while the replica is draining, drained or asleep."),
+    metric("request_router_queue_len", Gauge, OfReplica(|r, _| (r.booked.requests + u64::from(r.outside.total().requests)).into()),
+        "Requests on the replica, whether or not they came through this proxy."),
+    metric("replica_restarts", Counter, OfReplica(|r, _| r.restarts.into()),
+        "Restarts of the replica's engine that the shim noticed."),
+    metric("replica_up", Gauge, OfReplica(|r, _| status::is_up(r).into()),
+        "1 while the replica answers the shim's polls and is not frozen."),
+    metric("replica_requests_in_flight", Gauge, OfReplica(|r, _| r.booked.requests.into()),
+        "Requests on the replica that came through this proxy."),
+    metric("replica_foreign_requests", Gauge, OfReplica(|r, _| r.outside.total().requests.into()),
+        "Requests on the replica that did not come through this proxy."),
+    metric("replica_prefill_tokens", Gauge, OfReplica(|r, _| r.booked.prefill_tokens.into()),
+        "Uncached prompt tokens of the replica's streamed requests that await their first token."),
+    metric("replica_active_prefill_tokens", Gauge, OfReplica(|r, _| r.booked.active_prefill_tokens.into()),
+        "Uncached prompt tokens of the replica's requests that have no output yet, streamed or not. Busy thresholds are compared with this."),
+    metric("replica_pinned_tokens", Gauge, OfReplica(|r, _| r.booked.pinned_tokens.into()),
+        "Tokens of KV cache that this proxy's requests in flight hold on the replica."),
+    metric("replica_indexed_tokens", Gauge, OfReplica(|r, _| r.booked.indexed_tokens.into()),
+        "Tokens that Warmpath believes are in the replica's prefix cache."),
+    metric("replica_cache_tokens", Gauge, OfReplica(|r, _| r.cache_tokens().into()),
+        "The size of the replica's KV cache, in tokens."),
+    metric("replica_prefill_tokens_per_second", Gauge, OfReplica(|r, _| (r.booked.prefill_rate.round() as u64).into()),
+        "The replica's prefill speed, as learned from its first tokens."),
+    metric("kv_events_exact", Gauge, OfReplica(|r, _| r.events.as_ref().map(|e| e.is_exact).into()),
+        "1 while the prefix index follows the engine's cache events with none missing."),
+    metric("kv_events_blocks", Gauge, OfReplica(|r, _| r.events.as_ref().map(|e| e.blocks).into()),
+        "Blocks that the engine holds, according to its cache events."),
+    metric("kv_events_stored_blocks", Counter, OfReplica(|r, _| r.events.as_ref().map(|e| e.totals.stored).into()),
+        "Blocks that the engine's cache events reported as stored."),
+    metric("kv_events_removed_blocks", Counter, OfReplica(|r, _| r.events.as_ref().map(|e| e.totals.removed).into()),
+        "Blocks that the engine's cache events reported as removed."),
+    metric("kv_events_skipped", Counter, OfReplica(|r, _| r.events.as_ref().map(|e| e.totals.skipped).into()),
+        "Cache events and batches that were malformed, oversized or of an unknown kind."),
+    metric("kv_events_duplicates", Counter, OfReplica(|r, _| r.events.as_ref().map(|e| e.totals.duplicates).into()),
+        "Batches of cache events that arrived twice."),
+    metric("kv_events_replayed", Counter, OfReplica(|r, _| r.events.as_ref().map(|e| e.totals.replayed).into()),
+        "Batches of cache events that were missed and then replayed."),
+    metric("kv_events_resets", Counter, OfReplica(|r, _| r.events.as_ref().map(|e| e.totals.resets).into()),
+        "Times that the mirror of the engine's cache was cleared, after a restart or a gap that could not be replayed."),
+
+    metric("pool_available", Gauge, OfPool(|p, _| p.deployment.is_available().into()),
+        "0 while the pool's source says that the pool is unavailable."),
+    metric("discovery_problems", Gauge, OfPool(|p, _| p.deployment.problems().len().into()),
+        "Current problems with the pool's source or its last update, which /state describes."),
+    metric("discovery_errors", Counter, OfPool(|p, _| p.deployment.errors.into()),
+        "Failures of the pool's source, and malformed updates from it."),
+    metric("recommended_replicas", Gauge, OfPool(|p, _| p.autoscaler.recommended.into()),
+        "The number of replicas that the load calls for. Exported only with autoscaling."),
+    metric("average_requests", Gauge, OfPool(|p, _| average_requests(p)),
+        "Requests that are queued or running, averaged over the look-back window and summed over this proxy and its followers.").by(&["state"]),
+    metric("observe_only", Gauge, OfPool(|p, _| p.config.observe_only.into()),
+        "1 while the pool only observes, and leaves load balancing to Envoy."),
+    metric("trial_requests", Counter, OfPool(|p, _| trial(p).map(|trial| trial.requests).into()),
+        "Requests for which Warmpath chose a replica in observe-only mode, and left the routing to Envoy."),
+    metric("trial_agreements", Counter, OfPool(|p, _| trial(p).map(|trial| trial.agreements).into()),
+        "Requests in observe-only mode that Envoy sent to the replica that Warmpath chose."),
+    metric("trial_forgone_cached_tokens", Counter, OfPool(|p, _| trial(p).map(|trial| trial.forgone_cached_tokens).into()),
+        "Cached tokens that Warmpath's choices would have added in observe-only mode, judged on the caches as Envoy left them."),
+    metric("peers", Gauge, OfPool(|p, _| p.config.peers.as_ref().map(|_| p.peers.count()).into()),
+        "Other proxies that share the pool's replicas."),
+    metric("peers_connected", Gauge, OfPool(|p, _| p.config.peers.as_ref().map(|_| p.peers.is_connected).into()),
+        "1 while the Redis server through which the proxies talk answers."),
+    metric("peer_placements", Counter, OfPool(|p, _| p.config.peers.as_ref().map(|_| p.peers.placements).into()),
+        "Requests that other proxies routed and told this proxy about."),
+    metric("num_router_requests", Counter, OfPool(|p, _| p.journal.routing_times.count.into()),
+        "Requests that got a replica."),
+    metric("deployment_queued_queries", Gauge, OfPool(|p, _| p.waiters.count().into()),
+        "Requests that wait in the pool's queues."),
+    metric("num_ongoing_requests_at_replicas", Gauge, OfPool(|p, _| p.replicas().map(|r| r.booked.requests).sum::<u64>().into()),
+        "This proxy's requests in flight and reservations, on all of the pool's replicas."),
+    metric("reserved_slots_active", Gauge, OfPool(|p, _| p.reservations().into()),
+        "Reservations that are open."),
+    metric("num_scheduling_tasks", Gauge, OfPool(|p, _| p.scheduler().open_grants().into()),
+        "Waiting requests that the scheduler has let start, and whose filter has yet to confirm that."),
+    metric("num_scheduling_tasks_in_backoff", Gauge, OfPool(|p, now| p.replicas().filter(|r| r.is_backed_off(now)).count().into()),
+        "Replicas that get no requests for the moment because they refused work."),
+    metric("request_router_fulfillment_time_ms", Kind::Histogram, OfPool(|p, _| Value::Histogram(p.journal.routing_times.clone())),
+        "Milliseconds from a request's arrival until it got its first replica."),
+    metric("first_token_seconds", Kind::Histogram, OfPool(|p, _| Value::Histogram(p.journal.first_tokens.clone())),
+        "Seconds from a streamed request's arrival to its first token."),
+    metric("predicted_first_token_seconds", Kind::Histogram, OfPool(|p, _| Value::Histogram(p.journal.predictions.clone())),
+        "Seconds from a streamed request's arrival to its first token, as predicted when the request was sent."),
+
+    metric("queue_pending_requests", Gauge, OfClass(|_, c| c.usage.requests.into()),
+        "Requests that wait in the class."),
+    metric("queue_pending_isl_tokens", Gauge, OfClass(|_, c| c.usage.raw.into()),
+        "Prompt tokens of the requests that wait in the class."),
+    metric("queue_pending_cached_tokens", Gauge, OfClass(|_, c| c.usage.cached.into()),
+        "Prompt tokens of the class's waiting requests that some replica had cached when they arrived."),
+    metric("queue_pending_uncached_tokens", Gauge, OfClass(|_, c| c.usage.uncached.into()),
+        "Prompt tokens of the class's waiting requests that no replica had cached when they arrived."),
+    metric("queue_busy_threshold_tokens", Gauge, OfClass(busy_thresholds),
+        "The active prefill tokens above which the replica is too busy for the class.").by(&["replica"]),
+    metric("queue_rejections", Counter, OfClass(|p, c| each(p.waiters.stats(c.id).rejections)),
+        "Requests that met one of the class's queue limits, or declined to wait. The reason is the error's code.").by(&["reason"]),
+    metric("queue_wait_seconds", Kind::Histogram, OfClass(|p, c| Value::Histogram(p.waiters.stats(c.id).waits)),
+        "Seconds from a waiting request's arrival until the scheduler let it start."),
+
+    metric("dispatch_budget", Gauge, OfGate(|g| g.budget.into()),
+        "The share of the pool that the gate admits, from 0 to 1."),
+    metric("gate_room", Gauge, OfGate(|g| g.room.map(|room| room as f64).into()),
+        "How many more requests the gate admits now."),
+    metric("gate_metric_value", Gauge, OfGate(|g| by(g.inference_pool.unwrap_or_default(), g.value)),
+        "The gate's last good reading of spare capacity.").by(&["inference_pool"]),
+    metric("gate_metric_threshold", Gauge, OfGate(|g| by(g.inference_pool.unwrap_or_default(), g.threshold)),
+        "The reading of spare capacity at which the gate closes.").by(&["inference_pool"]),
+    metric("gate_metric_source_available", Gauge, OfGate(|g| by(g.inference_pool.unwrap_or_default(), g.source_available.map(f64::from))),
+        "0 while the gate cannot read its source and uses its fallback. /state gives the cause.").by(&["inference_pool"]),
+    metric("gate_decisions", Counter, OfGate(|g| each(g.decisions.clone())),
+        "Requests that the gate held or refused, each counted once. The reason is gate_closed, quota_exhausted, dropped or error.").by(&["reason"]),
+];
+
+/// One family of series.
+#[derive(Debug)]
+pub struct Metric {
+    /// Without the [`PREFIX`], and without a counter's `_total`.
+    pub name: &'static str,
+    /// Its type.
+    pub kind: Kind,
+    /// What it measures, in sentences that stand alone.
+    pub help: &'static str,
+    read: Read,
+    /// The labels beyond those of its scope.
+    own_labels: &'static [&'static str],
+}
+
+/// A metric's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "these are Prometheus's names")]
+pub enum Kind {
+    Counter,
+    Gauge,
+    Histogram,
+}
+
+impl Kind {
+    /// As Prometheus spells it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Counter => "counter",
+            Self::Gauge => "gauge",
+            Self::Histogram => "histogram",
+        }
+    }
+}
+
+#[derive(Debug)]
+#[expect(clippy::enum_variant_names, reason = "the table reads better so")]
+enum Read {
+    OfProxy(fn(&Control) -> Value),
+    OfPool(fn(&Pool, Time) -> Value),
+    OfReplica(fn(&Replica, State) -> Value),
+    OfClass(fn(&Pool, &ClassStatus<'_>) -> Value),
+    OfGate(fn(&GateStatus<'_>) -> Value),
+}
+
+/// A metric's current series, as a tree with one level for each label.
+#[derive(Debug)]
+pub enum Value {
+    /// A whole number.
+    Count(u64),
+    /// Any other number.
+    Number(f64),
+    /// A histogram.
+    Histogram(Histogram),
+    /// The series under each value of the next label.
+    ByLabel(Vec<(String, Value)>),
+}
+
+const fn metric(name: &'static str, kind: Kind, read: Read, help: &'static str) -> Metric {
+    Metric {
+        name,
+        kind,
+        help,
+        read,
+        own_labels: &[],
+    }
+}
+
+impl Metric {
+    const fn by(self, own_labels: &'static [&'static str]) -> Self {
+        Self { own_labels, ..self }
+    }
+
+    /// The name of its series.
+    pub fn full_name(&self) -> String {
+        let suffix = if self.kind == Counter { "_total" } else { "" };
+        format!("{PREFIX}_{}{suffix}", self.name)
+    }
+
+    /// What it describes: `proxy`, `pool`, `replica`, `class` or `gate`.
+    pub fn scope(&self) -> &'static str {
+        self.scope_and_labels().0
+    }
+
+    /// The names of its labels, in the order of the levels of its [`Value`].
+    pub fn labels(&self) -> Vec<&'static str> {
+        [self.scope_and_labels().1, self.own_labels].concat()
+    }
+
+    fn scope_and_labels(&self) -> (&'static str, &'static [&'static str]) {
+        match self.read {
+            OfProxy(_) => ("proxy", &[]),
+            OfPool(_) => ("pool", &["pool"]),
+            OfReplica(_) => ("replica", &["pool", "replica"]),
+            OfClass(_) => ("class", &["pool", "profile", "policy_class"]),
+            OfGate(_) => ("gate", &["pool", "profile", "policy_class", "gate"]),
+        }
+    }
+}
+
+/// The current value of each of [`METRICS`], in order.
+pub fn collect(control: &Control, now: Time) -> Vec<Value> {
+    let pools = Vec::from_iter(control.pools().map(|pool| {
+        let row = |replica: &Replica| (replica.label(), replica.state(pool.config.warm_up, now));
+        let replicas = Vec::from_iter(pool.replicas().map(|replica| (replica, row(replica))));
+        (pool, replicas, Vec::from_iter(status::gates(pool)))
+    }));
+    let values = METRICS.iter().map(|metric| {
+        if let OfProxy(read) = metric.read {
+            return read(control);
+        }
+        each(pools.iter().map(|(pool, replicas, gates)| {
+            let value = match metric.read {
+                OfProxy(read) => read(control),
+                OfPool(read) => read(pool, now),
+                OfReplica(read) => each(
+                    replicas
+                        .iter()
+                        .map(|(replica, (label, state))| (label, read(replica, *state))),
+                ),
+                OfClass(read) => each(status::classes(pool).map(|class| {
+                    (
+                        class.profile.unwrap_or_default(),
+                        by(class.name, read(pool, &class)),
+                    )
+                })),
+                OfGate(read) => each(gates.iter().map(|gate| {
+                    let value = by(
+                        gate.policy_class.unwrap_or_default(),
+                        by(gate.name, read(gate)),
+                    );
+                    (gate.profile.unwrap_or_default(), value)
+                })),
+            };
+            (&pool.config.name, value)
+        }))
+    });
+    values.collect()
+}
+
+fn each(series: impl IntoIterator<Item = (impl ToString, impl Into<Value>)>) -> Value {
+    let series = series.into_iter();
+    Value::ByLabel(
+        series
+            .map(|(label, value)| (label.to_string(), value.into()))
+            .collect(),
+    )
+}
+
+fn by(label: impl ToString, value: impl Into<Value>) -> Value {
+    each([(label, value)])
+}
+
+fn refusals(control: &Control) -> Value {
+    let mut totals = BTreeMap::from(ALARMING_REFUSALS.map(|code| (code, 0)));
+    totals.extend(
+        control
+            .refusals
+            .iter()
+            .map(|(code, total)| (&**code, *total)),
+    );
+    each(totals)
+}
+
+fn average_requests(pool: &Pool) -> Value {
+    let load = pool.autoscaler.load.averages();
+    each([("queued", load.queued), ("running", load.running)])
+}
+
+fn busy_thresholds(pool: &Pool, class: &ClassStatus<'_>) -> Value {
+    each(pool.replicas().filter_map(|replica| {
+        let batch_tokens = replica.config.max_num_batched_tokens.map(Into::into);
+        let threshold = class.rules.threshold(batch_tokens)?;
+        Some((replica.label(), threshold))
+    }))
+}
+
+macro_rules! value_from {
+    ($variant:ident as $target:ty: $($source:ty),+) => {$(
+        impl From<$source> for Value {
+            fn from(number: $source) -> Self {
+                Self::$variant(number as $target)
+            }
+        }
+    )+};
+}
+
+value_from!(Count as u64: bool, u32, u64, usize);
+value_from!(Number as f64: f64);
+
+/// `None` is no series at all.
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::ByLabel(Vec::new()), Into::into)
+    }
+}

@@ -1,0 +1,132 @@
+//! Tenants' accounts. An entry counts against a quota until it expires or is settled.
+//!
+//! [`Accounts`] keeps them in memory. The shim's Lua script does the same in Redis.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use warmpath_core::Time;
+
+use crate::throttle::Throttle;
+
+/// An overdraft counts for at most so many windows.
+pub const MAX_WINDOWS: u32 = 100;
+/// The most accounts with live entries in memory.
+const MAX_ACCOUNTS: usize = 1_000_000;
+
+/// One request's charge to one account.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The account's key.
+    pub account: String,
+    /// An account in Redis whose entries count against the limit too.
+    pub shared_account: Option<String>,
+    /// Unique over all shims, so that a repeated action changes nothing.
+    pub id: String,
+    /// In the quota's unit.
+    pub cost: u64,
+    /// The most that the account's entries may add up to.
+    pub limit: u64,
+    /// How long the entry counts.
+    pub lifetime: Duration,
+}
+
+/// What to do with an entry.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    /// Adds the entry if it fits.
+    Take,
+    /// Restarts the entry's lifetime, and adds the entry if it was lost.
+    Renew,
+    /// Adds what has been used already. Beyond the limit, the entry lasts longer in proportion.
+    Charge,
+    /// Changes the entry's cost. Zero removes it.
+    Settle(u64),
+    /// Removes the entry, even if the call that adds it has yet to arrive.
+    Cancel,
+}
+
+/// The result of an action: `None` if it is done, or else how soon the entry will fit.
+pub type CallResult = Result<Option<Duration>, CallError>;
+
+/// Why an action failed.
+#[derive(Clone, Debug)]
+pub struct CallError {
+    /// For the log.
+    pub cause: String,
+    /// Whether the call was sent and got no answer, so that it may yet be carried out.
+    pub is_unanswered: bool,
+}
+
+/// The accounts of the quotas that name no Redis server.
+#[derive(Debug, Default)]
+pub struct Accounts {
+    by_name: HashMap<String, Account>,
+    /// Empty accounts are dropped every ten seconds.
+    sweep: Throttle<10_000>,
+}
+
+#[derive(Debug, Default)]
+struct Account {
+    /// The expiry, id and cost of each entry, in order of expiry.
+    entries: VecDeque<(Time, String, u64)>,
+    total: u128,
+}
+
+impl Accounts {
+    /// Only windows are kept in memory, and no call is lost, so nothing is renewed or cancelled.
+    pub fn apply(&mut self, entry: &Entry, action: Action, now: Time) -> CallResult {
+        if self.sweep.try_run(now) {
+            self.by_name
+                .retain(|_, account| !account.expire(now).entries.is_empty());
+        }
+        if self.by_name.len() >= MAX_ACCOUNTS && !self.by_name.contains_key(&entry.account) {
+            return Err(CallError {
+                cause: "a million tenants have a quota in memory; give the gate an `address`"
+                    .into(),
+                is_unanswered: false,
+            });
+        }
+        let Account { entries, total } = self
+            .by_name
+            .entry_ref(&entry.account)
+            .or_default()
+            .expire(now);
+        let mut needed = *total + u128::from(entry.cost);
+        match action {
+            Action::Settle(used) => {
+                if let Some((.., cost)) = entries.iter_mut().rfind(|(_, id, _)| *id == entry.id) {
+                    *total = *total - u128::from(std::mem::replace(cost, used)) + u128::from(used);
+                }
+            }
+            Action::Take if needed > entry.limit.into() => {
+                let enough = entries.iter().find(|(.., cost)| {
+                    needed -= u128::from(*cost);
+                    needed <= entry.limit.into()
+                });
+                let wait = enough.map_or(entry.lifetime, |(expiry, ..)| expiry.since(now));
+                return Ok(Some(wait));
+            }
+            Action::Take | Action::Charge => {
+                *total = needed;
+                let windows =
+                    (needed as f64 / entry.limit.max(1) as f64).clamp(1.0, MAX_WINDOWS.into());
+                let expiry = now + entry.lifetime.mul_f64(windows);
+                let place = entries.partition_point(|(other, ..)| *other <= expiry);
+                entries.insert(place, (expiry, entry.id.clone(), entry.cost));
+            }
+            Action::Renew | Action::Cancel => {}
+        }
+        Ok(None)
+    }
+}
+
+impl Account {
+    fn expire(&mut self, now: Time) -> &mut Self {
+        while let Some((.., cost)) = self.entries.pop_front_if(|(expiry, ..)| *expiry <= now) {
+            self.total -= u128::from(cost);
+        }
+        self
+    }
+}

@@ -1,0 +1,274 @@
+//! The state as `/state` shows it.
+
+use std::collections::BTreeMap;
+
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use warmpath_core::Time;
+use warmpath_core::config::Discovery;
+use warmpath_core::config::classes::Class;
+use warmpath_core::config::gate::{Check, Limit};
+use warmpath_core::model::ClassId;
+use warmpath_core::model::messages::{Engine, Explanation, GateReason, Trial};
+
+use crate::control::Control;
+use crate::decision::Decision;
+use crate::pool::Pool;
+use crate::queue::Usage;
+use crate::replica::Replica;
+
+/// The body of `/state`.
+pub fn state(control: &Control, now: Time) -> impl Serialize {
+    View(control, now)
+}
+
+/// A filter's explanation with the replicas' names, and the gates that are shut for the request's class.
+pub fn explain(pool: &Pool, explanation: Explanation) -> (Decision, Vec<&str>) {
+    let decision = Decision::new(explanation, &pool.config.name, &pool.replicas);
+    let applies = |gate: &GateStatus<'_>| {
+        gate.policy_class
+            .is_none_or(|class| class == decision.policy_class)
+    };
+    let shut = gates(pool).filter(|gate| gate.room == Some(0) && applies(gate));
+    let shut = shut.map(|gate| gate.name).collect();
+    (decision, shut)
+}
+
+/// A part of the state at one moment.
+struct View<T>(T, Time);
+
+impl Serialize for View<&Control> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (&Self(control, now), mut map) = (self, serializer.serialize_map(None)?);
+        map.serialize_entry("ready", &control.is_ready())?;
+        map.serialize_entry("filters", &control.filters())?;
+        map.serialize_entry("waiting", &control.link.waiting())?;
+        map.serialize_entry(
+            "pools",
+            &Vec::from_iter(control.pools().map(|pool| View(pool, now))),
+        )?;
+        if !control.problems.0.is_empty() {
+            map.serialize_entry("problems", &control.problems.0)?;
+        }
+        map.end()
+    }
+}
+
+impl Serialize for View<&Pool> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (&Self(pool, now), mut map) = (self, serializer.serialize_map(None)?);
+        let Pool {
+            config,
+            deployment,
+            peers,
+            ..
+        } = pool;
+        map.serialize_entry("name", &config.name)?;
+        map.serialize_entry("policy", config.policy.name())?;
+        map.serialize_entry("is_available", &deployment.is_available())?;
+        map.serialize_entry("observe_only", &config.observe_only)?;
+        if let Some(trial) = trial(pool) {
+            let trial = json!({
+                "requests": trial.requests,
+                "agreements": trial.agreements,
+                "forgone_cached_tokens": trial.forgone_cached_tokens,
+            });
+            map.serialize_entry("trial", &trial)?;
+        }
+        if config.peers.is_some() {
+            let peers = json!({
+                "is_connected": peers.is_connected,
+                "count": peers.count(),
+                "placements": peers.placements,
+                "problem": peers.problem,
+            });
+            map.serialize_entry("peers", &peers)?;
+        }
+        map.serialize_entry("discovery", &config.discovery.as_ref().map(Discovery::kind))?;
+        map.serialize_entry("problems", &deployment.problems())?;
+        map.serialize_entry("live_settings", &deployment.settings())?;
+        map.serialize_entry("reservations", &pool.reservations())?;
+        map.serialize_entry("average_load", &pool.autoscaler.load.averages())?;
+        map.serialize_entry("recommended_replicas", &pool.autoscaler.recommended)?;
+        map.serialize_entry("models", &Vec::from_iter(pool.models.names()))?;
+        map.serialize_entry("bytes_per_token", &pool.token_ratios.learned)?;
+        let replicas = pool.replicas().map(|replica| View((pool, replica), now));
+        map.serialize_entry("replicas", &Vec::from_iter(replicas))?;
+        map.serialize_entry("classes", &Vec::from_iter(classes(pool)))?;
+        map.serialize_entry("gates", &Vec::from_iter(gates(pool)))?;
+        map.end()
+    }
+}
+
+impl Serialize for View<(&Pool, &Replica)> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (&Self((pool, replica), now), mut map) = (self, serializer.serialize_map(None)?);
+        let Replica { config, booked, .. } = replica;
+        map.serialize_entry("id", &config.name())?;
+        map.serialize_entry("url", &config.url)?;
+        if let Some(rank) = &replica.rank {
+            map.serialize_entry("rank", rank)?;
+        }
+        if let Some(events) = &replica.events {
+            map.serialize_entry("events", events)?;
+        }
+        map.serialize_entry("address", &replica.address)?;
+        map.serialize_entry("engine", &engine_name(replica.engine))?;
+        map.serialize_entry("state", &replica.state(pool.config.warm_up, now))?;
+        let problem = replica.health.problem();
+        let texts = [
+            ("node", &config.node),
+            ("zone", &config.zone),
+            ("role", &config.role),
+            ("problem", &problem),
+        ];
+        for (key, text) in texts.iter().filter(|(_, text)| text.is_some()) {
+            map.serialize_entry(key, text)?;
+        }
+        if let Some(adapters) = Some(replica.adapter_names()).filter(|names| !names.is_empty()) {
+            map.serialize_entry("adapters", &adapters)?;
+        }
+        map.serialize_entry("reachable", &is_up(replica))?;
+        map.serialize_entry("models", &replica.models())?;
+        map.serialize_entry("cache_tokens", &replica.cache_tokens())?;
+        map.serialize_entry("indexed_tokens", &booked.indexed_tokens)?;
+        map.serialize_entry("prefill_tokens_per_second", &booked.prefill_rate.round())?;
+        let load = BTreeMap::from([
+            ("requests", booked.requests),
+            ("prefill_tokens", booked.prefill_tokens),
+            ("active_prefill_tokens", booked.active_prefill_tokens),
+            ("pinned_tokens", booked.pinned_tokens),
+            ("foreign_requests", replica.outside.total().requests.into()),
+        ]);
+        map.serialize_entry("load", &load)?;
+        map.end()
+    }
+}
+
+fn engine_name(engine: Engine) -> Option<&'static str> {
+    match engine {
+        Engine::Unknown => None,
+        Engine::Vllm => Some("vllm"),
+        Engine::Sglang => Some("sglang"),
+        Engine::LlamaCpp => Some("llama.cpp"),
+        Engine::Ollama => Some("ollama"),
+        Engine::TensorRtLlm => Some("tensorrt-llm"),
+    }
+}
+
+pub(crate) fn is_up(replica: &Replica) -> bool {
+    replica.is_reachable() && !replica.health.hangs.is_frozen()
+}
+
+/// What was seen while the pool only observed, if it has.
+pub(crate) fn trial(pool: &Pool) -> Option<Trial> {
+    Some(pool.journal.trial).filter(|trial| pool.config.observe_only || *trial != Trial::default())
+}
+
+/// What waits in one policy class.
+#[derive(Serialize)]
+pub(crate) struct ClassStatus<'a> {
+    pub name: &'a str,
+    /// The model whose profile the class belongs to.
+    pub profile: Option<&'a str>,
+    #[serde(flatten)]
+    pub usage: Usage,
+    #[serde(skip)]
+    pub id: ClassId,
+    #[serde(skip)]
+    pub rules: &'a Class,
+}
+
+pub(crate) fn classes(pool: &Pool) -> impl Iterator<Item = ClassStatus<'_>> {
+    let profiles = pool.config.admission.classes.profiles().iter().zip(0..);
+    let classes = profiles.flat_map(|(rules, profile)| {
+        let classes = rules.classes.iter().zip(0..);
+        classes.map(move |(rules, class)| (rules, ClassId { profile, class }))
+    });
+    let classes = classes.zip(pool.scheduler().usage());
+    classes.map(|((rules, id), (profile, name, usage))| ClassStatus {
+        name,
+        profile,
+        usage,
+        id,
+        rules,
+    })
+}
+
+#[derive(Serialize)]
+pub(crate) struct GateStatus<'a> {
+    pub name: &'a str,
+    gate_type: &'static str,
+    /// The class that the gate guards, if not the whole pool.
+    pub policy_class: Option<&'a str>,
+    pub profile: Option<&'a str>,
+    queries: Vec<String>,
+    closes_at: String,
+    in_an_outage: String,
+    pub budget: f64,
+    /// How many more requests the gate admits now.
+    pub room: Option<u64>,
+    /// The last good reading of spare capacity.
+    pub value: Option<f64>,
+    pub threshold: Option<f64>,
+    pub source_available: Option<bool>,
+    problem: Option<&'a String>,
+    /// The requests that the gate has stopped, by reason.
+    pub decisions: BTreeMap<&'static str, u64>,
+    #[serde(skip)]
+    pub inference_pool: Option<&'a str>,
+}
+
+pub(crate) fn gates(pool: &Pool) -> impl Iterator<Item = GateStatus<'_>> {
+    let checks = pool.config.admission.gates.checks().iter();
+    checks.map(|check| gate(pool, check))
+}
+
+fn gate<'a>(pool: &'a Pool, check: &'a Check) -> GateStatus<'a> {
+    let classes = &pool.config.admission.classes;
+    let (source, meter) = (pool.gates.sources.get(&check.id), check.meter());
+    let reading = source.map(|source| source.reading.as_ref());
+    let room = pool.scheduler().room(check);
+    let count = |reason| {
+        pool.gates
+            .decisions
+            .get(&(check.id, reason))
+            .copied()
+            .unwrap_or(0)
+    };
+    let profile = check
+        .class
+        .and_then(|id| classes.profiles().get(usize::from(id.profile)));
+    GateStatus {
+        name: &check.name,
+        gate_type: check.kind,
+        policy_class: check.class.and_then(|id| Some(&*classes.class(id)?.name)),
+        profile: profile.and_then(|profile| profile.model.as_deref()),
+        queries: check.queries(),
+        closes_at: check.closes_at(),
+        in_an_outage: check.in_an_outage(),
+        budget: match &check.limit {
+            Limit::Meter(meter) => meter.budget(reading.and_then(Result::ok).copied()),
+            Limit::Concurrency(limit) => room.unwrap_or(0) as f64 / *limit as f64,
+            Limit::Quota(_) => 1.0,
+        },
+        room,
+        value: meter.and(source).and_then(|source| source.value),
+        threshold: meter.map(|meter| meter.threshold),
+        source_available: reading
+            .map(|reading| reading.is_ok())
+            .or(meter.map(|_| false)),
+        problem: reading.and_then(Result::err),
+        decisions: BTreeMap::from([
+            ("gate_closed", count(GateReason::GateClosed)),
+            (
+                "quota_exhausted",
+                count(GateReason::QuotaExhausted) + count(GateReason::TooLarge),
+            ),
+            ("dropped", count(GateReason::Dropped)),
+            ("error", count(GateReason::Error)),
+        ]),
+        inference_pool: meter.and_then(|meter| meter.inference_pool.as_deref()),
+    }
+}

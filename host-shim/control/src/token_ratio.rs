@@ -1,0 +1,136 @@
+//! Bytes of text for each token, learned without a tokenizer and without seeing a prompt.
+//!
+//! Cache events give both figures for the same text. Without events, two counts are compared.
+//! The filters count the bytes of the prompts that they send to a replica, and the engine counts
+//! its prompts' tokens. While both count the same number of prompts, they count the same prompts.
+
+use std::collections::BTreeMap;
+
+use warmpath_core::model::messages::Traffic;
+
+const MIN_PROMPTS: f64 = 8.0;
+/// The counts may differ by this share, as the two sides are not read at the same moment.
+const TOLERANCE: f64 = 0.1;
+/// The share of the counts that is kept at each poll that finds new prompts.
+const KEPT: f64 = 0.97;
+/// The ratio from cache events is that of about so many of the latest tokens.
+const EVENT_MEMORY_TOKENS: f64 = 200_000.0;
+/// That ratio is used once it rests on so many tokens.
+const MIN_EVENT_TOKENS: f64 = 256.0;
+
+/// The ratios of one pool's models.
+#[derive(Debug, Default)]
+pub struct TokenRatios {
+    /// By model, where it has been learned.
+    pub learned: BTreeMap<String, f64>,
+    /// By model, the bytes of text that cache events were read back into, and their tokens.
+    from_events: BTreeMap<String, (f64, f64)>,
+}
+
+impl TokenRatios {
+    pub fn add_text(&mut self, model: String, (bytes, tokens): (u64, u64)) {
+        let kept = EVENT_MEMORY_TOKENS / (EVENT_MEMORY_TOKENS + tokens as f64);
+        let sums = self.from_events.entry(model).or_default();
+        *sums = (sums.0 * kept + bytes as f64, sums.1 * kept + tokens as f64);
+    }
+
+    /// Takes the counts of each model's replicas. Ratios are rounded, so that noise is not published.
+    pub fn update(&mut self, counts: BTreeMap<&String, Vec<PromptCounts>>) {
+        self.learned.retain(|model, _| counts.contains_key(model));
+        for (model, counts) in counts {
+            let read = self
+                .from_events
+                .get(model)
+                .filter(|(_, tokens)| *tokens >= MIN_EVENT_TOKENS);
+            let read = read.map(|(bytes, tokens)| (bytes / tokens * 50.0).round() / 50.0);
+            if let Some(ratio) = read.or_else(|| bytes_per_token(counts.into_iter())) {
+                self.learned.insert(model.clone(), ratio);
+            }
+        }
+    }
+}
+
+/// One replica's recent prompts, as both sides counted them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PromptCounts {
+    sent: f64,
+    text_bytes: f64,
+    prefilled: f64,
+    /// The engine's tokens, less those that were not text.
+    text_tokens: f64,
+}
+
+impl PromptCounts {
+    pub fn sent(&mut self, traffic: &Traffic) {
+        self.sent += traffic.prefilled_prompts as f64;
+        self.text_bytes += traffic.prefilled_text_bytes as f64;
+        self.text_tokens -= traffic.prefilled_known_tokens as f64;
+    }
+
+    pub fn prefilled(&mut self, prompts: u64, tokens: u64) {
+        if prompts > 0 {
+            *self = Self {
+                sent: self.sent * KEPT,
+                text_bytes: self.text_bytes * KEPT,
+                prefilled: (self.prefilled + prompts as f64) * KEPT,
+                text_tokens: (self.text_tokens + tokens as f64) * KEPT,
+            };
+        }
+    }
+
+    fn agree(&self) -> bool {
+        self.prefilled >= MIN_PROMPTS
+            && (self.sent - self.prefilled).abs() <= TOLERANCE * self.prefilled
+    }
+}
+
+/// The ratio over those of one model's replicas whose counts agree.
+fn bytes_per_token(replicas: impl Iterator<Item = PromptCounts>) -> Option<f64> {
+    let (bytes, tokens) = replicas
+        .filter(PromptCounts::agree)
+        .fold((0.0, 0.0), |(bytes, tokens), counts| {
+            (bytes + counts.text_bytes, tokens + counts.text_tokens)
+        });
+    Some((bytes / tokens * 20.0).round() / 20.0).filter(|ratio| (1.0..=10.0).contains(ratio))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counts(sent: Traffic, prompts: u64, tokens: u64) -> PromptCounts {
+        let mut counts = PromptCounts::default();
+        counts.sent(&sent);
+        counts.prefilled(prompts, tokens);
+        counts
+    }
+
+    const SENT: Traffic = Traffic {
+        requests: 20,
+        prompt_tokens: 0,
+        cached_tokens: 0,
+        reentries: 0,
+        failures: 0,
+        prefilled_prompts: 20,
+        prefilled_text_bytes: 30_000,
+        prefilled_known_tokens: 2_000,
+    };
+
+    #[test]
+    fn token_ids_are_left_out_of_the_ratio() {
+        assert_eq!(
+            bytes_per_token([counts(SENT, 20, 12_000)].into_iter()),
+            Some(3.0)
+        );
+    }
+
+    #[test]
+    fn a_replica_with_foreign_traffic_teaches_nothing() {
+        let shared = counts(SENT, 30, 20_000);
+        assert_eq!(bytes_per_token([shared].into_iter()), None);
+        assert_eq!(
+            bytes_per_token([shared, counts(SENT, 20, 12_000)].into_iter()),
+            Some(3.0)
+        );
+    }
+}
