@@ -1,6 +1,7 @@
-//! The proxy-wasm adapter: turns Envoy's callbacks into calls on the core's [`Router`].
+//! Warmpath as a proxy-wasm module. It makes no decisions: `callbacks` passes Envoy's events to the
+//! core's [`Worker`], and `host` gives that worker Envoy's services.
 //!
-//! [`Router`]: warmpath_core::Router
+//! [`Worker`]: warmpath_core::exchange::Worker
 
 #![cfg(target_arch = "wasm32")]
 // A panic strands every request that this VM has paused.
@@ -12,21 +13,15 @@
 )]
 #![allow(missing_docs, reason = "the SDK's macro exports an entry point")]
 
-mod annotations;
-mod exchange;
-mod failures;
-mod headers;
+mod callbacks;
 mod host;
-mod legs;
-mod root;
-mod worker;
 
 pub use self::host::SharedData;
 
 /// Installs the filter. A module's entry point calls this, after it has registered its policies.
 pub fn start() {
     proxy_wasm::set_log_level(proxy_wasm::types::LogLevel::Info);
-    proxy_wasm::set_root_context(|id| Box::new(root::Root::new(id)));
+    proxy_wasm::set_root_context(|id| Box::new(callbacks::Root::new(id)));
 }
 
 #[cfg(feature = "entry-point")]

@@ -12,6 +12,7 @@
 //! 7. [`admission`] decides whether the request goes, waits or is refused.
 //! 8. [`link`] and [`telemetry`] keep what goes to and comes from the shim.
 //! 9. [`lifecycle`] has the [`Router`], with one record for each open request.
+//! 10. [`exchange`] follows each HTTP exchange through a proxy, and is what a host drives.
 
 // A panic inside Envoy strands every request that the VM has paused.
 #![deny(
@@ -23,6 +24,7 @@
 
 pub mod admission;
 pub mod config;
+pub mod exchange;
 pub mod inspect;
 pub mod lifecycle;
 pub mod link;

@@ -1,0 +1,35 @@
+//! The HTTP exchange: what to buffer, edit, pause, resume and answer.
+//!
+//! A proxy implements [`Host`] and reports its events to a [`Worker`]. The worker keeps one record
+//! for each exchange, and asks the router where each request goes.
+//!
+//! | File | Does |
+//! |---|---|
+//! | `worker` | Takes the host's events, and holds the table of exchanges |
+//! | `state` | The record of an exchange, its states, and the only way to end it |
+//! | `request`, `reply` | The state changes before and after the request is sent |
+//! | `draft` | Reads and checks the request |
+//! | `forward`, `prefill` | Address the request to its replica, and to a second one that prefills |
+//! | `reader`, `usage`, `objects` | Read the reply |
+//! | `annotations` | Writes the routing decision to reply headers and the access log |
+//! | `shim` | Keeps the link to the shim |
+
+mod annotations;
+mod context;
+mod draft;
+mod forward;
+mod host;
+mod objects;
+mod prefill;
+mod reader;
+mod reply;
+mod request;
+mod shim;
+mod state;
+mod usage;
+mod worker;
+
+pub use self::host::{
+    Action, Call, Event, Headers, Host, MAX_CALL_REPLY_BYTES, Property, Side, StreamId,
+};
+pub use self::worker::Worker;

@@ -1,0 +1,371 @@
+//! An exchange from the reply's headers to the end of the stream, and the retry of a failed reply.
+
+use std::mem;
+use std::time::Duration;
+
+use super::context::Context;
+use super::host::{Action, DECODE_URL_HEADER, Headers, Property, Side};
+use super::reader::{Expected, ReplyReader};
+use super::state::{Exchange, JSON, RetryState, State};
+use super::{annotations, forward, prefill};
+use crate::inspect::headers::{reveals_replica, strip_replica_urls};
+use crate::inspect::reply::Fault;
+use crate::model::{Attempt, End, Refusal};
+
+/// The longest that a reply's headers are held: half of the idle time-out of common load balancers.
+const MAX_HOLD: Duration = Duration::from_secs(30);
+/// The most of a reply that is held. It is well under Envoy's buffer limit.
+const MAX_HELD_BYTES: usize = 256 << 10;
+
+impl Exchange {
+    pub fn on_reply_headers(&mut self, cx: &mut Context, has_body: bool) -> Action {
+        let is_marked = matches!(self.retry, RetryState::Marked(_));
+        if is_marked || !matches!(self.state, State::Sent | State::Queued) {
+            return Action::Continue;
+        }
+        let headers = cx.reply().headers();
+        let status = headers.number(":status");
+        self.begin_reply(cx, &headers, status);
+        if let Some(end) = self.end_by_status(cx, status) {
+            self.state = State::Settled(end);
+            if !matches!(self.retry, RetryState::Marked(_)) {
+                self.retry = RetryState::Impossible;
+            }
+            return Action::Continue;
+        }
+        self.state = State::Replying(ReplyReader::new(self.expected, status, &headers));
+        // After a 503 the request may come back to the same replica. A prefill may still be refused.
+        let may_retry = status == 503
+            || self.prefill.as_ref().is_some_and(|leg| leg.is_running)
+            || cx.in_flight(|request| request.can_move());
+        self.retry = match self.retry {
+            RetryState::AwaitingReply if may_retry => RetryState::HoldingHeaders {
+                until: cx.ticked_at + MAX_HOLD,
+            },
+            RetryState::AwaitingReply => RetryState::HeadersSent,
+            _ => RetryState::Impossible,
+        };
+        match has_body {
+            true if self.holds_headers() => Action::Pause,
+            true => Action::Continue,
+            false => self.end_reply(cx, None),
+        }
+    }
+
+    /// `length` is that of the host's buffer. Every token passes here, at the cost of one host call.
+    pub fn on_reply_body(&mut self, cx: &mut Context, length: usize, is_last: bool) -> Action {
+        let held_bytes = mem::take(&mut self.held_bytes);
+        let was_holding = self.holds_headers();
+        let wanted = match &self.state {
+            _ if self.objects.wants_more() => usize::MAX,
+            State::Replying(reader) => reader.wanted_bytes().max(self.usage.wanted_bytes()),
+            _ => self.usage.wanted_bytes(),
+        };
+        let seen = if was_holding { held_bytes } else { 0 };
+        let start = length.saturating_sub(wanted).max(seen);
+        let chunk = cx.reply().body(start..length);
+        self.objects.read(cx, &chunk);
+        self.usage.read(cx, &chunk);
+        let State::Replying(reader) = &mut self.state else {
+            return Action::Continue;
+        };
+        reader.read(&chunk);
+        let action = match reader.has_succeeded {
+            _ if is_last => self.end_reply(cx, Some(length)),
+            true => Action::Continue,
+            false => self.await_output(cx, length),
+        };
+        if held_bytes > 0 && !was_holding && action == Action::Continue {
+            // The headers were released between two chunks. Envoy has put this chunk in its buffer,
+            // which only a resumption empties.
+            cx.reply().resume();
+            return Action::Pause;
+        }
+        action
+    }
+
+    /// Returns whether the client's reply depended on the prefill. A decode engine would wait minutes for
+    /// a prefill that has failed, so the request is retried or answered here.
+    pub fn on_prefill_reply(
+        &mut self,
+        cx: &mut Context,
+        fault: Option<Fault>,
+        status: u16,
+        body: &[u8],
+    ) -> bool {
+        let Some(leg) = &mut self.prefill else {
+            return false;
+        };
+        (leg.is_running, leg.abort) = (false, None);
+        let Some(fault) = fault else {
+            return true;
+        };
+        cx.in_flight(|request| request.prefill_failed());
+        if fault != Fault::Rejected && self.retry_now(cx, fault) {
+            return true;
+        }
+        if fault == Fault::Failed {
+            cx.router.refuse(Refusal::PrefillFailed);
+            self.send_refusal(cx, &Refusal::PrefillFailed);
+        } else {
+            let body = String::from_utf8_lossy(body);
+            let (status, body) = prefill::client_error(fault, status, &body);
+            self.answer(cx, status, &[JSON], body);
+        }
+        true
+    }
+
+    /// Moves the request off a frozen replica, and releases headers that have been held too long.
+    pub fn check_for_stall(&mut self, cx: &mut Context) {
+        let until = match self.retry {
+            RetryState::AwaitingReply | RetryState::HeadersSent => None,
+            RetryState::HoldingHeaders { until } => Some(until),
+            _ => return,
+        };
+        let is_stuck =
+            cx.in_flight(|request| request.is_on_a_frozen_replica() && request.can_move());
+        if is_stuck && let RetryState::HeadersSent = self.retry {
+            self.retry = RetryState::Impossible;
+            return cx.host.reset(cx.stream);
+        }
+        if is_stuck && self.retry_now(cx, Fault::Hung) {
+            return;
+        }
+        if until.is_some_and(|until| is_stuck || until <= cx.ticked_at) {
+            self.retry = RetryState::HeadersSent;
+            cx.reply().resume();
+        }
+    }
+
+    /// The stream has ended. Returns whether Envoy is about to restart it for a retry.
+    pub fn prepare_restart(&mut self, cx: &mut Context) -> bool {
+        let RetryState::Marked(retry) = self.retry else {
+            return false;
+        };
+        if cx.property(Property::ReplyDetails) != "internal_redirect" {
+            return false;
+        }
+        self.abort_prefill(cx);
+        if retry.fault == Fault::Rejected {
+            self.rejection = Some(retry);
+        } else if let State::Settled(End::Failed) = self.state {
+            cx.router.blame(retry, cx.host.now());
+        }
+        let failed_host = cx.property(Property::UpstreamAddress);
+        self.state = State::Restarting { retry, failed_host };
+        (self.retry, self.held_bytes, self.is_reply_complete) = Default::default();
+        true
+    }
+
+    /// The headers of the restarted stream have arrived.
+    pub fn on_restart(
+        &mut self,
+        cx: &Context,
+        headers: &Headers,
+        mut attempt: Attempt,
+        has_body: bool,
+    ) -> Action {
+        let (state, action) = match has_body {
+            true => (State::Resending, Action::Pause),
+            false => (State::Sent, Action::Continue),
+        };
+        let failed_host = match mem::replace(&mut self.state, state) {
+            State::Restarting { retry, failed_host } => {
+                attempt.runs = retry.runs;
+                retry.note_in(&mut attempt);
+                failed_host
+            }
+            // A new configuration has taken over since the first stream.
+            _ => {
+                attempt.runs = attempt.runs.saturating_add(1);
+                String::new()
+            }
+        };
+        forward::to_next_host(cx, headers, &attempt, &failed_host);
+        action
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        matches!(&self.state, State::Replying(reader) if reader.has_succeeded)
+    }
+
+    fn holds_headers(&self) -> bool {
+        matches!(self.retry, RetryState::HoldingHeaders { .. })
+    }
+
+    fn begin_reply(&mut self, cx: &mut Context, headers: &Headers, status: u16) {
+        hide_replica(cx, headers);
+        let envoy_may_choose =
+            !cx.config.envoy.eds || cx.in_flight(|request| request.is_observed());
+        let address = envoy_may_choose.then(|| cx.property(Property::UpstreamAddress));
+        if let Some(address) = address.filter(|address| !address.is_empty()) {
+            let now = cx.host.now();
+            cx.in_flight(|request| request.served_by(&address, now));
+        }
+        annotations::annotate_reply(cx, headers);
+        // SGLang's own router sets this header too.
+        if let Some(leg) = &self.prefill
+            && cx.config.annotations.response_headers
+        {
+            cx.reply().set_header(DECODE_URL_HEADER, &leg.decode_url);
+        }
+        self.objects.begin(cx, status);
+        self.usage.begin(cx, headers);
+    }
+
+    /// How the request ends, unless only the reply's body can tell.
+    fn end_by_status(&mut self, cx: &mut Context, status: u16) -> Option<End> {
+        if matches!(status, 101 | 200..300) && self.expected == Expected::Unknown {
+            self.blame_rejection(cx);
+            return Some(End::Relayed);
+        }
+        if matches!(status, 200..300) {
+            return None;
+        }
+        let is_from_envoy = cx.property(Property::ReplyDetails) != "via_upstream";
+        match Fault::of_status(status.into()) {
+            _ if is_from_envoy && status < 500 => Some(End::Declined),
+            // This very request may have crashed the engine, so no other engine gets it.
+            fault if is_from_envoy || fault == Fault::Failed => Some(End::Failed),
+            Fault::Unavailable => None,
+            fault => {
+                self.mark_reply(cx, fault);
+                Some(End::Declined)
+            }
+        }
+    }
+
+    /// Holds the reply until it shows output or a fault, and then acts on that.
+    fn await_output(&mut self, cx: &mut Context, length: usize) -> Action {
+        let is_holding = self.holds_headers();
+        let State::Replying(reader) = &mut self.state else {
+            return Action::Continue;
+        };
+        let progress = &reader.progress;
+        if progress.outputs() == 0 && progress.fault().is_none() && !self.is_reply_complete {
+            if is_holding && length < MAX_HELD_BYTES {
+                self.held_bytes = length;
+                return Action::Pause;
+            } else if is_holding {
+                self.retry = RetryState::HeadersSent;
+            }
+        } else if let Some(fault) = reader.fault() {
+            self.state = State::Settled(reader.end(self.is_reply_complete, || false));
+            self.mark_reply(cx, fault);
+        } else {
+            (reader.has_succeeded, self.retry) = (true, RetryState::Impossible);
+            if reader.is_stream {
+                let now = cx.host.now();
+                cx.in_flight(|request| request.first_token(now));
+            }
+            self.blame_rejection(cx);
+        }
+        Action::Continue
+    }
+
+    /// Makes sure that a stream which stops short does not look complete. `length` is that of the
+    /// host's buffer, or `None` if the reply has no body.
+    fn end_reply(&mut self, cx: &mut Context, length: Option<usize>) -> Action {
+        let holds_headers = self.holds_headers();
+        let State::Replying(reader) = &mut self.state else {
+            return Action::Continue;
+        };
+        self.is_reply_complete = true;
+        let is_chunked = reader.is_chunked;
+        let is_cut = reader.progress.end(is_chunked || reader.has_length);
+        let error_event = is_cut.then(|| reader.progress.error_event());
+        if !reader.has_succeeded {
+            self.await_output(cx, 0);
+        }
+        let Some(event) = error_event else {
+            return Action::Continue;
+        };
+        let Some(length) = length else {
+            cx.reply().set_header(":status", "502");
+            return Action::Continue;
+        };
+        if holds_headers {
+            cx.reply().remove_header("content-length");
+        } else if !is_chunked && cx.property(Property::Protocol) != "HTTP/1.0" {
+            // Envoy does the same when it sees the break. HTTP/1.0 would take a reset for the end.
+            cx.host.reset(cx.stream);
+            return Action::Pause;
+        }
+        cx.reply().splice_body(length..length, event.as_bytes());
+        Action::Continue
+    }
+
+    /// The retry has succeeded, so the replica that answered 4xx to the same request was at fault.
+    fn blame_rejection(&mut self, cx: &mut Context) {
+        if let Some(retry) = self.rejection.take() {
+            cx.router.blame(retry, cx.host.now());
+        }
+    }
+
+    /// Starts a retry from an event that is not the reply's own. Returns false if there is none.
+    fn retry_now(&mut self, cx: &mut Context, fault: Fault) -> bool {
+        let before = self.retry;
+        match before {
+            RetryState::HoldingHeaders { .. } if self.mark_reply(cx, fault) => cx.reply().resume(),
+            RetryState::AwaitingReply if self.decide_retry(cx, fault) => {
+                // Without the `custom_response` filter, this reply tells the client to try again.
+                let refusal = Refusal::NoReplica;
+                let (headers, body) = (refusal.headers(), refusal.body(self.dialect));
+                let headers = headers.iter().map(|(name, value)| (*name, &**value));
+                let headers = Vec::from_iter(headers.chain([(Attempt::RETRY_HEADER, "true")]));
+                cx.host
+                    .send_local_reply(cx.stream, refusal.status(), &headers, &body);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Marks the reply for the `custom_response` filter, if `fault` calls for another attempt.
+    fn mark_reply(&mut self, cx: &mut Context, fault: Fault) -> bool {
+        let is_retried = self.decide_retry(cx, fault);
+        if is_retried {
+            cx.reply().set_header(Attempt::RETRY_HEADER, "true");
+        }
+        is_retried
+    }
+
+    fn decide_retry(&mut self, cx: &mut Context, fault: Fault) -> bool {
+        let is_possible = (self.holds_headers() || matches!(self.retry, RetryState::AwaitingReply))
+            // Envoy does not keep a longer upload.
+            && self.upload.arrived <= cx.config.max_body_bytes as u64
+            // A prefill serves one attempt, and only the re-entry listener can start another.
+            && (cx.config.envoy.eds || self.prefill.is_none());
+        // The filter on the re-entry listener has already decided not to retry such a reply.
+        let (is_decided, now) = (fault != Fault::Hung && cx.went_to_reentry(), cx.host.now());
+        // The router counts the fault even if no retry is possible.
+        let retry = (!is_decided).then(|| cx.in_flight(|request| request.retry(fault, now)));
+        let retry = retry.flatten().filter(|_| is_possible);
+        self.retry = retry.map_or(RetryState::Impossible, RetryState::Marked);
+        retry.is_some()
+    }
+}
+
+/// Removes the replica's address from the reply's headers. With `response_headers` the operator has
+/// chosen to name replicas, but redirects are still made relative, so that clients can follow them.
+fn hide_replica(cx: &Context, headers: &Headers) {
+    let may_name_replica = cx.config.annotations.response_headers;
+    let is_dropped = |name: &str| !may_name_replica && reveals_replica(name);
+    // The request's `host` header is out of reach by now.
+    let sent_host = || {
+        let address = cx.property(Property::UpstreamAddress);
+        let host = cx.router.pools().host_at(&address);
+        host.unwrap_or_default().into()
+    };
+    let relative = |name: &str, value: &[u8]| strip_replica_urls(name, value, sent_host);
+    let changes = |(name, value)| is_dropped(name) || relative(name, value).is_some();
+    if headers.iter().any(changes) {
+        let kept = headers.iter().filter(|(name, _)| !is_dropped(name));
+        let edit =
+            |name, value: &[u8]| relative(name, value).map_or(value.into(), String::into_bytes);
+        let edited = Vec::from_iter(kept.map(|(name, value)| (name, edit(name, value))));
+        let edited = Vec::from_iter(edited.iter().map(|(name, value)| (*name, &value[..])));
+        // All headers are set at once, because a name may occur twice.
+        cx.host.set_headers(cx.stream, Side::Reply, &edited);
+    }
+}

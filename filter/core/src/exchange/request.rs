@@ -1,0 +1,284 @@
+//! An exchange from the request's headers until the request is sent or refused.
+
+use std::mem;
+use std::ops::Range;
+
+use super::context::{Context, WHOLE_BODY};
+use super::draft::{Draft, Needs};
+use super::forward;
+use super::host::{Action, Headers, Property};
+use super::objects::ObjectReader;
+use super::reader::Expected;
+use super::state::{Exchange, JSON, RetryState, State};
+use super::usage::UsageReader;
+use crate::admission::bodies::Progress;
+use crate::admission::keys::{KeyCheck, KeyVerdict};
+use crate::inspect::route::Path;
+use crate::lifecycle::{Outcome, RESERVATION_HEADER};
+use crate::model::{Attempt, CLIENT_ADDRESS, Dialect, Refusal};
+use crate::telemetry::TRACE_HEADER;
+
+impl Exchange {
+    /// `attempt` is the request's last one, if Envoy's retry has brought the request back.
+    pub fn on_request_headers(
+        &mut self,
+        cx: &mut Context,
+        headers: Headers,
+        attempt: Option<Attempt>,
+        has_body: bool,
+    ) -> Action {
+        let read = self.read_headers(cx, headers, attempt, has_body);
+        read.unwrap_or_else(|refusal| self.refuse(cx, refusal))
+    }
+
+    /// `length` is that of the host's buffer.
+    pub fn on_request_body(&mut self, cx: &mut Context, length: usize, is_last: bool) -> Action {
+        if let State::Resending = self.state {
+            // The whole body comes at once. Without a length, Envoy would send it chunked.
+            cx.request()
+                .set_header("content-length", &length.to_string());
+            self.state = State::Sent;
+            return Action::Continue;
+        }
+        if is_last && let RetryState::Uploading = self.retry {
+            self.retry = RetryState::AwaitingReply;
+        }
+        let chunk = self.upload.advance(length, is_last);
+        let read = self.read_chunk(cx, chunk);
+        let action = read.unwrap_or_else(|refusal| self.refuse(cx, refusal));
+        self.upload.buffered = (action == Action::Pause).then_some(length);
+        action
+    }
+
+    /// An engine has answered a probe of the key check. `status` is 0 if the call failed.
+    pub fn on_key_probe_reply(&mut self, cx: &mut Context, index: usize, status: u16) {
+        match mem::take(&mut self.state) {
+            State::CheckingKey(draft, mut check) => {
+                if let Some(probe) = check.probes.get_mut(index) {
+                    probe.status = Some(status);
+                }
+                let action = self.judge_key(cx, draft, check);
+                self.resume_if(cx, action);
+            }
+            state => self.state = state,
+        }
+    }
+
+    /// The router has decided on a queued request.
+    pub fn on_released(&mut self, cx: &mut Context, outcome: Outcome) {
+        if let State::Queued = self.state {
+            let action = self.apply(cx, outcome);
+            self.resume_if(cx, action);
+        }
+    }
+
+    /// Does what the router has decided.
+    pub fn apply(&mut self, cx: &mut Context, outcome: Outcome) -> Action {
+        match outcome {
+            Outcome::Forward(forward) => {
+                self.prefill = forward::to_replica(cx, &forward, self.api).map(Box::new);
+                self.state = State::Sent;
+                return Action::Continue;
+            }
+            Outcome::Hold => self.state = State::Queued,
+            Outcome::Refuse(refusal) => self.send_refusal(cx, &refusal),
+        }
+        Action::Pause
+    }
+
+    fn read_headers(
+        &mut self,
+        cx: &mut Context,
+        headers: Headers,
+        attempt: Option<Attempt>,
+        has_body: bool,
+    ) -> Result<Action, Refusal> {
+        let path = Path::new(headers.get(":path").unwrap_or_default());
+        if path.is_anthropic() || headers.get("anthropic-version").is_some() {
+            self.dialect = Dialect::Anthropic;
+        }
+        let mut draft = Draft::new(cx, headers, attempt, has_body)?;
+        if draft.route.is_inference() && draft.headers.text(":method") == "POST" {
+            self.retry = RetryState::Uploading;
+        }
+        if !has_body {
+            return Ok(self.admit(cx, draft));
+        }
+        self.upload.form_search = draft.plan_body(cx)?;
+        self.upload.announced = draft.request.body_bytes;
+        let is_buffered = matches!(draft.needs, Needs::WholeBody { .. });
+        if is_buffered {
+            check_size(cx, self.upload.announced)?;
+        }
+        // The client of an upgrade sends nothing until it has the answer, and is no slow uploader.
+        let is_upgrade = !is_buffered && draft.headers.get("upgrade").is_some();
+        let has_room = is_upgrade || self.charge_memory(cx).is_ok();
+        if has_room && let Needs::Nothing = draft.needs {
+            return Ok(self.admit(cx, draft));
+        }
+        self.state = State::Reading(draft);
+        Ok(Action::Pause)
+    }
+
+    fn read_chunk(&mut self, cx: &mut Context, chunk: Range<usize>) -> Result<Action, Refusal> {
+        match (self.charge_memory(cx), &self.state) {
+            // The refusal waits for the end of the body, or the client would see a broken connection.
+            (Err(_), State::Reading(_)) if !self.upload.is_complete => {
+                if chunk.end > 0 {
+                    cx.request().splice_body(WHOLE_BODY, &[]);
+                }
+                return Ok(Action::Pause);
+            }
+            (charged, _) => charged?,
+        }
+        match mem::take(&mut self.state) {
+            State::Reading(mut draft) => {
+                if self.read_for_routing(cx, &mut draft, chunk)? {
+                    return Ok(self.admit(cx, draft));
+                }
+                self.state = State::Reading(draft);
+            }
+            state => {
+                self.state = state;
+                self.upload.search_form(|| cx.request().body(chunk))?;
+            }
+        }
+        Ok(match self.state {
+            State::Sent | State::Replying(_) | State::Settled(_) => Action::Continue,
+            _ => Action::Pause,
+        })
+    }
+
+    /// Returns whether enough of the body has arrived to route the request.
+    fn read_for_routing(
+        &mut self,
+        cx: &mut Context,
+        draft: &mut Draft,
+        chunk: Range<usize>,
+    ) -> Result<bool, Refusal> {
+        let length = chunk.end;
+        let (encoding, is_json) = match &mut draft.needs {
+            Needs::Nothing => return Ok(true),
+            Needs::FormModel(form) => {
+                self.upload.search_form(|| cx.request().body(chunk))?;
+                draft.request.model = form.find_model(&cx.request().body(form.position()..length));
+                let is_ready = draft.request.model.is_some() || self.upload.is_complete;
+                if !is_ready {
+                    check_size(cx, length as u64)?;
+                }
+                return Ok(is_ready);
+            }
+            Needs::WholeBody { encoding, is_json } => (*encoding, *is_json),
+        };
+        check_size(cx, length as u64)?;
+        if !self.upload.is_complete {
+            return Ok(false);
+        }
+        let body = draft.inflate(cx, cx.request().body(0..length), encoding)?;
+        if body.len() > length {
+            self.upload.arrived = body.len() as u64;
+            self.charge_memory(cx)?;
+        }
+        if is_json {
+            let inspection = draft.inspect(cx, &body)?;
+            self.usage = UsageReader::new(cx.id, draft.route.api, &inspection, body.len());
+            draft.accept_json(cx, inspection, body)?;
+        } else {
+            self.upload.search_form(|| &body)?;
+            draft.request.model = draft.form(cx).and_then(|mut form| form.find_model(&body));
+        }
+        Ok(true)
+    }
+
+    /// Charges the bytes that have arrived to the memory limit that all bodies share.
+    fn charge_memory(&self, cx: &mut Context) -> Result<(), Refusal> {
+        let progress = match self.state {
+            // Once the reply has begun, as on a WebSocket, Envoy keeps no more of the request.
+            State::Replying(_) | State::Settled(_) | State::Answered => Progress {
+                is_over: true,
+                ..Progress::default()
+            },
+            _ => Progress {
+                announced: self.upload.announced,
+                arrived: self.upload.arrived,
+                is_over: self.upload.is_complete,
+                dialect: self.dialect,
+            },
+        };
+        cx.router.hold_body(cx.id, progress)
+    }
+
+    /// Routes the request, after a check of its API key if it needs one.
+    fn admit(&mut self, cx: &mut Context, mut draft: Draft) -> Action {
+        draft.complete(cx);
+        match draft.start_key_check(cx) {
+            Some(check) => self.judge_key(cx, draft, check),
+            None => self.route(cx, draft),
+        }
+    }
+
+    fn judge_key(&mut self, cx: &mut Context, mut draft: Draft, check: KeyCheck) -> Action {
+        let (pools, now) = (cx.router.pools(), cx.host.now());
+        match cx.key_checker.judge(pools, &check, &mut draft.request, now) {
+            Some(KeyVerdict::Route) => return self.route(cx, draft),
+            Some(KeyVerdict::Refuse(refusal)) => return self.refuse(cx, refusal),
+            Some(KeyVerdict::Answer(models)) => self.answer(cx, 200, &[JSON], &models),
+            None => self.state = State::CheckingKey(draft, check),
+        }
+        Action::Pause
+    }
+
+    fn route(&mut self, cx: &mut Context, draft: Draft) -> Action {
+        (self.api, self.expected) = (draft.request.api, Expected::of(&draft.request));
+        self.objects = ObjectReader::new(&draft);
+        let (id, now) = (cx.id, cx.host.now());
+        let header = |name: &str| match name {
+            CLIENT_ADDRESS => cx.host.property(cx.stream, Property::ClientAddress),
+            _ => draft.headers.copy(name),
+        };
+        if let Some(parent) = cx.router.open_span(id, &draft.request, &header, now) {
+            cx.request().set_header(TRACE_HEADER, &parent);
+        }
+        // A request re-enters when Envoy has no other host, so Envoy would only send it there again.
+        if cx.router.pools().only_observes(&draft.request, now)
+            && cx.property(Property::RouteName) != Attempt::ROUTE
+            && draft.headers.get(RESERVATION_HEADER).is_none()
+        {
+            let header = |name: &str| draft.headers.copy(name);
+            cx.router.observe(id, draft.request, &header, now);
+            forward::to_any_host(cx);
+            self.state = State::Sent;
+            return Action::Continue;
+        }
+        let outcome = cx.router.route(id, draft.request, &header, now);
+        let action = self.apply(cx, outcome);
+        if let Some(failed) = draft.failed_attempt {
+            let is_queued = matches!(self.state, State::Queued);
+            cx.shim.cancel_booking(failed, is_queued);
+        }
+        action
+    }
+
+    /// Refuses a request whose pool is not known.
+    fn refuse(&mut self, cx: &mut Context, refusal: Refusal) -> Action {
+        let outcome = cx.router.refuse_body(refusal, cx.host.now());
+        self.apply(cx, outcome)
+    }
+
+    /// Resumes the request from an event that is not its own. An upload that is paused midway continues
+    /// with its next chunk instead, because Envoy would keep buffering it, and lose or repeat a part.
+    fn resume_if(&self, cx: &Context, action: Action) {
+        let is_midway = self.upload.buffered.is_some() && !self.upload.is_complete;
+        if action == Action::Continue && !is_midway {
+            cx.request().resume();
+        }
+    }
+}
+
+fn check_size(cx: &Context, bytes: u64) -> Result<(), Refusal> {
+    let limit = cx.config.max_body_bytes;
+    match bytes > limit as u64 {
+        true => Err(Refusal::BodyTooLarge { limit }),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,265 @@
+//! One worker thread: it takes the host's events, and passes each to the exchange that it concerns.
+
+use std::mem;
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+use prost::Message;
+
+use super::context::{CallKind, Context};
+use super::host::{Action, Event, Host, Side, StreamId};
+use super::prefill;
+use super::shim::ShimLink;
+use super::state::Exchange;
+use crate::config::Config;
+use crate::inspect::reply::Fault;
+use crate::lifecycle::Router;
+use crate::model::messages::{ToFilter, ToFilterKind};
+use crate::model::{Attempt, BookingHolder, End, Time};
+use crate::shared::store::Store;
+
+const SIGNING_KEY_NAME: &str = "warmpath/attempt-key";
+/// The exchanges are checked for stalls once in this many ticks, and whenever the replicas change.
+const TICKS_PER_SWEEP: u8 = 10;
+
+/// Handles all HTTP exchanges of one of the proxy's threads.
+pub struct Worker {
+    cx: Context,
+    exchanges: HashMap<StreamId, Box<Exchange>>,
+    /// The calls that await their replies, by token.
+    calls: HashMap<u32, CallKind>,
+    /// The queue on which other workers ask this one to cancel a booking.
+    mailbox: u32,
+    ticks_until_sweep: u8,
+}
+
+impl Worker {
+    /// Joins the other workers in the host's shared data. `document` is the source of `config`.
+    pub fn new(
+        host: Rc<impl Host>,
+        config: Config,
+        document: Vec<u8>,
+        configured_at: Time,
+    ) -> Self {
+        let now = host.now();
+        let mut router = Router::new(&config, host.shared_data(), now.as_nanos(), now);
+        let name = format!("warmpath/{}/{:?}", router.table(), router.worker_id());
+        let mailbox = host.open_queue(&name);
+        router.set_mailbox(mailbox);
+        router.set_linked(true);
+        // The first worker's key is used by all workers, and by the modules that replace this one.
+        let drawn = host.random();
+        let _ = host.shared_data().swap(SIGNING_KEY_NAME, &drawn, None);
+        let shared_key = host.shared_data().get(SIGNING_KEY_NAME).bytes;
+        let cx = Context {
+            stream: 0,
+            id: 0,
+            shim: ShimLink::new(host.clone(), &config, document, configured_at),
+            signing_key: shared_key.try_into().unwrap_or(drawn),
+            reentry_address: config.envoy.reentry_address.to_string(),
+            host,
+            config,
+            router,
+            inspector: Default::default(),
+            key_checker: Default::default(),
+            unsent_calls: Vec::new(),
+            ticked_at: now,
+        };
+        Self {
+            cx,
+            exchanges: HashMap::new(),
+            calls: HashMap::new(),
+            mailbox,
+            ticks_until_sweep: 0,
+        }
+    }
+
+    /// Whether no exchange is open, and the router holds nothing for any request.
+    pub fn is_idle(&self) -> bool {
+        self.exchanges.is_empty() && self.cx.router.open_requests() == 0
+    }
+
+    /// Handles an event of a stream, and tells what becomes of the message that the event is about.
+    pub fn on_stream_event(&mut self, stream: StreamId, event: Event) -> Action {
+        let mut was_streaming = false;
+        let action = match event {
+            Event::RequestHeaders { has_body } => self.open(stream, has_body),
+            Event::RequestBody { length, is_last } => self.visit(stream, |exchange, cx| {
+                exchange.on_request_body(cx, length, is_last)
+            }),
+            Event::RequestTrailers => self.visit(stream, |exchange, cx| {
+                exchange.on_request_body(cx, exchange.upload.buffered.unwrap_or(0), true)
+            }),
+            Event::ReplyHeaders { has_body } => self.visit(stream, |exchange, cx| {
+                exchange.on_reply_headers(cx, has_body)
+            }),
+            Event::ReplyBody { length, is_last } => self.visit(stream, |exchange, cx| {
+                was_streaming = exchange.is_streaming();
+                exchange.on_reply_body(cx, length, is_last)
+            }),
+            Event::End => {
+                match self.visit(stream, Exchange::prepare_restart) {
+                    true => self.ticks_until_sweep = 0,
+                    false => self.close(stream),
+                }
+                Action::Continue
+            }
+        };
+        // After the first token, a chunk changes nothing for other requests.
+        if !was_streaming {
+            self.flush();
+        }
+        action
+    }
+
+    /// Does the periodic work. The host calls this once every [`TICK`](crate::lifecycle::TICK).
+    pub fn on_tick(&mut self) {
+        let now = self.cx.host.now();
+        self.cx.ticked_at = now;
+        self.cx.shim.check(&mut self.cx.router);
+        self.cx.router.tick(now);
+        for (id, outcome, _) in self.cx.router.review_uploads(now) {
+            self.visit(id, |exchange, cx| exchange.apply(cx, outcome));
+        }
+        if self.ticks_until_sweep == 0 {
+            self.sweep();
+            self.ticks_until_sweep = TICKS_PER_SWEEP;
+        }
+        self.ticks_until_sweep -= 1;
+        let has_report = self.cx.router.has_report();
+        self.cx.shim.poll(&mut self.cx.router, has_report);
+        self.flush();
+    }
+
+    /// The worker's queue has messages.
+    pub fn on_queue_ready(&mut self) {
+        while let Some(message) = self.cx.host.dequeue(self.mailbox) {
+            if let Some(holder) = BookingHolder::from_bytes(&message) {
+                self.visit(holder.request, Exchange::abort_prefill);
+                self.cx.router.cancel_booking(holder, self.cx.host.now());
+            }
+        }
+        for (kind, call) in mem::take(&mut self.cx.unsent_calls) {
+            match self.cx.host.call(&call) {
+                Some(token) => self.calls.extend([(token, kind)]),
+                None => self.end_call(kind, 0, &[]),
+            }
+        }
+        self.flush();
+    }
+
+    /// A [call](Host::call) has ended. `status` is 0 if it got no reply.
+    pub fn on_call_reply(&mut self, token: u32, status: u16, body: &[u8]) {
+        if let Some(kind) = self.calls.remove(&token) {
+            self.end_call(kind, status, body);
+        }
+        self.flush();
+    }
+
+    /// The shim has sent a message.
+    pub fn on_link_message(&mut self, message: &[u8]) {
+        if let Some(message) = ToFilter::decode(message).ok().and_then(|down| down.kind) {
+            if let ToFilterKind::Membership(_) = message {
+                self.ticks_until_sweep = 0;
+            }
+            self.cx.shim.receive(&mut self.cx.router, message);
+            self.flush();
+        }
+    }
+
+    /// The link to the shim has closed, with a gRPC status and its message.
+    pub fn on_link_closed(&mut self, link: u32, status: u32, reason: &str) {
+        self.cx.shim.closed(link, status, reason);
+        self.cx.shim.check(&mut self.cx.router);
+    }
+
+    /// The host is dropping this worker, whose streams have all ended.
+    pub fn shut_down(&mut self) {
+        self.cx.shim.shut_down();
+    }
+
+    /// Passes an event to a stream's exchange. Returns the default if the stream has none.
+    fn visit<T: Default>(
+        &mut self,
+        stream: StreamId,
+        event: impl FnOnce(&mut Exchange, &mut Context) -> T,
+    ) -> T {
+        let Some(exchange) = self.exchanges.get_mut(&stream) else {
+            return T::default();
+        };
+        (self.cx.stream, self.cx.id) = (stream, exchange.id);
+        event(exchange, &mut self.cx)
+    }
+
+    fn open(&mut self, stream: StreamId, has_body: bool) -> Action {
+        let headers = self.cx.host.headers(stream, Side::Request);
+        let signed = headers.get(Attempt::HEADER);
+        let mut attempt = signed.and_then(|text| Attempt::verify(text, &self.cx.signing_key));
+        let restarted = attempt.take_if(|_| headers.text(":authority") == Attempt::RETRY_HOST);
+        let earlier = restarted.as_ref().and_then(|Attempt { holder, .. }| {
+            let is_own = holder.owner == self.cx.router.worker_id();
+            let is_restarting = self.exchanges.get(&holder.request)?.is_restarting();
+            (is_own && is_restarting).then(|| self.exchanges.remove(&holder.request))?
+        });
+        let exchange = earlier.unwrap_or_else(|| Exchange::new(stream));
+        self.exchanges.insert(stream, exchange);
+        self.visit(stream, |exchange, cx| match restarted {
+            Some(attempt) => exchange.on_restart(cx, &headers, attempt, has_body),
+            None => exchange.on_request_headers(cx, headers, attempt, has_body),
+        })
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        self.visit(stream, Exchange::close);
+        self.exchanges.remove(&stream);
+    }
+
+    fn sweep(&mut self) {
+        for stream in Vec::from_iter(self.exchanges.keys().copied()) {
+            self.visit(stream, Exchange::check_for_stall);
+            // A restart follows at once, unless an earlier filter has answered the new stream.
+            if self.visit(stream, |exchange, _| exchange.is_restarting()) {
+                self.close(stream);
+            }
+        }
+    }
+
+    fn end_call(&mut self, kind: CallKind, status: u16, body: &[u8]) {
+        match kind {
+            CallKind::KeyProbe(id, index) => self.visit(id, |exchange, cx| {
+                exchange.on_key_probe_reply(cx, index, status);
+            }),
+            CallKind::Prefill(id) => {
+                let fault = prefill::fault_in(status, body);
+                let was_needed = self.visit(id, |exchange, cx| {
+                    exchange.on_prefill_reply(cx, fault, status, body)
+                });
+                let output_tokens = Some(0);
+                let end = match fault {
+                    None => End::Answered { output_tokens },
+                    Some(Fault::Failed) if was_needed => End::Failed,
+                    Some(_) => End::Declined,
+                };
+                self.cx.router.prefill_ended(id, end, self.cx.host.now());
+            }
+            CallKind::AbortPrefill => {}
+        }
+    }
+
+    /// Carries out what an event has left to do for other requests, other workers and the shim.
+    fn flush(&mut self) {
+        for holder in self.cx.router.take_outbox() {
+            self.cx.shim.cancel_booking(holder, false);
+        }
+        for (id, outcome) in self.cx.router.take_released() {
+            self.visit(id, |exchange, cx| exchange.on_released(cx, outcome));
+        }
+        if !self.cx.unsent_calls.is_empty() {
+            // Any message causes the event in which calls are sent.
+            self.cx.host.enqueue(self.mailbox, &[0]);
+        }
+        if self.cx.shim.is_open() && self.cx.router.has_urgent_report() {
+            self.cx.shim.poll(&mut self.cx.router, true);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The HTTP exchange against a fake Envoy, on virtual time. It runs natively and as wasm.
+
+mod cancellation;
+mod envoy;
+mod host;
+mod host_calls;
+mod prefill;
+mod queueing;
+mod replies;
+mod requests;
+mod retries;
+mod uploads;
