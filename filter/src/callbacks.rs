@@ -12,11 +12,13 @@ use warmpath_core::exchange::{self, Event, Host, MAX_CALL_REPLY_BYTES, Worker};
 
 use crate::host::{Envoy, buffer};
 
+type StartWorker = Box<dyn FnOnce() -> RefCell<Worker>>;
+
 /// One configuration of the filter, on one of Envoy's threads.
 struct Plugin {
     envoy: Rc<Envoy>,
     /// Made on first use, because Envoy also configures throwaway VMs, which must write no shared data.
-    worker: LazyCell<RefCell<Worker>, Box<dyn FnOnce() -> RefCell<Worker>>>,
+    worker: LazyCell<RefCell<Worker>, StartWorker>,
 }
 
 impl Plugin {
@@ -24,7 +26,7 @@ impl Plugin {
         let envoy = Rc::<Envoy>::default();
         let (host, now) = (envoy.clone(), envoy.now());
         let start = move || RefCell::new(Worker::new(host, config, document, now));
-        let worker = LazyCell::new(Box::new(start) as Box<_>);
+        let worker = LazyCell::new(Box::new(start) as StartWorker);
         Self { envoy, worker }
     }
 

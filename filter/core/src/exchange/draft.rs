@@ -67,12 +67,9 @@ impl Draft {
             request.purpose = Purpose::Query;
         }
         if names_objects(route) {
-            let stream = || {
-                Some(objects::stream_key(
-                    path.parameter(STREAM_PARAMETER)?.as_bytes(),
-                ))
-            };
-            request.response = id.map(|id| response_key(id.as_bytes())).or_else(stream);
+            let stream = path.parameter(STREAM_PARAMETER);
+            let stream = stream.map(|name| objects::stream_key(name.as_bytes()));
+            request.response = id.map(|id| response_key(id.as_bytes())).or(stream);
         }
         let failed_attempt = attempt.as_ref().map(|attempt| attempt.holder);
         if let Some(attempt) = attempt {

@@ -9,7 +9,6 @@ use super::host::Property;
 use super::objects::ObjectReader;
 use super::prefill::PrefillLeg;
 use super::reader::{Expected, ReplyReader};
-
 use super::usage::UsageReader;
 use crate::admission::keys::KeyCheck;
 use crate::inspect::FormSteering;
