@@ -21,7 +21,7 @@ async fn replicas_are_reached_by_ipv6_address_and_by_name() {
         fleet[2].url(),
     ];
     let up = Proxy::start(json!({"replicas": replicas, "policy": "least-request"})).await;
-    // A host that Envoy does not recognise would be balanced in silence, away from its booking.
+    // If Envoy did not recognise a chosen host, it would silently send the request elsewhere.
     let mut held = Vec::new();
     for replica in 0..3 {
         fleet[replica].set_fault(Fault::Hang);
@@ -81,7 +81,7 @@ async fn a_wrong_certificate_is_not_trusted() {
     engines.add(Authority::new("unknown").server("localhost"));
     engines.add(authority.server("other.test"));
     engines.add(authority.server("127.0.0.2"));
-    // With a model of their own they are tried, though the shim holds them dead.
+    // Only these replicas serve `private`, so they are tried although the shim cannot reach them.
     let doubtful = |replica: usize, host| {
         let url = format!("https://{host}:{}", engines[replica].address.port());
         json!({"url": url, "models": ["private"]})

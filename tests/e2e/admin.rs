@@ -1,4 +1,4 @@
-//! The admin address: what it shows, and what it never does.
+//! What the admin address shows, and that it shows no prompt.
 
 use serde_json::json;
 

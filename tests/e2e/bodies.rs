@@ -48,7 +48,7 @@ async fn a_body_is_read_and_forwarded_byte_for_byte_however_it_arrives() {
     assert_eq!(arrived.body(), &body);
     assert_eq!(arrived.headers()["content-length"], body.len().to_string());
 
-    // Only a body that was understood follows the first.
+    // A request reaches the first one's replica only if its prefix was read.
     let http2 = up.client.http2();
     let trailers = HeaderMap::from_iter([(http::header::ETAG, HeaderValue::from(1))]);
     let requests = [
@@ -178,15 +178,15 @@ async fn a_body_over_the_limit_is_refused_before_it_ends() {
         chunked.send_chunk(&body).await;
 
         // Most clients read nothing until they have sent everything.
-        let mut unheeding = RawHttp::connect(up.client.address).await;
-        unheeding.send(RawHttp::post(path, &[&length])).await;
-        unheeding.offer(&body).await;
+        let mut sends_first = RawHttp::connect(up.client.address).await;
+        sends_first.send(RawHttp::post(path, &[&length])).await;
+        sends_first.offer(&body).await;
 
         let http2 = up.client.http2();
         let replies = [
             announced.reply().await,
             chunked.reply().await,
-            unheeding.reply().await,
+            sends_first.reply().await,
             Reply::to(http2.labelled_json(path, in_pieces(&body, 1 << 20, None))).await,
         ];
         for reply in replies {

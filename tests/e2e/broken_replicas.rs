@@ -32,9 +32,9 @@ fn streamed(up: &Proxy, path: &str, prompt: &str) -> Pending {
     Pending::send(up.client.labelled_json(path, body.to_string()))
 }
 
-/// Sends 200 streams, eight at a time, to three sound replicas and one that always gives `answer`.
+/// Sends 200 streams, eight at a time, to three healthy replicas and one that always gives `answer`.
 /// Returns how many requests the broken replica drew, and how many streams failed.
-async fn among_sound_replicas(answer: fn() -> Response) -> (usize, usize) {
+async fn among_healthy_replicas(answer: fn() -> Response) -> (usize, usize) {
     let fleet = quick_fleet(3).await;
     let broken = FakeEngine::start(None);
     broken.on_request(move |mut call| {
@@ -65,13 +65,13 @@ async fn among_sound_replicas(answer: fn() -> Response) -> (usize, usize) {
 
 #[tokio::test]
 async fn a_replica_whose_streams_are_errors_draws_few_requests_and_fails_none() {
-    let (drawn, failed) = among_sound_replicas(|| ERROR.into_response()).await;
+    let (drawn, failed) = among_healthy_replicas(|| ERROR.into_response()).await;
     assert!(drawn < 25 && failed == 0, "{drawn} drawn, {failed} failed");
 }
 
 #[tokio::test]
 async fn a_replica_that_rejects_what_others_serve_draws_few_requests() {
-    let (drawn, failed) = among_sound_replicas(|| StatusCode::UNAUTHORIZED.into_response()).await;
+    let (drawn, failed) = among_healthy_replicas(|| StatusCode::UNAUTHORIZED.into_response()).await;
     assert!(drawn < 25 && failed <= 2, "{drawn} drawn, {failed} failed");
 }
 
@@ -304,7 +304,7 @@ async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
     assert_eq!(ask("whole").await.unwrap(), [TOKEN, END].concat());
     assert!(ask("cut").await.is_err());
 
-    // To a client of HTTP/1.0 a closed connection is the end, so it is told.
+    // An HTTP/1.0 client takes a closed connection for the end, so it gets an error event.
     let mut socket = TcpStream::connect(up.client.address).await.unwrap();
     let (body, mut reply) = (body("cut"), String::new());
     let head = format!(
@@ -371,7 +371,7 @@ async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
     let document = json!({"replicas": engines.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
     let up = Proxy::with_workers(document, 1).await;
     engines[0].set_health(Health::IgnoresProbes);
-    // One gets no headers, one only headers, and one a comment too.
+    // One request gets no headers, one gets only headers, and one also gets a comment.
     let (mut clients, mut unanswered, mut silent) = (Vec::new(), None, Vec::new());
     while clients.len() < 3 {
         let client = streamed(&up, CHAT, "hello");
@@ -394,7 +394,7 @@ async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
         engines.next_call().await,
     ];
     up.admin.column_becomes("load/requests", [0, 3]).await;
-    // Each still holds its place at the gate.
+    // Each moved request still holds its slot at the gate.
     up.admin.gate_shows("room", 7).await;
     moved
         .into_iter()

@@ -91,7 +91,7 @@ async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
     )
     .await;
     for holder in [3, 1, 3] {
-        // Example 13, in which SGLang itself would miss.
+        // The indexer spells the URL differently, which SGLang's own router would take for a miss.
         let found = Match {
             worker_address: engines.urls()[holder].to_uppercase() + "/",
             matched_prefix_blocks: 2,
@@ -120,7 +120,7 @@ async fn a_chat_hits_through_the_indexer_and_an_outage_is_a_miss() {
     answers
         .send(Err(Status::new(Code::Unavailable, "")))
         .unwrap();
-    // The second gets no answer at all.
+    // The indexer does not answer the second query at all.
     for _ in 0..2 {
         let pending = tokenised(&up, &mut engines).await;
         assert_eq!(engines.answer_all(vec![pending]).await, ["hello"]);

@@ -60,7 +60,7 @@ async fn is_predicted(up: &Proxy, body: &Value, cached: u64) -> usize {
     replica
 }
 
-/// Until the shim has read as many blocks as the engines have computed, and a filter has heard of them.
+/// Waits until the shim has read every block that the engines have computed, and told a filter.
 async fn settled(up: &Proxy, fleet: &Fleet) {
     let computed: u64 = fleet
         .iter()
@@ -88,7 +88,7 @@ async fn settled(up: &Proxy, fleet: &Fleet) {
 async fn traffic_past_the_proxy_is_found_and_evicts() {
     let fleet = publishing(3).await;
     let direct = Client::new(fleet[2].addr());
-    // Before the shim is there, so that it must be replayed.
+    // The shim is not running yet, so it must fetch this request's events from the replay socket.
     direct.ask(&text(1, 2000)).await;
     let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let ids = json!({"model": "sim", "prompt": Vec::from_iter(0..1280), "max_tokens": 1});
@@ -100,7 +100,7 @@ async fn traffic_past_the_proxy_is_found_and_evicts() {
         .metric_becomes("warmpath_kv_events_replayed_total", 1)
         .await;
 
-    // The cache has room for 700 of its tokens beside these.
+    // Beside these prompts, the cache has room for 700 tokens of the first one.
     direct.ask(&text(1, 2200)).await;
     for seed in 10..13 {
         direct.ask(&text(seed, 5090)).await;

@@ -17,7 +17,7 @@ async fn what_a_crashed_filter_held_is_answered_and_what_it_booked_is_freed() {
     let mut line = shim.admin.enqueue([client.named("held")]).await;
 
     crash_a_worker(client).await;
-    // Envoy's own answer. On one route for waiting and running, it would come after half an hour.
+    // Envoy answers when the waiting route times out. Without that route, this takes half an hour.
     line.remove(0)
         .reply()
         .await
@@ -57,7 +57,7 @@ async fn a_request_that_has_its_replica_outlasts_the_time_out_for_waiting() {
         .call
         .answer(http::StatusCode::SERVICE_UNAVAILABLE);
     let reentered = engines.next_call().await;
-    // It is cut off once that time-out has passed for the other two as well.
+    // When this request times out, the same time has passed for the two that are running.
     assert_eq!(Reply::to(client.named("held")).await.status, 504);
 
     for (call, pending) in [

@@ -128,7 +128,7 @@ async fn another_control_plane_may_own_the_hosts_and_lack_some() {
         assert_eq!(client.ask("hello").await, turn % 2);
     }
 
-    // Envoy lacks the third, and sends its requests to the others.
+    // Envoy does not have the third replica, and sends its requests to the others.
     shim.admin.set_targets(fleet.urls()).await;
     shim.admin.serves(&fleet.urls()).await;
     let (mut streams, mut load) = (Vec::new(), [0; 3]);

@@ -1,4 +1,4 @@
-//! What an operator is told of decisions: `explain`, `status`, headers, the access log and metrics.
+//! How decisions are shown to an operator: `explain`, `status`, headers, the access log and metrics.
 
 use serde_json::{Value, json};
 
@@ -55,7 +55,7 @@ async fn explain_names_the_replica_and_the_reason_and_changes_nothing() {
     assert!(figures("cached_tokens")[0] > 1800.0 && figures("cached_tokens")[1..] == [0.0; 2]);
     assert!(figures("score").is_sorted());
 
-    // Had the first left a trace in the index, the second would follow it.
+    // If the first explanation had written to the index, the second would report a prefix.
     for _ in 0..2 {
         assert!(
             explain(&up, &chat(&text(2, 2000)), &[])

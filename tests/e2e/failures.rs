@@ -48,7 +48,7 @@ async fn a_refused_request_is_decided_again_and_booked_only_where_it_runs() {
 async fn a_replica_is_left_out_until_it_answers_the_shim() {
     let mut engines = FakeFleet::start(2);
     let mut up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;
-    // It still takes requests, so that any sent to it would show.
+    // The engine still takes requests, so the test would see any that were sent to it.
     engines[0].set_health(Health::HangsUpOnPolls);
     up.process.logs("is left out until it answers").await;
     let request = || up.client.labelled_json(CHAT, chat("hello").to_string());

@@ -56,7 +56,7 @@ async fn a_local_limit_refuses_by_name_and_changes_live() {
         Reply::to(hasty).await.json()["error"]["code"] == "queue_timeout"
     })
     .await;
-    // The shim may still count the last of those.
+    // The shim may still count the last of those requests as waiting.
     up.admin.waiting_becomes(0).await;
     let line = up
         .admin

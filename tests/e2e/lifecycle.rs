@@ -60,7 +60,7 @@ async fn sigterm_waits_for_a_slow_reader() {
 
     up.process.signal(Signal::TERM);
     wire.read_past("date:").await;
-    // Slowly, so that Envoy still holds the end of the reply when it counts the request as over.
+    // Read slowly, so that Envoy still holds the end of the reply when it counts the request as over.
     for _ in 0..PIECES {
         wire.read(PIECE_BYTES).await;
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -49,7 +49,7 @@ async fn a_killed_replica_fails_only_what_it_had_accepted() {
     let mut accepted = 0;
     let kill = async {
         receives_more(&fleet[0], 5).await;
-        // It now keeps what it gets, until it has the requests of all eight users.
+        // The replica answers nothing from here on, until it holds the requests of all eight users.
         let before = fleet[0].stats().received;
         fleet[0].set_fault(Fault::Hang);
         admin.column_becomes("load/requests", [8, 0, 0]).await;

@@ -1,4 +1,4 @@
-//! What an engine keeps by id is asked for at that engine.
+//! A request for a stored object goes to the engine that stores it.
 
 use http::Method;
 use reqwest::RequestBuilder;
@@ -120,7 +120,7 @@ async fn a_stream_of_llama_cpp_is_found_where_it_last_ran() {
         assert_all_reach(&mut engines, &up, holder, &[&control]).await;
     }
 
-    // Its client loses the connection before the first byte.
+    // This client loses its connection before the first byte.
     let lost = tokio::spawn(ask().send());
     let call = engines.next_call().await;
     let holder = call.replica;

@@ -1,4 +1,4 @@
-//! What the filter does not read flows through as it comes, in both directions.
+//! Uploads, WebSockets and streams flow through the filter without being buffered.
 
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;

@@ -63,7 +63,7 @@ async fn a_pool_is_chosen_by_route_or_model_and_keeps_its_own_queue() {
         1
     );
 
-    // A refusal brings it back on another Envoy route, but to the same pool.
+    // A refused request comes back on another Envoy route, and must stay in its pool.
     let team = engines
         .run(client.labelled_json(&format!("/team{CHAT}"), chat("hello").to_string()))
         .await;

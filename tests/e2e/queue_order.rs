@@ -38,7 +38,7 @@ async fn by_default_requests_wait_behind_a_long_prefill_and_the_short_one_goes_f
     let line = [stream("long", 1, 100_000), stream("short", 2, 20_000)];
     let line = admin.enqueue(line).await;
     engines.assert_no_call();
-    // An answer would teach it a speed at which both start at once.
+    // An answer would teach the filter a speed at which both waiters start at once.
     drop(prefilling.client);
     prefilling.call.abandoned().await;
 

@@ -55,7 +55,7 @@ async fn a_reservation_holds_its_slot_and_is_spent_once() {
     assert_eq!(statuses, [200, 410, 410, 410, 410, 410, 410, 410]);
     engines.answer_all(line).await;
 
-    // The second waits until the first has expired.
+    // The second reservation waits until the first has expired.
     let (expired, released) = (reserve("?ttl=200ms").await, reserve("?ttl=10m").await);
     let gave_up = admin
         .enqueue([admin.client.labelled_json(RESERVE, "")])

@@ -27,7 +27,7 @@ async fn an_envoy_ahead_of_its_shim_holds_requests_and_then_serves_them() {
         wire.send(request).await;
         held.push(wire);
     }
-    // A refusal needs no shim. Once it is back, Envoy is at work.
+    // A refusal needs no shim, so this reply shows that Envoy is handling requests.
     assert_eq!(deployment.client.get("/sleep").await.status, 403);
     drop(held.remove(0));
 

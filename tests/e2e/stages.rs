@@ -23,7 +23,7 @@ async fn sglang(mut settings: Value) -> (FakeFleet, Proxy) {
     (engines, up)
 }
 
-/// Both must arrive before either is answered.
+/// The prefill leg and the decode leg, which must both arrive before either is answered.
 async fn legs(engines: &mut FakeFleet) -> [Call; 2] {
     let mut legs = [engines.next_call().await, engines.next_call().await];
     legs.sort_by_key(|leg| leg.replica);
@@ -194,7 +194,7 @@ async fn a_prefill_that_is_refused_or_fails_moves_to_another_replica() {
     for (replica, mode) in ["prefill", "prefill", "decode"].into_iter().enumerate() {
         engines[replica].set_page("/server_info", json!({"disaggregation_mode": mode}));
     }
-    // With a backoff, the other could still be in its own from the case before.
+    // With a backoff, the other prefill replica could still be backed off from the previous case.
     let up = Proxy::start(json!({"replicas": engines.urls(), "initial_backoff_s": 0})).await;
     let mut next_legs = async || {
         let mut legs = [engines.next_call().await, engines.next_call().await];

@@ -1,4 +1,4 @@
-//! What stops a start does so with one line, which names the cause and the cure.
+//! A failed start prints one line, which names the cause and the remedy.
 
 use std::net::TcpListener;
 use std::process::Command;

@@ -67,7 +67,7 @@ async fn steering_headers_pass_only_to_a_pool_that_trusts_hints() {
         assert_eq!(arrived.headers()[name], value);
     }
 
-    // Envoy keeps a name that is no text from the filter, which could not read it.
+    // Envoy refuses a header name that is not text, so the filter never has to read one.
     let mut wire = RawHttp::connect(up.client.address).await;
     wire.send(b"GET /health HTTP/1.1\r\nhost: test\r\nx-\xff: 1\r\n\r\n")
         .await;
@@ -138,7 +138,7 @@ async fn no_header_of_a_reply_names_a_replica() {
     let post = RawHttp::post("/v1/completions/", &["content-length: 2"]) + "{}";
     let get = "GET /health/ HTTP/1.1\r\nhost: test\r\n\r\n";
     for (request, is_retried) in [(&*post, false), (&post, true), (get, false)] {
-        // By hand, since a library would follow the redirect.
+        // The request is written by hand, since a library would follow the redirect.
         let mut wire = RawHttp::connect(up.client.address).await;
         wire.send(request).await;
         if is_retried {

@@ -13,7 +13,7 @@ use crate::harness::{
     quick_fleet, text,
 };
 
-/// It has fewer slots than [`Client::under_load`] has streams, so some always wait.
+/// A configuration with fewer slots than [`Client::under_load`] has streams, so some always wait.
 fn document(fleet: &Fleet, policy: &str) -> Value {
     json!({"replicas": fleet.urls(), "policy": policy, "max_ongoing_requests": 2})
 }

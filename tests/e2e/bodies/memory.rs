@@ -34,7 +34,7 @@ async fn stalled_uploads_are_ended_and_starve_no_one() {
         replies.push(async move { wire.reply().await });
         engines.relay(up.client.named("small")).await;
     }
-    // One may stay while nobody wants its room. The first two had found some.
+    // One upload may stay while nobody needs its memory. The first two uploads were given memory.
     let mut timed_out = 0;
     for _ in 0..9 {
         let reply = replies.next().await.unwrap();

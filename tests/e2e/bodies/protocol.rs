@@ -1,4 +1,4 @@
-//! HTTP that an engine takes, Warmpath takes.
+//! Warmpath accepts every form of HTTP that an engine accepts.
 
 use http::StatusCode;
 use serde_json::json;

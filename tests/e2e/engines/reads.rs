@@ -7,7 +7,7 @@ use serde_json::json;
 use super::helpers::{chat_with, in_front_of, is_not_found, reaches};
 use crate::harness::{CHAT, FakeEngine, Proxy, eventually};
 
-/// Until requests have named exactly these ranks.
+/// Waits until requests have named exactly these ranks.
 async fn names_ranks(up: &Proxy, engine: &FakeEngine, expected: usize) {
     let expected = BTreeSet::from_iter((0..expected).map(|rank| Some(rank.to_string())));
     eventually(&format!("the ranks {expected:?}"), async || {
@@ -138,7 +138,7 @@ async fn the_load_of_llama_cpp_is_read_from_its_metrics_or_its_slots() {
         .column_becomes("load/foreign_requests", [5, 1])
         .await;
 
-    // An idle one is left to sleep.
+    // An idle engine's slots are not read, so that it can go to sleep.
     without.set_page("/slots", json!([{"is_processing": false}]));
     up.admin
         .column_becomes("load/foreign_requests", [5, 0])

@@ -80,7 +80,7 @@ impl Metered {
         }
     }
 
-    /// Until the rest of the quota fits, and not a token more.
+    /// Waits until the rest of the quota fits, and not a token more.
     async fn is_charged(&mut self, user: &str, tokens: u32) {
         eventually(&format!("{user} to be charged {tokens}"), async || {
             let mut admitted = Vec::new();
@@ -99,7 +99,7 @@ impl Metered {
         .await;
     }
 
-    /// Until a request of so many tokens is refused.
+    /// Waits until a request of so many tokens is refused.
     async fn runs_out_for(&mut self, user: &str, tokens: u32) {
         eventually("a refusal", async || {
             let request = self.ask(user, COMPLETIONS, costing(tokens));
@@ -139,7 +139,7 @@ async fn streams_without_usage_or_limit_stop_at_the_quota() {
         site.answer(request, TOKEN.repeat(4000) + DONE).await;
         site.is_charged("alice", charged).await;
     }
-    // It fits by its debit, and overdraws the quota.
+    // This request's debit fits, but its output overdraws the quota.
     let request = site.ask("alice", COMPLETIONS, &stream);
     site.answer(request, TOKEN.repeat(4000) + DONE).await;
     site.runs_out_for("alice", 1).await;

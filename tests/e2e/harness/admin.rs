@@ -76,7 +76,7 @@ impl Admin {
         assert_eq!((reply.status, &reply.json()["skipped"]), (200, &json!([])));
     }
 
-    /// Until the first pool has exactly these replicas, and all of them take requests.
+    /// Waits until the first pool has exactly these replicas, and all of them take requests.
     pub async fn serves(&self, urls: &[impl AsRef<str>]) {
         let urls = BTreeSet::from_iter(urls.iter().map(|url| Some(url.as_ref())));
         self.state_shows(&format!("{urls:?} in service"), |state| {
@@ -97,7 +97,7 @@ impl Admin {
         .await;
     }
 
-    /// Until one of the first pool's problems holds `phrase`, or there are none.
+    /// Waits until one of the first pool's problems holds `phrase`, or there are none.
     pub async fn problem_becomes(&self, phrase: Option<&str>) {
         self.state_shows(&format!("the problem {phrase:?}"), |state| {
             let problems = &state["pools"][0]["problems"];
@@ -108,7 +108,7 @@ impl Admin {
         .await;
     }
 
-    /// Until a field of the first pool's first gate, such as `room`, has this value.
+    /// Waits until a field of the first pool's first gate, such as `room`, has this value.
     pub async fn gate_shows(&self, path: &str, value: impl Into<Value>) {
         let (path, value) = (format!("/pools/0/gates/0/{path}"), value.into());
         self.state_shows(&format!("{path} to be {value}"), |state| {

@@ -67,7 +67,7 @@ impl Client {
         self.post(CHAT, &chat(prompt)).await.replica()
     }
 
-    /// Until twenty requests in a row go to exactly these simulated replicas.
+    /// Waits until twenty requests in a row go to exactly these simulated replicas.
     pub async fn reaches(&self, replicas: &[usize]) {
         eventually(&format!("requests on {replicas:?}"), async || {
             let mut seen = BTreeSet::new();

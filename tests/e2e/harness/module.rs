@@ -48,7 +48,7 @@ pub fn with_a_trap(scratch: &Scratch) {
     scratch.write("warmpath.wasm", module);
 }
 
-/// Springs the trap in whichever worker takes the connection.
+/// Crashes the VM of whichever worker takes the connection. The module must have the trap.
 pub async fn crash_a_worker(client: &Client) {
     let trailers = HeaderMap::from_iter([(http::header::ETAG, HeaderValue::from(1))]);
     let frames = [Frame::data(Bytes::from("{}")), Frame::trailers(trailers)];

@@ -58,7 +58,7 @@ impl Deployment {
         printed.stdout
     }
 
-    /// The same, parsed for a test to change.
+    /// The Envoy YAML for `document`, parsed for a test to change.
     pub async fn bootstrap(&self, document: Value) -> Value {
         parse_document(self.yaml(document).await.as_bytes()).unwrap()
     }
@@ -104,7 +104,7 @@ impl Deployment {
         }
     }
 
-    /// Starts both, and returns once they are ready.
+    /// Starts Envoy and the shim, and returns once they are ready.
     pub async fn start(&self, document: Value) -> (Process, Shim) {
         let shim = self.shim().await;
         let envoy = self.envoy(&self.yaml(document).await).await;

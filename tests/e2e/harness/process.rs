@@ -104,7 +104,7 @@ impl Process {
         }
     }
 
-    /// All that it has printed.
+    /// Everything that the process has printed.
     pub fn log(&self) -> String {
         read(&self.stdout) + &read(&self.stderr)
     }
@@ -192,7 +192,7 @@ impl Drop for Process {
 }
 
 impl Outcome {
-    /// Exit code 2, and one line that holds each of `phrases`.
+    /// Asserts exit code 2, and one line of error that holds each of `phrases`.
     #[track_caller]
     pub fn assert_stops_with(&self, phrases: &[&str]) {
         assert_eq!((self.code, &*self.stdout), (Some(2), ""), "{self:?}");

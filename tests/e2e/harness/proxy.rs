@@ -91,7 +91,7 @@ impl Proxy {
         Process::spawn(self.scratch.warmpath(arguments).args(["--admin", &admin]))
     }
 
-    /// Waits for the line that names its addresses.
+    /// Waits for the line that names the process's addresses.
     pub async fn listening(mut process: Process, scratch: Scratch) -> Self {
         Self {
             admin: Admin::new(process.logged_address("admin on http://").await),

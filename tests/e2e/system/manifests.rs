@@ -188,7 +188,7 @@ async fn the_pods_envoy_is_the_one_that_envoy_config_prints() {
     assert_valid(&bootstrap).await;
 
     printed["admin"] = bootstrap["admin"].clone();
-    // It spells the document in its own way.
+    // `envoy-config` formats the configuration differently.
     for configuration in filter_configurations(&mut printed) {
         configuration["value"] = document(&filter).into();
     }

@@ -39,7 +39,7 @@ async fn meet(proxies: &[Proxy], others: u64) {
 }
 
 /// A figure of the replica that `proxy` would choose for `prompt`.
-async fn foreseen(proxy: &Proxy, prompt: &str, figure: &str) -> u64 {
+async fn explained(proxy: &Proxy, prompt: &str, figure: &str) -> u64 {
     let answer = proxy
         .admin
         .client
@@ -51,16 +51,16 @@ async fn foreseen(proxy: &Proxy, prompt: &str, figure: &str) -> u64 {
         .unwrap()
 }
 
-/// The tokens of `prompt` that it is believed to hold.
+/// The tokens of `prompt` that `proxy` believes its choice of replica to have cached.
 async fn believed(proxy: &Proxy, prompt: &str) -> u64 {
-    foreseen(proxy, prompt, "cached_tokens").await
+    explained(proxy, prompt, "cached_tokens").await
 }
 
 async fn assert_a_conversation_crosses(from: &Proxy, to: &Proxy, seed: usize) {
     let home = from.client.ask(&text(seed, 1000)).await;
     eventually("the placement and its end", async || {
         let prompt = text(seed, 1100);
-        believed(to, &prompt).await > 900 && foreseen(to, &prompt, "requests").await == 0
+        believed(to, &prompt).await > 900 && explained(to, &prompt, "requests").await == 0
     })
     .await;
     assert_eq!(to.client.ask(&text(seed, 1100)).await, home);
@@ -78,7 +78,7 @@ async fn a_conversation_finds_its_replica_through_any_proxy_and_a_new_one_starts
     for seed in 0..8 {
         homes.push(proxies[0].client.ask(&text(seed, 1200)).await);
     }
-    // A changed setting is no reason to read up again.
+    // A changed setting must not make the proxy read the stream's history again.
     proxies[1].admin.metric_becomes(HEARD, 16).await;
     let mut changed = document.clone();
     (changed["peers"]["history"], changed["policy"]) = ("8MiB".into(), "kv-cost".into());
@@ -89,7 +89,7 @@ async fn a_conversation_finds_its_replica_through_any_proxy_and_a_new_one_starts
     assert_eq!(proxies[1].admin.metric(HEARD).await, 17);
     drop(proxies);
 
-    // Its cache goes with it, though Redis still says what it was sent.
+    // A restart empties the replica's cache, although Redis still says what it was sent.
     let restarted = homes[0];
     fleet[restarted].restart().await.unwrap();
     let late = Proxy::up(document).await;
@@ -136,12 +136,12 @@ async fn each_proxy_weighs_the_others_load_until_that_one_goes() {
 async fn a_peers_prompt_stands_in_its_replicas_line() {
     let (redis, fleet) = (start().await, slow_fleet(1).await);
     let [first, second] = pair(document(fleet.urls(), &redis)).await;
-    // It takes long enough to await a turn, and ten seconds to prefill.
+    // This prompt is long enough to wait for its proxy's turn, and takes ten seconds to prefill.
     let prompt = text(1, 100_000);
     let backlog = async {
         second.admin.metric_becomes(HEARD, 1).await;
         eventually("the backlog", async || {
-            foreseen(&second, "hi", "backlog_tokens").await > 10_000
+            explained(&second, "hi", "backlog_tokens").await > 10_000
         })
         .await
     };

@@ -16,7 +16,7 @@ use crate::harness::{
     ANY_PORT, Client, Proxy, Reply, Scratch, eventually, gate, quick_fleet, slow_fleet,
 };
 
-/// It would end the selector if it were not quoted.
+/// This name would end a query's selector if it were not quoted.
 const POOL: &str = "a\"} or vector(1) #\\\né";
 /// The password `test`, as bcrypt has it.
 const HASH: &str = "$2b$12$hNf2lSsxfm0.i4a.1kVpSOVyBCfIB51VRjgBUyv6kdnyTlgWj81Ay";

@@ -225,7 +225,7 @@ async fn traffic_outlives_a_redis_that_dies_or_hangs() {
         recovery().await;
         redis.signal(Signal::STOP);
         outage().await;
-        // The line knows the cause only once the call of its first has timed out.
+        // The queue learns the cause only once its first request's call to Redis has timed out.
         eventually("the gate to be named", async || {
             let hasty = up.client.named("hasty").header("x-warmpath-no-queue", "1");
             let reply = Reply::to(hasty).await;

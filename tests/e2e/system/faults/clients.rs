@@ -1,4 +1,4 @@
-//! Clients that ask, vanish, dawdle and stall, and what became of their requests.
+//! Clients that behave, disconnect, upload slowly or stall, and a count of how their requests ended.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ pub const QUEUE_TIMEOUT: Duration = Duration::from_secs(8);
 const HANG: Duration = Duration::from_secs(40);
 const WHOLE: &str = "whole";
 
-/// By how they ended: how many, and the longest.
+/// For each way that requests ended: how many did, and the longest time that one took.
 #[derive(Default)]
 pub struct Tally(RefCell<BTreeMap<String, (u64, Duration)>>);
 
