@@ -196,7 +196,7 @@ spec:
                 "@type": type.googleapis.com/google.protobuf.StringValue
                 value: |
                   discovery:
-                    kubernetes: {service: vllm}
+                    kubernetes: {service: vllm, namespace: default}
                   envoy: {eds: false}
 
     - applyTo: NETWORK_FILTER
