@@ -62,7 +62,7 @@ impl RootContext for Root {
             return true;
         }
         let document = buffer(BufferType::PluginConfiguration, 0..length);
-        match Config::parse(&document) {
+        match Config::parse_from_envoy(&document) {
             Ok(config) => self.plugin = Some(Rc::new(Plugin::new(config, document))),
             Err(error) => log::error!("invalid Warmpath configuration: {error}"),
         }

@@ -10,9 +10,11 @@ pub mod messages;
 mod outcome;
 mod prompt;
 mod refusal;
+mod refusal_code;
 mod request;
 pub(crate) mod settings;
 mod time;
+mod unreadable;
 
 pub use self::api::*;
 pub use self::attempt::*;
@@ -23,8 +25,10 @@ pub use self::limits::*;
 pub use self::outcome::*;
 pub use self::prompt::*;
 pub use self::refusal::*;
+pub use self::refusal_code::*;
 pub use self::request::*;
 pub use self::time::*;
+pub use self::unreadable::*;
 
 /// The source of all randomness. One seed gives the same choices natively and in wasm.
 pub type Rng = rand::rngs::Xoshiro256PlusPlus;

@@ -1,4 +1,4 @@
-//! What all of Envoy's workers share: the store, and the tables that are kept in it.
+//! The tables that all of Envoy's workers share, and the key-value store that holds them.
 
 pub(crate) mod adapters;
 pub(crate) mod bindings;
@@ -10,4 +10,5 @@ pub(crate) mod leases;
 pub(crate) mod ledger;
 pub(crate) mod queue_depth;
 pub(crate) mod reservations;
+mod shares;
 pub mod store;

@@ -3,33 +3,28 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use smart_default::SmartDefault;
 
-use super::ConfigError;
-use super::pool::Written;
-use crate::config::classes::{Class, Classes};
-use crate::config::gate::Gates;
-use crate::model::settings::require;
-use crate::model::{Backoff, MaxQueued};
+use super::checks::require_range;
+use super::classes::{Class, Classes};
+use super::gate::{Gate, Gates, MAX_CHECKS};
+#[cfg(feature = "schema")]
+use crate::model::settings::schema;
+use crate::model::settings::{ConfigError, require};
+use crate::model::{Backoff, ClassId, MaxQueued};
+use crate::policy::PolicyChoice;
 
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
 const DEFAULT_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Under the idle time-out of the shipped Envoy settings.
+/// This is below the idle time-out in the Envoy configuration that Warmpath ships.
 const MAX_QUEUE_TIMEOUT: Duration = Duration::from_secs(20 * 60);
-const MAX_BACKOFF_SECONDS: f64 = 60.0;
-pub(super) const REFUSAL_STATUSES: [u16; 3] = [429, 503, 529];
-/// The keys of a policy file, apart from `models`.
-pub(super) const POLICY_KEYS: [&str; 4] = [
-    "default_policy_family",
-    "uncached_isl_buckets",
-    "policy_classes",
-    "worker_selection",
-];
+const REFUSAL_STATUSES: [u16; 3] = [429, 503, 529];
 
 /// How a pool admits requests.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Admission {
     /// The policy classes. Without a policy file there is one.
@@ -40,14 +35,14 @@ pub struct Admission {
     pub late_binding: bool,
     /// The most requests that wait, over all workers.
     pub max_queued_requests: u64,
-    /// The most bytes in their bodies, which Envoy holds in memory.
+    /// The most bytes in request bodies, which Envoy holds in memory.
     pub max_queued_bytes: u64,
     /// The longest wait, in a class without a deadline of its own.
     pub queue_timeout: Duration,
-    /// Whether a request that only late binding holds is sent when that is over, and not refused.
-    /// So it is while no one has asked for a deadline or a class.
+    /// Whether a request that only late binding holds is sent at its deadline, instead of refused.
+    /// True unless the operator has set `queue_timeout` or a policy file.
     pub sends_overdue: bool,
-    /// Whether it has neither a policy file nor a gate.
+    /// Whether the pool has neither a policy file nor a gate.
     pub is_classless: bool,
     /// The status of a refusal for overload.
     pub refusal_status: u16,
@@ -55,7 +50,7 @@ pub struct Admission {
     pub trust_hints: bool,
     /// llm-d's objectives, by name.
     pub objectives: BTreeMap<String, Objective>,
-    /// How long a replica that refuses work is left alone.
+    /// How long a replica that refuses work is avoided.
     pub backoff: Backoff,
 }
 
@@ -65,7 +60,8 @@ pub struct Admission {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Objective {
-    /// A strict priority. Below zero, the request is refused instead of queued.
+    /// The strict priority of requests with this objective. Below zero, they are refused instead of
+    /// queued.
     pub priority: i32,
 }
 
@@ -75,13 +71,9 @@ impl Admission {
         self.late_binding && class.late_binding
     }
 
-    /// The longest that any of its requests waits.
+    /// The longest that any request of the pool waits.
     pub fn longest_wait(&self) -> Duration {
-        let classes = self
-            .classes
-            .profiles()
-            .iter()
-            .flat_map(|profile| &profile.classes);
+        let classes = self.classes.all();
         let deadlines = classes.map(|class| class.deadline.unwrap_or(self.queue_timeout));
         deadlines.max().unwrap_or(self.queue_timeout)
     }
@@ -93,96 +85,112 @@ impl Admission {
         }
     }
 
-    /// The headers that its gates may read.
+    /// The headers that the pool's gates may read.
     pub(crate) fn trusted_labels(&self) -> impl Iterator<Item = &String> {
         self.gates.labels(self.trust_hints).iter()
     }
+}
 
-    pub(super) fn of(written: &Written) -> Result<Self, ConfigError> {
-        let queued = written.max_queued_requests;
+/// The keys of a pool that make up its [`Admission`].
+#[derive(Deserialize, SmartDefault)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default)]
+pub(super) struct RawAdmission {
+    /// A policy file, which sorts requests into classes. By default, all requests share one class.
+    policy_config: Option<Classes>,
+    /// A gate that every request of the pool must pass before it may start.
+    gate: Gate,
+    /// Whether requests wait in the proxy until a replica is about to run out of prefill. `false`
+    /// sends each request at once. By default `true` under the policy `eta`, or if a class sets it.
+    late_binding: Option<bool>,
+    /// The most requests that may wait, from 0 to 100,000. -1 means 100,000.
+    #[default(-1)]
+    max_queued_requests: i64,
+    /// The most memory for request bodies, whether they are arriving, waiting or kept for a retry.
+    #[default(ByteSize::gib(1))]
+    #[cfg_attr(feature = "schema", schemars(with = "schema::Bytes", extend("default" = "1GiB")))]
+    max_queued_bytes: ByteSize,
+    /// How long a request may wait before it is refused, up to `20m`. A class may have its own
+    /// `deadline`. By default `60s`, after which a request that only late binding holds is sent, not
+    /// refused, unless there is a policy file.
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<schema::Duration>"))]
+    queue_timeout: Option<Duration>,
+    /// The HTTP status of a refusal under overload: 429, 503 or 529.
+    #[default(429)]
+    #[cfg_attr(feature = "schema", schemars(extend("enum" = REFUSAL_STATUSES)))]
+    refusal_status: u16,
+    /// Whether clients may choose their class, priority, replica, tier and tenant, and may send
+    /// headers and fields that steer an engine. Set it only behind a gateway that controls those.
+    trust_hints: bool,
+    /// The objectives that `x-llm-d-inference-objective` may name, as in `{premium: {priority: 2}}`.
+    objectives: BTreeMap<String, Objective>,
+    /// How long a replica is avoided after it refuses twice in a row, from 0 to 60 seconds.
+    #[default(0.025)]
+    initial_backoff_s: f64,
+    /// The factor by which a replica's backoff grows with each further refusal, from 1 to 100.
+    #[default(2.0)]
+    backoff_multiplier: f64,
+    /// The longest backoff of a replica that keeps refusing work, from 0 to 60 seconds.
+    #[default(0.5)]
+    max_backoff_s: f64,
+}
+
+impl RawAdmission {
+    pub fn validate(self, policy: &PolicyChoice) -> Result<Admission, ConfigError> {
         require(
-            (-1..=MAX_QUEUED_REQUESTS as i64).contains(&queued),
+            (-1..=MAX_QUEUED_REQUESTS as i64).contains(&self.max_queued_requests),
             "max_queued_requests",
             "must be from 0 to 100000, or -1 for the most",
         )?;
-        let timeout = written.queue_timeout.unwrap_or(DEFAULT_QUEUE_TIMEOUT);
-        require(
-            !timeout.is_zero() && timeout <= MAX_QUEUE_TIMEOUT,
-            "queue_timeout",
-            "must be above 0 and at most 20m",
-        )?;
-        require(
-            REFUSAL_STATUSES.contains(&written.refusal_status),
-            "refusal_status",
-            "must be 429, 503 or 529",
-        )?;
-        for (key, seconds) in [
-            ("initial_backoff_s", written.initial_backoff_s),
-            ("max_backoff_s", written.max_backoff_s),
-        ] {
-            require(
-                (0.0..=MAX_BACKOFF_SECONDS).contains(&seconds),
-                key,
-                "must be from 0 to 60 seconds",
-            )?;
-        }
-        require(
-            (1.0..=100.0).contains(&written.backoff_multiplier),
-            "backoff_multiplier",
-            "must be from 1 to 100",
-        )?;
-        let asks_for_it = written.policy == "eta"
-            || written.policy_config.as_ref().is_some_and(|classes| {
-                let synthetic = Classes::default();
-                let mut declared = classes
-                    .profiles()
-                    .iter()
-                    .filter(|profile| !synthetic.profiles().contains(profile));
-                declared.any(|profile| profile.classes.iter().any(|class| class.late_binding))
-            });
-        let classes = written.policy_config.clone().unwrap_or_default();
-        let gates = Gates::new(&written.gate, &classes)?;
-        Ok(Self {
-            is_classless: written.policy_config.is_none() && gates.checks().is_empty(),
+        let queue_timeout = self.queue_timeout.unwrap_or(DEFAULT_QUEUE_TIMEOUT);
+        let is_valid = !queue_timeout.is_zero() && queue_timeout <= MAX_QUEUE_TIMEOUT;
+        require(is_valid, "queue_timeout", "must be above 0 and at most 20m")?;
+        let is_valid = REFUSAL_STATUSES.contains(&self.refusal_status);
+        require(is_valid, "refusal_status", "must be 429, 503 or 529")?;
+        require_range("initial_backoff_s", self.initial_backoff_s, 0.0..=60.0)?;
+        require_range("max_backoff_s", self.max_backoff_s, 0.0..=60.0)?;
+        require_range("backoff_multiplier", self.backoff_multiplier, 1.0..=100.0)?;
+
+        let has_policy_file = self.policy_config.is_some();
+        let classes = self.policy_config.unwrap_or_default();
+        let gates = all_gates(&self.gate, &classes)?;
+        let binds_late_by_default = policy.name() == "eta" || classes.declares_late_binding();
+        Ok(Admission {
+            is_classless: !has_policy_file && gates.checks().is_empty(),
             gates,
             classes,
-            late_binding: written.late_binding.unwrap_or(asks_for_it),
-            max_queued_requests: u64::try_from(queued).unwrap_or(MAX_QUEUED_REQUESTS),
-            max_queued_bytes: written.max_queued_bytes.as_u64(),
-            queue_timeout: timeout,
-            sends_overdue: written.queue_timeout.is_none() && written.policy_config.is_none(),
-            refusal_status: written.refusal_status,
-            trust_hints: written.trust_hints,
-            objectives: written.objectives.clone(),
+            late_binding: self.late_binding.unwrap_or(binds_late_by_default),
+            max_queued_requests: (self.max_queued_requests.try_into())
+                .unwrap_or(MAX_QUEUED_REQUESTS),
+            max_queued_bytes: self.max_queued_bytes.as_u64(),
+            queue_timeout,
+            sends_overdue: self.queue_timeout.is_none() && !has_policy_file,
+            refusal_status: self.refusal_status,
+            trust_hints: self.trust_hints,
+            objectives: self.objectives,
             backoff: Backoff {
-                initial_seconds: written.initial_backoff_s,
-                multiplier: written.backoff_multiplier,
-                max_seconds: written.max_backoff_s,
+                initial_seconds: self.initial_backoff_s,
+                multiplier: self.backoff_multiplier,
+                max_seconds: self.max_backoff_s,
             },
         })
     }
 }
 
-/// Moves a policy file that was pasted into the top level under `policy_config`.
-pub(super) fn gather_policy_keys(settings: &mut Map<String, Value>) -> Result<(), ConfigError> {
-    // The document's own `models` is a list.
-    let models = settings
-        .get("models")
-        .is_some_and(Value::is_object)
-        .then_some("models");
-    let pasted: Map<_, _> = POLICY_KEYS
-        .into_iter()
-        .chain(models)
-        .filter_map(|key| settings.remove_entry(key))
-        .collect();
-    let Some(key) = pasted.keys().next().cloned() else {
-        return Ok(());
-    };
-    match settings.insert("policy_config".into(), pasted.into()) {
-        None => Ok(()),
-        Some(_) => Err(ConfigError::at(
-            key,
-            "a policy file is also given in policy_config; keep one",
-        )),
+/// The pool's own checks, followed by those of its classes.
+fn all_gates(pool: &Gate, classes: &Classes) -> Result<Gates, ConfigError> {
+    let mut gates = Gates::default();
+    gates.attach(pool, None, "");
+    for (rules, profile) in classes.profiles().iter().zip(0..) {
+        let model = rules.model.as_deref().unwrap_or_default();
+        for (rules, class) in rules.classes.iter().zip(0..) {
+            let place = format!("{model}/{}", rules.name);
+            gates.attach(&rules.gate, Some(ClassId { profile, class }), &place);
+        }
+        gates.cover_unclassed(profile, |class| rules.is_default(class));
     }
+    let count = gates.checks().len();
+    let message = format!("the pool and its classes have {count} gates; keep at most {MAX_CHECKS}");
+    require(count <= MAX_CHECKS, "gate", &message).map(|()| gates)
 }

@@ -1,54 +1,49 @@
-//! The settings of the recommended number of replicas, under Ray Serve's names.
+//! The settings for the recommended number of replicas, with Ray Serve's names.
 
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
-use super::ConfigError;
-use crate::model::settings::require;
+use super::checks::require_range;
+use crate::model::settings::{ConfigError, require};
 
-/// How load becomes a number of replicas. Times are in seconds.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+/// How the recommended number of replicas follows from the load.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, SmartDefault)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Autoscaling {
     /// The fewest replicas that are recommended.
+    #[default(1)]
     pub min_replicas: u32,
-    /// The most replicas that are recommended.
+    /// The most replicas that are recommended, at least 1 and at least `min_replicas`.
+    #[default(100)]
     pub max_replicas: u32,
     /// The requests, queued or running, that one replica should have.
+    // Ray Serve has 2, which would leave an engine's batches nearly empty.
+    /// The number of requests, queued or running, that each replica should have.
+    #[default(32.0)]
     pub target_ongoing_requests: f64,
-    /// The share of a shortfall that one step makes up.
+    /// The share of the missing replicas that one step adds, from 0.001 to 1,000.
+    #[default(1.0)]
     pub upscaling_factor: f64,
-    /// The share of a surplus that one step removes.
+    /// The share of the surplus replicas that one step removes, from 0.001 to 1,000.
+    #[default(1.0)]
     pub downscaling_factor: f64,
-    /// How long a shortfall must last.
+    /// How many seconds a shortage must last before replicas are added.
+    #[default(30.0)]
     pub upscale_delay_s: f64,
-    /// How long a surplus must last.
+    /// How many seconds a surplus must last before replicas are removed.
+    #[default(600.0)]
     pub downscale_delay_s: f64,
-    /// How long a surplus must last to remove the last replica, if not `downscale_delay_s`.
+    /// How many seconds a surplus must last before the last replica is removed. By default,
+    /// `downscale_delay_s`.
     pub downscale_to_zero_delay_s: Option<f64>,
-    /// The window over which load is averaged.
+    /// The window over which load is averaged, from 0.1 to 3,600 seconds.
+    #[default(30.0)]
     pub look_back_period_s: f64,
-    /// How often load is pushed to a controller.
+    /// How often load is pushed to a controller, from 0.1 to 3,600 seconds.
+    #[default(10.0)]
     pub metrics_interval_s: f64,
-}
-
-impl Default for Autoscaling {
-    fn default() -> Self {
-        Self {
-            min_replicas: 1,
-            max_replicas: 100,
-            // Ray Serve has 2, which would leave an engine's batches nearly empty.
-            target_ongoing_requests: 32.0,
-            upscaling_factor: 1.0,
-            downscaling_factor: 1.0,
-            upscale_delay_s: 30.0,
-            downscale_delay_s: 600.0,
-            downscale_to_zero_delay_s: None,
-            look_back_period_s: 30.0,
-            metrics_interval_s: 10.0,
-        }
-    }
 }
 
 impl Autoscaling {
@@ -58,32 +53,15 @@ impl Autoscaling {
             "max_replicas",
             "must be at least 1, and at least min_replicas",
         )?;
-        for (key, value, least, most) in [
-            (
-                "target_ongoing_requests",
-                self.target_ongoing_requests,
-                0.001,
-                1e6,
-            ),
-            ("upscaling_factor", self.upscaling_factor, 0.001, 1e3),
-            ("downscaling_factor", self.downscaling_factor, 0.001, 1e3),
-            ("upscale_delay_s", self.upscale_delay_s, 0.0, 1e6),
-            ("downscale_delay_s", self.downscale_delay_s, 0.0, 1e6),
-            (
-                "downscale_to_zero_delay_s",
-                self.downscale_to_zero_delay_s.unwrap_or(0.0),
-                0.0,
-                1e6,
-            ),
-            ("look_back_period_s", self.look_back_period_s, 0.1, 3600.0),
-            ("metrics_interval_s", self.metrics_interval_s, 0.1, 3600.0),
-        ] {
-            require(
-                (least..=most).contains(&value),
-                key,
-                &format!("must be from {least} to {most}"),
-            )?;
-        }
-        Ok(())
+        let target = self.target_ongoing_requests;
+        require_range("target_ongoing_requests", target, 0.001..=1e6)?;
+        require_range("upscaling_factor", self.upscaling_factor, 0.001..=1e3)?;
+        require_range("downscaling_factor", self.downscaling_factor, 0.001..=1e3)?;
+        require_range("upscale_delay_s", self.upscale_delay_s, 0.0..=1e6)?;
+        require_range("downscale_delay_s", self.downscale_delay_s, 0.0..=1e6)?;
+        let to_zero = self.downscale_to_zero_delay_s.unwrap_or(0.0);
+        require_range("downscale_to_zero_delay_s", to_zero, 0.0..=1e6)?;
+        require_range("look_back_period_s", self.look_back_period_s, 0.1..=3600.0)?;
+        require_range("metrics_interval_s", self.metrics_interval_s, 0.1..=3600.0)
     }
 }

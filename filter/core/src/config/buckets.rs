@@ -6,11 +6,12 @@
 use std::num::NonZeroU64;
 
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
-#[cfg(feature = "schema")]
-use crate::config::schema;
-use crate::config::{ConfigError, Settings, require, require_name};
-use crate::model::messages::{LoadReport, Member};
+use super::checks::require_name;
+use super::replica::ReplicaUrl;
+use crate::model::messages::{FullLoad, LoadReport, Member};
+use crate::model::settings::{ConfigError, Settings, require, within};
 use crate::model::{Headers, Refusal, Request, Stage};
 use crate::policy::PolicyChoice;
 
@@ -20,8 +21,8 @@ pub const MAX_BUCKETS: usize = 64;
 const TTFT_HEADER: &str = "x-sgl-ttft-slo-ms";
 const TPS_HEADER: &str = "x-sgl-tps-slo";
 
-/// A pool's buckets. One that declares none has a single bucket, which takes every request.
-#[derive(Clone, Debug, PartialEq)]
+/// A pool's buckets. A pool that declares none has a single bucket, which takes every request.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Buckets {
     buckets: Vec<Bucket>,
     is_declared: bool,
@@ -33,11 +34,11 @@ pub struct Buckets {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Bucket {
-    /// Unique within its pool.
+    /// The bucket's name, unique within its pool.
     pub id: String,
-    /// The group that runs whole requests, if it has one.
+    /// The group that runs whole requests, if there is one.
     pub plain: Option<Group>,
-    /// Its prefill and decode groups, if it has those.
+    /// The prefill and decode groups, if there are any.
     pub staged: Option<[Group; 2]>,
     rank: i64,
     min_input_tokens: u64,
@@ -47,51 +48,53 @@ pub struct Bucket {
     tokens_per_second: Option<f64>,
 }
 
-/// Some engines, and the way that one of them is picked.
+/// A set of engines, and the policy that picks among them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Group {
-    /// What they do.
+    /// The stage that the engines run.
     pub stage: Stage,
-    /// What picks among them.
+    /// The policy that picks among the engines.
     pub policy: PolicyChoice,
-    /// When one of them takes no more.
+    /// The load at which an engine takes no more requests.
     pub caps: Caps,
-    /// Ids or URLs. `None` is all that can run the stage.
+    /// Ids or URLs. `None` means all engines that can run the stage.
     engines: Option<Vec<String>>,
 }
 
-/// Limits on an engine's load. One that is unknown passes.
+/// Caps on an engine's load. A cap on a figure that the engine does not report has no effect.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Caps {
-    /// An engine that reports so many running requests takes no more.
+    /// An engine that reports this many running requests gets no more.
     max_running_requests: Option<NonZeroU64>,
-    /// An engine that reports so many waiting requests takes no more.
+    /// An engine that reports this many waiting requests gets no more.
     max_waiting_requests: Option<NonZeroU64>,
-    /// An engine with so many tokens of KV cache takes no more. It needs SGLang's `/v1/loads`.
+    /// An engine with this many tokens of KV cache in use gets no more requests. It needs SGLang's
+    /// `/v1/loads`.
     max_kv_tokens: Option<NonZeroU64>,
-    /// An engine with so many tokens to prefill takes no more. It needs SGLang's `/v1/loads`.
+    /// An engine with this many tokens waiting for prefill gets no more requests. It needs SGLang's
+    /// `/v1/loads`.
     max_pending_prefill_tokens: Option<NonZeroU64>,
-    /// An engine with so many of this proxy's requests in flight takes no more.
+    /// An engine with this many of this proxy's requests in flight gets no more.
     max_inflight_requests: Option<NonZeroU64>,
 }
 
-/// What a header's target does to the order of buckets.
+/// How the target in a request's header changes the order in which buckets are tried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema, serde::Serialize))]
 #[serde(rename_all = "snake_case")]
-#[cfg_attr(feature = "schema", schemars(transform = schema::add_slo_aliases))]
-pub(crate) enum SloMode {
+#[cfg_attr(feature = "schema", schemars(transform = add_slo_aliases))]
+enum SloMode {
     /// The header is ignored.
     #[default]
     #[serde(alias = "Disabled")]
     Disabled,
-    /// The buckets that meet the target go first.
+    /// The buckets that meet the target are tried first.
     #[serde(alias = "SloFirst")]
     SloFirst,
-    /// The buckets that meet the target go last, and are kept for others.
+    /// The buckets that meet the target are tried last, to keep them free for other requests.
     #[serde(alias = "BestEffort")]
     BestEffort,
 }
@@ -104,58 +107,22 @@ pub struct Slo {
 }
 
 impl Buckets {
-    pub(crate) fn new(
-        written: &[Written],
-        pool: (&PolicyChoice, Caps),
-        [ttft, tps]: [SloMode; 2],
-    ) -> Result<Self, ConfigError> {
-        require(
-            written.len() <= MAX_BUCKETS,
-            "buckets",
-            "must be at most 64",
-        )?;
-        let mut buckets: Vec<Bucket> = Vec::new();
-        for (index, written) in written.iter().enumerate() {
-            let bucket = Bucket::read(written, pool).and_then(|bucket| {
-                require(buckets.iter().all(|other| other.id != bucket.id), "id", "is that of another bucket")?;
-                let is_alike = |other: &Bucket| other.plain.is_some() == bucket.plain.is_some();
-                let cure = "a pool cannot mix plain buckets with those of prefill and decode; use two pools";
-                require(buckets.iter().all(is_alike), "plain", cure).map(|()| bucket)
-            });
-            buckets.push(bucket.map_err(|error| error.under(&format!("buckets[{index}]")))?);
-        }
-        if written.is_empty() {
-            let group = |stage| WrittenGroup::default().read(stage, pool);
-            buckets.push(Bucket {
-                plain: Some(group(Stage::Plain)?),
-                staged: Some([group(Stage::Prefill)?, group(Stage::Decode)?]),
-                ..Bucket::sized(&Written::default())
-            });
-        }
-        Ok(Self {
-            buckets,
-            is_declared: !written.is_empty(),
-            ttft,
-            tps,
-        })
-    }
-
-    /// As they were written.
+    /// The buckets, in the order of the document.
     pub fn all(&self) -> &[Bucket] {
         &self.buckets
     }
 
-    /// Whether the document has any.
+    /// Whether the document declares any buckets.
     pub fn is_declared(&self) -> bool {
         self.is_declared
     }
 
-    /// Those of all buckets.
+    /// The groups of all buckets.
     pub fn groups(&self) -> impl Iterator<Item = &Group> {
         self.buckets.iter().flat_map(Bucket::groups)
     }
 
-    /// Reads the headers that are enabled.
+    /// Reads the targets from the headers that are enabled.
     pub fn slo(&self, headers: Headers<'_>) -> Result<Slo, Refusal> {
         fn read<T: std::str::FromStr>(
             headers: Headers<'_>,
@@ -164,17 +131,12 @@ impl Buckets {
             is_valid: fn(&T) -> bool,
         ) -> Result<Option<T>, Refusal> {
             let value = (mode != SloMode::Disabled).then(|| headers(name)).flatten();
-            let parse = |value: Vec<u8>| {
-                str::from_utf8(&value)
-                    .ok()?
-                    .trim()
-                    .parse()
-                    .ok()
-                    .filter(is_valid)
-            };
-            value
-                .map(|value| parse(value).ok_or(Refusal::InvalidSlo(name)))
-                .transpose()
+            let Some(value) = value else { return Ok(None) };
+            let parsed = String::from_utf8_lossy(&value).trim().parse().ok();
+            parsed
+                .filter(is_valid)
+                .map(Some)
+                .ok_or(Refusal::InvalidSlo(name))
         }
         Ok(Slo {
             ttft_ms: read(headers, TTFT_HEADER, self.ttft, |millis| *millis > 0)?,
@@ -184,7 +146,7 @@ impl Buckets {
         })
     }
 
-    /// The indices of those that `request` fits, in the order in which it tries them.
+    /// The indices of the buckets that `request` fits, in the order in which to try them.
     pub fn order(&self, request: &Request, slo: Slo) -> Vec<usize> {
         let input = u64::from(request.tokens.max(1));
         let peak = input + u64::from(request.max_tokens.unwrap_or(0));
@@ -193,25 +155,14 @@ impl Buckets {
                 && peak <= bucket.max_context_tokens
         });
         let mut fitting = Vec::from_iter(fitting);
-        fitting.sort_by_key(|(_, bucket)| {
-            let is_quick = |target| {
-                bucket
-                    .ttft_ms
-                    .is_some_and(|estimate| (1..=target).contains(&estimate))
-            };
-            let is_fast = |target| {
-                bucket
-                    .tokens_per_second
-                    .is_some_and(|estimate| estimate >= target)
-            };
+        // Ids are unique, so no two keys are equal.
+        fitting.sort_unstable_by_key(|&(_, bucket)| {
+            let is_quick = |target| bucket.ttft_ms.is_some_and(|ms| (1..=target).contains(&ms));
+            let is_fast = |target| bucket.tokens_per_second >= Some(target);
             let penalty = self.ttft.penalty(slo.ttft_ms.map(is_quick))
                 + self.tps.penalty(slo.tokens_per_second.map(is_fast));
-            (
-                penalty,
-                bucket.max_input_tokens.min(bucket.max_context_tokens),
-                bucket.rank,
-                &bucket.id,
-            )
+            let size = bucket.max_input_tokens.min(bucket.max_context_tokens);
+            (penalty, size, bucket.rank, &bucket.id)
         });
         fitting.into_iter().map(|(index, _)| index).collect()
     }
@@ -228,58 +179,14 @@ impl SloMode {
 }
 
 impl Bucket {
-    /// The one to three that it has.
+    /// The bucket's one to three groups.
     pub fn groups(&self) -> impl Iterator<Item = &Group> {
         self.plain.iter().chain(self.staged.iter().flatten())
-    }
-
-    fn sized(written: &Written) -> Self {
-        Self {
-            id: written.id.clone(),
-            plain: None,
-            staged: None,
-            rank: written.rank,
-            min_input_tokens: written.min_input_tokens,
-            max_input_tokens: written.max_input_tokens.unwrap_or(u64::MAX),
-            max_context_tokens: written.max_context_tokens.unwrap_or(u64::MAX),
-            ttft_ms: written.ttft_ms,
-            tokens_per_second: written.tokens_per_second,
-        }
-    }
-
-    fn read(written: &Written, pool: (&PolicyChoice, Caps)) -> Result<Self, ConfigError> {
-        let mut bucket = Self::sized(written);
-        require_name("id", &bucket.id)?;
-        let most = bucket.max_input_tokens.min(bucket.max_context_tokens);
-        require(
-            bucket.min_input_tokens.max(1) <= most,
-            "min_input_tokens",
-            "leaves no prompt that fits",
-        )?;
-        let read = |group: &WrittenGroup, stage: Stage| {
-            group
-                .read(stage, pool)
-                .map_err(|error| error.under(stage.name()))
-        };
-        match (&written.plain, &written.prefill, &written.decode) {
-            (Some(plain), None, None) => bucket.plain = Some(read(plain, Stage::Plain)?),
-            (None, Some(prefill), Some(decode)) => {
-                bucket.staged =
-                    Some([read(prefill, Stage::Prefill)?, read(decode, Stage::Decode)?]);
-            }
-            _ => {
-                return Err(ConfigError::at(
-                    "plain",
-                    "give either this group, or both `prefill` and `decode`",
-                ));
-            }
-        }
-        Ok(bucket)
     }
 }
 
 impl Group {
-    /// Whether `member` belongs to it.
+    /// Whether `member` belongs to the group.
     pub fn has(&self, member: &Member) -> bool {
         let is_named = |name: &String| *name == member.name || *name == member.url;
         member.runs(self.stage)
@@ -291,32 +198,84 @@ impl Group {
 }
 
 impl Caps {
-    /// Whether an engine with this `report`, and so many of this proxy's requests, takes no more.
+    /// Whether an engine with this `report`, and `in_flight` requests from this proxy, is at a cap.
     pub fn is_reached(&self, report: Option<&LoadReport>, in_flight: u32) -> bool {
-        let full = report.and_then(|report| report.full);
-        let loads = [
-            (
-                self.max_running_requests,
-                report.map(|report| report.running),
-            ),
-            (
-                self.max_waiting_requests,
-                report.map(|report| report.waiting),
-            ),
-            (self.max_kv_tokens, full.map(|full| full.total_tokens)),
-            (
-                self.max_pending_prefill_tokens,
-                full.map(|full| full.waiting_uncached_tokens),
-            ),
-            (self.max_inflight_requests, Some(in_flight.into())),
-        ];
-        loads
-            .into_iter()
-            .any(|(cap, load)| cap.zip(load).is_some_and(|(cap, load)| load >= cap.get()))
+        let at = |cap: Option<NonZeroU64>, load: u64| cap.is_some_and(|cap| load >= cap.get());
+        let by_full = |full: FullLoad| {
+            at(self.max_kv_tokens, full.total_tokens)
+                || at(
+                    self.max_pending_prefill_tokens,
+                    full.waiting_uncached_tokens,
+                )
+        };
+        at(self.max_inflight_requests, in_flight.into())
+            || report.is_some_and(|report| {
+                at(self.max_running_requests, report.running)
+                    || at(self.max_waiting_requests, report.waiting)
+                    || report.full.is_some_and(by_full)
+            })
     }
 }
 
-/// The engines for one size of request, as written.
+/// Schemars does not read serde's `alias`.
+#[cfg(feature = "schema")]
+fn add_slo_aliases(schema: &mut schemars::Schema) {
+    if let Some(serde_json::Value::Array(variants)) = schema.get_mut("oneOf") {
+        variants.push(serde_json::json!({"enum": ["Disabled", "SloFirst", "BestEffort"]}));
+    }
+}
+
+/// The keys of a pool that make up its policy and its [`Buckets`].
+#[derive(Deserialize, SmartDefault)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default)]
+pub(super) struct RawPlacement {
+    /// The policy that picks a replica for each request.
+    #[default("eta")]
+    #[cfg_attr(feature = "schema", schemars(with = "PolicyChoice"))]
+    policy: String,
+    /// The parameters of `policy`.
+    policy_params: Settings,
+    /// Up to 64 buckets, which split the pool's replicas by the size of a request.
+    buckets: Vec<RawBucket>,
+    /// Caps on each engine's load. An engine at a cap gets no more requests.
+    admission: Caps,
+    /// How the header `x-sgl-ttft-slo-ms` changes the order in which buckets are tried.
+    ttft_slo: SloMode,
+    /// How the header `x-sgl-tps-slo` changes the order in which buckets are tried.
+    tps_slo: SloMode,
+}
+
+impl RawPlacement {
+    pub fn validate(self) -> Result<(PolicyChoice, Buckets), ConfigError> {
+        let policy = PolicyChoice::new(&self.policy, self.policy_params)?;
+        let pool = (&policy, self.admission);
+        let is_valid = self.buckets.len() <= MAX_BUCKETS;
+        require(is_valid, "buckets", "must be at most 64")?;
+        let mut buckets = Vec::new();
+        for (index, raw) in self.buckets.iter().enumerate() {
+            buckets.push(within(
+                &format!("buckets[{index}]"),
+                raw.validate(pool, &buckets),
+            )?);
+        }
+        if buckets.is_empty() {
+            let group = |stage| RawGroup::default().read(stage, pool);
+            let staged = [group(Stage::Prefill)?, group(Stage::Decode)?];
+            buckets
+                .push(RawBucket::default().with_groups(Some(group(Stage::Plain)?), Some(staged)));
+        }
+        let buckets = Buckets {
+            buckets,
+            is_declared: !self.buckets.is_empty(),
+            ttft: self.ttft_slo,
+            tps: self.tps_slo,
+        };
+        Ok((policy, buckets))
+    }
+}
+
+/// The engines for one size of request.
 #[derive(Default, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(
@@ -325,27 +284,74 @@ impl Caps {
     expecting = "a map of a bucket's settings"
 )]
 #[cfg_attr(feature = "schema", schemars(rename = "Bucket", extend("required" = ["id"])))]
-pub(crate) struct Written {
-    /// Its name, unique within the pool.
+struct RawBucket {
+    /// The bucket's name, unique within the pool.
     id: String,
-    /// The lower goes first, among buckets of one size.
+    /// Among buckets of the same size, the one with the lower rank is tried first.
     rank: i64,
-    /// The shortest prompt that it takes, in estimated tokens.
+    /// The shortest prompt that the bucket takes, in estimated tokens.
     min_input_tokens: u64,
-    /// The longest prompt that it takes, in estimated tokens.
+    /// The longest prompt that the bucket takes, in estimated tokens. By default there is no limit.
     max_input_tokens: Option<u64>,
-    /// The most tokens for a prompt and its maximum output together.
+    /// The most tokens for a prompt and its maximum output together. By default there is no limit.
     max_context_tokens: Option<u64>,
-    /// The time to the first token that it promises, for `ttft_slo`.
+    /// The bucket's expected time to the first token, in milliseconds, for `ttft_slo`.
     ttft_ms: Option<u64>,
-    /// The speed of output that it promises, for `tps_slo`.
+    /// The bucket's expected output speed, for `tps_slo`.
     tokens_per_second: Option<f64>,
     /// The group that runs whole requests. Give this, or both `prefill` and `decode`.
-    plain: Option<WrittenGroup>,
-    /// The group that runs prompts.
-    prefill: Option<WrittenGroup>,
-    /// The group that runs answers.
-    decode: Option<WrittenGroup>,
+    plain: Option<RawGroup>,
+    /// The group that prefills prompts. Give it with `decode`.
+    prefill: Option<RawGroup>,
+    /// The group that generates answers. Give it with `prefill`.
+    decode: Option<RawGroup>,
+}
+
+impl RawBucket {
+    fn validate(
+        &self,
+        pool: (&PolicyChoice, Caps),
+        earlier: &[Bucket],
+    ) -> Result<Bucket, ConfigError> {
+        require_name("id", &self.id)?;
+        let is_unique = earlier.iter().all(|other| other.id != self.id);
+        require(is_unique, "id", "is that of another bucket")?;
+        let mut limits = self.max_input_tokens.iter().chain(&self.max_context_tokens);
+        let fits = limits.all(|most| self.min_input_tokens.max(1) <= *most);
+        require(fits, "min_input_tokens", "leaves no prompt that fits")?;
+
+        let read = |group: &RawGroup, stage: Stage| within(stage.name(), group.read(stage, pool));
+        let (plain, staged) = match (&self.plain, &self.prefill, &self.decode) {
+            (Some(plain), None, None) => (Some(read(plain, Stage::Plain)?), None),
+            (None, Some(prefill), Some(decode)) => {
+                let groups = [read(prefill, Stage::Prefill)?, read(decode, Stage::Decode)?];
+                (None, Some(groups))
+            }
+            _ => {
+                let message = "give either this group, or both `prefill` and `decode`";
+                return Err(ConfigError::at("plain", message));
+            }
+        };
+        let is_alike = |other: &Bucket| other.plain.is_some() == plain.is_some();
+        let message =
+            "a pool cannot mix plain buckets with those of prefill and decode; use two pools";
+        require(earlier.iter().all(is_alike), "plain", message)?;
+        Ok(self.with_groups(plain, staged))
+    }
+
+    fn with_groups(&self, plain: Option<Group>, staged: Option<[Group; 2]>) -> Bucket {
+        Bucket {
+            id: self.id.clone(),
+            plain,
+            staged,
+            rank: self.rank,
+            min_input_tokens: self.min_input_tokens,
+            max_input_tokens: self.max_input_tokens.unwrap_or(u64::MAX),
+            max_context_tokens: self.max_context_tokens.unwrap_or(u64::MAX),
+            ttft_ms: self.ttft_ms,
+            tokens_per_second: self.tokens_per_second,
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -355,21 +361,21 @@ pub(crate) struct Written {
     deny_unknown_fields,
     expecting = "a map of a group's settings"
 )]
-#[cfg_attr(feature = "schema", schemars(rename = "Group", transform = schema::check_policy_params))]
-struct WrittenGroup {
-    /// Its replicas, by id or URL. By default, all that can run the stage.
+#[cfg_attr(feature = "schema", schemars(rename = "Group", transform = crate::policy::schema::check_policy_params))]
+struct RawGroup {
+    /// The group's replicas, by id or URL. By default, all that can run the stage.
     engines: Option<Vec<String>>,
-    /// What picks among them, in place of the pool's policy.
+    /// The policy that picks among the group's replicas. By default, the pool's.
     #[cfg_attr(feature = "schema", schemars(with = "Option<PolicyChoice>"))]
     policy: Option<String>,
-    /// The settings of the policy.
+    /// The parameters of the group's `policy`.
     policy_params: Option<Settings>,
-    /// Caps on each engine's load, in place of the pool's.
+    /// Caps on the load of each engine in the group. By default, the pool's.
     admission: Option<Caps>,
 }
 
-impl WrittenGroup {
-    /// What it leaves out is the pool's.
+impl RawGroup {
+    /// Settings that the group leaves out come from the pool.
     fn read(
         &self,
         stage: Stage,
@@ -391,7 +397,7 @@ impl WrittenGroup {
             "goes by the prefix cache, which a decode group does not use",
         )?;
         let normalise = |name: &String| {
-            let url = name.parse::<crate::config::ReplicaUrl>();
+            let url = name.parse::<ReplicaUrl>();
             url.map_or_else(|_| name.clone(), |url| url.to_string())
         };
         Ok(Group {

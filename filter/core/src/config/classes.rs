@@ -1,8 +1,8 @@
 //! Policy classes sort requests into queues, each with its own order, weight and limits.
 //!
-//! The file is that of NVIDIA Dynamo's router, with a few more keys. A request's model picks a
-//! [`Profile`]. There its hint names either a [`Class`] or a family of them, which has one class
-//! for each range of uncached prompt lengths.
+//! The format is that of NVIDIA Dynamo's policy file, with a few more keys. A request's model
+//! selects a [`Profile`]. Within the profile, the request's hint names either a [`Class`] or a
+//! family of classes, which has one class for each range of uncached prompt lengths.
 
 mod class;
 mod profile;
@@ -19,13 +19,13 @@ use crate::model::ClassId;
 /// The most models that may have a profile of their own.
 pub const MAX_MODEL_PROFILES: usize = 256;
 
-/// A validated policy file. The default has one class, in which all requests bind late.
+/// A validated policy file. The default has one class, with late binding.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(try_from = "Written")]
+#[serde(try_from = "RawPolicyFile")]
 #[cfg_attr(
     feature = "schema",
-    schemars(with = "Written", description = "A policy file.")
+    schemars(with = "RawPolicyFile", description = "A policy file.")
 )]
 pub struct Classes {
     profiles: Vec<Profile>,
@@ -35,16 +35,30 @@ pub struct Classes {
 impl Default for Classes {
     fn default() -> Self {
         Self {
-            profiles: vec![Profile::synthetic()],
+            profiles: vec![Profile::built_in()],
             has_worker_selection: false,
         }
     }
 }
 
 impl Classes {
-    /// First the root or synthetic profile, then those of the models, sorted by name.
+    /// The root or built-in profile, followed by the models' profiles, sorted by name.
     pub fn profiles(&self) -> &[Profile] {
         &self.profiles
+    }
+
+    /// The classes of all profiles.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Class> {
+        self.profiles.iter().flat_map(|profile| &profile.classes)
+    }
+
+    /// Whether a class from a policy file sets `late_binding`.
+    pub(super) fn declares_late_binding(&self) -> bool {
+        let mut profiles = self.profiles.iter();
+        profiles.any(|profile| {
+            *profile != Profile::built_in()
+                && profile.classes.iter().any(|class| class.late_binding)
+        })
     }
 
     /// The class of a request that has `uncached` tokens to prefill. An unknown hint is ignored.
@@ -60,7 +74,7 @@ impl Classes {
         }
     }
 
-    /// The class that `id` names, if this file has one there.
+    /// The class that `id` names, if there is one.
     pub fn class(&self, id: ClassId) -> Option<&Class> {
         let profile = self.profiles.get(usize::from(id.profile))?;
         profile.classes.get(usize::from(id.class))
@@ -73,31 +87,34 @@ impl Classes {
     }
 }
 
-/// The file as users write it. Flattening the root profile would hide misspelt keys.
+/// The root profile's keys are repeated here, because `serde(flatten)` would accept misspelt keys.
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a map of policy settings")]
-struct Written {
-    /// The family of a request without a valid hint.
+struct RawPolicyFile {
+    /// The family of a request that names no valid class or family.
     default_policy_family: Option<String>,
-    /// Named ranges of uncached tokens, which pick a class within a family.
-    uncached_isl_buckets: Option<Vec<profile::Bucket>>,
-    /// 1 to 64 classes, in the order in which they take turns.
+    /// 1 to 64 named ranges of uncached prompt tokens, which select a class within a family.
+    uncached_isl_buckets: Option<Vec<profile::UncachedBucket>>,
+    /// 1 to 64 classes, in the order in which the scheduler visits them.
     policy_classes: Option<Vec<Class>>,
     /// Up to 256 model names, each with its own profile of classes.
     models: Option<BTreeMap<String, Profile>>,
     /// Ignored, with a warning. For Dynamo's formula, set `policy: kv-cost`.
-    #[cfg_attr(feature = "schema", schemars(with = "Option<crate::config::Settings>"))]
+    #[cfg_attr(
+        feature = "schema",
+        schemars(with = "Option<crate::model::settings::Settings>")
+    )]
     worker_selection: Option<BTreeMap<String, IgnoredAny>>,
 }
 
-impl TryFrom<Written> for Classes {
+impl TryFrom<RawPolicyFile> for Classes {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
+    fn try_from(raw: RawPolicyFile) -> Result<Self, String> {
         const ROOT_KEYS: &str = "default_policy_family, uncached_isl_buckets and policy_classes";
-        let models = written.models.unwrap_or_default();
-        let has_worker_selection = written.worker_selection.is_some();
+        let models = raw.models.unwrap_or_default();
+        let has_worker_selection = raw.worker_selection.is_some();
         if models.len() > MAX_MODEL_PROFILES {
             let count = models.len();
             return Err(format!(
@@ -109,12 +126,12 @@ impl TryFrom<Written> for Classes {
         }
 
         let root = match (
-            written.default_policy_family,
-            written.uncached_isl_buckets,
-            written.policy_classes,
+            raw.default_policy_family,
+            raw.uncached_isl_buckets,
+            raw.policy_classes,
         ) {
             (Some(default_policy_family), Some(uncached_isl_buckets), Some(policy_classes)) => {
-                Profile::try_from(profile::Written {
+                Profile::try_from(profile::RawProfile {
                     default_policy_family,
                     uncached_isl_buckets,
                     policy_classes,
@@ -123,7 +140,7 @@ impl TryFrom<Written> for Classes {
             (None, None, None) if models.is_empty() && !has_worker_selection => {
                 return Err(format!("no profile given; set {ROOT_KEYS}, or models"));
             }
-            (None, None, None) => Profile::synthetic(),
+            (None, None, None) => Profile::built_in(),
             _ => return Err(format!("{ROOT_KEYS} go together; set all three or none")),
         };
         let mut profiles = vec![root];
@@ -136,15 +153,4 @@ impl TryFrom<Written> for Classes {
             has_worker_selection,
         })
     }
-}
-
-/// Names end up in headers and metric labels, so their alphabet is small.
-fn check_name(place: &str, name: &str) -> Result<(), String> {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
-    if name.is_empty() || !name.bytes().all(is_allowed) {
-        return Err(format!(
-            "{place}: {name:?} is not a name; use letters, digits, `_`, `.` and `-`"
-        ));
-    }
-    Ok(())
 }

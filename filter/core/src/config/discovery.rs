@@ -5,26 +5,28 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::checks::{is_pool_name, require_interval};
+use super::replica::{ReplicaUrl, Secret};
 #[cfg(feature = "schema")]
-use super::schema;
-use super::{ConfigError, ReplicaUrl, Secret, is_pool_name};
-use crate::model::settings::require;
+use crate::model::settings::schema;
+use crate::model::settings::{ConfigError, require};
 
-/// A live source of targets.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// A live source of replicas.
+#[derive(Clone, Debug, PartialEq, Deserialize, strum::IntoStaticStr)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Discovery {
-    /// The admin address's own route for setting targets.
+    /// Replicas are set through the admin API.
     Api,
-    /// Anything that speaks the long-poll protocol, such as another shim.
+    /// Follows a server that speaks the long-poll protocol, such as another shim.
     Controller(Controller),
-    /// The path of a file that is watched.
+    /// The path of a file that lists the replicas. It is watched for changes.
     File(String),
-    /// Every address of a name.
+    /// Uses every address of a DNS name.
     Dns(Dns),
-    /// A Service or an InferencePool.
+    /// Watches a Kubernetes Service or InferencePool.
     Kubernetes(Kubernetes),
 }
 
@@ -34,11 +36,11 @@ pub enum Discovery {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Controller {
-    /// The URL that the protocol's routes are under, such as `http://controller:9190`.
+    /// The controller's base URL, such as `http://controller:9190`.
     pub url: String,
-    /// The controller's name for the pool, if it differs.
+    /// The controller's name for the pool. By default, this pool's name.
     pub pool: Option<String>,
-    /// A bearer token.
+    /// A bearer token for the controller.
     pub token: Option<Secret>,
 }
 
@@ -48,13 +50,13 @@ pub struct Controller {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Dns {
-    /// The name, with the replicas' scheme and port.
+    /// A URL with the name to resolve, and with the replicas' scheme and port.
     pub url: ReplicaUrl,
-    /// How often to ask, from `10ms` to `10m`.
+    /// How often the name is resolved, from `10ms` to `10m`.
     #[serde(with = "humantime_serde", default = "Dns::default_interval")]
     #[cfg_attr(feature = "schema", schemars(with = "schema::Duration"))]
     pub interval: Duration,
-    /// Whom to ask, as `IP:PORT`, in place of the system's servers.
+    /// The DNS server, as `IP:PORT`. By default, the system's servers.
     pub nameserver: Option<SocketAddr>,
 }
 
@@ -70,17 +72,18 @@ impl Dns {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Kubernetes {
-    /// The Service whose EndpointSlices list the replicas.
+    /// The Service whose EndpointSlices list the replicas. Give this or `inference_pool`.
     pub service: Option<String>,
-    /// The InferencePool whose pods are the replicas.
+    /// The InferencePool whose pods are the replicas. Give this or `service`.
     pub inference_pool: Option<String>,
-    /// The object's namespace, in place of the shim's own.
+    /// The namespace of the Service or InferencePool. By default, the shim's own.
     pub namespace: Option<String>,
-    /// Which of a Service's ports. By default the only one, or `http`.
+    /// The name of a Service's port, or the number on which its pods listen. By default the only
+    /// port, or the one named `http`.
     pub port: Option<Port>,
-    /// The replicas speak https, with a certificate for this name.
+    /// If set, the replicas speak https, with a certificate for this name.
     pub server_name: Option<String>,
-    /// A file to use in place of the user's kubeconfig, or the pod's service account.
+    /// The path of a kubeconfig. By default the user's, or else the pod's service account.
     pub kubeconfig: Option<String>,
 }
 
@@ -92,31 +95,23 @@ pub struct Kubernetes {
     expecting = "give a port's name, or the number on which the pods listen"
 )]
 pub enum Port {
-    /// As the pods listen on it.
+    /// The number on which the pods listen.
     Number(u16),
-    /// As the Service names it.
+    /// The port's name in the Service.
     Name(String),
 }
 
 impl Discovery {
-    /// Its key in a document.
+    /// The source's key in a document.
     pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Api => "api",
-            Self::Controller(_) => "controller",
-            Self::File(_) => "file",
-            Self::Dns(_) => "dns",
-            Self::Kubernetes(_) => "kubernetes",
-        }
+        self.into()
     }
 
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         let checked = match self {
             Self::Api | Self::File(_) => Ok(()),
             Self::Controller(controller) => controller.validate(),
-            Self::Dns(Dns { interval, .. }) => {
-                super::document::require_interval("interval", *interval)
-            }
+            Self::Dns(Dns { interval, .. }) => require_interval("interval", *interval),
             Self::Kubernetes(kubernetes) => kubernetes.validate(),
         };
         checked.map_err(|error| error.under(self.kind()))
@@ -158,7 +153,7 @@ impl Kubernetes {
             "port",
             "an InferencePool names its own ports",
         )?;
-        // They go into paths and selectors as they are.
+        // The names go into paths and selectors without escaping.
         let is_name = |name: &String| {
             is_pool_name(name) && !name.contains(|c: char| c == '_' || c.is_ascii_uppercase())
         };

@@ -9,8 +9,8 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use super::{ConfigError, Settings};
-use crate::model::settings::require;
+use super::checks::is_plain;
+use crate::model::settings::{ConfigError, Settings, require};
 
 const MAX_LABEL_BYTES: usize = 512;
 const MAX_METADATA_BYTES: usize = 4096;
@@ -21,51 +21,54 @@ const MAX_METADATA_BYTES: usize = 4096;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ReplicaConfig {
-    /// Where it listens, such as `http://gpu-1:8000`.
+    /// The replica's URL, such as `http://gpu-1:8000`.
     pub url: ReplicaUrl,
-    /// Its name, by default `host:port`. A new id at the same URL is a new engine.
+    /// The replica's name, by default `host:port`. A new id at the same URL counts as a new engine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    /// The name in its certificate and in the `Host` header, in place of the URL's.
+    /// The name in the replica's certificate and in the `Host` header. By default, the URL's host.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub server_name: Option<String>,
-    /// The machine that it runs on.
+    /// The machine that the replica runs on, for `prefer_local_node`. Up to 512 bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// The zone that it runs in.
+    /// The zone that the replica runs in, for `prefer_local_zone`. Up to 512 bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
-    /// The stages that it runs, as llm-d labels them: `prefill`, `decode`, `prefill-decode`.
+    /// The stages that the replica runs, as llm-d labels them: `prefill`, `decode` or
+    /// `prefill-decode`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<String>,
-    /// A map of up to 4 KiB, handed to callers that select it.
+    /// A map of up to 4 KiB, which picks and reservations return to their callers.
     #[serde(default, skip_serializing_if = "Settings::is_empty")]
     pub metadata: Settings,
-    /// The key for the shim's own calls. Clients' requests keep their own credentials.
+    /// The API key for the shim's own calls to this replica. By default, the pool's.
     #[serde(skip_serializing)]
     pub api_key: Option<Secret>,
-    /// The size of its KV cache, overriding what it reports.
+    /// The size of the replica's KV cache, in tokens. By default the pool's, or as reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_tokens: Option<NonZeroU64>,
-    /// The models that it serves, overriding what it lists.
+    /// The models that the replica serves. By default, those in its `/v1/models`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub models: Option<Vec<String>>,
-    /// The adapters, or multiplexed models, that it has loaded, beside those that it reports.
+    /// The adapters or multiplexed models that the replica has loaded, besides those that it
+    /// reports.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adapters: Vec<String>,
-    /// The most adapters that it runs at once, overriding what it reports.
+    /// The most adapters that the replica runs at once. By default the pool's, or as reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_lora: Option<NonZeroU32>,
-    /// The most requests that it is given at once.
+    /// The most requests in flight on the replica. By default, the pool's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_ongoing_requests: Option<NonZeroU32>,
-    /// The budget of one of its steps, of which a class's threshold may be a fraction.
+    /// The most tokens in one step of the engine. By default, the pool's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_num_batched_tokens: Option<NonZeroU64>,
-    /// Its cache events, overriding what it advertises.
+    /// Whether to follow the replica's KV cache events, and on which ports. By default, the pool's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kv_events: Option<KvEvents>,
-    /// The data-parallel ranks behind its port, overriding what it reports. With 1 it balances them itself.
+    /// The number of data-parallel ranks behind the replica's port. With 1, the engine balances its
+    /// ranks itself. By default the pool's, or as reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data_parallel_size: Option<NonZeroU16>,
 }
@@ -79,15 +82,16 @@ pub struct ReplicaConfig {
     expecting = "write true, false or {port, replay_port, topic}"
 )]
 pub enum KvEvents {
-    /// Where the engine advertises them, if it does.
+    /// `true` follows the events where the engine advertises them. `false` ignores them.
     Advertised(bool),
-    /// On the engine's host. Each rank adds its number to the ports.
+    /// Follows the events on these ports of the engine's host. Each rank adds its number to the
+    /// ports.
     At {
-        /// Where it publishes.
+        /// The port on which the engine publishes its events.
         port: u16,
-        /// Where it replays.
+        /// The port on which the engine replays missed events, if it does.
         replay_port: Option<u16>,
-        /// What the topic starts with.
+        /// The prefix of the topic to subscribe to. By default, every topic.
         #[serde(default)]
         topic: String,
     },
@@ -116,12 +120,12 @@ impl ReplicaConfig {
         }
     }
 
-    /// Its id, or else its `host:port`.
+    /// The replica's id, or else its `host:port`.
     pub fn name(&self) -> String {
         self.id.clone().unwrap_or_else(|| self.url.authority())
     }
 
-    /// The URL as the replica knows itself.
+    /// The URL with `server_name` as its host.
     pub fn origin(&self) -> ReplicaUrl {
         let host = self.server_name.as_ref().unwrap_or(&self.url.host);
         ReplicaUrl {
@@ -130,19 +134,19 @@ impl ReplicaConfig {
         }
     }
 
-    /// The address that its certificate must hold, if it speaks https and has no name.
+    /// The address that the certificate must hold, if the replica speaks https and has no name.
     pub fn tls_ip(&self) -> Option<IpAddr> {
         self.origin().tls_ip()
     }
 
-    /// Whether its role includes `stage`.
+    /// Whether the replica's role includes `stage`.
     pub fn has_stage(&self, stage: &str) -> bool {
         self.role
             .as_ref()
             .is_some_and(|role| role.split('-').any(|own| own == stage))
     }
 
-    /// Whether it answers whole requests, and not only their first stages.
+    /// Whether the replica answers requests, and does not only encode or prefill them.
     pub fn decodes(&self) -> bool {
         let is_early = |stage| matches!(stage, "prefill" | "encode");
         !self
@@ -167,12 +171,7 @@ impl ReplicaConfig {
                 "must be one line of 1 to 512 bytes",
             )?;
         }
-        let is_host = |name: &String| {
-            (1..=253).contains(&name.len())
-                && name
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
-        };
+        let is_host = |name: &String| name.len() <= 253 && is_plain(name);
         require(
             self.server_name.as_ref().is_none_or(is_host),
             "server_name",
@@ -187,15 +186,15 @@ impl ReplicaConfig {
     }
 }
 
-/// Where the shim finds a secret. The document never holds one.
+/// Where the shim finds a secret. The document never holds the secret itself.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "Value")]
 #[cfg_attr(feature = "schema", schemars(!try_from, rename_all = "lowercase"))]
 pub enum Secret {
-    /// The name of an environment variable that holds it.
+    /// The name of an environment variable that holds the secret.
     Env(String),
-    /// The path of a file that holds it.
+    /// The path of a file that holds the secret.
     File(String),
 }
 
@@ -263,7 +262,7 @@ impl FromStr for ReplicaUrl {
         if text.contains('@') {
             return Err("a replica's URL cannot hold credentials; use `api_key`".into());
         }
-        let invalid = |cure: &str| format!("`{text}` is not a replica URL: {cure}");
+        let invalid = |advice: &str| format!("`{text}` is not a replica URL: {advice}");
         let uri: http::Uri = text
             .trim()
             .parse()
@@ -325,18 +324,25 @@ impl fmt::Display for ReplicaUrl {
     }
 }
 
-/// Either form. An untagged enum would lose the cause and the path of an error.
-pub(super) struct Written(pub(super) ReplicaConfig);
+/// A replica in either form. An untagged enum would lose the cause and the path of an error.
+pub(super) struct UrlOrMap(pub(super) ReplicaConfig);
 
-impl<'de> Deserialize<'de> for Written {
+impl<'de> Deserialize<'de> for UrlOrMap {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(UrlOrMap).map(Self)
+        deserializer.deserialize_any(UrlOrMapVisitor).map(Self)
     }
 }
 
-struct UrlOrMap;
+pub(super) fn urls_or_maps<'de, D: Deserializer<'de>>(
+    list: D,
+) -> Result<Vec<ReplicaConfig>, D::Error> {
+    let replicas = Vec::<UrlOrMap>::deserialize(list)?;
+    Ok(replicas.into_iter().map(|replica| replica.0).collect())
+}
 
-impl<'de> Visitor<'de> for UrlOrMap {
+struct UrlOrMapVisitor;
+
+impl<'de> Visitor<'de> for UrlOrMapVisitor {
     type Value = ReplicaConfig;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -4,32 +4,38 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
+use super::checks::require_name;
+use super::gate::RedisAddress;
+use super::replica::Secret;
 #[cfg(feature = "schema")]
-use super::schema;
-use super::{ConfigError, Secret, require_name};
-use crate::config::gate::RedisAddress;
-use crate::model::settings::{check_url, require};
+use crate::model::settings::schema;
+use crate::model::settings::{ConfigError, check_url, require};
 
 /// A server that answers PromQL.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, SmartDefault)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Prometheus {
-    /// The URL that `/api/v1/query` is under.
+    /// The server's base URL, without `/api/v1/query`. Gates that run queries need this or
+    /// `gcp_project`.
     url: Option<String>,
-    /// The project of a Google Managed Prometheus, which takes Google's credentials.
+    /// The project of a Google Managed Prometheus, reached with Application Default Credentials.
     pub gcp_project: Option<String>,
-    /// How long a reading stands. It holds for scrapes too.
+    /// How long the result of a query or a scrape is reused, up to `1h`. Less than `100ms` counts
+    /// as `100ms`.
     #[serde(with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "schema::Duration"))]
+    #[default(Duration::from_secs(5))]
     pub cache_ttl: Duration,
-    /// How long a query or a scrape may take.
+    /// How long a query or a scrape may take, from `10ms` to `1m`.
     #[serde(with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "schema::Duration"))]
+    #[default(Duration::from_secs(2))]
     pub timeout: Duration,
-    /// A bearer token.
+    /// A bearer token for the server.
     pub token: Option<Secret>,
     /// The user, for basic authentication.
     pub username: Option<String>,
@@ -37,69 +43,49 @@ pub struct Prometheus {
     pub password: Option<Secret>,
 }
 
-impl Default for Prometheus {
-    fn default() -> Self {
-        Self {
-            url: None,
-            gcp_project: None,
-            cache_ttl: Duration::from_secs(5),
-            timeout: Duration::from_secs(2),
-            token: None,
-            username: None,
-            password: None,
-        }
-    }
-}
-
-/// What every Redis server of a pool asks for.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// How to connect to the Redis servers of a pool's gates and peers.
+#[derive(Clone, Debug, PartialEq, Deserialize, SmartDefault)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Redis {
-    /// Whether it speaks TLS.
+    /// Whether to connect with TLS.
     pub tls: bool,
-    /// A user of its access list.
+    /// A user in the server's access list. It needs `password`.
     pub username: Option<String>,
-    /// That user's password, or the server's.
+    /// The password of `username`, or of the server.
     pub password: Option<Secret>,
-    /// How long a call may take. A request waits this long for a quota.
+    /// How long a call may take, from `10ms` to `1m`. A request waits up to this long for a quota
+    /// check.
     #[serde(with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "schema::Duration"))]
+    #[default(Duration::from_millis(500))]
     pub timeout: Duration,
 }
 
-impl Default for Redis {
-    fn default() -> Self {
-        Self {
-            tls: false,
-            username: None,
-            password: None,
-            timeout: Duration::from_millis(500),
-        }
-    }
-}
-
-/// The Redis or Valkey server through which the proxies of one fleet hear of each other.
+/// The Redis or Valkey server through which the proxies of one fleet share their state.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Peers {
-    /// The Redis or Valkey server, as `HOST:PORT`.
+    /// The server, as `HOST:PORT`: Redis 6 or later, or Valkey, and not a cluster.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub address: RedisAddress,
-    /// Encrypts what Redis is told of prompts. By default it is made for this user on this machine.
+    /// A secret of at least 16 bytes, which encrypts what Redis learns about prompts. All proxies
+    /// need the same one. By default, one is generated for this user on this machine.
     pub key: Option<Secret>,
-    /// Starts every key in Redis. Fleets that share a server each need their own.
-    #[serde(default = "key_prefix")]
+    /// The prefix of every key in Redis. Fleets that share a server each need their own.
+    #[serde(default = "default_key_prefix")]
     pub key_prefix: String,
-    /// About how much of the latest placements Redis keeps, from which a new proxy starts warm.
-    #[serde(default = "history")]
-    #[cfg_attr(feature = "schema", schemars(with = "schema::Bytes"))]
+    /// About how much of the latest placements Redis keeps for each pool, from `1MiB` to `4GiB`. A
+    /// new proxy fills its prefix index from them. A prompt takes about a twentieth of its size.
+    #[serde(default = "default_history")]
+    #[cfg_attr(feature = "schema", schemars(with = "schema::Bytes", extend("default" = "32MiB")))]
     pub history: ByteSize,
-    /// How long each proxy has the replicas to itself under late binding. With 0 they take no turns.
-    #[serde(default = "turn", with = "humantime_serde")]
+    /// Under late binding the proxies take turns to release waiting requests. This is the length of
+    /// a turn, up to `100ms`. With `0s` they take no turns.
+    #[serde(default = "default_turn", with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "schema::Duration"))]
     pub turn: Duration,
 }
@@ -120,20 +106,20 @@ impl Peers {
     }
 }
 
-fn key_prefix() -> String {
+fn default_key_prefix() -> String {
     "warmpath".into()
 }
 
-fn turn() -> Duration {
+fn default_turn() -> Duration {
     Duration::from_millis(10)
 }
 
-fn history() -> ByteSize {
+fn default_history() -> ByteSize {
     ByteSize::mib(32)
 }
 
 impl Prometheus {
-    /// The server, if one is named.
+    /// The server's URL, if one is configured.
     pub fn url(&self) -> Option<String> {
         let managed = |project| {
             format!(

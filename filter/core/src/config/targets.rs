@@ -1,15 +1,15 @@
-//! A pool's replicas as a live source names them. Unlike the document's, a bad one is only skipped.
+//! A pool's replicas as a live source lists them. An invalid one is skipped, not an error.
 
 use hashbrown::HashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::document;
-use super::{ConfigError, ReplicaConfig, ReplicaUrl, deserialize, replica};
+use super::replica::{ReplicaConfig, ReplicaUrl, UrlOrMap};
 use crate::model::MAX_REPLICAS;
-use crate::model::settings::{deserialize_value, require};
+use crate::model::settings::{ConfigError, deserialize, deserialize_value, require};
 
-/// One whole snapshot.
+/// A complete snapshot of a source.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Targets {
@@ -21,7 +21,7 @@ pub struct Targets {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct RawTargets {
     is_available: Option<bool>,
     replicas: Vec<Value>,
 }
@@ -35,8 +35,8 @@ impl Targets {
         }
     }
 
-    /// Reads `{is_available, replicas}`, a bare list, or URLs apart by white space. Also returns
-    /// what is wrong with each target that was skipped.
+    /// Reads `{is_available, replicas}`, a bare list, or URLs separated by white space. Also
+    /// returns the error of each target that was skipped.
     pub fn read(snapshot: &Value) -> Result<(Self, Vec<ConfigError>), ConfigError> {
         let settings = document::settings(&match snapshot {
             Value::Array(_) => json!({"replicas": snapshot}),
@@ -49,16 +49,16 @@ impl Targets {
             "replicas",
             "missing; write [] for an empty pool",
         )?;
-        let written: Written = deserialize(&settings, &[])?;
+        let raw: RawTargets = deserialize(&settings, &[])?;
         require(
-            written.replicas.len() <= MAX_REPLICAS,
+            raw.replicas.len() <= MAX_REPLICAS,
             "replicas",
             "a pool holds at most 4096",
         )?;
 
         let (mut replicas, mut skipped) = (Vec::new(), Vec::new());
         let mut duplicates = Duplicates::default();
-        for (index, target) in written.replicas.iter().enumerate() {
+        for (index, target) in raw.replicas.iter().enumerate() {
             match read_target(target)
                 .and_then(|replica| duplicates.check(&replica).map(|()| replica))
             {
@@ -69,21 +69,18 @@ impl Targets {
         if replicas.is_empty() && !skipped.is_empty() {
             return Err(skipped.swap_remove(0));
         }
-        let is_available = written.is_available.unwrap_or(true);
-        Ok((
-            Self {
-                is_available,
-                replicas,
-            },
-            skipped,
-        ))
+        let targets = Self {
+            is_available: raw.is_available.unwrap_or(true),
+            replicas,
+        };
+        Ok((targets, skipped))
     }
 }
 
 fn read_target(target: &Value) -> Result<ReplicaConfig, ConfigError> {
-    let replica::Written(replica) = deserialize_value(target, &[])?;
+    let UrlOrMap(replica) = deserialize_value(target, &[])?;
     replica.validate()?;
-    // Or a source could have any of the shim's files sent to an address of its choice.
+    // Otherwise a source could have any of the shim's files sent to an address of its choice.
     require(
         replica.api_key.is_none(),
         "api_key",

@@ -1,21 +1,22 @@
-//! What the proxy tells of each request, if asked to.
+//! The settings for per-request annotations and spans.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{ConfigError, Secret};
-use crate::model::settings::{check_url, require};
+use super::checks::require_range;
+use super::replica::Secret;
+use crate::model::settings::{ConfigError, check_url, require};
 
-/// Where a request's replica, reason, predicted cached tokens and queue wait are written.
+/// Where to record a request's replica, pick reason, predicted cached tokens and queue wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Annotations {
-    /// In the reply's headers, which clients see.
+    /// Whether to add the annotations to the reply as `x-warmpath-*` headers, which clients see.
     pub response_headers: bool,
-    /// In Envoy's filter state, for its access log.
+    /// Whether to put the annotations in Envoy's filter state, for its access log.
     pub access_log: bool,
 }
 
@@ -25,18 +26,19 @@ pub struct Annotations {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Tracing {
-    /// An OTLP collector, such as `http://collector:4318`.
+    /// An OTLP collector, such as `http://collector:4318`. Over HTTP, `/v1/traces` is appended.
     pub endpoint: String,
-    /// How the shim speaks to it.
+    /// The OTLP transport.
     #[serde(default)]
     pub protocol: OtlpProtocol,
-    /// The share of the requests without a `traceparent` that start a trace.
-    #[serde(default = "everything")]
+    /// The share of the requests without a `traceparent` that start a trace, from 0 to 1. Other
+    /// requests follow their caller's decision.
+    #[serde(default = "default_sample_ratio")]
     pub sample_ratio: f64,
     /// The spans' `service.name`.
-    #[serde(default = "service_name")]
+    #[serde(default = "default_service_name")]
     pub service_name: String,
-    /// Headers for the collector, such as its key.
+    /// Headers for the collector, such as `{authorization: {env: OTLP_KEY}}`.
     #[serde(default)]
     pub headers: BTreeMap<String, Secret>,
 }
@@ -46,17 +48,17 @@ pub struct Tracing {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema, serde::Serialize))]
 #[non_exhaustive]
 pub enum OtlpProtocol {
-    /// Usually on port 4318.
+    /// Protobuf over HTTP, usually on port 4318.
     #[default]
     #[serde(rename = "http/protobuf")]
     Http,
-    /// Usually on port 4317.
+    /// gRPC, usually on port 4317.
     #[serde(rename = "grpc")]
     Grpc,
 }
 
 impl Annotations {
-    /// Whether they are written anywhere.
+    /// Whether annotations are recorded anywhere.
     pub fn are_wanted(self) -> bool {
         self.response_headers || self.access_log
     }
@@ -65,11 +67,7 @@ impl Annotations {
 impl Tracing {
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         check_url("endpoint", &self.endpoint)?;
-        require(
-            (0.0..=1.0).contains(&self.sample_ratio),
-            "sample_ratio",
-            "must be from 0 to 1",
-        )?;
+        require_range("sample_ratio", self.sample_ratio, 0.0..=1.0)?;
         let is_name = |name: &String| name.parse::<http::HeaderName>().is_ok();
         require(
             self.headers.keys().all(is_name),
@@ -79,10 +77,10 @@ impl Tracing {
     }
 }
 
-fn everything() -> f64 {
+fn default_sample_ratio() -> f64 {
     1.0
 }
 
-fn service_name() -> String {
+fn default_service_name() -> String {
     "warmpath".into()
 }

@@ -1,5 +1,5 @@
-//! Compressed bodies. They are inflated here and sent on plain, so an engine reads exactly what was
-//! checked, and need not inflate anything itself.
+//! Decompresses request bodies. They are forwarded uncompressed, so an engine reads exactly what
+//! was checked.
 
 use std::io::{self, Read};
 
@@ -11,10 +11,10 @@ use crate::model::Refusal;
 
 /// The largest window that RFC 9659 lets a client use.
 const ZSTD_WINDOW: u64 = 8 << 20;
-/// The most of an unknown name that an error repeats.
+/// An error quotes at most this much of an unknown encoding's name.
 const MAX_NAME_CHARS: usize = 64;
 
-/// A compression that can be read.
+/// A supported content encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
     /// RFC 1952.
@@ -26,7 +26,7 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// Reads a `content-encoding` header. `None` is a plain body.
+    /// Parses a `content-encoding` header. `None` means that the body is not compressed.
     pub fn named(header: &[u8]) -> Result<Option<Self>, Refusal> {
         let header = String::from_utf8_lossy(header).to_ascii_lowercase();
         let names = header.split(',').map(str::trim);
@@ -42,7 +42,7 @@ impl Encoding {
         }
     }
 
-    /// The plain body, if it is no longer than `limit`.
+    /// The decompressed body, if it is no longer than `limit`.
     pub fn inflate(self, body: &[u8], limit: usize) -> Result<Vec<u8>, Refusal> {
         let mut plain = Vec::new();
         let read = match self {
@@ -85,7 +85,7 @@ fn has_zlib_header(body: &[u8]) -> bool {
     })
 }
 
-/// A body may be several frames, of which some are there to be skipped.
+/// A body may consist of several frames, some of them skippable.
 fn read_zstd_past(mut body: &[u8], limit: usize, plain: &mut Vec<u8>) -> io::Result<()> {
     let mut frames = FrameDecoder::new();
     // A whole window is inflated before any of it can be counted.

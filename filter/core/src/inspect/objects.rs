@@ -1,6 +1,6 @@
-//! The ids of what engines keep, such as responses, batches, files and streams.
+//! The ids of the objects that engines store, such as responses, batches, files and streams.
 //!
-//! A reply that holds an id ties it to its replica. A request that names the id goes there.
+//! An id in a reply is bound to the replica that sent it. A request that names the id goes there.
 
 use memchr::memmem;
 use serde::Deserialize;
@@ -11,19 +11,19 @@ use crate::model::response_key;
 pub const HEAD_BYTES: usize = 4096;
 /// The largest body that is searched for an id.
 pub const MAX_BODY_BYTES: usize = 64 << 10;
-/// The header in which a client of llama.cpp names its stream, to come back to it.
+/// The header in which a client of llama.cpp names its stream, so that it can resume it.
 pub const STREAM_HEADER: &str = "x-conversation-id";
-/// The parameter of the query that then names it.
+/// The query parameter that names the stream to resume.
 pub const STREAM_PARAMETER: &str = "conv_id";
 
 const MAX_IDS: usize = 8;
 
-/// Stands for the name of a stream. Clients choose those, so none may equal an engine's id.
+/// The hash of a stream's name. Clients choose those names, so the seed differs from that of ids.
 pub fn stream_key(name: &[u8]) -> u64 {
     xxhash_rust::xxh64::xxh64(name, 1)
 }
 
-/// The keys of a stream: that of `name::model` is also looked up by `name` alone.
+/// The keys of a stream. A stream named `name::model` can also be found by `name` alone.
 pub fn stream_keys(name: &[u8]) -> impl Iterator<Item = u64> {
     let short = memmem::find(name, b"::").and_then(|end| name.get(..end));
     [name].into_iter().chain(short).map(stream_key)

@@ -1,12 +1,15 @@
-//! What is read from a reply: how it goes, what it used, and the id of what it made.
+//! Reads replies: their progress, their errors and the tokens that they used.
 
+pub(super) mod event;
 mod fault;
+pub(super) mod lexer;
 mod progress;
 mod usage;
 
+pub use self::event::Usage;
 pub use self::fault::Fault;
 pub use self::progress::Progress;
-pub use self::usage::{Usage, output_tokens};
+pub use self::usage::output_tokens;
 
 /// How much of the end of an unstreamed reply is searched for its usage.
 pub const TAIL_BYTES: usize = 1024;

@@ -1,7 +1,7 @@
-//! Which open route a request calls, if any.
+//! Finds the open route that a request calls, if any.
 //!
 //! A path is compared as an engine's server reads it: without the query, and percent-decoded once.
-//! Servers differ on all else, such as `..`, `//`, `;` and a final newline, so those match nothing.
+//! Servers disagree on `..`, `//`, `;` and a final newline, so paths with those match nothing.
 
 mod opened;
 mod pattern;
@@ -10,8 +10,9 @@ mod table;
 use std::borrow::Cow;
 
 pub use self::opened::AllowedControlRoutes;
+pub use self::table::Kind;
 use self::table::ROUTES;
-use crate::inspect::MAX_MODEL_BYTES;
+use super::limits::MAX_MODEL_BYTES;
 use crate::model::{Api, Attempt};
 
 /// The most segments in front of a route.
@@ -20,31 +21,10 @@ const MAX_PREFIX_SEGMENTS: usize = 16;
 /// An open route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
-    /// What it is for.
+    /// What the route is for.
     pub kind: Kind,
-    /// Where its body has a prompt.
+    /// The format of the route's body.
     pub api: Api,
-}
-
-/// What a route is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// It runs a model or its tokenizer, and answers with the result.
-    Inference,
-    /// The same, but vLLM does not check its API key there.
-    Keyless,
-    /// The same, over a WebSocket.
-    Socket,
-    /// It starts work whose result the engine keeps under an id.
-    Job,
-    /// It reads, cancels or deletes what the engine keeps.
-    Object,
-    /// It lists the models in OpenAI's shape, or describes one.
-    Models,
-    /// Any replica can answer it, at no cost.
-    Status,
-    /// The operator has opened it.
-    Opened,
 }
 
 impl Route {
@@ -53,7 +33,7 @@ impl Route {
         matches!(self.kind, Kind::Inference | Kind::Keyless | Kind::Socket)
     }
 
-    /// Whether its requests are no load, with or without a body.
+    /// Whether requests on the route add no load, with or without a body.
     pub fn is_query(self) -> bool {
         matches!(self.kind, Kind::Object | Kind::Models | Kind::Status)
     }
@@ -87,7 +67,7 @@ impl<'a> Path<'a> {
         opened: &AllowedControlRoutes,
     ) -> Option<(Route, Option<&str>)> {
         let route = |kind, api| Route { kind, api };
-        // An engine's own routes under its `/v1` are no prefixes.
+        // Nothing under an engine's own `/v1` or `/v2` counts as a prefix.
         let mut is_own = false;
         let endings = self.endings().take_while(|ending| {
             let is_next_own = ending.starts_with("/v1/") || ending.starts_with("/v2/");
@@ -114,20 +94,21 @@ impl<'a> Path<'a> {
         }
     }
 
-    /// The model that its query names.
+    /// The model that the query names.
     pub fn model(&self) -> Option<String> {
         let mut model = self.parameter("model")?.into_owned();
         model.truncate(model.floor_char_boundary(MAX_MODEL_BYTES));
         Some(model)
     }
 
-    /// The last value of a parameter of its query, as Python's servers take it, unless that is empty.
+    /// The last value of a query parameter, as Python's servers read it, unless that value is
+    /// empty.
     pub fn parameter(&self, name: &str) -> Option<Cow<'a, str>> {
         let named = form_urlencoded::parse(self.query).filter(|(key, _)| key == name);
         Some(named.last()?.1).filter(|value| !value.is_empty())
     }
 
-    /// Whether it empties an engine's prefix cache.
+    /// Whether the path empties an engine's prefix cache.
     pub fn clears_cache(&self) -> bool {
         self.decoded.ends_with("/reset_prefix_cache") || self.decoded.ends_with("/flush_cache")
     }
@@ -142,7 +123,7 @@ impl<'a> Path<'a> {
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 
-    /// The path, and then what is left of it after each segment that may be a prefix.
+    /// The path, followed by what remains of it as each possible prefix segment is removed.
     fn endings(&self) -> impl Iterator<Item = &str> {
         let endings = std::iter::successors(Some(&*self.decoded), |path| {
             let path = path.strip_prefix('/')?;
@@ -153,7 +134,7 @@ impl<'a> Path<'a> {
     }
 }
 
-/// The route of the table that has the first of `endings`.
+/// The built-in route for the first of `endings` that has one.
 fn listed<'a>(
     method: &str,
     mut endings: impl Iterator<Item = &'a str>,
@@ -167,14 +148,14 @@ fn listed<'a>(
     })
 }
 
-/// Whether an engine may read a request's body as JSON. `header` is asked for as little as possible.
+/// Whether an engine may read a request's body as JSON. Calls `header` as seldom as possible.
 pub fn has_readable_body(api: Api, header: impl Fn(&str) -> Option<Vec<u8>>) -> bool {
-    // Ollama and llama.cpp ignore the label, and FastAPI takes a body without one for JSON.
+    // Ollama and llama.cpp ignore the content type, and FastAPI assumes JSON if there is none.
     let may_be_json = api != Api::Other || {
-        let label = header("content-type")
+        let content_type = header("content-type")
             .unwrap_or_default()
             .to_ascii_lowercase();
-        let media_type = label
+        let media_type = content_type
             .split(|byte| *byte == b';')
             .next()
             .unwrap_or_default()
@@ -188,8 +169,8 @@ pub fn has_readable_body(api: Api, header: impl Fn(&str) -> Option<Vec<u8>>) -> 
 
 pub(crate) const WAITING_SUFFIX: &[u8] = b"-waiting";
 
-/// Whether an Envoy route of this name only holds requests until they have a replica, when another
-/// route takes them. Its short idle time-out ends those that a crashed filter was holding.
+/// Whether the Envoy route with this name only holds requests until they have a replica. Its short
+/// idle time-out ends the requests that a crashed filter was holding.
 pub fn is_waiting_route(route_name: &[u8]) -> bool {
     route_name.ends_with(WAITING_SUFFIX) || route_name == Attempt::ROUTE.as_bytes()
 }

@@ -1,19 +1,15 @@
 //! Counts the tokens of a whole reply, whether or not it reports them.
 
-pub(crate) mod event;
-pub(crate) mod lexer;
-
 use std::collections::BTreeMap;
 
-use self::event::{Event, Parser};
-use self::lexer::Lexer;
-use crate::inspect::reply::Usage;
+use super::reply::event::{Event, Parser, Usage};
+use super::reply::lexer::Lexer;
 
-/// For text that does not come one token to an event.
+/// The assumed size of a token, for text that does not arrive one token to an event.
 pub const BYTES_PER_TOKEN: u64 = 4;
 /// The most sequences whose counts are kept apart.
 const MAX_SEQUENCES: u32 = 1 << 16;
-/// In a stream of an unknown format, all events but so many are taken for tokens.
+/// In a stream of an unknown format, every event after this many counts as a token.
 const OPENING_EVENTS: u64 = 4;
 
 /// Reads a reply chunk by chunk, in constant memory.
@@ -26,11 +22,11 @@ pub struct TokenCounter {
 
 #[derive(Default)]
 struct Sums {
-    /// Over all sequences.
+    /// The reported usage, summed over all sequences.
     reported: Usage,
     /// Counts in a stream are cumulative, so only the greatest of each sequence counts.
     by_sequence: BTreeMap<u32, Usage>,
-    /// Whether no output has followed the last report of it.
+    /// Whether the last reported count covers all the output so far.
     is_current: bool,
     has_choices: bool,
     is_background: bool,
@@ -50,7 +46,7 @@ impl TokenCounter {
         });
     }
 
-    /// What it has used so far: as reported, or with its output counted where no report covers that.
+    /// The usage so far: as reported, or with the output counted where no report covers it.
     pub fn so_far(&self) -> Usage {
         let sums = &self.sums;
         let unfinished = self.parser.unfinished().text_bytes();
@@ -70,7 +66,8 @@ impl TokenCounter {
         }
     }
 
-    /// The same once the reply is over, but without the output if the engine made more than was seen.
+    /// The usage of the finished reply. The output is unknown if the engine made more than was
+    /// seen.
     pub fn at_end(&self, is_stream: bool) -> Usage {
         let sums = &self.sums;
         let is_unknown = match sums.is_background {
@@ -85,7 +82,7 @@ impl TokenCounter {
     }
 }
 
-/// Engines send a token to an event as a rule. Much longer pieces hold several.
+/// Engines usually send one token in each event. Much longer pieces hold several.
 fn estimate(pieces: u64, text_bytes: u64) -> u64 {
     match text_bytes / BYTES_PER_TOKEN {
         by_length if by_length > 2 * pieces => by_length,
@@ -95,7 +92,7 @@ fn estimate(pieces: u64, text_bytes: u64) -> u64 {
 
 impl Sums {
     fn add(&mut self, event: &Event) {
-        let (usage, text_bytes) = (event.usage(), event.text_bytes());
+        let (mut usage, text_bytes) = (event.usage(), event.text_bytes());
         // A token may have no text, as when it is a part of a character.
         let is_piece = text_bytes > 0 || (event.has_choice && !event.starts_or_ends);
         let pieces = event.token_ids.max(is_piece.into());
@@ -104,7 +101,7 @@ impl Sums {
         self.text_bytes += text_bytes;
         self.has_choices |= event.has_later_choice;
         self.is_background |= event.is_background;
-        // Text with a count of zero is an engine that does not count.
+        // An engine that sends text with a count of zero does not count tokens.
         self.is_current = match usage.output_tokens {
             Some(tokens) => tokens > 0 || self.pieces == 0 && !self.is_background,
             None => self.is_current && text_bytes == 0,
@@ -120,28 +117,15 @@ impl Sums {
                 self.by_sequence.entry(sequence).or_default()
             }
         };
-        let sum = &mut self.reported;
-        for (sum, known, new) in [
-            (
-                &mut sum.prompt_tokens,
-                &mut known.prompt_tokens,
-                usage.prompt_tokens,
-            ),
-            (
-                &mut sum.cached_tokens,
-                &mut known.cached_tokens,
-                usage.cached_tokens,
-            ),
-            (
-                &mut sum.output_tokens,
-                &mut known.output_tokens,
-                usage.output_tokens,
-            ),
-        ] {
-            if let Some(new) = new.max(*known) {
+        let mut raise = |count: fn(&mut Usage) -> &mut Option<u32>| {
+            let (sum, known) = (count(&mut self.reported), count(known));
+            if let Some(new) = (*count(&mut usage)).max(*known) {
                 let growth = new - known.replace(new).unwrap_or(0);
                 *sum = Some(sum.unwrap_or(0).saturating_add(growth));
             }
-        }
+        };
+        raise(|usage| &mut usage.prompt_tokens);
+        raise(|usage| &mut usage.cached_tokens);
+        raise(|usage| &mut usage.output_tokens);
     }
 }

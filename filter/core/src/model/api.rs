@@ -1,6 +1,7 @@
 //! The APIs that clients call, and the stages in which engines serve them.
 
-/// The API that a body was sent to, which says where its prompt and its limit are.
+/// The API that a body was sent to. It determines which fields hold the prompt and the output
+/// limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Api {
     /// OpenAI's `/v1/chat/completions`.
@@ -33,7 +34,7 @@ pub enum Api {
     OllamaGenerate,
     /// llama.cpp's `/completion` and `/infill`.
     LlamaCpp,
-    /// Any other request. It has no prompt.
+    /// Any other request, which has no prompt.
     #[default]
     Other,
 }
@@ -44,35 +45,33 @@ impl Api {
         matches!(self, Self::Embeddings | Self::Scoring)
     }
 
-    /// Whether the engine picks a data-parallel rank itself, whatever it is told.
+    /// Whether the engine picks a data-parallel rank itself, ignoring the one that the request
+    /// names.
     pub fn ignores_rank(self) -> bool {
-        self.has_no_output() || self.is_ollamas() || self == Self::Vertex
+        self.has_no_output() || self.is_ollama() || self == Self::Vertex
     }
 
-    pub(crate) fn is_ollamas(self) -> bool {
+    pub(crate) fn is_ollama(self) -> bool {
         matches!(self, Self::OllamaChat | Self::OllamaGenerate)
     }
 }
 
-/// What one replica does for a request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// The part of a request that one replica runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Stage {
-    /// All of it.
+    /// The whole request.
     #[default]
     Plain,
-    /// Its prompt.
+    /// The prompt.
     Prefill,
-    /// Its answer.
+    /// The output.
     Decode,
 }
 
 impl Stage {
-    /// Its key in a bucket.
+    /// The stage's key in a bucket's configuration.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Plain => "plain",
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-        }
+        self.into()
     }
 }

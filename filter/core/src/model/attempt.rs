@@ -1,4 +1,4 @@
-//! The note that a request carries upstream, in case Envoy's retry brings it back to the filter.
+//! The signed header that a request carries upstream, in case a retry brings it back to the filter.
 
 use std::fmt::{self, Write};
 
@@ -10,20 +10,20 @@ use super::outcome::{MAX_ATTEMPTS, MAX_RUNS};
 use super::request::Request;
 use super::time::Time;
 
-/// Where a booking lives, so that another worker can have it ended.
+/// Identifies a booking, so that another worker can ask its holder to end it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct BookingHolder {
-    /// The shared queue that its router reads.
+    /// The shared queue that the holder reads.
     pub mailbox: u64,
-    /// That router.
+    /// The worker that holds the booking.
     pub owner: WorkerId,
-    /// The request's id there.
+    /// The request's id in that worker.
     pub request: RequestId,
 }
 
 impl BookingHolder {
-    /// As it travels through a mailbox.
+    /// The bytes to send through a mailbox.
     pub fn as_bytes(&self) -> &[u8] {
         bytemuck::bytes_of(self)
     }
@@ -34,38 +34,38 @@ impl BookingHolder {
     }
 }
 
-/// Where a request was sent, and what the next decision could not find out again.
+/// Where a request was sent, and what a retry needs to know about it.
 ///
-/// It reads `mailbox.owner.request.arrived.runs.slot.slot…;pool[;subset]`. It puts a request past
-/// the gates and ahead of the queue, so its header ends with a signature.
+/// The format is `mailbox.owner.request.arrived.runs.slot.slot…;pool[;subset]`. The header lets a
+/// request skip the gates and the queue, so it ends with a signature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
-    /// Who holds its booking.
+    /// The attempt's booking.
     pub holder: BookingHolder,
     /// When the request first arrived, which is its place in any queue.
     pub arrived: Time,
     /// The request's [runs](Request::runs).
     pub runs: u8,
-    /// The replicas tried so far, this attempt's last.
+    /// The replicas tried so far, ending with this attempt's.
     pub tried: Vec<Slot>,
-    /// Their pool.
+    /// The pool of those replicas.
     pub pool: String,
     /// The request's [subset](Request::subset).
     pub subset: Option<String>,
 }
 
 impl Attempt {
-    /// The header that holds it.
+    /// The name of the request header.
     pub const HEADER: &str = "x-warmpath-attempt";
     /// The name of the re-entry listener's route.
     pub const ROUTE: &str = "warmpath-reentry";
 
-    /// The header of a reply that has Envoy's `custom_response` filter start its stream again.
+    /// The reply header that makes Envoy's `custom_response` filter start the stream again.
     pub const RETRY_HEADER: &str = "x-warmpath-retry";
-    /// The host that such a stream is addressed to.
+    /// The host that a restarted stream is addressed to.
     pub const RETRY_HOST: &str = "warmpath.retry";
 
-    /// The header's value, under a `key` that only the filters know.
+    /// The header's value, signed with a `key` that only the filters know.
     pub fn sign(&self, key: &[u8; 16]) -> String {
         let mut text = String::with_capacity(96);
         let _ = write!(text, "{self}");
@@ -81,7 +81,7 @@ impl Attempt {
         Self::parse(text.as_bytes()).filter(|_| signature.parse() == Ok(expected))
     }
 
-    /// Reads it as it is displayed.
+    /// Reads the format that `Display` writes.
     pub fn parse(value: &[u8]) -> Option<Self> {
         let mut parts = str::from_utf8(value).ok()?.splitn(3, ';');
         let mut fields = parts.next()?.split('.');
@@ -103,7 +103,7 @@ impl Attempt {
         })
     }
 
-    /// Makes `request` the successor of this attempt.
+    /// Makes `request` the retry of this attempt.
     pub fn resume(self, request: &mut Request) {
         request.tried = self.tried;
         request.runs = self.runs;
@@ -115,24 +115,16 @@ impl Attempt {
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let BookingHolder {
-            mailbox,
-            owner,
-            request,
-        } = self.holder;
-        write!(
-            f,
-            "{mailbox}.{}.{request}.{}.{}",
-            owner.0,
-            self.arrived.as_nanos(),
-            self.runs
-        )?;
-        self.tried
-            .iter()
-            .try_for_each(|slot| write!(f, ".{slot}"))?;
+        let (holder, arrived) = (self.holder, self.arrived.as_nanos());
+        let (mailbox, owner, request) = (holder.mailbox, holder.owner.0, holder.request);
+        write!(f, "{mailbox}.{owner}.{request}.{arrived}.{}", self.runs)?;
+        for slot in &self.tried {
+            write!(f, ".{slot}")?;
+        }
         write!(f, ";{}", self.pool)?;
-        self.subset
-            .iter()
-            .try_for_each(|subset| write!(f, ";{subset}"))
+        match &self.subset {
+            Some(subset) => write!(f, ";{subset}"),
+            None => Ok(()),
+        }
     }
 }

@@ -5,67 +5,67 @@ use super::messages::{LoadReport, Member, Nearness};
 use super::request::Request;
 use super::time::Time;
 
-/// One replica, as it stands for one request. Loads include what bypassed this proxy.
+/// One replica's figures for one request. Loads include requests that bypassed this proxy.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Candidate {
     /// The replica.
     pub id: ReplicaId,
-    /// The request's leading tokens that it is believed to hold.
+    /// The request's leading tokens that the replica is estimated to have cached on the GPU.
     pub cached_tokens: u32,
-    /// The tokens after those that it holds in host memory.
+    /// The tokens after `cached_tokens` that are cached in host memory.
     pub host_tokens: u32,
-    /// The tokens after those that it holds on disk.
+    /// The tokens after `host_tokens` that are cached on disk.
     pub disk_tokens: u32,
-    /// The tokens beyond `cached_tokens` that it can fetch from a shared cache. The router tracks none.
+    /// The tokens after `cached_tokens` that are in a shared cache. The router always leaves it 0.
     pub shared_tokens: u32,
-    /// The uncached tokens of its requests that have shown no output, streamed or not.
+    /// The uncached tokens of the requests that have shown no output yet, streamed or not.
     pub active_prefill_tokens: u64,
     /// Requests in flight.
     pub requests: u32,
-    /// Those of them that came through this proxy.
+    /// The requests in flight that came through this proxy.
     pub in_flight: u32,
-    /// Its load in its own words, if those are fresh and the pool goes by them.
+    /// The engine's own load report, if it is fresh and the pool uses reports.
     pub report: Option<LoadReport>,
-    /// Whether it is at one of its group's caps.
+    /// Whether the replica has reached one of its group's caps.
     pub is_capped: bool,
-    /// Whether the request's session is bound to it.
+    /// Whether the request's session is bound to the replica.
     pub is_bound: bool,
-    /// The tokens that it must prefill before it gets to a new request.
+    /// The tokens that the replica must prefill before it gets to a new request.
     pub backlog_tokens: f64,
-    /// Its prefill speed, in tokens a second.
+    /// The prefill speed, in tokens a second.
     pub prefill_rate: f64,
-    /// What even its quickest answer spent on other things than prefill.
+    /// The fixed overhead of a request: the time that the quickest one spent outside prefill.
     pub delay_seconds: f64,
-    /// The cache that its running requests pin.
+    /// The tokens of KV cache that running requests pin.
     pub pinned_tokens: u64,
-    /// The size of its cache.
+    /// The size of the KV cache, in tokens.
     pub cache_tokens: u64,
-    /// When it was last given a request. No two bookings on a page of the ledger share a time.
+    /// When the replica was last given a request. No two bookings on a ledger page share a time.
     pub last_booked: Time,
-    /// The tokens believed to be in its cache.
+    /// The tokens estimated to be in the replica's cache.
     pub indexed_tokens: u64,
-    /// Whether it answered the shim's last call.
+    /// Whether the replica answered the shim's last call.
     pub reachable: bool,
-    /// Whether it fails requests or sits on them.
+    /// Whether the replica is unhealthy: ejected for failing requests, or hung.
     pub is_ailing: bool,
-    /// How much of its warm-up is left, from 1 down to 0.
+    /// How much of the replica's warm-up is left, from 1 down to 0.
     pub coldness: f64,
-    /// How close it is to this proxy.
+    /// How close the replica is to this proxy.
     pub nearness: Nearness,
-    /// Whether it has the request's adapter loaded.
+    /// Whether the replica has the request's adapter loaded.
     pub holds_adapter: bool,
-    /// How many adapters it has loaded, if the request names one.
+    /// How many adapters the replica has loaded. Only set if the request names an adapter.
     pub adapters: u32,
-    /// Whether it runs its `max_lora` adapters already.
+    /// Whether the replica already runs `max_lora` adapters.
     pub is_at_max_lora: bool,
-    /// It refused work, and is given none until then.
+    /// The replica refused work, and gets no requests until this time.
     pub backoff_until: Time,
-    /// Whether it has its `max_ongoing_requests`.
+    /// Whether the replica has `max_ongoing_requests` in flight.
     pub is_full: bool,
-    /// The tokens that fit in its late-binding window. Not above zero when that is full.
+    /// The tokens that fit in the late-binding window. Zero or less when the window is full.
     pub headroom_tokens: f64,
-    /// The budget of one of its steps.
+    /// The most tokens in one step of the engine.
     pub max_num_batched_tokens: Option<u64>,
 }
 
@@ -89,14 +89,14 @@ impl Candidate {
         }
     }
 
-    /// How long after its sending `request` would get its first token here.
+    /// The estimated time from sending `request` to this replica until its first token.
     pub fn first_token_seconds(&self, request: &Request) -> f64 {
         let uncached = request.tokens.saturating_sub(self.cached_tokens);
         self.delay_seconds
             + (self.backlog_tokens + f64::from(uncached)) / self.prefill_rate.max(1.0)
     }
 
-    /// What `request` would pin here. Running requests already pin a popular prefix.
+    /// The tokens that `request` would pin here. Running requests already pin a popular prefix.
     pub(crate) fn pins(&self, request: &Request) -> u32 {
         request
             .tokens

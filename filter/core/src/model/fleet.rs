@@ -18,15 +18,15 @@ pub const DEFAULT_CACHE_TOKENS: u64 = 500_000;
 /// Typical of English prose and code, and used until a model's own ratio is learned.
 pub const DEFAULT_BYTES_PER_TOKEN: f64 = 4.0;
 
-/// The alias that stands for every unknown name without a colon.
+/// The alias that matches every unknown model name without a colon.
 pub const ANY_NAME: &str = "*";
-/// The same for those with one, which SGLang would read as `base:adapter`.
+/// The alias for unknown names with a colon, which SGLang would read as `base:adapter`.
 pub const ANY_TAGGED_NAME: &str = "*:*";
 
-/// An older report says nothing of an engine's load.
+/// An engine's load report is ignored once it is older than this.
 const FRESH: Duration = Duration::from_secs(5);
 
-/// The model that a request for `name` gets, if `aliases` say so.
+/// The model that `name` is an alias of.
 pub(crate) fn model_of_alias<'a>(
     aliases: &'a BTreeMap<String, String>,
     name: &str,
@@ -46,17 +46,17 @@ fn wildcard_for(name: &str) -> &'static str {
 /// How well a pool fits a model, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ModelFit {
-    /// It has only other models.
+    /// The pool has only other models.
     None,
-    /// Nothing is known of its models yet.
+    /// The pool's models are not known yet.
     Blank,
-    /// Its replicas take any name.
+    /// The pool's replicas accept any name.
     Open,
-    /// It has the model under another name.
+    /// The pool has the model under another name.
     Alias,
-    /// It declares the model, or its replicas of it have left.
+    /// The pool declares the model, or had replicas of it.
     Known,
-    /// It has replicas of the model now.
+    /// The pool has replicas of the model now.
     Serving,
 }
 
@@ -64,18 +64,19 @@ pub(crate) enum ModelFit {
 #[derive(Debug, Default)]
 pub struct Fleet {
     membership: Membership,
-    /// For each slot, the index of its member.
+    /// For each slot, the index of its member in `membership`.
     positions: Vec<Option<usize>>,
-    /// These lists hold the members in service. They are ordered by slot, so neighbours share a
-    /// page of the ledger.
+    /// The members in service. This list and those below are sorted by slot, so that replicas on
+    /// one ledger page are adjacent.
     everyone: Vec<Slot>,
-    /// For a name that nothing else matches, unless that does not exist.
+    /// The replicas for a name that nothing else matches. `None` if such a model does not exist.
     serving_any: Option<Vec<Slot>>,
     serving: HashMap<String, Vec<Slot>>,
-    /// By model, those that may read `model:adapter` as SGLang does.
+    /// By model, the replicas that may read `model:adapter` as SGLang does.
     serving_adapters: HashMap<String, Vec<Slot>>,
     serving_alias: HashMap<String, Vec<Slot>>,
-    /// Only the shim can tell that a frozen replica is back.
+    /// Only the shim can tell that a frozen replica has recovered, so without it they are tried
+    /// again.
     is_shim_silent: bool,
     readings: Readings,
     has_request_limits: bool,
@@ -84,12 +85,12 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// `None` until the shim has spoken.
+    /// `None` until the shim has sent a membership.
     pub fn membership(&self) -> Option<&Membership> {
         (self.membership.version > 0).then_some(&self.membership)
     }
 
-    /// Takes a membership, unless a newer one is known.
+    /// Adopts a membership, unless a newer one is known. Returns whether it was adopted.
     pub fn adopt(&mut self, mut membership: Membership) -> bool {
         if membership.version <= self.membership.version {
             return false;
@@ -124,7 +125,7 @@ impl Fleet {
         self.set_shim_silent(false);
     }
 
-    /// Drops the readings that only a live shim keeps true.
+    /// Drops the readings that go stale without a live shim.
     pub fn forget_stale_readings(&mut self) {
         self.readings.foreign.clear();
         self.readings.coldness.clear();
@@ -150,7 +151,7 @@ impl Fleet {
         self.has_stages
     }
 
-    /// Whether the pool has stages, and a replica of `model` has this quality.
+    /// Whether the pool is disaggregated, and some replica of `model` has this `quality`.
     pub fn any_stage(&self, model: Option<&str>, quality: impl Fn(&Member) -> bool) -> bool {
         self.has_stages
             && self
@@ -160,7 +161,7 @@ impl Fleet {
                 .any(quality)
     }
 
-    /// Whether SGLang's stages serve `model`.
+    /// Whether disaggregated SGLang serves `model`.
     pub fn bootstraps(&self, model: Option<&str>) -> bool {
         self.any_stage(model, |member| member.bootstraps)
     }
@@ -184,12 +185,12 @@ impl Fleet {
             && self.membership.catalog.iter().all(serves_all)
     }
 
-    /// How many replicas it has in service.
+    /// The number of replicas in service.
     pub fn size(&self) -> usize {
         self.everyone.len()
     }
 
-    /// The replicas that may take a request for `model`, or `None` if it does not exist.
+    /// The replicas that may take a request for `model`, or `None` if the model does not exist.
     pub fn serving(&self, model: Option<&str>) -> Option<&[Slot]> {
         let Some(model) = model else {
             return Some(&self.everyone);
@@ -201,12 +202,12 @@ impl Fleet {
         }
     }
 
-    /// The same, with none for a model that does not exist.
+    /// Like [`Self::serving`], but empty for a model that does not exist.
     pub fn slots(&self, model: Option<&str>) -> &[Slot] {
         self.serving(model).unwrap_or_default()
     }
 
-    /// Those of `slots` that `subset` names.
+    /// The `slots` whose addresses are in `subset`.
     pub fn within(&self, slots: &[Slot], subset: &str) -> Vec<Slot> {
         let named: HashSet<&str> = subset.split(',').collect();
         let is_named = |member: &Member| {
@@ -241,7 +242,7 @@ impl Fleet {
         }
     }
 
-    /// The id of the adapter that `model` stands for, if it is no base model.
+    /// The id of the adapter that `model` names. `None` for a base model.
     pub fn adapter(&self, model: &str) -> Option<u64> {
         if self.membership.adapters.contains_key(model) {
             return Some(adapter_id(model));
@@ -315,7 +316,7 @@ impl Fleet {
         self.serving.get(model).or_else(base).map(Vec::as_slice)
     }
 
-    /// The replicas that take `name` for their model's.
+    /// The replicas that accept `name` as an alias of their model.
     fn aliased(&self, name: &str) -> Option<&[Slot]> {
         let slots = self.serving_alias.get(name);
         let slots = slots.or_else(|| self.serving_alias.get(wildcard_for(name)))?;
@@ -330,7 +331,7 @@ impl Fleet {
         }
     }
 
-    /// Lists who serves each name.
+    /// Rebuilds the lists of the replicas that serve each name.
     fn index(&mut self) {
         let Membership {
             members,
@@ -365,7 +366,8 @@ impl Fleet {
         let listed = by_name(models.iter().collect(), |member| &member.models);
         let aliased = by_name(aliases.keys().collect(), |member| &member.aliases);
 
-        // The others would answer `llama3:70b` with their `llama3`, or look for a model of that name.
+        // Other engines would answer `llama3:70b` with their `llama3`, or look for a model of that
+        // name.
         let reads_adapters = |member: &&Member| {
             matches!(
                 member.engine(),

@@ -10,11 +10,11 @@ pub(crate) struct MaxQueued {
     pub bytes: u64,
 }
 
-/// A smaller `max_queued_bytes` limits only the bodies that wait.
+/// A `max_queued_bytes` below this limits only the bodies that wait.
 const MIN_MEMORY: u64 = 1 << 20;
 
-/// The memory for all bodies. The top of it is kept for small ones, so that large ones cannot
-/// starve them, and the very top for small ones that cannot stall any more.
+/// The memory for all request bodies, in bytes. The last part is reserved for small bodies, so that
+/// large ones cannot starve them. The very last is for small bodies that have fully arrived.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BodyMemory(pub u64);
 
@@ -27,12 +27,12 @@ impl BodyMemory {
         bytes <= self.0 / 256
     }
 
-    /// How far large bodies may fill it, and those that wait in a queue.
+    /// How much may be in use for a large body, or a waiting one, to be accepted.
     pub fn for_large(self) -> u64 {
         self.0 - self.0 / 32
     }
 
-    /// How far a body of `bytes` may fill it.
+    /// How much may be in use for a body of `bytes` to be accepted.
     pub fn ceiling(self, bytes: u64, is_whole: bool) -> u64 {
         match (self.is_small(bytes), is_whole) {
             (false, _) => self.for_large(),
@@ -41,14 +41,14 @@ impl BodyMemory {
         }
     }
 
-    /// How much a worker leases ahead.
+    /// How much a worker leases beyond what it uses.
     pub fn spare(self) -> u64 {
         self.0 / 512
     }
 }
 
-/// A delay that grows with each refusal in a row, up to a cap.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A delay that grows with each consecutive refusal by a replica, up to a maximum.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Backoff {
     pub(crate) initial_seconds: f64,
     pub(crate) multiplier: f64,

@@ -1,7 +1,7 @@
-//! The messages on the gRPC stream between each filter VM and the shim.
+//! The messages on the link: the gRPC stream between each filter VM and the shim.
 //!
-//! They are protocol buffers, so a field can be added without a new [`VERSION`]. Loads are
-//! absolute and versioned: streams have no order between them, and a skipped report loses nothing.
+//! They are protocol buffers, so adding a field needs no new [`VERSION`]. Loads are absolute and
+//! versioned, so reports may be skipped, or arrive in any order across streams.
 
 mod caches;
 mod commands;
@@ -34,21 +34,22 @@ pub use self::gates::{
 pub use self::peers::{AffinityBinding, PeerActivity, PlacedRequest, RoutingChoices};
 pub use self::tickets::{ClassLimit, Grant, QueueDecisions, QueueReport, Rejection, Ticket};
 
-/// Changes when a filter and a shim could misread each other. [`Hello`] and [`Membership`] keep their
-/// meaning in every version, so that a filter still learns its replicas from a shim that turns it away.
+/// The link's version, which changes when a filter and a shim could misread each other. [`Hello`]
+/// and [`Membership`] mean the same in every version, so a filter still learns its replicas from a
+/// shim of another version.
 pub const VERSION: u32 = 1;
 /// The gRPC service.
 pub const SERVICE: &str = "warmpath.Link";
-/// Its one bidirectional method.
+/// The service's only method, a bidirectional stream.
 pub const METHOD: &str = "Attach";
 /// A filter reports at least this often, and the shim acknowledges every report.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
-/// A shim that is silent for this long is taken to be frozen.
+/// A shim that is silent for this long is treated as frozen.
 pub const SILENCE: Duration = Duration::from_secs(5);
-/// Filters stay eager this long after the last waiter, as more are likely to come.
+/// How long filters keep reporting eagerly after the last waiter has gone. More are likely to come.
 pub const EAGER_LINGER: Duration = Duration::from_millis(250);
 
-/// From a filter to the shim.
+/// A message from a filter to the shim.
 #[derive(Clone, PartialEq, Message)]
 pub struct ToShim {
     /// `None` for a kind that this version does not know.
@@ -56,18 +57,18 @@ pub struct ToShim {
     pub kind: Option<ToShimKind>,
 }
 
-/// What a filter can say.
+/// The kinds of message that a filter sends.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum ToShimKind {
     /// The first message of a stream.
     #[prost(message, tag = "1")]
     Hello(Hello),
-    /// Every later one.
+    /// Every message after the first.
     #[prost(message, tag = "2")]
     Report(Report),
 }
 
-/// From the shim to a filter.
+/// A message from the shim to a filter.
 #[derive(Clone, PartialEq, Message)]
 pub struct ToFilter {
     /// `None` for a kind that this version does not know.
@@ -75,7 +76,7 @@ pub struct ToFilter {
     pub kind: Option<ToFilterKind>,
 }
 
-/// What the shim can say.
+/// The kinds of message that the shim sends.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum ToFilterKind {
     /// How many reports the shim has read on this stream.
@@ -84,48 +85,49 @@ pub enum ToFilterKind {
     /// A pool's replicas changed.
     #[prost(message, tag = "2")]
     Membership(Membership),
-    /// What the engines report changed.
+    /// The engines' metrics changed.
     #[prost(message, tag = "3")]
     Readings(Readings),
-    /// Some waits are over.
+    /// The scheduler granted or rejected some waiting requests.
     #[prost(message, tag = "4")]
     QueueDecisions(QueueDecisions),
-    /// Whether to report every change of load at once, which is so while anyone waits.
+    /// Whether to report every change of load at once. True while any request waits.
     #[prost(bool, tag = "5")]
     Eager(bool),
-    /// Something to do for a caller of the admin address.
+    /// Work that only a filter can do.
     #[prost(message, tag = "6")]
     Command(Command),
-    /// What the gates admit changed.
+    /// The gates' allowances changed.
     #[prost(message, tag = "7")]
     Allowances(Allowances),
-    /// A claim on quotas is answered.
+    /// The answer to a [`QuotaRequest`].
     #[prost(message, tag = "8")]
     QuotaResponse(QuotaResponse),
     /// The engines' caches changed.
     #[prost(message, tag = "9")]
     CacheChanges(CacheChanges),
-    /// A lookup is answered.
+    /// The answer to a [`Lookup`].
     #[prost(message, tag = "10")]
     Matches(Matches),
-    /// Whether to report every request that was [served](ServedRequest).
+    /// Whether to report every [`ServedRequest`].
     #[prost(bool, tag = "11")]
     Recording(bool),
 }
 
-/// Introduces a filter, with all that a restarted shim needs to carry on.
+/// Introduces a filter, with everything that a restarted shim needs to carry on.
 #[derive(Clone, PartialEq, Message)]
 pub struct Hello {
     /// The filter's link [`VERSION`].
     #[prost(uint32, tag = "1")]
     pub version: u32,
-    /// Names the shared data. Two Envoys overlap during a hot restart, each with its own.
+    /// Identifies the Envoy's shared data. During a hot restart two Envoys overlap, each with its
+    /// own.
     #[prost(uint64, tag = "2")]
     pub table: u64,
     /// The configuration document, as Envoy handed it over.
     #[prost(bytes = "vec", tag = "3")]
     pub configuration: Vec<u8>,
-    /// When that was, in nanoseconds. Of several configurations the newest wins.
+    /// When Envoy handed the document over, in nanoseconds. The newest configuration wins.
     #[prost(uint64, tag = "4")]
     pub configured_at: u64,
     /// The memberships that the filter routes on.
@@ -136,7 +138,7 @@ pub struct Hello {
 /// What happened since a filter's last report.
 #[derive(Clone, PartialEq, Message)]
 pub struct Report {
-    /// By pool, for those with news.
+    /// By name, the pools that have something to report.
     #[prost(btree_map = "string, message", tag = "1")]
     pub pools: BTreeMap<String, PoolReport>,
     /// Refused requests, by the refusal's code.
@@ -145,60 +147,61 @@ pub struct Report {
     /// The requests that this filter holds now.
     #[prost(uint32, tag = "3")]
     pub waiting: u32,
-    /// The commands that are done.
+    /// The results of the commands that have finished.
     #[prost(message, repeated, tag = "4")]
     pub commands: Vec<CommandResult>,
-    /// The writes to shared data that had to be made again.
+    /// The writes to shared data that were retried after a conflict.
     #[prost(uint64, tag = "5")]
     pub retries: u64,
     /// The spans that have ended.
     #[prost(message, repeated, tag = "6")]
     pub spans: Vec<Span>,
-    /// Those for which there was no room.
+    /// The spans that were dropped because the buffer was full.
     #[prost(uint64, tag = "7")]
     pub dropped_spans: u64,
 }
 
-/// A report's part for one pool.
+/// The part of a [`Report`] for one pool.
 #[derive(Clone, PartialEq, Message)]
 pub struct PoolReport {
     /// The ledger's pages that changed.
     #[prost(message, repeated, tag = "1")]
     pub pages: Vec<PageLoad>,
-    /// By slot.
+    /// By slot, what the filter sent to each replica.
     #[prost(btree_map = "uint32, message", tag = "2")]
     pub traffic: BTreeMap<u32, Traffic>,
-    /// The waiters' news. The pages already hold the bookings of those that have started.
+    /// Changes to the waiting requests. `pages` already includes the bookings of those that
+    /// started.
     #[prost(message, required, tag = "3")]
     pub queue: QueueReport,
     /// The reservations that this filter holds now.
     #[prost(uint32, tag = "4")]
     pub reserved: u32,
-    /// For each request that got its first replica, how long that took.
+    /// For each request that was given its first replica, how long it had waited.
     #[prost(uint64, repeated, tag = "5")]
     pub fulfilment_micros: Vec<u64>,
-    /// The gates' news.
+    /// What happened at the gates.
     #[prost(message, optional, tag = "6")]
     pub gates: Option<GateReport>,
-    /// For the remote indexers.
+    /// Queries for the remote indexers.
     #[prost(message, repeated, tag = "7")]
     pub lookups: Vec<Lookup>,
     /// For each stream, the time from its arrival to its first token.
     #[prost(uint64, repeated, tag = "8")]
     pub first_token_micros: Vec<u64>,
-    /// The same as it was predicted, for those whose replica the filter chose.
+    /// The predicted times to the first token, for the streams whose replica the filter chose.
     #[prost(uint64, repeated, tag = "9")]
     pub predicted_micros: Vec<u64>,
     /// A sample of the decisions.
     #[prost(message, repeated, tag = "10")]
     pub explanations: Vec<Explanation>,
-    /// While the shim is recording.
+    /// The requests that were served, while the shim is recording.
     #[prost(message, repeated, tag = "11")]
     pub served: Vec<ServedRequest>,
-    /// While the pool only observes.
+    /// The comparison with Envoy's balancer, while the pool only observes.
     #[prost(message, optional, tag = "12")]
     pub trial: Option<Trial>,
-    /// For the other proxies, if the pool has any.
+    /// The choices to pass on to other proxies, if the pool has peers.
     #[prost(message, optional, tag = "13")]
     pub choices: Option<RoutingChoices>,
 }
@@ -206,63 +209,63 @@ pub struct PoolReport {
 /// One page of the ledger, summed over all workers.
 #[derive(Clone, PartialEq, Message)]
 pub struct PageLoad {
-    /// Which page.
+    /// The page's number.
     #[prost(uint32, tag = "1")]
     pub page: u32,
-    /// Rises with each write.
+    /// Increases with each write.
     #[prost(uint64, tag = "2")]
     pub version: u64,
-    /// Its replicas.
+    /// The replicas on the page.
     #[prost(message, repeated, tag = "3")]
     pub replicas: Vec<ReplicaLoad>,
 }
 
-/// What is booked on one replica, and what was learned of it.
+/// The load that is booked on one replica, and what the ledger has learned about the replica.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct ReplicaLoad {
-    /// Its place in the pool's tables.
+    /// The replica's slot.
     #[prost(uint32, tag = "1")]
     pub slot: u32,
-    /// Tells it from the slot's other occupants.
+    /// The replica's generation in that slot.
     #[prost(uint32, tag = "2")]
     pub generation: u32,
     /// Requests in flight.
     #[prost(uint64, tag = "3")]
     pub requests: u64,
-    /// Uncached tokens of the streams that await their first token.
+    /// Uncached tokens of the streams that are waiting for their first token.
     #[prost(uint64, tag = "4")]
     pub prefill_tokens: u64,
-    /// Cache that the requests in flight pin.
+    /// Tokens of KV cache that the requests in flight pin.
     #[prost(uint64, tag = "5")]
     pub pinned_tokens: u64,
-    /// Tokens believed to be in its cache.
+    /// Tokens estimated to be in the replica's cache.
     #[prost(uint64, tag = "6")]
     pub indexed_tokens: u64,
-    /// Its learned prefill speed, in tokens a second.
+    /// The learned prefill speed, in tokens a second.
     #[prost(double, tag = "7")]
     pub prefill_rate: f64,
     /// Uncached tokens of all requests that have shown no output yet, streamed or not.
     #[prost(uint64, tag = "8")]
     pub active_prefill_tokens: u64,
-    /// The room in its late-binding window, which grows at `prefill_rate`…
+    /// The room in the late-binding window. It grows at `prefill_rate`.
     #[prost(double, tag = "9")]
     pub headroom_tokens: f64,
-    /// …up to this, until a first token shows that the engine has moved.
+    /// The most that `headroom_tokens` can grow to before another first token arrives.
     #[prost(double, tag = "10")]
     pub max_headroom_tokens: f64,
-    /// How much longer it is backed off.
+    /// How much longer the replica is backed off.
     #[prost(uint64, tag = "11")]
     pub backoff_micros: u64,
-    /// How much longer it is ejected for its failures.
+    /// How much longer the replica is ejected for its failures.
     #[prost(uint64, tag = "12")]
     pub ejected_micros: u64,
-    /// How soon it counts as hung, unless it answers.
+    /// The time until the replica counts as hung, unless it shows output.
     #[prost(uint64, optional, tag = "13")]
     pub answer_due_micros: Option<u64>,
 }
 
 impl ReplicaLoad {
-    /// How full its late-binding window is, from 0 to 1, when the report is `age` old.
+    /// How full the late-binding window is, from 0 to 1, when the report is `age` old.
     pub fn window_fill(&self, age: Duration) -> f64 {
         let headroom = self.headroom_tokens + self.prefill_rate * age.as_secs_f64();
         match self.max_headroom_tokens {
@@ -286,25 +289,25 @@ pub struct Traffic {
     /// Requests booked.
     #[prost(uint64, tag = "1")]
     pub requests: u64,
-    /// Their estimated prompt tokens.
+    /// The estimated prompt tokens of those requests.
     #[prost(uint64, tag = "2")]
     pub prompt_tokens: u64,
-    /// The part of those that was predicted to be cached.
+    /// The prompt tokens that were predicted to be cached.
     #[prost(uint64, tag = "3")]
     pub cached_tokens: u64,
-    /// Requests that came back because it refused the connection or the work.
+    /// Requests that came back because the replica refused the connection or the work.
     #[prost(uint64, tag = "4")]
     pub reentries: u64,
     /// Prompts that the engine is known to have prefilled.
     #[prost(uint64, tag = "5")]
     pub prefilled_prompts: u64,
-    /// The bytes of text in those.
+    /// The bytes of text in the prefilled prompts.
     #[prost(uint64, tag = "6")]
     pub prefilled_text_bytes: u64,
-    /// The tokens in those that were not text.
+    /// The tokens in the prefilled prompts that were not text.
     #[prost(uint64, tag = "7")]
     pub prefilled_known_tokens: u64,
-    /// Requests that it failed, with a 5xx or a reset.
+    /// Requests that the replica failed, with a 5xx or a reset.
     #[prost(uint64, tag = "8")]
     pub failures: u64,
 }

@@ -2,127 +2,111 @@
 
 use std::time::Duration;
 
+use strum::IntoStaticStr;
+
 use super::ids::{ReplicaId, Slot};
 use super::time::Time;
 
 /// The most times that one request is sent to a replica.
 pub const MAX_ATTEMPTS: usize = 8;
 
-/// The most of those attempts that an engine may have worked on.
+/// The most attempts of one request that an engine may have started work on.
 pub const MAX_RUNS: u8 = 4;
 
-/// One replica's part in a plan.
+/// The replica that was picked for one stage of a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Leg {
     /// The replica.
     pub replica: ReplicaId,
-    /// The leading tokens that it is believed to hold.
+    /// The leading tokens that the replica is estimated to have cached.
     pub cached_tokens: u32,
-    /// The tokens that it must prefill.
+    /// The tokens that the replica must prefill.
     pub uncached_tokens: u32,
-    /// The cache that the request keeps from eviction while it runs.
+    /// The tokens of KV cache that the request pins while it runs.
     pub pinned_tokens: u32,
-    /// The replica's latest booking as the decision saw it.
+    /// The time of the replica's latest booking, as the decision saw it.
     pub last_booked: Time,
-    /// From the sending to the first token, as estimated.
+    /// The estimated time from sending the request to its first token.
     pub first_token_seconds: f64,
-    /// Why it is this replica.
+    /// Why this replica was picked.
     pub reason: PickReason,
 }
 
 /// Why a request waits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum WaitCause {
-    /// Envoy is up ahead of the shim.
+    /// The shim has not sent the pool's replicas yet.
     FleetUnknown,
     /// A remote indexer has yet to answer.
+    #[strum(serialize = "indexer")]
     Lookup,
-    /// The shim has yet to grant its quotas.
+    /// The shim has yet to grant the request's quotas.
     Quota,
     /// A gate's budget is spent.
     Gate,
-    /// No replica serves its model now.
+    /// No replica serves the model now.
     Empty,
     /// Every replica is at its limit of requests, or backed off.
     Full,
-    /// Every replica is too busy for its class.
+    /// Every replica is too busy for the request's class.
     Busy,
-    /// Others wait, here or perhaps in another proxy, and the scheduler must say who is first.
+    /// Other requests are waiting, here or in another proxy, so the scheduler must order them.
     Behind,
-    /// The replica that holds its prefix is worth waiting for.
+    /// The replica that has the prefix cached is busy, but worth waiting for.
     Warm {
         /// That replica.
         slot: Slot,
-        /// After this long, starting cold would have been better.
+        /// How long to wait for that replica. After this, a cold start would have been quicker.
         patience: Duration,
     },
 }
 
 impl WaitCause {
-    /// As explanations and spans have it.
+    /// The name in explanations and spans.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::FleetUnknown => "fleet_unknown",
-            Self::Lookup => "indexer",
-            Self::Quota => "quota",
-            Self::Gate => "gate",
-            Self::Empty => "empty",
-            Self::Full => "full",
-            Self::Busy => "busy",
-            Self::Behind => "behind",
-            Self::Warm { .. } => "warm",
-        }
+        self.into()
     }
 
-    /// Whether the request only awaits an answer of the shim, and has yet to come to the queue.
+    /// Whether the request only awaits an answer from the shim, and is not in the queue yet.
     pub(crate) fn only_asks(self) -> bool {
         matches!(self, Self::Lookup | Self::Quota)
     }
 }
 
-/// What set the chosen replica apart. The first that holds is given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a replica was picked. If several reasons apply, the first in this list is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum PickReason {
-    /// The pool only observes, so the choice was not carried out.
+    /// The pool only observes, so the pick was not carried out.
     Observed,
     /// The request brought a reservation.
     Reserved,
-    /// Envoy lacked the chosen host, and took this one.
+    /// Envoy did not have the picked host, and sent the request to this replica instead.
     Fallback,
-    /// A hint names it, or it holds the response that the request follows.
+    /// A hint names the replica, or it stores the response that the request follows.
     Pinned,
-    /// The request's session is bound to it.
+    /// The request's session is bound to the replica.
     Session,
-    /// There was no other.
+    /// There was no other candidate.
     Only,
-    /// It has the request's adapter loaded.
+    /// The replica has the request's adapter loaded.
     Adapter,
-    /// No other holds more of the prompt, and some hold less.
+    /// The replica has the longest cached prefix, and not all candidates tie.
     Prefix,
-    /// It is nearer than others.
+    /// The replica is nearer than some other candidates.
     Locality,
-    /// The policy took it for its load, or in turn.
+    /// The policy picked the replica for its load, or because it was its turn.
     Balance,
 }
 
 impl PickReason {
-    /// As headers, logs and spans have it.
+    /// The name in headers, logs and spans.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Observed => "observed",
-            Self::Reserved => "reserved",
-            Self::Fallback => "fallback",
-            Self::Pinned => "pinned",
-            Self::Session => "session",
-            Self::Only => "only",
-            Self::Adapter => "adapter",
-            Self::Prefix => "prefix",
-            Self::Locality => "locality",
-            Self::Balance => "balance",
-        }
+        self.into()
     }
 }
 
@@ -132,14 +116,14 @@ impl PickReason {
 pub enum End {
     /// The engine did the work.
     Answered {
-        /// About how many tokens it generated, if that is known.
+        /// About how many tokens the engine generated, if known.
         output_tokens: Option<u32>,
     },
-    /// The engine did the work, but how much is unknown.
+    /// The engine did the work, and nothing is known about the output.
     Relayed,
-    /// The engine failed it, with a 5xx or a reset.
+    /// The engine failed the request, with a 5xx or a reset.
     Failed,
-    /// The engine turned it down, or never got it. That counts neither for nor against it.
+    /// The engine turned the request down, or never got it. This does not affect its health.
     Declined,
     /// The client left.
     Cancelled,

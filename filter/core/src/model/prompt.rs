@@ -1,11 +1,11 @@
 //! A prompt as the router sees it: a size, and a chain of block hashes.
 
-/// What a token id adds to a prompt's weight. A byte of text adds one.
+/// The [weight](Size::weight) of a token id. A byte of text weighs 1.
 pub const TOKEN_ID_WEIGHT: u32 = 4;
 /// The tokens assumed for an image, a sound or a file, whatever its encoded length.
 pub const MEDIA_TOKENS: u32 = 512;
 
-/// A stretch of a prompt, with everything that comes before it.
+/// One block of a prompt. Its hash also covers all earlier blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     /// Equal in two prompts when they agree up to the end of this block.
@@ -26,7 +26,7 @@ pub struct Size {
 }
 
 impl Size {
-    /// One measure for all kinds of content, about a byte of text.
+    /// One measure for all kinds of content, in units of about a byte of text.
     pub fn weight(self) -> u32 {
         self.text_bytes
             .saturating_add(self.known_tokens().saturating_mul(TOKEN_ID_WEIGHT))
@@ -39,7 +39,7 @@ impl Size {
     }
 }
 
-/// The part of a request that an engine prefills. Empty when it is not understood.
+/// The part of a request that an engine prefills. Empty if the body was not understood.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Prompt {
     /// The blocks in the order that the model reads them.

@@ -5,11 +5,13 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::messages::{ClassLimit, GateReason};
+use super::refusal_code::RefusalCode;
+use super::unreadable::Unreadable;
 
-/// As an `accept-encoding` header lists them.
+/// The supported encodings, as an `accept-encoding` header lists them.
 const ENCODINGS: &str = "gzip, deflate, zstd";
 
-/// Whose error format a client reads.
+/// The error format that a client expects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Dialect {
     /// `{"error": {"message", "type", "param", "code"}}`
@@ -40,17 +42,17 @@ pub enum Refusal {
     /// The body stalls or trickles.
     #[error("The request body arrives too slowly.")]
     UploadTooSlow,
-    /// The body is compressed in a way of this name.
+    /// The body has this content encoding, which is not supported.
     #[error(
         "The content encoding `{0}` is not supported. Send the body plain, or in one of: {ENCODINGS}."
     )]
     UnsupportedEncoding(String),
-    /// The body is not compressed as it says.
+    /// The body does not match its content encoding.
     #[error("The request body is not valid {name}: {cause}")]
     InvalidEncoding {
         /// The encoding.
         name: &'static str,
-        /// What its decoder said.
+        /// The decoder's error.
         cause: String,
     },
     /// The route is neither an inference route nor opened by the operator.
@@ -58,13 +60,13 @@ pub enum Refusal {
         "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]."
     )]
     ControlRoute,
-    /// An engine refuses the client's key, on a route where it would not check it.
+    /// The engines reject the client's key, on a route where they would not check it themselves.
     #[error("The API key is missing or wrong.")]
     InvalidKey,
     /// No pool declares the model or has served it.
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
-    /// An engine might read in the body what Warmpath could not.
+    /// Warmpath cannot read the body, but an engine might.
     #[error("The request cannot be read: {0}.")]
     UnreadableBody(Unreadable),
     /// The body has this field, which steers an engine, and the pool does not trust hints.
@@ -75,19 +77,19 @@ pub enum Refusal {
         "The field `{0}` is not supported with this value, since prefill and decode run on separate engines."
     )]
     UnsplittableField(&'static str),
-    /// So does its route.
+    /// The route needs both stages on one replica, and the model has none that runs both.
     #[error("This route is not supported, since prefill and decode run on separate engines.")]
     UnsplittableRoute,
-    /// No pool takes requests on its route.
+    /// No pool takes requests on this route.
     #[error("No pool serves this route.")]
     NoPool,
-    /// The pool's source says that it has failed.
+    /// The pool's source says that the deployment has failed.
     #[error("The deployment is unavailable.")]
     Unavailable,
-    /// The request carries a token that holds no slot.
+    /// The request's reservation token is unknown, spent or expired.
     #[error("The reservation is unknown, already spent or expired. Make a new one.")]
     InvalidReservation,
-    /// The replica of its reservation has left the pool.
+    /// The reserved replica has left the pool.
     #[error("The reserved replica has left the pool. Make a new reservation.")]
     ReservedReplicaGone,
     /// No replica can take the request now.
@@ -96,19 +98,19 @@ pub enum Refusal {
     /// The request is too small or too large for every bucket.
     #[error("No bucket takes a request of this size.")]
     NoBucket,
-    /// The header of this name holds no target.
+    /// This header does not hold a valid target.
     #[error("The header {0} must be a number above zero.")]
     InvalidSlo(&'static str),
-    /// No bucket that it fits has an engine for this stage.
+    /// No bucket that fits the request has an engine for this stage.
     #[error("No {0} engine is available for this request.")]
     EmptyStage(&'static str),
-    /// The engines that it could have are at their caps.
+    /// All eligible engines are at their caps.
     #[error("The engines for this request are at their admission caps.")]
     Capped,
     /// The remote indexer answered with this gRPC status.
     #[error("The prefix indexer failed: {0}.")]
     IndexerFailed(String),
-    /// Its prefill leg failed.
+    /// The prefill engine failed.
     #[error("The prefill engine failed.")]
     PrefillFailed,
     /// The shim never told the filter its replicas.
@@ -123,49 +125,49 @@ pub enum Refusal {
         cause: Overload,
         /// The pool's `refusal_status`.
         status: u16,
-        /// About when its queue will have cleared.
+        /// About how long the queue needs to clear.
         retry_after: Duration,
     },
 }
 
-/// Why a request may not wait, or wait longer.
+/// Why a request may not wait, or may not wait any longer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Overload {
-    /// `max_queued_requests` already wait.
+    /// `max_queued_requests` are already waiting.
     #[error("The queue is full: max_queued_requests reached (current={current}, limit={limit}).")]
     QueueFull {
         /// The requests that wait.
         current: u64,
-        /// The most that may.
+        /// The most requests that may wait.
         limit: u64,
     },
-    /// Its body does not fit in `max_queued_bytes`.
+    /// The body does not fit in `max_queued_bytes`.
     #[error(
         "There is no room for this body: max_queued_bytes reached (current={current}, limit={limit})."
     )]
     BytesFull {
         /// The bytes that are held.
         current: u64,
-        /// The most that may be.
+        /// The most bytes that may be held.
         limit: u64,
     },
-    /// Its class is at one of its limits.
+    /// The request's class has reached one of its limits.
     #[error("The policy class `{}` has reached its {} limit (current={}, limit={}).", .0.class, .0.kind, .0.current, .0.limit)]
     ClassLimit(ClassLimit),
-    /// Its deadline passed.
+    /// The request's deadline passed.
     #[error("The request waited for a replica until its deadline.")]
     Expired,
-    /// Its deadline passed while the gate of this name held it.
+    /// The request's deadline passed while this gate held it.
     #[error("The request waited at the gate `{0}` until its deadline.")]
     ExpiredAtGate(String),
-    /// A gate stops it.
+    /// A gate stopped the request.
     #[error("The gate `{}` {}.", .0.gate, .0.complaint())]
     Gate(GateRefusal),
-    /// It asked not to wait.
+    /// The request asked not to wait.
     #[error("No replica can take the request now, and it may not wait.")]
     Declined,
-    /// Replicas refused it again and again.
+    /// Replicas refused the request until its attempts ran out.
     #[error("The replicas keep refusing this request.")]
     Backpressure,
     /// Too many reservations are open.
@@ -173,30 +175,30 @@ pub enum Overload {
     Reservations,
 }
 
-/// A gate's word on a request that it stops.
+/// Which gate stopped a request, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GateRefusal {
     /// The gate's name.
     pub gate: String,
-    /// Why.
+    /// Why the gate stopped the request.
     pub reason: GateReason,
-    /// When it will have room, if that is known.
+    /// When the gate will have room, if known.
     pub room_in: Option<Duration>,
 }
 
 impl GateRefusal {
-    /// Whether the request must not come again.
+    /// Whether retrying the request is pointless.
     pub fn is_final(&self) -> bool {
         matches!(self.reason, GateReason::Dropped | GateReason::TooLarge)
     }
 
-    fn code(&self) -> &'static str {
+    fn code(&self) -> RefusalCode {
         match self.reason {
-            GateReason::GateClosed => "gate_closed",
-            GateReason::QuotaExhausted => "quota_exhausted",
-            GateReason::Dropped => "gate_dropped",
-            GateReason::Error => "gate_error",
-            GateReason::TooLarge => "quota_too_small",
+            GateReason::GateClosed => RefusalCode::GateClosed,
+            GateReason::QuotaExhausted => RefusalCode::QuotaExhausted,
+            GateReason::Dropped => RefusalCode::GateDropped,
+            GateReason::Error => RefusalCode::GateError,
+            GateReason::TooLarge => RefusalCode::QuotaTooSmall,
         }
     }
 
@@ -226,16 +228,16 @@ impl From<Overload> for Refusal {
 }
 
 impl Overload {
-    fn code(&self) -> &str {
+    fn code(&self) -> RefusalCode {
         match self {
-            Self::QueueFull { .. } => "queue_full",
-            Self::BytesFull { .. } => "queue_bytes_full",
-            Self::ClassLimit(limit) => &limit.reason,
-            Self::Expired | Self::ExpiredAtGate(_) => "queue_timeout",
-            Self::Gate(shut) => shut.code(),
-            Self::Declined => "queueing_declined",
-            Self::Backpressure => "replica_backpressure",
-            Self::Reservations => "reservation_limit",
+            Self::QueueFull { .. } => RefusalCode::QueueFull,
+            Self::BytesFull { .. } => RefusalCode::QueueBytesFull,
+            Self::ClassLimit(limit) => limit.reason.parse().unwrap_or(RefusalCode::RequestLimit),
+            Self::Expired | Self::ExpiredAtGate(_) => RefusalCode::QueueTimeout,
+            Self::Gate(gate) => gate.code(),
+            Self::Declined => RefusalCode::QueueingDeclined,
+            Self::Backpressure => RefusalCode::ReplicaBackpressure,
+            Self::Reservations => RefusalCode::ReservationLimit,
         }
     }
 
@@ -247,27 +249,17 @@ impl Overload {
     }
 
     fn details(&self) -> Option<Value> {
-        let limit = |kind: &str, current, limit| json!({"limit_kind": kind, "current": current, "limit": limit});
-        match self {
-            Self::QueueFull {
-                current,
-                limit: most,
-            } => Some(limit("max_queued_requests", current, most)),
-            Self::BytesFull {
-                current,
-                limit: most,
-            } => Some(limit("max_queued_bytes", current, most)),
-            Self::ClassLimit(ClassLimit {
-                class,
-                kind,
-                current,
-                limit,
-                ..
-            }) => Some(
-                json!({"policy_class": class, "limit_kind": kind, "current": current, "limit": limit}),
-            ),
-            _ => self.gate().map(|gate| json!({"gate": gate})),
+        let (kind, current, limit) = match self {
+            Self::QueueFull { current, limit } => ("max_queued_requests", current, limit),
+            Self::BytesFull { current, limit } => ("max_queued_bytes", current, limit),
+            Self::ClassLimit(reached) => (&*reached.kind, &reached.current, &reached.limit),
+            _ => return self.gate().map(|gate| json!({"gate": gate})),
+        };
+        let mut details = json!({"limit_kind": kind, "current": current, "limit": limit});
+        if let (Self::ClassLimit(reached), Some(details)) = (self, details.as_object_mut()) {
+            details.insert("policy_class".into(), reached.class.clone().into());
         }
+        Some(details)
     }
 }
 
@@ -275,53 +267,41 @@ impl Refusal {
     /// The HTTP status.
     pub fn status(&self) -> u16 {
         match self {
-            Self::NoBucket | Self::InvalidSlo(_) => 400,
-            Self::UnreadableBody(_) | Self::UntrustedField(_) => 400,
-            Self::UnsplittableField(_) | Self::UnsplittableRoute => 400,
-            Self::IndexerFailed(_) => 500,
-            Self::PrefillFailed => 502,
-            Self::InvalidKey => 401,
-            Self::ControlRoute => 403,
-            Self::UnknownModel(_) | Self::NoPool => 404,
-            Self::InvalidReservation => 410,
-            Self::InvalidEncoding { .. } => 400,
-            Self::UploadTooSlow => 408,
-            Self::BodyTooLarge { .. } | Self::BodyOverMemory { .. } => 413,
-            Self::UnsupportedEncoding(_) => 415,
-            Self::NoReplica
-            | Self::FleetUnknown
-            | Self::Unavailable
-            | Self::EmptyStage(_)
-            | Self::Capped
-            | Self::ReservedReplicaGone => 503,
             Self::Overloaded { status, .. } => *status,
+            _ => self.kind().status(),
         }
     }
 
     /// A stable name: the error's `code`, and the `reason` label in metrics.
-    pub fn code(&self) -> &str {
+    pub fn code(&self) -> &'static str {
+        self.kind().into()
+    }
+
+    fn kind(&self) -> RefusalCode {
         match self {
-            Self::BodyTooLarge { .. } | Self::BodyOverMemory { .. } => "request_too_large",
-            Self::UploadTooSlow => "upload_timeout",
-            Self::UnsupportedEncoding(_) => "unsupported_encoding",
-            Self::InvalidEncoding { .. } => "invalid_encoding",
-            Self::InvalidKey => "invalid_api_key",
-            Self::ControlRoute => "control_route_closed",
-            Self::UnknownModel(_) => "model_not_found",
-            Self::UnreadableBody(_) => "unreadable_body",
-            Self::UntrustedField(_) => "untrusted_field",
-            Self::UnsplittableField(_) | Self::UnsplittableRoute => "unsupported_when_split",
-            Self::NoPool => "no_pool",
-            Self::Unavailable => "pool_unavailable",
-            Self::InvalidReservation => "invalid_reservation",
-            Self::ReservedReplicaGone => "reserved_replica_gone",
-            Self::NoReplica | Self::EmptyStage(_) => "no_replica",
-            Self::NoBucket => "no_bucket",
-            Self::InvalidSlo(_) => "invalid_slo",
-            Self::Capped => "selection_failed",
-            Self::IndexerFailed(_) => "indexer_failed",
-            Self::PrefillFailed => "prefill_failed",
-            Self::FleetUnknown => "fleet_unknown",
+            Self::BodyTooLarge { .. } | Self::BodyOverMemory { .. } => RefusalCode::RequestTooLarge,
+            Self::UploadTooSlow => RefusalCode::UploadTimeout,
+            Self::UnsupportedEncoding(_) => RefusalCode::UnsupportedEncoding,
+            Self::InvalidEncoding { .. } => RefusalCode::InvalidEncoding,
+            Self::InvalidKey => RefusalCode::InvalidApiKey,
+            Self::ControlRoute => RefusalCode::ControlRouteClosed,
+            Self::UnknownModel(_) => RefusalCode::ModelNotFound,
+            Self::UnreadableBody(_) => RefusalCode::UnreadableBody,
+            Self::UntrustedField(_) => RefusalCode::UntrustedField,
+            Self::UnsplittableField(_) | Self::UnsplittableRoute => {
+                RefusalCode::UnsupportedWhenSplit
+            }
+            Self::NoPool => RefusalCode::NoPool,
+            Self::Unavailable => RefusalCode::PoolUnavailable,
+            Self::InvalidReservation => RefusalCode::InvalidReservation,
+            Self::ReservedReplicaGone => RefusalCode::ReservedReplicaGone,
+            Self::NoReplica | Self::EmptyStage(_) => RefusalCode::NoReplica,
+            Self::NoBucket => RefusalCode::NoBucket,
+            Self::InvalidSlo(_) => RefusalCode::InvalidSlo,
+            Self::Capped => RefusalCode::SelectionFailed,
+            Self::IndexerFailed(_) => RefusalCode::IndexerFailed,
+            Self::PrefillFailed => RefusalCode::PrefillFailed,
+            Self::FleetUnknown => RefusalCode::FleetUnknown,
             Self::Overloaded { cause, .. } => cause.code(),
         }
     }
@@ -334,9 +314,9 @@ impl Refusal {
         }
         let (retry_after, reason) = match self {
             Self::Overloaded {
-                cause: Overload::Gate(shut),
+                cause: Overload::Gate(gate),
                 ..
-            } if shut.is_final() => {
+            } if gate.is_final() => {
                 // OpenAI's and Anthropic's SDKs retry a 429 unless they are told this.
                 headers.push(("x-should-retry", "false".into()));
                 return headers;
@@ -401,44 +381,5 @@ impl Refusal {
         }
         body.insert("error".into(), error);
         Value::Object(body).to_string()
-    }
-}
-
-/// The most arrays and objects that may enclose a value, counting the body itself.
-pub const MAX_DEPTH: usize = 128;
-
-/// Why nothing could be read from a body.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unreadable {
-    /// There is nothing but whitespace.
-    #[error("the body is empty")]
-    Empty,
-    /// The syntax is wrong, or the body ends early.
-    #[error("the body is not JSON")]
-    NotJson,
-    /// Arrays and objects nest beyond [`MAX_DEPTH`].
-    #[error("the body nests more than {MAX_DEPTH} levels deep")]
-    TooDeep,
-    /// The body is some other JSON value.
-    #[error("the body is not a JSON object")]
-    NotAnObject,
-    /// Go's decoder would read the object, and ignore the rest.
-    #[error("the body has more data after its JSON object")]
-    TrailingData,
-    /// Python's parser would read it.
-    #[error("the body is in UTF-16 or UTF-32, and must be in UTF-8")]
-    NotUtf8,
-    /// SGLang would inflate it, if a header of its own says so.
-    #[error("the body is compressed, and Content-Encoding does not say how")]
-    Compressed,
-    /// Some engines would read a key such as `Model`, and others would not.
-    #[error("a field's name must be in lower case")]
-    AmbiguousCase,
-}
-
-impl Unreadable {
-    /// Whether an engine might read such a body. If none can, it is safe to let the engine judge it.
-    pub fn an_engine_might_read(self) -> bool {
-        !matches!(self, Self::Empty | Self::NotJson | Self::NotAnObject)
     }
 }

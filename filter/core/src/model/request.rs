@@ -7,69 +7,72 @@ use super::outcome::WaitCause;
 use super::prompt::{Block, Prompt, Size};
 use super::time::Time;
 
-/// The name under which [`Headers`] gives the `ip:port` of the client. No header can have it.
+/// The name under which [`Headers`] gives the client's `ip:port`. No real header can have this
+/// name.
 pub const CLIENT_ADDRESS: &str = ":client-address";
 
-/// Looks up a request's header. Each call costs a microsecond, so only waiters are asked much.
+/// Looks up a request header. Each call costs a microsecond, so the fast path makes few.
 pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 
-/// What the router needs to know of a request. The default is one that was not understood.
+/// What the router needs to know about a request. The default stands for a body that was not
+/// understood.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Request {
-    /// The model that it names.
+    /// The model that the request names.
     pub model: Option<String>,
     /// What the engine must prefill.
     pub prompt: Prompt,
     /// The length of a prompt that could not be cut into blocks.
     pub unread_bytes: u32,
-    /// The API that it calls.
+    /// The API that the request calls.
     pub api: Api,
-    /// The most tokens that it asks for in one answer.
+    /// The most tokens in one answer.
     pub max_tokens: Option<u32>,
-    /// How many answers it asks for. [`Self::sequences`] reads it.
+    /// How many answers the request asks for. Read it with [`Self::sequences`].
     pub(crate) sequences: u32,
     /// A field that needs prefill and decode on one replica.
     pub unsplittable: Option<&'static str>,
-    /// How its reply arrives.
+    /// How the reply arrives.
     pub delivery: Delivery,
-    /// The replicas that have already failed to take it.
+    /// The replicas that have already failed to serve the request.
     pub tried: Vec<Slot>,
-    /// How many of those attempts an engine may have worked on.
+    /// How many of those attempts an engine may have started work on.
     pub runs: u8,
-    /// When it first arrived, if it is here again after those.
+    /// When the request first arrived, if this is a retry.
     pub arrived: Option<Time>,
-    /// The size of its body, which Envoy holds while it waits.
+    /// The size of the body, which Envoy holds while the request waits.
     pub body_bytes: u64,
-    /// What is to become of it.
+    /// Why the request is routed.
     pub purpose: Purpose,
-    /// The pool that its route or an earlier attempt names.
+    /// The pool that the request's route or an earlier attempt names.
     pub pool: Option<String>,
-    /// The only endpoints that may serve it: `ip:port` or `ip`, apart by commas.
+    /// The only endpoints that may serve the request: `ip:port` or `ip`, separated by commas.
     pub subset: Option<String>,
-    /// The [id](crate::model::fleet::adapter_id) of the adapter that it needs. The router fills it in.
+    /// The [id](super::adapter_id) of the adapter that the request needs. The router fills it in.
     pub adapter: Option<u64>,
-    /// The priority that its body asks for.
+    /// The priority that the body asks for.
     pub priority: Option<i32>,
-    /// The strict priority that its body asks for.
+    /// The strict priority that the body asks for.
     pub strict_priority: Option<u32>,
     /// The prompt's estimated length. The router fills it in.
     pub tokens: u32,
-    /// How many leading tokens it shares with much of the recent traffic. The router fills it in.
+    /// How many leading tokens much of the recent traffic shares. The router fills it in.
     pub popular_tokens: u32,
-    /// The [key](super::response_key) of the response or other [object](crate::inspect::objects) that it names.
+    /// The [key](super::response_key) of the stored response or other object that the request
+    /// names.
     pub response: Option<u64>,
-    /// Whether its client may ask about it by its reply's id while it runs, as llama.cpp's do.
+    /// Whether the client may control the running request by its reply's id, as llama.cpp allows.
     pub is_controllable: bool,
-    /// Whether the engine works on it after its reply has ended.
+    /// Whether the engine keeps working after the reply has ended.
     pub is_background: bool,
-    /// Its body, if the router [needs that](crate::Router::needs_bodies).
+    /// The body, if a remote indexer needs it.
     pub body: Option<Vec<u8>>,
     /// What the remote indexers said. The router fills it in.
     pub matches: Option<Box<Matches>>,
     /// The stage for which a replica is being picked. The router fills it in.
     pub stage: Stage,
-    /// What it last waited for. The router fills it in.
+    /// What the request last waited for. The router fills it in.
     pub waited_for: Option<WaitCause>,
 }
 
@@ -77,48 +80,50 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Purpose {
-    /// An engine is to work on it.
+    /// An engine will run the request.
     #[default]
     Work,
-    /// It has no body, as when models are listed. It is no load.
+    /// The request adds no load, as when models are listed.
     Query,
     /// The caller only wants to know the replica, and sends the request there itself.
     Pick,
-    /// It holds a slot for work that comes later.
+    /// The request holds room on a replica for work that comes later.
     Reserve,
 }
 
 impl Purpose {
-    /// Whether it needs room on a replica, and waits for that.
+    /// Whether the request needs room on a replica, and waits for it.
     pub(crate) fn needs_room(self) -> bool {
         matches!(self, Self::Work | Self::Reserve)
     }
 }
 
-/// What a reply's first bytes tell about the engine's progress.
+/// How a reply arrives, which determines what its first bytes say about the engine's progress.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Delivery {
-    /// They come when all is done.
+    /// The reply arrives when the engine has finished.
     #[default]
     Whole,
-    /// They come with the first token.
+    /// The first bytes carry the first token.
     Stream,
-    /// They may announce the reply ahead of any token, and the first delta marks that.
+    /// The first events may only announce the reply. The first delta carries the first token.
     AnnouncedStream,
 }
 
 impl Request {
-    /// How many answers are generated for it: `n` or the like for each prompt of a batch.
+    /// How many answers are generated: `n` or its equivalent, for each prompt of a batch.
     pub fn sequences(&self) -> u32 {
         self.sequences.max(1)
     }
 
-    /// The most tokens in all of its answers, if it sets a limit that its engine honours.
+    /// The most tokens in all answers together, if the request sets a limit that its engine
+    /// honours.
     pub fn max_output_tokens(&self) -> Option<u32> {
         Some(self.max_tokens?.saturating_mul(self.sequences()))
     }
 
-    /// Notes an adapter that the body does not name. Prefixes under it match no others.
+    /// Sets an adapter that the body does not name. The prompt then matches only that adapter's
+    /// cache.
     pub(crate) fn multiplex(&mut self, adapter: u64) {
         self.adapter = Some(adapter);
         self.prompt
@@ -135,14 +140,15 @@ impl Request {
         self.tokens = counted.unwrap_or(text_tokens.saturating_add(size.known_tokens()));
     }
 
-    /// Whether it has a prefill and then an answer, which different replicas could run.
+    /// Whether the request has a prefill and an answer, which different replicas could run.
     pub(crate) fn may_split(&self) -> bool {
         self.purpose == Purpose::Work
             && (!self.prompt.blocks.is_empty() || self.unread_bytes > 0)
             && !self.api.has_no_output()
     }
 
-    /// Whether a decode engine that can also prefill gains by having another do it.
+    /// Whether a decode engine that could prefill the request gains by having another replica do
+    /// so.
     pub(crate) fn gains_by_split(&self) -> bool {
         self.max_tokens != Some(0) && self.unsplittable.is_none()
     }
@@ -180,7 +186,7 @@ impl CachedPrefix {
         }
     }
 
-    /// A request with this prompt.
+    /// A request whose prompt is this prefix.
     pub(crate) fn request(&self) -> Request {
         let blocks = self.hashes.iter().zip(&self.ends);
         Request {

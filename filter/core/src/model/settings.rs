@@ -4,24 +4,25 @@
 pub(crate) mod schema;
 
 use serde::de::DeserializeOwned;
+pub(crate) use serde_aux::serde_introspection::serde_introspect as keys_of;
 use serde_json::{Map, Value};
 
-/// A map of keys to their values, as written.
+/// A map of keys to values, before validation.
 pub type Settings = Map<String, Value>;
 
 /// Why a document was rejected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ConfigError {
-    /// The whole is wrong, as when the bytes are not a YAML or JSON text.
+    /// The value as a whole is wrong, as when the bytes are not YAML or JSON.
     #[error("{0}")]
     Syntax(String),
     /// A setting is unknown or has a wrong value.
     #[error("{path}: {cause}")]
     Setting {
-        /// Where it stands, such as `replicas[2].url`.
+        /// The setting's path, such as `replicas[2].url`.
         path: String,
-        /// What is wrong with it.
+        /// What is wrong with the setting.
         cause: String,
     },
 }
@@ -34,7 +35,7 @@ impl ConfigError {
         }
     }
 
-    /// The same error, of a part that stands at `place`.
+    /// Prefixes the error's path with `place`.
     pub(crate) fn under(self, place: &str) -> Self {
         match self {
             Self::Syntax(cause) => Self::at(place, cause),
@@ -43,15 +44,20 @@ impl ConfigError {
     }
 }
 
-pub(crate) fn require(holds: bool, key: &str, cure: &str) -> Result<(), ConfigError> {
+pub(crate) fn require(holds: bool, key: &str, message: &str) -> Result<(), ConfigError> {
     if holds {
         Ok(())
     } else {
-        Err(ConfigError::at(key, cure))
+        Err(ConfigError::at(key, message))
     }
 }
 
-/// Credentials in a URL would show in logs and in `/state`.
+/// Prefixes the path of any error in `result` with `place`.
+pub(crate) fn within<T>(place: &str, result: Result<T, ConfigError>) -> Result<T, ConfigError> {
+    result.map_err(|error| error.under(place))
+}
+
+/// Rejects credentials too, because URLs show in logs and in `/state`.
 pub(crate) fn check_url(key: &str, url: &str) -> Result<(), ConfigError> {
     let url: http::Uri = url.parse().unwrap_or_default();
     let is_plain = |authority: &http::uri::Authority| !authority.as_str().contains('@');
@@ -62,12 +68,19 @@ pub(crate) fn check_url(key: &str, url: &str) -> Result<(), ConfigError> {
     )
 }
 
-/// `other_keys` may stand beside those of `T`, and are suggested for a misspelt one.
+/// `other_keys` are valid beside the keys of `T`, and are offered as corrections of a misspelt key.
 pub(crate) fn deserialize<T: DeserializeOwned>(
     settings: &Settings,
     other_keys: &[&str],
 ) -> Result<T, ConfigError> {
     deserialize_value(&Value::Object(settings.clone()), other_keys)
+}
+
+/// Removes the keys of the struct `T` from `settings`, and deserialises them.
+pub(crate) fn take<T: DeserializeOwned>(settings: &mut Settings) -> Result<T, ConfigError> {
+    let keys = keys_of::<T>().iter();
+    let own = keys.filter_map(|key| settings.remove_entry(*key));
+    deserialize_value(&Value::Object(own.collect()), &[])
 }
 
 pub(crate) fn deserialize_value<T: DeserializeOwned>(
@@ -102,7 +115,7 @@ fn reword(message: &str, other_keys: &[&str]) -> Option<String> {
     }
 }
 
-/// Says that `written` is not among `known`, and names the nearest.
+/// Says that `written` is not one of `known`, and suggests the nearest.
 pub(crate) fn unknown(kind: &str, written: &str, known: &[&str]) -> String {
     let likeness = |name: &str| strsim::jaro_winkler(&written.to_lowercase(), name);
     let nearest = known

@@ -1,20 +1,22 @@
-//! SGLang's cache-aware pick, under its names for the settings.
+//! SGLang's cache-aware policy, with SGLang's names for the settings.
 //!
-//! The deepest holder of the prompt wins, unless one that is nearly as deep is much less pressed.
-//! Queued holders are passed over while any engine is not queued.
+//! The replica with the longest cached prefix wins, unless one with nearly as long a prefix has
+//! much less load. Replicas with a full queue are skipped while any engine's queue has room.
 
 use std::cmp::Ordering;
 use std::num::NonZeroU64;
-use std::time::Duration;
 
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
+use super::indexer::Indexer;
 use super::pressure::{Pressure, full_report, power_of_two};
 use super::{Candidate, Pick, Policy};
 use crate::model::{Request, Rng};
 
-/// The policy `cache-aware`: the deepest holder of the prompt, unless it is pressed.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// Picks the replica with the longest cached prefix, unless it has much more load than a close
+/// rival.
+#[derive(Clone, Debug, PartialEq, Deserialize, SmartDefault)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(
     remote = "Self",
@@ -24,116 +26,63 @@ use crate::model::{Request, Rng};
 )]
 #[cfg_attr(feature = "schema", schemars(!remote))]
 pub struct CacheAware {
-    /// The tokens of the prompt that a replica must hold to qualify.
+    /// The fewest tokens of the prompt that a replica must have cached to count as a match.
+    #[default(Some(1024))]
     cache_affinity_min_matched_tokens: Option<u32>,
-    /// The share of the prompt that a replica must hold to qualify, from 0 to 1.
+    /// The share of the prompt that a replica must have cached to count as a match, from 0 to 1. By
+    /// default, any share.
     cache_affinity_min_match_ratio: Option<f64>,
-    /// The fewest holders that are compared, if so many qualify.
+    /// The fewest matching replicas that are compared, from 1 to `cache_candidate_max_workers`.
+    #[default(8)]
     cache_candidate_min_workers: usize,
-    /// The number of holders that are compared, as a share of the group from 0 to 1.
+    /// How many matching replicas are compared, as a share of the group from 0 to 1.
+    #[default(0.05)]
     cache_candidate_ratio: f64,
-    /// The most holders that are compared.
+    /// The most matching replicas that are compared.
+    #[default(32)]
     cache_candidate_max_workers: usize,
-    /// A holder within so many tokens of the deepest counts as nearly as deep.
+    /// A match within this many tokens of the longest one may win by having less load.
+    #[default(1024)]
     cache_switch_margin_tokens: u32,
-    /// Whether pressure may outrank depth within `cache_switch_margin_tokens`.
+    /// Whether a much lower load may outrank a longer match, within `cache_switch_margin_tokens`.
+    #[default(true)]
     pressure_guard: bool,
-    /// By how many waiting uncached tokens the pressure must differ.
+    /// For `pressure_guard`, by how many waiting uncached tokens two loads must differ.
+    #[default(1024)]
     pressure_abs_threshold_tokens: u64,
-    /// By how much queue time it must differ instead, where engines report that.
+    /// For `pressure_guard`, by how many milliseconds of queue time two loads must differ. If set,
+    /// it replaces `pressure_abs_threshold_tokens` for engines that report a queue time.
     pressure_abs_threshold_ms: Option<f64>,
-    /// By what factor the pressure must differ too, above 1.
+    /// For `pressure_guard`, the factor by which two loads must also differ. It must be above 1.
+    #[default(1.5)]
     pressure_rel_threshold: f64,
-    /// A holder with so many waiting is passed over, unless all replicas are queued.
+    /// A matching replica with this many waiting requests is skipped, unless all replicas have as
+    /// many. By default there is no limit.
     worker_queue_limit: Option<NonZeroU64>,
-    /// A request stays with a queued holder unless some replica has fewer waiting than this.
+    /// If set, a request stays with a matching replica that is at `worker_queue_limit`, unless some
+    /// replica has fewer waiting requests than this. At most `worker_queue_limit`.
     saturation_queue_floor: Option<u64>,
-    /// SGLang's gRPC indexer, in place of the local index.
+    /// SGLang's gRPC indexer, to use in place of Warmpath's own prefix index.
     indexer: Option<Indexer>,
 }
 
-/// A remote service that knows which engines hold which blocks.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Indexer {
-    /// Starts with `http://`, `https://` or `unix:`.
-    pub endpoint: String,
-    /// How long a query may take.
-    #[serde(with = "humantime_serde", default = "Indexer::default_timeout")]
-    #[cfg_attr(
-        feature = "schema",
-        schemars(with = "crate::model::settings::schema::Duration")
-    )]
-    pub timeout: Duration,
-    /// A query beyond so many counts as a miss.
-    #[serde(default = "Indexer::default_max_concurrent")]
-    pub max_concurrent: u16,
-}
-
-/// Why `cache-aware` picks an engine.
+/// Why `cache-aware` picked an engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ground {
-    /// It holds the prefix.
+    /// The engine has the prefix cached.
     CacheCandidate,
-    /// It holds the prefix, and all engines are queued.
+    /// The engine has the prefix cached, and all engines have full queues.
     SaturationPin,
-    /// No holder qualifies, or all of them are queued.
+    /// No engine matches, or all that match have full queues.
     NoCacheCandidate,
-}
-
-impl Default for CacheAware {
-    fn default() -> Self {
-        Self {
-            cache_affinity_min_matched_tokens: Some(1024),
-            cache_affinity_min_match_ratio: None,
-            cache_candidate_min_workers: 8,
-            cache_candidate_ratio: 0.05,
-            cache_candidate_max_workers: 32,
-            cache_switch_margin_tokens: 1024,
-            pressure_guard: true,
-            pressure_abs_threshold_tokens: 1024,
-            pressure_abs_threshold_ms: None,
-            pressure_rel_threshold: 1.5,
-            worker_queue_limit: None,
-            saturation_queue_floor: None,
-            indexer: None,
-        }
-    }
 }
 
 impl<'de> Deserialize<'de> for CacheAware {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let policy = Self::deserialize(deserializer)?;
         policy
-            .flaw()
-            .map_or(Ok(policy), |flaw| Err(serde::de::Error::custom(flaw)))
-    }
-}
-
-impl Indexer {
-    /// Names it on the link.
-    pub fn id(&self) -> u64 {
-        xxhash_rust::xxh64::xxh64(self.endpoint.as_bytes(), 0)
-    }
-
-    fn default_timeout() -> Duration {
-        Duration::from_millis(100)
-    }
-
-    fn default_max_concurrent() -> u16 {
-        32
-    }
-
-    fn is_valid(&self) -> bool {
-        let is_socket = self
-            .endpoint
-            .strip_prefix("unix:")
-            .is_some_and(|path| !path.is_empty());
-        (is_socket || crate::model::settings::check_url("", &self.endpoint).is_ok())
-            && (Duration::from_millis(1)..=Duration::from_secs(10)).contains(&self.timeout)
-            && self.max_concurrent > 0
+            .first_error()
+            .map_or(Ok(policy), |error| Err(serde::de::Error::custom(error)))
     }
 }
 
@@ -141,7 +90,8 @@ impl Indexer {
 type Entry<'a> = (usize, &'a Candidate);
 
 impl CacheAware {
-    /// The pick, and why. One that [is capped](Candidate::is_capped) fails the bucket.
+    /// The pick, and its reason. A [capped](Candidate::is_capped) pick sends the request to the
+    /// next bucket.
     pub fn choose(&self, request: &Request, group: &[Candidate], rng: &mut Rng) -> (Pick, Ground) {
         let pressure = |set: &[Entry<'_>]| {
             Pressure::among(request.stage, set.iter().map(|(_, engine)| *engine))
@@ -152,19 +102,19 @@ impl CacheAware {
                 .enumerate()
                 .filter(|(_, engine)| self.qualifies(request, engine)),
         );
-        let holders = self.bound(pressure(&qualified), qualified, group.len());
+        let holders = self.shortlist(pressure(&qualified), qualified, group.len());
         let (queued, unqueued): (Vec<Entry<'_>>, _) = holders
             .iter()
             .partition(|(_, engine)| self.is_queued(engine));
         let is_saturated = unqueued.is_empty()
             && self.saturation_queue_floor.is_none()
             && group.iter().all(|engine| self.is_queued(engine));
-        let (evaluated, ground) = match is_saturated {
+        let (evaluated, reason) = match is_saturated {
             true => (&queued, Ground::SaturationPin),
             false => (&unqueued, Ground::CacheCandidate),
         };
-        if let Some(champion) = self.tournament(evaluated, pressure(evaluated)) {
-            return (champion, ground);
+        if let Some(best) = self.tournament(evaluated, pressure(evaluated)) {
+            return (best, reason);
         }
 
         let is_below = |floor| {
@@ -182,9 +132,9 @@ impl CacheAware {
         if let Some((index, _)) = least {
             return (Pick(index), Ground::SaturationPin);
         }
-        // Any holder that is left was rejected.
+        // Any match that is left is capped. Picking it fails this bucket.
         if let Some((index, _)) = evaluated.iter().chain(pinned).next() {
-            return (Pick(*index), ground);
+            return (Pick(*index), reason);
         }
 
         let any_is_free = group.iter().any(|engine| !self.is_queued(engine));
@@ -209,8 +159,8 @@ impl CacheAware {
                 >= self.cache_affinity_min_match_ratio.unwrap_or(0.0) * f64::from(request.tokens)
     }
 
-    /// The best few, in order of rank.
-    fn bound<'a>(
+    /// The best few matches, in order of rank.
+    fn shortlist<'a>(
         &self,
         pressure: Pressure,
         mut qualified: Vec<Entry<'a>>,
@@ -243,18 +193,18 @@ impl CacheAware {
         let least = matched(first.1).saturating_sub(self.cache_switch_margin_tokens);
         let is_guarded = self.pressure_guard && pressure.all_report;
         let rivals = admitted(evaluated).filter(|(_, engine)| matched(engine) >= least);
-        let (index, _) = rivals.fold(first, |champion, rival| {
+        let (index, _) = rivals.fold(first, |best, rival| {
             let eliminates = |winner: Entry<'_>, loser: Entry<'_>| {
-                is_guarded && self.is_much_more_pressed(loser.1, winner.1)
+                is_guarded && self.has_much_more_load(loser.1, winner.1)
             };
-            let wins = eliminates(rival, champion)
-                || (!eliminates(champion, rival) && rank(&rival, &champion, pressure).is_lt());
-            if wins { rival } else { champion }
+            let wins = eliminates(rival, best)
+                || (!eliminates(best, rival) && rank(&rival, &best, pressure).is_lt());
+            if wins { rival } else { best }
         });
         Some(Pick(index))
     }
 
-    fn is_much_more_pressed(&self, engine: &Candidate, other: &Candidate) -> bool {
+    fn has_much_more_load(&self, engine: &Candidate, other: &Candidate) -> bool {
         full_report(engine)
             .zip(full_report(other))
             .is_some_and(|((_, engine), (_, other))| {
@@ -276,7 +226,7 @@ impl CacheAware {
             })
     }
 
-    fn flaw(&self) -> Option<&'static str> {
+    fn first_error(&self) -> Option<&'static str> {
         let is_share = |share: &f64| (0.0..=1.0).contains(share);
         let limit = self.worker_queue_limit.map(NonZeroU64::get);
         #[rustfmt::skip]
@@ -292,11 +242,11 @@ impl CacheAware {
         rules
             .into_iter()
             .find(|(holds, _)| !holds)
-            .map(|(_, flaw)| flaw)
+            .map(|(_, error)| error)
     }
 }
 
-/// All tiers count alike.
+/// The cached tokens in all tiers together.
 fn matched(engine: &Candidate) -> u32 {
     engine.cached_tokens + engine.host_tokens + engine.disk_tokens
 }

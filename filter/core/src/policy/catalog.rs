@@ -1,12 +1,14 @@
-//! The policies that a document can name: those built in, and those that a program adds.
+//! The policies that a configuration can name: the built-in ones, and those that a program
+//! registers.
 
 use std::sync::{PoisonError, RwLock};
 
 use serde::de::DeserializeOwned;
 
+use super::basic::{LeastRequest, PowerOfTwo, RoundRobin};
 use super::eta::Eta;
 use super::prefix_aware::PrefixAware;
-use super::{CacheAware, KvCost, LeastRequest, Policy, PowerOfTwo, RoundRobin, Sessions};
+use super::{CacheAware, KvCost, Policy, Sessions};
 use crate::model::settings::{self, ConfigError, Settings};
 
 type Entry = (
@@ -14,7 +16,7 @@ type Entry = (
     fn(&Settings) -> Result<Box<dyn Policy>, ConfigError>,
 );
 
-/// One list gives both the readers and the schemas, so that no policy lacks either.
+/// One list gives both the constructors and the schemas, so that no policy lacks either.
 macro_rules! built_in {
     ($($name:literal => $policy:ty,)*) => {
         const BUILT_IN: &[Entry] = &[$(($name, build::<$policy>)),*];
@@ -41,9 +43,9 @@ built_in! {
 
 static REGISTERED: RwLock<Vec<Entry>> = RwLock::new(Vec::new());
 
-/// Lets documents say `policy: name`. `P` is read from their `policy_params`, which is a map.
+/// Lets a configuration say `policy: name`. `P` is deserialised from the map `policy_params`.
 ///
-/// Call it at the start of both the module and the shim.
+/// Call this at the start of both the module and the shim.
 pub fn register<P: Policy + DeserializeOwned + 'static>(name: &'static str) {
     let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
     registered.push((name, build::<P>));
@@ -55,7 +57,7 @@ fn build<P: Policy + DeserializeOwned + 'static>(
     Ok(Box::new(settings::deserialize::<P>(params, &[])?))
 }
 
-/// A policy with parameters that it accepts.
+/// A policy's name with validated parameters.
 #[derive(Clone, Debug)]
 pub struct PolicyChoice {
     entry: Entry,
@@ -77,15 +79,25 @@ impl PolicyChoice {
         Ok(Self { entry, params })
     }
 
-    /// Its name in a document.
+    /// The policy's name in a configuration.
     pub fn name(&self) -> &'static str {
         self.entry.0
     }
 
-    /// A new instance.
+    /// Makes a new instance of the policy.
     pub fn build(&self) -> Box<dyn Policy> {
-        // The parameters were accepted once, so only a policy that reads them erratically fails.
+        // The parameters were accepted once, so this fails only if `Deserialize` is not
+        // deterministic.
         self.entry.1(&self.params).unwrap_or_else(|_| Box::new(Eta {}))
+    }
+}
+
+impl Default for PolicyChoice {
+    fn default() -> Self {
+        Self {
+            entry: ("eta", build::<Eta>),
+            params: Settings::new(),
+        }
     }
 }
 

@@ -1,10 +1,11 @@
-//! The default policy: the replica on which the first token comes soonest, counting what the
-//! request costs everyone else.
+//! The default policy: picks the replica with the soonest first token, counting what the request
+//! costs other requests.
 //!
-//! A replica's cost is a time: the prefill ahead of the request and its own, at that replica's
-//! speed, plus charges for the decoding that it stalls, the cache that is pinned, and prefill that
-//! another replica would not have to repeat. The estimate is no finer than an engine's step, so
-//! replicas within a step of the best take turns, which spreads both work and cache evenly.
+//! A replica's cost is a time. It is the prefill ahead of the request plus the request's own, at
+//! that replica's speed. Charges are added for the decoding that the prefill stalls, for pinned
+//! cache, and for prefill that another replica would not have to repeat. The estimate is no finer
+//! than an engine's step, so replicas within a step of the best take turns, which spreads both work
+//! and cache evenly.
 
 use std::time::Duration;
 
@@ -13,30 +14,30 @@ use serde::Deserialize;
 use super::{Candidate, Pick, Policy, cheapest};
 use crate::model::{Request, Rng};
 
-/// Prefill that is repeated evicts someone else's prefix…
+/// The charge for repeated prefill, which evicts another prefix.
 const REPEAT_CHARGE: f64 = 0.5;
-/// …and delays all who come after. This is added once every replica has a backlog.
+/// Repeated prefill also delays later requests. This is added when every replica has a backlog.
 const CONGESTION_CHARGE: f64 = 4.0;
 /// The share of this request's prefill that is charged for each request whose decoding it stalls.
 const STALL_CHARGE: f64 = 0.06;
-/// A cold prompt stalls someone wherever it goes. Its charge levels off towards this many requests,
-/// or in large batches it would drown out the wait for the first token.
+/// An uncached prompt stalls some requests wherever it goes. Its charge levels off at this many
+/// requests, so that in large batches it does not outweigh the wait for the first token.
 const COLD_STALL_REQUESTS: f64 = 100.0;
 /// What a running request, and each token that it pins, add to an engine's step, in tokens.
 const REQUEST_CHARGE: f64 = 2.0;
 const PINNED_CHARGE: f64 = 0.005;
 /// Past this share of pinned cache, an engine soon has to queue or preempt.
 const CROWDED: f64 = 0.8;
-/// The charge for each token beyond that.
+/// The charge for each pinned token beyond `CROWDED`.
 const CROWDING_CHARGE: f64 = 0.3;
 /// About an engine's step, in tokens of prefill.
 const STEP_TOKENS: f64 = 128.0;
-/// A prefill of up to this many tokens holds up no one for long.
+/// A prefill of up to this many tokens delays no other request for long.
 const SHORT_TOKENS: u32 = 500;
 /// A match shorter than this fraction of the prompt is no reason to prefer a replica.
 const NEGLIGIBLE_FRACTION: u32 = 32;
 
-/// The soonest first token, counting what the request costs others.
+/// Picks the replica with the soonest first token, counting what the request costs other requests.
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
@@ -52,8 +53,9 @@ impl Policy for Eta {
 
         let bound = estimate.cost(best) + STEP_TOKENS / best.prefill_rate;
         let is_as_good = |other: &Candidate| {
-            estimate.held(other) >= estimate.held(best)
-                // The first token hardly feels a longer batch, but the rest of the answer does.
+            estimate.cached(other) >= estimate.cached(best)
+                // A larger batch hardly delays the first token, but it slows the rest of the
+                // answer.
                 && other.requests <= best.requests.saturating_add(best.requests / 4 + 2)
                 && estimate.cost(other) <= bound
         };
@@ -71,8 +73,8 @@ impl Policy for Eta {
             .collect()
     }
 
-    /// Half of the prefill that `chosen` saves. Waiters are not in its backlog, so with more patience
-    /// they would pile up there unseen.
+    /// Half of the prefill time that `chosen` saves. Waiters are not in its backlog, so with longer
+    /// waits they would pile up there unseen.
     fn patience(
         &self,
         request: &Request,
@@ -85,7 +87,7 @@ impl Policy for Eta {
             .max()?
             .max(request.popular_tokens);
         let saved = f64::from(chosen.cached_tokens.saturating_sub(elsewhere));
-        // A short remainder would be first in any order, so it does as well in the engine's queue.
+        // A short prefill goes first in any order, so it may as well wait in the engine.
         let is_long = request.tokens.saturating_sub(chosen.cached_tokens) > SHORT_TOKENS;
         Duration::try_from_secs_f64(0.5 * saved / chosen.prefill_rate)
             .ok()
@@ -95,7 +97,7 @@ impl Policy for Eta {
 
 struct Estimate<'a> {
     request: &'a Request,
-    /// What each uncached token costs everyone else.
+    /// What each uncached token costs the other requests.
     repeat_seconds: f64,
     /// No replica holds more than a quarter of the prompt.
     is_cold: bool,
@@ -113,7 +115,7 @@ impl<'a> Estimate<'a> {
         let congestion = (backlogged.count() as f64 / candidates.len() as f64).powi(2);
         Self {
             request,
-            // At the pool's speed, so that a slow replica is not robbed of the conversations it holds.
+            // Use the pool's speed, so that a slow replica keeps the conversations that it holds.
             repeat_seconds: (REPEAT_CHARGE + CONGESTION_CHARGE * congestion)
                 * candidates.len() as f64
                 / total_rate,
@@ -125,16 +127,12 @@ impl<'a> Estimate<'a> {
 
     /// In seconds.
     fn cost(&self, candidate: &Candidate) -> f64 {
-        let Request {
-            tokens,
-            popular_tokens,
-            ..
-        } = *self.request;
-        let held = self.held(candidate);
-        // A popular prefix counts as cached everywhere, or it would be trapped where it began.
-        let uncached = f64::from(tokens.saturating_sub(held.max(popular_tokens)));
-        // Still, it spreads only under load: of two idle replicas the warm one wins.
-        let tie_break = if held < popular_tokens { 1.0 } else { 0.0 };
+        let (tokens, popular_tokens) = (self.request.tokens, self.request.popular_tokens);
+        let cached = self.cached(candidate);
+        // A popular prefix counts as cached everywhere, so that it can spread to other replicas.
+        let uncached = f64::from(tokens.saturating_sub(cached.max(popular_tokens)));
+        // The prefix spreads only under load: of two idle replicas, the one that has it wins.
+        let tie_break = if cached < popular_tokens { 1.0 } else { 0.0 };
 
         let requests = f64::from(candidate.requests);
         let stalled = if self.is_cold {
@@ -154,22 +152,18 @@ impl<'a> Estimate<'a> {
         work / candidate.prefill_rate + self.repeat_seconds * uncached
     }
 
-    /// The tokens that `candidate` holds. A prompt that only opens like many others is cold
-    /// traffic, so all replicas count as holding that opening.
-    fn held(&self, candidate: &Candidate) -> u32 {
-        let Request {
-            tokens,
-            popular_tokens,
-            ..
-        } = *self.request;
-        let opening = if popular_tokens <= tokens / 2 {
+    /// The tokens that count as cached on `candidate`. A prompt that only starts like many others
+    /// is cold traffic, so its popular prefix counts as cached on all replicas.
+    fn cached(&self, candidate: &Candidate) -> u32 {
+        let (tokens, popular_tokens) = (self.request.tokens, self.request.popular_tokens);
+        let shared_prefix = if popular_tokens <= tokens / 2 {
             popular_tokens
         } else {
             0
         };
         // Loading an offloaded prefix takes a part of the time that computing it would.
         (candidate.cached_tokens + candidate.host_tokens / 4 * 3 + candidate.disk_tokens / 4)
-            .max(opening)
+            .max(shared_prefix)
             .max(tokens / NEGLIGIBLE_FRACTION)
     }
 }

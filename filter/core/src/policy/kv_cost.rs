@@ -1,65 +1,58 @@
-//! The formula of NVIDIA Dynamo's router, under its names for the settings.
+//! The cost formula of NVIDIA Dynamo's router, with Dynamo's names for the settings.
 //!
-//! A replica's cost is a number of cache blocks: those that it would have to prefill, less a credit
-//! for what it holds, plus those that it would keep for decoding. The cheapest wins, or with a
-//! temperature is only the likeliest to.
+//! A replica's cost is a number of cache blocks: the blocks to prefill, minus a credit for cached
+//! blocks, plus the blocks kept for decoding. The cheapest replica wins. With a temperature, it is
+//! only the likeliest to win.
 
 use std::num::NonZeroU32;
 
 use rand::RngExt;
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
 use super::{Candidate, Pick, Policy};
 use crate::model::{Request, Rng};
 
 const DEFAULT_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).unwrap();
 
-/// The policy `kv-cost`: the cheapest by Dynamo's formula.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// Picks the cheapest replica by the formula of NVIDIA Dynamo's router.
+#[derive(Clone, Debug, PartialEq, Deserialize, SmartDefault)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a map of settings")]
 pub struct KvCost {
-    /// The tokens in a block.
+    /// The number of tokens in a block.
+    #[default(DEFAULT_BLOCK_SIZE)]
     block_size: NonZeroU32,
-    /// The credit for a cached block. Raise it to favour warm replicas.
+    /// The credit for a cached block, from 0 to 1e12. Raise it to favour replicas that have the
+    /// prefix.
+    #[default(Weight(1.0))]
     overlap_score_credit: Weight,
-    /// Raise it to leave a warm replica sooner when it falls behind.
+    /// How fast a replica loses its credit as its prefill backlog exceeds the smallest one, from 0
+    /// to 1e12.
     overlap_score_credit_decay: Weight,
-    /// The credit for a block in host memory. It needs cache events.
+    /// The credit for a block in host memory, from 0 to 1e12. It needs cache events.
+    #[default(Weight(0.75))]
     host_cache_hit_weight: Weight,
-    /// The credit for a block on disk. It needs cache events.
+    /// The credit for a block on disk, from 0 to 1e12. It needs cache events.
+    #[default(Weight(0.25))]
     disk_cache_hit_weight: Weight,
-    /// The credit for a block in a shared cache. It has no effect, as none is tracked.
+    /// The credit for a block in a shared cache. It has no effect, because shared caches are not
+    /// tracked.
     shared_cache_multiplier: Weight,
-    /// The weight of prefill against decoding.
+    /// The weight of prefill blocks relative to decode blocks, from 0 to 1e12.
+    #[default(Weight(1.0))]
     prefill_load_scale: Weight,
-    /// The blocks charged for each request in flight.
+    /// The blocks that are charged for each request in flight, from 0 to 1e12.
     decode_active_request_weight: Weight,
-    /// At 0 the cheapest replica wins. Above 0 it is only the likeliest to.
+    /// At 0 the cheapest replica wins. Higher values, up to 1e12, make the pick more random.
     router_temperature: Weight,
-    /// Whether prefill counts towards the cost.
+    /// Whether prefill counts towards a replica's cost.
+    #[default(true)]
     router_track_prefill_tokens: bool,
 }
 
-impl Default for KvCost {
-    fn default() -> Self {
-        Self {
-            block_size: DEFAULT_BLOCK_SIZE,
-            overlap_score_credit: Weight(1.0),
-            overlap_score_credit_decay: Weight(0.0),
-            host_cache_hit_weight: Weight(0.75),
-            disk_cache_hit_weight: Weight(0.25),
-            shared_cache_multiplier: Weight(0.0),
-            prefill_load_scale: Weight(1.0),
-            decode_active_request_weight: Weight(0.0),
-            router_temperature: Weight(0.0),
-            router_track_prefill_tokens: true,
-        }
-    }
-}
-
 /// Not negative, and small enough that every cost is finite.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema, serde::Serialize))]
 #[serde(try_from = "f64")]
 #[cfg_attr(feature = "schema", schemars(inline, extend("minimum" = 0)))]
@@ -100,7 +93,7 @@ impl KvCost {
         }
         let raw = f64::from(request.tokens);
         let active = candidate.active_prefill_tokens as f64;
-        // A warm replica loses its pull as it falls behind, measured in prompts of this length.
+        // A replica loses credit as its backlog grows, measured in prompts of this length.
         let behind = self.blocks(active - lightest as f64) / self.blocks(raw).ceil().max(1.0);
         let fade = 1.0 / (1.0 + self.overlap_score_credit_decay.0 * behind);
         let credit = self.overlap_score_credit.0 * fade * f64::from(candidate.cached_tokens)

@@ -1,28 +1,24 @@
 //! Ray Serve's prefix policy: the best match if it is good enough, and otherwise the emptiest cache.
 
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
-use super::{Candidate, Pick, Policy, PowerOfTwo, cheapest};
+use super::basic::PowerOfTwo;
+use super::{Candidate, Pick, Policy, cheapest};
 use crate::model::{Request, Rng};
 
-/// Ray Serve's rule: the best match, or else the emptiest cache.
-#[derive(Deserialize)]
+/// Ray Serve's rule: picks the longest cached prefix if it is long enough, or else the emptiest
+/// cache.
+#[derive(Deserialize, SmartDefault)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct PrefixAware {
-    /// A larger gap between the most and the fewest requests in flight overrules the prefix.
+    /// If the most and the fewest requests in flight differ by more than this, `power-of-two` picks
+    /// instead. By default there is no threshold.
     imbalanced_threshold: Option<u32>,
-    /// The share of the prompt that a replica must hold to count as a match.
+    /// The share of the prompt that a replica must have cached to count as a match, from 0 to 1.
+    #[default(Share(0.1))]
     match_rate_threshold: Share,
-}
-
-impl Default for PrefixAware {
-    fn default() -> Self {
-        Self {
-            imbalanced_threshold: None,
-            match_rate_threshold: Share(0.1),
-        }
-    }
 }
 
 #[derive(Deserialize)]
@@ -44,37 +40,20 @@ impl TryFrom<f64> for Share {
 
 impl Policy for PrefixAware {
     fn pick(&self, request: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick {
-        let requests = || candidates.iter().map(|candidate| candidate.requests);
+        let all = || candidates.iter();
+        let requests = || all().map(|candidate| candidate.requests);
         let gap = requests().max().unwrap_or(0) - requests().min().unwrap_or(0);
-        if request.tokens == 0
-            || self
-                .imbalanced_threshold
-                .is_some_and(|threshold| gap > threshold)
-        {
+        if request.tokens == 0 || self.imbalanced_threshold.is_some_and(|most| gap > most) {
             return PowerOfTwo {}.pick(request, candidates, rng);
         }
-        let matched = candidates
-            .iter()
-            .map(|candidate| candidate.cached_tokens)
-            .max()
-            .unwrap_or(0);
-        let stored = candidates
-            .iter()
-            .map(|candidate| candidate.indexed_tokens)
-            .min()
-            .unwrap_or(0);
+        let longest = all().map(|other| other.cached_tokens).max().unwrap_or(0);
+        let emptiest = all().map(|other| other.indexed_tokens).min().unwrap_or(0);
         let is_match =
-            f64::from(matched) >= self.match_rate_threshold.0 * f64::from(request.tokens);
-        cheapest(candidates, |candidate| {
-            let qualifies = match is_match {
-                true => candidate.cached_tokens == matched,
-                false => candidate.indexed_tokens == stored,
-            };
-            if qualifies {
-                candidate.requests.into()
-            } else {
-                f64::INFINITY
-            }
+            f64::from(longest) >= self.match_rate_threshold.0 * f64::from(request.tokens);
+        cheapest(candidates, |candidate| match is_match {
+            true if candidate.cached_tokens == longest => candidate.requests.into(),
+            false if candidate.indexed_tokens == emptiest => candidate.requests.into(),
+            _ => f64::INFINITY,
         })
     }
 }

@@ -1,6 +1,7 @@
-//! SGLang's order of engines by the load that they report.
+//! SGLang's ordering of engines by the load that they report.
 //!
-//! It is not transitive where only some have a queue time, so callers scan and never sort.
+//! The order is not transitive if only some engines report a queue time, so callers scan for the
+//! minimum and never sort.
 
 use std::cmp::Ordering;
 
@@ -14,7 +15,7 @@ use crate::model::{Rng, Stage};
 #[derive(Clone, Copy)]
 pub(super) struct Pressure {
     stage: Stage,
-    /// Otherwise only this proxy's own counts can be compared.
+    /// Whether every engine has a full report. If not, only the counts of requests are compared.
     pub all_report: bool,
 }
 
@@ -58,7 +59,7 @@ impl Pressure {
     }
 }
 
-/// The less pressed of two different engines, drawn from the `count` that `nth` gives.
+/// The less loaded of two different engines, drawn at random from the `count` that `nth` gives.
 pub(super) fn power_of_two<'a>(
     stage: Stage,
     count: usize,

@@ -1,71 +1,33 @@
-//! How much memory the requests' bodies take, over all workers.
+//! How much memory the request bodies take, over all workers.
 //!
-//! Each worker leases a little more than it uses, so a small body comes and goes without a
-//! shared-data access.
+//! Each worker leases a little more than it uses, so a small body needs no access to shared data.
 
-use bytemuck::{Pod, Zeroable};
-
+use super::leases::LeaseTable;
+use super::shares::ShareTable;
+use super::store::{self, Store};
 use crate::model::{Time, WorkerId};
-use crate::shared::leases::LeaseTable;
-use crate::shared::store::{self, Store};
 
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-struct Share {
-    owner: WorkerId,
-    bytes: u64,
-}
-
-#[derive(Default)]
-struct Table {
-    /// When a body last found no room.
-    full_at: Time,
-    shares: Vec<Share>,
-}
-
-impl Table {
-    fn load(bytes: &[u8]) -> Self {
-        let Some((full_at, shares)) = bytes.split_at_checked(size_of::<Time>()) else {
-            return Self::default();
-        };
-        Self {
-            full_at: bytemuck::pod_read_unaligned(full_at),
-            shares: bytemuck::pod_collect_to_vec(shares),
-        }
-    }
-
-    fn without(&self, owner: WorkerId) -> u64 {
-        let others = self.shares.iter().filter(|share| share.owner != owner);
-        others.fold(0, |sum, share| sum.saturating_add(share.bytes))
-    }
-
-    fn set(&mut self, owner: WorkerId, bytes: u64) {
-        match self.shares.iter_mut().find(|share| share.owner == owner) {
-            Some(share) => share.bytes = bytes,
-            None => self.shares.push(Share { owner, bytes }),
-        }
-        self.shares.retain(|share| share.bytes > 0);
-    }
-}
+/// The header is the time when a body last found no room. A share is a number of leased bytes.
+type Table = ShareTable<Time, u64>;
 
 /// One worker's part of the memory for bodies.
 #[derive(Debug)]
 pub(crate) struct Lease {
     key: String,
-    owner: WorkerId,
+    worker: WorkerId,
     used: u64,
     leased: u64,
-    /// What the other workers had leased when this one last asked for more.
+    /// What the other workers had leased when this worker last asked for more.
     others: u64,
-    /// How much it leases ahead.
+    /// How much to lease beyond what is used.
     pub spare: u64,
 }
 
 impl Lease {
-    pub fn new(owner: WorkerId) -> Self {
+    pub fn new(worker: WorkerId) -> Self {
         Self {
             key: store::key("*", "bodies"),
-            owner,
+            worker,
             used: 0,
             leased: 0,
             others: 0,
@@ -73,18 +35,19 @@ impl Lease {
         }
     }
 
-    /// Takes `bytes`, unless all workers would then be over `ceiling`. The error is what they hold.
+    /// Takes `bytes`, unless the total of all workers would exceed `ceiling`. The error is the
+    /// present total.
     pub fn take(&mut self, store: &dyn Store, bytes: u64, ceiling: u64) -> Result<(), u64> {
         let wanted = self.used.saturating_add(bytes);
         if wanted > self.leased || self.others.saturating_add(wanted) > ceiling {
-            (self.others, self.leased) = self.update(store, |table| {
-                let others = table.without(self.owner);
+            (self.others, self.leased) = Table::update(store, &self.key, |table| {
+                let others = self.leased_by_others(table);
                 let room = ceiling.saturating_sub(others);
                 if wanted > room {
                     return Err(others.saturating_add(self.used));
                 }
                 let leased = room.min(wanted.saturating_add(self.spare));
-                table.set(self.owner, leased);
+                self.set(table, leased);
                 Ok((others, leased))
             })?;
         }
@@ -96,40 +59,36 @@ impl Lease {
         self.used = self.used.saturating_sub(bytes);
         if self.leased.saturating_sub(self.used) > 2 * self.spare {
             self.leased = self.used + self.spare;
-            self.update(store, |table| table.set(self.owner, self.leased));
+            Table::update(store, &self.key, |table| self.set(table, self.leased));
         }
     }
 
     /// Tells the other workers that a body found no room.
     pub fn report_full(&self, store: &dyn Store, now: Time) {
-        self.update(store, |table| table.full_at = now);
+        Table::update(store, &self.key, |table| table.header = now);
     }
 
-    /// What all workers hold, and when a body last found no room.
+    /// The bytes that all workers hold, and when a body last found no room.
     pub fn pressure(&self, store: &dyn Store) -> (u64, Time) {
-        let table = Table::load(&store.get(&self.key).bytes);
-        let held = table.without(self.owner).saturating_add(self.used);
-        (held, table.full_at)
+        let table = Table::read(store, &self.key);
+        let held = self.leased_by_others(&table).saturating_add(self.used);
+        (held, table.header)
     }
 
-    /// Drops the dead owners' leases, and cuts this owner's down to what it uses.
+    /// Removes the dead workers' leases, and shrinks this worker's to what it uses.
     pub fn audit(&mut self, store: &dyn Store, leases: &LeaseTable) {
         self.leased = self.used;
-        self.update(store, |table| {
-            table.shares.retain(|share| !leases.is_dead(share.owner));
-            table.set(self.owner, self.leased);
+        Table::update(store, &self.key, |table| {
+            table.remove(|worker, _| leases.is_dead(worker));
+            self.set(table, self.leased);
         });
     }
 
-    fn update<T>(&self, store: &dyn Store, change: impl Fn(&mut Table) -> T) -> T {
-        store::update(store, &self.key, |bytes| {
-            let mut table = Table::load(bytes);
-            let result = change(&mut table);
-            let parts = [
-                bytemuck::bytes_of(&table.full_at),
-                bytemuck::cast_slice(&table.shares),
-            ];
-            (parts.concat(), result)
-        })
+    fn leased_by_others(&self, table: &Table) -> u64 {
+        table.sum(|worker, bytes| if worker == self.worker { 0 } else { bytes })
+    }
+
+    fn set(&self, table: &mut Table, bytes: u64) {
+        table.set(self.worker, (bytes > 0).then_some(bytes));
     }
 }

@@ -5,20 +5,22 @@ use std::collections::BTreeMap;
 use bytemuck::{Pod, Zeroable};
 
 use super::leases::LeaseTable;
+use super::shares::ShareTable;
+use super::store::{self, Store};
 use crate::model::messages::{Allowance, Debit};
 use crate::model::{CheckId, WorkerId};
-use crate::shared::store::{self, Store};
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Share {
-    owner: WorkerId,
     check: CheckId,
     epoch: u64,
     count: u64,
 }
 
-/// The checks that one request was debited to, each with the epoch.
+type Table = ShareTable<(), Share>;
+
+/// The checks that one request was debited to, each with its epoch at the time.
 #[derive(Debug, Default)]
 pub(crate) struct Permit(Vec<(CheckId, u64)>);
 
@@ -26,17 +28,17 @@ pub(crate) struct Permit(Vec<(CheckId, u64)>);
 #[derive(Debug)]
 pub(crate) struct Debits {
     key: String,
-    owner: WorkerId,
-    /// The truth about this owner's shares.
+    worker: WorkerId,
+    /// This worker's shares. The stored copies are restored from these.
     mine: BTreeMap<CheckId, Debit>,
     is_reported: bool,
 }
 
 impl Debits {
-    pub fn new(pool: &str, owner: WorkerId) -> Self {
+    pub fn new(pool: &str, worker: WorkerId) -> Self {
         Self {
             key: store::key(pool, "debits"),
-            owner,
+            worker,
             mine: BTreeMap::new(),
             is_reported: true,
         }
@@ -48,10 +50,10 @@ impl Debits {
         store: &dyn Store,
         allowances: &[(CheckId, Allowance)],
     ) -> Option<CheckId> {
-        first_spent(&store.get(&self.key).bytes, allowances)
+        first_spent(&Table::read(store, &self.key), allowances)
     }
 
-    /// Debits all of `allowances`, or none and names the first that has no room.
+    /// Debits all of `allowances` or none. The error is the first that has no room.
     pub fn take(
         &mut self,
         store: &dyn Store,
@@ -67,11 +69,12 @@ impl Debits {
             (check, debit.epoch)
         });
         let permit = Permit(debits.collect());
-        store::update(store, &self.key, |bytes| {
-            match first_spent(bytes, allowances) {
-                Some(check) => (bytes.to_vec(), Err(check)),
-                None => (self.rewrite(bytes, &mine, |_| true), Ok(())),
+        Table::update(store, &self.key, |table| {
+            if let Some(check) = first_spent(table, allowances) {
+                return Err(check);
             }
+            table.set(self.worker, shares(&mine));
+            Ok(())
         })?;
         (self.mine, self.is_reported) = (mine, false);
         Ok(permit)
@@ -80,10 +83,8 @@ impl Debits {
     pub fn give_back(&mut self, store: &dyn Store, Permit(taken): Permit) {
         let mut is_changed = false;
         for (check, epoch) in taken {
-            if let Some(debit) = self
-                .mine
-                .get_mut(&check)
-                .filter(|debit| debit.epoch == epoch)
+            if let Some(debit) = self.mine.get_mut(&check)
+                && debit.epoch == epoch
             {
                 debit.count = debit.count.saturating_sub(1);
                 is_changed = true;
@@ -92,13 +93,13 @@ impl Debits {
         if is_changed {
             self.mine.retain(|_, debit| debit.count > 0);
             self.is_reported = false;
-            self.write(store, |_| true);
+            self.write(store, |_| false);
         }
     }
 
-    /// Drops the dead owners' shares, and restores this owner's.
-    pub fn audit(&self, store: &dyn Store, roster: &LeaseTable) {
-        self.write(store, |owner| !roster.is_dead(owner));
+    /// Removes the dead workers' shares, and restores this worker's.
+    pub fn audit(&self, store: &dyn Store, leases: &LeaseTable) {
+        self.write(store, |worker| leases.is_dead(worker));
     }
 
     pub fn has_news(&self) -> bool {
@@ -114,41 +115,29 @@ impl Debits {
         self.is_reported = self.mine.is_empty();
     }
 
-    fn write(&self, store: &dyn Store, lives: impl Fn(WorkerId) -> bool) {
-        store::update(store, &self.key, |bytes| {
-            (self.rewrite(bytes, &self.mine, &lives), ())
+    fn write(&self, store: &dyn Store, is_dead: impl Fn(WorkerId) -> bool) {
+        Table::update(store, &self.key, |table| {
+            table.remove(|worker, _| is_dead(worker));
+            table.set(self.worker, shares(&self.mine));
         });
     }
+}
 
-    fn rewrite(
-        &self,
-        bytes: &[u8],
-        mine: &BTreeMap<CheckId, Debit>,
-        lives: impl Fn(WorkerId) -> bool,
-    ) -> Vec<u8> {
-        let owner = self.owner;
-        let others = shares(bytes).filter(|share| share.owner != owner && lives(share.owner));
-        let mine = mine.iter().map(|(&check, &Debit { epoch, count })| Share {
-            owner,
+fn shares(debits: &BTreeMap<CheckId, Debit>) -> impl Iterator<Item = Share> {
+    debits
+        .iter()
+        .map(|(&check, &Debit { epoch, count })| Share {
             check,
             epoch,
             count,
-        });
-        bytemuck::cast_slice(&Vec::from_iter(others.chain(mine))).to_vec()
-    }
+        })
 }
 
-fn shares(bytes: &[u8]) -> impl Iterator<Item = Share> {
-    bytes
-        .chunks_exact(size_of::<Share>())
-        .map(bytemuck::pod_read_unaligned)
-}
-
-fn first_spent(bytes: &[u8], allowances: &[(CheckId, Allowance)]) -> Option<CheckId> {
+fn first_spent(table: &Table, allowances: &[(CheckId, Allowance)]) -> Option<CheckId> {
     let spent = allowances.iter().find(|(check, allowance)| {
-        let shares = shares(bytes).filter(|share| share.check == *check);
-        allowance.spent(shares.map(|Share { epoch, count, .. }| Debit { epoch, count }))
-            >= allowance.count
+        let shares = table.iter().filter(|(_, share)| share.check == *check);
+        let debits = shares.map(|(_, Share { epoch, count, .. })| Debit { epoch, count });
+        allowance.spent(debits) >= allowance.count
     });
     spent.map(|(check, _)| *check)
 }

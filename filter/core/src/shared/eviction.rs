@@ -1,18 +1,19 @@
-//! What a replica's cache still holds, as one number: its *watermark*.
+//! Models a replica's LRU cache with one number: its eviction watermark.
 //!
-//! Each replica has a clock that counts the tokens of the prompts sent to it. A prompt's tokens are
-//! stamped with the readings that it spans, its head last. An LRU cache that evicts tails first
-//! then holds exactly the tokens whose latest stamp is above some watermark. To place the watermark it
-//! is enough to know how many latest stamps fall in each of a few spans of the clock.
+//! Each replica has a clock that counts the prompt tokens sent to it. Each token of a prompt is
+//! stamped with a reading of that clock, and the first token gets the highest stamp. An LRU cache
+//! that evicts the ends of prompts first then holds exactly the tokens whose latest stamp is above
+//! some watermark. To find the watermark, it is enough to know how many tokens have their latest
+//! stamp in each of a few spans of the clock.
 //!
-//! So eviction touches no entry of the prefix index, and needs no shim.
+//! So eviction writes nothing to the prefix index, and works without the shim.
 
 use bytemuck::{Pod, Zeroable};
 
 const SPANS: usize = 16;
 /// A span is closed when it holds this fraction of the cache, which bounds the watermark's error.
 const SPANS_PER_CACHE: u64 = 12;
-/// This fraction of the cache counts as young.
+/// The most recently used fraction of the cache, in which a miss does not move the watermark.
 const YOUNG_FRACTION: u64 = 8;
 
 /// A reading of a replica's clock.
@@ -21,21 +22,21 @@ pub(crate) type Stamp = u64;
 /// Cached tokens that a prompt uses again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reuse {
-    /// The stamp of the first of them.
+    /// The stamp of the first of the tokens.
     pub stamp: Stamp,
     pub tokens: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Residency {
+pub(crate) struct EvictionModel {
     watermark: Stamp,
-    /// Oldest first; the last is open and ends at the clock's reading. Unused ones are empty.
+    /// The end of each span, oldest first. The last span is open, and ends at the clock's reading.
     ends: [Stamp; SPANS],
     tokens: [u32; SPANS],
 }
 
-impl Residency {
+impl EvictionModel {
     /// Tokens stamped at or below this have been evicted.
     pub fn watermark(&self) -> Stamp {
         self.watermark
@@ -61,9 +62,10 @@ impl Residency {
         self.ends[SPANS - 1] = self.clock().max(stamp);
     }
 
-    /// The token with this stamp was not found, so none that is older will be.
+    /// The token with this stamp was not in the cache, so no older token is either.
     ///
-    /// A young one is more likely to have differed in some way that the router cannot see.
+    /// A miss on a recent token is ignored: the prompt probably differed in a way that the router
+    /// cannot see.
     pub fn missed(&mut self, stamp: Stamp) {
         let age = self.clock().saturating_sub(stamp);
         if stamp <= self.watermark
@@ -81,8 +83,8 @@ impl Residency {
         }
     }
 
-    /// Passes `tokens` through the cache and returns the stamp of their head.
-    pub fn touch(&mut self, tokens: u32, reused: &[Reuse], capacity: u64) -> Stamp {
+    /// Writes `tokens` to the cache, and returns the stamp of the first.
+    pub fn access(&mut self, tokens: u32, reused: &[Reuse], capacity: u64) -> Stamp {
         for reuse in reused.iter().filter(|reuse| reuse.stamp > self.watermark) {
             let span = self.ends.partition_point(|end| *end < reuse.stamp);
             if let Some(held) = self.tokens.get_mut(span) {
@@ -121,7 +123,7 @@ impl Residency {
                 return;
             }
             let evicted = excess.min(u64::from(*held));
-            // Within a span, take the tokens to be spread evenly.
+            // Assume that a span's tokens are spread evenly over it.
             let share = if *held == 0 {
                 1.0
             } else {

@@ -1,35 +1,35 @@
-//! The prefix snapshot: which replicas hold the start of a prompt.
+//! The prefix index: which replicas have the start of a prompt cached.
 //!
-//! It is a path-compressed radix tree. An edge is a *run* of blocks, stored under the chained hash
-//! of its first block, with the replicas that hold it and how far each reaches. A prompt that
-//! leaves a run midway carries on in the run named by its next block, so runs are never split.
-//! They are spread over a fixed number of shards: a lookup costs one read for each branch on the
-//! prompt's way, whatever the size of the index.
+//! The index is a radix tree. An edge is a *run* of blocks, stored under the chained hash of its
+//! first block, with the replicas that hold the run and how far each reaches. A prompt that leaves
+//! a run midway continues in the run named by its next block, so runs are never split. Runs are
+//! spread over a fixed number of shards, so a lookup costs one read for each branch on the prompt's
+//! path, whatever the size of the index.
 //!
-//! Nothing is ever evicted from here. A holder counts while its stamp is above its replica's
-//! watermark in the ledger, and whoever next writes a shard drops the others.
+//! Eviction writes nothing here. A holder counts while its stamp is above its replica's
+//! [watermark](super::eviction), and the next write to a shard drops the other holders.
 
 mod popularity;
 mod shard;
 
 pub(crate) use self::popularity::Popularity;
-use self::shard::{Hold, Holder, Run};
+use self::shard::{Holder, Insertion, Run};
 use crate::model::{Request, Slot};
 use crate::shared::eviction::{Reuse, Stamp};
 use crate::shared::store::{self, Entry, Store};
 
 const SHARDS: u64 = 8192;
-/// The most runs followed for one prompt. The rest of it counts as uncached.
+/// The most runs that are followed for one prompt. The rest of the prompt counts as uncached.
 const MAX_PATH_RUNS: usize = 128;
 
-/// One worker's handle on a pool's prefix snapshot.
+/// One worker's handle on a pool's prefix index.
 #[derive(Debug)]
 pub(crate) struct Index {
     /// Every shard's key starts with this.
     stem: String,
 }
 
-/// A prompt's way through the tree, with the shards as they were read.
+/// A prompt's path through the tree, with the shards as they were read.
 #[derive(Debug, Default)]
 pub(crate) struct Path {
     steps: Vec<Step>,
@@ -41,10 +41,10 @@ pub(crate) struct Path {
 struct Step {
     /// The prompt's blocks that this run matches.
     blocks: std::ops::Range<usize>,
-    /// The first of those, in tokens.
+    /// The offset of the first of those blocks, in tokens.
     start: u32,
     shard: Entry,
-    /// Where the run stands in that.
+    /// The run's offset in `shard`.
     offset: usize,
 }
 
@@ -53,13 +53,13 @@ impl Step {
         Run::at(&self.shard.bytes, self.offset)
     }
 
-    /// What `slot`'s replica still holds of it, shortest first.
-    fn stretches(
+    /// The parts of this run that `slot`'s replica still has cached, shortest first.
+    fn cached_ranges(
         &self,
         request: &Request,
         slot: Slot,
         watermark: Stamp,
-    ) -> impl Iterator<Item = Stretch> {
+    ) -> impl Iterator<Item = CachedRange> {
         let [_, own, _] = self.run().holders_around(slot);
         own.iter().filter_map(move |&Holder { stamp, reach, .. }| {
             // Stamps fall by one a token, so this many tokens are still above the watermark.
@@ -67,7 +67,7 @@ impl Step {
             let sent =
                 request.tokens_in(self.blocks.end.min(self.blocks.start + usize::from(reach)));
             let end = u64::from(sent).min(surviving.saturating_add(self.start.into())) as u32;
-            Some(Stretch {
+            Some(CachedRange {
                 start: self.start,
                 end,
                 stamp,
@@ -76,8 +76,8 @@ impl Step {
     }
 }
 
-/// A stretch of the prompt that one replica holds, in tokens.
-struct Stretch {
+/// A range of the prompt's tokens that one replica has cached.
+struct CachedRange {
     start: u32,
     end: u32,
     /// The stamp of the token at `start`.
@@ -115,7 +115,7 @@ impl Index {
         path
     }
 
-    /// Notes that `slot`'s replica holds the prompt, whose head got `stamp`.
+    /// Records that `slot`'s replica has the prompt cached, with `stamp` on its first token.
     pub fn record(
         &self,
         store: &dyn Store,
@@ -144,18 +144,20 @@ impl Index {
                 _ => store.get(&key),
             };
             let stamp = stamp.saturating_sub(request.tokens_in(start).into());
-            let hold = Hold {
+            let insertion = Insertion {
                 blocks,
                 slot,
                 stamp,
                 may_grow: depth >= known_runs,
             };
-            start += store::update_from(store, &key, shard, |bytes| hold.apply(bytes, &watermark));
+            start += store::update_from(store, &key, shard, |bytes| {
+                insertion.apply(bytes, &watermark)
+            });
         }
     }
 
-    /// Takes back what was recorded of the prompt beyond its first `held` tokens. With a `stamp`,
-    /// what a later request has recorded again stays.
+    /// Undoes [`Self::record`] beyond the first `held` tokens. If a `stamp` is given, entries that
+    /// a later request has recorded again are kept.
     pub fn retract(
         &self,
         store: &dyn Store,
@@ -173,7 +175,7 @@ impl Index {
                 continue;
             };
             let stamp = stamp.map(|stamp| stamp.saturating_sub(step.start.into()));
-            // One that reaches further is of a longer prompt.
+            // A holder that reaches further was recorded for a longer prompt.
             let is_taken_back = |holder: Holder| {
                 usize::from(holder.reach) <= step.blocks.len()
                     && stamp.is_none_or(|stamp| stamp == { holder.stamp })
@@ -214,14 +216,14 @@ impl Path {
                 break;
             }
             held = step
-                .stretches(request, slot, watermark)
-                .fold(held, |held, stretch| held.max(stretch.end));
+                .cached_ranges(request, slot, watermark)
+                .fold(held, |held, range| held.max(range.end));
         }
         held
     }
 
-    /// The replicas that may hold more than `beyond` tokens, the deepest first, and some more than
-    /// once. Among equals they start from the slot `first`.
+    /// The replicas that may hold more than `beyond` tokens, longest match first. A replica may
+    /// appear more than once. Equal matches are ordered starting from the slot `first`.
     pub fn holders(
         &self,
         request: &Request,
@@ -249,19 +251,19 @@ impl Path {
     pub fn reuse(&self, request: &Request, slot: Slot, watermark: Stamp) -> Vec<Reuse> {
         let mut covered = 0;
         let mut reused = Vec::new();
-        for stretch in self
+        for range in self
             .steps
             .iter()
-            .flat_map(|step| step.stretches(request, slot, watermark))
+            .flat_map(|step| step.cached_ranges(request, slot, watermark))
         {
-            let start = stretch.start.max(covered);
-            if start < stretch.end {
-                let stamp = stretch.stamp - u64::from(start - stretch.start);
+            let start = range.start.max(covered);
+            if start < range.end {
+                let stamp = range.stamp - u64::from(start - range.start);
                 reused.push(Reuse {
                     stamp,
-                    tokens: stretch.end - start,
+                    tokens: range.end - start,
                 });
-                covered = stretch.end;
+                covered = range.end;
             }
         }
         reused

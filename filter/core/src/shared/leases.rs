@@ -1,92 +1,64 @@
-//! Who may hold bookings: each worker's router signs in, and stays only while its heart beats.
+//! Which workers are alive. Each worker holds a lease, which it renews with every heartbeat.
 
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::shares::ShareTable;
+use super::store::{self, Store};
 use crate::model::{Time, WorkerId};
-use crate::shared::store::{self, Store};
 
-/// An owner that is silent for this long has crashed, and loses its bookings.
+/// A worker that is silent for this long is taken for crashed, and loses its shares.
 const LEASE: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-struct Head {
-    founded: Time,
-    owners_ever: u64,
-}
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-struct Lease {
-    owner: WorkerId,
-    expires: Time,
+struct Header {
+    created: Time,
+    last_worker_id: u64,
 }
 
-/// The owners at one moment.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct LeaseTable {
-    head: Head,
-    leases: Vec<Lease>,
-}
+/// A worker's share is the time at which its lease expires.
+type Table = ShareTable<Header, Time>;
+
+/// A snapshot of the leases.
+#[derive(Clone, Debug)]
+pub(crate) struct LeaseTable(Table);
 
 impl LeaseTable {
-    /// Signs a new owner in.
+    /// Gives a new worker an id and a lease.
     pub fn join(store: &dyn Store, now: Time) -> (Self, WorkerId) {
-        Self::update(store, |roster| {
-            if roster.head.owners_ever == 0 {
-                roster.head.founded = now;
+        Table::update(store, &key(), |table| {
+            if table.header.last_worker_id == 0 {
+                table.header.created = now;
             }
-            roster.head.owners_ever = roster.head.owners_ever.wrapping_add(1);
-            let owner = WorkerId(roster.head.owners_ever);
-            roster.leases.push(Lease {
-                owner,
-                expires: now + LEASE,
-            });
-            owner
+            table.header.last_worker_id = table.header.last_worker_id.wrapping_add(1);
+            let worker = WorkerId(table.header.last_worker_id);
+            table.push(worker, now + LEASE);
+            (Self(table.clone()), worker)
         })
     }
 
-    /// Extends `owner`'s lease, or grants it anew, and drops those that have run out.
-    pub fn renew(store: &dyn Store, owner: WorkerId, now: Time) -> Self {
-        let (roster, ()) = Self::update(store, |roster| {
-            roster
-                .leases
-                .retain(|lease| lease.owner != owner && lease.expires > now);
-            roster.leases.push(Lease {
-                owner,
-                expires: now + LEASE,
-            });
-        });
-        roster
+    /// Renews `worker`'s lease, even if it has expired, and drops the other expired leases.
+    pub fn renew(store: &dyn Store, worker: WorkerId, now: Time) -> Self {
+        Table::update(store, &key(), |table| {
+            table.remove(|_, expires| expires <= now);
+            table.set(worker, [now + LEASE]);
+            Self(table.clone())
+        })
     }
 
-    /// Tells this Envoy process's shared data from another's.
+    /// Distinguishes this Envoy process's shared data from that of other processes.
     pub fn table(&self) -> u64 {
-        self.head.founded.as_nanos()
+        self.0.header.created.as_nanos()
     }
 
-    /// An owner that joined after this roster was read is alive.
-    pub fn is_dead(&self, owner: WorkerId) -> bool {
-        owner.0 <= self.head.owners_ever && self.leases.iter().all(|lease| lease.owner != owner)
+    /// A worker that joined after this snapshot was taken counts as alive.
+    pub fn is_dead(&self, worker: WorkerId) -> bool {
+        worker.0 <= self.0.header.last_worker_id && self.0.iter().all(|(alive, _)| alive != worker)
     }
+}
 
-    fn update<T>(store: &dyn Store, change: impl Fn(&mut Self) -> T) -> (Self, T) {
-        let key = store::key("*", "roster");
-        store::update(store, &key, |bytes| {
-            let mut roster = Self::default();
-            if let Some((head, leases)) = bytes.split_at_checked(size_of::<Head>()) {
-                roster.head = bytemuck::pod_read_unaligned(head);
-                roster.leases = bytemuck::pod_collect_to_vec(leases);
-            }
-            let result = change(&mut roster);
-            let bytes = [
-                bytemuck::bytes_of(&roster.head),
-                bytemuck::cast_slice(&roster.leases),
-            ]
-            .concat();
-            (bytes, (roster, result))
-        })
-    }
+fn key() -> String {
+    store::key("*", "roster")
 }

@@ -8,7 +8,8 @@ use std::rc::Rc;
 
 use hashbrown::HashMap;
 
-/// Starts every key. A new module inherits the old one's data, so change it with any layout.
+/// The prefix of every key. A new module inherits the old module's data, so change this whenever a
+/// stored layout changes.
 const LAYOUT: &str = "warmpath/2";
 
 /// A value as it was read.
@@ -48,7 +49,7 @@ pub(crate) fn update<T>(
     update_from(store, key, store.get(key), rewrite)
 }
 
-/// The same, for a value that has just been read.
+/// Like [`update`], for a value that has just been read.
 pub(crate) fn update_from<T>(
     store: &dyn Store,
     key: &str,
@@ -64,7 +65,7 @@ pub(crate) fn update_from<T>(
     }
 }
 
-/// Counts the writes that another worker got ahead of.
+/// A store that counts its conflicts.
 pub(crate) struct Contended<S> {
     pub store: S,
     pub conflicts: Rc<Cell<u64>>,

@@ -134,7 +134,10 @@ fn errors_name_the_place_and_the_cure_in_one_line() {
             "replicas: [{url: http://a, id: x}, {url: http://b, id: x}]",
             "replicas[1]: the id `x` is listed twice",
         ),
-        ("pools: [{replicas: [http://a]}]", "pools[0].name: give one"),
+        (
+            "pools: [{replicas: [http://a]}]",
+            "pools[0].name: give a name",
+        ),
         ("pools: [{name: a}]", "pools[0].replicas: none given"),
         (
             "pools: [{name: a, discovery: api, polcy: eta}]",

@@ -5,38 +5,38 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::check_name;
+use crate::config::checks::check_name;
 use crate::config::gate::Gate;
 #[cfg(feature = "schema")]
-use crate::config::schema;
+use crate::model::settings::schema;
 
 const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
 const DEFAULT_MAX_STARVATION: Duration = Duration::from_secs(30);
 /// A typical step of vLLM and SGLang on a large GPU.
 const UNKNOWN_BATCH_TOKENS: u64 = 8192;
 
-/// The rules for one kind of request.
+/// A queue for one kind of request, with its own order, weight and limits.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(try_from = "Written")]
-#[cfg_attr(feature = "schema", schemars(with = "Written"))]
+#[serde(try_from = "RawClass")]
+#[cfg_attr(feature = "schema", schemars(with = "RawClass"))]
 pub struct Class {
-    /// Unique within its profile.
+    /// The class's name, unique within its profile.
     pub name: String,
-    /// Whether its requests wait until a replica is about to run out of prefill.
+    /// Whether requests wait until a replica is about to run out of prefill.
     pub late_binding: bool,
-    /// How long its requests may wait.
+    /// How long a request may wait.
     pub deadline: Option<Duration>,
-    /// Whether a request that a gate refuses goes to the back, and is not answered.
+    /// Whether a request that a gate refuses goes to the back of the queue instead.
     pub is_deferrable: bool,
     pub(crate) gate: Gate,
-    /// The order of its waiters.
+    /// The order of the queue.
     pub order: Order,
-    /// Its weight: the uncached tokens that it earns in a turn.
+    /// The class's weight: the uncached tokens that it may start in each round.
     pub quantum: NonZeroU64,
-    /// How much may wait in it.
+    /// How much may wait.
     pub limits: QueueLimits,
-    /// None for an explicit class, which only its own name selects.
+    /// `None` for an explicit class, which only its own name selects.
     pub(super) cell: Option<Cell>,
     busy_tokens: Option<u64>,
     busy_batches: Option<f64>,
@@ -60,9 +60,9 @@ pub struct QueueLimits {
 pub enum Order {
     /// By arrival.
     Fcfs,
-    /// By cost, but by arrival once they have waited too long.
+    /// The fewest uncached tokens first, except for requests that have waited too long.
     Wspt {
-        /// How long that is.
+        /// The wait after which a request is ordered by arrival.
         max_starvation: Duration,
     },
     /// By arrival plus handicap.
@@ -77,7 +77,7 @@ pub(super) struct Cell {
 }
 
 impl Class {
-    pub(super) fn synthetic() -> Self {
+    pub(super) fn built_in() -> Self {
         Self {
             name: "default".into(),
             late_binding: true,
@@ -93,24 +93,24 @@ impl Class {
         }
     }
 
-    /// Whether any replica can be [busy](Self::is_busy) for it.
+    /// Whether a replica can ever be [busy](Self::is_busy) for this class.
     pub fn has_threshold(&self) -> bool {
         self.busy_tokens.is_some() || self.busy_batches.is_some()
     }
 
-    /// Whether its threshold depends on an engine's `max_num_batched_tokens`.
+    /// Whether the threshold depends on an engine's `max_num_batched_tokens`.
     pub(crate) fn needs_batch_size(&self) -> bool {
         self.busy_batches.is_some_and(|batches| batches > 0.0)
     }
 
-    /// The most active prefill that leaves a replica free: the lower of the two thresholds.
+    /// The most active prefill at which a replica is not busy: the lower of the two thresholds.
     pub fn threshold(&self, max_num_batched_tokens: Option<u64>) -> Option<u64> {
         let batch = max_num_batched_tokens.unwrap_or(UNKNOWN_BATCH_TOKENS) as f64;
         let relative = self.busy_batches.map(|batches| (batches * batch) as u64);
         self.busy_tokens.into_iter().chain(relative).min()
     }
 
-    /// Whether a replica with so many tokens left to prefill is too busy for this class.
+    /// Whether a replica with `active_prefill` tokens left to prefill is too busy for this class.
     pub fn is_busy(&self, active_prefill: u64, max_num_batched_tokens: Option<u64>) -> bool {
         self.threshold(max_num_batched_tokens)
             .is_some_and(|threshold| active_prefill > threshold)
@@ -120,42 +120,45 @@ impl Class {
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a map of a class's settings")]
-struct Written {
-    /// Its name, unique in the profile.
+struct RawClass {
+    /// The class's name, unique within its profile.
     name: String,
-    /// Its family, given with `cache_bucket`. Without both, only its own name selects it.
+    /// The class's family, given together with `cache_bucket`. A family needs exactly one class for
+    /// each bucket. A class without a family is selected only by its own name.
     policy_family: Option<String>,
-    /// The range of `uncached_isl_buckets` that it takes within its family.
+    /// The range in `uncached_isl_buckets` that this class serves within its family.
     cache_bucket: Option<String>,
-    /// The order of its queue. By default `fcfs`, or `eta` with `late_binding`.
+    /// The order of the class's queue. By default `fcfs`, or `eta` with `late_binding`.
     queue_policy: Option<QueuePolicy>,
-    /// Its weight: the uncached tokens that it earns in a turn.
+    /// The class's weight: the uncached tokens that it may start in each round of the scheduler.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     quantum: u64,
-    /// A replica with more tokens than this left to prefill is busy.
+    /// The class's requests wait while every replica has more tokens than this left to prefill.
     prefill_busy_threshold: Option<u64>,
-    /// A busy threshold as a multiple of `max_num_batched_tokens`, which must then be set.
+    /// A busy threshold as a multiple of `max_num_batched_tokens`. If `prefill_busy_threshold` is
+    /// also set, the lower one applies.
     prefill_busy_threshold_frac: Option<f64>,
-    /// The most requests that wait, for each replica.
+    /// The most requests that may wait in the class, multiplied by the number of replicas.
     request_queue_limit_per_worker: Option<u64>,
-    /// The most prompt tokens that wait, for each replica.
+    /// The most prompt tokens that may wait in the class, multiplied by the number of replicas.
     raw_isl_token_queue_limit_per_worker: Option<u64>,
-    /// The most cached tokens that wait, for each replica.
+    /// The most cached tokens that may wait in the class, multiplied by the number of replicas.
     cached_token_queue_limit_per_worker: Option<u64>,
-    /// The most uncached tokens that wait, for each replica.
+    /// The most uncached tokens that may wait in the class, multiplied by the number of replicas.
     uncached_token_queue_limit_per_worker: Option<u64>,
-    /// Whether its requests wait until a replica is about to run out of prefill.
+    /// Whether the class's requests wait until a replica is about to run out of prefill.
     #[serde(default)]
     late_binding: bool,
-    /// How long its requests may wait: above 0, at most `20m`.
+    /// How long the class's requests may wait, above 0 and at most `20m`. By default,
+    /// `queue_timeout`.
     #[serde(default, with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "Option<schema::Duration>"))]
     deadline: Option<Duration>,
-    /// Under `wspt`, the wait after which age counts instead of size.
+    /// Under `wspt`, the wait after which a request is ordered by its arrival instead of its size.
     #[serde(default, with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "Option<schema::Duration>", extend("default" = humantime_serde::Serde::from(DEFAULT_MAX_STARVATION))))]
     max_starvation: Option<Duration>,
-    /// A gate that its requests pass after the pool's.
+    /// A gate that the class's requests must pass, after the pool's gate.
     gate: Option<Gate>,
     /// Whether a request that a gate refuses waits instead.
     #[serde(default)]
@@ -166,15 +169,16 @@ struct Written {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 enum QueuePolicy {
-    /// By arrival.
+    /// First come, first served.
     Fcfs,
-    /// The fewest uncached tokens first, until `max_starvation`.
+    /// The fewest uncached tokens first, except for requests that have waited `max_starvation`.
     Wspt,
-    /// By arrival, with a handicap for longer prompts.
+    /// Short prompts first, but a long prompt can be overtaken only for a time that grows with its
+    /// length.
     Eta,
 }
 
-impl Written {
+impl RawClass {
     fn order(&self) -> Order {
         match self.queue_policy {
             Some(QueuePolicy::Fcfs) => Order::Fcfs,
@@ -199,36 +203,36 @@ impl Written {
     }
 }
 
-impl TryFrom<Written> for Class {
+impl TryFrom<RawClass> for Class {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
-        check_name("name", &written.name)?;
-        let busy_batches = written.prefill_busy_threshold_frac;
+    fn try_from(raw: RawClass) -> Result<Self, String> {
+        check_name("name", &raw.name)?;
+        let busy_batches = raw.prefill_busy_threshold_frac;
         if busy_batches.is_some_and(|batches| !batches.is_finite() || batches < 0.0) {
             return Err("prefill_busy_threshold_frac: must be a finite number, 0 or more".into());
         }
-        let deadline = written.deadline;
+        let deadline = raw.deadline;
         if deadline.is_some_and(|deadline| deadline.is_zero() || deadline > MAX_DEADLINE) {
             return Err("deadline: must be above 0 and at most 20m".into());
         }
         Ok(Self {
-            late_binding: written.late_binding,
+            late_binding: raw.late_binding,
             deadline,
-            order: written.order(),
-            quantum: NonZeroU64::new(written.quantum).ok_or("quantum: must be 1 or more")?,
+            order: raw.order(),
+            quantum: NonZeroU64::new(raw.quantum).ok_or("quantum: must be 1 or more")?,
             limits: QueueLimits {
-                requests: written.request_queue_limit_per_worker,
-                raw: written.raw_isl_token_queue_limit_per_worker,
-                cached: written.cached_token_queue_limit_per_worker,
-                uncached: written.uncached_token_queue_limit_per_worker,
+                requests: raw.request_queue_limit_per_worker,
+                raw: raw.raw_isl_token_queue_limit_per_worker,
+                cached: raw.cached_token_queue_limit_per_worker,
+                uncached: raw.uncached_token_queue_limit_per_worker,
             },
-            cell: written.cell()?,
-            busy_tokens: written.prefill_busy_threshold,
+            cell: raw.cell()?,
+            busy_tokens: raw.prefill_busy_threshold,
             busy_batches,
-            is_deferrable: written.deferrable,
-            gate: written.gate.unwrap_or_default(),
-            name: written.name,
+            is_deferrable: raw.deferrable,
+            gate: raw.gate.unwrap_or_default(),
+            name: raw.name,
         })
     }
 }

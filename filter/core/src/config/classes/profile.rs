@@ -1,10 +1,11 @@
-//! A profile is a set of classes that share a queue, and the table that leads a request to one.
+//! A profile is a set of classes that are scheduled together, and the table that selects one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{Class, check_name};
+use super::class::Class;
+use crate::config::checks::check_name;
 
 /// The most classes in a profile. Every dispatch looks at each of them.
 pub const MAX_CLASSES: usize = 64;
@@ -12,105 +13,104 @@ pub const MAX_CLASSES: usize = 64;
 /// The classes of one model, or of all models that have none of their own.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(try_from = "Written")]
-#[cfg_attr(feature = "schema", schemars(with = "Written"))]
+#[serde(try_from = "RawProfile")]
+#[cfg_attr(feature = "schema", schemars(with = "RawProfile"))]
 pub struct Profile {
-    /// None for the root or synthetic profile.
+    /// `None` for the root or built-in profile.
     pub model: Option<String>,
-    /// In the order in which they take turns.
+    /// The classes, in the order in which the scheduler visits them.
     pub classes: Vec<Class>,
-    /// Where each valid hint leads: the name of a family or of an explicit class.
-    hinted: BTreeMap<String, Ladder>,
-    default: Ladder,
+    /// The classes for each valid hint. A hint is the name of a family or of an explicit class.
+    hinted: BTreeMap<String, Family>,
+    default: Family,
 }
 
-/// Classes by the fewest uncached tokens that they take, rising from 0.
-type Ladder = Vec<Rung>;
+/// A family's classes, sorted by `min_tokens`, which starts at 0.
+type Family = Vec<Range>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Rung {
+struct Range {
     min_tokens: u64,
     class: u16,
 }
 
-/// The ladder on which every length leads to `class`.
-fn only(class: u16) -> Ladder {
-    vec![Rung {
+/// A family in which every prompt length selects `class`.
+fn only(class: u16) -> Family {
+    vec![Range {
         min_tokens: 0,
         class,
     }]
 }
 
 impl Profile {
-    pub(super) fn synthetic() -> Self {
+    pub(super) fn built_in() -> Self {
         Self {
             model: None,
-            classes: vec![Class::synthetic()],
+            classes: vec![Class::built_in()],
             hinted: BTreeMap::new(),
             default: only(0),
         }
     }
 
-    /// Whether `hint` names one of its classes or families.
+    /// Whether `hint` names one of the profile's classes or families.
     pub(crate) fn knows(&self, hint: &str) -> bool {
         self.hinted.contains_key(hint)
     }
 
-    /// Whether `class` is of the default family.
+    /// Whether `class` belongs to the default family.
     pub(crate) fn is_default(&self, class: u16) -> bool {
-        self.default.iter().any(|rung| rung.class == class)
+        self.default.iter().any(|range| range.class == class)
     }
 
     pub(super) fn classify(&self, hint: Option<&str>, uncached: u32) -> u16 {
-        let ladder = hint.and_then(|hint| self.hinted.get(hint));
-        let mut rungs = ladder.unwrap_or(&self.default).iter();
-        let rung = rungs.rfind(|rung| rung.min_tokens <= u64::from(uncached));
-        rung.map_or(0, |rung| rung.class)
+        let family_ranges = hint.and_then(|hint| self.hinted.get(hint));
+        let mut ranges = family_ranges.unwrap_or(&self.default).iter();
+        let range = ranges.rfind(|range| range.min_tokens <= u64::from(uncached));
+        range.map_or(0, |range| range.class)
     }
 }
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a map of a profile's settings")]
-pub(super) struct Written {
-    /// The family of a request without a valid hint.
+pub(super) struct RawProfile {
+    /// The family of a request that names no valid class or family.
     pub default_policy_family: String,
-    /// Named ranges of uncached tokens, which pick a class within a family.
-    pub uncached_isl_buckets: Vec<Bucket>,
-    /// 1 to 64 classes, in the order in which they take turns.
+    /// 1 to 64 named ranges of uncached prompt tokens, which select a class within a family.
+    pub uncached_isl_buckets: Vec<UncachedBucket>,
+    /// 1 to 64 classes, in the order in which the scheduler visits them.
     pub policy_classes: Vec<Class>,
 }
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a map of min_tokens and bucket")]
-#[cfg_attr(feature = "schema", schemars(rename = "UncachedBucket"))]
-pub(super) struct Bucket {
-    /// The fewest uncached tokens in the range. The first is 0, and they rise.
+pub(super) struct UncachedBucket {
+    /// The fewest uncached tokens in the range. It is 0 for the first range, and rises with each.
     min_tokens: u64,
     /// The range's name, for a class's `cache_bucket`.
     #[serde(rename = "bucket")]
     name: String,
 }
 
-impl TryFrom<Written> for Profile {
+impl TryFrom<RawProfile> for Profile {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
-        written.check_buckets()?;
-        written.check_classes()?;
+    fn try_from(raw: RawProfile) -> Result<Self, String> {
+        raw.check_buckets()?;
+        raw.check_classes()?;
 
         let mut hinted = BTreeMap::new();
-        for (_, class) in written.numbered_classes() {
+        for (_, class) in raw.numbered_classes() {
             if let Some(cell) = &class.cell {
-                hinted.insert(cell.family.clone(), written.ladder(&cell.family)?);
+                hinted.insert(cell.family.clone(), raw.family_ranges(&cell.family)?);
             }
         }
-        let family = &written.default_policy_family;
+        let family = &raw.default_policy_family;
         let default = hinted.get(family).cloned().ok_or_else(|| {
             format!("default_policy_family: {family:?} is unknown; name some class's policy_family")
         })?;
-        for (index, class) in written.numbered_classes() {
+        for (index, class) in raw.numbered_classes() {
             let name = &class.name;
             if class.cell.is_none() && hinted.insert(name.clone(), only(index)).is_some() {
                 return Err(format!(
@@ -120,26 +120,32 @@ impl TryFrom<Written> for Profile {
         }
         Ok(Self {
             model: None,
-            classes: written.policy_classes,
+            classes: raw.policy_classes,
             hinted,
             default,
         })
     }
 }
 
-impl Written {
+impl RawProfile {
     fn numbered_classes(&self) -> impl Iterator<Item = (u16, &Class)> {
         (0..=u16::MAX).zip(&self.policy_classes)
     }
 
     fn check_buckets(&self) -> Result<(), String> {
         check_count("uncached_isl_buckets", self.uncached_isl_buckets.len())?;
-        let mut names = BTreeSet::new();
         let mut previous = None;
-        for (index, Bucket { min_tokens, name }) in self.uncached_isl_buckets.iter().enumerate() {
+        for (index, UncachedBucket { min_tokens, name }) in
+            self.uncached_isl_buckets.iter().enumerate()
+        {
             let place = format!("uncached_isl_buckets[{index}]");
             check_name(&format!("{place}.bucket"), name)?;
-            if !names.insert(name) {
+            if self
+                .uncached_isl_buckets
+                .iter()
+                .take(index)
+                .any(|other| other.name == *name)
+            {
                 return Err(format!("{place}.bucket: {name:?} is taken; rename one"));
             }
             match previous.replace(min_tokens) {
@@ -158,10 +164,14 @@ impl Written {
     fn check_classes(&self) -> Result<(), String> {
         check_count("policy_classes", self.policy_classes.len())?;
         let buckets = &self.uncached_isl_buckets;
-        let mut names = BTreeSet::new();
         for (index, Class { name, cell, .. }) in self.numbered_classes() {
             let place = format!("policy_classes[{index}]");
-            if !names.insert(name) {
+            if self
+                .policy_classes
+                .iter()
+                .take(index.into())
+                .any(|other| other.name == *name)
+            {
                 return Err(format!("{place}.name: {name:?} is taken; rename one"));
             }
             if let Some(cell) = cell
@@ -177,14 +187,14 @@ impl Written {
     }
 
     /// The one class that `family` must have for each bucket.
-    fn ladder(&self, family: &str) -> Result<Ladder, String> {
-        let rung = |Bucket { min_tokens, name }: &Bucket| {
+    fn family_ranges(&self, family: &str) -> Result<Family, String> {
+        let range = |UncachedBucket { min_tokens, name }: &UncachedBucket| {
             let mut matches = self.numbered_classes().filter(|(_, class)| {
                 let cell = class.cell.as_ref();
                 cell.is_some_and(|cell| cell.family == family && cell.bucket == *name)
             });
             match (matches.next(), matches.next()) {
-                (Some((class, _)), None) => Ok(Rung {
+                (Some((class, _)), None) => Ok(Range {
                     min_tokens: *min_tokens,
                     class,
                 }),
@@ -197,7 +207,7 @@ impl Written {
                 )),
             }
         };
-        self.uncached_isl_buckets.iter().map(rung).collect()
+        self.uncached_isl_buckets.iter().map(range).collect()
     }
 }
 

@@ -1,8 +1,8 @@
-//! From a metric's samples to a budget, and from that to a number of requests.
+//! Turns a metric's samples into a budget, and the budget into a number of requests.
 
 use std::collections::BTreeMap;
 
-use super::RedisAddress;
+use super::quota::RedisAddress;
 
 /// Smaller budgets are rounding errors: `1 - 0.95 - 0.05` is not zero in doubles.
 const EPSILON: f64 = 1e-9;
@@ -13,9 +13,9 @@ const EPSILON: f64 = 1e-9;
 pub struct Meter {
     /// Where the reading comes from.
     pub source: Source,
-    /// The spare capacity that is kept for others.
+    /// The spare capacity that is reserved for ungated requests.
     pub threshold: f64,
-    /// Labels its metrics.
+    /// A label for the gate's metrics.
     pub inference_pool: Option<String>,
     /// The budget while there is no reading.
     pub(super) fallback: f64,
@@ -29,22 +29,22 @@ pub struct Meter {
 pub enum Source {
     /// The first of these queries that has an answer.
     Prometheus {
-        /// Each gives spare capacity.
+        /// Queries for the spare capacity.
         queries: Vec<String>,
-        /// For an answer of several series.
+        /// Combines the series of an answer.
         reduce: Reduce,
     },
     /// A query whose series must all be zero.
     Binary(String),
     /// A load on a page of metrics.
     Scrape {
-        /// The load.
+        /// The series that give the load.
         load: Scrape,
-        /// For a load of several series.
+        /// Combines the series of `load`.
         reduce: Reduce,
         /// The load that fills one pod, or 0 if the load is a share already.
         max_count_per_pod: f64,
-        /// The number of pods, if there is more than one.
+        /// The series that gives the number of pods. Without it there is one pod.
         pods: Option<Scrape>,
     },
     /// A key that holds the budget.
@@ -54,11 +54,11 @@ pub enum Source {
         /// The key.
         key: String,
     },
-    /// What the shim sees of the pool's replicas.
+    /// The saturation of the pool's replicas, from the shim's own polls.
     Saturation {
         /// The waiting requests that saturate a replica.
         queue_depth: f64,
-        /// The share of its cache that does.
+        /// The share of its KV cache in use that saturates a replica.
         cache_usage: f64,
     },
 }
@@ -66,16 +66,17 @@ pub enum Source {
 /// Some series on a page of metrics.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scrape {
-    /// The page.
+    /// The page's URL.
     pub url: String,
-    /// Their name.
+    /// The metric's name.
     pub metric: String,
-    /// The values that their labels must have. An absent label is an empty one.
+    /// The values that the series' labels must have. An absent label counts as empty.
     pub labels: BTreeMap<String, String>,
 }
 
 /// Makes one value of several series.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Reduce {
     /// The least.
     Min,
@@ -88,7 +89,7 @@ pub enum Reduce {
 }
 
 impl Reduce {
-    /// `None` without samples, and NaN if any is.
+    /// `None` without samples, and NaN if any sample is NaN.
     pub fn apply(self, samples: &[f64]) -> Option<f64> {
         let sum = samples.iter().copied().reduce(|sum, sample| sum + sample)?;
         match self {
@@ -135,10 +136,10 @@ impl Meter {
         }
     }
 
-    /// How many requests may be admitted on that reading. Any budget at all admits one.
+    /// How many requests `reading` admits. Any budget above zero admits at least one.
     pub fn admissions(&self, reading: Option<f64>, replicas: usize) -> u64 {
         let per_replica = match self.source {
-            // It reads what has yet to be prefilled, so that is what an admission adds to.
+            // Saturation measures waiting requests, and an admission adds to those.
             Source::Saturation { queue_depth, .. } if reading.is_some() => queue_depth,
             _ => self.max_concurrency,
         };

@@ -1,11 +1,11 @@
-//! llm-d's queries, with names that stay data whatever they hold.
+//! Builds llm-d's PromQL queries. Label values are quoted, so they cannot change a query.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
 /// One of the endpoint picker's metrics.
 struct Metric {
-    /// In llm-d's router, and in its older releases and the Gateway API's picker.
+    /// The name in llm-d's router, and the name in its older releases and the Gateway API's picker.
     names: [&'static str; 2],
     pool_label: &'static str,
 }
@@ -66,7 +66,8 @@ impl InferencePool {
         format!("1 - ({})", self.either(SATURATION, |series| series))
     }
 
-    /// The picker's queue, or else the pods' queues, or else what runs on them.
+    /// Queries to try in order: the picker's queue, the pods' queues, and the pods' running
+    /// requests.
     pub fn cascade(&self, max_concurrency: f64) -> Vec<String> {
         let each = number(max_concurrency);
         // Each replica of the picker counts the same pods, and has a queue of its own.
@@ -98,7 +99,7 @@ impl InferencePool {
     }
 }
 
-/// PromQL's strings are Go's.
+/// Quotes a string as Go does, which is PromQL's syntax.
 fn quote(value: &str) -> String {
     const NAMED: [(char, char); 9] = [
         ('"', '"'),
@@ -126,7 +127,7 @@ fn quote(value: &str) -> String {
     quoted + "\""
 }
 
-/// As Go's `%g` has it, which is how llm-d writes it.
+/// Formats a number as Go's `%g` does, which is how llm-d writes it.
 fn number(value: f64) -> String {
     let scientific = format!("{value:e}");
     let parts = scientific.split_once('e');

@@ -9,14 +9,14 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use crate::model::Request;
 use crate::model::messages::GateReason;
 
-/// What could end a tenant's part of a key, or mean something to Redis's tools.
+/// The characters that could end a tenant's part of a key, or are special to Redis's tools.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'_')
     .remove(b'.')
     .remove(b'@');
 
-/// A limit on each value of a header.
+/// A limit for each tenant, where a header names the tenant.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Quota {
@@ -24,15 +24,15 @@ pub struct Quota {
     pub attribute: String,
     /// What is counted.
     pub unit: Unit,
-    /// How much of it a tenant may have.
+    /// How many units a tenant may use.
     pub limit: u64,
     /// How long a request counts. Under [`Unit::Concurrency`], how long its lease lasts.
     pub window: Duration,
     /// Where the counts are kept, if not in the shim.
     pub address: Option<RedisAddress>,
-    /// Whether a request beyond it is stopped. Otherwise it goes on as overflow.
+    /// Whether a request that is over quota is stopped. Otherwise it goes on as overflow.
     pub is_blocking: bool,
-    /// Whether a request counts as within it while the counts cannot be reached.
+    /// Whether requests count as within quota while the counts cannot be reached.
     pub fails_open: bool,
     pub(super) prefix: String,
 }
@@ -46,13 +46,13 @@ pub enum Unit {
     Concurrency,
     /// Prompt and output tokens in a window.
     Tokens {
-        /// Stands in for a request's missing `max_tokens`.
+        /// The output that is assumed for a request without `max_tokens`.
         default_max_tokens: u32,
     },
 }
 
 impl Quota {
-    /// Where a tenant's count is kept. The ending names the format, and what is counted.
+    /// The key of a tenant's count. Its suffix names the format and the unit.
     pub fn key(&self, tenant: &str) -> String {
         let millis = self.window.as_millis();
         let counted = match self.unit {
@@ -64,12 +64,12 @@ impl Quota {
         format!("{}{}:{tenant}:v1-{counted}", self.prefix, self.attribute)
     }
 
-    /// Whether a request that it did not count, for this `reason`, is beyond it.
+    /// Whether a request that was not charged, for this `reason`, counts as over quota.
     pub fn is_exceeded_by(&self, reason: GateReason) -> bool {
         reason != GateReason::Error || !self.fails_open
     }
 
-    /// Whether such a request is stopped.
+    /// Whether a request that was not charged, for this `reason`, is stopped.
     pub fn stops(&self, reason: GateReason) -> bool {
         self.is_blocking && self.is_exceeded_by(reason)
     }
@@ -77,7 +77,7 @@ impl Quota {
     pub(crate) fn cost(&self, request: &Request) -> u64 {
         match self.unit {
             Unit::Requests | Unit::Concurrency => 1,
-            // Its output is never seen, so only a limit could bound it.
+            // A background request's output is never seen, so without a limit it is refused.
             Unit::Tokens { .. } if request.is_background && request.max_tokens.is_none() => {
                 self.limit.saturating_add(1)
             }
@@ -110,7 +110,7 @@ impl fmt::Display for Quota {
 pub struct RedisAddress {
     /// A name or an address, without brackets.
     pub host: String,
-    /// Its port.
+    /// The port.
     pub port: u16,
 }
 
@@ -118,15 +118,15 @@ impl FromStr for RedisAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const CURE: &str =
+        const ADVICE: &str =
             "write HOST:PORT, such as redis:6379; credentials and TLS go under `redis`";
-        let authority: http::uri::Authority = text.parse().map_err(|_| CURE)?;
+        let authority: http::uri::Authority = text.parse().map_err(|_| ADVICE)?;
         match authority.port_u16() {
             Some(port) if !text.contains('@') && !authority.host().is_empty() => Ok(Self {
                 host: authority.host().trim_matches(['[', ']']).into(),
                 port,
             }),
-            _ => Err(CURE),
+            _ => Err(ADVICE),
         }
     }
 }

@@ -1,15 +1,12 @@
-//! The schema of a gate. Its types, their keys and their choices come from the reader's tables.
-
-mod keys;
+//! The JSON Schema of a gate, built from the tables that the parser uses.
 
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use self::keys::{Absent, Form, describe};
-use super::Gate;
-use super::written::{GATE_KEYS, TYPES};
-use crate::config::Settings;
-use crate::config::schema::{Duration, define, reference, when};
+use super::keys::{Absent, Format, describe};
+use super::types::{GATE_KEYS, Gate, TYPES};
+use crate::model::settings::Settings;
+use crate::model::settings::schema::{Duration, define, reference, when};
 
 /// A map or a list may be written as JSON in a text.
 const JSON_TEXT: &str = r"^\s*[\[{]|^$";
@@ -30,18 +27,19 @@ fn gate(generator: &mut SchemaGenerator) -> Schema {
     gate
 }
 
-/// The `keys` of a gate of this `kind`. Whoever refers to it says which types stand for the map.
+/// The schema of the `keys` of a gate of this `kind`. The referring schema gives the JSON type.
 fn map_of(kind: &str, keys: &[&str]) -> Schema {
     let mut map = json_schema!({"additionalProperties": false});
     let mut properties = Settings::new();
     for key in keys {
-        let (form, absent, description) = describe(kind, key);
-        if let Form::TypeOf(params_key) = form {
+        let (format, absent, description) = describe(kind, key);
+        if let Format::TypeOf(params_key) = format {
             map.insert("allOf".into(), params_by_type(key, params_key));
         }
-        let mut value = value_of(form, absent != Absent::Required);
+        let mut value = value_of(format, absent != Absent::Required);
         value.insert("description".into(), description.into());
-        if let Absent::Default(default) = absent {
+        if let Absent::Or(default) = absent {
+            let default = serde_json::from_str(default).unwrap_or_else(|_| json!(default));
             value.insert("default".into(), default);
         }
         properties.insert((*key).into(), value.into());
@@ -59,7 +57,7 @@ fn required<'a>(kind: &str, keys: &[&'a str]) -> Vec<&'a str> {
     keys.iter().copied().filter(is_required).collect()
 }
 
-/// Holds the map under `params_key` to the type that `type_key` names.
+/// Checks the map under `params_key` against the type that `type_key` names.
 fn params_by_type(type_key: &str, params_key: &str) -> Value {
     let rules = TYPES.iter().map(|(kind, _, keys)| {
         let mut rule = json_schema!({"properties": {params_key: reference(&definition(kind))}});
@@ -72,7 +70,7 @@ fn params_by_type(type_key: &str, params_key: &str) -> Value {
 }
 
 /// An optional value may also be null or the empty text.
-fn value_of(form: Form, is_optional: bool) -> Schema {
+fn value_of(format: Format, is_optional: bool) -> Schema {
     let typed =
         |types: &[&'static str]| [types, if is_optional { &["null"] } else { &[] }].concat();
     let choice = |names: Vec<&str>| {
@@ -80,29 +78,31 @@ fn value_of(form: Form, is_optional: bool) -> Schema {
         json_schema!({"enum": Value::from_iter(names.into_iter().map(Value::from).chain(absent))})
     };
     let scalars = ["string", "number", "boolean"];
-    match form {
-        Form::Text => json_schema!({"type": typed(&scalars)}),
-        Form::Number => {
+    match format {
+        Format::Text | Format::Url | Format::Header => json_schema!({"type": typed(&scalars)}),
+        Format::Number(..) => {
             json_schema!({"type": typed(&["number", "string"]), "pattern": NUMBER_TEXT})
         }
-        Form::Count => {
+        Format::Count => {
             json_schema!({"type": typed(&["integer", "string"]), "minimum": 1, "pattern": NUMBER_TEXT})
         }
         // Only 0 needs no unit.
-        Form::Duration => json_schema!({"anyOf": [
+        Format::Duration => json_schema!({"anyOf": [
             {"type": typed(&["string"]), "pattern": format!("{}|^$", Duration::PATTERN)},
             {"const": 0},
         ]}),
-        Form::Choice(names) => choice(names),
-        Form::TypeOf(_) => choice(TYPES.iter().map(|(kind, ..)| *kind).collect()),
-        Form::Params => json_schema!({"type": typed(&["object", "string"]), "pattern": JSON_TEXT}),
-        Form::Labels => json_schema!({
+        Format::Choice(names) => choice(names.to_vec()),
+        Format::TypeOf(_) => choice(TYPES.iter().map(|(kind, ..)| *kind).collect()),
+        Format::Params => {
+            json_schema!({"type": typed(&["object", "string"]), "pattern": JSON_TEXT})
+        }
+        Format::Labels => json_schema!({
             "type": typed(&["object", "string"]),
             "pattern": JSON_TEXT,
             "additionalProperties": {"type": scalars},
         }),
-        Form::Gate => reference("Gate"),
-        Form::Gates => json_schema!({
+        Format::Gate => reference("Gate"),
+        Format::Gates => json_schema!({
             "type": typed(&["array", "string"]),
             "pattern": JSON_TEXT,
             "items": reference("Gate"),

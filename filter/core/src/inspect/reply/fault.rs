@@ -9,9 +9,9 @@ use serde_json::Value;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// The engine says that it has no room, so it has not started.
+    /// The engine says that it has no room, so it has not started on the request.
     Refused,
-    /// A 503 that does not say so. SGLang also answers this after it has generated for a long time.
+    /// Any other 503. SGLang also answers this after it has generated for a long time.
     Unavailable,
     /// The engine blames the request.
     Rejected,
@@ -21,9 +21,9 @@ pub enum Fault {
     Hung,
 }
 
-/// An event without one of these is no error, and need not be parsed. In generated text their
-/// quotes are escaped.
-static SIGNS: LazyLock<[Finder<'static>; 2]> =
+/// An event without one of these is not an error, and need not be parsed. In generated text the
+/// quotes are escaped, so they do not match there.
+static ERROR_MARKERS: LazyLock<[Finder<'static>; 2]> =
     LazyLock::new(|| ["\"error\"", "\"abort\""].map(Finder::new));
 
 impl Fault {
@@ -38,11 +38,11 @@ impl Fault {
     }
 
     /// Whether `json` is worth parsing for an error.
-    pub(super) fn is_hinted_in(json: &[u8]) -> bool {
-        SIGNS.iter().any(|sign| {
-            sign.find_iter(json).any(|at| {
-                let after = json.get(at + sign.needle().len()..).unwrap_or_default();
-                // Each of the Responses API's long events has this.
+    pub(super) fn may_be_in(json: &[u8]) -> bool {
+        ERROR_MARKERS.iter().any(|marker| {
+            marker.find_iter(json).any(|at| {
+                let after = json.get(at + marker.needle().len()..).unwrap_or_default();
+                // Every long event of the Responses API has `"error": null`.
                 !after.starts_with(b":null") && !after.starts_with(b": null")
             })
         })
@@ -50,7 +50,8 @@ impl Fault {
 
     /// The error that an event or a whole reply reports.
     ///
-    /// Only the places that an engine writes count. Clients can have any key echoed elsewhere.
+    /// Only the places that an engine writes count, since a client can have any key echoed
+    /// elsewhere.
     pub(super) fn reported_by(event: &Value) -> Option<Self> {
         if let Some(batch) = event.as_array() {
             return batch.iter().find_map(Self::reported_by);

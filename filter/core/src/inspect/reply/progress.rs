@@ -1,4 +1,4 @@
-//! Follows a reply's body: whether it has shown a token, has failed, and has come to its end.
+//! Follows a reply's body, to tell whether it has shown a token, has failed, or is complete.
 
 use memchr::memmem;
 use serde_json::Value;
@@ -6,9 +6,9 @@ use serde_json::Value;
 use super::fault::{Fault, finish_reasons};
 use crate::model::Delivery;
 
-/// A longer event is not searched for an error…
+/// A longer event is not searched for an error.
 const MAX_EVENT_BYTES: usize = 1 << 20;
-/// …nor is a longer unstreamed reply.
+/// A longer unstreamed reply is not searched for an error.
 const MAX_WHOLE_BYTES: usize = 128 << 10;
 /// The names of the events that end a stream.
 const LAST_EVENTS: [&str; 5] = [
@@ -18,7 +18,7 @@ const LAST_EVENTS: [&str; 5] = [
     "response.incomplete",
     "message-end",
 ];
-/// An event with one of these keys is of an API that always marks the end of its stream.
+/// An event with one of these keys belongs to an API that always marks the end of its stream.
 const KNOWN_KEYS: [&str; 5] = ["choices", "meta_info", "delta", "done", "stop"];
 const CUT_MESSAGE: &str = "The replica's stream ended before the reply was complete.";
 
@@ -40,7 +40,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Before the first byte.
+    /// The progress of a reply that has not begun.
     pub fn new(delivery: Delivery) -> Self {
         Self {
             delivery,
@@ -71,7 +71,7 @@ impl Progress {
         self.delivery != Delivery::Whole || self.outputs == 0
     }
 
-    /// Takes the next bytes, cut anywhere.
+    /// Reads the next chunk, which may end anywhere.
     pub fn read(&mut self, mut chunk: &[u8]) {
         if self.is_opaque {
             self.outputs |= u32::from(!chunk.is_empty());
@@ -93,9 +93,9 @@ impl Progress {
         self.keep(chunk);
     }
 
-    /// The body has ended. Tells whether it is a stream that stops short of its last event.
+    /// Marks the end of the body, and returns whether it is a stream that was cut short.
     ///
-    /// Unless HTTP has marked the end, so that it `is_framed`, the connection may have been reset.
+    /// `is_framed` says that HTTP marked the end. Otherwise the connection may have been reset.
     pub fn end(&mut self, is_framed: bool) -> bool {
         let was_mid_event = !self.partial.is_empty();
         if self.delivery == Delivery::Whole {
@@ -120,7 +120,7 @@ impl Progress {
                 _ => !is_framed,
             }
         };
-        // A reply of the announcing APIs may be complete, and yet have no delta.
+        // A stream of the Responses or Messages API may be complete without any delta.
         let is_empty = self.outputs == 0 && self.last.is_empty();
         let is_silent = is_empty && self.fault.is_none() && !self.is_done;
         if is_cut || is_empty {
@@ -129,7 +129,8 @@ impl Progress {
         is_cut || is_silent
     }
 
-    /// What ends a cut stream, so that OpenAI's, Anthropic's and Ollama's clients raise an error.
+    /// The event to append to a cut stream, so that OpenAI's, Anthropic's and Ollama's clients
+    /// raise.
     pub fn error_event(&self) -> String {
         let error = serde_json::json!({
             "type": "error",
@@ -172,7 +173,7 @@ impl Progress {
             self.partial.extend(bytes);
         }
         if self.partial.len() > MAX_EVENT_BYTES {
-            // It may well be the last one, and nothing will be known of it.
+            // This may be the last event, and its content will be unknown.
             (self.partial, self.last) = Default::default();
             self.is_skipping = true;
             self.outputs = self.outputs.saturating_add(1);
@@ -222,7 +223,7 @@ impl Progress {
 
     /// Returns false if `json` may hold an error, but ends too soon to tell.
     fn look_for_error(&mut self, json: &[u8]) -> bool {
-        if self.fault.is_some() || !Fault::is_hinted_in(json) {
+        if self.fault.is_some() || !Fault::may_be_in(json) {
             return true;
         }
         let parsed = serde_json::from_slice(json);
@@ -230,7 +231,7 @@ impl Progress {
         !parsed.is_err_and(|error| error.is_eof())
     }
 
-    /// A web page comes from something that stands where the engine should.
+    /// HTML comes from a proxy or another server that answered in the engine's place.
     fn look_for_markup(&mut self, start: &[u8]) {
         if self.outputs == 0 && start.starts_with(b"<") {
             self.fault.get_or_insert(Fault::Failed);
@@ -255,7 +256,7 @@ fn is_known(event: &Value) -> bool {
         || kinds.any(|start| kind.starts_with(start))
 }
 
-/// Whether a stream that stops after `event` has said all that it had to.
+/// Whether a stream that stops after `event` is complete.
 fn is_last(event: &Value) -> bool {
     let has = |key, value: &dyn Fn(&Value) -> bool| event.get(key).is_some_and(value);
     let is_true = |value: &Value| value == true;

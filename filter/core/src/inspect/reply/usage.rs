@@ -1,9 +1,9 @@
-//! The tokens that a reply used.
+//! Reads the tokens that a reply used from its last bytes.
 
 use memchr::memmem;
 
-use crate::inspect::tokens::event::Parser;
-use crate::inspect::tokens::lexer::{Lexer, Token};
+use super::event::{Parser, Usage};
+use super::lexer::{Lexer, Token};
 
 /// The members with which an engine's counts begin.
 const FIRST_KEYS: [&[u8]; 4] = [
@@ -13,24 +13,13 @@ const FIRST_KEYS: [&[u8]; 4] = [
     b"\"prompt_eval_count\"",
 ];
 
-/// A reply's tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Those of the prompt, cached or not.
-    pub prompt_tokens: Option<u32>,
-    /// The part of those that was cached.
-    pub cached_tokens: Option<u32>,
-    /// Those that were generated.
-    pub output_tokens: Option<u32>,
-}
-
 impl Usage {
-    /// What the last [`TAIL_BYTES`](super::TAIL_BYTES) of a reply report.
+    /// The usage that the last [`TAIL_BYTES`](super::TAIL_BYTES) of a reply report.
     ///
-    /// This is cheap, and good enough for a sample. What is charged for needs a
+    /// This is cheap, and good enough for a sample. Quotas need the exact count of a
     /// [`TokenCounter`](crate::inspect::tokens::TokenCounter).
     pub fn read(tail: &[u8]) -> Self {
-        // In a stream they may stand in an event's `response`. Any deeper, they are the client's words.
+        // In a stream the counts may be in an event's `response`. Deeper keys may be the client's.
         let max_depth = if tail.ends_with(b"\n\n") { 2 } else { 1 };
         // Quotes inside generated text are escaped, so no key is found there.
         let mut starts = FIRST_KEYS

@@ -13,12 +13,12 @@ const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OP
 #[serde(try_from = "Value")]
 pub struct AllowedControlRoutes {
     are_all_open: bool,
-    /// Each path, with its method unless any will do.
+    /// Each path with its method, or with `None` if any method is allowed.
     listed: Vec<(Option<&'static str>, String)>,
 }
 
 impl AllowedControlRoutes {
-    /// If one of a path's `endings` is open, the id that it names.
+    /// If one of a path's `endings` is open, the id that the ending names, if any.
     pub(super) fn find<'a>(
         &self,
         method: &str,

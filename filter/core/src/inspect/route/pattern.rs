@@ -8,7 +8,7 @@ pub(super) fn takes(own: &str, method: &str) -> bool {
     own == method || method == "OPTIONS" || (own, method) == ("GET", "HEAD")
 }
 
-/// If `path` matches, what stands for the first name in `pattern`.
+/// If `path` matches `pattern`, the value of the pattern's first placeholder, if it has one.
 pub(super) fn find<'a>(pattern: &str, mut path: &'a str) -> Option<Option<&'a str>> {
     let mut first = None;
     for wanted in pattern.split('/').skip(1) {
@@ -29,7 +29,7 @@ pub(super) fn find<'a>(pattern: &str, mut path: &'a str) -> Option<Option<&'a st
     path.is_empty().then_some(first)
 }
 
-/// Whether every server takes a decoded segment for just that, also one that decodes it again.
+/// Whether every server reads a decoded segment literally, even a server that decodes it again.
 pub(super) fn is_plain(segment: &str) -> bool {
     let is_special = |c: char| c.is_control() || c.is_whitespace() || "\\%;?#".contains(c);
     !matches!(segment, "" | "." | "..") && !segment.contains(is_special)

@@ -1,15 +1,36 @@
 //! The routes that are open to every client: those of vLLM, SGLang, llama.cpp, Ollama and TensorRT-LLM.
 
-use super::Kind::{self, *};
+use self::Kind::*;
 use crate::model::Api;
 
-/// Whether an engine has a route that starts with this segment and ends in anything. As a prefix,
-/// it would lead there.
+/// What a route is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Runs a model or its tokenizer, and answers with the result.
+    Inference,
+    /// Like `Inference`, but vLLM does not check the API key on this route.
+    Keyless,
+    /// Inference over a WebSocket.
+    Socket,
+    /// Starts work whose result the engine stores under an id.
+    Job,
+    /// Reads, cancels or deletes an object that the engine stores.
+    Object,
+    /// Lists the models in OpenAI's format, or describes one.
+    Models,
+    /// Any replica can answer, at no cost.
+    Status,
+    /// The operator has opened the route with `allow_control_routes`.
+    Opened,
+}
+
+/// Whether an engine has a wildcard route that starts with this segment. Accepting the segment as a
+/// prefix would let a client reach that route.
 pub(super) fn takes_any_ending(segment: &str) -> bool {
     matches!(segment, "blobs" | "cors-proxy" | "slots") || segment.starts_with("metrics")
 }
 
-/// Each [method and path](super::pattern). The first match wins, so the busiest stand first.
+/// Each route's [method and path](super::pattern). The first match wins, so the busiest come first.
 #[rustfmt::skip]
 pub(super) const ROUTES: &[(&str, &str, Kind, Api)] = &[
     // Generating.
@@ -85,7 +106,7 @@ pub(super) const ROUTES: &[(&str, &str, Kind, Api)] = &[
     ("POST", "/v1/completions/derender", Inference, Api::Other),
     ("POST", "/parse_function_call", Inference, Api::Other),
     ("POST", "/separate_reasoning", Inference, Api::Other),
-    // What an engine keeps. Its lists of these hold other clients' ids, and are closed.
+    // Stored objects. The routes that list them would show other clients' ids, and are closed.
     ("GET", "/v1/responses/{id}", Object, Api::Other),
     ("DELETE", "/v1/responses/{id}", Object, Api::Other),
     ("GET", "/v1/responses/{id}/input_items", Object, Api::Other),

@@ -1,4 +1,4 @@
-//! Work that the shim has a filter do, because only filters can write the ledger.
+//! Work that the shim asks a filter to do, because only filters can write the ledger.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,10 @@ use prost::{Message, Oneof};
 
 use super::{Explanation, PeerActivity};
 
-/// One piece of work.
+/// One piece of work for a filter.
 #[derive(Clone, PartialEq, Message)]
 pub struct Command {
-    /// It also serves as a request's id, so it is above 2³² and never repeats, even after a restart.
+    /// Also serves as a request id, so it is above 2³² and never repeats, even after a restart.
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// `None` for a kind that this version does not know.
@@ -23,19 +23,19 @@ pub enum Task {
     /// Decide where a request would go.
     #[prost(message, tag = "2")]
     Pick(PickRequest),
-    /// Give up the reservation of this token.
+    /// Release the reservation that has this token.
     #[prost(string, tag = "3")]
     Release(String),
-    /// Count a call of the shim's own as load, until the command is abandoned. It has no result.
+    /// Count a call by the shim as load, until the command is cancelled. There is no result.
     #[prost(message, tag = "4")]
     CountLoad(ShimCall),
-    /// End whatever the earlier command of this id still holds. It has no result.
+    /// Release whatever the earlier command with this id still holds. There is no result.
     #[prost(message, tag = "5")]
     Cancel(()),
-    /// Say what would become of a request, and change nothing.
+    /// Explain what would happen to a request, without changing anything.
     #[prost(message, tag = "6")]
     Explain(PickRequest),
-    /// Enter what the other proxies have done. It is refused while the filter knows no replicas.
+    /// Record what the other proxies have done. Refused while the filter knows no replicas.
     #[prost(message, tag = "7")]
     ApplyPeerActivity(PeerActivity),
 }
@@ -46,63 +46,63 @@ pub struct PickRequest {
     /// The pool, if the caller names it.
     #[prost(string, optional, tag = "1")]
     pub pool: Option<String>,
-    /// The path that it will have.
+    /// The request's path.
     #[prost(string, tag = "2")]
     pub path: String,
-    /// Its headers, for their hints.
+    /// The request's headers, which may carry hints.
     #[prost(btree_map = "string, bytes", tag = "3")]
     pub headers: BTreeMap<String, Vec<u8>>,
-    /// Its body, which may be empty.
+    /// The request's body, which may be empty.
     #[prost(bytes = "vec", tag = "4")]
     pub body: Vec<u8>,
-    /// The slot to hold for it. Without one, the replica is only picked.
+    /// The reservation to make. Without one, a replica is picked and nothing is held.
     #[prost(message, optional, tag = "5")]
     pub reservation: Option<Reservation>,
 }
 
-/// The terms on which a slot is held.
+/// Holds room on a replica for a request that comes later.
 #[derive(Clone, PartialEq, Message)]
 pub struct Reservation {
     /// 32 random hexadecimal digits.
     #[prost(string, tag = "1")]
     pub token: String,
-    /// Counted from the moment of the choice.
+    /// How long the reservation lasts, from the moment that its replica is chosen.
     #[prost(uint64, tag = "2")]
     pub lifetime_millis: u64,
 }
 
-/// A replica that the shim calls.
+/// A call that the shim makes to a replica.
 #[derive(Clone, PartialEq, Message)]
 pub struct ShimCall {
-    /// Its pool.
+    /// The replica's pool.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// Its slot.
+    /// The replica's slot.
     #[prost(uint32, tag = "2")]
     pub slot: u32,
 }
 
-/// How a command went.
+/// The result of a [`Command`].
 #[derive(Clone, PartialEq, Message)]
 pub struct CommandResult {
-    /// Which command.
+    /// The command's id.
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// The pool of the replica that was chosen.
     #[prost(string, tag = "2")]
     pub pool: String,
-    /// That replica's slot.
+    /// The slot of the replica that was chosen.
     #[prost(uint32, tag = "3")]
     pub slot: u32,
     /// The answer for the caller, if the command was refused.
     #[prost(message, optional, tag = "4")]
     pub refusal: Option<RefusalReply>,
-    /// If one was asked for.
+    /// The explanation, if the command asked for one.
     #[prost(message, optional, tag = "5")]
     pub explanation: Option<Explanation>,
 }
 
-/// A refusal, rendered.
+/// A refusal as an HTTP reply.
 #[derive(Clone, PartialEq, Message)]
 pub struct RefusalReply {
     /// The HTTP status.

@@ -1,190 +1,190 @@
-//! What the filters tell of single requests, for operators. None of it holds any text of a prompt.
+//! What the filters report about single requests, for operators. No message holds text of a prompt.
 
 use prost::{Enumeration, Message};
 
 use super::CachedPrefix;
 
-/// One decision, and what it rested on.
+/// One decision, and the figures behind it.
 #[derive(Clone, PartialEq, Message)]
 pub struct Explanation {
-    /// When it was made, in nanoseconds.
+    /// When the decision was made, in nanoseconds.
     #[prost(fixed64, tag = "1")]
     pub at_nanos: u64,
-    /// What was to be done.
+    /// What was decided.
     #[prost(enumeration = "Action", tag = "2")]
     pub action: i32,
-    /// The [grounds](crate::PickReason) of a choice, the cause of a wait, or the code of a refusal.
+    /// The [reason](crate::model::PickReason) for a pick, the cause of a wait, or a refusal's code.
     #[prost(string, tag = "3")]
     pub reason: String,
     /// The model that the request names.
     #[prost(string, optional, tag = "4")]
     pub model: Option<String>,
-    /// Its policy class.
+    /// The request's policy class.
     #[prost(string, tag = "5")]
     pub class: String,
     /// The prompt's estimated length.
     #[prost(uint32, tag = "6")]
     pub tokens: u32,
-    /// Its leading tokens that much of the recent traffic shares.
+    /// The prompt's leading tokens that much of the recent traffic shares.
     #[prost(uint32, tag = "7")]
     pub popular_tokens: u32,
-    /// How long it had waited.
+    /// How long the request had waited.
     #[prost(uint64, tag = "8")]
     pub waited_micros: u64,
-    /// One for each group of replicas that was tried.
+    /// One entry for each group of replicas that was tried.
     #[prost(message, repeated, tag = "9")]
     pub rounds: Vec<GroupDecision>,
 }
 
-/// What a decision calls for.
+/// What to do with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
 #[repr(i32)]
 #[non_exhaustive]
 pub enum Action {
     /// Send the request.
     Send = 0,
-    /// Hold it.
+    /// Hold the request.
     Wait = 1,
-    /// Answer it in the proxy.
+    /// Answer the request in the proxy.
     Refuse = 2,
-    /// Leave it to Envoy's balancer, whatever was chosen.
+    /// Leave the request to Envoy's balancer, whichever replica was picked.
     Observe = 3,
 }
 
-/// The choice within one group.
+/// The pick within one group of replicas.
 #[derive(Clone, PartialEq, Message)]
 pub struct GroupDecision {
-    /// The id of its bucket, if the pool declares any.
+    /// The id of the group's bucket, if the pool declares buckets.
     #[prost(string, optional, tag = "1")]
     pub bucket: Option<String>,
-    /// Its stage.
+    /// The group's stage.
     #[prost(string, tag = "2")]
     pub stage: String,
-    /// Its policy.
+    /// The group's policy.
     #[prost(string, tag = "3")]
     pub policy: String,
     /// The slot that was chosen, if one was.
     #[prost(uint32, optional, tag = "4")]
     pub chosen: Option<u32>,
-    /// The best candidates, from the chosen one down.
+    /// The best candidates, starting with the chosen one.
     #[prost(message, repeated, tag = "5")]
     pub estimates: Vec<Estimate>,
 }
 
-/// How one replica stood for one request.
+/// The figures of one replica for one request.
 #[derive(Clone, PartialEq, Message)]
 pub struct Estimate {
-    /// The replica.
+    /// The replica's slot.
     #[prost(uint32, tag = "1")]
     pub slot: u32,
-    /// The request's leading tokens that it was believed to hold.
+    /// The request's leading tokens that the replica was estimated to have cached.
     #[prost(uint32, tag = "2")]
     pub cached_tokens: u32,
-    /// Its requests in flight.
+    /// The replica's requests in flight.
     #[prost(uint32, tag = "3")]
     pub requests: u32,
-    /// The prefill that it had ahead.
+    /// The tokens that the replica had yet to prefill.
     #[prost(uint64, tag = "4")]
     pub backlog_tokens: u64,
-    /// From the sending to the first token.
+    /// The estimated time from sending the request to its first token.
     #[prost(double, tag = "5")]
     pub first_token_seconds: f64,
-    /// In the policy's own unit, if it has one. The lower the better.
+    /// The policy's score, in the policy's own unit. Lower is better.
     #[prost(double, optional, tag = "6")]
     pub score: Option<f64>,
-    /// Why the policy was not offered it.
+    /// Why the replica was not offered to the policy.
     #[prost(string, optional, tag = "7")]
     pub obstacle: Option<String>,
 }
 
-/// A request that an engine took, while the shim is recording.
+/// A request that an engine served, reported while the shim is recording.
 #[derive(Clone, PartialEq, Message)]
 pub struct ServedRequest {
-    /// Its prompt's blocks, stamped with its arrival.
+    /// The prompt's blocks, stamped with the request's arrival.
     #[prost(message, required, tag = "1")]
     pub prompt: CachedPrefix,
-    /// The model that it names.
+    /// The model that the request names.
     #[prost(string, optional, tag = "2")]
     pub model: Option<String>,
     /// The [weight](crate::model::Size::weight) of the whole prompt.
     #[prost(uint32, tag = "3")]
     pub weight: u32,
-    /// Its estimated tokens.
+    /// The prompt's estimated tokens.
     #[prost(uint32, tag = "4")]
     pub tokens: u32,
-    /// About how many were generated.
+    /// About how many tokens were generated.
     #[prost(uint32, tag = "5")]
     pub output_tokens: u32,
 }
 
-/// How Envoy's balancing compares with the choices that were not carried out.
+/// How Envoy's balancer compares with Warmpath's picks, in a pool that only observes.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct Trial {
-    /// The requests for which both are known.
+    /// The requests for which both replicas are known.
     #[prost(uint64, tag = "1")]
     pub requests: u64,
-    /// Those for which they were the same.
+    /// The requests for which both were the same replica.
     #[prost(uint64, tag = "2")]
     pub agreements: u64,
-    /// The tokens that the chosen replicas held beyond those that served.
+    /// How many more tokens Warmpath's picks had cached than the replicas that served.
     #[prost(uint64, tag = "3")]
     pub forgone_cached_tokens: u64,
 }
 
-/// A request's time in the router, from its whole body to its departure.
+/// A request's time in the router, from the end of its body until it is sent or refused.
 #[derive(Clone, PartialEq, Message)]
 pub struct Span {
-    /// Sixteen bytes.
+    /// The trace id, of 16 bytes.
     #[prost(bytes = "vec", tag = "1")]
     pub trace: Vec<u8>,
-    /// Its own id.
+    /// The span's id.
     #[prost(fixed64, tag = "2")]
     pub id: u64,
-    /// That of the caller's span, if there is one.
+    /// The id of the caller's span, if there is one.
     #[prost(fixed64, optional, tag = "3")]
     pub parent: Option<u64>,
     /// The caller's `tracestate`.
     #[prost(string, tag = "4")]
     pub state: String,
-    /// Its start, in nanoseconds.
+    /// The start, in nanoseconds.
     #[prost(fixed64, tag = "5")]
     pub started_nanos: u64,
-    /// Its end.
+    /// The end, in nanoseconds.
     #[prost(fixed64, tag = "6")]
     pub ended_nanos: u64,
     /// The model that the request names.
     #[prost(string, optional, tag = "7")]
     pub model: Option<String>,
-    /// Where it went. With neither this nor a refusal, its client left.
+    /// Where the request went. If there is neither this nor a refusal, the client left.
     #[prost(message, optional, tag = "8")]
     pub label: Option<Annotation>,
-    /// The code of its refusal.
+    /// The refusal's code, if the request was refused.
     #[prost(string, optional, tag = "9")]
     pub refusal: Option<String>,
 }
 
-/// Where a request was sent and why, in brief.
+/// Where a request was sent, and why.
 #[derive(Clone, PartialEq, Message)]
 pub struct Annotation {
-    /// Its pool.
+    /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// The name of its replica.
+    /// The replica's name.
     #[prost(string, tag = "2")]
     pub replica: String,
-    /// The [grounds](crate::PickReason) for that.
+    /// The [reason](crate::model::PickReason) for the pick.
     #[prost(string, tag = "3")]
     pub reason: String,
     /// The prompt's estimated length.
     #[prost(uint32, tag = "4")]
     pub tokens: u32,
-    /// The part of it that was predicted to be cached.
+    /// The prompt's tokens that were predicted to be cached.
     #[prost(uint32, tag = "5")]
     pub cached_tokens: u32,
-    /// From its arrival to its sending.
+    /// The time from the request's arrival until it was sent.
     #[prost(uint64, tag = "6")]
     pub waited_micros: u64,
-    /// What it last waited for.
+    /// What the request last waited for.
     #[prost(string, optional, tag = "7")]
     pub waited_for: Option<String>,
 }

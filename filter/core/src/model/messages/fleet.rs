@@ -13,16 +13,16 @@ pub struct Membership {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// Rises with each change, also across restarts of the shim.
+    /// Increases with each change, also across restarts of the shim.
     #[prost(uint64, tag = "2")]
     pub version: u64,
-    /// In no order.
+    /// The replicas, in no order.
     #[prost(message, repeated, tag = "3")]
     pub members: Vec<Member>,
-    /// The models that exist: those that are declared or listed, and those whose replicas have left.
+    /// The models that exist: declared, listed by a replica, or served by replicas that have left.
     #[prost(string, repeated, tag = "4")]
     pub models: Vec<String>,
-    /// Its source says that it has failed.
+    /// Whether the pool's source says that the deployment has failed.
     #[prost(bool, tag = "5")]
     pub is_unavailable: bool,
     /// The models that are adapters, each with its base model if that is known.
@@ -37,13 +37,13 @@ pub struct Membership {
     /// The live settings that override the document's, as JSON. Empty if there are none.
     #[prost(string, tag = "9")]
     pub settings: String,
-    /// What a restarted shim needs to carry on. Filters only keep it.
+    /// What a restarted shim needs to carry on. Filters store it without reading it.
     #[prost(string, tag = "10")]
     pub saved_state: String,
-    /// Other names that engines take, each with its model. A name in `models` is never among them.
+    /// Other names that engines accept, each with its model. No alias is also in `models`.
     #[prost(btree_map = "string, string", tag = "11")]
     pub aliases: BTreeMap<String, String>,
-    /// The models that every replica has dropped. No alias stands in for them.
+    /// The models that every replica has dropped. No alias matches these names.
     #[prost(string, repeated, tag = "12")]
     pub dropped_models: Vec<String>,
 }
@@ -59,15 +59,15 @@ pub struct ModelCard {
     pub json: String,
 }
 
-/// How close a replica is to the proxy, as far as the pool cares.
+/// How close a replica is to the proxy, counting only the preferences that the pool enables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
 #[repr(i32)]
 pub enum Nearness {
     /// Elsewhere, or unknown.
     Far = 0,
-    /// In its zone.
+    /// In the proxy's zone.
     Zone = 1,
-    /// On its node.
+    /// On the proxy's node.
     Node = 2,
 }
 
@@ -75,7 +75,7 @@ pub enum Nearness {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
 #[repr(i32)]
 pub enum Engine {
-    /// None of those below, or it has yet to say.
+    /// Another server, or one that has not been identified yet.
     Unknown = 0,
     /// vLLM.
     Vllm = 1,
@@ -92,82 +92,82 @@ pub enum Engine {
 /// One replica, as the shim knows it.
 #[derive(Clone, PartialEq, Message)]
 pub struct Member {
-    /// Its place in the pool's tables.
+    /// The replica's slot.
     #[prost(uint32, tag = "1")]
     pub slot: u32,
-    /// Rises each time that the slot gets a new replica.
+    /// Increases each time that the slot gets a new replica.
     #[prost(uint32, tag = "2")]
     pub generation: u32,
-    /// Rises each time that the engine loses its cache.
+    /// Increases each time that the engine loses its cache.
     #[prost(uint32, tag = "3")]
     pub cache_epoch: u32,
-    /// As configured.
+    /// The URL as configured.
     #[prost(string, tag = "4")]
     pub url: String,
     /// `ip:port`, as Envoy spells it.
     #[prost(string, tag = "5")]
     pub address: String,
-    /// False if it is only a last resort: it does not answer the shim, or the shim is testing it.
+    /// False if the replica is a last resort: it does not answer the shim, or is being probed.
     #[prost(bool, tag = "6")]
     pub reachable: bool,
-    /// The models that it serves.
+    /// The models that the replica serves.
     #[prost(string, repeated, tag = "7")]
     pub models: Vec<String>,
-    /// It lists no models, so it is offered all.
+    /// Whether the replica lists no models, and so is offered requests for any.
     #[prost(bool, tag = "8")]
     pub serves_any_model: bool,
-    /// The size of its KV cache.
+    /// The size of the KV cache, in tokens.
     #[prost(uint64, tag = "9")]
     pub cache_tokens: u64,
-    /// The most requests that it is given at once.
+    /// The most requests that the replica is given at once.
     #[prost(uint32, optional, tag = "10")]
     pub max_ongoing_requests: Option<u32>,
-    /// The budget of one of its steps.
+    /// The most tokens in one step of the engine.
     #[prost(uint64, optional, tag = "11")]
     pub max_num_batched_tokens: Option<u64>,
-    /// How close it is.
+    /// How close the replica is to the proxy.
     #[prost(enumeration = "Nearness", tag = "12")]
     pub nearness: i32,
-    /// Its source's name for it.
+    /// The replica's name in its source.
     #[prost(string, tag = "13")]
     pub name: String,
-    /// Its data-parallel rank as requests name it, if several share its address.
+    /// The data-parallel rank that requests name, if several ranks share the address.
     #[prost(uint32, optional, tag = "14")]
     pub rank: Option<u32>,
-    /// How many do.
+    /// The number of ranks that share the address.
     #[prost(uint32, tag = "15")]
     pub ranks: u32,
-    /// Whether it prefills for others.
+    /// Whether the replica prefills for other replicas.
     #[prost(bool, tag = "16")]
     pub prefills: bool,
-    /// Whether that is all that it does.
+    /// Whether the replica only prefills, and never decodes.
     #[prost(bool, tag = "17")]
     pub only_prefills: bool,
-    /// Whether it is a stage of SGLang, and needs the bootstrap fields.
+    /// Whether the replica is a stage of disaggregated SGLang, which needs the bootstrap fields.
     #[prost(bool, tag = "18")]
     pub bootstraps: bool,
-    /// Where its decode engines call it.
+    /// The port on which decode engines call this prefill engine.
     #[prost(uint32, optional, tag = "19")]
     pub bootstrap_port: Option<u32>,
-    /// The server that it runs.
+    /// The server that the replica runs.
     #[prost(enumeration = "Engine", tag = "20")]
     pub engine: i32,
-    /// It accepts requests and does no work. It gets none, and those that it holds should move.
+    /// The replica accepts requests but does no work. It gets none, and its requests should move.
     #[prost(bool, tag = "21")]
     pub frozen: bool,
-    /// It sleeps, drains or loads. It gets no requests, and those that it holds run on.
+    /// The replica sleeps, drains or loads. It gets no new requests, and its requests run on.
     #[prost(bool, tag = "22")]
     pub paused: bool,
-    /// Rises each time that it comes back, which clears what the ledger holds against it.
+    /// Increases each time that the replica recovers, which clears its failures in the ledger.
     #[prost(uint32, tag = "23")]
     pub health_epoch: u32,
-    /// Its rank in its engine's metrics and events.
+    /// The replica's rank in its engine's metrics and events.
     #[prost(uint32, optional, tag = "24")]
     pub global_rank: Option<u32>,
-    /// Those of the pool's aliases that it takes.
+    /// The pool's aliases that this replica accepts.
     #[prost(string, repeated, tag = "25")]
     pub aliases: Vec<String>,
-    /// The `Host` header that it is sent.
+    /// The `Host` header for requests to the replica.
     #[prost(string, tag = "26")]
     pub host: String,
 }
@@ -178,30 +178,30 @@ pub struct Readings {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// By slot, for the replicas that have any.
+    /// By slot, the load that did not come through this proxy.
     #[prost(btree_map = "uint32, message", tag = "2")]
     pub foreign: BTreeMap<u32, ForeignLoad>,
-    /// By model, for those where it has been learned.
+    /// By model, the learned bytes of text in a token.
     #[prost(btree_map = "string, double", tag = "3")]
     pub bytes_per_token: BTreeMap<String, f64>,
     /// By slot, the share of its warm-up that a new replica has left.
     #[prost(btree_map = "uint32, double", tag = "4")]
     pub coldness: BTreeMap<u32, f64>,
-    /// By slot, for the replicas that have any, or a limit.
+    /// By slot, for the replicas that have adapters or a limit on them.
     #[prost(btree_map = "uint32, message", tag = "5")]
     pub adapters: BTreeMap<u32, Adapters>,
-    /// By slot, in a pool that goes by them.
+    /// By slot, the engines' own load reports, if the pool's policies or caps use them.
     #[prost(btree_map = "uint32, message", tag = "6")]
     pub reports: BTreeMap<u32, LoadReport>,
-    /// The time between this proxy's turns to grant, or 0 if it takes none.
+    /// The time between this proxy's turns to grant, or 0 if the proxies take no turns.
     #[prost(uint64, tag = "7")]
     pub round_micros: u64,
 }
 
-/// A replica's load in its own words.
+/// A replica's load, as its engine reports it.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct LoadReport {
-    /// When it said so, in nanoseconds.
+    /// When the engine reported, in nanoseconds.
     #[prost(fixed64, tag = "1")]
     pub as_of_nanos: u64,
     /// Requests in prefill or decoding.
@@ -210,27 +210,27 @@ pub struct LoadReport {
     /// Requests that have not started.
     #[prost(uint64, tag = "3")]
     pub waiting: u64,
-    /// What only SGLang adds.
+    /// The figures that only SGLang reports.
     #[prost(message, optional, tag = "4")]
     pub full: Option<FullLoad>,
 }
 
-/// The rest of a full report.
+/// The figures that only SGLang adds to a [`LoadReport`].
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct FullLoad {
-    /// The prefill that waits.
+    /// The tokens that are waiting to be prefilled.
     #[prost(uint64, tag = "1")]
     pub waiting_uncached_tokens: u64,
-    /// The cache that running requests hold.
+    /// The tokens of KV cache that running requests hold.
     #[prost(uint64, tag = "2")]
     pub used_tokens: u64,
-    /// That, and the prompts that wait.
+    /// `used_tokens`, plus the prompts of the waiting requests.
     #[prost(uint64, tag = "3")]
     pub total_tokens: u64,
     /// The size of the cache.
     #[prost(uint64, tag = "4")]
     pub capacity_tokens: u64,
-    /// How long the prefill that waits will take, at the latest speed.
+    /// How long the waiting prefill will take, at the latest speed.
     #[prost(double, optional, tag = "5")]
     pub queue_millis: Option<f64>,
 }
@@ -238,10 +238,10 @@ pub struct FullLoad {
 /// The adapters that a replica has loaded.
 #[derive(Clone, PartialEq, Message)]
 pub struct Adapters {
-    /// Their [ids](crate::model::adapter_id).
+    /// The adapters' [ids](crate::model::adapter_id).
     #[prost(fixed64, repeated, tag = "1")]
     pub loaded: Vec<u64>,
-    /// The most that it runs at once.
+    /// The most adapters that the replica runs at once.
     #[prost(uint32, optional, tag = "2")]
     pub limit: Option<u32>,
 }
@@ -252,10 +252,10 @@ pub struct ForeignLoad {
     /// Requests running or waiting.
     #[prost(uint32, tag = "1")]
     pub requests: u32,
-    /// Those of them that are waiting.
+    /// The requests that are waiting.
     #[prost(uint32, tag = "2")]
     pub waiting: u32,
-    /// The cache that they pin.
+    /// The tokens of KV cache that the requests pin.
     #[prost(uint64, tag = "3")]
     pub pinned_tokens: u64,
 }
@@ -269,22 +269,22 @@ impl Member {
         }
     }
 
-    /// Whether it may be sent requests, if only as a last resort.
+    /// Whether the replica may be sent requests, if only as a last resort.
     pub fn is_in_service(&self) -> bool {
         !self.frozen && !self.paused
     }
 
-    /// Whether it answers clients.
+    /// Whether the replica answers clients.
     pub fn decodes(&self) -> bool {
         !self.only_prefills
     }
 
-    /// Whether it is there for one stage of some requests.
+    /// Whether the replica takes part in disaggregated prefill and decode.
     pub fn is_staged(&self) -> bool {
         self.prefills || self.bootstraps
     }
 
-    /// Whether it can be in a group of `stage`.
+    /// Whether the replica can be in a group for `stage`.
     pub fn runs(&self, stage: Stage) -> bool {
         match stage {
             Stage::Plain => self.decodes() && !self.bootstraps,

@@ -1,4 +1,5 @@
-//! The gates' messages: allowances come down and debits go up; claims on quotas go up and are answered.
+//! The gates' messages. The shim sends allowances and filters report their debits. Filters ask for
+//! quota, and the shim answers.
 
 use std::collections::BTreeMap;
 
@@ -9,24 +10,24 @@ use crate::model::ids::CheckId;
 /// A reply that outgrows its debit is charged in steps of this many tokens while it runs.
 pub const PROGRESS_TOKENS: u64 = 256;
 
-/// What a pool's meters admit. One that has not been read yet is left out.
+/// What a pool's meters admit. A meter that has not been read yet is left out.
 #[derive(Clone, PartialEq, Message)]
 pub struct Allowances {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// By check.
+    /// The allowance of each check.
     #[prost(btree_map = "fixed64, message", tag = "2")]
     pub checks: BTreeMap<CheckId, Allowance>,
 }
 
-/// What one reading admits.
+/// How many requests one reading of a meter admits.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct Allowance {
-    /// Rises with each new reading, which has seen the requests that were admitted before it.
+    /// Increases with each new reading. A reading reflects the requests admitted in earlier epochs.
     #[prost(uint64, tag = "1")]
     pub epoch: u64,
-    /// How many of the requests that are admitted in this epoch may be in flight.
+    /// How many requests that were admitted in this epoch may be in flight.
     #[prost(uint64, tag = "2")]
     pub count: u64,
 }
@@ -34,16 +35,16 @@ pub struct Allowance {
 /// One filter's use of an allowance.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct Debit {
-    /// The latest epoch in which it admitted any.
+    /// The latest epoch in which the filter admitted a request.
     #[prost(uint64, tag = "1")]
     pub epoch: u64,
-    /// Those of them that are in flight.
+    /// The requests of that epoch that are in flight.
     #[prost(uint64, tag = "2")]
     pub count: u64,
 }
 
 impl Allowance {
-    /// How much of it `debits` have taken.
+    /// How much of the allowance `debits` have taken.
     pub fn spent(self, debits: impl Iterator<Item = Debit>) -> u64 {
         let unseen = debits.filter(|debit| debit.epoch >= self.epoch);
         unseen.map(|debit| debit.count).fold(0, u64::saturating_add)
@@ -53,67 +54,68 @@ impl Allowance {
 /// What happened at a pool's gates since a filter's last report.
 #[derive(Clone, PartialEq, Message)]
 pub struct GateReport {
-    /// In order of arrival.
+    /// New requests for quota, in order of arrival.
     #[prost(message, repeated, tag = "1")]
     pub quota_requests: Vec<QuotaRequest>,
-    /// For the claims whose requests have ended.
+    /// The requests with quota that have ended.
     #[prost(message, repeated, tag = "2")]
     pub settlements: Vec<Settlement>,
-    /// The requests that found a check shut.
+    /// How many requests each check stopped.
     #[prost(message, repeated, tag = "3")]
     pub decisions: Vec<GateStops>,
-    /// The tokens that running requests have used so far.
+    /// By request, the tokens that running requests have used so far.
     #[prost(btree_map = "uint64, uint64", tag = "4")]
     pub progress: BTreeMap<u64, u64>,
 }
 
-/// What a request needs of its tenant's quotas.
+/// Asks for what a request needs of its tenant's quotas.
 #[derive(Clone, PartialEq, Message)]
 pub struct QuotaRequest {
-    /// The filter's name for the request.
+    /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// The filter's name among those of its Envoy.
+    /// The filter's worker id.
     #[prost(uint64, tag = "2")]
     pub owner: u64,
-    /// In the gate's order.
+    /// One charge for each quota, in the gate's order.
     #[prost(message, repeated, tag = "3")]
     pub charges: Vec<QuotaCharge>,
-    /// It was granted on an earlier stream, and needs no answer.
+    /// Whether the quota was already granted on an earlier stream, so that no answer is needed.
     #[prost(bool, tag = "4")]
     pub is_held: bool,
     /// The [progress](GateReport::progress) that was reported on an earlier stream.
     #[prost(uint64, tag = "5")]
     pub used: u64,
-    /// It only keeps room for a request that comes later.
+    /// Whether the quota is only reserved for a request that comes later.
     #[prost(bool, tag = "6")]
     pub is_reservation: bool,
-    /// The reservation whose room it may use.
+    /// The reservation whose quota this request may use.
     #[prost(message, optional, tag = "7")]
     pub reservation: Option<QuotaRequestId>,
 }
 
-/// Names a claim among those of one Envoy.
+/// Identifies a [`QuotaRequest`] within one Envoy.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct QuotaRequestId {
-    /// Its [`QuotaRequest::request`].
+    /// See [`QuotaRequest::request`].
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// Its [`QuotaRequest::owner`].
+    /// See [`QuotaRequest::owner`].
     #[prost(uint64, tag = "2")]
     pub owner: u64,
 }
 
-/// A claim's part for one quota.
+/// What a request costs under one quota.
 #[derive(Clone, PartialEq, Message)]
 pub struct QuotaCharge {
     /// The quota.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
-    /// The value of its attribute, or the client's address if that is not trusted. Empty if unknown.
+    /// The value of the quota's header, or the client's address if headers are not trusted. Empty
+    /// if the tenant is unknown.
     #[prost(string, tag = "2")]
     pub tenant: String,
-    /// In the quota's unit.
+    /// The cost, in the quota's unit.
     #[prost(uint64, tag = "3")]
     pub cost: u64,
     /// Whether the request waits if this quota stops it.
@@ -121,47 +123,47 @@ pub struct QuotaCharge {
     pub waits: bool,
 }
 
-/// A claim's request has ended.
+/// Reports that a request with quota has ended.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct Settlement {
-    /// The request.
+    /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// Whether it was sent to a replica. Otherwise all that it took is given back.
+    /// Whether the request was sent to a replica. If not, its charges are refunded.
     #[prost(bool, tag = "2")]
     pub has_started: bool,
-    /// The tokens that it used, if that is known.
+    /// The tokens that the request used, if known.
     #[prost(uint64, optional, tag = "3")]
     pub tokens: Option<u64>,
 }
 
-/// The answer to a claim.
+/// The answer to a [`QuotaRequest`].
 #[derive(Clone, PartialEq, Message)]
 pub struct QuotaResponse {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// The request.
+    /// The request's id in its filter.
     #[prost(uint64, tag = "2")]
     pub request: u64,
-    /// The quotas that did not count it. If one of them stops it, it holds nothing of the others.
+    /// The quotas that did not charge the request. If any of them stops it, none is charged.
     #[prost(message, repeated, tag = "3")]
     pub failures: Vec<QuotaFailure>,
-    /// It is stopped, but waits for another answer.
+    /// Whether the request is stopped for now, and another answer will follow.
     #[prost(bool, tag = "4")]
     pub is_waiting: bool,
 }
 
-/// A quota that did not count a request.
+/// A quota that did not charge a request.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
 pub struct QuotaFailure {
     /// The quota.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
-    /// Why.
+    /// Why the request was not charged.
     #[prost(enumeration = "GateReason", tag = "2")]
     pub reason: i32,
-    /// When it will have room, if time alone makes that.
+    /// When the quota will have room, if waiting is enough.
     #[prost(uint64, optional, tag = "3")]
     pub room_in_millis: Option<u64>,
 }
@@ -175,7 +177,7 @@ pub struct GateStops {
     /// The reason.
     #[prost(enumeration = "GateReason", tag = "2")]
     pub reason: i32,
-    /// The requests. Each counts once, however long it waits.
+    /// The number of requests. Each counts once, however long it waits.
     #[prost(uint64, tag = "3")]
     pub count: u64,
 }
@@ -186,12 +188,12 @@ pub struct GateStops {
 pub enum GateReason {
     /// The budget is spent.
     GateClosed = 0,
-    /// Its tenant is over quota.
+    /// The tenant is over quota.
     QuotaExhausted = 1,
-    /// It is interactive and over quota, and the budget is spent.
+    /// The request is interactive and over quota, and the budget is spent.
     Dropped = 2,
     /// The quota could not be checked.
     Error = 3,
-    /// It needs more than the whole quota.
+    /// The request needs more than the whole quota.
     TooLarge = 4,
 }

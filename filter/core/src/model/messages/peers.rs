@@ -1,4 +1,4 @@
-//! What the proxies of one fleet tell each other, between a filter and its own shim.
+//! What the proxies of one fleet share, as it passes between a filter and its own shim.
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,13 @@ use prost::Message;
 
 use super::CachedPrefix;
 
-/// A filter's own choices, or those of other proxies for it to follow.
+/// The choices that a filter made, or that other proxies made.
 #[derive(Clone, PartialEq, Message)]
 pub struct RoutingChoices {
-    /// In the order in which they were made.
+    /// The requests that were sent, in order.
     #[prost(message, repeated, tag = "1")]
     pub placed: Vec<PlacedRequest>,
-    /// The same.
+    /// The sessions and stored responses that were bound to a replica, in order.
     #[prost(message, repeated, tag = "2")]
     pub bindings: Vec<AffinityBinding>,
 }
@@ -20,24 +20,24 @@ pub struct RoutingChoices {
 /// A request that was sent to a replica.
 #[derive(Clone, PartialEq, Message)]
 pub struct PlacedRequest {
-    /// Its prompt, stamped with the time. It has no blocks in a pool that keeps no index.
+    /// The prompt, stamped with the time. It has no blocks if the pool keeps no prefix index.
     #[prost(message, required, tag = "1")]
     pub prompt: CachedPrefix,
-    /// The prefill that it adds to the replica's line.
+    /// The tokens that the request adds to the replica's prefill backlog.
     #[prost(uint32, tag = "2")]
     pub uncached_tokens: u32,
 }
 
-/// A session or a stored response that belongs to a replica.
+/// Binds a session or a stored response to a replica.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct AffinityBinding {
-    /// The replica.
+    /// The replica's slot.
     #[prost(uint32, tag = "1")]
     pub slot: u32,
-    /// The hash of its name.
+    /// The hash of the session's or response's id.
     #[prost(fixed64, tag = "2")]
     pub key: u64,
-    /// Which of the two it is.
+    /// True for a stored response, false for a session.
     #[prost(bool, tag = "3")]
     pub is_response: bool,
 }
@@ -48,10 +48,11 @@ pub struct PeerActivity {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// Their choices.
+    /// The other proxies' choices.
     #[prost(message, required, tag = "2")]
     pub choices: RoutingChoices,
-    /// By slot, the uncached tokens of their requests that have shown no output, where that changed.
+    /// By slot, the uncached tokens of the other proxies' requests that have shown no output yet.
+    /// Only the slots that changed are listed.
     #[prost(btree_map = "uint32, uint64", tag = "3")]
     pub prefill_tokens: BTreeMap<u32, u64>,
 }

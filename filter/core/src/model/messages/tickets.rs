@@ -1,4 +1,5 @@
-//! The slow path's messages: tickets go up, verdicts come down. None holds any of a prompt.
+//! The messages about waiting requests. Filters send tickets, and the scheduler answers with grants
+//! or rejections. No message holds any part of a prompt.
 
 use std::collections::BTreeMap;
 
@@ -8,72 +9,72 @@ use super::Debit;
 use crate::model::ids::CheckId;
 use crate::model::time::Time;
 
-/// What became of a filter's waiters since its last report.
+/// What happened to a filter's waiting requests since its last report.
 #[derive(Clone, PartialEq, Message)]
 pub struct QueueReport {
     /// New waiters, in order of arrival.
     #[prost(message, repeated, tag = "1")]
     pub tickets: Vec<Ticket>,
-    /// Requests that no longer wait: booked, refused or left by their clients.
+    /// Requests that no longer wait: booked, refused, or cancelled by their clients.
     #[prost(uint64, repeated, tag = "2")]
     pub ended: Vec<u64>,
     /// Requests whose grant found no room. They keep their places.
     #[prost(uint64, repeated, tag = "3")]
     pub returned: Vec<u64>,
-    /// All that the filter has taken of the gates' allowances, by check.
+    /// By check, the filter's total use of the gates' allowances.
     #[prost(btree_map = "fixed64, message", tag = "4")]
     pub debits: BTreeMap<CheckId, Debit>,
 }
 
-/// A waiter, as it was when it arrived.
+/// A waiting request, as it was when it arrived.
 #[derive(Clone, PartialEq, Message)]
 pub struct Ticket {
-    /// The filter's name for the request.
+    /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// The model that it names.
+    /// The model that the request names.
     #[prost(string, optional, tag = "2")]
     pub model: Option<String>,
     /// The class or family that a trusted hint names.
     #[prost(string, optional, tag = "3")]
     pub class_hint: Option<String>,
-    /// The prompt's length.
+    /// The prompt's length, in tokens.
     #[prost(uint32, tag = "4")]
     pub tokens: u32,
-    /// The most that any of its replicas holds of that.
+    /// The longest prefix that any eligible replica has cached, in tokens.
     #[prost(uint32, tag = "5")]
     pub cached_tokens: u32,
-    /// The hash of its tenant's name.
+    /// The hash of the tenant's name.
     #[prost(fixed64, tag = "6")]
     pub tenant: u64,
-    /// Moves it forward within its class's order.
+    /// Moves the request forward in its class's order.
     #[prost(sint32, tag = "7")]
     pub priority: i32,
-    /// Puts it ahead of all in its class that have less.
+    /// Puts the request ahead of all in its class that have a lower strict priority.
     #[prost(sint64, tag = "8")]
     pub strict_priority: i64,
-    /// Its first arrival, on Envoy's clock.
+    /// When the request first arrived, on Envoy's clock.
     #[prost(fixed64, tag = "9")]
     pub arrived_nanos: u64,
-    /// How much later than its arrival it counts where the shortest go first.
+    /// In the order `eta`, the request counts as having arrived this much later.
     #[prost(uint64, tag = "10")]
     pub handicap_micros: u64,
-    /// The one replica that it waits for.
+    /// The replica that the request waits for, if it waits for a particular one.
     #[prost(uint32, optional, tag = "11")]
     pub slot: Option<u32>,
-    /// How long it waits for that replica before any will do. Zero pins it for good.
+    /// How long the request waits for `slot` before any replica will do. Zero means for ever.
     #[prost(uint64, tag = "12")]
     pub patience_micros: u64,
-    /// It has passed the queue limits before.
+    /// Whether the request has already passed the queue limits.
     #[prost(bool, tag = "13")]
     pub is_admitted: bool,
-    /// It wants a grant at once, or a rejection.
+    /// Whether the request must be granted at once or rejected.
     #[prost(bool, tag = "14")]
     pub declines_to_wait: bool,
-    /// The only slots that will do, in order. Empty if any will.
+    /// The only slots that may serve the request, sorted. Empty if any may.
     #[prost(uint32, repeated, tag = "15")]
     pub subset: Vec<u32>,
-    /// It has yet to pass the budgets of its pool and class.
+    /// Whether the request has yet to pass the budgets of its pool and class.
     #[prost(bool, tag = "16")]
     pub is_gated: bool,
 }
@@ -90,13 +91,13 @@ impl Ticket {
     }
 }
 
-/// The waits of one filter and pool that are over.
+/// The scheduler's answers to one filter's tickets in one pool.
 #[derive(Clone, PartialEq, Message)]
 pub struct QueueDecisions {
     /// The pool's name.
     #[prost(string, tag = "1")]
     pub pool: String,
-    /// In the order in which they should start.
+    /// The requests that may start, in order.
     #[prost(message, repeated, tag = "2")]
     pub grants: Vec<Grant>,
     /// Requests that may not wait.
@@ -104,13 +105,13 @@ pub struct QueueDecisions {
     pub rejections: Vec<Rejection>,
 }
 
-/// A request's turn. The filter answers by ending its ticket or returning it.
+/// Lets a waiting request start. The filter answers by ending the ticket or returning it.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Grant {
-    /// The request.
+    /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// A replica that has room for it. The policy may pick another.
+    /// A replica that has room for the request. The policy may pick another.
     #[prost(uint32, tag = "2")]
     pub slot: u32,
 }
@@ -118,15 +119,15 @@ pub struct Grant {
 /// A request that may not wait.
 #[derive(Clone, PartialEq, Message)]
 pub struct Rejection {
-    /// The request.
+    /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// The limit that it met, or `None` if it declined to wait.
+    /// The limit that was reached, or `None` if the request declined to wait.
     #[prost(message, optional, tag = "2")]
     pub limit: Option<ClassLimit>,
 }
 
-/// A policy class's limit, and its use when a request met it.
+/// A policy class's queue limit that a request found reached.
 #[derive(Clone, PartialEq, Eq, Message)]
 pub struct ClassLimit {
     /// The class's name.
@@ -135,13 +136,13 @@ pub struct ClassLimit {
     /// What is limited, as `details.limit_kind` has it.
     #[prost(string, tag = "2")]
     pub kind: String,
-    /// The same, as a refusal's code.
+    /// The refusal's code.
     #[prost(string, tag = "3")]
     pub reason: String,
-    /// How much waits.
+    /// How much was waiting.
     #[prost(uint64, tag = "4")]
     pub current: u64,
-    /// How much may.
+    /// How much may wait.
     #[prost(uint64, tag = "5")]
     pub limit: u64,
 }

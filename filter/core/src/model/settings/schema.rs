@@ -1,6 +1,7 @@
 //! Building blocks for the JSON Schema of settings.
 
 use schemars::{Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
 
 /// Makes a schema, and gives the generator the definitions that it refers to.
 pub(crate) type Generate = fn(&mut SchemaGenerator) -> Schema;
@@ -45,3 +46,13 @@ define!(Bytes as "Bytes", |_| json_schema!({
     "minimum": 0,
     "pattern": r"^\+?[0-9.]+\s*[A-Za-z]*$",
 }));
+
+/// A rule that holds for a map whose `key` is `value`.
+pub(crate) fn when(key: &str, value: &str, rule: Value) -> Value {
+    json!({"if": {"properties": {key: {"const": value}}, "required": [key]}, "then": rule})
+}
+
+/// A reference to the definition with this name.
+pub(crate) fn reference(name: &str) -> Schema {
+    Schema::new_ref(format!("#/definitions/{name}"))
+}

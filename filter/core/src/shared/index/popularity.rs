@@ -1,7 +1,7 @@
-//! Which prefixes start a large share of recent requests.
+//! Finds the prefixes that start a large share of recent requests.
 //!
-//! Repeating a prefill is waste for a conversation, but an investment for a prefix that more
-//! requests want than one replica can serve. Prompts that share a prefix leave the tree at its
+//! Prefilling a prefix on a second replica is waste for a conversation, but worthwhile for a prefix
+//! that more requests want than one replica can serve. Prompts that share a prefix branch at its
 //! end, so it is enough to count the visits to each junction. Every worker keeps its own counts.
 
 use super::Path;
@@ -56,26 +56,13 @@ impl Popularity {
             };
             let visits =
                 counter.visits * (-((self.requests - counter.as_of) as f32) / window).exp();
-            // A stranger wears a counter down before taking it, so one-off prompts displace nothing.
-            *counter = if counter.junction == block.hash {
-                Counter {
-                    junction: block.hash,
-                    visits: visits + 1.0,
-                    as_of: self.requests,
-                }
-            } else if visits > 1.0 {
-                Counter {
-                    junction: counter.junction,
-                    visits: visits - 1.0,
-                    as_of: self.requests,
-                }
-            } else {
-                Counter {
-                    junction: block.hash,
-                    visits: 1.0,
-                    as_of: self.requests,
-                }
+            // Another prefix must wear a counter down to take it, so one-off prompts displace nothing.
+            (counter.junction, counter.visits) = match counter.junction == block.hash {
+                true => (block.hash, visits + 1.0),
+                false if visits > 1.0 => (counter.junction, visits - 1.0),
+                false => (block.hash, 1.0),
             };
+            counter.as_of = self.requests;
             if counter.junction == block.hash && counter.visits >= threshold {
                 popular_blocks = depth;
             }

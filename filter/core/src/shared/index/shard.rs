@@ -10,14 +10,14 @@ use bytemuck::{Pod, Zeroable};
 use crate::model::{Block, Slot};
 use crate::shared::eviction::Stamp;
 
-/// Past this a shard drops its oldest runs, though replicas may still hold them.
+/// Beyond this size a shard drops its oldest runs, even if replicas still hold them.
 const MAX_SHARD_BYTES: usize = 32 << 10;
 /// Longer prompts take several runs, which keeps shards small.
 pub(super) const MAX_RUN_BLOCKS: usize = 512;
 /// How many different depths of one run are remembered for one replica.
 const MAX_DEPTHS: usize = 4;
 
-/// A write looks at this many of a run's other holders for those that have evicted it.
+/// A write checks this many of a run's other holders for eviction.
 const REVIEWED_HOLDERS: usize = 32;
 
 type Fingerprint = [u8; 4];
@@ -39,6 +39,7 @@ pub(super) struct Holder {
 #[repr(C, packed)]
 struct Header {
     key: u64,
+    /// Sorted by slot. One replica's entries are sorted by rising reach, and so by falling stamp.
     holders: u16,
     blocks: u16,
 }
@@ -70,7 +71,7 @@ impl<'a> Run<'a> {
             .unwrap_or_default()
     }
 
-    /// Its holders before `slot`, those of that slot, and those after it.
+    /// The holders before `slot`, those of `slot`, and those after it.
     pub fn holders_around(&self, slot: Slot) -> [&'a [Holder]; 3] {
         let (before, rest) = self
             .holders
@@ -119,8 +120,8 @@ fn runs(mut shard: &[u8]) -> impl Iterator<Item = Run<'_>> {
     })
 }
 
-/// The shard in which `slot`'s replica reaches only `kept` blocks into the run of `key`, wherever
-/// it reached further and `is_taken_back` says so.
+/// A copy of the shard in which `slot`'s entries in the run of `key` reach at most `kept` blocks.
+/// Only entries for which `is_taken_back` holds are changed.
 pub(super) fn shorten(
     shard: &[u8],
     key: u64,
@@ -135,7 +136,7 @@ pub(super) fn shorten(
         for holder in bytemuck::cast_slice_mut::<u8, Holder>(stored.unwrap_or_default()) {
             if holder.reach > kept && is_taken_back(*holder) {
                 holder.reach = kept;
-                // With no stamp, the next write drops it.
+                // The next write drops an entry whose stamp is zero.
                 holder.stamp = if kept == 0 { 0 } else { holder.stamp };
             }
         }
@@ -143,18 +144,18 @@ pub(super) fn shorten(
     bytes
 }
 
-/// What adds to the index: a replica now holds these blocks.
-pub(super) struct Hold<'a> {
+/// Records that a replica has cached these blocks.
+pub(super) struct Insertion<'a> {
     /// From the run's first block to the prompt's last.
     pub blocks: &'a [Block],
     pub slot: Slot,
     pub stamp: Stamp,
-    /// False when another run carries the prompt on, which growing this one would hide.
+    /// False if another run continues the prompt. Growing this run would hide that one.
     pub may_grow: bool,
 }
 
-impl Hold<'_> {
-    /// The new shard, without what has been evicted, and how many of the blocks its run covers.
+impl Insertion<'_> {
+    /// Returns the new shard, without evicted entries, and how many of the blocks its run covers.
     pub fn apply(&self, shard: &[u8], watermark: &impl Fn(Slot) -> Stamp) -> (Vec<u8>, usize) {
         let key = self.blocks.first().map_or(0, |block| block.hash);
         let is_live = |holder: &Holder| holder.stamp > watermark(holder.slot);
@@ -178,7 +179,7 @@ impl Hold<'_> {
         } else {
             matched
         };
-        // A prefix that a large fleet holds must cost no more than a copy, so most holders go unread.
+        // Most holders are copied without being checked, to keep a widely held prefix cheap.
         let [before, own, after] = run.holders_around(self.slot);
         let (head, before) = before.split_at(before.len().saturating_sub(REVIEWED_HOLDERS / 2));
         let (after, tail) = after.split_at(after.len().min(REVIEWED_HOLDERS / 2));

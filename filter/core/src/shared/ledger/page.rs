@@ -1,14 +1,14 @@
-//! One value of the load table: a row for each of a few replicas, and each owner's share of them.
+//! One stored value of the ledger: the rows of a few replicas, and each worker's load on them.
 
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::health::{Health, Patience};
-use super::prefill::{PoolRate, PrefillEstimator};
-use crate::model::messages::Member;
-use crate::model::{End, ReplicaId, Slot, Time, WorkerId};
-use crate::shared::eviction::Residency;
+use super::load::Load;
+use super::row::Row;
+use crate::model::{ReplicaId, Slot, Time, WorkerId};
+use crate::shared::shares::ShareTable;
+use crate::shared::store::{self, Store};
 
 pub(super) const ROWS: usize = 8;
 
@@ -16,228 +16,129 @@ pub(super) fn page_of(slot: Slot) -> usize {
     usize::from(slot) / ROWS
 }
 
-/// What all workers know of one replica.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Row {
-    pub generation: u32,
-    cache_epoch: u32,
-    pub last_booked: Time,
-    pub backoff_until: Time,
-    /// How often it has refused since it last did any work.
-    pub refusals: u32,
-    health_epoch: u32,
-    pub health: Health,
-    pub pace: PrefillEstimator,
-    pub residency: Residency,
-}
-
-impl Row {
-    /// A request that had shown no output ended, and `left` is the load that remains.
-    pub fn judge(&mut self, end: End, left: Tally, patience: Patience, pool: PoolRate, now: Time) {
-        match end {
-            End::Answered { .. } | End::Relayed => {
-                self.health.succeeded();
-                return self.answered(left, patience, pool, now);
-            }
-            End::Failed => self.health.failed(now),
-            End::Cancelled => self.health.abandoned(now),
-            End::Declined => {}
-        }
-        self.health
-            .withdrawn(left.requests == 0, left.awaited_tokens > 0, now);
-    }
-
-    /// A request ended after its first token.
-    pub fn judge_stream(&mut self, end: End, now: Time) {
-        match end {
-            End::Answered { .. } | End::Relayed | End::Cancelled => self.health.succeeded(),
-            End::Failed => {
-                self.health.failed(now);
-                // That token may have come with no prefill behind it.
-                self.pace.forget_speed();
-            }
-            End::Declined => {}
-        }
-    }
-
-    /// A request showed output.
-    pub fn answered(&mut self, left: Tally, patience: Patience, pool: PoolRate, now: Time) {
-        self.refusals = 0;
-        let tokens = left.awaited_tokens.saturating_add(left.assumed_tokens);
-        let prefill_seconds = tokens as f64 / self.pace.rate(pool, now);
-        self.health
-            .answered((left.awaited_tokens > 0).then(|| patience.due(prefill_seconds, 0, now)));
-    }
-
-    /// Drops what belongs to the slot's earlier occupant, or to the engine before its restart.
-    pub fn follow(&mut self, member: &Member) {
-        if member.generation > self.generation {
-            *self = Self {
-                generation: member.generation,
-                residency: self.residency,
-                ..Self::default()
-            };
-            self.residency.clear();
-        }
-        if member.generation == self.generation && member.cache_epoch > self.cache_epoch {
-            self.cache_epoch = member.cache_epoch;
-            self.health = Health::default();
-            self.residency.clear();
-        }
-        if member.generation == self.generation && member.health_epoch > self.health_epoch {
-            self.health_epoch = member.health_epoch;
-            self.health = Health::default();
-        }
-    }
-}
-
-/// A sum of bookings.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Tally {
-    pub requests: u64,
-    /// Uncached tokens of the requests that have shown no output…
-    pub active_tokens: u64,
-    /// …and of those among them that will show a first token.
-    pub awaited_tokens: u64,
-    /// The tokens of the former that are believed cached. After a miss they are prefilled too.
-    pub assumed_tokens: u64,
-    pub pinned_tokens: u64,
-}
-
-impl Tally {
-    pub fn plus(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_add)
-    }
-
-    pub fn minus(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_sub)
-    }
-
-    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
-        Self {
-            requests: with(self.requests, other.requests),
-            active_tokens: with(self.active_tokens, other.active_tokens),
-            awaited_tokens: with(self.awaited_tokens, other.awaited_tokens),
-            assumed_tokens: with(self.assumed_tokens, other.assumed_tokens),
-            pinned_tokens: with(self.pinned_tokens, other.pinned_tokens),
-        }
-    }
-}
-
-/// One owner's bookings on one replica.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-struct Share {
-    owner: WorkerId,
-    slot: u32,
-    generation: u32,
-    tally: Tally,
-}
-
-impl Share {
-    fn replica(&self) -> ReplicaId {
-        ReplicaId {
-            slot: self.slot as Slot,
-            generation: self.generation,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-struct Head {
+struct Header {
     version: u64,
     rows: [Row; ROWS],
 }
 
-#[derive(Clone, Debug, Default)]
+/// One worker's bookings on one replica.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+struct Share {
+    slot: u32,
+    generation: u32,
+    load: Load,
+}
+
+impl Share {
+    fn is_on(self, replica: ReplicaId) -> bool {
+        (self.slot as Slot, self.generation) == (replica.slot, replica.generation)
+    }
+}
+
+/// A page as this worker last read or wrote it.
+#[derive(Debug)]
 pub(super) struct Page {
-    head: Head,
-    shares: Vec<Share>,
+    key: String,
+    table: ShareTable<Header, Share>,
+    /// The store's version of `table`. `None` after a write, which makes the version unknown.
+    read_at: Option<Option<u32>>,
+    /// The [version](Self::version) that the shim was last sent.
+    pub reported: Option<u64>,
 }
 
 impl Page {
-    /// Replaces the contents with a stored value. One that was never written is an empty page.
-    pub fn load(&mut self, bytes: &[u8]) {
-        self.shares.clear();
-        let Some((head, shares)) = bytes.split_at_checked(size_of::<Head>()) else {
-            self.head = Head::default();
-            return;
-        };
-        bytemuck::bytes_of_mut(&mut self.head).copy_from_slice(head);
-        self.shares.extend(
-            shares
-                .chunks_exact(size_of::<Share>())
-                .map(bytemuck::pod_read_unaligned::<Share>),
-        );
+    pub fn new(pool: &str, number: usize) -> Self {
+        Self {
+            key: store::key(pool, format_args!("load/{number}")),
+            table: ShareTable::decode(&[]),
+            read_at: None,
+            reported: None,
+        }
     }
 
-    /// The bytes of the next version.
-    pub fn save(&mut self) -> Vec<u8> {
-        self.head.version = self.head.version.wrapping_add(1);
-        [
-            bytemuck::bytes_of(&self.head),
-            bytemuck::cast_slice(&self.shares),
-        ]
-        .concat()
+    pub fn read(&mut self, store: &dyn Store) -> Option<u32> {
+        let entry = store.get(&self.key);
+        self.table.reload(&entry.bytes);
+        self.read_at = Some(entry.version);
+        entry.version
     }
 
+    /// Applies `change` under compare-and-swap. Nothing is written if `change` fails.
+    pub fn try_update<T, E>(
+        &mut self,
+        store: &dyn Store,
+        change: impl Fn(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        loop {
+            let seen = self.read_at.unwrap_or_else(|| self.read(store));
+            self.read_at = None;
+            let result = change(self)?;
+            self.table.header.version = self.version().wrapping_add(1);
+            if store.swap(&self.key, &self.table.encode(), seen).is_ok() {
+                return Ok(result);
+            }
+        }
+    }
+
+    pub fn update<T>(&mut self, store: &dyn Store, change: impl Fn(&mut Self) -> T) -> T {
+        let change = |page: &mut Self| Ok::<_, std::convert::Infallible>(change(page));
+        let Ok(result) = self.try_update(store, change);
+        result
+    }
+
+    /// Increases with each write, by any worker.
     pub fn version(&self) -> u64 {
-        self.head.version
-    }
-
-    pub fn rows(&self) -> &[Row; ROWS] {
-        &self.head.rows
+        self.table.header.version
     }
 
     #[expect(clippy::indexing_slicing, reason = "a remainder is in range")]
     pub fn row(&self, slot: Slot) -> &Row {
-        &self.head.rows[usize::from(slot) % ROWS]
+        &self.table.header.rows[usize::from(slot) % ROWS]
     }
 
     #[expect(clippy::indexing_slicing, reason = "a remainder is in range")]
     pub fn row_mut(&mut self, slot: Slot) -> &mut Row {
-        &mut self.head.rows[usize::from(slot) % ROWS]
+        &mut self.table.header.rows[usize::from(slot) % ROWS]
     }
 
-    /// Marks `slot`'s replica as the last to be given a request.
-    pub fn take_turn(&mut self, slot: Slot, now: Time) -> &mut Row {
-        // Envoy's clock counts microseconds, and turns must differ even within one.
-        let latest = self.rows().iter().map(|row| row.last_booked).max();
+    /// Marks `slot`'s replica as the last one to have been given a request.
+    pub fn mark_booked(&mut self, slot: Slot, now: Time) -> &mut Row {
+        // Envoy's clock counts microseconds, and bookings within one microsecond need an order too.
+        let rows = self.table.header.rows.iter();
+        let latest = rows.map(|row| row.last_booked).max().unwrap_or_default();
         let row = self.row_mut(slot);
-        row.last_booked = now.max(latest.unwrap_or_default() + Duration::from_nanos(1));
+        row.last_booked = now.max(latest + Duration::from_nanos(1));
         row
     }
 
-    /// All owners' bookings on `replica`.
-    pub fn total(&self, replica: ReplicaId) -> Tally {
-        let shares = self
-            .shares
-            .iter()
-            .filter(|share| share.replica() == replica);
-        shares.fold(Tally::default(), |total, share| total.plus(share.tally))
+    /// The load of all workers on `replica`.
+    pub fn total(&self, replica: ReplicaId) -> Load {
+        let shares = self.table.iter().filter(|(_, share)| share.is_on(replica));
+        shares.fold(Load::default(), |total, (_, share)| total.plus(share.load))
     }
 
-    pub fn set_share(&mut self, owner: WorkerId, replica: ReplicaId, tally: Tally) {
-        self.shares
-            .retain(|share| share.owner != owner || share.replica() != replica);
-        if tally != Tally::default() {
-            self.shares.push(Share {
-                owner,
+    pub fn set_share(&mut self, worker: WorkerId, replica: ReplicaId, load: Load) {
+        self.table
+            .remove(|other, share| other == worker && share.is_on(replica));
+        if load != Load::default() {
+            let share = Share {
                 slot: replica.slot.into(),
                 generation: replica.generation,
-                tally,
-            });
+                load,
+            };
+            self.table.push(worker, share);
         }
     }
 
-    pub fn owners(&self) -> impl Iterator<Item = WorkerId> {
-        self.shares.iter().map(|share| share.owner)
+    /// The worker of each share.
+    pub fn workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.table.iter().map(|(worker, _)| worker)
     }
 
-    pub fn evict_owners(&mut self, is_dead: impl Fn(WorkerId) -> bool) {
-        self.shares.retain(|share| !is_dead(share.owner));
+    pub fn remove_workers(&mut self, is_dead: impl Fn(WorkerId) -> bool) {
+        self.table.remove(|worker, _| is_dead(worker));
     }
 }

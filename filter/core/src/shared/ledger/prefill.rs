@@ -1,21 +1,22 @@
-//! How much prefill a replica has ahead of it, and how fast it works that off.
+//! Estimates how much prefill a replica has queued, and how fast it prefills.
 //!
-//! Engines prefill in order of arrival, so the work is a line: `booked` tokens have joined it and
-//! `done` have left. Between replies `done` advances at the learned rate. A first token proves that
-//! the line has moved to that request's position, which corrects the estimate and teaches the rate.
+//! Engines prefill in order of arrival, so the work is a queue: `booked` tokens have joined it and
+//! `done` tokens have left. Between replies, `done` advances at the learned rate. A first token
+//! proves that the queue has reached that request's position, which corrects the estimate and gives
+//! a sample of the rate.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::page::Tally;
+use super::load::Load;
 use crate::model::Time;
 
 /// Tokens a second, assumed until any replica of the pool has been measured.
 const DEFAULT_RATE: f64 = 10_000.0;
-/// The pool's rate counts as this many tokens of evidence about each replica.
+/// The pool's rate is the prior for each replica, with the weight of this many tokens.
 const PRIOR_TOKENS: f64 = 4096.0;
-/// Evidence fades as about this many newer tokens come in.
+/// Samples fade as about this many newer tokens come in.
 const MEMORY_TOKENS: f64 = 131_072.0;
-/// It also fades with time, so that a replica that was once slow gets another chance.
+/// Samples also fade with time, so that a replica that was once slow gets another chance.
 const MEMORY_SECONDS: f64 = 60.0;
 /// Below this size a sample measures an engine's step and the network more than its speed.
 const SMALL_SAMPLE_TOKENS: f64 = 1024.0;
@@ -23,29 +24,31 @@ const SMALL_SAMPLE_TOKENS: f64 = 1024.0;
 const SAME_SPEED: f64 = 1.25;
 /// Decoding a token takes about as long as prefilling this many, on any hardware.
 const DECODE_TOKEN_COST: f64 = 200.0;
-/// What an unstreamed reply teaches is a guess, so first tokens outweigh it.
+/// The weight of a sample from an unstreamed reply, which is only a guess.
 const WHOLE_REPLY_WEIGHT: f64 = 0.25;
 /// A reply that takes this many times as long as expected, and a step more, may have missed the cache.
 const LATE: f64 = 4.0;
-/// The part of the awaited prefill that counts as ahead however late it is.
+/// This share of the awaited prefill stays in the backlog, however overdue it is.
 const OVERDUE_SHARE: f64 = 0.02;
 /// The late-binding window holds at least a step of this many tokens.
 const STEP_TOKENS: f64 = 2048.0;
-/// The next request is sent when this share of a typical one is left, to cover errors of the estimate…
+/// The next request is sent when this share of a typical request is left, as a margin for error.
 const LEAD: f64 = 0.03;
-/// …and this much sooner, to cover the shim's timer, the grant and the request's way there.
+/// The next request is also sent this much earlier, to cover the grant and the way to the engine.
 const GRANT_SECONDS: f64 = 0.004;
-/// It also holds at least this many times an engine's fixed delay, so that its steps stay full.
+/// The window holds at least this multiple of an engine's fixed delay, so that its steps stay full.
 const OVERHEAD_GAIN: f64 = 9.0;
-/// The more requests decode in a step, the more a half-empty one costs the prefill. So the window
-/// holds this many tokens for each beyond a small batch, up to a step.
+/// The more requests decode in a step, the more a half-empty step costs. So the window holds this
+/// many tokens for each request beyond `SMALL_BATCH`, up to one step.
 const DECODING_GAIN: f64 = 16.0;
 const SMALL_BATCH: f64 = 32.0;
 /// A wide window hides how quick an engine can be, and so would stay wide. For the first
-/// `PROBE_REQUESTS` in every `PROBE_PERIOD` tokens, the fixed delay is left out, to be measured again.
+/// `PROBE_REQUESTS` requests in every `PROBE_PERIOD` tokens, the window leaves out the fixed delay,
+/// so that the delay is measured again.
 const PROBE_REQUESTS: f64 = 32.0;
 const PROBE_PERIOD: f64 = 2e6;
-/// The window is this many times what an engine was seen to overlap, so that it can show more.
+/// The window is this multiple of the prefill that an engine was seen to run concurrently, so that
+/// the engine can show more.
 const OVERLAP_GAIN: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -59,12 +62,12 @@ pub(super) struct PrefillEstimator {
     proved_at: Time,
     /// The tokens of all requests that have shown a first token or a whole reply.
     answered: f64,
-    evidence: Evidence,
+    samples: Samples,
     last_weight: f64,
-    /// The best speed that any one request has seen, and the size of a typical one.
+    /// The highest speed that any single request has seen, and the size of a typical request.
     solo_rate: f64,
     typical_tokens: f64,
-    /// The shortest time that any request has taken, and its size.
+    /// The shortest time that any request has taken, and that request's size.
     quickest_seconds: f64,
     quickest_tokens: f64,
 }
@@ -72,21 +75,21 @@ pub(super) struct PrefillEstimator {
 /// Tokens prefilled and the seconds that they took.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Evidence {
+struct Samples {
     tokens: f64,
     seconds: f64,
     as_of: Time,
 }
 
-/// A request's place in the line.
+/// A request's place in the prefill queue.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Place {
     tokens: f64,
     /// `booked` with this request counted.
     position: f64,
-    /// The backlog when it joined.
+    /// The backlog when the request joined.
     ahead: f64,
-    /// `answered` when it joined.
+    /// `answered` when the request joined.
     answered: f64,
     joined: Time,
 }
@@ -107,9 +110,9 @@ impl PoolRate {
     }
 
     /// The median of the measured replicas, which one outlier cannot move.
-    pub fn of<'a>(paces: impl Iterator<Item = &'a PrefillEstimator>) -> Self {
-        let measured = paces
-            .map(|pace| pace.evidence)
+    pub fn of<'a>(estimators: impl Iterator<Item = &'a PrefillEstimator>) -> Self {
+        let measured = estimators
+            .map(|prefill| prefill.samples)
             .filter(|seen| seen.tokens > 0.0 && seen.seconds > 0.0);
         // A few small samples can understate a speed, but hardly overstate it.
         let mut rates: Vec<f64> = measured
@@ -126,8 +129,8 @@ impl PoolRate {
     }
 }
 
-impl Evidence {
-    /// The measured rate, drawn towards `prior` as if that were `prior_tokens` more evidence.
+impl Samples {
+    /// The measured rate, averaged with `prior_tokens` tokens at the rate `prior`.
     fn rate(self, prior: f64, prior_tokens: f64) -> f64 {
         (self.tokens + prior_tokens) / (self.seconds + prior_tokens / prior)
     }
@@ -155,7 +158,7 @@ impl Evidence {
 impl PrefillEstimator {
     /// Tokens a second.
     pub fn rate(&self, PoolRate(pool): PoolRate, now: Time) -> f64 {
-        let rate = self.evidence.faded(now).rate(pool, PRIOR_TOKENS);
+        let rate = self.samples.faded(now).rate(pool, PRIOR_TOKENS);
         if (pool / SAME_SPEED..pool * SAME_SPEED).contains(&rate) {
             pool
         } else {
@@ -163,26 +166,26 @@ impl PrefillEstimator {
         }
     }
 
-    /// The tokens ahead of a new request, given those whose first token is still `awaited`.
+    /// The tokens ahead of a new request. `awaited` tokens belong to streams without a first token.
     pub fn backlog(&self, rate: f64, awaited: u64, now: Time) -> f64 {
         let drained = self.booked - self.done - rate * now.seconds_since(self.as_of);
         drained.max(awaited as f64 * OVERDUE_SHARE)
     }
 
-    /// What even its quickest answer spent on other things than prefill, in seconds.
+    /// The time that the quickest request spent outside prefill, in seconds.
     pub fn delay(&self, rate: f64) -> f64 {
         (self.quickest_seconds - self.quickest_tokens / rate).max(0.0)
     }
 
-    /// The room in the late-binding window now, and the most that time alone can make it.
-    pub fn headroom(&self, rate: f64, load: Tally, now: Time) -> (f64, f64) {
+    /// The room in the late-binding window now, and the most that it can grow to without a reply.
+    pub fn headroom(&self, rate: f64, load: Load, now: Time) -> (f64, f64) {
         let awaited = load.awaited_tokens;
-        if self.evidence.tokens == 0.0 && awaited == 0 {
-            // Nothing has shown how fast this engine is, and nothing is about to.
+        if self.samples.tokens == 0.0 && awaited == 0 {
+            // The engine's speed is unknown, and no stream is about to measure it.
             return (f64::MAX, f64::MAX);
         }
-        // An engine that is faster in all than for any one request batches them, or has several
-        // ranks. It needs that many at once.
+        // An engine whose total rate exceeds any single request's batches requests, or has several
+        // ranks. It needs that many requests at once.
         let overlap = if self.solo_rate > 0.0 {
             (rate / self.solo_rate - 1.0).max(0.0)
         } else {
@@ -217,8 +220,8 @@ impl PrefillEstimator {
         }
     }
 
-    /// The request at `place` got its first token, and `awaited` tokens of others have not.
-    /// It and they were `assumed` to have so many more cached.
+    /// The request at `place` got its first token. Other requests with `awaited` uncached tokens
+    /// have not. Together, all of them were `assumed` to have this many more tokens cached.
     pub fn first_token(
         &mut self,
         place: &Place,
@@ -230,8 +233,8 @@ impl PrefillEstimator {
         self.advance(pool, now);
         let since_proof = (place.position - self.proved).max(0.0);
         let (tokens, seconds, least_weight) = if self.proved_at >= place.joined {
-            // It stood in line throughout, so the engine was never idle since the last proof. One
-            // step yields several first tokens, and their samples are right only if weighed alike.
+            // The request was queued throughout, so the engine was never idle since the last proof.
+            // One step yields several first tokens, whose samples must have equal weight.
             (
                 since_proof,
                 now.seconds_since(self.proved_at),
@@ -247,8 +250,8 @@ impl PrefillEstimator {
         let spent = seconds * self.rate(pool, now);
         if !is_cache_miss(tokens, spent, assumed) {
             self.last_weight = weight(tokens.max(spent)).max(least_weight);
-            self.evidence.add(tokens, seconds, self.last_weight, now);
-            self.time_alone(place, place.tokens, now);
+            self.samples.add(tokens, seconds, self.last_weight, now);
+            self.record_latency(place, place.tokens, now);
         }
         self.proved = self.proved.max(place.position);
         self.proved_at = now;
@@ -280,13 +283,13 @@ impl PrefillEstimator {
                 return;
             }
             let seconds = elapsed * place.tokens / work.max(1.0);
-            self.evidence.add(
+            self.samples.add(
                 place.tokens,
                 seconds,
                 WHOLE_REPLY_WEIGHT * weight(work),
                 now,
             );
-            self.time_alone(
+            self.record_latency(
                 place,
                 place.tokens + DECODE_TOKEN_COST * f64::from(output_tokens),
                 now,
@@ -301,24 +304,24 @@ impl PrefillEstimator {
         let ahead_of = |mark: f64| (place.position - mark).max(0.0);
         let unworked = ahead_of(self.done).min(place.tokens);
         self.done += unworked;
-        // Or the next first token would credit the engine with work that it skipped.
+        // Otherwise the next first token would credit the engine with work that it skipped.
         self.proved += ahead_of(self.proved).min(unworked);
     }
 
-    /// Goes back to the pool's speed.
+    /// Falls back to the pool's speed.
     pub fn forget_speed(&mut self) {
-        self.evidence = Evidence::default();
+        self.samples = Samples::default();
         (self.solo_rate, self.quickest_seconds, self.quickest_tokens) = (0.0, 0.0, 0.0);
     }
 
-    /// The requests that have shown no output hold only so many tokens.
+    /// Caps the backlog at `tokens`.
     pub fn shorten_to(&mut self, tokens: u64, pool: PoolRate, now: Time) {
         self.advance(pool, now);
         self.done = self.done.max(self.booked - tokens as f64);
     }
 
-    /// The request at `place` took until now for `work` of its own.
-    fn time_alone(&mut self, place: &Place, work: f64, now: Time) {
+    /// The request at `place`, whose own `work` was this many tokens, took until now.
+    fn record_latency(&mut self, place: &Place, work: f64, now: Time) {
         let seconds = now.seconds_since(place.joined).max(1e-6);
         self.solo_rate = self.solo_rate.max(work / seconds);
 
@@ -341,14 +344,14 @@ impl PrefillEstimator {
     }
 }
 
-/// Whether work that was `expected`, but took the time of `spent` tokens, is better explained by
+/// Whether `expected` tokens of work that took the time of `spent` tokens is better explained by
 /// the loss of the `assumed` cache than by a slow engine.
 fn is_cache_miss(expected: f64, spent: f64, assumed: u64) -> bool {
     let bound = |tokens: f64| LATE * tokens + STEP_TOKENS;
     spent > bound(expected) && spent <= bound(expected + assumed as f64)
 }
 
-/// How far a sample of this many tokens is believed.
+/// The weight of a sample of this many tokens.
 fn weight(tokens: f64) -> f64 {
     tokens / (tokens + SMALL_SAMPLE_TOKENS)
 }

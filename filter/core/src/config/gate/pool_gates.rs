@@ -1,0 +1,92 @@
+//! All the checks of one pool, and which of them apply to a request.
+
+use std::collections::BTreeSet;
+
+use super::check::Check;
+use super::types::Gate;
+use crate::model::{CLIENT_ADDRESS, CheckId, ClassId};
+
+/// The checks of a pool: its own, then those of its classes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Gates {
+    checks: Vec<Check>,
+    headers: BTreeSet<String>,
+    /// What the checks read instead of `headers`, if headers are not trusted.
+    untrusted: BTreeSet<String>,
+}
+
+impl Gates {
+    /// All the checks.
+    pub fn checks(&self) -> &[Check] {
+        &self.checks
+    }
+
+    /// The check with this id.
+    pub fn check(&self, id: CheckId) -> Option<&Check> {
+        self.checks.iter().find(|check| check.id == id)
+    }
+
+    /// The checks that a request of `class` must pass, in order.
+    pub fn of_class(&self, class: ClassId) -> impl Iterator<Item = &Check> + Clone {
+        self.of_request(class, true)
+    }
+
+    /// Like [`Self::of_class`]. `names_class` is false for a request that got its class by default.
+    pub(crate) fn of_request(
+        &self,
+        class: ClassId,
+        names_class: bool,
+    ) -> impl Iterator<Item = &Check> + Clone {
+        self.checks.iter().filter(move |check| {
+            check.class.is_none_or(|own| {
+                own == class
+                    || (!names_class && check.takes_unclassed && own.profile == class.profile)
+            })
+        })
+    }
+
+    /// What to read from each request: the [headers](Self::headers), or the client's address.
+    pub(crate) fn labels(&self, trusts_headers: bool) -> &BTreeSet<String> {
+        match trusts_headers {
+            true => &self.headers,
+            false => &self.untrusted,
+        }
+    }
+
+    /// The headers that name tenants and tiers.
+    pub(crate) fn headers(&self) -> &BTreeSet<String> {
+        &self.headers
+    }
+
+    /// If a profile's default family has no quota, applies the other classes' quotas to requests
+    /// that name no class. Otherwise a client could escape them by leaving the class header out.
+    pub(crate) fn cover_unclassed(&mut self, profile: u16, is_default: impl Fn(u16) -> bool) {
+        let quotas = self.checks.iter_mut().filter_map(|check| {
+            let class = check.class.filter(|class| class.profile == profile)?;
+            let blocks = check.quota()?.is_blocking;
+            blocks.then(|| (is_default(class.class), check))
+        });
+        let quotas = Vec::from_iter(quotas);
+        if quotas.iter().all(|(is_default, _)| !is_default) {
+            for (_, check) in quotas {
+                check.takes_unclassed = true;
+            }
+        }
+    }
+
+    pub(crate) fn attach(&mut self, Gate(checks): &Gate, class: Option<ClassId>, place: &str) {
+        for check in checks {
+            let attribute = check.quota().map(|quota| &quota.attribute);
+            let headers = attribute.into_iter().chain(&check.tier_header);
+            self.headers.extend(headers.cloned());
+            self.untrusted
+                .extend(attribute.map(|_| CLIENT_ADDRESS.into()));
+            let name = format!("{place}/{}", check.name);
+            self.checks.push(Check {
+                id: xxhash_rust::xxh64::xxh64(name.as_bytes(), 0),
+                class,
+                ..check.clone()
+            });
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! Holds each top-level field's pieces until the body ends, and then chains them into blocks.
+//!
+//! A piece is hashed independently of what precedes it. Most pieces are one block of text. A
+//! heavier piece, such as an image or a tool definition, becomes several blocks that only match
+//! together.
+
+use super::hash::{self, Digest};
+use crate::inspect::limits::{BLOCK_WEIGHT, MAX_BLOCKS};
+use crate::model::{Block, Prompt, Size};
+
+/// The parts of a prompt. A part's number goes into its blocks' hashes, so add new parts at the
+/// end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Tools,
+    System,
+    Messages,
+    Input,
+    InputIds,
+    Images,
+    Videos,
+    Sounds,
+    LeadingIds,
+    PromptIds,
+    BillingBlock,
+    Documents,
+    Prefix,
+    Suffix,
+    Embeds,
+}
+
+/// The order in which the model reads the parts.
+const ORDER: [Part; Part::Embeds as usize + 1] = [
+    Part::LeadingIds,
+    Part::PromptIds,
+    Part::Tools,
+    Part::BillingBlock,
+    Part::System,
+    Part::Documents,
+    Part::Messages,
+    Part::Prefix,
+    Part::Input,
+    Part::InputIds,
+    Part::Suffix,
+    Part::Embeds,
+    // Only a tokenizer knows where in the text the media belong. At the end, they break no prefix.
+    Part::Images,
+    Part::Videos,
+    Part::Sounds,
+];
+
+/// A stretch of a prompt, hashed on its own.
+#[derive(Clone, Copy, Default)]
+struct Piece {
+    hash: u64,
+    weight: u32,
+}
+
+impl Piece {
+    fn then(self, next: Self) -> Self {
+        Self {
+            hash: hash::chain(self.hash, next.hash),
+            weight: self.weight.saturating_add(next.weight),
+        }
+    }
+
+    fn blocks(self) -> u32 {
+        (self.weight / BLOCK_WEIGHT).max(1)
+    }
+}
+
+/// A position in a section.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pieces: usize,
+    size: Size,
+}
+
+/// The pieces of one top-level field. Every piece has a weight above zero.
+#[derive(Default)]
+pub struct Section {
+    pieces: Vec<Piece>,
+    size: Size,
+    /// Whether some value in the field had an unexpected type.
+    rejected: bool,
+    /// The field's length in the body.
+    pub written_bytes: u32,
+    /// How many prompts the field holds, if it may be a batch.
+    pub prompts: u32,
+    /// Claude Code's billing block, set aside until the engine is known.
+    pub billing_block: Digest,
+}
+
+impl Section {
+    fn clear(&mut self) {
+        self.pieces.clear();
+        self.size = Size::default();
+        self.rejected = false;
+        (self.written_bytes, self.prompts) = (0, 0);
+        self.billing_block = Digest::default();
+    }
+
+    /// Makes the whole prompt count as not understood.
+    pub fn reject(&mut self) {
+        self.rejected = true;
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark {
+            pieces: self.pieces.len(),
+            size: self.size,
+        }
+    }
+
+    /// Appends a piece.
+    #[inline]
+    pub fn push(&mut self, hash: u64, size: Size) {
+        self.size = sum(self.size, size);
+        let weight = size.weight();
+        if weight > 0 && self.pieces.len() < MAX_BLOCKS {
+            self.pieces.push(Piece { hash, weight });
+        }
+    }
+
+    /// Merges a hash and a size into the front of the first piece after `mark`.
+    pub fn prepend(&mut self, mark: Mark, hash: u64, size: Size) {
+        match self.pieces.get_mut(mark.pieces) {
+            Some(first) => {
+                *first = Piece {
+                    hash,
+                    weight: size.weight(),
+                }
+                .then(*first);
+                self.size = sum(self.size, size);
+            }
+            None => self.push(hash, size),
+        }
+    }
+
+    /// Removes all that follows `mark`, and returns its hash and size.
+    pub fn take(&mut self, mark: Mark) -> (u64, Size) {
+        let taken = self.pieces.drain(mark.pieces.min(self.pieces.len())..);
+        let hash = taken.fold(Piece::default(), Piece::then).hash;
+        let size = combine(self.size, mark.size, u32::saturating_sub);
+        self.size = mark.size;
+        (hash, size)
+    }
+}
+
+/// A section for each [`Part`].
+#[derive(Default)]
+pub struct Sections([Section; ORDER.len()]);
+
+impl Sections {
+    pub fn clear(&mut self) {
+        self.0.iter_mut().for_each(Section::clear);
+    }
+
+    /// Empties a part's section for filling, so that the last occurrence of a repeated key wins.
+    #[expect(clippy::indexing_slicing, reason = "there is a section for every part")]
+    pub fn restart(&mut self, part: Part) -> &mut Section {
+        let section = &mut self.0[part as usize];
+        section.clear();
+        section
+    }
+
+    #[expect(clippy::indexing_slicing, reason = "there is a section for every part")]
+    fn get(&self, part: Part) -> &Section {
+        &self.0[part as usize]
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        !self.get(part).pieces.is_empty()
+    }
+
+    /// Empties all other parts.
+    pub fn keep_only(&mut self, kept: Part) {
+        for part in ORDER.into_iter().filter(|part| *part != kept) {
+            self.restart(part);
+        }
+    }
+
+    /// Puts the billing block back, in front of the system prompt.
+    pub fn keep_billing_block(&mut self) {
+        let block = self.get(Part::System).billing_block;
+        let size = Size {
+            text_bytes: block.bytes,
+            ..Size::default()
+        };
+        self.restart(Part::BillingBlock).push(block.hash, size);
+    }
+
+    /// How many prompts there are, if their fields may be batches.
+    pub fn prompts(&self) -> u32 {
+        let counts = self.0.iter().map(|section| section.prompts);
+        counts.fold(0, u32::saturating_add)
+    }
+
+    /// The total weight. A field that was not understood counts with its length in the body.
+    pub fn weight(&self) -> u32 {
+        let weights = self.0.iter().map(|section| match section.rejected {
+            true => section.written_bytes,
+            false => section.size.weight(),
+        });
+        weights.fold(0, u32::saturating_add)
+    }
+
+    /// The prompt that the sections make up.
+    pub fn chain(&self, seed: u64) -> Prompt {
+        if self.0.iter().any(|section| section.rejected) {
+            return Prompt::default();
+        }
+        let size = self
+            .0
+            .iter()
+            .map(|section| section.size)
+            .fold(Size::default(), sum);
+        let count = (self.0.iter().flat_map(|section| &section.pieces)).fold(0, |count, piece| {
+            MAX_BLOCKS.min(count + piece.blocks() as usize)
+        });
+
+        let mut blocks = Vec::with_capacity(count);
+        let mut last = Block { hash: seed, end: 0 };
+        for part in ORDER {
+            for piece in &self.get(part).pieces {
+                // The hash includes the weight, so blocks with equal hashes have equal ends.
+                let hash = piece.hash ^ (u64::from(piece.weight) << 8 | part as u64);
+                let mut weight = piece.weight - (piece.blocks() - 1) * BLOCK_WEIGHT;
+                for _ in 0..piece.blocks() {
+                    if blocks.len() == count {
+                        return Prompt { blocks, size };
+                    }
+                    last = Block {
+                        hash: hash::chain(last.hash, hash),
+                        end: last.end + weight,
+                    };
+                    blocks.push(last);
+                    weight = BLOCK_WEIGHT;
+                }
+            }
+        }
+        Prompt { blocks, size }
+    }
+}
+
+/// Adds two sizes.
+pub fn sum(a: Size, b: Size) -> Size {
+    combine(a, b, u32::saturating_add)
+}
+
+fn combine(a: Size, b: Size, operation: impl Fn(u32, u32) -> u32) -> Size {
+    Size {
+        text_bytes: operation(a.text_bytes, b.text_bytes),
+        token_ids: operation(a.token_ids, b.token_ids),
+        media_items: operation(a.media_items, b.media_items),
+    }
+}
