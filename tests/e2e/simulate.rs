@@ -81,6 +81,29 @@ async fn the_document_and_the_fleets_size_take_effect() {
 }
 
 #[tokio::test]
+async fn a_model_or_a_route_picks_the_pool_and_an_unused_pool_is_named() {
+    let scratch = scratch_with_a_trace();
+    let pools = "pools:
+- {name: a, discovery: api, models: [small]}
+- {name: b, discovery: api, models: [large]}
+- {name: c, discovery: api, routes: [/paid/]}";
+    scratch.write("pools", pools);
+    for (flag, value, unused) in [
+        ("--model", "large", ["a", "c"]),
+        ("--route", "/paid/v1/completions", ["a", "b"]),
+    ] {
+        let command = [
+            "simulate", "--trace", "trace", "--config", "pools", flag, value,
+        ];
+        let outcome = scratch.run(&command).await;
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        let notes = outcome.stderr.lines();
+        let pools = notes.filter_map(|line| line.strip_prefix("note: pool ")?.split(':').next());
+        assert_eq!(Vec::from_iter(pools), unused);
+    }
+}
+
+#[tokio::test]
 async fn bad_input_is_named() {
     let scratch = scratch_with_a_trace();
     scratch.write("misspelt", "polcy: eta");

@@ -286,6 +286,11 @@ impl Engine {
         }
     }
 
+    /// How many of the prompt's leading blocks are in the cache.
+    pub fn cached_blocks(&self, prompt: &Prompt) -> usize {
+        self.cache.held(prompt)
+    }
+
     fn check(&self, prompt: &Prompt, output_tokens: u32) -> Result<(), Rejection> {
         let (block_size, limit) = (self.config.block_size, self.config.max_model_len);
         if prompt.tokens() == 0 {

@@ -1,4 +1,4 @@
-//! The engines, in the order that their steps end.
+//! The simulated engines, run in the order that their steps end.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,13 +9,45 @@ use warmpath_fleet::engine::{
 };
 use warmpath_loadgen::Request;
 
+/// The part of a request that one engine runs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Whole,
+    Prefill,
+    /// The prompt's cache has come from the prefilling engine, in no time.
+    Decode,
+}
+
+impl Stage {
+    const ALL: [Self; 3] = [Self::Whole, Self::Prefill, Self::Decode];
+
+    /// The index and the stage that an engine's request id stands for.
+    pub fn of_request(id: u64) -> (usize, Self) {
+        let (id, stages) = (id as usize, Self::ALL.len());
+        (id / stages, Self::ALL[id % stages])
+    }
+
+    fn request_id(self, index: usize) -> u64 {
+        (index * Self::ALL.len() + self as usize) as u64
+    }
+}
+
+/// An engine's load, as its metrics give it.
+pub struct Load {
+    pub stats: EngineStats,
+    /// The share of the cache that running requests pin.
+    pub cache_usage: f64,
+    pub cache_tokens: u32,
+}
+
 pub struct Fleet {
     engines: Vec<(Engine, EngineConfig)>,
+    /// When each busy engine's step ends.
     steps: BTreeSet<(Duration, usize)>,
     events: Vec<Event>,
-    /// The one cache of all engines, if they have none of their own.
+    /// The cache that all engines share, if they have none of their own.
     pooled: Option<PrefixCache>,
-    /// Idle engines whose requests wait for room in that.
+    /// Idle engines whose requests wait for room in the shared cache.
     stalled: BTreeSet<usize>,
 }
 
@@ -35,13 +67,24 @@ impl Fleet {
         })
     }
 
-    pub fn stats(&self) -> impl Iterator<Item = (EngineStats, &EngineConfig)> {
-        self.engines
-            .iter()
-            .map(|(engine, config)| (engine.stats(), config))
+    pub fn load(&self, replica: usize) -> Load {
+        let (engine, config) = &self.engines[replica];
+        let stats = engine.stats();
+        Load {
+            stats,
+            cache_usage: stats.pinned_blocks as f64 / config.cache_blocks() as f64,
+            cache_tokens: config.cache_tokens,
+        }
     }
 
-    /// The tokens of `request` that the pooled cache holds, if there is one.
+    /// The leading tokens of `request` that a replica's cache holds.
+    pub fn cached_tokens(&self, replica: usize, request: &Request) -> u32 {
+        let (engine, config) = &self.engines[replica];
+        let prompt = Prompt::from_segments(request.runs(), config.block_size);
+        engine.cached_blocks(&prompt) as u32 * config.block_size.get()
+    }
+
+    /// The leading tokens of `request` that the shared cache holds, if there is such a cache.
     pub fn pooled_tokens(&self, request: &Request) -> Option<u32> {
         let (pooled, (_, config)) = self.pooled.as_ref().zip(self.engines.first())?;
         let blocks = pooled.held(&Prompt::from_segments(request.runs(), config.block_size));
@@ -56,16 +99,22 @@ impl Fleet {
         &mut self,
         now: Duration,
         replica: usize,
-        id: u64,
+        index: usize,
         request: &Request,
+        stage: Stage,
     ) -> Result<(), Rejection> {
-        let prompt = Prompt::from_segments(request.runs(), self.engines[replica].1.block_size);
+        let mut prompt = Prompt::from_segments(request.runs(), self.engines[replica].1.block_size);
+        prompt.is_transferred = stage == Stage::Decode;
+        let output_tokens = match stage {
+            Stage::Prefill => 1,
+            Stage::Whole | Stage::Decode => request.output_tokens,
+        };
         self.with_engine(replica, now, |engine| {
-            engine.submit(now, id, prompt, request.output_tokens)
+            engine.submit(now, stage.request_id(index), prompt, output_tokens)
         })
     }
 
-    /// Runs the steps that end by `now`, and returns what they brought.
+    /// Runs the steps that end by `now`, and returns their first tokens and finished requests.
     pub fn advance(&mut self, now: Duration) -> Vec<Event> {
         while let Some(&(_, replica)) = self.steps.first().filter(|(end, _)| *end <= now) {
             self.with_engine(replica, now, |engine| engine.advance(now));

@@ -1,7 +1,7 @@
-//! A model of llm-d's default scoring. The highest sum wins, and ties go by chance:
+//! A model of llm-d's default scoring. The highest sum wins, and ties are broken at random:
 //!
 //! ```text
-//! 3 × the share of the prompt that it was sent before
+//! 3 × the share of the prompt that the replica was sent before
 //! 2 × its place between the longest queue and the shortest
 //! 2 × the share of its cache that is free
 //! ```
@@ -14,8 +14,8 @@ use warmpath_core::Rng;
 use warmpath_fleet::engine::{EngineConfig, PrefixCache, Prompt};
 use warmpath_loadgen::Request;
 
+use crate::dispatcher::{Decision, Destination, Dispatcher};
 use crate::fleet::Fleet;
-use crate::{Dispatcher, Verdict};
 
 const PREFIX_WEIGHT: f64 = 3.0;
 const QUEUE_WEIGHT: f64 = 2.0;
@@ -23,39 +23,41 @@ const CACHE_WEIGHT: f64 = 2.0;
 const BLOCK_TOKENS: NonZeroU32 = NonZeroU32::new(64).unwrap();
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(50);
 
-pub struct LlmD {
+pub struct LlmD<'a> {
+    requests: &'a [Request],
     pods: Vec<Pod>,
     next_scrape: Duration,
     rng: Rng,
-    verdicts: Vec<Verdict>,
+    decisions: Vec<Decision>,
 }
 
 struct Pod {
-    /// As large as the engine's cache.
+    /// The prompts that it was sent, in an LRU cache as large as the engine's.
     sent: PrefixCache,
     waiting: f64,
     cache_usage: f64,
 }
 
-impl LlmD {
-    pub fn new(engines: &[EngineConfig]) -> Self {
+impl<'a> LlmD<'a> {
+    pub fn new(engines: &[EngineConfig], requests: &'a [Request]) -> Self {
         let pod = |engine: &EngineConfig| Pod {
             sent: PrefixCache::new((engine.cache_tokens / BLOCK_TOKENS) as usize),
             waiting: 0.0,
             cache_usage: 0.0,
         };
         Self {
+            requests,
             pods: engines.iter().map(pod).collect(),
             next_scrape: Duration::ZERO,
             rng: Rng::seed_from_u64(1),
-            verdicts: Vec::new(),
+            decisions: Vec::new(),
         }
     }
 }
 
-impl Dispatcher for LlmD {
-    fn arrive(&mut self, _: Duration, index: usize, request: &Request, _: &Fleet) {
-        let prompt = Prompt::from_segments(request.runs(), BLOCK_TOKENS);
+impl Dispatcher for LlmD<'_> {
+    fn arrive(&mut self, _: Duration, index: usize, _: &Fleet) {
+        let prompt = Prompt::from_segments(self.requests[index].runs(), BLOCK_TOKENS);
         let queues = || self.pods.iter().map(|pod| pod.waiting);
         let (shortest, longest) = (
             queues().fold(f64::MAX, f64::min),
@@ -79,22 +81,25 @@ impl Dispatcher for LlmD {
             .max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))
             .expect("a fleet has replicas");
         self.pods[replica].sent.store(&prompt);
-        self.verdicts.push((index, Ok(replica)));
+        let destination = Destination {
+            replica,
+            prefiller: None,
+        };
+        self.decisions.push((index, Ok(destination)));
     }
 
     fn next_deadline(&self) -> Duration {
         self.next_scrape
     }
 
-    fn wake(&mut self, now: Duration, fleet: &Fleet) {
-        self.next_scrape = now + SCRAPE_INTERVAL;
-        for (pod, (stats, engine)) in self.pods.iter_mut().zip(fleet.stats()) {
-            pod.waiting = stats.waiting as f64;
-            pod.cache_usage = stats.pinned_blocks as f64 / engine.cache_blocks() as f64;
+    fn advance(&mut self, now: Duration, fleet: &Fleet) -> Vec<Decision> {
+        if self.next_scrape <= now {
+            self.next_scrape = now + SCRAPE_INTERVAL;
+            for (replica, pod) in self.pods.iter_mut().enumerate() {
+                let load = fleet.load(replica);
+                (pod.waiting, pod.cache_usage) = (load.stats.waiting as f64, load.cache_usage);
+            }
         }
-    }
-
-    fn take_verdicts(&mut self) -> Vec<Verdict> {
-        std::mem::take(&mut self.verdicts)
+        std::mem::take(&mut self.decisions)
     }
 }

@@ -1,33 +1,32 @@
-//! `warmpath simulate`
+//! `warmpath simulate`: runs a workload through Warmpath and its baselines, on virtual time.
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use serde_json::{Map, json};
 use warmpath_core::config::Config;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::Table;
 use warmpath_loadgen::cli::{Source, check_json_path, parse_header, publish};
-use warmpath_sim::{Router, Simulation};
+use warmpath_sim::{Router, Simulation, fleet_size};
 
 use super::DocumentArgs;
-
-const DEFAULT_REPLICAS: usize = 8;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// A Warmpath document, in YAML or JSON. It needs no replicas.
+    /// A configuration file, in YAML or JSON. It need not list any replicas.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// A policy, in place of the document's.
+    /// The routing policy. Overrides the one in the configuration file.
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
-    /// The size of the fleet [default: the document's replicas, or 8]
+    /// The number of simulated replicas over all pools, up to 4,096. If the file lists fewer, their settings repeat [default: those listed, and 8 for each pool that lists none]
     #[arg(long, short = 'n', value_name = "N")]
     replicas: Option<NonZeroU16>,
-    /// Each replica's speed, repeating: 1,0.5 makes every second one half as fast.
+    /// Each replica's relative speed. The list repeats: 1,0.5 makes every second replica half as fast.
     #[arg(
         long,
         value_name = "FACTORS",
@@ -35,22 +34,28 @@ pub struct Args {
         default_value = "1"
     )]
     replica_speed: Vec<f64>,
-    /// How many proxies take the requests, each at random. With `peers` in the document they hear of each other.
+    /// The number of proxies, up to 64. Each request goes to a random one. They share their state if the file has `peers`.
     #[arg(long, value_name = "N", default_value_t = 1)]
     proxies: usize,
-    /// What else runs the same requests. Without a value, nothing does.
+    /// The baselines to compare with. Each ignores the file and uses the whole fleet. Without a value, only Warmpath runs.
     #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 0.., default_value = "round-robin,llm-d,pooled")]
     against: Vec<Baseline>,
     /// Multiply the arrival rate.
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
     speed: f64,
-    /// Ask for whole replies, which give no first-token time.
+    /// Ask for unstreamed replies. The report then has no first-token times.
     #[arg(long)]
     no_stream: bool,
-    /// A header for every request, such as a class. Repeat it for each.
+    /// The model that requests name, which picks their pool. Several are used in turn; prompts that start alike get the same one.
+    #[arg(long = "model", value_name = "NAMES", value_delimiter = ',')]
+    models: Vec<String>,
+    /// The path or Envoy route that requests arrive on, for pools with `routes`. Several are used in turn, as models are.
+    #[arg(long = "route", value_name = "ROUTES", value_delimiter = ',')]
+    routes: Vec<String>,
+    /// A header for every request, such as its class. Repeat the flag for more headers.
     #[arg(long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(String, String)>,
-    /// Also write the reports as JSON; with -, print that in place of the table.
+    /// Also write the reports to this file as JSON. With -, print the JSON instead of the table.
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Workload")]
@@ -59,26 +64,39 @@ pub struct Args {
     engine: EngineConfig,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Baseline {
-    /// Each replica in turn
+    /// Warmpath with the policy round-robin
     RoundRobin,
     /// A model of llm-d's default scoring
     LlmD,
-    /// The limit: one cache for the whole fleet
+    /// The best case: one cache that the whole fleet shares
     Pooled,
+}
+
+impl Baseline {
+    /// Its key in the JSON, its heading in the table, and its router.
+    fn column(self) -> Result<(&'static str, &'static str, Router)> {
+        Ok(match self {
+            Self::RoundRobin => (
+                "round-robin",
+                "Round robin",
+                Router::warmpath("policy: round-robin")?,
+            ),
+            Self::LlmD => ("llm-d", "llm-d, modelled", Router::LlmD),
+            Self::Pooled => ("pooled", "Pooled cache", Router::Pooled),
+        })
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {
     check_json_path(args.json.as_deref())?;
-    let (config, written_replicas) = args.config()?;
+    let config = args.config()?;
     let workload = args.source.load()?.at_speed(args.speed)?;
     let engine = args.engine;
     let count = args
         .replicas
-        .map(|count| count.get().into())
-        .or(written_replicas)
-        .unwrap_or(DEFAULT_REPLICAS);
+        .map_or_else(|| fleet_size(&config), |count| count.get().into());
     let speeds = args.replica_speed.iter().cycle().take(count);
     let mut simulation = Simulation::new(
         speeds
@@ -86,6 +104,7 @@ pub fn run(args: Args) -> Result<()> {
             .collect(),
     );
     simulation.proxies = args.proxies;
+    (simulation.models, simulation.routes) = (args.models, args.routes);
     let headers = |_, wanted: &str| {
         let (_, value) = args
             .headers
@@ -95,39 +114,19 @@ pub fn run(args: Args) -> Result<()> {
     };
     (simulation.stream, simulation.headers) = (!args.no_stream, &headers);
 
-    let routers = [
-        (
-            None,
-            "warmpath",
-            "Warmpath",
-            Router::Warmpath(Box::new(config)),
-        ),
-        (
-            Some(Baseline::RoundRobin),
-            "round-robin",
-            "Round robin",
-            Router::warmpath("policy: round-robin")?,
-        ),
-        (
-            Some(Baseline::LlmD),
-            "llm-d",
-            "llm-d, modelled",
-            Router::LlmD,
-        ),
-        (
-            Some(Baseline::Pooled),
-            "pooled",
-            "Pooled cache",
-            Router::Pooled,
-        ),
-    ];
-    let (mut columns, mut by_key) = (Vec::new(), Map::new());
-    for (baseline, key, heading, router) in routers {
-        if baseline.is_none_or(|baseline| args.against.contains(&baseline)) {
-            let report = simulation.run(&router, &workload)?.report();
-            by_key.insert(key.into(), json!(report));
-            columns.push((heading, report));
+    let mut routers = vec![("warmpath", "Warmpath", Router::Warmpath(Box::new(config)))];
+    for baseline in Baseline::value_variants() {
+        if args.against.contains(baseline) {
+            routers.push(baseline.column()?);
         }
+    }
+    let (mut columns, mut by_key) = (Vec::new(), Map::new());
+    for (key, heading, router) in routers {
+        let run = simulation.run(&router, &workload)?;
+        run.notes.iter().for_each(|note| eprintln!("note: {note}"));
+        let report = run.report();
+        by_key.insert(key.into(), json!(report));
+        columns.push((heading, report));
     }
     let table = Table::new(columns.iter().map(|(heading, report)| (*heading, report)));
     publish(&table, &by_key, args.json.as_deref())?;
@@ -140,20 +139,20 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
-    /// The document, and the number of its replicas if it lists any.
-    fn config(&self) -> Result<(Config, Option<usize>)> {
+    fn config(&self) -> Result<Config> {
         let flags = DocumentArgs {
             config: self.config.clone(),
             policy: self.policy.clone(),
             ..DocumentArgs::default()
         };
         let mut document = flags.load()?;
-        if document["replicas"] == json!([]) && document.get("pools").is_none() {
-            document["replicas"] = json!(["http://simulated"]);
-            return Ok((Config::from_document(&document)?, None));
+        // A pool needs some source of replicas to be valid. The simulation replaces that source.
+        if document["replicas"] == json!([])
+            && document.get("pools").is_none()
+            && document["discovery"].is_null()
+        {
+            document["discovery"] = json!("api");
         }
-        let config = Config::from_document(&document)?;
-        let written = config.pools.first().map(|pool| pool.replicas.len());
-        Ok((config, written.filter(|count| *count > 0)))
+        Ok(Config::from_document(&document)?)
     }
 }

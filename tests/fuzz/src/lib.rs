@@ -1,37 +1,12 @@
-//! Two workers and a scheduler on virtual time, which a fuzzer's input drives as a script.
+//! Two workers and the shim's control on virtual time, which a fuzzer's input drives as a script.
 //!
 //! The first byte picks the settings. Each step is a letter and its arguments, a byte each.
 
+mod proxy;
+mod script;
 mod setup;
-mod site;
+mod tickets;
 
+pub use self::proxy::Proxy;
+pub use self::script::Script;
 pub use self::setup::POOL;
-pub use self::site::Site;
-
-/// The unread part of a script. Past its end it gives zeros.
-pub struct Script<'a>(pub &'a [u8]);
-
-impl<'a> Script<'a> {
-    /// The letter of the next step.
-    pub fn step(&mut self) -> Option<u8> {
-        self.0.split_off_first().copied()
-    }
-
-    /// An argument.
-    pub fn byte(&mut self) -> u8 {
-        self.step().unwrap_or(0)
-    }
-
-    /// A length, and that many bytes.
-    pub fn bytes(&mut self) -> &'a [u8] {
-        let length = usize::from(self.byte()).min(self.0.len());
-        self.0.split_off(..length).unwrap_or_default()
-    }
-
-    /// The option that an argument picks.
-    pub fn pick<T>(&mut self, options: impl IntoIterator<Item = T>) -> Option<T> {
-        let options = Vec::from_iter(options);
-        let index = usize::from(self.byte()) % options.len().max(1);
-        options.into_iter().nth(index)
-    }
-}

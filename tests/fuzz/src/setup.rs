@@ -47,9 +47,9 @@ pub fn configs() -> Vec<Config> {
     settings.map(config).into()
 }
 
-/// Three replicas on two pages of the ledger. Each bit of `traits` changes something about them.
-pub fn membership(version: u64, traits: u8) -> Membership {
-    let has = |bit: u8| traits >> bit & 1 == 1;
+/// Three replicas on two pages of the ledger. Each bit of `flags` changes something about them.
+pub fn membership(version: u64, flags: u8) -> Membership {
+    let has = |bit: u8| flags >> bit & 1 == 1;
     let member = |slot| Member {
         slot,
         generation: if has(0) { version as u32 } else { 1 },

@@ -4,27 +4,27 @@
 
 use prost::Message;
 use warmpath_core::model::messages::{Command, ToFilter, ToFilterKind, Task, ToShim, ToShimKind};
-use warmpath_fuzz::{POOL, Script, Site};
+use warmpath_fuzz::{POOL, Proxy, Script};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let script = &mut Script(input);
-    let mut site = Site::new(script.byte());
+    let mut proxy = Proxy::new(script.byte());
     while let Some(letter) = script.step() {
         match letter {
             b'D' => {
                 if let Some(ToFilter { kind: Some(kind) }) = decode(script.bytes()) {
-                    site.tell(addressed(kind));
+                    proxy.send_down(addressed(kind));
                 }
             }
             // Filters 0 and 1 are the workers, and 2 exists only in its messages.
             b'U' => match (script.byte() % 3, decode(script.bytes())) {
-                (filter, Some(ToShim { kind: Some(kind) })) => hear(&mut site, filter.into(), kind),
+                (filter, Some(ToShim { kind: Some(kind) })) => send_up(&mut proxy, filter.into(), kind),
                 _ => continue,
             },
-            _ => site.step(letter, script),
+            _ => proxy.step(letter, script),
         }
     }
-    site.close();
+    proxy.close();
 });
 
 /// What is understood of a message survives being passed on.
@@ -35,14 +35,14 @@ fn decode<M: Message + Default>(bytes: &[u8]) -> Option<M> {
     Some(message)
 }
 
-fn hear(site: &mut Site, filter: u64, message: ToShimKind) {
+fn send_up(proxy: &mut Proxy, filter: usize, message: ToShimKind) {
     match message {
         ToShimKind::Hello(hello) => {
             for membership in hello.memberships {
-                site.adopt(membership);
+                proxy.publish(membership);
             }
         }
-        ToShimKind::Report(report) => site.report(filter, report),
+        ToShimKind::Report(report) => proxy.send_up(filter, report),
     }
 }
 

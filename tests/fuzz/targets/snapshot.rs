@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use warmpath_fuzz::{Script, Site};
+use warmpath_fuzz::{Proxy, Script};
 
 /// As integers and as floats, these are the words that arithmetic is most likely to trip over.
 const WORDS: [u64; 8] = [
@@ -18,30 +18,30 @@ const WORDS: [u64; 8] = [
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let script = &mut Script(input);
-    let mut site = Site::new(script.byte());
+    let mut proxy = Proxy::new(script.byte());
     while let Some(letter) = script.step() {
         match letter {
-            b'B' => site.corrupt(script, |value, script| {
+            b'B' => proxy.corrupt(script, |value, script| {
                 let at = offset(script, value.len() + 1);
                 write(value, at, script.bytes());
             }),
-            b'W' => site.corrupt(script, |value, script| {
+            b'W' => proxy.corrupt(script, |value, script| {
                 let at = 8 * offset(script, value.len() / 8 + 1);
                 write(value, at, &script.pick(WORDS).unwrap_or(0).to_le_bytes());
             }),
-            b'F' => site.corrupt(script, |value, script| {
+            b'F' => proxy.corrupt(script, |value, script| {
                 let at = 8 * offset(script, value.len() / 8 + 1);
                 let word = script.pick(WORDS).unwrap_or(0).to_le_bytes();
                 let words = value[at..].as_chunks_mut().0.iter_mut();
                 words.take(script.byte().into()).for_each(|old| *old = word);
             }),
-            b'C' => site.corrupt(script, |value, script| {
+            b'C' => proxy.corrupt(script, |value, script| {
                 value.truncate(offset(script, value.len() + 1));
             }),
-            _ => site.step(letter, script),
+            _ => proxy.step(letter, script),
         }
     }
-    site.close();
+    proxy.close();
 });
 
 fn offset(script: &mut Script<'_>, bound: usize) -> usize {

@@ -40,8 +40,7 @@ impl PrefixCache {
 
     /// How many of the prompt's leading blocks it holds.
     pub fn held(&self, prompt: &Prompt) -> usize {
-        let is_held = |hash: &&u64| self.0.by_hash.contains_key(*hash);
-        prompt.blocks().iter().take_while(is_held).count()
+        self.0.held(prompt)
     }
 
     /// Makes the prompt the most recently used, unless it is larger than the cache.
@@ -111,6 +110,11 @@ impl BlockCache {
             ..Self::new(self.capacity)
         };
         self.record(CacheEvent::Cleared);
+    }
+
+    pub fn held(&self, prompt: &Prompt) -> usize {
+        let is_held = |hash: &&u64| self.by_hash.contains_key(*hash);
+        prompt.blocks().iter().take_while(is_held).count()
     }
 
     pub fn pinned(&self) -> usize {

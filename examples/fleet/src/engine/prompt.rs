@@ -17,7 +17,7 @@ pub struct Prompt {
     pub(crate) ids: Arc<[u32]>,
     pub(crate) salt: Option<String>,
     /// Whether its KV cache comes from a prefill replica, so that only the last token is computed.
-    pub(crate) is_transferred: bool,
+    pub is_transferred: bool,
 }
 
 impl Prompt {

@@ -9,10 +9,10 @@ use warmpath_core::{
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, for_model};
+use crate::rig::{Rig, RigExt, for_model};
 
 fn used(rig: &mut Rig, model: &str) -> HashSet<Slot> {
-    (0..12).map(|_| rig.ask(for_model(model))).collect()
+    (0..12).map(|_| rig.serve(for_model(model))).collect()
 }
 
 fn after_trying(tried: impl IntoIterator<Item = Slot>) -> Request {
@@ -31,7 +31,7 @@ fn forwarded(released: Vec<(RequestId, Outcome)>) -> Vec<RequestId> {
 
 #[test]
 fn a_request_goes_only_to_replicas_of_its_model() {
-    let mut rig = Rig::new("round-robin", 3);
+    let mut rig = Rig::with_policy("round-robin", 3);
     rig.publish(|members| members[1].models = vec!["other".into()]);
     assert_eq!(used(&mut rig, "m"), [0, 2].into());
     assert_eq!(used(&mut rig, "other"), [1].into());
@@ -44,7 +44,7 @@ fn a_request_goes_only_to_replicas_of_its_model() {
 
 #[test]
 fn a_replica_that_lists_nothing_is_offered_every_model() {
-    let mut rig = Rig::new("round-robin", 2);
+    let mut rig = Rig::with_policy("round-robin", 2);
     rig.publish(|members| (members[1].models, members[1].serves_any_model) = (Vec::new(), true));
     assert_eq!(used(&mut rig, "m"), [0, 1].into());
     assert_eq!(used(&mut rig, "other"), [1].into());
@@ -52,7 +52,7 @@ fn a_replica_that_lists_nothing_is_offered_every_model() {
 
 #[test]
 fn a_model_that_was_served_is_unavailable_and_not_unknown() {
-    let mut rig = Rig::new("eta", 1);
+    let mut rig = Rig::with_policy("eta", 1);
     rig.publish(|members| members[0].models = vec!["other".into()]);
     assert_eq!(rig.outcome(for_model("m")), Outcome::Hold);
     assert_eq!(rig.wait(60), [(1, Outcome::Refuse(Refusal::NoReplica))]);
@@ -61,7 +61,7 @@ fn a_model_that_was_served_is_unavailable_and_not_unknown() {
 #[test]
 fn a_dead_replica_is_left_out_while_any_other_lives() {
     for replicas in [2, 100] {
-        let mut rig = Rig::new("round-robin", replicas);
+        let mut rig = Rig::with_policy("round-robin", replicas);
         rig.publish(|members| {
             members
                 .iter_mut()
@@ -75,9 +75,9 @@ fn a_dead_replica_is_left_out_while_any_other_lives() {
 
 #[test]
 fn a_second_refusal_turns_every_worker_away_for_a_while() {
-    let mut rig = Rig::new("round-robin", 2);
+    let mut rig = Rig::with_policy("round-robin", 2);
     for _ in 0..2 {
-        assert_eq!(rig.ask(after_trying([0])), 1);
+        assert_eq!(rig.serve(after_trying([0])), 1);
     }
     assert_eq!(used(&mut rig, "m"), [1].into());
     rig.wait(1);
@@ -85,8 +85,8 @@ fn a_second_refusal_turns_every_worker_away_for_a_while() {
 }
 
 #[test]
-fn a_silent_shims_verdict_does_not_bar_a_replica_for_ever() {
-    let mut rig = Rig::new("round-robin", 2);
+fn an_unreachable_replica_is_tried_again_once_the_shim_is_silent() {
+    let mut rig = Rig::with_policy("round-robin", 2);
     rig.publish(|members| members[0].reachable = false);
     rig.wait(6);
     assert_eq!(used(&mut rig, "m"), [0, 1].into());
@@ -94,7 +94,7 @@ fn a_silent_shims_verdict_does_not_bar_a_replica_for_ever() {
 
 #[test]
 fn attempts_are_bounded() {
-    let mut dead = Rig::new("eta", 2);
+    let mut dead = Rig::with_policy("eta", 2);
     dead.publish(|members| {
         members
             .iter_mut()
@@ -105,14 +105,14 @@ fn attempts_are_bounded() {
         Outcome::Refuse(Refusal::NoReplica)
     );
     assert_eq!(
-        Rig::new("eta", 20).outcome(after_trying(0..MAX_ATTEMPTS as Slot)),
+        Rig::with_policy("eta", 20).outcome(after_trying(0..MAX_ATTEMPTS as Slot)),
         Outcome::Refuse(Overload::Backpressure.into())
     );
 }
 
 #[test]
-fn requests_that_come_before_the_shim_start_in_order_when_it_speaks() {
-    let mut rig = Rig::without_shim("eta", 2);
+fn requests_that_come_before_the_shim_start_in_order_once_it_publishes() {
+    let mut rig = Rig::unpublished("eta", 2);
     rig.workers.truncate(1);
     for _ in 1..=3 {
         assert_eq!(rig.outcome(for_model("m")), Outcome::Hold);
@@ -125,7 +125,7 @@ fn requests_that_come_before_the_shim_start_in_order_when_it_speaks() {
 
 #[test]
 fn a_wait_ends_at_its_deadline() {
-    let mut rig = Rig::without_shim("eta", 2);
+    let mut rig = Rig::unpublished("eta", 2);
     rig.outcome(for_model("m"));
     assert_eq!(rig.wait(FLEET_WAIT.as_secs() - 1), []);
     assert_eq!(rig.wait(2), [(1, Outcome::Refuse(Refusal::FleetUnknown))]);
@@ -133,7 +133,7 @@ fn a_wait_ends_at_its_deadline() {
 
 #[test]
 fn a_worker_that_starts_without_the_shim_routes_on_the_last_membership() {
-    let mut rig = Rig::new("round-robin", 2);
-    rig.workers = vec![rig.worker(rig.store.clone())];
+    let mut rig = Rig::with_policy("round-robin", 2);
+    rig.workers = vec![rig.new_worker(rig.store.clone())];
     assert_eq!(used(&mut rig, "m"), [0, 1].into());
 }

@@ -11,7 +11,7 @@ use warmpath_core::{End, Outcome, Request, Router, Time};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, Sent, prompt, seeded};
+use crate::rig::{Rig, RigExt, Sent, prompt, seeded};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -41,7 +41,7 @@ proptest! {
 
     #[test]
     fn the_ledger_counts_exactly_the_open_requests(steps in prop::collection::vec(step(), 1..60)) {
-        let mut rig = Rig::new("eta", 10);
+        let mut rig = Rig::with_policy("eta", 10);
         // Ended requests stay in the list, so steps also hit those a second time.
         let mut sent: Vec<(Sent, bool)> = Vec::new();
         for step in steps {
@@ -75,7 +75,7 @@ proptest! {
 
 #[test]
 fn the_first_token_ends_the_prefill_and_nothing_else() {
-    let mut rig = Rig::new("eta", 1);
+    let mut rig = Rig::with_policy("eta", 1);
     let sent = rig.send(prompt(&[(1, 640)]));
     let load = |rig: &Rig| {
         rig.loads()
@@ -93,7 +93,7 @@ fn the_first_token_ends_the_prefill_and_nothing_else() {
 
 #[test]
 fn a_crashed_workers_bookings_are_reaped() {
-    let mut rig = Rig::new("eta", 2);
+    let mut rig = Rig::with_policy("eta", 2);
     rig.send(Request::default());
     rig.send(Request::default());
     rig.workers.pop();
@@ -105,7 +105,7 @@ fn a_crashed_workers_bookings_are_reaped() {
 
 #[test]
 fn a_worker_that_was_only_stalled_puts_its_bookings_back() {
-    let mut rig = Rig::new("eta", 2);
+    let mut rig = Rig::with_policy("eta", 2);
     let sent = rig.send(Request::default());
     let stalled = rig.workers.remove(sent.worker);
     rig.wait(12);
@@ -119,7 +119,7 @@ fn a_worker_that_was_only_stalled_puts_its_bookings_back() {
 
 #[test]
 fn a_slots_new_occupant_inherits_neither_load_nor_cache() {
-    let mut rig = Rig::new("eta", 1);
+    let mut rig = Rig::with_policy("eta", 1);
     let old = rig.send(prompt(&[(1, 640)]));
     rig.publish(|members| members[0].generation += 1);
     assert_eq!(rig.requests_in_flight(), 0);
@@ -130,8 +130,8 @@ fn a_slots_new_occupant_inherits_neither_load_nor_cache() {
 }
 
 #[test]
-fn only_its_owner_voids_a_failed_attempt() {
-    let mut rig = Rig::new("eta", 2);
+fn only_its_owner_cancels_a_failed_attempt() {
+    let mut rig = Rig::with_policy("eta", 2);
     let (first, second) = (rig.send(Request::default()), rig.send(Request::default()));
     let holder = BookingHolder {
         mailbox: 0,
@@ -150,7 +150,7 @@ fn only_its_owner_voids_a_failed_attempt() {
     assert_eq!(rig.requests_in_flight(), 1);
 }
 
-/// Lets a rival route a request between this worker's read and its write.
+/// Lets another worker route a request between this worker's read and its write.
 struct Racing {
     store: MemoryStore,
     rival: Rc<RefCell<Option<(Router, Time)>>>,
@@ -174,13 +174,13 @@ impl Store for Racing {
 
 #[test]
 fn two_workers_that_race_for_one_replica_end_on_two() {
-    let rig = Rig::new("least-request", 2);
+    let rig = Rig::with_policy("least-request", 2);
     let rival = Rc::default();
-    let mut worker = rig.worker(Racing {
+    let mut worker = rig.new_worker(Racing {
         store: rig.store.clone(),
         rival: Rc::clone(&rival),
     });
-    rival.replace(Some((rig.worker(rig.store.clone()), rig.now)));
+    rival.replace(Some((rig.new_worker(rig.store.clone()), rig.now)));
     worker.route(1, Request::default(), &|_| None, rig.now);
     assert!(rig.loads().values().all(|load| load.requests == 1));
     assert_eq!(

@@ -9,8 +9,8 @@ use warmpath_core::{Request, RequestId};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
+use crate::proxy::{Hints, Proxy, worker_of};
 use crate::rig::prompt;
-use crate::site::{Hints, Site, worker_of};
 
 /// A bucket of the one replica in `slot`.
 fn bucket(id: &str, slot: u32, mut more: Value) -> Value {
@@ -41,15 +41,16 @@ fn example_14_the_order_of_buckets() {
             ),
         ];
         let settings = json!({"buckets": buckets, "ttft_slo": mode, "policy": "round-robin", "admission": {"max_inflight_requests": 1}});
-        let mut site = Site::new(settings, 3);
+        let mut proxy = Proxy::new(settings, 3);
         for _ in 0..4 {
-            site.route(sized(4096, max_tokens), hints);
+            proxy.route(sized(4096, max_tokens), hints);
         }
-        assert_eq!(site.code(4), "selection_failed");
+        assert_eq!(proxy.code(4), "selection_failed");
         String::from_iter(
-            site.started
+            proxy
+                .started
                 .iter()
-                .map(|id| ['s', 'm', 'x'][usize::from(site.slot(*id))]),
+                .map(|id| ['s', 'm', 'x'][usize::from(proxy.slot(*id))]),
         )
     };
     let target = [("x-sgl-ttft-slo-ms", "200")];
@@ -65,16 +66,16 @@ fn what_no_bucket_can_take_is_refused_for_its_cause() {
         bucket("short", 0, json!({"max_input_tokens": 100})),
         bucket("long", 7, json!({"min_input_tokens": 200})),
     ];
-    let mut site = Site::new(
+    let mut proxy = Proxy::new(
         json!({"buckets": buckets, "tps_slo": "slo_first", "policy": "round-robin"}),
         1,
     );
     let ids = [
-        site.send(150, &[]),
-        site.send(8, &[("x-sgl-tps-slo", "inf")]),
-        site.send(300, &[]),
+        proxy.send(150, &[]),
+        proxy.send(8, &[("x-sgl-tps-slo", "inf")]),
+        proxy.send(300, &[]),
     ];
-    let found = ids.map(|id| (site.refused[&id].status(), site.code(id)));
+    let found = ids.map(|id| (proxy.refused[&id].status(), proxy.code(id)));
     assert_eq!(
         found,
         [
@@ -83,9 +84,9 @@ fn what_no_bucket_can_take_is_refused_for_its_cause() {
             (503, "no_replica")
         ]
     );
-    assert!(site.refused[&3].to_string().contains("plain"));
-    let ignored = site.send(8, &[("x-sgl-ttft-slo-ms", "soon")]);
-    assert_eq!(site.slot(ignored), 0);
+    assert!(proxy.refused[&3].to_string().contains("plain"));
+    let ignored = proxy.send(8, &[("x-sgl-ttft-slo-ms", "soon")]);
+    assert_eq!(proxy.slot(ignored), 0);
 }
 
 #[test]
@@ -95,33 +96,33 @@ fn a_class_that_queues_waits_for_any_of_its_buckets_and_holds_up_no_other() {
         bucket("spill", 1, json!({"max_input_tokens": 150})),
         bucket("long", 2, json!({"min_input_tokens": 200})),
     ];
-    let mut site = Site::new(
+    let mut proxy = Proxy::new(
         json!({"buckets": buckets, "admission": {"max_inflight_requests": 1}}),
         3,
     );
-    let ids = [8, 8, 8, 8, 300].map(|tokens| site.send(tokens, &[]));
-    site.wait_millis(15);
-    assert_eq!((site.waiters(), site.slot(ids[4])), (vec![3, 4], 2));
-    site.finish(2);
-    site.wait_millis(15);
-    assert_eq!((site.waiters(), site.slot(3)), (vec![4], 1));
-    site.drain();
-    site.wait_millis(15);
-    site.drain();
-    site.assert_idle();
+    let ids = [8, 8, 8, 8, 300].map(|tokens| proxy.send(tokens, &[]));
+    proxy.wait_millis(15);
+    assert_eq!((proxy.waiters(), proxy.slot(ids[4])), (vec![3, 4], 2));
+    proxy.finish(2);
+    proxy.wait_millis(15);
+    assert_eq!((proxy.waiters(), proxy.slot(3)), (vec![4], 1));
+    proxy.drain();
+    proxy.wait_millis(15);
+    proxy.drain();
+    proxy.assert_idle();
 }
 
 #[test]
 fn a_waiter_gets_a_replica_that_joins_its_bucket() {
-    let mut site = Site::new(json!({"buckets": [bucket("only", 1, json!({}))]}), 1);
-    let id = site.send(8, &[]);
-    site.publish(|members| {
+    let mut proxy = Proxy::new(json!({"buckets": [bucket("only", 1, json!({}))]}), 1);
+    let id = proxy.send(8, &[]);
+    proxy.publish(|members| {
         let mut joining = members[0].clone();
         (joining.slot, joining.url) = (1, "http://r1:80".into());
         members.push(joining);
     });
-    site.wait_millis(15);
-    assert_eq!(site.slot(id), 1);
+    proxy.wait_millis(15);
+    assert_eq!(proxy.slot(id), 1);
 }
 
 #[test]
@@ -139,32 +140,32 @@ fn each_cap_rejects_at_its_limit_until_the_report_is_stale() {
         ("max_pending_prefill_tokens", 5),
     ] {
         for limit in [load, load + 1] {
-            let mut site = Site::new(
+            let mut proxy = Proxy::new(
                 json!({"policy": "cache-aware", "admission": {cap: limit}}),
                 1,
             );
             let report = LoadReport {
-                as_of_nanos: site.rig.now.as_nanos(),
+                as_of_nanos: proxy.rig.now.as_nanos(),
                 running: 2,
                 waiting: 3,
                 full: Some(full),
             };
-            site.set_readings(Readings {
+            proxy.set_readings(Readings {
                 reports: [(0, report)].into(),
                 ..Readings::default()
             });
-            let fresh = site.send(8, &[]);
-            assert_eq!(site.refused.contains_key(&fresh), limit == load, "{cap}");
-            site.wait_millis(5001);
-            let stale = site.send(8, &[]);
-            assert_eq!(site.slot(stale), 0);
+            let fresh = proxy.send(8, &[]);
+            assert_eq!(proxy.refused.contains_key(&fresh), limit == load, "{cap}");
+            proxy.wait_millis(5001);
+            let stale = proxy.send(8, &[]);
+            assert_eq!(proxy.slot(stale), 0);
         }
     }
 }
 
-/// Two buckets share an indexer, by which the first one's replica holds most of the prompt.
-fn through_the_indexer(in_flight: usize, source: Option<SourceMatch>) -> (Site, RequestId) {
-    let mut site = Site::new(
+/// Two buckets share an indexer, which answers with `source`.
+fn through_the_indexer(in_flight: usize, source: Option<SourceMatch>) -> (Proxy, RequestId) {
+    let mut proxy = Proxy::new(
         json!({
             "buckets": [bucket("a", 0, json!({})), bucket("b", 1, json!({}))],
             "policy": "cache-aware",
@@ -173,11 +174,11 @@ fn through_the_indexer(in_flight: usize, source: Option<SourceMatch>) -> (Site, 
         }),
         2,
     );
-    (0..in_flight).for_each(|_| _ = site.send(8, &[]));
+    (0..in_flight).for_each(|_| _ = proxy.send(8, &[]));
     let mut request = sized(8000, 1);
     request.body = Some(b"{}".into());
-    let id = site.route(request, &[]);
-    let indexer = site.rig.config.pools[0]
+    let id = proxy.route(request, &[]);
+    let indexer = proxy.rig.config.pools[0]
         .policy
         .build()
         .indexer()
@@ -190,11 +191,11 @@ fn through_the_indexer(in_flight: usize, source: Option<SourceMatch>) -> (Site, 
         tokens: Some(8192),
         sources,
     };
-    assert_eq!(site.waiters(), [id]);
-    site.rig.workers[worker_of(id)].receive(ToFilterKind::Matches(matches), site.rig.now);
-    site.settle();
-    assert_eq!(site.shim.as_ref().unwrap().lookups.len(), 1);
-    (site, id)
+    assert_eq!(proxy.waiters(), [id]);
+    proxy.rig.workers[worker_of(id)].receive(ToFilterKind::Matches(matches), proxy.rig.now);
+    proxy.settle();
+    assert_eq!(proxy.reported().lookups, 1);
+    (proxy, id)
 }
 
 #[test]
@@ -208,13 +209,13 @@ fn example_12_buckets_share_one_query() {
         (0, Some(held), 0, 7168),
         (0, None, 0, 0),
     ] {
-        let (site, id) = through_the_indexer(in_flight, source);
+        let (proxy, id) = through_the_indexer(in_flight, source);
         assert_eq!(
-            (site.slot(id), site.shim.unwrap().predicted_cached_tokens),
+            (proxy.slot(id), proxy.reported().predicted_cached_tokens),
             (slot, cached)
         );
     }
-    let (site, id) = through_the_indexer(
+    let (proxy, id) = through_the_indexer(
         0,
         Some(SourceMatch {
             failure: Some("Internal".into()),
@@ -222,36 +223,36 @@ fn example_12_buckets_share_one_query() {
         }),
     );
     assert_eq!(
-        (site.refused[&id].status(), site.code(id)),
+        (proxy.refused[&id].status(), proxy.code(id)),
         (500, "indexer_failed")
     );
 }
 
 #[test]
 fn without_a_shim_a_lookup_is_a_miss() {
-    let mut site = Site::new(
+    let mut proxy = Proxy::new(
         json!({"policy": "cache-aware", "policy_params": {"indexer": {"endpoint": "unix:/i"}}}),
         1,
     );
     let mut request = sized(8, 1);
     request.body = Some(b"{}".into());
-    let id = site.route(request, &[]);
-    site.stop_shim();
-    site.wait_millis(100);
-    assert_eq!(site.slot(id), 0);
+    let id = proxy.route(request, &[]);
+    proxy.stop_shim();
+    proxy.wait_millis(100);
+    assert_eq!(proxy.slot(id), 0);
 }
 
 #[test]
 fn a_new_stream_takes_the_unsent_lookups_and_misses_the_others() {
     let params = json!({"indexer": {"endpoint": "unix:/i"}});
-    let mut site = Site::new(json!({"policy": "cache-aware", "policy_params": params}), 1);
+    let mut proxy = Proxy::new(json!({"policy": "cache-aware", "policy_params": params}), 1);
     let mut request = sized(8, 1);
     request.body = Some(b"{}".into());
-    let sent = site.route(request.clone(), &[]);
-    let unsent = site.arrive(request, &[]);
-    site.start_shim();
-    assert_eq!((site.slot(sent), site.waiters()), (0, vec![unsent]));
-    assert_eq!(site.shim.as_ref().unwrap().lookups.len(), 1);
+    let sent = proxy.route(request.clone(), &[]);
+    let unsent = proxy.arrive(request, &[]);
+    proxy.start_shim();
+    assert_eq!((proxy.slot(sent), proxy.waiters()), (0, vec![unsent]));
+    assert_eq!(proxy.reported().lookups, 1);
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn engine(description: &str, tokens: u32, blocks: u32) -> Candidate {
     engine
 }
 
-/// `expected` must come of every seed.
+/// Every seed must give `expected`.
 #[track_caller]
 fn assert_sized(params: &Value, (tokens, blocks): (u32, u32), engines: &[&str], expected: &str) {
     let policy: CacheAware = serde_json::from_value(params.clone()).unwrap();

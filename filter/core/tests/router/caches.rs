@@ -9,7 +9,7 @@ use warmpath_core::model::messages::{CacheChanges, CachedPrefix, ToFilterKind, W
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, prompt};
+use crate::rig::{Rig, RigExt, prompt};
 
 const EXACT: Watermarks = Watermarks {
     generation: 1,
@@ -19,40 +19,40 @@ const EXACT: Watermarks = Watermarks {
     is_exact: true,
 };
 
-impl Rig {
-    fn tell_caches(&mut self, slot: u32, watermarks: Watermarks, stores: Vec<CachedPrefix>) {
-        self.tell(&ToFilterKind::CacheChanges(CacheChanges {
-            pool: "default".into(),
-            watermarks: [(slot, watermarks)].into(),
-            stores,
-        }));
-        self.now = self.now + Duration::from_millis(1);
-    }
+fn change_caches(rig: &mut Rig, slot: u32, watermarks: Watermarks, stores: Vec<CachedPrefix>) {
+    rig.broadcast(&ToFilterKind::CacheChanges(CacheChanges {
+        pool: "default".into(),
+        watermarks: [(slot, watermarks)].into(),
+        stores,
+    }));
+    rig.now = rig.now + Duration::from_millis(1);
+}
 
-    /// Returns the stamp.
-    fn store(&mut self, slot: u32, request: &Request) -> u64 {
-        let (blocks, stamp) = (request.prompt.blocks.iter(), self.now.as_nanos());
-        let (hashes, ends) = blocks.map(|block| (block.hash, block.end)).unzip();
-        self.tell_caches(
+/// A replica reports that it has cached `request`. Returns the time stamp of that event.
+fn store(rig: &mut Rig, slot: u32, request: &Request) -> u64 {
+    let (blocks, stamp) = (request.prompt.blocks.iter(), rig.now.as_nanos());
+    let (hashes, ends) = blocks.map(|block| (block.hash, block.end)).unzip();
+    change_caches(
+        rig,
+        slot,
+        EXACT,
+        vec![CachedPrefix {
             slot,
-            EXACT,
-            vec![CachedPrefix {
-                slot,
-                stamp,
-                tokens: request.prompt.size.token_ids,
-                hashes,
-                ends,
-            }],
-        );
-        stamp
-    }
+            stamp,
+            tokens: request.prompt.size.token_ids,
+            hashes,
+            ends,
+        }],
+    );
+    stamp
 }
 
 #[test]
 fn what_others_have_stored_is_found_until_it_is_evicted_from_its_tail() {
-    let (mut rig, request) = (Rig::new("eta", 4), prompt(&[(1, 6400)]));
-    let stamp = rig.store(2, &request);
-    rig.tell_caches(
+    let (mut rig, request) = (Rig::with_policy("eta", 4), prompt(&[(1, 6400)]));
+    let stamp = store(&mut rig, 2, &request);
+    change_caches(
+        &mut rig,
         2,
         Watermarks {
             gpu: stamp - 4000,
@@ -61,25 +61,19 @@ fn what_others_have_stored_is_found_until_it_is_evicted_from_its_tail() {
         Vec::new(),
     );
     assert_eq!(rig.cached(request.clone()), 4000);
-    assert_eq!(rig.ask(request.clone()), 2);
-    rig.tell_caches(
-        2,
-        Watermarks {
-            gpu: rig.now.as_nanos() + 99_000,
-            ..EXACT
-        },
-        Vec::new(),
-    );
+    assert_eq!(rig.serve(request.clone()), 2);
+    let gpu = rig.now.as_nanos() + 99_000;
+    change_caches(&mut rig, 2, Watermarks { gpu, ..EXACT }, Vec::new());
     assert_eq!(rig.cached(request), 0);
 }
 
 #[test]
 fn events_overrule_the_belief_only_while_they_are_exact() {
     for (is_exact, cached) in [(true, 6400), (false, 0)] {
-        let mut rig = Rig::new("eta", 1);
-        rig.tell_caches(0, Watermarks { is_exact, ..EXACT }, Vec::new());
+        let mut rig = Rig::with_policy("eta", 1);
+        change_caches(&mut rig, 0, Watermarks { is_exact, ..EXACT }, Vec::new());
         for name in 0..30 {
-            rig.ask(prompt(&[(name, 6400)]));
+            rig.serve(prompt(&[(name, 6400)]));
         }
         assert_eq!(rig.cached(prompt(&[(0, 6400)])), cached);
     }
@@ -93,8 +87,9 @@ fn a_prefix_in_host_memory_still_draws_its_request() {
             prompt(&[(1, 6400)]),
         );
         rig.publish(|_| {});
-        let stamp = rig.store(3, &request);
-        rig.tell_caches(
+        let stamp = store(&mut rig, 3, &request);
+        change_caches(
+            &mut rig,
             3,
             Watermarks {
                 gpu: stamp,
@@ -103,16 +98,16 @@ fn a_prefix_in_host_memory_still_draws_its_request() {
             },
             Vec::new(),
         );
-        assert_eq!(rig.ask(request), 3, "{policy}");
+        assert_eq!(rig.serve(request), 3, "{policy}");
     }
 }
 
 #[test]
 fn without_events_a_reply_that_misses_corrects_the_belief() {
     let after_a_miss_of = |name, cached_tokens| {
-        let mut rig = Rig::new("eta", 1);
+        let mut rig = Rig::with_policy("eta", 1);
         for name in 0..12 {
-            rig.ask(prompt(&[(name, 6400)]));
+            rig.serve(prompt(&[(name, 6400)]));
         }
         let sent = rig.send(prompt(&[(name, 6400)]));
         assert!(

@@ -1,4 +1,4 @@
-//! What is told of decisions.
+//! The labels and explanations of routing decisions.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use warmpath_core::model::messages::{Action, Explanation, PickRequest, Task};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, prompt, seeded};
-use crate::site::{PIN, Site, one_at_a_time, worker_of};
+use crate::proxy::{PIN, Proxy, one_at_a_time, worker_of};
+use crate::rig::{Rig, RigExt, prompt, seeded};
 
-fn explain(site: &mut Site, name: u32, session: &str) -> Explanation {
-    let command = site.command(Task::Explain(PickRequest {
+fn explain(proxy: &mut Proxy, name: u32, session: &str) -> Explanation {
+    let command = proxy.command(Task::Explain(PickRequest {
         path: "/v1/completions".into(),
         body: json!({"model": "m", "prompt": vec![name; 2000]})
             .to_string()
@@ -20,11 +20,11 @@ fn explain(site: &mut Site, name: u32, session: &str) -> Explanation {
         headers: [("x-session-id".into(), session.into())].into(),
         ..PickRequest::default()
     }));
-    site.result(command).unwrap().explanation.clone().unwrap()
+    proxy.result(command).unwrap().explanation.clone().unwrap()
 }
 
-fn reason(site: &mut Site, id: u64) -> String {
-    site.rig.workers[worker_of(id)]
+fn reason(proxy: &mut Proxy, id: u64) -> String {
+    proxy.rig.workers[worker_of(id)]
         .in_flight(id)
         .unwrap()
         .label()
@@ -34,30 +34,30 @@ fn reason(site: &mut Site, id: u64) -> String {
 
 #[test]
 fn a_label_names_what_set_the_replica_apart() {
-    let mut site = Site::new(json!({"trust_hints": true, "late_binding": false}), 3);
-    let cold = site.route(prompt(&[(1, 2000)]), &[]);
-    let warm = site.route(prompt(&[(1, 2100)]), &[]);
-    let pinned = site.route(prompt(&[(1, 2200)]), &[(PIN, "http://r2:80")]);
+    let mut proxy = Proxy::new(json!({"trust_hints": true, "late_binding": false}), 3);
+    let cold = proxy.route(prompt(&[(1, 2000)]), &[]);
+    let warm = proxy.route(prompt(&[(1, 2100)]), &[]);
+    let pinned = proxy.route(prompt(&[(1, 2200)]), &[(PIN, "http://r2:80")]);
     assert_eq!(
-        [cold, warm, pinned].map(|id| reason(&mut site, id)),
+        [cold, warm, pinned].map(|id| reason(&mut proxy, id)),
         ["balance", "prefix", "pinned"]
     );
 
-    let mut site = Site::new(json!({"policy": "session-aware"}), 3);
-    let turns = [(); 2].map(|()| site.send(8, &[("x-session-id", "s")]));
+    let mut proxy = Proxy::new(json!({"policy": "session-aware"}), 3);
+    let turns = [(); 2].map(|()| proxy.send(8, &[("x-session-id", "s")]));
     assert_eq!(
-        turns.map(|id| reason(&mut site, id)),
+        turns.map(|id| reason(&mut proxy, id)),
         ["balance", "session"]
     );
 }
 
 #[test]
 fn a_waiters_label_has_its_wait_and_the_cause() {
-    let mut site = Site::full(json!({}));
-    let waiter = site.send(8, &[]);
-    site.wait_millis(300);
-    site.finish(1);
-    let label = site.rig.workers[worker_of(waiter)]
+    let mut proxy = Proxy::full(json!({}));
+    let waiter = proxy.send(8, &[]);
+    proxy.wait_millis(300);
+    proxy.finish(1);
+    let label = proxy.rig.workers[worker_of(waiter)]
         .in_flight(waiter)
         .unwrap()
         .label()
@@ -70,11 +70,11 @@ fn a_waiters_label_has_its_wait_and_the_cause() {
 
 #[test]
 fn an_explanation_says_why_each_other_replica_was_passed_over() {
-    let mut site = Site::new(one_at_a_time(json!({})), 3);
-    site.publish(|members| members[2].reachable = false);
-    let running = site.send(8, &[]);
-    let taken = u32::from(site.slot(running));
-    let explanation = explain(&mut site, 1, "");
+    let mut proxy = Proxy::new(one_at_a_time(json!({})), 3);
+    proxy.publish(|members| members[2].reachable = false);
+    let running = proxy.send(8, &[]);
+    let taken = u32::from(proxy.slot(running));
+    let explanation = explain(&mut proxy, 1, "");
     let estimates = explanation.rounds[0].estimates.iter();
     let mut rows = Vec::from_iter(estimates.map(|it| (it.slot, it.obstacle.as_deref())));
     rows[1..].sort();
@@ -87,20 +87,20 @@ fn an_explanation_says_why_each_other_replica_was_passed_over() {
         ]
     );
 
-    site.send(8, &[]);
-    let explanation = explain(&mut site, 1, "");
+    proxy.send(8, &[]);
+    let explanation = explain(&mut proxy, 1, "");
     assert_eq!(
         (explanation.action(), &*explanation.reason),
         (Action::Wait, "full")
     );
-    assert!(site.waiters().is_empty());
+    assert!(proxy.waiters().is_empty());
 }
 
 #[test]
 fn a_waiters_explanation_says_where_it_would_go_from_the_queue() {
-    let mut site = Site::new(json!({}), 1);
-    site.send(50_000, &[]);
-    let explanation = explain(&mut site, 1, "");
+    let mut proxy = Proxy::new(json!({}), 1);
+    proxy.send(50_000, &[]);
+    let explanation = explain(&mut proxy, 1, "");
     assert_eq!(
         (explanation.action(), &*explanation.reason),
         (Action::Wait, "busy")
@@ -110,7 +110,7 @@ fn a_waiters_explanation_says_where_it_would_go_from_the_queue() {
 
 #[test]
 fn the_prediction_is_the_work_ahead_at_the_replicas_speed() {
-    let mut rig = Rig::new("eta", 1);
+    let mut rig = Rig::with_policy("eta", 1);
     rig.workers.truncate(1);
     let sent = [1, 2].map(|name| rig.send(prompt(&[(name, 5000)])));
     for (sent, millis) in sent.iter().zip([700, 800]) {
@@ -136,12 +136,12 @@ fn the_prediction_is_the_work_ahead_at_the_replicas_speed() {
 
 #[test]
 fn a_flood_is_only_sampled() {
-    let mut rig = Rig::new("eta", 2);
+    let mut rig = Rig::with_policy("eta", 2);
     rig.workers.truncate(1);
     let mut explained = 0;
     for name in 0..10_000 {
         rig.now = rig.now + Duration::from_millis(1);
-        rig.ask(prompt(&[(name, 8)]));
+        rig.serve(prompt(&[(name, 8)]));
         explained += rig.workers[0].take_report(rig.now).pools["default"]
             .explanations
             .len();
@@ -159,12 +159,12 @@ proptest! {
         names in prop::collection::vec((0..6u32, 0..6u32), 1..30),
     ) {
         let settings = json!({"policy": policy, "late_binding": false});
-        let mut sites = [(); 2].map(|()| Site::new(settings.clone(), 4));
+        let mut proxies = [(); 2].map(|()| Proxy::new(settings.clone(), 4));
         for (sent, asked) in names {
-            explain(&mut sites[0], asked, &asked.to_string());
-            let slots = sites.each_mut().map(|site| {
-                let id = site.route(prompt(&[(sent, 2000)]), &[("x-session-id", &sent.to_string())]);
-                site.slot(id)
+            explain(&mut proxies[0], asked, &asked.to_string());
+            let slots = proxies.each_mut().map(|proxy| {
+                let id = proxy.route(prompt(&[(sent, 2000)]), &[("x-session-id", &sent.to_string())]);
+                proxy.slot(id)
             });
             prop_assert_eq!(slots[0], slots[1]);
         }

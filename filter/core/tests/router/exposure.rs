@@ -9,7 +9,7 @@ use warmpath_core::{KeyCheck, KeyChecker, KeyVerdict, Refusal, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, for_model};
+use crate::rig::{Rig, RigExt, for_model};
 
 #[test]
 fn a_url_on_a_replica_is_cut_down_to_its_path() {
@@ -80,8 +80,8 @@ fn mixed(settings: Value) -> Rig {
         id: id.into(),
         json: json!(id).to_string(),
     };
-    rig.membership.catalog = ["a", "b", "idle"].map(card).into();
-    rig.membership.models = ["a", "b", "idle"].map(Into::into).into();
+    rig.tap.membership.catalog = ["a", "b", "idle"].map(card).into();
+    rig.tap.membership.models = ["a", "b", "idle"].map(Into::into).into();
     rig.publish(|members| {
         (members[0].models, members[1].models) = (vec!["a".into()], vec!["b".into()])
     });
@@ -131,8 +131,8 @@ fn a_model_is_listed_only_on_an_engines_word_or_where_none_wants_a_key() {
 
 #[test]
 fn a_list_asks_at_most_eight_replicas_of_a_pool() {
-    let mut rig = Rig::new("round-robin", 100);
-    rig.membership.adapters.insert("0".into(), "m".into());
+    let mut rig = Rig::with_policy("round-robin", 100);
+    rig.tap.membership.adapters.insert("0".into(), "m".into());
     rig.publish(|members| {
         members
             .iter_mut()
@@ -150,7 +150,7 @@ fn a_list_asks_at_most_eight_replicas_of_a_pool() {
 
 #[test]
 fn only_a_key_that_an_engine_took_is_remembered_and_not_for_long() {
-    let mut rig = Rig::new("round-robin", 3);
+    let mut rig = Rig::with_policy("round-robin", 3);
     let mut keys = KeyChecker::default();
     let check = |keys: &KeyChecker, rig: &Rig, key: &str| {
         keys.check(

@@ -5,6 +5,7 @@ mod usage;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
+use warmpath_control::Script;
 use warmpath_core::inspect::reply::Usage;
 use warmpath_core::model::messages::{
     Allowance, GateReason, GateReport, QuotaFailure, QuotaResponse, Settlement, ToFilterKind,
@@ -14,8 +15,8 @@ use warmpath_core::{End, RequestId};
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::gate_config::gate;
+use crate::proxy::{CLASS, Proxy, with_classes, worker_of};
 use crate::rig::{prompt, seeded};
-use crate::site::{CLASS, Site, with_classes, worker_of};
 
 const ALICE: (&str, &str) = ("userid", "alice");
 const BATCH: (&str, &str) = (CLASS, "batch");
@@ -50,62 +51,59 @@ fn waiting(inner: Value) -> Value {
     gate("wait-on-refuse", json!({"gate": inner}))
 }
 
-fn behind(gate: Value) -> Site {
-    Site::new(
+fn behind(gate: Value) -> Proxy {
+    Proxy::new(
         json!({"gate": gate, "trust_hints": true, "late_binding": false}),
         1,
     )
 }
 
 /// A class without a gate, and a deferrable one with it.
-fn batch_behind(gate: Value) -> Site {
+fn batch_behind(gate: Value) -> Proxy {
     let batch = json!({"name": "batch", "quantum": 1, "deferrable": true, "gate": gate});
-    Site::new(
+    Proxy::new(
         with_classes(json!([{"name": "live", "quantum": 1}, batch])),
         1,
     )
 }
 
-impl Site {
-    /// Every meter has a new reading.
+impl Proxy {
+    /// Gives every meter a new reading, which admits `count` requests.
     fn allow(&mut self, epoch: u64, count: u64) {
         let checks = self.rig.config.pools[0].admission.gates.checks().iter();
         let meters = checks.filter(|check| check.meter().is_some());
         let allowances = meters.map(|check| (check.id, Allowance { epoch, count }));
-        self.shim
-            .as_mut()
-            .unwrap()
-            .allow(allowances.collect(), self.rig.now);
-        self.settle();
+        self.script(Script::Allowances(allowances.collect()));
     }
 
-    fn news(&self) -> &GateReport {
-        &self.shim.as_ref().unwrap().gates
+    fn gate_reports(&self) -> &GateReport {
+        &self.reported().gates
     }
 
-    /// Answers a claim, whose first quota is missed for `reason`.
-    fn clear(&mut self, id: RequestId, reason: Option<GateReason>, is_waiting: bool) {
-        let claim = self
-            .news()
+    /// Answers a quota request. With a `reason`, the request fails its first quota.
+    fn answer_quota(&mut self, id: RequestId, reason: Option<GateReason>, is_waiting: bool) {
+        let asked = self
+            .gate_reports()
             .quota_requests
             .iter()
-            .find(|claim| claim.request == id);
-        let miss = |reason: GateReason| QuotaFailure {
-            check: claim.unwrap().charges[0].check,
+            .find(|asked| asked.request == id);
+        let failure = |reason: GateReason| QuotaFailure {
+            check: asked.unwrap().charges[0].check,
             reason: reason.into(),
             room_in_millis: Some(6200),
         };
-        let clearance = QuotaResponse {
+        let response = QuotaResponse {
             pool: "default".into(),
             request: id,
-            failures: reason.map(miss).into_iter().collect(),
+            failures: reason.map(failure).into_iter().collect(),
             is_waiting,
         };
         self.rig.workers[worker_of(id)]
-            .receive(ToFilterKind::QuotaResponse(clearance), self.rig.now);
+            .receive(ToFilterKind::QuotaResponse(response), self.rig.now);
         self.settle();
     }
 
+    /// Sends `count` requests, and returns how many of them run.
     fn burst(&mut self, count: usize) -> usize {
         let ids = Vec::from_iter((0..count).map(|_| self.send(8, &[])));
         ids.iter()
@@ -113,74 +111,75 @@ impl Site {
             .count()
     }
 
+    /// How many more requests the scheduler would let through a check.
     fn room(&self, check: usize) -> Option<u64> {
         let check = &self.rig.config.pools[0].admission.gates.checks()[check];
-        self.shim.as_ref().unwrap().scheduler.room(check)
+        self.pool().scheduler().room(check)
     }
 }
 
 #[test]
 fn example_14_a_local_limit_holds_over_all_workers() {
-    let mut site = behind(at_most(2, "classifying"));
-    assert_eq!((site.burst(3), site.room(0)), (2, Some(0)));
+    let mut proxy = behind(at_most(2, "classifying"));
+    assert_eq!((proxy.burst(3), proxy.room(0)), (2, Some(0)));
     assert_eq!(
-        (site.refused[&3].status(), site.code(3)),
+        (proxy.refused[&3].status(), proxy.code(3)),
         (429, "gate_closed")
     );
-    assert_eq!(site.body(3)["details"]["gate"], "local-max-concurrency");
-    assert_eq!(site.header(3, "retry-after"), "1");
-    site.finish(1);
-    assert_eq!((site.room(0), site.burst(2)), (Some(1), 1));
+    assert_eq!(proxy.body(3)["details"]["gate"], "local-max-concurrency");
+    assert_eq!(proxy.header(3, "retry-after"), "1");
+    proxy.finish(1);
+    assert_eq!((proxy.room(0), proxy.burst(2)), (Some(1), 1));
 }
 
 #[test]
 fn example_15_a_chain_that_refuses_takes_nothing() {
-    let mut site = behind(all_of(&[at_most(4, ""), metered(0.0)]));
-    site.allow(1, 0);
-    assert_eq!((site.burst(9), site.room(0)), (0, Some(4)));
-    assert_eq!(site.header(1, "x-warmpath-gate"), "redis");
+    let mut proxy = behind(all_of(&[at_most(4, ""), metered(0.0)]));
+    proxy.allow(1, 0);
+    assert_eq!((proxy.burst(9), proxy.room(0)), (0, Some(4)));
+    assert_eq!(proxy.header(1, "x-warmpath-gate"), "redis");
 }
 
 #[test]
-fn an_open_budget_needs_no_word_with_the_shim() {
-    let mut site = behind(waiting(metered(0.0)));
-    site.allow(1, 5);
-    site.settles = false;
-    assert_eq!(site.burst(8), 5);
+fn an_open_budget_needs_no_message_to_the_shim() {
+    let mut proxy = behind(waiting(metered(0.0)));
+    proxy.allow(1, 5);
+    proxy.auto_settle = false;
+    assert_eq!(proxy.burst(8), 5);
 }
 
 #[test]
 fn a_stale_reading_admits_only_its_allowance() {
-    let mut site = behind(metered(0.0));
-    site.allow(1, 3);
-    assert_eq!(site.burst(50), 3);
-    site.finish(1);
-    assert_eq!(site.burst(50), 1);
-    site.allow(2, 2);
-    assert_eq!(site.burst(50), 2);
-    // The new reading has seen this one, so its end makes no room until the next.
-    site.finish(2);
-    assert_eq!(site.burst(50), 0);
+    let mut proxy = behind(metered(0.0));
+    proxy.allow(1, 3);
+    assert_eq!(proxy.burst(50), 3);
+    proxy.finish(1);
+    assert_eq!(proxy.burst(50), 1);
+    proxy.allow(2, 2);
+    assert_eq!(proxy.burst(50), 2);
+    // The new reading already counts this request, so its end makes no room before the next reading.
+    proxy.finish(2);
+    assert_eq!(proxy.burst(50), 0);
 }
 
 #[test]
 fn waiters_keep_their_places_until_the_gate_opens() {
-    let mut site = behind(waiting(metered(0.0)));
-    site.allow(1, 0);
-    site.burst(5);
-    site.allow(2, 2);
-    assert_eq!(site.waiters(), [3, 4, 5]);
-    site.settles = false;
-    site.finish(1);
-    assert_eq!(site.burst(1), 0, "it overtook");
-    site.settles = true;
-    site.settle();
-    assert_eq!(site.waiters(), [4, 5, 6]);
-    site.wait_millis(60_000);
-    assert_eq!(site.code(4), "queue_timeout");
-    assert_eq!(site.header(4, "x-warmpath-gate"), "redis");
-    let counted: u64 = site
-        .news()
+    let mut proxy = behind(waiting(metered(0.0)));
+    proxy.allow(1, 0);
+    proxy.burst(5);
+    proxy.allow(2, 2);
+    assert_eq!(proxy.waiters(), [3, 4, 5]);
+    proxy.auto_settle = false;
+    proxy.finish(1);
+    assert_eq!(proxy.burst(1), 0, "the new request overtook a waiter");
+    proxy.auto_settle = true;
+    proxy.settle();
+    assert_eq!(proxy.waiters(), [4, 5, 6]);
+    proxy.wait_millis(60_000);
+    assert_eq!(proxy.code(4), "queue_timeout");
+    assert_eq!(proxy.header(4, "x-warmpath-gate"), "redis");
+    let counted: u64 = proxy
+        .gate_reports()
         .decisions
         .iter()
         .map(|decided| decided.count)
@@ -189,124 +188,125 @@ fn waiters_keep_their_places_until_the_gate_opens() {
 }
 
 #[test]
-fn a_shut_class_holds_up_no_other_and_its_tenants_take_turns() {
-    let mut site = batch_behind(at_most(1, ""));
+fn a_closed_class_holds_up_no_other_and_its_tenants_take_turns() {
+    let mut proxy = batch_behind(at_most(1, ""));
     let tenant = |name| [BATCH, ("x-llm-d-inference-fairness-id", name)];
     for name in ["a", "a", "a", "a", "b"] {
-        site.send(8, &tenant(name));
+        proxy.send(8, &tenant(name));
     }
-    assert_eq!(site.burst(1), 1);
-    site.drain();
-    assert_eq!(site.started, [1, 6, 2, 5, 3, 4]);
-    site.assert_idle();
+    assert_eq!(proxy.burst(1), 1);
+    proxy.drain();
+    assert_eq!(proxy.started, [1, 6, 2, 5, 3, 4]);
+    proxy.assert_idle();
 }
 
 #[test]
 fn a_request_that_comes_back_does_not_pass_twice() {
-    let mut site = behind(at_most(1, ""));
-    site.burst(1);
-    let (mut again, forward) = site.running[&1].clone();
+    let mut proxy = behind(at_most(1, ""));
+    proxy.burst(1);
+    let (mut again, forward) = proxy.running[&1].clone();
     let holder = forward.attempt.holder;
     forward.attempt.resume(&mut again);
-    let again = site.route(again, &[]);
-    site.rig.workers[worker_of(1)].cancel_booking(holder, site.rig.now);
-    assert!(site.running.contains_key(&again));
-    assert_eq!(site.burst(1), 0);
-    site.drain();
-    assert_eq!(site.burst(2), 1);
+    let again = proxy.route(again, &[]);
+    proxy.rig.workers[worker_of(1)].cancel_booking(holder, proxy.rig.now);
+    assert!(proxy.running.contains_key(&again));
+    assert_eq!(proxy.burst(1), 0);
+    proxy.drain();
+    assert_eq!(proxy.burst(2), 1);
 }
 
 #[test]
 fn example_18_tiers_at_a_saturated_gate() {
     let tiers = json!({"saturation_gate": "wait-on-refuse", "saturation_gate_params": {"gate": metered(0.0)}});
-    let mut site = batch_behind(all_of(&[
+    let mut proxy = batch_behind(all_of(&[
         quota("classifying"),
         gate("tier-priority-admission", tiers.clone()),
     ]));
-    site.allow(1, 0);
+    proxy.allow(1, 0);
     let mut send = |tier, miss| {
-        let id = site.send(8, &[BATCH, ALICE, ("tier", tier)]);
-        site.clear(id, miss, false);
+        let id = proxy.send(8, &[BATCH, ALICE, ("tier", tier)]);
+        proxy.answer_quota(id, miss, false);
         id
     };
     let deferred = send("batch", Some(GateReason::QuotaExhausted));
     let dropped = send("interactive", Some(GateReason::QuotaExhausted));
     let reserved = send("batch", None);
-    assert_eq!(site.code(dropped), "gate_dropped");
-    assert_eq!(site.header(dropped, "x-should-retry"), "false");
-    site.allow(2, 1);
-    site.drain();
-    assert_eq!(site.started, [reserved, deferred]);
+    assert_eq!(proxy.code(dropped), "gate_dropped");
+    assert_eq!(proxy.header(dropped, "x-should-retry"), "false");
+    proxy.allow(2, 1);
+    proxy.drain();
+    assert_eq!(proxy.started, [reserved, deferred]);
 
-    let mut site = behind(gate("tier-priority-admission", tiers));
-    let unclassified = site.send(8, &[("tier", "interactive")]);
-    assert_eq!(site.code(unclassified), "gate_closed");
+    let mut proxy = behind(gate("tier-priority-admission", tiers));
+    let unclassified = proxy.send(8, &[("tier", "interactive")]);
+    assert_eq!(proxy.code(unclassified), "gate_closed");
 }
 
 #[test]
-fn a_token_quota_takes_the_most_and_hears_what_was_used() {
-    let mut site = behind(quota("blocking"));
+fn a_token_quota_reserves_the_maximum_and_settles_what_was_used() {
+    let mut proxy = behind(quota("blocking"));
     let mut limited = prompt(&[(1, 40)]);
     limited.max_tokens = Some(7);
-    let ids = [site.route(limited, &[ALICE]), site.send(40, &[ALICE])];
-    let costs = site
-        .news()
+    let ids = [proxy.route(limited, &[ALICE]), proxy.send(40, &[ALICE])];
+    let costs = proxy
+        .gate_reports()
         .quota_requests
         .iter()
-        .map(|claim| claim.charges[0].cost);
+        .map(|asked| asked.charges[0].cost);
     assert_eq!(Vec::from_iter(costs), [47, 140]);
-    ids.into_iter().for_each(|id| site.clear(id, None, false));
+    ids.into_iter()
+        .for_each(|id| proxy.answer_quota(id, None, false));
 
-    assert!(site.rig.workers[1].in_flight(1).unwrap().counts_tokens());
-    site.rig.workers[1]
+    assert!(proxy.rig.workers[1].in_flight(1).unwrap().counts_tokens());
+    proxy.rig.workers[1]
         .in_flight(1)
         .unwrap()
         .record_usage(Usage::read(
             br#""usage":{"prompt_tokens":38,"completion_tokens":2}}"#,
         ));
-    site.finish(1);
-    site.end(2, End::Declined);
+    proxy.finish(1);
+    proxy.end(2, End::Declined);
     let settled = |request, tokens| Settlement {
         request,
         has_started: true,
         tokens,
     };
     assert_eq!(
-        site.news().settlements,
+        proxy.gate_reports().settlements,
         [settled(1, Some(40)), settled(2, Some(0))]
     );
 }
 
 #[test]
 fn quota_is_given_back_when_a_later_gate_refuses() {
-    let mut site = behind(all_of(&[quota("blocking"), metered(0.0)]));
-    let id = site.send(8, &[ALICE]);
-    site.clear(id, None, false);
-    assert_eq!(site.code(id), "gate_closed");
-    assert!(!site.news().settlements[0].has_started);
+    let mut proxy = behind(all_of(&[quota("blocking"), metered(0.0)]));
+    let id = proxy.send(8, &[ALICE]);
+    proxy.answer_quota(id, None, false);
+    assert_eq!(proxy.code(id), "gate_closed");
+    assert!(!proxy.gate_reports().settlements[0].has_started);
 }
 
 #[test]
 fn a_refusal_for_quota_says_when_to_come_back() {
-    let mut site = Site::new(
+    let mut proxy = Proxy::new(
         json!({"gate": quota("blocking"), "max_queued_requests": 0, "refusal_status": 503}),
         1,
     );
-    let ids = [(); 3].map(|()| site.send(8, &[ALICE]));
+    let ids = [(); 3].map(|()| proxy.send(8, &[ALICE]));
     assert_eq!(
-        site.news().quota_requests[0].charges[0].tenant,
+        proxy.gate_reports().quota_requests[0].charges[0].tenant,
         "",
         "the header is not trusted"
     );
-    site.clear(ids[0], None, false);
-    site.clear(ids[1], Some(GateReason::QuotaExhausted), false);
-    site.clear(ids[2], Some(GateReason::TooLarge), false);
+    proxy.answer_quota(ids[0], None, false);
+    proxy.answer_quota(ids[1], Some(GateReason::QuotaExhausted), false);
+    proxy.answer_quota(ids[2], Some(GateReason::TooLarge), false);
     assert_eq!(
-        (site.refused[&2].status(), site.header(2, "retry-after")),
+        (proxy.refused[&2].status(), proxy.header(2, "retry-after")),
         (503, "7".into())
     );
     assert_eq!(
-        (site.refused[&3].status(), site.code(3)),
+        (proxy.refused[&3].status(), proxy.code(3)),
         (429, "quota_too_small")
     );
 }
@@ -315,69 +315,72 @@ fn a_refusal_for_quota_says_when_to_come_back() {
 fn tenants_over_quota_leave_half_of_the_queue() {
     let settings =
         json!({"gate": waiting(quota("blocking")), "trust_hints": true, "max_queued_requests": 4});
-    let mut site = Site::new(settings, 1);
+    let mut proxy = Proxy::new(settings, 1);
     for _ in 0..3 {
-        site.send(8, &[ALICE]);
+        proxy.send(8, &[ALICE]);
     }
-    let waits = site
-        .news()
+    let waits = proxy
+        .gate_reports()
         .quota_requests
         .iter()
-        .map(|claim| claim.charges[0].waits);
+        .map(|asked| asked.charges[0].waits);
     assert_eq!(Vec::from_iter(waits), [true, true, false]);
-    site.clear(1, Some(GateReason::QuotaExhausted), true);
-    let other = site.send(8, &[("userid", "bob")]);
-    site.clear(other, None, false);
-    assert_eq!(site.started, [other]);
+    proxy.answer_quota(1, Some(GateReason::QuotaExhausted), true);
+    let other = proxy.send(8, &[("userid", "bob")]);
+    proxy.answer_quota(other, None, false);
+    assert_eq!(proxy.started, [other]);
 }
 
 #[test]
 fn without_a_shim_each_gate_applies_its_outage_rule() {
-    let mut site = behind(metered(0.5));
-    site.allow(1, 100);
-    site.stop_shim();
-    site.wait_millis(6000);
-    assert_eq!(site.burst(9), 2);
+    let mut proxy = behind(metered(0.5));
+    proxy.allow(1, 100);
+    proxy.stop_shim();
+    proxy.wait_millis(6000);
+    assert_eq!(proxy.burst(9), 2);
 
     for (fallback, code) in [(0, Some("gate_error")), (1, None)] {
-        let mut site = behind(gate(
+        let mut proxy = behind(gate(
             "token-quota",
             json!({"limit": 1, "fallback": fallback}),
         ));
-        let asked = site.send(8, &[ALICE]);
-        site.stop_shim();
-        site.wait_millis(100);
-        assert_eq!(site.refused.get(&asked).map(|refusal| refusal.code()), code);
-        assert_eq!(site.running.contains_key(&asked), code.is_none());
+        let asked = proxy.send(8, &[ALICE]);
+        proxy.stop_shim();
+        proxy.wait_millis(100);
+        assert_eq!(
+            proxy.refused.get(&asked).map(|refusal| refusal.code()),
+            code
+        );
+        assert_eq!(proxy.running.contains_key(&asked), code.is_none());
     }
 
-    let mut site = batch_behind(at_most(1, ""));
-    site.stop_shim();
-    let ids = [&[BATCH][..], &[BATCH], &[]].map(|hints| site.send(8, hints));
-    site.wait_millis(100);
-    assert_eq!(site.waiters(), [ids[1]]);
-    site.finish(ids[0]);
-    site.wait_millis(100);
-    assert_eq!(site.waiters(), [0; 0]);
+    let mut proxy = batch_behind(at_most(1, ""));
+    proxy.stop_shim();
+    let ids = [&[BATCH][..], &[BATCH], &[]].map(|hints| proxy.send(8, hints));
+    proxy.wait_millis(100);
+    assert_eq!(proxy.waiters(), [ids[1]]);
+    proxy.finish(ids[0]);
+    proxy.wait_millis(100);
+    assert_eq!(proxy.waiters(), [0; 0]);
 }
 
 #[test]
-fn a_new_shim_hears_of_every_claim_and_debit() {
-    let mut site = behind(all_of(&[waiting(quota("blocking")), at_most(3, "")]));
-    let ids = [(); 2].map(|()| site.send(8, &[ALICE]));
-    site.clear(ids[0], None, false);
-    site.stop_shim();
-    site.wait_millis(100);
-    site.start_shim();
-    let claims = site
-        .news()
+fn a_new_shim_is_told_of_every_quota_request_and_debit() {
+    let mut proxy = behind(all_of(&[waiting(quota("blocking")), at_most(3, "")]));
+    let ids = [(); 2].map(|()| proxy.send(8, &[ALICE]));
+    proxy.answer_quota(ids[0], None, false);
+    proxy.stop_shim();
+    proxy.wait_millis(100);
+    proxy.start_shim();
+    let asked = proxy
+        .gate_reports()
         .quota_requests
         .iter()
-        .map(|claim| (claim.request, claim.is_held));
-    assert_eq!(Vec::from_iter(claims), [(2, false), (1, true)]);
-    assert_eq!(site.room(1), Some(2));
-    site.clear(ids[1], None, false);
-    assert_eq!(site.started, ids);
+        .map(|asked| (asked.request, asked.is_held));
+    assert_eq!(Vec::from_iter(asked), [(2, false), (1, true)]);
+    assert_eq!(proxy.room(1), Some(2));
+    proxy.answer_quota(ids[1], None, false);
+    assert_eq!(proxy.started, ids);
 }
 
 proptest! {
@@ -388,26 +391,26 @@ proptest! {
         steps in prop::collection::vec((0..7_u8, 0..8_usize), 1..120),
     ) {
         let settings = json!({"gate": at_most(3, "blocking"), "max_ongoing_requests": 1});
-        let mut site = Site::new(settings, 2);
-        site.settles = false;
+        let mut proxy = Proxy::new(settings, 2);
+        proxy.auto_settle = false;
         for (step, pick) in steps {
-            let (running, waiter) = (site.running.keys().nth(pick % 2).copied(), site.waiters().get(pick).copied());
+            let (running, waiter) = (proxy.running.keys().nth(pick % 2).copied(), proxy.waiters().get(pick).copied());
             match step {
-                0 | 1 => drop(site.send(8, &[])),
-                2 => running.into_iter().for_each(|id| site.finish(id)),
-                3 => waiter.into_iter().for_each(|id| site.cancel(id)),
-                4 => site.deliver_up(pick % 2),
-                5 => site.deliver_down(pick % 2),
-                _ => site.publish(|members| members[0].max_ongoing_requests = Some(1 + pick as u32)),
+                0 | 1 => drop(proxy.send(8, &[])),
+                2 => running.into_iter().for_each(|id| proxy.finish(id)),
+                3 => waiter.into_iter().for_each(|id| proxy.cancel(id)),
+                4 => proxy.deliver_up(pick % 2),
+                5 => proxy.deliver_down(pick % 2),
+                _ => proxy.publish(|members| members[0].max_ongoing_requests = Some(1 + pick as u32)),
             }
-            prop_assert!(site.running.len() <= 3);
+            prop_assert!(proxy.running.len() <= 3);
         }
-        site.settles = true;
+        proxy.auto_settle = true;
         for _ in 0..120 {
-            site.wait_millis(20);
-            site.drain();
+            proxy.wait_millis(20);
+            proxy.drain();
         }
-        prop_assert_eq!((site.refused.len(), site.room(0)), (0, Some(3)));
-        site.assert_idle();
+        prop_assert_eq!((proxy.refused.len(), proxy.room(0)), (0, Some(3)));
+        proxy.assert_idle();
     }
 }

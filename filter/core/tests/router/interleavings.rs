@@ -1,4 +1,4 @@
-//! The slow path's promises, in whatever order events happen and messages arrive.
+//! The slow path's invariants, in whatever order events happen and messages arrive.
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -7,14 +7,14 @@ use warmpath_core::model::Slot;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{prompt, seeded};
-use crate::site::{CLASS, PIN, Site, with_classes};
+use crate::proxy::{CLASS, PIN, Proxy, with_classes};
+use crate::rig::{RigExt, prompt, seeded};
 
 const REPLICAS: u32 = 3;
 const MAX_ONGOING: usize = 2;
 const BUSY_TOKENS: u64 = 200;
 /// Longer than any backoff, pause or wait for a warm replica.
-const CALM_MILLIS: u64 = 5000;
+const QUIET_MILLIS: u64 = 5000;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -25,7 +25,7 @@ enum Step {
     },
     FirstToken(usize),
     Finish(usize),
-    Bounce(usize),
+    Retry(usize),
     Cancel(usize),
     /// The replicas that are members, as bits.
     Members(u32),
@@ -49,7 +49,7 @@ fn step() -> impl Strategy<Value = Step> {
         12 => (0..3u32, 1..300u32, 0..6usize).prop_map(|(opening, tokens, hint)| Step::Send { opening, tokens, hint }),
         3 => (0..9usize).prop_map(Step::FirstToken),
         5 => (0..9usize).prop_map(Step::Finish),
-        2 => (0..9usize).prop_map(Step::Bounce),
+        2 => (0..9usize).prop_map(Step::Retry),
         2 => (0..9usize).prop_map(Step::Cancel),
         2 => (0..1u32 << REPLICAS).prop_map(Step::Members),
         1 => Just(Step::StopShim),
@@ -82,30 +82,30 @@ fn nth<T>(requests: &std::collections::BTreeMap<RequestId, T>, index: usize) -> 
 }
 
 /// Lets the messages arrive, and checks that no waiter could use a replica.
-fn assert_no_room_is_wasted(site: &mut Site, mode: Mode, pinned: &[RequestId]) {
-    site.settle();
+fn assert_no_room_is_wasted(proxy: &mut Proxy, mode: Mode, pinned: &[RequestId]) {
+    proxy.settle();
     // What starts after one wait may close a window or return a grant, so wait until nothing does.
     loop {
-        let started = site.started.len();
-        for millis in [CALM_MILLIS, 10] {
-            site.wait_millis(millis);
-            site.settle();
+        let started = proxy.started.len();
+        for millis in [QUIET_MILLIS, 10] {
+            proxy.wait_millis(millis);
+            proxy.settle();
         }
-        if started == site.started.len() {
+        if started == proxy.started.len() {
             break;
         }
     }
-    let loads = site.rig.loads();
-    let members = &site.rig.membership.members;
+    let loads = proxy.rig.loads();
+    let members = &proxy.rig.tap.membership.members;
     let pin_holds = members.iter().any(|member| member.slot == 0);
     for slot in members.iter().map(|member| member.slot as Slot) {
-        let is_open = site.load(slot) < MAX_ONGOING
+        let is_open = proxy.load(slot) < MAX_ONGOING
             && match mode {
                 Mode::LimitOnly => true,
                 Mode::Threshold => loads[&slot].active_prefill_tokens <= BUSY_TOKENS,
                 Mode::LateBinding => loads[&slot].active_prefill_tokens == 0,
             };
-        let eligible = site
+        let eligible = proxy
             .waiting
             .keys()
             .find(|id| slot == 0 || !pin_holds || !pinned.contains(id));
@@ -119,53 +119,53 @@ fn assert_no_room_is_wasted(site: &mut Site, mode: Mode, pinned: &[RequestId]) {
 proptest! {
     #![proptest_config(seeded(192))]
 
-    /// The site itself fails on a request that is released twice, or after its end.
+    /// `Proxy` itself panics on a request that is released twice, or after its end.
     #[test]
     fn every_request_ends_once_within_the_limits_and_no_room_is_wasted(
         mode in prop::sample::select(&[Mode::LimitOnly, Mode::Threshold, Mode::LateBinding][..]),
         steps in prop::collection::vec(step(), 1..120),
     ) {
-        let mut site = Site::new(settings(mode), REPLICAS);
-        let replicas = site.rig.membership.members.clone();
+        let mut proxy = Proxy::new(settings(mode), REPLICAS);
+        let replicas = proxy.rig.tap.membership.members.clone();
         let mut pinned = Vec::new();
-        site.settles = false;
+        proxy.auto_settle = false;
         for step in steps {
             match step {
                 Step::Send { opening, tokens, hint } => {
                     let hints = [(PIN, "http://r0"), (CLASS, "b"), ("x-warmpath-no-queue", "1")];
-                    let id = site.route(prompt(&[(opening, 128), (tokens, tokens)]), hints.get(hint..=hint).unwrap_or_default());
+                    let id = proxy.route(prompt(&[(opening, 128), (tokens, tokens)]), hints.get(hint..=hint).unwrap_or_default());
                     pinned.extend((hint == 0).then_some(id));
                 }
-                Step::FirstToken(index) => nth(&site.running, index).into_iter().for_each(|id| site.first_token(id)),
-                Step::Finish(index) => nth(&site.running, index).into_iter().for_each(|id| site.finish(id)),
-                Step::Bounce(index) => if let Some(id) = nth(&site.running, index) { site.bounce(id); },
-                Step::Cancel(index) => nth(&site.waiting, index).into_iter().for_each(|id| site.cancel(id)),
-                Step::Members(bits) => site.publish(|members| {
+                Step::FirstToken(index) => nth(&proxy.running, index).into_iter().for_each(|id| proxy.first_token(id)),
+                Step::Finish(index) => nth(&proxy.running, index).into_iter().for_each(|id| proxy.finish(id)),
+                Step::Retry(index) => if let Some(id) = nth(&proxy.running, index) { proxy.retry(id); },
+                Step::Cancel(index) => nth(&proxy.waiting, index).into_iter().for_each(|id| proxy.cancel(id)),
+                Step::Members(bits) => proxy.publish(|members| {
                     members.clone_from(&replicas);
                     members.retain(|member| bits >> member.slot & 1 == 1);
                 }),
-                Step::StopShim => site.stop_shim(),
-                Step::StartShim => site.start_shim(),
-                Step::Wait(millis) => site.wait_millis(millis),
-                Step::Up(worker) => site.deliver_up(worker),
-                Step::Down(worker) => site.deliver_down(worker),
-                Step::Settle if site.shim.is_some() => assert_no_room_is_wasted(&mut site, mode, &pinned),
+                Step::StopShim => proxy.stop_shim(),
+                Step::StartShim => proxy.start_shim(),
+                Step::Wait(millis) => proxy.wait_millis(millis),
+                Step::Up(worker) => proxy.deliver_up(worker),
+                Step::Down(worker) => proxy.deliver_down(worker),
+                Step::Settle if proxy.has_shim() => assert_no_room_is_wasted(&mut proxy, mode, &pinned),
                 Step::Settle => {}
             }
-            prop_assert!((0..REPLICAS).all(|slot| site.load(slot as Slot) <= MAX_ONGOING));
+            prop_assert!((0..REPLICAS).all(|slot| proxy.load(slot as Slot) <= MAX_ONGOING));
         }
-        if site.shim.is_none() {
-            site.start_shim();
+        if !proxy.has_shim() {
+            proxy.start_shim();
         }
-        site.publish(|members| *members = replicas);
-        site.settles = true;
+        proxy.publish(|members| *members = replicas);
+        proxy.auto_settle = true;
         loop {
-            assert_no_room_is_wasted(&mut site, mode, &pinned);
-            if site.running.is_empty() { break; }
-            site.drain();
+            assert_no_room_is_wasted(&mut proxy, mode, &pinned);
+            if proxy.running.is_empty() { break; }
+            proxy.drain();
         }
-        prop_assert!(site.refused.values().all(|refusal| refusal.code() != "queue_timeout"));
-        site.assert_idle();
+        prop_assert!(proxy.refused.values().all(|refusal| refusal.code() != "queue_timeout"));
+        proxy.assert_idle();
     }
 
     #[test]
@@ -174,21 +174,21 @@ proptest! {
         costs in prop::collection::vec([1..200u32, 1..200u32], 20),
         deliveries in prop::collection::vec(0..4usize, 1..40),
     ) {
-        let mut site = Site::full(with_classes(json!([{"name": "a", "quantum": quanta[0]}, {"name": "b", "quantum": quanta[1]}])));
+        let mut proxy = Proxy::full(with_classes(json!([{"name": "a", "quantum": quanta[0]}, {"name": "b", "quantum": quanta[1]}])));
         for [a, b] in &costs {
-            site.send(*a, &[]);
-            site.send(*b, &[(CLASS, "b")]);
+            proxy.send(*a, &[]);
+            proxy.send(*b, &[(CLASS, "b")]);
         }
-        site.settles = false;
+        proxy.auto_settle = false;
         let largest = f64::from(*costs.as_flattened().iter().max().unwrap());
         let (mut served, mut left) = ([0.0; 2], [costs.len(); 2]);
         while !left.contains(&0) {
-            site.finish(*site.started.last().unwrap());
+            proxy.finish(*proxy.started.last().unwrap());
             for stream in &deliveries {
-                if *stream < 2 { site.deliver_up(*stream) } else { site.deliver_down(stream - 2) }
+                if *stream < 2 { proxy.deliver_up(*stream) } else { proxy.deliver_down(stream - 2) }
             }
-            site.settle();
-            let index = *site.started.last().unwrap() as usize - 2;
+            proxy.settle();
+            let index = *proxy.started.last().unwrap() as usize - 2;
             served[index % 2] += f64::from(costs.as_flattened()[index]);
             left[index % 2] -= 1;
             // Each class is within a quantum and a cost of what some common number of rounds earns.

@@ -1,4 +1,4 @@
-//! One proxy's choices, entered in another's ledger and index.
+//! One proxy's routing choices, applied to another proxy's ledger and index.
 
 use std::collections::BTreeMap;
 
@@ -8,9 +8,9 @@ use warmpath_core::{Purpose, Request, response_key};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{CACHE_TOKENS, Rig, for_model, prompt};
+use crate::rig::{CACHE_TOKENS, Rig, RigExt, for_model, prompt};
 
-fn proxy(replicas: u32) -> Rig {
+fn peer(replicas: u32) -> Rig {
     let mut rig = Rig::configured(
         json!({"late_binding": false, "peers": {"address": "redis:6379"}}),
         replicas,
@@ -28,16 +28,20 @@ fn choices(rig: &mut Rig) -> Option<RoutingChoices> {
         .choices
 }
 
-/// `prefill` is what the peers have in flight, by slot. Tells whether the news was taken.
-fn follow(rig: &mut Rig, choices: Option<RoutingChoices>, prefill: &[(u32, u64)]) -> bool {
-    let news = PeerActivity {
+/// `prefill` is what the peers have in flight, by slot. Returns whether the worker accepted the update.
+fn apply_peer_activity(
+    rig: &mut Rig,
+    choices: Option<RoutingChoices>,
+    prefill: &[(u32, u64)],
+) -> bool {
+    let activity = PeerActivity {
         pool: "default".into(),
         choices: choices.unwrap_or_default(),
         prefill_tokens: BTreeMap::from_iter(prefill.iter().copied()),
     };
-    rig.tell(&ToFilterKind::Command(Command {
+    rig.broadcast(&ToFilterKind::Command(Command {
         id: 1 << 40,
-        task: Some(Task::ApplyPeerActivity(news)),
+        task: Some(Task::ApplyPeerActivity(activity)),
     }));
     rig.workers[0].take_report(rig.now).commands[0]
         .refusal
@@ -46,38 +50,38 @@ fn follow(rig: &mut Rig, choices: Option<RoutingChoices>, prefill: &[(u32, u64)]
 
 #[test]
 fn a_peers_prompts_are_found_and_evict_like_ones_own() {
-    let (mut ours, mut theirs) = (proxy(1), proxy(1));
-    ours.ask(prompt(&[(1, 4096)]));
-    theirs.ask(prompt(&[(2, 4096)]));
-    follow(&mut ours, choices(&mut theirs), &[]);
+    let (mut ours, mut theirs) = (peer(1), peer(1));
+    ours.serve(prompt(&[(1, 4096)]));
+    theirs.serve(prompt(&[(2, 4096)]));
+    apply_peer_activity(&mut ours, choices(&mut theirs), &[]);
     assert_eq!(ours.cached(prompt(&[(2, 5000)])), 4096);
 
     for name in 10..10 + 2 * CACHE_TOKENS as u32 / 4096 {
-        theirs.ask(prompt(&[(name, 4096)]));
+        theirs.serve(prompt(&[(name, 4096)]));
     }
-    follow(&mut ours, choices(&mut theirs), &[]);
+    apply_peer_activity(&mut ours, choices(&mut theirs), &[]);
     assert_eq!(ours.cached(prompt(&[(1, 4096)])), 0);
 }
 
 #[test]
 fn a_peers_prefill_stands_in_the_line_until_it_is_said_to_be_over() {
-    let (mut ours, mut theirs) = (proxy(2), proxy(2));
+    let (mut ours, mut theirs) = (peer(2), peer(2));
     let busy = theirs.send(prompt(&[(1, 50_000)])).slot;
-    follow(&mut ours, choices(&mut theirs), &[(busy.into(), 50_000)]);
+    apply_peer_activity(&mut ours, choices(&mut theirs), &[(busy.into(), 50_000)]);
     assert_eq!(ours.requests_in_flight(), 0);
-    assert!((2..8).all(|name| ours.ask(prompt(&[(name, 100)])) != busy));
+    assert!((2..8).all(|name| ours.serve(prompt(&[(name, 100)])) != busy));
 
-    follow(&mut ours, None, &[(busy.into(), 0)]);
-    assert_eq!(ours.ask(prompt(&[(9, 100)])), busy);
+    apply_peer_activity(&mut ours, None, &[(busy.into(), 0)]);
+    assert_eq!(ours.serve(prompt(&[(9, 100)])), busy);
 }
 
 #[test]
 fn old_placements_teach_no_speed() {
-    let (mut ours, mut theirs) = (proxy(1), proxy(1));
-    (10..20).for_each(|name| _ = theirs.ask(prompt(&[(name, 9000)])));
+    let (mut ours, mut theirs) = (peer(1), peer(1));
+    (10..20).for_each(|name| _ = theirs.serve(prompt(&[(name, 9000)])));
     ours.wait(60);
     let first = ours.send(prompt(&[(1, 10_000)]));
-    follow(&mut ours, choices(&mut theirs), &[(0, 0)]);
+    apply_peer_activity(&mut ours, choices(&mut theirs), &[(0, 0)]);
     for sent in [first, ours.send(prompt(&[(2, 10_000)]))] {
         ours.wait(1);
         ours.workers[0]
@@ -93,38 +97,42 @@ fn old_placements_teach_no_speed() {
 
 #[test]
 fn what_was_followed_is_not_passed_on_and_a_lone_proxy_shares_nothing() {
-    let (mut ours, mut theirs) = (proxy(1), proxy(1));
-    theirs.ask(prompt(&[(1, 100)]));
-    let news = PeerActivity {
+    let (mut ours, mut theirs) = (peer(1), peer(1));
+    theirs.serve(prompt(&[(1, 100)]));
+    let activity = PeerActivity {
         pool: "default".into(),
         choices: choices(&mut theirs).unwrap(),
         ..PeerActivity::default()
     };
-    ours.tell(&ToFilterKind::Command(Command {
+    ours.broadcast(&ToFilterKind::Command(Command {
         id: 1 << 40,
-        task: Some(Task::ApplyPeerActivity(news)),
+        task: Some(Task::ApplyPeerActivity(activity)),
     }));
     assert_eq!(choices(&mut ours), None);
 
-    let mut lone = Rig::new("eta", 1);
+    let mut lone = Rig::with_policy("eta", 1);
     lone.workers.truncate(1);
-    lone.ask(prompt(&[(1, 100)]));
+    lone.serve(prompt(&[(1, 100)]));
     assert_eq!(choices(&mut lone), None);
-    assert!(!follow(&mut Rig::without_shim("eta", 1), None, &[]));
+    assert!(!apply_peer_activity(
+        &mut Rig::unpublished("eta", 1),
+        None,
+        &[]
+    ));
 }
 
 #[test]
 fn a_stored_response_is_found_through_a_peer() {
-    let (mut ours, mut theirs) = (proxy(4), proxy(4));
+    let (mut ours, mut theirs) = (peer(4), peer(4));
     for id in [b"a", b"b", b"c"] {
         let sent = theirs.send(prompt(&[(id[0].into(), 100)]));
         theirs.workers[0]
             .in_flight(sent.id)
             .unwrap()
             .bind_response(id, theirs.now);
-        follow(&mut ours, choices(&mut theirs), &[]);
+        apply_peer_activity(&mut ours, choices(&mut theirs), &[]);
         let mut query: Request = for_model("m");
         (query.response, query.purpose) = (Some(response_key(id)), Purpose::Query);
-        assert_eq!(ours.ask(query), sent.slot);
+        assert_eq!(ours.serve(query), sent.slot);
     }
 }

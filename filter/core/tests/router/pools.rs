@@ -7,25 +7,25 @@ use warmpath_core::{KeyChecker, KeyVerdict, Outcome, Purpose, Refusal, Request, 
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, for_model};
-use crate::site::Site;
+use crate::proxy::Proxy;
+use crate::rig::{Rig, RigExt, for_model};
 
 #[test]
 fn example_2_an_empty_pool_waits_and_an_unavailable_one_fails_at_once() {
-    let mut site = Site::new(json!({}), 1);
-    let replica = site.rig.membership.members[0].clone();
-    site.publish(Vec::clear);
-    let waiter = site.send(8, &[]);
-    site.publish(|members| members.push(replica));
-    assert_eq!(site.slot(waiter), 0);
+    let mut proxy = Proxy::new(json!({}), 1);
+    let replica = proxy.rig.tap.membership.members[0].clone();
+    proxy.publish(Vec::clear);
+    let waiter = proxy.send(8, &[]);
+    proxy.publish(|members| members.push(replica));
+    assert_eq!(proxy.slot(waiter), 0);
 
-    site.publish(Vec::clear);
-    let waiter = site.send(8, &[]);
-    site.rig.membership.is_unavailable = true;
-    site.publish(|_| {});
-    for id in [waiter, site.send(8, &[])] {
+    proxy.publish(Vec::clear);
+    let waiter = proxy.send(8, &[]);
+    proxy.rig.tap.membership.is_unavailable = true;
+    proxy.publish(|_| {});
+    for id in [waiter, proxy.send(8, &[])] {
         assert_eq!(
-            (site.code(id), site.refused[&id].status()),
+            (proxy.code(id), proxy.refused[&id].status()),
             ("pool_unavailable", 503)
         );
     }
@@ -33,32 +33,32 @@ fn example_2_an_empty_pool_waits_and_an_unavailable_one_fails_at_once() {
 
 #[test]
 fn a_health_check_does_not_wait_on_an_empty_pool_and_so_wakes_none() {
-    let mut site = Site::new(json!({}), 0);
+    let mut proxy = Proxy::new(json!({}), 0);
     let mut query = Request::default();
     query.purpose = Purpose::Query;
-    let id = site.route(query, &[]);
-    assert_eq!(site.code(id), "no_replica");
+    let id = proxy.route(query, &[]);
+    assert_eq!(proxy.code(id), "no_replica");
 }
 
 #[test]
 fn live_settings_change_the_policy_and_the_limits_also_for_a_later_worker() {
-    let mut site = Site::new(json!({"max_ongoing_requests": 1, "late_binding": false}), 2);
-    let homes = |site: &mut Site| {
+    let mut proxy = Proxy::new(json!({"max_ongoing_requests": 1, "late_binding": false}), 2);
+    let homes = |proxy: &mut Proxy| {
         [(); 2].map(|()| {
-            let id = site.route(crate::rig::prompt(&[(1, 4000)]), &[]);
-            let slot = site.slot(id);
-            site.finish(id);
+            let id = proxy.route(crate::rig::prompt(&[(1, 4000)]), &[]);
+            let slot = proxy.slot(id);
+            proxy.finish(id);
             slot
         })
     };
-    assert_eq!(homes(&mut site), [0, 0]);
-    site.rig.membership.settings =
+    assert_eq!(homes(&mut proxy), [0, 0]);
+    proxy.rig.tap.membership.settings =
         json!({"policy": "round-robin", "max_queued_requests": 0}).to_string();
-    site.publish(|_| {});
-    site.rig.workers[0] = site.rig.worker(site.rig.store.clone());
-    assert_eq!(homes(&mut site), [1, 0]);
-    let ids = [(); 3].map(|()| site.send(8, &[]));
-    assert_eq!(site.code(ids[2]), "queue_full");
+    proxy.publish(|_| {});
+    proxy.rig.workers[0] = proxy.rig.new_worker(proxy.rig.store.clone());
+    assert_eq!(homes(&mut proxy), [1, 0]);
+    let ids = [(); 3].map(|()| proxy.send(8, &[]));
+    assert_eq!(proxy.code(ids[2]), "queue_full");
 }
 
 fn several() -> Rig {
@@ -68,11 +68,11 @@ fn several() -> Rig {
 
 /// Gives `pool` one replica of `models`, or none if there are no models.
 fn publish(rig: &mut Rig, pool: &str, models: &[&str]) -> Vec<(RequestId, Outcome)> {
-    rig.membership.version += 1;
+    rig.tap.membership.version += 1;
     let mut membership = Membership {
         pool: pool.into(),
         models: Vec::new(),
-        ..rig.membership.clone()
+        ..rig.tap.membership.clone()
     };
     membership.members[0].models = models.iter().map(|model| (*model).into()).collect();
     membership.members.truncate(models.len());
@@ -83,7 +83,7 @@ fn publish(rig: &mut Rig, pool: &str, models: &[&str]) -> Vec<(RequestId, Outcom
             json: json!({"id": id}).to_string(),
         })
         .collect();
-    rig.tell(&ToFilterKind::Membership(membership))
+    rig.broadcast(&ToFilterKind::Membership(membership))
 }
 
 fn pool_of(outcome: &Outcome) -> &str {

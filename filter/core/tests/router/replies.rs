@@ -1,4 +1,4 @@
-//! What is made of a reply's body, however it is cut into chunks.
+//! How a reply's body is read, however it is cut into chunks.
 
 use warmpath_core::Delivery::{self, AnnouncedStream, Stream, Whole};
 use warmpath_core::inspect::reply::Fault::{self, Failed, Refused, Rejected, Unavailable};
@@ -122,7 +122,7 @@ fn a_stream_is_complete_only_with_its_apis_last_event() {
             assert_eq!(ending(&mid_event), (Some(Failed), true));
         }
     }
-    // Of an unknown API, only HTTP can say so.
+    // For an unknown API, only the HTTP framing shows that a reply was cut.
     assert_eq!(follow(Stream, "data: 1\n\n", true), (1, None, false));
     assert_eq!(
         follow(Stream, "data: 1\n\n", false),

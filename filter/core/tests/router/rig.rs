@@ -1,25 +1,68 @@
-//! Several workers over one store, with a clock that the test moves.
+//! The rig as these tests use it: two workers, and a fleet that the test writes member by member.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use warmpath_control::{PoolEvent, Script, StreamId};
 use warmpath_core::config::Config;
 use warmpath_core::inspect::Inspector;
-use warmpath_core::model::messages::{Member, Membership, ReplicaLoad, ToFilterKind};
+use warmpath_core::model::messages::{
+    CommandResult, GateReport, Member, Membership, ReplicaLoad, Report, ToFilterKind,
+};
 use warmpath_core::model::{Api, Slot};
-use warmpath_core::shared::store::{MemoryStore, Store};
-use warmpath_core::{End, Outcome, Request, RequestId, Router, Time};
+use warmpath_core::{End, Outcome, Request, RequestId, Time};
 
+pub const POOL: &str = "default";
 pub const CACHE_TOKENS: u64 = 100_000;
 
-pub struct Rig {
-    pub store: MemoryStore,
-    pub workers: Vec<Router>,
+pub type Rig = warmpath_rig::Rig<Tap>;
+/// The held requests whose wait has ended.
+pub type Released = Vec<(RequestId, Outcome)>;
+
+/// What the test puts on the link, and what it has read there.
+#[derive(Default)]
+pub struct Tap {
+    /// What `publish` sends.
     pub membership: Membership,
-    pub now: Time,
-    pub config: Config,
-    requests: RequestId,
+    pub last_id: RequestId,
+    pub reported: Reported,
+    /// How many grants the shim has sent.
+    pub grants: usize,
+}
+
+/// The sum of the reports that the running shim has been sent.
+#[derive(Default)]
+pub struct Reported {
+    pub predicted_cached_tokens: u64,
+    pub command_results: HashMap<u64, CommandResult>,
+    /// The shim never sees these, so that the test can give any answer to a quota request.
+    pub gates: GateReport,
+    pub lookups: usize,
+}
+
+impl warmpath_rig::Tap for Tap {
+    fn on_report(&mut self, _: StreamId, report: &mut Report) {
+        let sum = &mut self.reported;
+        let results = report.commands.iter().cloned();
+        sum.command_results
+            .extend(results.map(|result| (result.id, result)));
+        for pool in report.pools.values_mut() {
+            let gates = pool.gates.take().unwrap_or_default();
+            sum.gates.quota_requests.extend(gates.quota_requests);
+            sum.gates.settlements.extend(gates.settlements);
+            sum.gates.decisions.extend(gates.decisions);
+            sum.lookups += pool.lookups.len();
+            let cached = pool.traffic.values().map(|traffic| traffic.cached_tokens);
+            sum.predicted_cached_tokens += cached.sum::<u64>();
+        }
+    }
+
+    fn on_message(&mut self, _: StreamId, message: &ToFilterKind) {
+        if let ToFilterKind::QueueDecisions(decisions) = message {
+            self.grants += decisions.grants.len();
+        }
+    }
 }
 
 /// A request in flight.
@@ -30,20 +73,38 @@ pub struct Sent {
     pub slot: Slot,
 }
 
-impl Rig {
-    /// Two workers that know `replicas` replicas of the model `m`, and bind at once.
-    pub fn new(policy: &str, replicas: u32) -> Self {
-        let mut rig = Self::without_shim(policy, replicas);
-        rig.publish(|_| {});
-        rig
-    }
+/// Shortcuts for tests that call the workers directly. [`crate::proxy::Proxy`] is for those whose
+/// requests wait on a shim.
+pub trait RigExt {
+    /// Workers with these settings that have no membership yet, and no shim. The first `publish`
+    /// gives them `replicas` replicas of the model `m`.
+    fn configured(settings: Value, replicas: u32) -> Self;
+    /// The same, with `policy` and without late binding.
+    fn unpublished(policy: &str, replicas: u32) -> Self;
+    /// The same, after the first `publish`.
+    fn with_policy(policy: &str, replicas: u32) -> Self;
+    /// Changes the membership. It goes through the shim if that runs, or else straight to the workers.
+    fn publish(&mut self, change: impl FnOnce(&mut Vec<Member>)) -> Released;
+    /// Gives every worker a message.
+    fn broadcast(&mut self, message: &ToFilterKind) -> Released;
+    /// Lets time pass, a second at a time.
+    fn wait(&mut self, seconds: u64) -> Released;
+    /// Routes a request. The workers take turns.
+    fn outcome(&mut self, request: Request) -> Outcome;
+    /// Routes a request that must be forwarded.
+    fn send(&mut self, request: Request) -> Sent;
+    fn finish(&mut self, sent: Sent);
+    /// Sends a request that is answered at once, and returns its replica.
+    fn serve(&mut self, request: Request) -> Slot;
+    /// Serves a request, and returns the tokens that were predicted to be cached.
+    fn cached(&mut self, request: Request) -> u64;
+    /// The ledger as a new worker would read it.
+    fn loads(&self) -> HashMap<Slot, ReplicaLoad>;
+    fn requests_in_flight(&self) -> u64;
+}
 
-    pub fn without_shim(policy: &str, replicas: u32) -> Self {
-        Self::configured(json!({"policy": policy, "late_binding": false}), replicas)
-    }
-
-    /// Two workers with these settings, that have yet to hear of the replicas.
-    pub fn configured(mut settings: Value, replicas: u32) -> Self {
+impl RigExt for Rig {
+    fn configured(mut settings: Value, replicas: u32) -> Self {
         settings["replicas"] = json!(["http://unused"]);
         let config = Config::from_document(&settings).unwrap();
         let pool = &config.pools[0];
@@ -59,117 +120,91 @@ impl Rig {
             cache_tokens: CACHE_TOKENS,
             ..Member::default()
         };
-        let mut rig = Self {
-            store: MemoryStore::default(),
-            workers: Vec::new(),
-            membership: Membership {
-                pool: "default".into(),
-                version: 0,
-                members: (0..replicas).map(member).collect(),
-                models: vec!["m".into()],
-                ..Membership::default()
-            },
-            now: Time::after_origin(Duration::from_secs(1000)),
-            config,
-            requests: 0,
+        let mut rig = Self::new(config, 2, 1, Time::after_origin(Duration::from_secs(1000)));
+        rig.tap.membership = Membership {
+            pool: POOL.into(),
+            members: (0..replicas).map(member).collect(),
+            models: vec!["m".into()],
+            ..Membership::default()
         };
-        rig.workers = vec![rig.worker(rig.store.clone()), rig.worker(rig.store.clone())];
         rig
     }
 
-    pub fn worker(&self, store: impl Store + 'static) -> Router {
-        Router::new(&self.config, store, 1, self.now)
+    fn unpublished(policy: &str, replicas: u32) -> Self {
+        Self::configured(json!({"policy": policy, "late_binding": false}), replicas)
     }
 
-    /// Changes the membership, and returns the requests that this releases.
-    pub fn publish(&mut self, change: impl FnOnce(&mut Vec<Member>)) -> Vec<(RequestId, Outcome)> {
-        change(&mut self.membership.members);
-        self.membership.version += 1;
-        self.tell(&ToFilterKind::Membership(self.membership.clone()))
+    fn with_policy(policy: &str, replicas: u32) -> Self {
+        let mut rig = Self::unpublished(policy, replicas);
+        rig.publish(|_| {});
+        rig
     }
 
-    pub fn tell(&mut self, message: &ToFilterKind) -> Vec<(RequestId, Outcome)> {
+    fn publish(&mut self, change: impl FnOnce(&mut Vec<Member>)) -> Released {
+        change(&mut self.tap.membership.members);
+        self.tap.membership.version += 1;
+        let membership = self.tap.membership.clone();
+        if self.control().is_none() {
+            return self.broadcast(&ToFilterKind::Membership(membership));
+        }
+        self.handle(POOL, [PoolEvent::Scripted(Script::Membership(membership))]);
+        Released::new()
+    }
+
+    fn broadcast(&mut self, message: &ToFilterKind) -> Released {
         for worker in &mut self.workers {
             worker.receive(message.clone(), self.now);
         }
-        self.released()
+        self.take_released()
     }
 
-    pub fn released(&mut self) -> Vec<(RequestId, Outcome)> {
-        self.workers
-            .iter_mut()
-            .flat_map(Router::take_released)
-            .collect()
-    }
-
-    /// Lets time pass a second at a time, and returns the requests that this releases.
-    pub fn wait(&mut self, seconds: u64) -> Vec<(RequestId, Outcome)> {
+    fn wait(&mut self, seconds: u64) -> Released {
         for _ in 0..seconds {
             self.now = self.now + Duration::from_secs(1);
-            self.workers
-                .iter_mut()
-                .for_each(|worker| worker.tick(self.now));
+            self.tick();
         }
-        self.released()
+        self.take_released()
     }
 
-    /// Routes on each worker in turn.
-    pub fn route(&mut self, request: Request) -> (usize, RequestId, Outcome) {
-        self.requests += 1;
-        let worker = self.requests as usize % self.workers.len();
-        (
-            worker,
-            self.requests,
-            self.workers[worker].route(self.requests, request, &|_| None, self.now),
-        )
+    fn outcome(&mut self, request: Request) -> Outcome {
+        self.tap.last_id += 1;
+        let worker = self.tap.last_id as usize % self.workers.len();
+        self.workers[worker].route(self.tap.last_id, request, &|_| None, self.now)
     }
 
-    pub fn outcome(&mut self, request: Request) -> Outcome {
-        self.route(request).2
-    }
-
-    pub fn send(&mut self, request: Request) -> Sent {
-        match self.route(request) {
-            (worker, id, Outcome::Forward(forward)) => Sent {
-                worker,
-                id,
+    fn send(&mut self, request: Request) -> Sent {
+        match self.outcome(request) {
+            Outcome::Forward(forward) => Sent {
+                worker: self.tap.last_id as usize % self.workers.len(),
+                id: self.tap.last_id,
                 slot: forward.replica.slot,
             },
-            (.., outcome) => panic!("{outcome:?}"),
+            outcome => panic!("{outcome:?}"),
         }
     }
 
-    pub fn finish(&mut self, sent: Sent) {
-        self.workers[sent.worker].close(
-            sent.id,
-            End::Answered {
-                output_tokens: None,
-            },
-            self.now,
-        );
+    fn finish(&mut self, sent: Sent) {
+        self.workers[sent.worker].close(sent.id, ANSWERED, self.now);
     }
 
-    /// Sends a request that is answered at once, and returns its replica.
-    pub fn ask(&mut self, request: Request) -> Slot {
+    fn serve(&mut self, request: Request) -> Slot {
         let sent = self.send(request);
         self.finish(sent);
         sent.slot
     }
 
-    /// Asks, and returns the tokens that were predicted to be cached.
-    pub fn cached(&mut self, request: Request) -> u64 {
-        self.workers
-            .iter_mut()
-            .for_each(|worker| drop(worker.take_report(self.now)));
+    fn cached(&mut self, request: Request) -> u64 {
+        for worker in &mut self.workers {
+            worker.take_report(self.now);
+        }
         let sent = self.send(request);
         self.finish(sent);
-        self.workers[sent.worker].take_report(self.now).pools["default"].traffic[&sent.slot.into()]
-            .cached_tokens
+        let report = self.workers[sent.worker].take_report(self.now);
+        report.pools[POOL].traffic[&sent.slot.into()].cached_tokens
     }
 
-    /// The load table as a new worker would read it.
-    pub fn loads(&self) -> HashMap<Slot, ReplicaLoad> {
-        let report = self.worker(self.store.clone()).take_report(self.now);
+    fn loads(&self) -> HashMap<Slot, ReplicaLoad> {
+        let report = self.new_worker(self.store.clone()).take_report(self.now);
         let pages = report.pools.into_values().flat_map(|pool| pool.pages);
         pages
             .flat_map(|page| page.replicas)
@@ -177,19 +212,24 @@ impl Rig {
             .collect()
     }
 
-    pub fn requests_in_flight(&self) -> u64 {
+    fn requests_in_flight(&self) -> u64 {
         self.loads().values().map(|load| load.requests).sum()
     }
 }
 
-/// A streamed request for `m`. Each `(name, count)` stands for that many tokens of its own.
+/// The end of a request whose reply gave no token counts.
+pub const ANSWERED: End = End::Answered {
+    output_tokens: None,
+};
+
+/// A streamed request for `m`. Each `(token, count)` is that token id, repeated.
 pub fn prompt(parts: &[(u32, u32)]) -> Request {
-    let ids: Vec<u32> = parts
-        .iter()
-        .flat_map(|&(name, count)| std::iter::repeat_n(name, count as usize))
-        .collect();
+    let runs = parts.iter();
+    let ids = runs.map(|(token, count)| format!("{token},").repeat(*count as usize));
+    let ids = String::from_iter(ids);
+    let ids = ids.trim_end_matches(',');
     request(&format!(
-        r#"{{"model": "m", "stream": true, "prompt": {ids:?}}}"#
+        r#"{{"model": "m", "stream": true, "prompt": [{ids}]}}"#
     ))
 }
 
@@ -198,12 +238,8 @@ pub fn for_model(model: &str) -> Request {
 }
 
 pub fn request(body: &str) -> Request {
-    Request::new(
-        Api::Completions,
-        Inspector::default()
-            .inspect(Api::Completions, body.as_bytes())
-            .unwrap(),
-    )
+    let inspection = Inspector::default().inspect(Api::Completions, body.as_bytes());
+    Request::new(Api::Completions, inspection.unwrap())
 }
 
 pub fn seeded(cases: u32) -> proptest::test_runner::Config {

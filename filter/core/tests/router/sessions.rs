@@ -6,18 +6,18 @@ use warmpath_core::{Purpose, Request, response_key};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
+use crate::proxy::{Proxy, worker_of};
 use crate::rig::for_model;
-use crate::site::{Site, worker_of};
 
-fn site(params: Value, replicas: u32) -> Site {
+fn proxy(params: Value, replicas: u32) -> Proxy {
     let admission = json!({"max_inflight_requests": 8});
-    Site::new(
+    Proxy::new(
         json!({"policy": "session-aware", "policy_params": params, "admission": admission}),
         replicas,
     )
 }
 
-impl Site {
+impl Proxy {
     /// Starts a request that keeps running.
     fn join(&mut self, session: &str) -> Option<Slot> {
         let id = self.send(8, &[("x-session-id", session)]);
@@ -27,24 +27,24 @@ impl Site {
 
 #[test]
 fn example_15_a_session_keeps_its_replica_while_that_is_healthy() {
-    let mut site = site(json!({}), 2);
-    let home = site.join("s").unwrap();
-    assert!((0..7).all(|_| site.join("s") == Some(home)));
-    assert_eq!((site.join("s"), site.code(9)), (None, "selection_failed"));
-    site.finish(1);
-    assert_eq!(site.join("s"), Some(home));
+    let mut proxy = proxy(json!({}), 2);
+    let home = proxy.join("s").unwrap();
+    assert!((0..7).all(|_| proxy.join("s") == Some(home)));
+    assert_eq!((proxy.join("s"), proxy.code(9)), (None, "selection_failed"));
+    proxy.finish(1);
+    assert_eq!(proxy.join("s"), Some(home));
 
-    site.publish(|members| members[usize::from(home)].reachable = false);
-    assert_eq!(site.join("s"), Some(1 - home));
-    site.publish(|members| members[usize::from(home)].reachable = true);
-    site.drain();
-    assert!((0..3).all(|_| site.join("s") == Some(1 - home)));
-    assert_eq!(site.join(""), Some(home), "an empty name is no session");
+    proxy.publish(|members| members[usize::from(home)].reachable = false);
+    assert_eq!(proxy.join("s"), Some(1 - home));
+    proxy.publish(|members| members[usize::from(home)].reachable = true);
+    proxy.drain();
+    assert!((0..3).all(|_| proxy.join("s") == Some(1 - home)));
+    assert_eq!(proxy.join(""), Some(home), "an empty name is no session");
 }
 
 #[test]
 fn a_binding_ends_when_it_is_idle_or_crowded_out() {
-    let mut idle = site(json!({"session_idle_secs": 2}), 2);
+    let mut idle = proxy(json!({"session_idle_secs": 2}), 2);
     let home = idle.join("s").unwrap();
     for _ in 0..2 {
         idle.wait_millis(1500);
@@ -53,7 +53,7 @@ fn a_binding_ends_when_it_is_idle_or_crowded_out() {
     idle.wait_millis(2000);
     assert_eq!(idle.join("s"), Some(1 - home));
 
-    let mut crowded = site(json!({"max_bindings": 300}), 100);
+    let mut crowded = proxy(json!({"max_bindings": 300}), 100);
     let mut sizes = Vec::new();
     for session in 0..2000 {
         crowded.join(&session.to_string());
@@ -70,14 +70,14 @@ fn a_binding_ends_when_it_is_idle_or_crowded_out() {
 
 #[test]
 fn a_session_waits_for_its_full_replica() {
-    let mut site = Site::new(
+    let mut proxy = Proxy::new(
         json!({"policy": "session-aware", "max_ongoing_requests": 1}),
         2,
     );
-    let home = site.join("s").unwrap();
-    assert_eq!((site.join("s"), site.join("t")), (None, Some(1 - home)));
-    site.finish(1);
-    assert_eq!(site.slot(2), home);
+    let home = proxy.join("s").unwrap();
+    assert_eq!((proxy.join("s"), proxy.join("t")), (None, Some(1 - home)));
+    proxy.finish(1);
+    assert_eq!(proxy.slot(2), home);
 }
 
 #[test]
@@ -92,13 +92,13 @@ fn under_every_policy_a_response_is_found_where_it_was_made() {
         "cache-aware",
         "session-aware",
     ] {
-        let mut site = Site::new(json!({"policy": policy}), 4);
-        let made = site.send(8, &[]);
-        site.rig.workers[worker_of(made)]
+        let mut proxy = Proxy::new(json!({"policy": policy}), 4);
+        let made = proxy.send(8, &[]);
+        proxy.rig.workers[worker_of(made)]
             .in_flight(made)
             .unwrap()
-            .bind_response(b"resp_1", site.rig.now);
-        let home = site.slot(made);
+            .bind_response(b"resp_1", proxy.rig.now);
+        let home = proxy.slot(made);
         for purpose in [Purpose::Work, Purpose::Query, Purpose::Work, Purpose::Work] {
             let mut request = if purpose == Purpose::Work {
                 for_model("m")
@@ -106,8 +106,8 @@ fn under_every_policy_a_response_is_found_where_it_was_made() {
                 Request::default()
             };
             (request.purpose, request.response) = (purpose, Some(response_key(b"resp_1")));
-            let id = site.route(request, &[]);
-            assert_eq!(site.slot(id), home, "{policy}");
+            let id = proxy.route(request, &[]);
+            assert_eq!(proxy.slot(id), home, "{policy}");
         }
     }
 }

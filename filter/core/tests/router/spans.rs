@@ -1,11 +1,11 @@
-//! The trace context, by the examples of the W3C's standard.
+//! The trace context, with the examples of the W3C standard.
 
 use serde_json::json;
 use warmpath_core::{End, Request};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, RigExt};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const PARENT: &str = "b7ad6b7169203331";
@@ -60,7 +60,7 @@ fn a_share_of_the_rest_starts_a_trace_and_each_span_ends_once() {
     assert_eq!(rig.workers[0].take_report(rig.now).spans.len(), opened);
     assert_eq!(
         open(
-            &mut Rig::new("eta", 1),
+            &mut Rig::with_policy("eta", 1),
             1,
             &format!("00-{TRACE}-{PARENT}-01")
         ),

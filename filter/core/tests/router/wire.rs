@@ -1,4 +1,4 @@
-//! Paths, headers, replies and the link: what the filter reads and says.
+//! Paths, headers, replies and the link: what the filter reads and writes.
 
 use std::time::Duration;
 
@@ -94,6 +94,6 @@ fn a_frozen_shim_gets_a_bounded_number_of_reports_and_is_then_given_up() {
     assert_eq!(
         session.handle(),
         Some(8),
-        "news of the old stream must not end the new one"
+        "the closing of the old stream must not end the new one"
     );
 }

@@ -9,7 +9,7 @@ use warmpath_core::inspect::objects::{HEAD_BYTES, IdReader};
 use warmpath_core::inspect::reply::{self, Usage};
 use warmpath_core::inspect::route::{AllowedControlRoutes, Path, has_readable_body};
 use warmpath_core::{Attempt, Delivery, MAX_ATTEMPTS, Request, subset};
-use warmpath_fuzz::Site;
+use warmpath_fuzz::Proxy;
 
 fn split(input: &[u8], separator: u8) -> (&[u8], &[u8]) {
     let mut parts = input.splitn(2, |byte| *byte == separator);
@@ -105,11 +105,11 @@ pub fn check_hints(input: &[u8]) {
         Some(value.to_vec())
     };
     has_readable_body(Api::Other, header);
-    let mut site = Site::new(*settings);
+    let mut proxy = Proxy::new(*settings);
     // Three replicas that take one request each, so that the last must wait.
-    site.step(b'm', &mut warmpath_fuzz::Script(&[1 << 3]));
-    (0..4).for_each(|_| site.route(Request::default(), &header));
-    site.close();
+    proxy.step(b'm', &mut warmpath_fuzz::Script(&[1 << 3]));
+    (0..4).for_each(|_| proxy.route(Request::default(), &header));
+    proxy.close();
 }
 
 /// A note that can be read is written so that it reads the same.

@@ -20,7 +20,7 @@ pub struct Meter {
     /// The budget while there is no reading.
     pub(super) fallback: f64,
     /// The requests that fill one replica.
-    pub(super) max_concurrency: f64,
+    pub max_concurrency: f64,
     pub(super) closes_at: String,
 }
 

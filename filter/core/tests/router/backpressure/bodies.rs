@@ -1,4 +1,4 @@
-//! One limit on all the bodies that Envoy holds, and the pace that an upload must keep.
+//! The limit on all the bodies that Envoy holds, and the minimum speed of an upload.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -12,14 +12,14 @@ use warmpath_core::{End, Outcome, Refusal, RequestId, TICK};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, prompt, seeded};
-use crate::site::{Site, worker_of};
+use crate::proxy::{Proxy, worker_of};
+use crate::rig::{Rig, RigExt, prompt, seeded};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const LIMIT: u64 = 64 * MIB;
 
-/// Two workers, of which an id's parity picks one, and the uploads that they have ended.
+/// Two workers and the uploads that they have aborted. A request id's parity picks the worker.
 struct Uploads {
     rig: Rig,
     ended: BTreeMap<RequestId, Refusal>,
@@ -45,7 +45,7 @@ impl Uploads {
         self.rig.workers[worker_of(id)].hold_body(id, progress)
     }
 
-    /// Whether a whole body finds room. It keeps that until it is finished.
+    /// Whether a whole body finds room. It keeps the room until `finish`.
     fn takes(&mut self, id: RequestId, bytes: u64) -> bool {
         let is_taken = self.send(id, bytes, bytes).is_ok();
         if !is_taken {
@@ -110,7 +110,7 @@ fn an_upload_that_cannot_fit_is_refused_before_it_takes_anothers_room() {
     assert_eq!(uploads.send(3, 2 * MIB, 30 * MIB), Err(refusal));
     assert!(uploads.takes(2, 30 * MIB));
 
-    // Its client never comes to the end, and is told all the same.
+    // The client never finishes its upload, and still gets the refusal.
     uploads.wait_ticks(19);
     assert_eq!(uploads.codes(), []);
     uploads.wait_ticks(1);
@@ -121,7 +121,7 @@ fn an_upload_that_cannot_fit_is_refused_before_it_takes_anothers_room() {
 #[test]
 fn a_body_that_could_never_fit_is_too_large() {
     let mut uploads = Uploads::new();
-    uploads.rig.membership.settings = json!({"max_queued_bytes": "8MiB"}).to_string();
+    uploads.rig.tap.membership.settings = json!({"max_queued_bytes": "8MiB"}).to_string();
     uploads.rig.publish(|_| {});
     uploads.wait_ticks(1);
     let refusal = uploads.send(1, 0, 8 * MIB).unwrap_err();
@@ -166,7 +166,7 @@ fn a_body_that_finds_no_room_has_stalled_uploads_ended_on_every_worker() {
         let mut uploads = Uploads::new();
         uploads.send(stalled, 31 * MIB, 32 * MIB).unwrap();
         uploads.wait_ticks(20);
-        // Its own worker makes room at once, and another one by the time that it comes again.
+        // The body's own worker makes room at once. Another worker does so before the client retries.
         assert_eq!(uploads.takes(4, 32 * MIB), stalled == 2);
         uploads.finish(4);
         uploads.wait_ticks(1);
@@ -212,7 +212,7 @@ fn a_trickle_times_out_and_a_slow_line_does_not() {
 fn a_crashed_workers_bodies_are_reaped() {
     let mut uploads = Uploads::new();
     assert!(uploads.takes(1, 30 * MIB) && uploads.takes(3, 30 * MIB));
-    uploads.rig.workers[1] = uploads.rig.worker(uploads.rig.store.clone());
+    uploads.rig.workers[1] = uploads.rig.new_worker(uploads.rig.store.clone());
     assert!(!uploads.takes(2, 30 * MIB));
     uploads.wait_ticks(110);
     assert!(uploads.takes(2, 30 * MIB) && uploads.takes(5, 30 * MIB));
@@ -230,13 +230,13 @@ fn a_pool_with_no_replica_answers_503_to_a_body_without_room() {
 
 #[test]
 fn waiters_leave_room_to_read_a_request_that_need_not_wait() {
-    let mut site = Site::full(json!({"max_queued_bytes": LIMIT}));
+    let mut proxy = Proxy::full(json!({"max_queued_bytes": LIMIT}));
     let mut request = prompt(&[(1, 8)]);
     request.body_bytes = MIB;
     for _ in 0..64 {
-        site.route(request.clone(), &[]);
+        proxy.route(request.clone(), &[]);
     }
-    assert_eq!(site.waiters().len(), 62);
+    assert_eq!(proxy.waiters().len(), 62);
 }
 
 struct Counting(MemoryStore, Rc<Cell<u32>>);
@@ -256,7 +256,7 @@ impl Store for Counting {
 fn small_bodies_come_and_go_without_shared_data() {
     let (mut uploads, reads) = (Uploads::new(), Rc::<Cell<u32>>::default());
     let store = Counting(uploads.rig.store.clone(), reads.clone());
-    uploads.rig.workers[0] = uploads.rig.worker(store);
+    uploads.rig.workers[0] = uploads.rig.new_worker(store);
     assert!(uploads.takes(2, 10 * KIB));
     reads.set(0);
     for id in (4..2000).step_by(2) {

@@ -6,10 +6,10 @@ use warmpath_core::model::messages::Member;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, prompt};
-use crate::site::{Hints, PIN, Site, one_at_a_time, with_classes};
+use crate::proxy::{Hints, PIN, Proxy, one_at_a_time, with_classes};
+use crate::rig::{Rig, RigExt, prompt};
 
-/// The settings and hints under which a request that must wait is refused, and how, by a busy pool.
+/// Settings and hints under which a busy pool refuses a request that must wait, with the code.
 fn limits() -> [(Value, Hints<'static>, &'static str); 5] {
     let class = json!([{"name": "only", "quantum": 1, "request_queue_limit_per_worker": 0}]);
     [
@@ -25,18 +25,18 @@ fn limits() -> [(Value, Hints<'static>, &'static str); 5] {
     ]
 }
 
-/// How a request is refused after `change` has come over two full replicas.
+/// How a request is refused after `change` is applied to two full replicas.
 fn refusal(mut settings: Value, hints: Hints<'_>, change: fn(&mut Vec<Member>)) -> (u16, String) {
     settings["queue_timeout"] = "1s".into();
-    let mut site = Site::new(one_at_a_time(settings), 2);
-    site.send(8, &[]);
-    site.send(8, &[]);
-    site.publish(change);
+    let mut proxy = Proxy::new(one_at_a_time(settings), 2);
+    proxy.send(8, &[]);
+    proxy.send(8, &[]);
+    proxy.publish(change);
     let mut request = prompt(&[(1, 8)]);
     request.body_bytes = 2;
-    let id = site.route(request, hints);
-    site.wait_millis(1000);
-    (site.refused[&id].status(), site.code(id).into())
+    let id = proxy.route(request, hints);
+    proxy.wait_millis(1000);
+    (proxy.refused[&id].status(), proxy.code(id).into())
 }
 
 /// SGLang's stages: slot 0 prefills, and slot 1 decodes.
@@ -78,11 +78,11 @@ fn a_busy_pool_answers_429_while_one_replica_lives() {
 
 #[test]
 fn a_wait_for_dead_replicas_ends_in_503() {
-    let mut site = Site::full(json!({"queue_timeout": "1s"}));
-    let waiter = site.send(8, &[]);
-    site.publish(|members| members[0].reachable = false);
-    site.wait_millis(1000);
-    assert_eq!(site.code(waiter), "no_replica");
+    let mut proxy = Proxy::full(json!({"queue_timeout": "1s"}));
+    let waiter = proxy.send(8, &[]);
+    proxy.publish(|members| members[0].reachable = false);
+    proxy.wait_millis(1000);
+    assert_eq!(proxy.code(waiter), "no_replica");
 }
 
 #[test]

@@ -8,7 +8,8 @@ use warmpath_core::{CLIENT_ADDRESS, End, RESERVATION_HEADER, RequestId};
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::gate_config::gate;
-use crate::site::{CLASS, Hints, Site, with_classes, worker_of};
+use crate::proxy::{CLASS, Hints, Proxy, with_classes, worker_of};
+use crate::rig::RigExt;
 
 const TOKEN: &str = "00112233445566778899aabbccddeeff";
 
@@ -16,20 +17,20 @@ fn quota() -> Value {
     gate("token-quota", json!({"limit": 5000}))
 }
 
-fn under_a_quota(trust_hints: bool) -> Site {
-    Site::new(json!({"gate": quota(), "trust_hints": trust_hints}), 1)
+fn under_a_quota(trust_hints: bool) -> Proxy {
+    Proxy::new(json!({"gate": quota(), "trust_hints": trust_hints}), 1)
 }
 
-/// The tenant in each of a new request's demands.
-fn tenants(site: &mut Site, hints: Hints<'_>) -> Vec<String> {
-    let id = site.send(8, hints);
-    let claims = site
-        .news()
+/// The tenant in each of a new request's charges.
+fn tenants(proxy: &mut Proxy, hints: Hints<'_>) -> Vec<String> {
+    let id = proxy.send(8, hints);
+    let asked = proxy
+        .gate_reports()
         .quota_requests
         .iter()
-        .filter(|claim| claim.request == id);
-    let charges = claims.flat_map(|claim| &claim.charges);
-    charges.map(|demand| demand.tenant.clone()).collect()
+        .filter(|asked| asked.request == id);
+    let charges = asked.flat_map(|asked| &asked.charges);
+    charges.map(|charge| charge.tenant.clone()).collect()
 }
 
 fn output(tokens: u32) -> Usage {
@@ -41,16 +42,16 @@ fn output(tokens: u32) -> Usage {
 
 #[test]
 fn requests_that_name_no_tenant_share_one_quota() {
-    let mut site = under_a_quota(true);
-    assert_eq!(tenants(&mut site, &[("userid", "alice")]), ["alice"]);
+    let mut proxy = under_a_quota(true);
+    assert_eq!(tenants(&mut proxy, &[("userid", "alice")]), ["alice"]);
     for hints in [&[][..], &[("usrid", "alice")], &[("userid", "")]] {
-        assert_eq!(tenants(&mut site, hints), [""]);
+        assert_eq!(tenants(&mut proxy, hints), [""]);
     }
 }
 
 #[test]
 fn without_trust_a_tenant_is_the_part_of_its_address_that_it_cannot_pick() {
-    let mut site = under_a_quota(false);
+    let mut proxy = under_a_quota(false);
     for (address, tenant) in [
         ("10.0.0.7:40000", "10.0.0.7"),
         ("10.0.0.7:40001", "10.0.0.7"),
@@ -61,21 +62,21 @@ fn without_trust_a_tenant_is_the_part_of_its_address_that_it_cannot_pick() {
         ("/run/envoy.sock", ""),
     ] {
         let hints = [(CLIENT_ADDRESS, address), ("userid", "alice")];
-        assert_eq!(tenants(&mut site, &hints), [tenant]);
+        assert_eq!(tenants(&mut proxy, &hints), [tenant]);
     }
 }
 
 #[test]
 fn invented_names_earn_no_more_shares() {
-    let mut site = Site::full(json!({}));
+    let mut proxy = Proxy::full(json!({}));
     for name in 0..6 {
         let (address, name) = (format!("10.0.0.1:4000{name}"), name.to_string());
         let names = ["x-llm-d-inference-fairness-id", "authorization"].map(|key| (key, &*name));
-        site.send(100, &[(CLIENT_ADDRESS, &address), names[0], names[1]]);
+        proxy.send(100, &[(CLIENT_ADDRESS, &address), names[0], names[1]]);
     }
-    let modest = site.send(100, &[(CLIENT_ADDRESS, "10.0.0.2:40000")]);
-    site.drain();
-    assert!(site.started[..3].contains(&modest), "{:?}", site.started);
+    let modest = proxy.send(100, &[(CLIENT_ADDRESS, "10.0.0.2:40000")]);
+    proxy.drain();
+    assert!(proxy.started[..3].contains(&modest), "{:?}", proxy.started);
 }
 
 #[test]
@@ -83,7 +84,7 @@ fn a_request_that_names_no_class_escapes_no_classs_quota() {
     let batch = json!({"name": "batch", "quantum": 1, "gate": quota()});
     let mut settings = with_classes(json!([{"name": "live", "quantum": 1}, batch]));
     let quotas =
-        |settings: &Value, hints| tenants(&mut Site::new(settings.clone(), 1), hints).len();
+        |settings: &Value, hints| tenants(&mut Proxy::new(settings.clone(), 1), hints).len();
     let (misspelt, default): (Hints<'_>, Hints<'_>) = (&[(CLASS, "Batch")], &[(CLASS, "any")]);
     assert_eq!(
         [&[], misspelt, default].map(|hints| quotas(&settings, hints)),
@@ -102,89 +103,97 @@ fn a_request_that_names_no_class_escapes_no_classs_quota() {
 
 #[test]
 fn an_assumed_output_makes_no_request_too_large() {
-    let mut site = Site::new(
+    let mut proxy = Proxy::new(
         json!({"gate": gate("token-quota", json!({"limit": 500}))}),
         1,
     );
-    site.send(8, &[]);
-    assert_eq!(site.news().quota_requests[0].charges[0].cost, 500);
+    proxy.send(8, &[]);
+    assert_eq!(proxy.gate_reports().quota_requests[0].charges[0].cost, 500);
 }
 
 #[test]
 fn a_failed_reply_is_charged_only_if_it_delivered_something() {
-    let mut site = under_a_quota(true);
+    let mut proxy = under_a_quota(true);
     for tokens in [0, 900] {
-        let id = site.send(8, &[]);
-        site.clear(id, None, false);
-        site.rig.workers[worker_of(id)]
+        let id = proxy.send(8, &[]);
+        proxy.answer_quota(id, None, false);
+        proxy.rig.workers[worker_of(id)]
             .in_flight(id)
             .unwrap()
             .record_usage(output(tokens));
-        site.end(id, End::Failed);
+        proxy.end(id, End::Failed);
     }
-    let charged = site.news().settlements.iter().map(|settled| settled.tokens);
+    let charged = proxy
+        .gate_reports()
+        .settlements
+        .iter()
+        .map(|settled| settled.tokens);
     assert_eq!(Vec::from_iter(charged), [Some(0), Some(908)]);
 }
 
 #[test]
 fn a_new_shim_hears_how_far_a_long_reply_was_charged() {
-    let mut site = under_a_quota(true);
-    let id = site.send(8, &[]);
-    site.clear(id, None, false);
-    site.rig.workers[worker_of(id)]
+    let mut proxy = under_a_quota(true);
+    let id = proxy.send(8, &[]);
+    proxy.answer_quota(id, None, false);
+    proxy.rig.workers[worker_of(id)]
         .in_flight(id)
         .unwrap()
         .report_progress(output(3000));
-    site.stop_shim();
-    site.start_shim();
-    assert_eq!(site.news().quota_requests[0].used, 3008);
+    proxy.stop_shim();
+    proxy.start_shim();
+    assert_eq!(proxy.gate_reports().quota_requests[0].used, 3008);
 }
 
-/// A site with a reservation, and the request that spends it.
-fn spending() -> (Site, RequestId) {
-    let mut site = under_a_quota(true);
-    let command = site.command(Task::Pick(PickRequest {
+/// A proxy with a reservation, and the request that spends it.
+fn spending() -> (Proxy, RequestId) {
+    let mut proxy = under_a_quota(true);
+    let command = proxy.command(Task::Pick(PickRequest {
         reservation: Some(Reservation {
             token: TOKEN.into(),
             lifetime_millis: 30_000,
         }),
         ..PickRequest::default()
     }));
-    site.clear(command, None, false);
-    let id = site.send(4000, &[(RESERVATION_HEADER, TOKEN)]);
-    let claim = &site.news().quota_requests[1];
-    assert_eq!(claim.reservation.unwrap().request, command);
-    assert_eq!((claim.charges[0].cost, site.waiters()), (5000, vec![id]));
-    assert_eq!(site.news().settlements, [], "the room is still kept");
-    (site, id)
+    proxy.answer_quota(command, None, false);
+    let id = proxy.send(4000, &[(RESERVATION_HEADER, TOKEN)]);
+    let asked = &proxy.gate_reports().quota_requests[1];
+    assert_eq!(asked.reservation.unwrap().request, command);
+    assert_eq!((asked.charges[0].cost, proxy.waiters()), (5000, vec![id]));
+    assert_eq!(
+        proxy.gate_reports().settlements,
+        [],
+        "the room is still kept"
+    );
+    (proxy, id)
 }
 
 #[test]
 fn a_reserved_request_claims_its_own_quota_and_leaves_nothing_behind() {
-    let ends: [fn(&mut Site, RequestId); 4] = [
-        |site, id| {
-            site.clear(id, None, false);
-            site.finish(id);
+    let ends: [fn(&mut Proxy, RequestId); 4] = [
+        |proxy, id| {
+            proxy.answer_quota(id, None, false);
+            proxy.finish(id);
         },
-        |site, id| {
-            site.clear(id, Some(GateReason::QuotaExhausted), false);
-            assert_eq!(site.code(id), "quota_exhausted");
+        |proxy, id| {
+            proxy.answer_quota(id, Some(GateReason::QuotaExhausted), false);
+            assert_eq!(proxy.code(id), "quota_exhausted");
         },
-        Site::cancel,
-        |site, id| {
-            site.stop_shim();
-            site.wait_millis(100);
-            assert_eq!(site.code(id), "gate_error");
-            site.start_shim();
+        Proxy::cancel,
+        |proxy, id| {
+            proxy.stop_shim();
+            proxy.wait_millis(100);
+            assert_eq!(proxy.code(id), "gate_error");
+            proxy.start_shim();
         },
     ];
     for (case, end) in ends.into_iter().enumerate() {
-        let (mut site, id) = spending();
-        end(&mut site, id);
-        site.wait_millis(100);
-        assert_eq!(site.rig.requests_in_flight(), 0);
-        let started = site
-            .news()
+        let (mut proxy, id) = spending();
+        end(&mut proxy, id);
+        proxy.wait_millis(100);
+        assert_eq!(proxy.rig.requests_in_flight(), 0);
+        let started = proxy
+            .gate_reports()
             .settlements
             .iter()
             .filter(|settled| settled.has_started);

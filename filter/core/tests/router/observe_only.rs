@@ -8,7 +8,7 @@ use warmpath_core::model::messages::Trial;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
-use crate::rig::{Rig, prompt};
+use crate::rig::{Rig, RigExt, prompt};
 
 fn observer() -> Rig {
     let mut rig = Rig::configured(json!({"observe_only": true, "max_ongoing_requests": 1}), 2);

@@ -1,5 +1,7 @@
-//! What `eta` promises, shown on whole workloads against simulated engines.
+//! Whole workloads against simulated engines. This file has what the policy `eta` must achieve.
 
+mod baselines;
+mod documents;
 mod late_binding;
 mod proxies;
 mod setup;

@@ -19,7 +19,7 @@ impl Setup<'_> {
         self.run_in_classes(workload, &|_| None)
     }
 
-    /// `class` gives a request's hint, by its index.
+    /// `class` names a request's policy class, by the request's index.
     pub fn run_in_classes(
         &self,
         workload: &Workload,
@@ -62,7 +62,7 @@ impl Run {
         cached.map(u64::from).sum()
     }
 
-    /// The part of the requests that went to `replica`.
+    /// The share of the requests that went to `replica`.
     pub fn share(&self, replica: usize) -> f64 {
         let all = &self.0.replicas;
         all.iter()

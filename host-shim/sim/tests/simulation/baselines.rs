@@ -1,4 +1,4 @@
-//! The simulator's own promises: its baselines, its limits and its errors.
+//! The simulator itself: its baselines, its limits and its errors.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ fn fleet(replicas: usize, cache_tokens: u32) -> Simulation<'static> {
     ])
 }
 
-fn everyone() -> [Router; 3] {
+fn all_routers() -> [Router; 3] {
     [Router::warmpath("").unwrap(), Router::LlmD, Router::Pooled]
 }
 
@@ -37,7 +37,7 @@ fn prompts(prompts: &[(u64, u64, u32)]) -> Workload {
 #[test]
 fn a_run_repeats_exactly() {
     let workload = Workload::generate(Shape::Agents, 12.0, Length::Requests(200), 1).unwrap();
-    for router in everyone() {
+    for router in all_routers() {
         let [first, second] = [(); 2].map(|()| fleet(3, 200_000).run(&router, &workload).unwrap());
         assert_eq!(first.samples, second.samples, "{router:?}");
     }
@@ -45,7 +45,7 @@ fn a_run_repeats_exactly() {
 
 #[test]
 fn a_request_alone_takes_the_engines_own_time() {
-    for router in everyone() {
+    for router in all_routers() {
         let run = fleet(2, 100_000)
             .run(&router, &prompts(&[(0, 1, 1000)]))
             .unwrap();
@@ -113,7 +113,7 @@ fn llm_d_follows_a_prefix_until_that_replica_has_the_longest_queue_and_a_full_ca
 
 #[test]
 fn a_prompt_that_no_engine_takes_fails_alone() {
-    for router in everyone() {
+    for router in all_routers() {
         let report = fleet(2, 10_000)
             .run(&router, &prompts(&[(0, 1, 20_000), (0, 2, 5), (1, 3, 500)]))
             .unwrap()
@@ -128,7 +128,7 @@ fn a_prompt_that_no_engine_takes_fails_alone() {
 
 #[test]
 fn a_pause_of_years_is_skipped() {
-    for router in everyone() {
+    for router in all_routers() {
         let report = fleet(2, 10_000)
             .run(&router, &prompts(&[(0, 1, 1600), (1 << 30, 1, 1601)]))
             .unwrap()
@@ -138,18 +138,10 @@ fn a_pause_of_years_is_skipped() {
 }
 
 #[test]
-fn what_cannot_be_simulated_is_named() {
-    let error = |replicas, settings| {
-        let run = fleet(replicas, 10_000)
-            .run(&Router::warmpath(settings).unwrap(), &prompts(&[(0, 1, 5)]));
-        run.unwrap_err().to_string()
-    };
-    assert_eq!(error(0, ""), "there must be from 1 to 4096 replicas");
-    assert!(
-        error(
-            1,
-            "gate: {gate_type: local-max-concurrency, gate_params: {limit: 2}}"
-        )
-        .starts_with("a gate cannot")
+fn an_empty_fleet_is_an_error() {
+    let run = fleet(0, 10_000).run(&Router::warmpath("").unwrap(), &prompts(&[(0, 1, 5)]));
+    assert_eq!(
+        run.unwrap_err().to_string(),
+        "there must be from 1 to 4096 replicas"
     );
 }

@@ -10,7 +10,7 @@ use warmpath_sim::{Router, Simulation};
 use crate::setup::{Run, Setup};
 use crate::{fleet, workload};
 
-/// Bound at once, then bound late.
+/// A run without late binding, and a run with it.
 fn both(engines: &[EngineConfig], delivery: Delivery, workload: &Workload) -> [Run; 2] {
     ["late_binding: false", ""].map(|settings| {
         Setup {

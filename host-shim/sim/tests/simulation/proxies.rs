@@ -1,4 +1,4 @@
-//! Three proxies do about as well as one, if they hear of each other and take turns.
+//! Three proxies do about as well as one, if they share their state and take turns.
 
 use std::time::Duration;
 

@@ -1,47 +1,53 @@
-//! The steps of a script, and the promises that hold after any of them.
+//! The steps of a script, and the invariants that hold after any of them.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
+use warmpath_control::scheduler::Scheduler;
+use warmpath_control::{PoolEvent, StreamId};
 use warmpath_core::config::Config;
 use warmpath_core::inspect::reply::Usage;
-use warmpath_core::model::messages::{PickRequest, Command, ToFilterKind, Membership, Report, Reservation, Task, QueueDecisions};
 use warmpath_core::model::Block;
-use warmpath_control::scheduler::{Action, Event, Scheduler, TicketId};
+use warmpath_core::model::messages::{
+    Command, Hello, Membership, PickRequest, Report, Reservation, Task, ToFilterKind,
+};
 use warmpath_core::shared::store::{Conflict, Entry, MemoryStore, Store};
 use warmpath_core::{
     Attempt, Delivery, Dialect, End, Headers, Outcome, RESERVATION_HEADER, Request, RequestId,
-    Router, Time, response_key,
+    Time, response_key,
 };
+use warmpath_rig::Rig;
 
-use crate::Script;
+use crate::script::Script;
 use crate::setup::{POOL, configs, membership};
+use crate::tickets::Tickets;
 
 /// Longer than any deadline that settings can give.
-const AGES: Duration = Duration::from_secs(1 << 25);
-/// Messages that cause each other for this many rounds never end.
+const PAST_EVERY_DEADLINE: Duration = Duration::from_secs(1 << 25);
+/// Messages that cause each other for this many rounds are taken for an endless loop.
 const MAX_ROUNDS: usize = 1000;
+const WORKERS: usize = 2;
 const TOKEN: &str = "0123456789abcdef0123456789abcdef";
 
 thread_local! {
-    /// Each with the size of an idle site's shared data.
+    /// Each with the size of an idle proxy's shared data.
     static CONFIGS: Vec<(Config, usize)> =
         Vec::from_iter(configs().into_iter().map(|config| {
-            let idle_bytes = Site::with(&config, 0).restored_bytes();
+            let idle_bytes = Proxy::with(&config, 0).restored_bytes();
             (config, idle_bytes)
         }));
 }
 
 /// A store that knows its keys, in the order of their first writes.
 #[derive(Clone, Default)]
-struct Shared {
+struct ListedStore {
     values: MemoryStore,
     keys: Rc<RefCell<Vec<String>>>,
 }
 
-impl Store for Shared {
+impl Store for ListedStore {
     fn get(&self, key: &str) -> Entry {
         self.values.get(key)
     }
@@ -55,28 +61,23 @@ impl Store for Shared {
     }
 }
 
-/// One Envoy and its shim.
-pub struct Site {
-    config: Config,
+/// One Envoy and its shim, with the requests that its clients have open.
+pub struct Proxy {
+    rig: Rig<Tickets>,
+    store: ListedStore,
     idle_bytes: usize,
-    store: Shared,
-    workers: [Router; 2],
-    scheduler: Scheduler,
-    is_linked: bool,
-    now: Time,
-    version: u64,
-    requests: RequestId,
+    /// The last one that the script has published.
+    membership: Membership,
+    last_id: RequestId,
     waiting: BTreeMap<RequestId, Request>,
     running: BTreeMap<RequestId, (Request, Attempt)>,
     commands: BTreeSet<u64>,
-    /// Those that the scheduler holds, and whether each has a grant out.
-    tickets: BTreeMap<TicketId, bool>,
-    filters: BTreeSet<u64>,
-    verdicts: Vec<Action>,
+    /// The stream of a filter that exists only in the script's reports.
+    forged_stream: Option<StreamId>,
 }
 
-impl Site {
-    /// A site whose shim has published the fleet.
+impl Proxy {
+    /// A proxy whose shim has published the fleet.
     pub fn new(settings: u8) -> Self {
         CONFIGS.with(|configs| {
             let (config, idle_bytes) = &configs[usize::from(settings) % configs.len()];
@@ -85,39 +86,39 @@ impl Site {
     }
 
     fn with(config: &Config, idle_bytes: usize) -> Self {
-        let (store, now) = (Shared::default(), Time::default() + AGES);
-        let mut site = Self {
-            config: config.clone(),
-            idle_bytes,
-            workers: [0, 1].map(|seed| Router::new(config, store.clone(), seed, now)),
+        let store = ListedStore::default();
+        let mut rig = Rig::new(config.clone(), 0, 0, Time::default() + PAST_EVERY_DEADLINE);
+        rig.workers = Vec::from_iter((0..WORKERS).map(|_| rig.new_worker(store.clone())));
+        let mut proxy = Self {
+            rig,
             store,
-            scheduler: Scheduler::new(config.pools[0].admission.clone(), now),
-            is_linked: false,
-            now,
-            version: 0,
-            requests: 0,
+            idle_bytes,
+            membership: membership(1, 0),
+            last_id: 0,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             commands: BTreeSet::new(),
-            tickets: BTreeMap::new(),
-            filters: BTreeSet::new(),
-            verdicts: Vec::new(),
+            forged_stream: None,
         };
-        site.set_linked(true);
-        site.publish(0);
-        site
+        proxy.restart_shim();
+        proxy.settle();
+        proxy
     }
 
     /// Takes a step, and lets all messages arrive. An unknown letter does nothing.
     pub fn step(&mut self, letter: u8, script: &mut Script<'_>) {
         match letter {
             b'r' => self.send(script.byte(), script.byte()),
-            b'b' => self.bounce(script),
+            b'b' => self.retry(script),
             b't' => self.first_token(script),
             b'e' => self.end(script),
-            b'm' => self.publish(script.byte()),
-            b'l' => self.set_linked(!self.is_linked),
+            b'm' => {
+                self.membership = membership(self.membership.version + 1, script.byte());
+                self.publish(self.membership.clone());
+            }
+            b'l' => self.set_connected(self.rig.stream(0).is_none()),
             b'n' => self.restart_worker(),
+            b's' => self.restart_shim(),
             b'v' => self.reserve(),
             b'w' => self.wait(Duration::from_millis(1 << (script.byte() % 16))),
             _ => return,
@@ -139,55 +140,45 @@ impl Site {
         }
     }
 
-    /// Gives a message to the workers. A command is for one of them.
-    pub fn tell(&mut self, message: ToFilterKind) {
+    /// Gives a message to the workers. A command goes to only one of them.
+    pub fn send_down(&mut self, message: ToFilterKind) {
         if let ToFilterKind::Command(command) = &message {
             self.commands.insert(command.id);
-            self.workers[worker_of(command.id)].receive(message, self.now);
+            self.rig.workers[worker_of(command.id)].receive(message, self.rig.now);
         } else {
-            for worker in &mut self.workers {
-                worker.receive(message.clone(), self.now);
+            for worker in &mut self.rig.workers {
+                worker.receive(message.clone(), self.rig.now);
             }
         }
         self.settle();
     }
 
-    /// Gives a membership to the scheduler alone.
-    pub fn adopt(&mut self, membership: Membership) {
-        self.handle(Event::Membership(membership));
+    /// Has the shim schedule on a membership, and publish it.
+    pub fn publish(&mut self, mut membership: Membership) {
+        membership.pool = POOL.into();
+        let script = warmpath_control::Script::Membership(membership);
+        self.rig.handle(POOL, [PoolEvent::Scripted(script)]);
     }
 
-    /// Gives a filter's report to the scheduler.
-    pub fn report(&mut self, filter: u64, report: Report) {
-        self.filters.insert(filter);
-        for pool in report.pools.into_values() {
-            let id = |request| TicketId { filter, request };
-            for request in &pool.queue.returned {
-                let ticket = self.tickets.entry(id(*request));
-                ticket.and_modify(|is_granted| *is_granted = false);
-            }
-            for request in &pool.queue.ended {
-                self.tickets.remove(&id(*request));
-            }
-            for ticket in &pool.queue.tickets {
-                self.tickets.insert(id(ticket.request), false);
-            }
-            let loads = pool.pages.into_iter().flat_map(|page| page.replicas);
-            self.handle(Event::Report {
-                filter,
-                loads: loads.collect(),
-                queue: pool.queue,
-            });
+    /// Gives the shim a report, as if from that worker. Any other filter is one without a worker.
+    pub fn send_up(&mut self, filter: usize, mut report: Report) {
+        // Whatever pool it names, so that most reports reach the scheduler.
+        let pools = report.pools.into_values();
+        report.pools = pools.map(|pool| (POOL.into(), pool)).collect();
+        let stream = self.rig.stream(filter).or_else(|| self.forge_stream());
+        if let Some(stream) = stream {
+            self.rig.read_report(stream, report);
+            self.check_scheduler();
         }
     }
 
-    /// Routes a request. They are numbered from 1.
+    /// Routes a request. Requests are numbered from 1.
     pub fn route(&mut self, mut request: Request, headers: Headers<'_>) {
-        self.requests += 1;
-        let (id, worker) = (self.requests, &mut self.workers[worker_of(self.requests)]);
+        self.last_id += 1;
+        let (id, worker) = (self.last_id, &mut self.rig.workers[worker_of(self.last_id)]);
         request.body = worker.pools().needs_bodies().then(Vec::new);
         self.waiting.insert(id, request.clone());
-        match worker.route(id, request, headers, self.now) {
+        match worker.route(id, request, headers, self.rig.now) {
             Outcome::Hold => {}
             outcome => self.record(id, outcome),
         }
@@ -196,23 +187,25 @@ impl Site {
 
     /// Checks that every request gets its answer, and that every booking and ticket ends.
     pub fn close(mut self) {
-        self.wait(AGES);
+        self.wait(PAST_EVERY_DEADLINE);
         self.settle();
         assert_eq!(Vec::from_iter(self.waiting.keys()), [&0; 0], "these hang");
         for id in Vec::from_iter(self.running.keys().copied()) {
             self.finish(id, End::Cancelled);
         }
         for id in self.commands.clone() {
-            let task = Some(Task::Cancel(()));
-            self.tell(ToFilterKind::Command(Command { id, task }));
+            let task = Some(Task::Abandon(()));
+            self.send_down(ToFilterKind::Command(Command { id, task }));
         }
-        self.set_linked(false);
-        assert!(self.scheduler.is_idle());
-        assert!(self.scheduler.usage().all(|(.., used)| used.requests == 0));
-        assert!(
-            self.restored_bytes() <= self.idle_bytes,
-            "something is held"
-        );
+        self.set_connected(false);
+        let scheduler = self.scheduler();
+        assert!(scheduler.is_idle());
+        assert!(scheduler.usage().all(|(.., used)| used.requests == 0));
+        let bytes = self.restored_bytes();
+        assert!(bytes <= self.idle_bytes, "a worker still holds something");
+        for worker in &self.rig.workers {
+            assert_eq!(worker.open_requests(), 0);
+        }
     }
 
     /// Empties the store, to see what the workers put back: their leases, and all that they hold.
@@ -221,13 +214,13 @@ impl Site {
             let version = self.store.get(&key).version;
             self.store.swap(&key, &[], version).unwrap();
         }
-        self.wait(AGES);
+        self.wait(PAST_EVERY_DEADLINE);
         self.store.values.bytes()
     }
 
     /// Prompts share as many leading blocks as their `shape`s share low bits.
-    fn send(&mut self, shape: u8, traits: u8) {
-        let has = |bit: u8| traits >> bit & 1 == 1;
+    fn send(&mut self, shape: u8, flags: u8) {
+        let has = |bit: u8| flags >> bit & 1 == 1;
         let block = |depth: u8| Block {
             hash: response_key(&[depth, shape & ((2 << depth) - 1)]),
             end: 512 * (u32::from(depth) + 1),
@@ -256,10 +249,10 @@ impl Site {
     }
 
     /// A replica refuses a request, which comes back under a new id.
-    fn bounce(&mut self, script: &mut Script<'_>) {
+    fn retry(&mut self, script: &mut Script<'_>) {
         if let Some(id) = script.pick(self.running.keys().copied()) {
             let (mut request, attempt) = self.running[&id].clone();
-            self.workers[worker_of(id)].cancel_booking(attempt.holder, self.now);
+            self.rig.workers[worker_of(id)].cancel_booking(attempt.holder, self.rig.now);
             attempt.resume(&mut request);
             self.route(request, &|_| None);
             self.finish(id, End::Cancelled);
@@ -267,10 +260,11 @@ impl Site {
     }
 
     fn first_token(&mut self, script: &mut Script<'_>) {
-        if let Some(id) = script.pick(self.running.keys().copied()) {
-            let worker = &mut self.workers[worker_of(id)];
-            worker.in_flight(id).unwrap().first_token(self.now);
-            worker.in_flight(id).unwrap().bind_response(b"response", self.now);
+        if let Some(id) = script.pick(self.running.keys().copied())
+            && let Some(mut request) = self.rig.workers[worker_of(id)].in_flight(id)
+        {
+            request.first_token(self.rig.now);
+            request.bind_response(b"response", self.rig.now);
         }
     }
 
@@ -285,7 +279,9 @@ impl Site {
                 cached_tokens: Some(0),
                 output_tokens,
             };
-            self.workers[worker_of(id)].in_flight(id).unwrap().record_usage(usage);
+            if let Some(mut request) = self.rig.workers[worker_of(id)].in_flight(id) {
+ request.record_usage(usage);
+}
             self.finish(id, end);
         }
     }
@@ -293,9 +289,9 @@ impl Site {
     fn finish(&mut self, id: RequestId, end: End) {
         self.running.remove(&id);
         self.waiting.remove(&id);
-        let worker = &mut self.workers[worker_of(id)];
-        worker.prefill_ended(id, end, self.now);
-        worker.close(id, end, self.now);
+        let worker = &mut self.rig.workers[worker_of(id)];
+        worker.prefill_ended(id, end, self.rig.now);
+        worker.close(id, end, self.rig.now);
     }
 
     fn reserve(&mut self) {
@@ -303,7 +299,7 @@ impl Site {
             token: TOKEN.into(),
             lifetime_millis: 5000,
         });
-        self.tell(ToFilterKind::Command(Command {
+        self.send_down(ToFilterKind::Command(Command {
             id: (1 << 40) + self.commands.len() as u64,
             task: Some(Task::Pick(PickRequest {
                 reservation,
@@ -312,25 +308,25 @@ impl Site {
         }));
     }
 
-    fn publish(&mut self, traits: u8) {
-        self.version += 1;
-        let membership = membership(self.version, traits);
-        self.adopt(membership.clone());
-        self.tell(ToFilterKind::Membership(membership));
+    fn forge_stream(&mut self) -> Option<StreamId> {
+        if self.forged_stream.is_none() {
+            let (mut config, now) = (self.rig.config.clone(), self.rig.now);
+            config.envoy.eds = false;
+            let control = self.rig.control_mut()?;
+            self.forged_stream = Some(control.connect(&Hello::default(), config, now));
+        }
+        self.forged_stream
     }
 
-    fn set_linked(&mut self, is_linked: bool) {
-        self.is_linked = is_linked;
-        for filter in std::mem::take(&mut self.filters) {
-            self.tickets.retain(|ticket, _| ticket.filter != filter);
-            self.handle(Event::FilterGone(filter));
+    /// Closes every stream, and opens the workers' again if `is_connected`.
+    fn set_connected(&mut self, is_connected: bool) {
+        if let Some(stream) = self.forged_stream.take() {
+            self.rig.close_stream(stream);
         }
-        self.verdicts.clear();
-        for worker in &mut self.workers {
-            worker.set_linked(is_linked);
-            if is_linked {
-                worker.greet(self.now);
-                worker.receive(ToFilterKind::Eager(true), self.now);
+        for worker in 0..WORKERS {
+            match is_connected {
+                true => self.rig.connect(worker),
+                false => self.rig.disconnect(worker),
             }
         }
     }
@@ -339,70 +335,48 @@ impl Site {
     fn restart_worker(&mut self) {
         self.waiting.retain(|id, _| worker_of(*id) != 0);
         self.running.retain(|id, _| worker_of(*id) != 0);
-        self.workers[0] = Router::new(&self.config, self.store.clone(), 0, self.now);
-        self.set_linked(self.is_linked);
+        self.rig.workers[0] = self.rig.new_worker(self.store.clone());
+        self.set_connected(self.rig.stream(0).is_some());
+    }
+
+    fn restart_shim(&mut self) {
+        self.set_connected(false);
+        self.rig.start_shim();
+        self.publish(self.membership.clone());
     }
 
     fn wait(&mut self, time: Duration) {
-        self.now = self.now + time;
-        for worker in &mut self.workers {
-            worker.tick(self.now);
-        }
-        self.handle(Event::Timer);
+        self.rig.now = self.rig.now + time;
+        self.rig.tick();
+        (0..WORKERS).for_each(|worker| self.rig.send_report(worker));
     }
 
     fn settle(&mut self) {
         for _ in 0..MAX_ROUNDS {
-            let mut is_quiet = self.verdicts.is_empty();
-            for action in std::mem::take(&mut self.verdicts) {
-                let filter = action.ticket().filter as usize;
-                let mut verdicts = QueueDecisions {
-                    pool: POOL.into(),
-                    ..QueueDecisions::default()
-                };
-                action.add_to(&mut verdicts);
-                if let Some(worker) = self.workers.get_mut(filter) {
-                    worker.receive(ToFilterKind::QueueDecisions(verdicts), self.now);
-                }
-            }
-            for index in 0..self.workers.len() {
-                for (id, outcome) in self.workers[index].take_released() {
-                    self.record(id, outcome);
-                }
-                for holder in self.workers[index].take_outbox() {
-                    is_quiet = false;
-                    for worker in &mut self.workers {
-                        worker.cancel_booking(holder, self.now);
-                    }
-                }
-                if self.is_linked && self.workers[index].has_urgent_report() {
-                    is_quiet = false;
-                    let report = self.workers[index].take_report(self.now);
-                    self.report(index as u64, report);
-                }
-            }
-            if is_quiet {
+            let is_busy = self.rig.step();
+            self.check_scheduler();
+            // No indexer answers, and no Redis.
+            self.rig.take_outputs();
+            let released = self.rig.take_released();
+            if !is_busy && released.is_empty() {
                 return;
+            }
+            for (id, outcome) in released {
+                self.record(id, outcome);
             }
         }
         panic!("the link never falls quiet");
     }
 
-    fn handle(&mut self, event: Event) {
-        let mut actions = Vec::new();
-        self.scheduler.handle(self.now, event, &mut actions);
-        for action in &actions {
-            let was_granted = match action {
-                Action::Grant { ticket, .. } => self.tickets.insert(*ticket, true),
-                Action::Reject { ticket, .. } => self.tickets.remove(ticket),
-            };
-            assert_eq!(was_granted, Some(false), "no ticket awaits {action:?}");
-        }
-        let granted = self.tickets.values().filter(|is_granted| **is_granted);
-        assert_eq!(self.scheduler.open_grants(), granted.count());
-        let deadline = self.scheduler.next_deadline(self.now);
-        assert!(deadline.is_none_or(|deadline| deadline > self.now));
-        self.verdicts.extend(actions);
+    fn scheduler(&self) -> &Scheduler {
+        self.rig.control().unwrap().pool(POOL).unwrap().scheduler()
+    }
+
+    fn check_scheduler(&self) {
+        assert_eq!(self.scheduler().open_grants(), self.rig.tap.open_grants());
+        assert!(self.rig.control().unwrap().next_deadline() > self.rig.now);
+        let deadline = self.scheduler().next_deadline(self.rig.now);
+        assert!(deadline.is_none_or(|deadline| deadline > self.rig.now));
     }
 
     fn record(&mut self, id: RequestId, outcome: Outcome) {
@@ -415,6 +389,7 @@ impl Site {
                 assert!((400..600).contains(&refusal.status()));
                 serde_json::from_str::<serde_json::Value>(&refusal.body(Dialect::OpenAi)).unwrap();
                 refusal.headers();
+                self.rig.workers[worker_of(id)].close(id, End::Declined, self.rig.now);
             }
             Outcome::Hold => panic!("{id} was released to be held"),
         }
@@ -422,5 +397,5 @@ impl Site {
 }
 
 fn worker_of(id: RequestId) -> usize {
-    id as usize % 2
+    id as usize % WORKERS
 }
