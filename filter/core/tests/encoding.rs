@@ -1,4 +1,4 @@
-//! Compressed bodies, well and badly made.
+//! Valid and invalid compressed bodies.
 
 use std::io::Read;
 

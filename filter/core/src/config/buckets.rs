@@ -315,10 +315,14 @@ impl RawBucket {
     ) -> Result<Bucket, ConfigError> {
         require_name("id", &self.id)?;
         let is_unique = earlier.iter().all(|other| other.id != self.id);
-        require(is_unique, "id", "is that of another bucket")?;
+        require(is_unique, "id", "another bucket has this id")?;
         let mut limits = self.max_input_tokens.iter().chain(&self.max_context_tokens);
         let fits = limits.all(|most| self.min_input_tokens.max(1) <= *most);
-        require(fits, "min_input_tokens", "leaves no prompt that fits")?;
+        require(
+            fits,
+            "min_input_tokens",
+            "must not exceed max_input_tokens or max_context_tokens, which must be above 0",
+        )?;
 
         let read = |group: &RawGroup, stage: Stage| within(stage.name(), group.read(stage, pool));
         let (plain, staged) = match (&self.plain, &self.prefill, &self.decode) {
@@ -334,7 +338,7 @@ impl RawBucket {
         };
         let is_alike = |other: &Bucket| other.plain.is_some() == plain.is_some();
         let message =
-            "a pool cannot mix plain buckets with those of prefill and decode; use two pools";
+            "a pool cannot mix plain buckets with prefill and decode buckets; use two pools";
         require(earlier.iter().all(is_alike), "plain", message)?;
         Ok(self.with_groups(plain, staged))
     }
@@ -394,7 +398,7 @@ impl RawGroup {
         require(
             suits(&policy),
             "policy",
-            "goes by the prefix cache, which a decode group does not use",
+            "this policy uses the prefix cache, which a decode group does not have",
         )?;
         let normalise = |name: &String| {
             let url = name.parse::<ReplicaUrl>();

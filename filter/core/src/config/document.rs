@@ -85,7 +85,7 @@ fn syntax_error(text: &str, error: &serde_saphyr::Error) -> ConfigError {
         .zip(text.lines())
         .find_map(|(number, line)| {
             let hint = match line.trim_start() {
-                code if code.starts_with("//") => "is no comment; start it with #",
+                code if code.starts_with("//") => "is not a YAML comment; start it with #",
                 code if !code.starts_with('#') && line.contains('\u{a0}') => {
                     "has a no-break space; type a plain one"
                 }

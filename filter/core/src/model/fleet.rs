@@ -98,7 +98,9 @@ impl Fleet {
         membership
             .members
             .retain(|member| (member.slot as usize) < MAX_REPLICAS);
-        membership.members.sort_by_key(|member| member.slot);
+        membership
+            .members
+            .sort_unstable_by_key(|member| member.slot);
         membership.members.dedup_by_key(|member| member.slot);
         membership.dropped_models.sort_unstable();
         let members = &membership.members;

@@ -1,4 +1,4 @@
-//! What a request should measure, worked out from `serde_json`'s tree with none of the scanner.
+//! Computes a request's expected size from `serde_json`'s tree, independently of the inspector.
 
 use serde_json::{Map, Value};
 use warmpath_core::inspect::MAX_MODEL_BYTES;

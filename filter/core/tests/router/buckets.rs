@@ -265,7 +265,10 @@ fn a_bucket_that_cannot_work_is_an_error() {
             "both `prefill` and `decode`",
         ),
         (json!([{"plain": {}}]), "buckets[0].id"),
-        (json!([staged, staged]), "buckets[1].id: is that of another"),
+        (
+            json!([staged, staged]),
+            "buckets[1].id: another bucket has this id",
+        ),
         (json!([staged, {"id": "a", "plain": {}}]), "cannot mix"),
         (
             json!([{"id": "a", "prefill": {}, "decode": {"policy": "cache-aware"}}]),
@@ -273,7 +276,7 @@ fn a_bucket_that_cannot_work_is_an_error() {
         ),
         (
             json!([{"id": "a", "plain": {}, "min_input_tokens": 9, "max_context_tokens": 8}]),
-            "leaves no prompt",
+            "min_input_tokens: must not exceed",
         ),
         (
             json!([{"id": "a", "plain": {"engine": []}}]),

@@ -45,7 +45,7 @@ fn an_error_names_the_line_and_what_cannot_be_seen_in_it() {
         ),
         (
             "{\n  // why\n  \"a\":[1]}".into(),
-            "line 2 is no comment; start it with #",
+            "line 2 is not a YAML comment; start it with #",
         ),
         (
             "a: 1\na: 2\n".into(),

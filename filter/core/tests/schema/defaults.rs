@@ -1,4 +1,4 @@
-//! What the schema says of absent keys is what the parser does.
+//! The schema's defaults and required keys match the parser's.
 
 use serde_json::{Value, json};
 use warmpath_core::config::gate::Gates;

@@ -1,4 +1,4 @@
-//! The JSON Schema, held to the parser and to the docs.
+//! Checks the JSON Schema against the parser and the docs.
 
 #![cfg(all(feature = "schema", not(target_arch = "wasm32")))]
 

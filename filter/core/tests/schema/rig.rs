@@ -1,4 +1,4 @@
-//! The two judges of a document, and a way to visit all its parts.
+//! Runs a document through the parser and the schema, and visits all its parts.
 
 use std::sync::LazyLock;
 

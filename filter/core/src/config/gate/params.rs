@@ -86,7 +86,7 @@ pub(super) fn missing(key: &str) -> ConfigError {
 /// Checks `value` against `format`, and converts it to the JSON type that the format stands for.
 fn normalise(key: &str, value: Value, format: Format) -> Result<Value> {
     let error = |cause: &str| ConfigError::at(key, cause);
-    let text = || scalar(&value).ok_or_else(|| error("must be a text of at most 64 KiB"));
+    let text = || scalar(&value).ok_or_else(|| error("must be a string of at most 64 KiB"));
     let number = |is_valid: fn(f64) -> bool, expected: &str| -> Result<Value> {
         let number = text()?.trim().parse::<f64>().ok();
         let number = number.filter(|number| number.is_finite() && is_valid(*number));

@@ -200,10 +200,10 @@ fn endpoint_scrape(params: &Params) -> Result<Meter> {
             labels: params.labels(labels),
         })
     };
-    let has_pods = params
+    let pods = params
         .optional("pods_url")
         .or(params.optional("pods_metric"));
-    let pods = has_pods.map(|_| scrape("pods_url", "pods_metric", "pods_labels"));
+    let pods = pods.map(|_| scrape("pods_url", "pods_metric", "pods_labels"));
     let max_count_per_pod = params.number("max_count_per_pod");
     let closes_at = match max_count_per_pod {
         0.0 => format!("a value of {}", at_baseline(params, 1.0)),

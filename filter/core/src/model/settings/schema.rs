@@ -27,7 +27,7 @@ pub(crate) use define;
 pub(crate) enum Duration {}
 
 impl Duration {
-    /// It leaves the names of units, of which there are dozens, to the parser.
+    /// The pattern does not check the names of units, of which there are dozens.
     pub const PATTERN: &str = r"^(0|\s*([0-9][0-9.\s]*[A-Za-zµ]+\s*)+)$";
 }
 
