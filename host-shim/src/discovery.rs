@@ -1,5 +1,5 @@
-//! The live sources of a pool's replicas. Each reports whole snapshots for as long as it is polled,
-//! and none ever gives up.
+//! The sources of a pool's replicas: a file, DNS, Kubernetes or a controller. Each reports the
+//! whole list whenever it changes, and retries for ever after a failure.
 
 mod controller;
 mod dns;
@@ -16,9 +16,7 @@ pub use self::controller::Controller;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-type Report<'a> = &'a (dyn Fn(Update) + Sync);
-
-/// What it takes to follow one pool's source.
+/// The settings needed to follow one pool's source.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Source {
     pub discovery: Discovery,
@@ -27,28 +25,25 @@ pub struct Source {
 }
 
 impl Source {
-    pub async fn follow(&self, report: Report<'_>) {
-        while let Err(error) = self.follow_until_it_fails(report).await {
-            report(Update::Trouble(Some(format!("{error:#}"))));
-            tokio::time::sleep(RETRY_DELAY).await;
-        }
-    }
-
-    /// `None` for a source of another kind.
-    pub fn controller(&self) -> Option<Result<Controller>> {
-        let Discovery::Controller(config) = &self.discovery else {
-            return None;
-        };
-        Some(Controller::new(config, &self.pool, self.ca_file.as_deref()))
-    }
-
-    async fn follow_until_it_fails(&self, report: Report<'_>) -> Result<()> {
-        match (&self.discovery, self.controller()) {
+    pub async fn follow(&self, report: &(dyn Fn(Update) + Sync)) {
+        let until_failure = async || match (&self.discovery, self.controller()) {
             (_, Some(controller)) => controller?.follow(report).await,
             (Discovery::File(path), _) => file::follow(path.as_ref(), report).await,
             (Discovery::Dns(dns), _) => dns::follow(dns, report).await,
             (Discovery::Kubernetes(object), _) => kubernetes::follow(object, report).await,
             _ => Ok(()),
+        };
+        while let Err(error) = until_failure().await {
+            report(Update::Trouble(Some(format!("{error:#}"))));
+            tokio::time::sleep(RETRY_DELAY).await;
         }
+    }
+
+    /// `None` if the source is not a controller.
+    pub fn controller(&self) -> Option<Result<Controller>> {
+        let Discovery::Controller(config) = &self.discovery else {
+            return None;
+        };
+        Some(Controller::new(config, &self.pool, self.ca_file.as_deref()))
     }
 }

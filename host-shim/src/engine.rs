@@ -1,4 +1,8 @@
-//! What the shim learns by asking an engine: whether it answers, its models and its metrics.
+//! The shim's HTTP calls to engines.
+//!
+//! `watcher` polls one replica for ever, and `poller` makes one poll. `metrics`, `models` and
+//! `profile` parse the answers. `probe` tests an engine that seems hung, and `indexer` calls
+//! SGLang's remote prefix indexer.
 
 mod client;
 pub mod exposition;
@@ -8,7 +12,7 @@ mod models;
 mod poller;
 pub mod probe;
 pub mod profile;
-mod slots;
+
 mod watcher;
 
 pub use warmpath_control::engine::{

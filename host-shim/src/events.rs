@@ -1,15 +1,16 @@
-//! An engine's cache events, turned into what the prefix index understands.
+//! Follows an engine's KV cache events, and turns them into updates for the prefix index.
 //!
-//! Evictions become a [watermark](warmpath_core::model::messages::Watermarks), which needs no link between the
-//! engine's blocks and the index's. Stores are read back into the prompts that they came from, and
-//! hashed as the filter would hash those. So traffic that bypasses the proxy counts like its own.
+//! The `subscriber` receives batches, `wire` decodes them, and a [`Feed`] mirrors the cache.
+//! Stored blocks arrive as token ids, but the filter hashes text. So the [`PromptHasher`] turns the
+//! tokens back into the request that they came from, using the [`VocabCache`] and the chat
+//! [`Template`]. Traffic that bypasses the proxy then counts like the proxy's own.
 
-mod packed;
 mod prompt_hasher;
 mod subscriber;
 mod template;
 mod token_texts;
 mod vocab_cache;
+mod vocab_fetcher;
 mod wire;
 
 pub use warmpath_control::kv_events::{CacheUpdate, Chain, Feed, Totals};

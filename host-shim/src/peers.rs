@@ -1,7 +1,8 @@
-//! The proxies of one fleet hear of each other through two Redis streams for each pool.
+//! Proxies in front of the same replicas exchange updates through two Redis streams for each pool.
 //!
-//! `choices` says where prompts were sent, and is kept so that a new proxy can read up. `loads` says
-//! what each proxy has in flight now. No request ever waits for either.
+//! `choices` says where prompts were sent, and is kept so that a new proxy can catch up. `loads`
+//! says what each proxy has in flight. No request ever waits for either. An entry has two fields:
+//! `format`, and `bulletin`, which holds a [`PeerUpdate`].
 
 mod key;
 
@@ -11,7 +12,7 @@ use anyhow::Result;
 use prost::Message;
 use redis::RedisResult;
 use redis::aio::MultiplexedConnection;
-use redis::streams::{StreamId, StreamReadReply};
+use redis::streams::{StreamId, StreamMaxlen, StreamReadOptions, StreamReadReply};
 use tokio::time::Instant;
 pub use warmpath_control::peers::{Batch, PeerUpdate};
 use warmpath_core::config::{Peers, PoolConfig, Redis};
@@ -19,18 +20,18 @@ use warmpath_core::config::{Peers, PoolConfig, Redis};
 pub use self::key::Key;
 use crate::system::net;
 
-/// The format of a bulletin as it is. A new field needs no new format.
+/// The `format` of an unencrypted update. Adding a field to the update needs no new format.
 pub const PLAIN: &str = "1";
-/// The format of one that is [encrypted](Key::encrypt), as all with choices are written.
+/// The `format` of an [encrypted](Key::encrypt) update. Choices are always written in it.
 pub const ENCRYPTED: &str = "2";
-/// A read returns after this long, even with nothing.
+/// A read returns after this long, even if nothing has arrived.
 const READ_TIMEOUT: Duration = Duration::from_millis(250);
 const READ_ENTRIES: usize = 128;
-/// Loads are of use only to those who are reading already.
-const KEPT_LOADS: u64 = 1000;
+/// Only proxies that are already reading have a use for loads, so few are kept.
+const KEPT_LOADS: usize = 1000;
 /// About what Redis adds to an entry.
 const ENTRY_OVERHEAD_BYTES: f64 = 48.0;
-/// The streams of a fleet that has no proxy left go after this long.
+/// The streams expire this long after the last proxy has stopped writing.
 const LIFETIME: Duration = Duration::from_secs(3600);
 /// The key is read again this often, so that a rotated file takes effect.
 const KEY_LIFETIME: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub struct Channel {
     peers: Peers,
     redis: Redis,
     ca_file: Option<String>,
-    /// Of the choices, and of the loads.
+    /// The Redis keys of the choices and of the loads.
     keys: [String; 2],
 }
 
@@ -53,7 +54,7 @@ pub struct Connection<'a> {
     redis: MultiplexedConnection,
     key: Key,
     key_read_at: Instant,
-    /// Of an entry of choices, in bytes.
+    /// The moving average of the bytes in an entry of choices.
     typical_size: Option<f64>,
 }
 
@@ -87,36 +88,25 @@ impl Channel {
 }
 
 impl Connection<'_> {
-    /// At the present, or with `from_the_start` at the oldest choice that is kept.
+    /// A cursor at the present, or with `from_the_start` at the oldest choice that is kept.
     pub async fn cursor(&mut self, from_the_start: bool) -> RedisResult<Cursor> {
         let (seconds, micros): (u64, u64) = redis::cmd("TIME").query_async(&mut self.redis).await?;
         let present = format!("{}-0", seconds * 1000 + micros / 1000);
-        Ok(Cursor([
-            if from_the_start {
-                "0-0".into()
-            } else {
-                present.clone()
-            },
-            present,
-        ]))
+        let choices = if from_the_start { "0-0" } else { &present };
+        Ok(Cursor([choices.to_owned(), present]))
     }
 
     pub async fn read(&mut self, Cursor(ids): &mut Cursor) -> Result<Batch> {
         self.refresh_key()?;
         let keys = &self.channel.keys;
-        // Before 7.2, Redis ends a blocked read with only the stream that was written first. So that
-        // one only waits, and a second has the choices together with the loads that count them.
+        // Before 7.2, Redis ends a blocked read with only the stream that was written first. So the
+        // first read only waits, and the second gets the choices together with their loads.
+        let wait = StreamReadOptions::default().count(1);
+        let wait = wait.block(READ_TIMEOUT.as_millis() as usize);
+        let read = StreamReadOptions::default().count(READ_ENTRIES);
         let mut reads = redis::pipe();
-        let wait = READ_TIMEOUT.as_millis() as u64;
-        reads
-            .cmd("XREAD")
-            .arg("COUNT")
-            .arg(1)
-            .arg("BLOCK")
-            .arg(wait);
-        reads.arg("STREAMS").arg(&keys[..]).arg(&ids[..]).ignore();
-        reads.cmd("XREAD").arg("COUNT").arg(READ_ENTRIES);
-        reads.arg("STREAMS").arg(&keys[..]).arg(&ids[..]);
+        reads.xread_options(keys, ids, &wait).ignore();
+        reads.xread_options(keys, ids, &read);
         let (reply,): (Option<StreamReadReply>,) = reads.query_async(&mut self.redis).await?;
         let (streams, mut batch) = (reply.unwrap_or_default().keys, Batch::default());
         for (key, last) in keys.iter().zip(ids) {
@@ -124,8 +114,8 @@ impl Connection<'_> {
                 batch.has_more |= stream.ids.len() == READ_ENTRIES;
                 for entry in &stream.ids {
                     last.clone_from(&entry.id);
-                    match open(entry, key, &self.key) {
-                        Ok(bulletin) => batch.updates.extend(bulletin),
+                    match decode(entry, key, &self.key) {
+                        Ok(update) => batch.updates.extend(update),
                         Err(format) => batch.foreign_format = Some(format),
                     }
                 }
@@ -136,7 +126,7 @@ impl Connection<'_> {
         Ok(batch)
     }
 
-    /// In one transaction, so that no reader has the loads without the choices.
+    /// Writes in one transaction, so that no reader sees the loads without the choices.
     pub async fn write(
         &mut self,
         choices: Option<PeerUpdate>,
@@ -144,37 +134,24 @@ impl Connection<'_> {
     ) -> Result<()> {
         self.refresh_key()?;
         loads.key_id = Some(self.key.id);
-        let choices = choices.map(|choices| {
-            let bytes = self
-                .key
-                .encrypt(&self.channel.keys[0], choices.encode_to_vec());
+        let [choices_key, loads_key] = &self.channel.keys;
+        let mut transaction = redis::pipe();
+        let mut add = |key, kept, format: &str, update: &[u8]| {
+            let fields = [("format", format.as_bytes()), ("bulletin", update)];
+            transaction.xadd_maxlen(key, StreamMaxlen::Approx(kept), "*", &fields);
+        };
+        if let Some(choices) = choices {
+            let bytes = self.key.encrypt(choices_key, choices.encode_to_vec());
             let size = bytes.len() as f64 + ENTRY_OVERHEAD_BYTES;
             let typical = self.typical_size.get_or_insert(size);
             *typical += (size - *typical) / 256.0;
-            // Redis trims by count alone.
-            (
-                (self.channel.peers.history.as_u64() as f64 / *typical).ceil() as u64,
-                ENCRYPTED,
-                bytes,
-            )
-        });
-        let entries = [choices, Some((KEPT_LOADS, PLAIN, loads.encode_to_vec()))];
-        let mut transaction = redis::pipe();
-        for (key, entry) in self.channel.keys.iter().zip(entries) {
-            if let Some((kept, format, bytes)) = entry {
-                transaction
-                    .cmd("XADD")
-                    .arg(key)
-                    .arg(&["MAXLEN", "~"])
-                    .arg(kept)
-                    .arg("*");
-                transaction
-                    .arg("format")
-                    .arg(format)
-                    .arg("bulletin")
-                    .arg(bytes);
-            }
-            transaction.cmd("EXPIRE").arg(key).arg(LIFETIME.as_secs());
+            // `history` is in bytes, but Redis trims only by count.
+            let kept = self.channel.peers.history.as_u64() as f64 / *typical;
+            add(choices_key, kept.ceil() as usize, ENCRYPTED, &bytes);
+        }
+        add(loads_key, KEPT_LOADS, PLAIN, &loads.encode_to_vec());
+        for key in &self.channel.keys {
+            transaction.expire(key, LIFETIME.as_secs().cast_signed());
         }
         Ok(transaction.atomic().exec_async(&mut self.redis).await?)
     }
@@ -188,10 +165,11 @@ impl Connection<'_> {
     }
 }
 
-/// `None` for an entry under another key, as history is after a rotation. Fails with the entry's format.
-fn open(entry: &StreamId, stream: &str, key: &Key) -> Result<Option<PeerUpdate>, String> {
+/// `None` for an entry that was encrypted with another key, as old entries are after a rotation.
+/// The error is the `format` of an entry that cannot be read.
+fn decode(entry: &StreamId, stream: &str, key: &Key) -> Result<Option<PeerUpdate>, String> {
     let format: String = entry.get("format").unwrap_or_else(|| "none".into());
-    let bulletin = match (&*format, entry.get::<Vec<u8>>("bulletin")) {
+    let update = match (&*format, entry.get::<Vec<u8>>("bulletin")) {
         (PLAIN, Some(bytes)) => PeerUpdate::decode(&*bytes).ok(),
         (ENCRYPTED, Some(mut bytes)) => match key.decrypt(stream, &mut bytes) {
             Some(bytes) => PeerUpdate::decode(bytes).ok(),
@@ -199,7 +177,5 @@ fn open(entry: &StreamId, stream: &str, key: &Key) -> Result<Option<PeerUpdate>,
         },
         _ => None,
     };
-    bulletin
-        .map(Some)
-        .ok_or_else(|| format.chars().take(16).collect())
+    update.map(Some).ok_or_else(|| format!("{format:.16}"))
 }

@@ -8,6 +8,7 @@ use warmpath_core::config::{Config, Discovery, Secret};
 
 use crate::discovery::Controller;
 use crate::engine::Access;
+use crate::peers::Key;
 use crate::system::{net, secret};
 use crate::telemetry::otlp::Exporter;
 
@@ -73,7 +74,7 @@ pub fn check_secrets(config: &Config) -> Result<()> {
             }
         }
         if let Some(secret) = pool.peers.as_ref().and_then(|peers| peers.key.as_ref()) {
-            crate::peers::Key::read(secret)?;
+            Key::read(secret)?;
         }
     }
     Ok(())

@@ -1,17 +1,19 @@
-//! Envoy and the shim together, as `up` and `demo` run them.
+//! Runs Envoy and the shim together, for `up` and `demo`.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use warmpath_core::config::Config;
 
 use crate::envoy::{self, Bootstrap, Process};
+use crate::preflight;
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
 use crate::system::net::HeldPort;
 use crate::system::users::TrustedUsers;
@@ -24,25 +26,14 @@ pub struct Proxy {
     pub admin: SocketAddr,
     pub envoy: Process,
     pub shim: Shim,
-    files: Files,
-}
-
-/// What Envoy runs on.
-struct Files {
-    document: Value,
-    config: Config,
-    /// The one that Envoy's clusters were made for.
+    bootstrap: Bootstrap,
+    /// The configuration that Envoy's clusters were made for.
     first_config: Config,
-    live_wait: Duration,
-    listen: SocketAddr,
-    link: LinkAddress,
-    module: PathBuf,
-    admin_socket: PathBuf,
-    access_log: Option<PathBuf>,
+    /// Holds Envoy's files and the sockets.
     directory: TempDir,
 }
 
-/// How to run a document.
+/// The settings of a proxy that are not in its configuration.
 pub struct Launch {
     pub listen: SocketAddr,
     pub admin: TcpListener,
@@ -55,138 +46,124 @@ pub struct Launch {
 impl Proxy {
     /// Returns once Envoy takes requests.
     pub async fn start(mut document: Value, launch: Launch) -> Result<Self> {
-        let Launch {
-            listen,
-            admin,
-            workers,
-            ..
-        } = launch;
         let mut config = Config::from_document(&document)?;
-        crate::preflight::check(&config)?;
-        let listen = HeldPort::new(listen, "--listen")?;
-        let reentry = match document["envoy"]["reentry_address"] {
-            Value::Null => (Ipv4Addr::LOCALHOST, 0).into(),
-            _ => config.envoy.reentry_address,
-        };
+        preflight::check(&config)?;
+        let listen = HeldPort::new(launch.listen, "--listen")?;
+        let reentry = chosen_reentry(&document, &config).unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let reentry = HeldPort::new(reentry, "envoy.reentry_address")?;
-        wire(&mut document, &mut config, reentry.address);
+        set_envoy_keys(&mut document, &mut config, reentry.address);
         let binary = envoy::locate()?;
 
         let directory = private_directory()?;
         let [module, yaml, link, admin_socket] =
             ["warmpath.wasm", "envoy.json", "link.sock", "admin.sock"]
                 .map(|name| directory.path().join(name));
-        let files = Files {
+        fs::write(&module, launch.module)?;
+        let bootstrap = Bootstrap {
             document,
-            first_config: config.clone(),
-            config,
-            live_wait: Duration::ZERO,
+            config: config.clone(),
             listen: listen.address,
             link: LinkAddress::Unix(link),
             module,
-            admin_socket,
+            admin_socket: Some(admin_socket.clone()),
             access_log: launch.access_log,
-            directory,
+            live_wait: Duration::ZERO,
         };
-        fs::write(&files.module, launch.module)?;
         fs::write(
             &yaml,
-            files
-                .bootstrap()
-                .write_watched(files.directory.path())?
-                .to_string(),
+            bootstrap.write_watched(directory.path())?.to_string(),
         )?;
 
-        let admin_address = admin.local_addr()?;
-        let shim = Shim::start(LinkSocket::bind(&files.link)?, admin, launch.locality);
-        let mut envoy = Process::spawn(&binary, &yaml, &files.admin_socket, workers)?;
+        let (admin, link) = (
+            launch.admin.local_addr()?,
+            LinkSocket::bind(&bootstrap.link)?,
+        );
+        let shim = Shim::start(link, launch.admin, launch.locality);
+        let mut envoy = Process::spawn(&binary, &yaml, &admin_socket, launch.workers)?;
         envoy.started().await?;
-        // One for each worker and for the main thread. Until it is attached, its gates fall back.
-        shim.gather(workers as usize + 1).await;
+        // Each worker and the main thread has a filter. Until it is attached, its gates act as in
+        // an outage.
+        shim.gather(launch.workers as usize + 1).await;
         shim.set_in_service(true);
         Ok(Self {
             listen: listen.address,
-            admin: admin_address,
+            admin,
             envoy,
             shim,
-            files,
+            bootstrap,
+            first_config: config,
+            directory,
         })
     }
 
-    /// Hands Envoy a new document, unless that is wrong or needs a restart. Tells whether it differs.
+    /// Gives Envoy a new configuration, unless it is invalid or needs a restart. Returns whether
+    /// it differs from the old one.
     pub fn reconfigure(&mut self, mut document: Value) -> Result<bool> {
         let mut config = Config::from_document(&document)?;
-        crate::preflight::check(&config)?;
-        let first = &self.files.first_config;
-        let keeps_reentry = document["envoy"]["reentry_address"].is_null()
-            || config.envoy.reentry_address == first.envoy.reentry_address;
-        for (holds, change) in [
-            (config.ca_file == first.ca_file, "ca_file"),
-            (
-                config.envoy.shim_cluster == first.envoy.shim_cluster,
-                "envoy.shim_cluster",
-            ),
-            (keeps_reentry, "envoy.reentry_address"),
-            (
-                envoy::tls_ips(&config).is_subset(&envoy::tls_ips(first)),
-                "a new https replica that is given by address",
-            ),
-        ] {
-            ensure!(holds, "{change} takes effect only with a restart");
+        preflight::check(&config)?;
+        if let Some(change) = self.change_that_needs_a_restart(&document, &config) {
+            bail!("{change} takes effect only with a restart");
         }
-        wire(&mut document, &mut config, first.envoy.reentry_address);
-        if document == self.files.document {
+        set_envoy_keys(
+            &mut document,
+            &mut config,
+            self.first_config.envoy.reentry_address,
+        );
+        if document == self.bootstrap.document {
             return Ok(false);
         }
-        let bootstrap = Bootstrap {
-            document: &document,
-            config: &config,
-            ..self.files.bootstrap()
-        };
-        bootstrap.write_watched(self.files.directory.path())?;
-        (self.files.document, self.files.config) = (document, config);
+        let mut bootstrap = self.bootstrap.clone();
+        (bootstrap.document, bootstrap.config) = (document, config);
+        bootstrap.write_watched(self.directory.path())?;
+        self.bootstrap = bootstrap;
         Ok(true)
     }
 
-    /// Has Envoy wait as long as the live settings let a request wait.
+    fn change_that_needs_a_restart(&self, document: &Value, config: &Config) -> Option<&str> {
+        let first = &self.first_config;
+        if config.ca_file != first.ca_file {
+            Some("ca_file")
+        } else if config.envoy.shim_cluster != first.envoy.shim_cluster {
+            Some("envoy.shim_cluster")
+        } else if chosen_reentry(document, config)
+            .is_some_and(|it| it != first.envoy.reentry_address)
+        {
+            Some("envoy.reentry_address")
+        } else if !envoy::tls_ips(config).is_subset(&envoy::tls_ips(first)) {
+            Some("a new https replica that is given by IP address")
+        } else {
+            None
+        }
+    }
+
+    /// Keeps Envoy's time-out for waiting requests above the longest wait that live settings allow.
     pub fn follow_live_settings(&mut self) -> Result<()> {
         let longest = self.shim.longest_wait();
-        if std::mem::replace(&mut self.files.live_wait, longest) != longest {
-            self.files
-                .bootstrap()
-                .write_routes(self.files.directory.path())?;
+        if std::mem::replace(&mut self.bootstrap.live_wait, longest) != longest {
+            self.bootstrap.write_routes(self.directory.path())?;
         }
         Ok(())
     }
 }
 
-impl Files {
-    fn bootstrap(&self) -> Bootstrap<'_> {
-        Bootstrap {
-            document: &self.document,
-            config: &self.config,
-            listen: self.listen,
-            link: &self.link,
-            module: &self.module,
-            admin_socket: Some(&self.admin_socket),
-            access_log: self.access_log.as_deref(),
-            live_wait: self.live_wait,
-        }
-    }
+/// The re-entry listener's address, if the user has chosen one.
+fn chosen_reentry(document: &Value, config: &Config) -> Option<SocketAddr> {
+    let is_chosen = !document["envoy"]["reentry_address"].is_null();
+    is_chosen.then_some(config.envoy.reentry_address)
 }
 
-fn wire(document: &mut Value, config: &mut Config, reentry: SocketAddr) {
+fn set_envoy_keys(document: &mut Value, config: &mut Config, reentry: SocketAddr) {
     document["envoy"] = json!({"shim_cluster": config.envoy.shim_cluster, "reentry_address": reentry, "subset_hint": false});
-    // No filter of this Envoy sets one, and looking costs 3% of a small request.
+    // No other filter in this Envoy sets a subset hint, and looking costs 3% of a small request.
     config.envoy.subset_hint = false;
     config.envoy.reentry_address = reentry;
 }
 
 fn private_directory() -> Result<TempDir> {
-    use std::os::unix::fs::PermissionsExt;
-    let parent =
-        Some(std::env::temp_dir()).filter(|path| path.as_os_str().len() <= MAX_DIRECTORY_BYTES);
-    let parent = parent.unwrap_or_else(|| "/tmp".into());
+    let mut parent = std::env::temp_dir();
+    if parent.as_os_str().len() > MAX_DIRECTORY_BYTES {
+        parent = "/tmp".into();
+    }
     let make = || {
         let directory = tempfile::Builder::new()
             .prefix("warmpath-")
@@ -195,10 +172,6 @@ fn private_directory() -> Result<TempDir> {
         TrustedUsers::of_this_process().require_control_of(directory.path())?;
         anyhow::Ok(directory)
     };
-    make().with_context(|| {
-        format!(
-            "cannot write in {}; set TMPDIR to a writable directory of your own",
-            parent.display()
-        )
-    })
+    let advice = "set TMPDIR to a writable directory of your own";
+    make().with_context(|| format!("cannot write in {}; {advice}", parent.display()))
 }

@@ -1,8 +1,9 @@
-//! The operating system: files, users, secrets and sockets.
+//! The operating system: files, users, secrets, signals and sockets.
 
 pub mod files;
 pub mod net;
 pub mod secret;
+pub mod signals;
 pub mod users;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

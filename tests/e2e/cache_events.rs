@@ -142,7 +142,7 @@ async fn bad_events_and_gaps_are_counted() {
             .await
             .unwrap();
     };
-    let cleared = rmp_serde::to_vec(&json!([1.0, [["AllBlocksCleared"]]])).unwrap();
+    let cleared = rmp_serde::to_vec(&json!([1.0, [{"type": "AllBlocksCleared"}]])).unwrap();
     eventually("the subscription", async || {
         publish(0, cleared.clone()).await;
         up.admin.metric("warmpath_kv_events_exact").await == 1

@@ -1,4 +1,4 @@
-//! How commands call a running shim.
+//! The client of a running shim's admin API.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use http::Method;
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
 
-use super::DEFAULT_ADMIN_PORT;
+use super::flags::DEFAULT_ADMIN_PORT;
 use crate::shim::ADMIN_TOKEN_VARIABLE;
 use crate::system::users::TrustedUsers;
 use crate::system::{net, secret};
@@ -17,19 +17,16 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// The shim's admin address. Its token, if it has one, is read from WARMPATH_ADMIN_TOKEN [default: 127.0.0.1:9190]
+    /// The router's admin address. If the router has an admin token, put the token in
+    /// WARMPATH_ADMIN_TOKEN [default: 127.0.0.1:9190]
     #[arg(long, value_name = "HOST:PORT", value_parser = net::parse_address)]
     admin: Option<SocketAddr>,
 }
 
 impl AdminClient {
-    /// For a route that needs no token, and is sent nothing private.
-    pub fn read(&self, path: &str) -> Result<RequestBuilder> {
-        self.anonymous(Method::GET, path)
-    }
-
+    /// For a call that holds no prompt.
     pub fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
-        // Root operates the shims of service users too, and without a token has nothing to give away.
+        // Root may operate the shims of service users, and without a token it sends nothing secret.
         if rustix::process::geteuid().is_root() && secret::optional(ADMIN_TOKEN_VARIABLE).is_none()
         {
             return self.anonymous(method, path);
@@ -49,9 +46,10 @@ impl AdminClient {
         })
     }
 
-    fn anonymous(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+    /// For a route that needs no token, and is sent nothing private.
+    pub fn anonymous(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         let mut address = self.address();
-        // It leads to loopback, and the shim wants to be called by that name.
+        // A wildcard address reaches loopback, and the shim checks that the Host header says so.
         if address.ip().is_unspecified() {
             address.set_ip(match address {
                 SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
@@ -67,13 +65,13 @@ impl AdminClient {
         self.admin.unwrap_or(default.into())
     }
 
-    /// Returns a reply that has begun well, and the shim's own words for any other.
+    /// Sends `request`, and returns the response if its status is a success, or else the shim's
+    /// error.
     pub async fn open(&self, request: RequestBuilder) -> Result<Response> {
         let response = tokio::time::timeout(CALL_TIMEOUT, request.send()).await;
-        let response = response
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| self.absent())?;
+        let Ok(Ok(response)) = response else {
+            return Err(self.no_shim());
+        };
         if response.status().is_success() {
             return Ok(response);
         }
@@ -81,16 +79,17 @@ impl AdminClient {
         let reply: Value = response.json().await.unwrap_or_default();
         match reply["error"]["message"].as_str() {
             Some(message) => bail!("{message}"),
-            None => Err(anyhow!("it answers {status}")).context(self.absent()),
+            None => Err(anyhow!("the server there answers {status}")).context(self.no_shim()),
         }
     }
 
     pub async fn call(&self, request: RequestBuilder) -> Result<Value> {
         let response = self.open(request.timeout(CALL_TIMEOUT)).await?;
-        response.json().await.map_err(|_| self.absent())
+        response.json().await.map_err(|_| self.no_shim())
     }
 
-    pub fn absent(&self) -> anyhow::Error {
+    /// The error for a server that does not answer, or does not answer as a shim would.
+    pub fn no_shim(&self) -> anyhow::Error {
         anyhow!(
             "no shim answers on {}; name its address with --admin",
             self.address()
@@ -98,14 +97,14 @@ impl AdminClient {
     }
 }
 
-/// A shim that finds the default port taken moves to another, so anyone may be listening there.
-fn require_own_listener(address: SocketAddr, operator: &TrustedUsers) -> Result<()> {
-    let cure = "name your shim's address with --admin, even if it is this one";
+/// A shim that finds the default port taken uses another, so any user may be listening on this one.
+fn require_own_listener(address: SocketAddr, trusted: &TrustedUsers) -> Result<()> {
+    let advice = "name your shim's address with --admin, even if it is this one";
     match net::listening_user(address) {
-        Ok(Some(user)) if operator.includes(user) => Ok(()),
-        Ok(Some(user)) => bail!("another user ({user}) listens on {address}; {cure}"),
+        Ok(Some(user)) if trusted.includes(user) => Ok(()),
+        Ok(Some(user)) => bail!("another user ({user}) listens on {address}; {advice}"),
         Ok(None) => bail!("no shim answers on {address}; name its address with --admin"),
-        Err(error) => bail!("the system hides who listens on {address} ({error}); {cure}"),
+        Err(error) => bail!("the system hides who listens on {address} ({error}); {advice}"),
     }
 }
 

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use warmpath_core::config::Config;
 
-use super::read_document;
 use crate::envoy;
+use crate::system::files::read_document;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Warmpath document, or an Envoy YAML that holds one.
+    /// Warmpath's configuration file, or an Envoy configuration that contains Warmpath's filter.
+    /// For Envoy's, the settings that LLM traffic needs are checked too.
     file: PathBuf,
 }
 
@@ -21,9 +22,8 @@ pub fn run(args: &Args) -> Result<()> {
         let beside = args.file.parent().unwrap_or(&args.file);
         envoy::inline(&mut file, beside).and_then(|()| envoy::lint(&file))
     } else {
-        Config::from_document(&file)
-            .map(|config| (config, Vec::new()))
-            .map_err(Into::into)
+        let config = Config::from_document(&file).map_err(Into::into);
+        config.map(|config| (config, Vec::new()))
     };
     let (config, warnings) = checked.with_context(|| name.to_string())?;
     for warning in warnings.into_iter().chain(config.warnings()) {
@@ -35,10 +35,9 @@ pub fn run(args: &Args) -> Result<()> {
             Some(discovery) => format!("replicas from {}", discovery.kind()),
             None => format!("{} replica{plural}", pool.replicas.len()),
         };
-        let name = if config.pools.len() > 1 {
-            format!("pool {}, ", pool.name)
-        } else {
-            String::new()
+        let name = match config.pools.len() {
+            1 => String::new(),
+            _ => format!("pool {}, ", pool.name),
         };
         println!("valid: {name}{replicas}, policy {}", pool.policy.name());
         for check in pool.admission.gates.checks() {

@@ -7,15 +7,16 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tokio::net::TcpListener;
-use warmpath_fleet::engine::EngineConfig;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, replay};
 
-use super::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, StopSignals, up};
+use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs};
+use super::up;
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
 use crate::system::files::Watch;
 use crate::system::net;
+use crate::system::signals::StopSignals;
 
 const REPLICAS: usize = 8;
 const WORKERS: u32 = 2;
@@ -27,12 +28,13 @@ const TOKENS_PER_CHUNK: NonZeroU32 = NonZeroU32::new(16).unwrap();
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Stay up in front of the fleet, to be tried with curl.
+    /// Instead of comparing, keep Warmpath running in front of the simulated replicas, so that you
+    /// can try it with curl.
     #[arg(long)]
     serve: bool,
-    /// Where clients connect [default: 127.0.0.1:8080]
-    #[arg(long, value_name = "HOST:PORT", requires = "serve", value_parser = net::parse_address)]
-    listen: Option<SocketAddr>,
+    /// With --serve, the address that clients send their requests to.
+    #[arg(long, value_name = "HOST:PORT", requires = "serve", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
+    listen: SocketAddr,
     #[command(flatten)]
     admin: AdminArgs,
 }
@@ -49,12 +51,8 @@ pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
 }
 
 async fn compare(module: &'static [u8]) -> Result<()> {
-    let workload = Workload::generate(
-        Shape::Agents,
-        REQUESTS_PER_SECOND,
-        Length::Requests(REQUESTS),
-        1,
-    )?;
+    let length = Length::Requests(REQUESTS);
+    let workload = Workload::generate(Shape::Agents, REQUESTS_PER_SECOND, length, 1)?;
     println!(
         "{REQUESTS} agent requests through a real Envoy to {REPLICAS} simulated vLLM replicas."
     );
@@ -63,40 +61,23 @@ async fn compare(module: &'static [u8]) -> Result<()> {
     );
     let round_robin = measure(&workload, "round-robin", module).await?;
     let warmpath = measure(&workload, "eta", module).await?;
-    println!(
-        "\n{}",
-        Table::new([("Round robin", &round_robin), ("Warmpath", &warmpath)])
-    );
-    ensure!(
-        round_robin.failed() + warmpath.failed() == 0,
-        "some requests failed"
-    );
+    let table = Table::new([("Round robin", &round_robin), ("Warmpath", &warmpath)]);
+    println!("\n{table}");
+    let failed = round_robin.failed() + warmpath.failed();
+    ensure!(failed == 0, "some requests failed");
     Ok(())
 }
 
 /// Replays the workload on a fresh fleet.
 async fn measure(workload: &Workload, policy: &str, module: &'static [u8]) -> Result<Report> {
     eprintln!("Routing by {policy}");
-    let engine = EngineConfig {
-        stream_interval: TOKENS_PER_CHUNK,
-        ..EngineConfig::default()
-    };
-    let fleet = Fleet::start(
-        REPLICAS,
-        ReplicaConfig {
-            time_scale: TIME_SCALE,
-            engine,
-            ..ReplicaConfig::default()
-        },
-    )
-    .await?;
+    let mut replica = ReplicaConfig::default();
+    (replica.time_scale, replica.engine.stream_interval) = (TIME_SCALE, TOKENS_PER_CHUNK);
+    let fleet = Fleet::start(REPLICAS, replica).await?;
     let document = json!({"replicas": fleet.urls(), "policy": policy});
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-    let proxy = Proxy::start(
-        document,
-        launch(any_port, net::listen(any_port, "--admin")?, module),
-    )
-    .await?;
+    let admin = net::listen(any_port, "--admin")?;
+    let proxy = Proxy::start(document, launch(any_port, admin, module)).await?;
     let mut options = ReplayOptions::new(format!("http://{}", proxy.listen));
     options.time_scale = TIME_SCALE;
     options.progress = true;
@@ -107,14 +88,8 @@ async fn measure(workload: &Workload, policy: &str, module: &'static [u8]) -> Re
 
 async fn serve(args: Args, signals: StopSignals, module: &'static [u8]) -> Result<()> {
     let fleet = Fleet::start(REPLICAS, ReplicaConfig::default()).await?;
-    let listen = args
-        .listen
-        .map_or_else(|| net::parse_address(DEFAULT_LISTEN), Ok)?;
-    let proxy = Proxy::start(
-        json!({"replicas": fleet.urls(), "annotations": {"response_headers": true}}),
-        launch(listen, args.admin.listen()?, module),
-    )
-    .await?;
+    let document = json!({"replicas": fleet.urls(), "annotations": {"response_headers": true}});
+    let proxy = Proxy::start(document, launch(args.listen, args.admin.listen()?, module)).await?;
     let Proxy { listen, admin, .. } = &proxy;
     println!(
         r#"Warmpath is in front of {REPLICAS} simulated replicas. Ctrl-C stops it.
@@ -127,8 +102,8 @@ The live page is at http://{admin}/. To give it something to show:
   warmpath status --admin {admin}
 "#
     );
-    let unwatched = (&DocumentArgs::default(), Watch::from_now(Vec::new()));
-    up::serve(proxy, unwatched, signals, Duration::from_secs(10)).await
+    let (no_flags, no_files) = (DocumentArgs::default(), Watch::default());
+    up::serve(proxy, &no_flags, no_files, signals, Duration::from_secs(10)).await
 }
 
 fn launch(listen: SocketAddr, admin: TcpListener, module: &'static [u8]) -> Launch {

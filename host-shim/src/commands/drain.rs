@@ -9,14 +9,14 @@ use tokio::time::{Instant, sleep};
 
 use super::admin_client::AdminClient;
 
-/// By then every filter has heard of the change, and has reported what it booked before.
-const SETTLING: Duration = Duration::from_millis(300);
+/// Within this time every filter hears of a change, and reports the requests that it sent before.
+const PROPAGATION: Duration = Duration::from_millis(300);
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// The replica's URL or id.
+    /// The replica's URL or id, as `warmpath status` shows it.
     replica: String,
-    /// Only in this pool.
+    /// Change the replica only in this pool [default: in every pool that has it]
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
     #[command(flatten)]
@@ -27,49 +27,43 @@ pub struct Target {
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// Wait this long for its requests to end, and fail if they do not.
+    /// Wait up to this long, such as 5m, for the replica's requests to end. Fail if they do not.
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     wait: Option<Duration>,
 }
 
 pub async fn drain(Args { target, wait }: &Args) -> Result<()> {
-    let started = Instant::now();
+    let (started, replica) = (Instant::now(), &target.replica);
     target.call("drain").await?;
     loop {
-        sleep(SETTLING).await;
+        sleep(PROPAGATION).await;
         match (target.call("drain").await?, wait) {
-            (0, _) => println!("{} is drained", target.replica),
-            (left, None) => println!("{} is draining; requests in flight: {left}", target.replica),
-            (left, Some(wait)) => {
-                ensure!(
-                    started.elapsed() < *wait,
-                    "{} is still draining; requests in flight: {left}",
-                    target.replica
-                );
-                continue;
-            }
+            (0, _) => break println!("{replica} is drained"),
+            (left, None) => break println!("{replica} is draining; requests in flight: {left}"),
+            (left, Some(wait)) => ensure!(
+                started.elapsed() < *wait,
+                "{replica} is still draining; requests in flight: {left}"
+            ),
         }
-        return Ok(());
     }
+    Ok(())
 }
 
 pub async fn resume(target: &Target) -> Result<()> {
     target.call("resume").await?;
-    sleep(SETTLING).await;
+    sleep(PROPAGATION).await;
     println!("{} takes requests again", target.replica);
     Ok(())
 }
 
 impl Target {
-    /// Returns the requests in flight on the replica.
+    /// Returns the number of requests in flight on the replica.
     async fn call(&self, route: &str) -> Result<u64> {
         let request = self.admin.request(Method::POST, &format!("/v1/{route}"))?;
-        let reply = self
-            .admin
-            .call(request.json(&json!({"replica": self.replica, "pool": self.pool})))
-            .await?;
+        let body = json!({"replica": self.replica, "pool": self.pool});
+        let reply = self.admin.call(request.json(&body)).await?;
         reply["requests"]
             .as_u64()
-            .ok_or_else(|| self.admin.absent())
+            .ok_or_else(|| self.admin.no_shim())
     }
 }

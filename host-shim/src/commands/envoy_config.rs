@@ -1,6 +1,5 @@
 //! `warmpath envoy-config`
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use warmpath_core::config::Config;
 
-use super::{DEFAULT_LISTEN, DocumentArgs};
+use super::flags::{DEFAULT_LISTEN, DocumentArgs};
+use super::terminal;
 use crate::envoy::Bootstrap;
 use crate::shim::LinkAddress;
 use crate::system::net;
@@ -17,34 +17,36 @@ use crate::system::net;
 pub struct Args {
     #[command(flatten)]
     document: DocumentArgs,
-    /// Where clients connect.
+    /// The address on which Envoy takes requests from clients.
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
     listen: SocketAddr,
-    /// Where the shim listens: a Unix socket, or HOST:PORT [default: warmpath.sock, in the directory that Envoy runs in]
+    /// Where Envoy reaches the shim: the path of a Unix socket, or HOST:PORT. It must match
+    /// `warmpath shim --link` [default: warmpath.sock, in Envoy's working directory]
     #[arg(long, value_name = "ADDRESS")]
     link: Option<LinkAddress>,
-    /// Where Envoy finds the module that `warmpath wasm` writes.
+    /// The path from which Envoy loads the module that `warmpath wasm` writes.
     #[arg(long, value_name = "FILE", default_value = "warmpath.wasm")]
     wasm: PathBuf,
-    /// Write the filter and the routes into this directory, and print a YAML that watches them.
+    /// Write the filter's settings and the routes to files in this directory, and print a
+    /// configuration that watches those files. Running the command again then updates Envoy without
+    /// closing connections.
     #[arg(long, value_name = "DIRECTORY")]
     watched: Option<PathBuf>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: Args) -> Result<()> {
     let mut document = args.document.load()?;
     if !args.document.has_source() {
         document["replicas"] = ["http://127.0.0.1:8000", "http://127.0.0.1:8001"].into();
     }
-    let config = Config::from_document(&document)?;
     let bootstrap = Bootstrap {
-        document: &document,
-        config: &config,
+        config: Config::from_document(&document)?,
+        document,
         listen: args.listen,
-        link: &args.link.clone().unwrap_or_default(),
-        module: &args.wasm,
+        link: args.link.unwrap_or_default(),
+        module: args.wasm,
         admin_socket: None,
-        access_log: args.document.access_log.as_deref(),
+        access_log: args.document.access_log,
         live_wait: Duration::ZERO,
     };
     let yaml = match &args.watched {
@@ -53,5 +55,5 @@ pub fn run(args: &Args) -> Result<()> {
         }
         None => bootstrap.render()?,
     };
-    Ok(std::io::stdout().write_all(yaml.as_bytes())?)
+    terminal::print(yaml.as_bytes())
 }

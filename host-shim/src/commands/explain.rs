@@ -1,8 +1,8 @@
 //! `warmpath explain`
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use http::{HeaderName, HeaderValue, Method};
@@ -10,23 +10,24 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::admin_client::AdminClient;
-use super::terminal::{self, Sheet};
+use super::terminal::{self, Page};
 use crate::shim::{Decision, MAX_ADMIN_BODY_BYTES, Round};
+use crate::system::files::read_limited;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A request's JSON body, or - to read it from standard input.
+    /// A file with the request's JSON body, or - to read the body from standard input.
     request: PathBuf,
-    /// The path that it would be sent to [default: by its keys]
+    /// The request's path, such as /v1/chat/completions [default: guessed from the body]
     #[arg(long)]
     path: Option<String>,
-    /// A header that it would have, such as 'x-session-id: 7'. Repeat it for each.
+    /// A header of the request, such as 'x-session-id: 7'. Can be repeated.
     #[arg(long = "header", short = 'H', value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(HeaderName, HeaderValue)>,
-    /// Its pool [default: by its path and model]
+    /// The pool to ask [default: the one that the path and the model select]
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
-    /// Print the shim's answer as it is.
+    /// Print the answer as JSON.
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -43,49 +44,34 @@ struct Answer {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (body, keys) = args
-        .read()
-        .with_context(|| args.request.display().to_string())?;
+    let name = args.request.display();
+    let (body, keys) = read_request(&args.request).with_context(|| name.to_string())?;
     let path = args.path.as_deref().unwrap_or(likely_path(&keys));
     let request = args.admin.private_request(Method::POST, "/v1/explain")?;
+    let request = request.headers(args.headers.into_iter().collect());
     let request = request.query(&[("path", Some(path)), ("pool", args.pool.as_deref())]);
-    let answer = args
-        .admin
-        .call(
-            request
-                .headers(args.headers.into_iter().collect())
-                .body(body),
-        )
-        .await?;
+    let answer = args.admin.call(request.body(body)).await?;
     if args.json {
-        return Ok(terminal::print(format!("{answer:#}\n").as_bytes())?);
+        return terminal::print_json(&answer);
     }
-    let answer: Answer = serde_json::from_value(answer).map_err(|_| args.admin.absent())?;
-    Ok(answer.describe(path).print()?)
+    let answer: Answer = serde_json::from_value(answer).map_err(|_| args.admin.no_shim())?;
+    answer.describe(path).print()
 }
 
-impl Args {
-    fn read(&self) -> Result<(String, Value)> {
-        let source: Box<dyn Read> = match self.request.to_str() {
-            Some("-") => Box::new(io::stdin()),
-            _ => Box::new(File::open(&self.request)?),
-        };
-        let mut bytes = Vec::new();
-        source
-            .take(MAX_ADMIN_BODY_BYTES as u64 + 1)
-            .read_to_end(&mut bytes)?;
-        ensure!(
-            bytes.len() <= MAX_ADMIN_BODY_BYTES,
-            "it is larger than the limit of 32 MiB"
-        );
-        let text = warmpath_core::config::decode_text(&bytes)?;
-        let keys: Value = serde_json::from_str(&text).context("it is not a request's JSON body")?;
-        ensure!(
-            keys.is_object(),
-            "it must be one JSON object, as a client would send it"
-        );
-        Ok((text, keys))
-    }
+/// The body as text, and parsed.
+fn read_request(path: &Path) -> Result<(String, Value)> {
+    let bytes = match path.to_str() {
+        Some("-") => read_limited(io::stdin(), MAX_ADMIN_BODY_BYTES)?,
+        _ => read_limited(File::open(path)?, MAX_ADMIN_BODY_BYTES)?,
+    };
+    ensure!(
+        bytes.len() <= MAX_ADMIN_BODY_BYTES,
+        "the body is over 32 MiB"
+    );
+    let text = warmpath_core::config::decode_text(&bytes)?;
+    let keys: Value = serde_json::from_str(&text).context("this is not a request's JSON body")?;
+    ensure!(keys.is_object(), "the body must be one JSON object");
+    Ok((text, keys))
 }
 
 fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue)> {
@@ -103,25 +89,25 @@ fn likely_path(body: &Value) -> &'static str {
 }
 
 impl Answer {
-    fn describe(&self, path: &str) -> Sheet {
-        let (decision, mut sheet) = (&self.decision, Sheet::default());
+    fn describe(&self, path: &str) -> Page {
+        let (decision, mut page) = (&self.decision, Page::default());
         let why = format!("{} ({})", meaning(&decision.reason), decision.reason);
         if !self.shut_gates.is_empty() {
-            sheet.line(format!(
-                "It would first meet a shut gate: {}.",
-                self.shut_gates.join(", ")
-            ));
+            let gates = self.shut_gates.join(", ");
+            page.line(format!("It would first meet a closed gate: {gates}."));
         }
-        sheet.line(match (&self.refusal, &decision.replica) {
+        page.line(match (&self.refusal, &decision.replica) {
             (Some(message), _) => format!("It would be refused ({}): {message}", decision.reason),
             (None, Some(replica)) if decision.course == "wait" => {
-                format!("It would wait: {why}. As things stand, it would then go to {replica}.")
+                format!(
+                    "It would wait: {why}. With the present load, it would then go to {replica}."
+                )
             }
             (None, Some(replica)) => format!("It would go to {replica}: {why}."),
             (None, None) => format!("It would wait: {why}."),
         });
         if self.observe_only {
-            sheet.line("The pool only observes, so Envoy would balance it all the same.");
+            page.line("The pool is in observe-only mode, so Envoy would choose the replica.");
         }
         let prompt = match (decision.prompt_tokens, decision.popular_tokens) {
             (0, _) => "no prompt".into(),
@@ -131,32 +117,25 @@ impl Answer {
             }
         };
         if self.refusal.is_none() {
-            sheet.line(format!(
+            page.line(format!(
                 "As {path}: {prompt}; pool {}, class {}.",
                 decision.pool, decision.policy_class
             ));
         }
-        decision
-            .rounds
-            .iter()
-            .for_each(|round| describe_round(round, &mut sheet));
-        sheet
+        for round in &decision.rounds {
+            describe_round(round, &mut page);
+        }
+        page
     }
 }
 
-fn describe_round(round: &Round, sheet: &mut Sheet) {
-    let bucket = round
-        .bucket
-        .as_ref()
-        .map(|bucket| format!("bucket {bucket}"));
-    let stage = (round.stage != "plain").then(|| round.stage.clone());
-    let group = bucket
-        .into_iter()
-        .chain(stage)
-        .chain([format!("policy {}", round.policy)]);
-    sheet.line("");
-    sheet.line(format!("By {}:", Vec::from_iter(group).join(", ")));
-    sheet.row([
+fn describe_round(round: &Round, page: &mut Page) {
+    let mut group = Vec::from_iter(round.bucket.iter().map(|name| format!("bucket {name}")));
+    group.extend((round.stage != "plain").then(|| round.stage.clone()));
+    group.push(format!("policy {}", round.policy));
+    page.line("");
+    page.line(format!("By {}:", group.join(", ")));
+    page.row([
         "  REPLICA",
         "CACHED",
         "RUNNING",
@@ -166,12 +145,9 @@ fn describe_round(round: &Round, sheet: &mut Sheet) {
     ]);
     for candidate in &round.candidates {
         let score = candidate.score.map(|score| format!("{score:.3}"));
-        sheet.row([
-            format!(
-                "{} {}",
-                if candidate.is_chosen { '*' } else { ' ' },
-                candidate.replica
-            ),
+        let mark = if candidate.is_chosen { '*' } else { ' ' };
+        page.row([
+            format!("{mark} {}", candidate.replica),
             candidate.cached_tokens.to_string(),
             candidate.requests.to_string(),
             candidate.backlog_tokens.to_string(),
@@ -183,19 +159,19 @@ fn describe_round(round: &Round, sheet: &mut Sheet) {
 
 fn meaning(reason: &str) -> &'static str {
     match reason {
-        "pinned" => "a hint names it, or it holds the response that this follows",
-        "session" => "the session is bound to it",
-        "only" => "there is no other",
-        "adapter" => "it has the adapter loaded",
-        "prefix" => "no other holds more of the prompt",
-        "locality" => "it is nearer than others",
-        "balance" => "the policy takes it for its load, or in turn",
-        "fleet_unknown" => "the filter has yet to hear of the replicas",
-        "empty" => "no replica serves its model now",
+        "pinned" => "a hint names this replica, or the request continues a response stored there",
+        "session" => "the session is bound to this replica",
+        "only" => "no other replica is eligible",
+        "adapter" => "this replica has the adapter loaded",
+        "prefix" => "no other holds more of the prompt in its cache",
+        "locality" => "this replica is nearer than the others",
+        "balance" => "the policy chose this replica for its load, or in turn",
+        "fleet_unknown" => "the filter has not received the list of replicas yet",
+        "empty" => "no replica serves the model now",
         "full" => "every replica is at its limit, or backed off",
-        "busy" => "every replica has enough prefill ahead of it",
-        "behind" => "others are waiting, or it is another proxy's turn",
-        "warm" => "the replica that holds its prefix is worth waiting for",
+        "busy" => "every replica has too much prefill queued",
+        "behind" => "other requests are waiting, or it is another proxy's turn",
+        "warm" => "the replica that has the prefix cached is worth waiting for",
         _ => "see the manual",
     }
 }

@@ -1,35 +1,36 @@
 //! `warmpath record`
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use http::Method;
 use reqwest::Response;
 use serde_json::Value;
 
-use super::StopSignals;
 use super::admin_client::AdminClient;
+use crate::system::files;
+use crate::system::signals::StopSignals;
 use crate::telemetry::recording::Line;
 
-/// `simulate` and `bench` read no more.
+/// The limits of a trace that `simulate` and `bench` can read.
 const MAX_REQUESTS: u32 = 1_000_000;
 const MAX_BYTES: usize = 500 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to write the trace. It must not exist yet.
+    /// The file to write the trace to. It must not exist yet.
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Stop after this long [default: on Ctrl-C]
+    /// Stop after this long, such as 10m [default: stop on Ctrl-C]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
-    /// Stop after so many requests.
+    /// Stop after this many requests.
     #[arg(long, value_name = "N", default_value_t = MAX_REQUESTS, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_REQUESTS)))]
     requests: u32,
-    /// Only this pool's requests.
+    /// Record only this pool's requests [default: those of every pool]
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
     #[command(flatten)]
@@ -39,10 +40,8 @@ pub struct Args {
 pub async fn run(args: &Args) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let request = args.admin.request(Method::POST, "/v1/recordings")?;
-    let response = args
-        .admin
-        .open(request.query(&[("pool", &args.pool)]))
-        .await?;
+    let request = request.query(&[("pool", &args.pool)]);
+    let response = args.admin.open(request).await?;
     let name = args.out.display();
     let mut file = File::create_new(&args.out).with_context(|| format!("cannot create {name}"))?;
     eprintln!("Recording to {name}. Ctrl-C stops it.");
@@ -56,7 +55,7 @@ pub async fn run(args: &Args) -> Result<()> {
     if lines.is_empty() {
         fs::remove_file(&args.out)?;
         ended?;
-        bail!("no request with a prompt was served meanwhile, so {name} is not written");
+        bail!("no request with a prompt was served during the recording, so {name} is not written");
     }
     let count = lines.len();
     rewrite_in_order(&args.out, lines).with_context(|| format!("cannot sort {name}"))?;
@@ -65,7 +64,7 @@ pub async fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Writes each line as it comes, so that a recording that is killed has them.
+/// Writes each line as it arrives, so that even a recording that is killed leaves a trace.
 async fn copy(
     mut response: Response,
     file: &mut File,
@@ -75,24 +74,13 @@ async fn copy(
     let (mut pending, mut written) = (Vec::new(), 0);
     while let Ok(Some(chunk)) = response.chunk().await {
         pending.extend(chunk);
-        let whole = pending
-            .iter()
-            .rposition(|byte| *byte == b'\n')
-            .map_or(0, |last| last + 1);
-        for text in pending
-            .drain(..whole)
-            .as_slice()
-            .split_inclusive(|byte| *byte == b'\n')
-        {
-            let line = serde_json::from_slice(text).map_err(|_| {
+        while let Some(end) = memchr::memchr(b'\n', &pending) {
+            let text = &Vec::from_iter(pending.drain(..=end));
+            let Ok(line) = serde_json::from_slice(text) else {
                 let reply: Value = serde_json::from_slice(text).unwrap_or_default();
-                anyhow!(
-                    "{}",
-                    reply["error"]["message"]
-                        .as_str()
-                        .unwrap_or("the shim sends no trace")
-                )
-            })?;
+                let message = reply["error"]["message"].as_str();
+                bail!("{}", message.unwrap_or("the shim's answer is not a trace"));
+            };
             written += text.len();
             ensure!(written <= MAX_BYTES, "a trace holds at most 500 MiB");
             file.write_all(text)?;
@@ -102,22 +90,16 @@ async fn copy(
             }
         }
     }
-    bail!("the shim has gone")
+    bail!("the connection to the shim was lost")
 }
 
-/// Requests are reported as they end, and a trace lists them as they arrived.
+/// The shim reports requests as they end, but a trace lists them as they arrived.
 fn rewrite_in_order(path: &Path, mut lines: Vec<Line>) -> Result<()> {
     lines.sort_by_key(|line| line.timestamp);
-    let path = std::path::absolute(path)?;
-    let draft = tempfile::NamedTempFile::new_in(path.parent().context("it has no directory")?)?;
-    let mut writer = BufWriter::new(draft.as_file());
+    let mut text = Vec::new();
     for line in lines {
-        serde_json::to_writer(&mut writer, &line)?;
-        writer.write_all(b"\n")?;
+        serde_json::to_writer(&mut text, &line)?;
+        text.push(b'\n');
     }
-    writer
-        .into_inner()
-        .map_err(|error| error.into_error())?
-        .set_permissions(fs::metadata(&path)?.permissions())?;
-    Ok(draft.persist(path).map(drop)?)
+    files::replace(path, &text, fs::metadata(path)?.permissions())
 }

@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 
-use super::{AdminArgs, StopSignals};
+use super::flags::AdminArgs;
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
+use crate::system::signals::StopSignals;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where Envoy connects: a Unix socket, or HOST:PORT with a token in WARMPATH_LINK_TOKEN [default: ./warmpath.sock]
+    /// Where Envoy reaches the shim: the path of a Unix socket, or HOST:PORT. With HOST:PORT, Envoy
+    /// and the shim both need the same token in WARMPATH_LINK_TOKEN [default: ./warmpath.sock]
     #[arg(long, value_name = "ADDRESS")]
     link: Option<LinkAddress>,
     #[command(flatten)]

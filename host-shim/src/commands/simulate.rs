@@ -12,7 +12,7 @@ use warmpath_loadgen::Table;
 use warmpath_loadgen::cli::{Source, check_json_path, parse_header, publish};
 use warmpath_sim::{Router, Simulation, fleet_size};
 
-use super::DocumentArgs;
+use super::flags::DocumentArgs;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]

@@ -4,11 +4,11 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::admin_client::AdminClient;
-use super::terminal::{self, Sheet, share};
+use super::terminal::{self, Page, share};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print /state as it is.
+    /// Print the whole state as JSON, as /state serves it.
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -16,65 +16,58 @@ pub struct Args {
 }
 
 pub async fn run(Args { json, admin }: &Args) -> Result<()> {
-    let state = admin.call(admin.read("/state")?).await?;
-    let is_ready = state["ready"].as_bool().ok_or_else(|| admin.absent())?;
+    let request = admin.anonymous(http::Method::GET, "/state")?;
+    let state = admin.call(request).await?;
+    let is_ready = state["ready"].as_bool().ok_or_else(|| admin.no_shim())?;
     if *json {
-        return Ok(terminal::print(format!("{state:#}\n").as_bytes())?);
+        return terminal::print_json(&state);
     }
-    let mut sheet = Sheet::default();
+    let mut page = Page::default();
     let readiness = if is_ready { "Ready" } else { "Not ready" };
-    sheet.line(format!(
+    page.line(format!(
         "{readiness}. Filters attached: {}. Requests waiting: {}.",
         state["filters"], state["waiting"]
     ));
-    for problem in state["problems"]
-        .as_object()
-        .into_iter()
-        .flat_map(|all| all.values())
-    {
-        sheet.line(format!("Problem: {}", text(problem)));
+    let problems = state["problems"].as_object().into_iter().flatten();
+    for (_, problem) in problems {
+        page.line(format!("Problem: {}", text(problem)));
     }
     for pool in items(&state["pools"]) {
-        describe_pool(pool, &mut sheet);
-        describe_replicas(pool, &mut sheet);
-        describe_admission(pool, &mut sheet);
+        describe_pool(pool, &mut page);
+        describe_replicas(pool, &mut page);
+        describe_admission(pool, &mut page);
     }
-    Ok(sheet.print()?)
+    page.print()
 }
 
-fn describe_pool(pool: &Value, sheet: &mut Sheet) {
-    let mode = if pool["observe_only"] == true {
-        ", only observing"
-    } else {
-        ""
-    };
-    sheet.line("");
-    sheet.line(format!(
-        "Pool {}, policy {}{mode}",
-        text(&pool["name"]),
-        text(&pool["policy"])
+fn describe_pool(pool: &Value, page: &mut Page) {
+    let mode = (pool["observe_only"] == true).then_some(", only observing");
+    let (name, policy) = (text(&pool["name"]), text(&pool["policy"]));
+    page.line("");
+    page.line(format!(
+        "Pool {name}, policy {policy}{}",
+        mode.unwrap_or_default()
     ));
     let (peers, trial) = (&pool["peers"], &pool["trial"]);
     if peers.is_object() {
-        sheet.line(format!("Other proxies: {}", peers["count"]));
+        page.line(format!("Other proxies: {}", peers["count"]));
     }
     if trial.is_object() {
-        sheet.line(format!(
+        page.line(format!(
             "Observed requests: {}. Envoy agreed on {}, and missed {} cached tokens.",
             trial["requests"],
             share(number(&trial["agreements"]), number(&trial["requests"])),
             trial["forgone_cached_tokens"],
         ));
     }
-    for problem in
-        items(&pool["problems"]).chain(Some(&peers["problem"]).filter(|it| it.is_string()))
-    {
-        sheet.line(format!("Problem: {}", text(problem)));
+    let peers_problem = Some(&peers["problem"]).filter(|it| it.is_string());
+    for problem in items(&pool["problems"]).chain(peers_problem) {
+        page.line(format!("Problem: {}", text(problem)));
     }
 }
 
-fn describe_replicas(pool: &Value, sheet: &mut Sheet) {
-    sheet.row([
+fn describe_replicas(pool: &Value, page: &mut Page) {
+    page.row([
         "REPLICA", "STATE", "RUNNING", "OTHERS'", "PREFILL", "PINNED", "CACHED", "TOKENS/S",
         "MODELS",
     ]);
@@ -82,7 +75,8 @@ fn describe_replicas(pool: &Value, sheet: &mut Sheet) {
         let (load, cache) = (&replica["load"], number(&replica["cache_tokens"]));
         let rank = replica["rank"].as_u64().map(|rank| format!("@{rank}"));
         let models = Vec::from_iter(items(&replica["models"]).map(text)).join(", ");
-        sheet.row([
+        let problem = replica["problem"].as_str();
+        page.row([
             text(&replica["id"]) + &rank.unwrap_or_default(),
             text(&replica["state"]),
             text(&load["requests"]),
@@ -91,36 +85,29 @@ fn describe_replicas(pool: &Value, sheet: &mut Sheet) {
             share(number(&load["pinned_tokens"]), cache),
             share(number(&replica["indexed_tokens"]), cache),
             number(&replica["prefill_tokens_per_second"]).to_string(),
-            replica["problem"]
-                .as_str()
-                .map_or(models, |problem| format!("({problem})")),
+            problem.map_or(models, |problem| format!("({problem})")),
         ]);
     }
 }
 
-fn describe_admission(pool: &Value, sheet: &mut Sheet) {
+fn describe_admission(pool: &Value, page: &mut Page) {
     if items(&pool["classes"]).count() > 1 {
-        sheet.line("");
-        sheet.row(["CLASS", "PROFILE", "WAITING", "UNCACHED TOKENS"]);
+        page.line("");
+        page.row(["CLASS", "PROFILE", "WAITING", "UNCACHED TOKENS"]);
         for class in items(&pool["classes"]) {
-            sheet.row(
+            page.row(
                 ["name", "profile", "requests", "uncached_tokens"].map(|key| text(&class[key])),
             );
         }
     }
     if items(&pool["gates"]).count() > 0 {
-        sheet.line("");
-        sheet.row(["GATE", "CLASS", "BUDGET", "ROOM", "PROBLEM"]);
+        page.line("");
+        page.row(["GATE", "CLASS", "BUDGET", "ROOM", "PROBLEM"]);
         for gate in items(&pool["gates"]) {
             let [name, class, room, problem] =
                 ["name", "policy_class", "room", "problem"].map(|key| text(&gate[key]));
-            sheet.row([
-                name,
-                class,
-                share(number(&gate["budget"]), 1.0),
-                room,
-                problem,
-            ]);
+            let budget = share(number(&gate["budget"]), 1.0);
+            page.row([name, class, budget, room, problem]);
         }
     }
 }

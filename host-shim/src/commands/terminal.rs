@@ -2,18 +2,20 @@
 
 use std::io::{self, ErrorKind, Write};
 
+use anyhow::Result;
+use serde_json::Value;
 use tabwriter::TabWriter;
 
-/// Lines, of which neighbours with cells are aligned as a table.
+/// Lines of text. Consecutive rows are aligned as a table.
 #[derive(Default)]
-pub struct Sheet(String);
+pub struct Page(String);
 
-impl Sheet {
-    /// Names come from clients and sources, and must not steer the terminal.
+impl Page {
+    /// Replaces control characters, because names come from clients and must not steer the
+    /// terminal.
     pub fn row<T: AsRef<str>>(&mut self, cells: impl IntoIterator<Item = T>) {
-        let cells = cells
-            .into_iter()
-            .map(|cell| cell.as_ref().replace(char::is_control, " "));
+        let printable = |cell: T| cell.as_ref().replace(char::is_control, " ");
+        let cells = cells.into_iter().map(printable);
         self.0 += Vec::from_iter(cells).join("\t").trim_end();
         self.0.push('\n');
     }
@@ -22,23 +24,23 @@ impl Sheet {
         self.row([text]);
     }
 
-    pub fn print(&self) -> io::Result<()> {
+    pub fn print(&self) -> Result<()> {
         let mut aligned = TabWriter::new(Vec::new());
         aligned.write_all(self.0.as_bytes())?;
-        print(
-            &aligned
-                .into_inner()
-                .map_err(|error| io::Error::other(error.to_string()))?,
-        )
+        print(&aligned.into_inner()?)
     }
 }
 
-/// A reader that has had enough, like `head`, is no error.
-pub fn print(output: &[u8]) -> io::Result<()> {
+/// Writes to standard output. It is no error if the reader, such as `head`, has closed the pipe.
+pub fn print(output: &[u8]) -> Result<()> {
     match io::stdout().write_all(output) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written,
+        written => Ok(written?),
     }
+}
+
+pub fn print_json(value: &Value) -> Result<()> {
+    print(format!("{value:#}\n").as_bytes())
 }
 
 pub fn seconds(seconds: f64) -> String {

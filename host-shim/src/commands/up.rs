@@ -6,33 +6,37 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::sleep;
 
-use super::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, StopSignals};
+use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs};
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
 use crate::system::files::Watch;
 use crate::system::net;
+use crate::system::signals::StopSignals;
 
-/// One worker carries thousands of requests a second, and each more costs a VM. Fewer and busier
-/// ones also keep their CPU caches warm, and so spend less on each request.
+/// One worker handles thousands of requests a second, and each one needs its own wasm VM. Fewer,
+/// busier workers also keep their CPU caches warm, and so spend less on each request.
 const MAX_DEFAULT_WORKERS: u32 = 4;
-/// How often the files of the document are looked at.
+/// How often the configuration files are checked for changes.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     document: DocumentArgs,
-    /// Where clients connect.
+    /// The address that clients send their requests to. Port 0 picks a free port, which the log
+    /// names.
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
     listen: SocketAddr,
     #[command(flatten)]
     admin: AdminArgs,
     #[command(flatten)]
     locality: Locality,
-    /// Envoy's worker threads [default: one for every two cores, up to 4]
+    /// The number of Envoy's worker threads, from 1 to 256 [default: one for every two cores, up to
+    /// 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     workers: Option<u32>,
-    /// How long SIGTERM waits for the requests in flight.
+    /// After SIGTERM or Ctrl-C, how long to wait for the requests in flight. A second signal stops
+    /// at once.
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
 }
@@ -60,18 +64,16 @@ pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
         proxy = Proxy::start(document, launch) => proxy?,
         () = signals.next() => return Ok(()),
     };
-    tracing::info!(
-        "listening on http://{}; admin on http://{}",
-        proxy.listen,
-        proxy.admin
-    );
-    serve(proxy, (&args.document, watch), signals, args.drain_timeout).await
+    let (listen, admin) = (proxy.listen, proxy.admin);
+    tracing::info!("listening on http://{listen}; admin on http://{admin}");
+    serve(proxy, &args.document, watch, signals, args.drain_timeout).await
 }
 
 /// Runs until a signal, then drains. A second signal stops at once.
 pub(super) async fn serve(
     mut proxy: Proxy,
-    (document, mut watch): (&DocumentArgs, Watch),
+    document: &DocumentArgs,
+    mut watch: Watch,
     mut signals: StopSignals,
     drain_timeout: Duration,
 ) -> Result<()> {
@@ -80,7 +82,7 @@ pub(super) async fn serve(
             cause = proxy.envoy.exited() => return Err(cause),
             () = signals.next() => break,
             () = sleep(WATCH_INTERVAL) => {
-                if let Err(error) = keep_up(&mut proxy, document, &mut watch) {
+                if let Err(error) = apply_changes(&mut proxy, document, &mut watch) {
                     proxy.shim.set_config_problem(Some(format!("{error:#}")));
                 }
             }
@@ -97,16 +99,16 @@ pub(super) async fn serve(
     Ok(())
 }
 
-fn keep_up(proxy: &mut Proxy, document: &DocumentArgs, watch: &mut Watch) -> Result<()> {
+fn apply_changes(proxy: &mut Proxy, document: &DocumentArgs, watch: &mut Watch) -> Result<()> {
     proxy.follow_live_settings()?;
     let mut reload = || {
-        if let Some(changed) = watch.look(|| document.load())? {
+        if let Some(changed) = watch.read_if_changed(|| document.load())? {
             if proxy.reconfigure(changed?)? {
-                tracing::info!("the changed configuration has gone to Envoy");
+                tracing::info!("the changed configuration was sent to Envoy");
             }
             proxy.shim.set_config_problem(None);
         }
         anyhow::Ok(())
     };
-    reload().context("the last good configuration stays")
+    reload().context("the last good configuration stays in use")
 }

@@ -1,21 +1,20 @@
-//! Following a controller by long poll, and telling it the load.
+//! Follows a controller's replicas and settings by long polling, and reports the load to it.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tokio::time::{Instant, sleep_until};
+use warmpath_control::discovery::{self as protocol, Changes, HOLD, LoadReport, Poll, Update};
 use warmpath_core::config::{self, MAX_DOCUMENT_BYTES, Secret};
 
-use super::protocol::{self, Changes, HOLD, LOAD_PATH, LoadReport, NO_ID, POLL_PATH, Poll};
-use super::{Report, Update};
 use crate::system::{net, secret};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// A controller that answers at once with no news is asked no more often than this.
+/// The least time between polls if the controller answers at once with no change.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
-/// The targets and the settings.
+/// A reply holds two documents: the replicas and the settings.
 const MAX_REPLY_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
 
 pub struct Controller {
@@ -42,36 +41,35 @@ impl Controller {
         })
     }
 
-    /// Starts with no ids, since after a failure the controller may be another whose ids collide.
-    pub(super) async fn follow(&self, report: Report<'_>) -> Result<()> {
+    /// Starts with no snapshot ids: after a failure another controller may answer, whose ids could
+    /// collide with the old ones.
+    pub(super) async fn follow(&self, report: impl Fn(Update)) -> Result<()> {
         // Settings first, so that new replicas never run under the old limits.
-        let keys = [
-            (
-                protocol::config_key(&self.pool),
-                Update::Settings as fn(_) -> _,
-            ),
+        let keys: [(_, fn(_) -> _); 2] = [
+            (protocol::config_key(&self.pool), Update::Settings),
             (protocol::targets_key(&self.pool), Update::Targets),
         ];
         let mut poll = Poll::default();
         loop {
             for (key, _) in &keys {
-                poll.keys.entry(key.clone()).or_insert(NO_ID);
+                poll.keys.entry(key.clone()).or_insert(protocol::NO_ID);
             }
             let asked = Instant::now();
-            let reply = self.call(POLL_PATH, &poll, HOLD.end + CALL_TIMEOUT).await?;
+            let reply = self
+                .call(protocol::POLL_PATH, &poll, HOLD.end + CALL_TIMEOUT)
+                .await?;
             let mut changes: Changes =
                 serde_json::from_slice(&reply).context("the controller's answer is malformed")?;
             report(Update::Trouble(None));
             if changes.host != poll.host {
-                poll = Poll {
-                    host: changes.host,
-                    ..Poll::default()
-                };
+                poll.host = changes.host;
+                poll.keys.clear();
             }
             let mut pause = IDLE_INTERVAL;
             for (key, update) in &keys {
                 if let Some(snapshot) = changes.updates.remove(key) {
-                    // Even if the value proves malformed, or the controller would resend it at once.
+                    // Note the id even of a malformed value, or the controller would resend it at
+                    // once.
                     if poll.keys.insert(key.clone(), snapshot.id) != Some(snapshot.id) {
                         pause = MIN_INTERVAL;
                     }
@@ -82,12 +80,11 @@ impl Controller {
         }
     }
 
-    pub async fn push(&self, load: LoadReport) -> Result<()> {
-        let load = LoadReport {
-            pool: self.pool.clone(),
-            ..load
-        };
-        self.call(LOAD_PATH, &load, CALL_TIMEOUT).await.map(drop)
+    pub async fn push(&self, mut load: LoadReport) -> Result<()> {
+        load.pool.clone_from(&self.pool);
+        self.call(protocol::LOAD_PATH, &load, CALL_TIMEOUT)
+            .await
+            .map(drop)
     }
 
     async fn call(&self, path: &str, body: &impl Serialize, timeout: Duration) -> Result<Vec<u8>> {
@@ -97,16 +94,8 @@ impl Controller {
             request = request.header(http::header::AUTHORIZATION, secret::bearer(token, "token")?);
         }
         let response = request.send().await?;
-        ensure!(
-            response.status().is_success(),
-            "{url} answers {}",
-            response.status()
-        );
-        let body = net::read_body(response, MAX_REPLY_BYTES).await?;
-        ensure!(
-            body.len() <= MAX_REPLY_BYTES,
-            "the answer of {url} is over 8 MiB"
-        );
-        Ok(body)
+        let status = response.status();
+        ensure!(status.is_success(), "{url} answers {status}");
+        net::read_whole_body(response, MAX_REPLY_BYTES).await
     }
 }

@@ -1,4 +1,4 @@
-//! Every address of a name is a replica, as with a headless Service.
+//! Follows a DNS name, each of whose addresses is a replica, as with a headless Service.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -8,11 +8,10 @@ use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfi
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{Resolver, TokioResolver};
 use serde_json::json;
+use warmpath_control::discovery::Update;
 use warmpath_core::config::Dns;
 
-use super::{Report, Update};
-
-pub async fn follow(dns: &Dns, report: Report<'_>) -> Result<()> {
+pub async fn follow(dns: &Dns, report: impl Fn(Update)) -> Result<()> {
     let resolver = resolver(dns.nameserver)?;
     let name = dns.url.host();
     let mut last = None;
@@ -20,7 +19,8 @@ pub async fn follow(dns: &Dns, report: Report<'_>) -> Result<()> {
         resolver.clear_cache();
         let addresses: BTreeSet<IpAddr> = match resolver.lookup_ip(name).await {
             Ok(found) => found.iter().collect(),
-            // A Service that is scaled to zero has no name. A server's failure says nothing.
+            // A Service that is scaled to zero has no records. Any other failure keeps the last
+            // list.
             Err(error) if error.is_no_records_found() => BTreeSet::new(),
             Err(error) => return Err(error).with_context(|| format!("cannot resolve {name}")),
         };
@@ -32,11 +32,8 @@ pub async fn follow(dns: &Dns, report: Report<'_>) -> Result<()> {
                     false => json!(format!("http://{address}")),
                 }
             };
-            report(Update::Trouble(
-                addresses
-                    .is_empty()
-                    .then(|| format!("{name} has no address")),
-            ));
+            let problem = format!("{name} has no address");
+            report(Update::Trouble(addresses.is_empty().then_some(problem)));
             report(Update::Targets(addresses.iter().map(target).collect()));
             last = Some(addresses);
         }
@@ -49,10 +46,9 @@ fn resolver(nameserver: Option<SocketAddr>) -> Result<TokioResolver> {
         None => Resolver::builder_tokio().context("cannot read the system's DNS settings")?,
         Some(address) => {
             let mut server = NameServerConfig::udp_and_tcp(address.ip());
-            server
-                .connections
-                .iter_mut()
-                .for_each(|connection| connection.port = address.port());
+            for connection in &mut server.connections {
+                connection.port = address.port();
+            }
             let config = ResolverConfig::from_name_servers(vec![server]);
             Resolver::builder_with_config(config, TokioRuntimeProvider::default())
         }

@@ -1,154 +1,145 @@
-//! The ready endpoints of a Service, or the ready pods of an InferencePool.
+//! Follows the ready endpoints of a Service, or the ready pods of an InferencePool.
 
 mod targets;
 mod watch;
 
-use std::pin::pin;
-
-use anyhow::{Context, Result};
-use futures::StreamExt;
+use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PartialObjectMeta};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::runtime::watcher;
-use kube::{Api, Client};
+use kube::runtime::watcher::Config as Filter;
+use kube::{Api, Client, Config};
 use serde::Deserialize;
 use serde_json::Value;
+use warmpath_control::discovery::Update;
 use warmpath_core::config::Kubernetes;
 
 use self::targets::InferencePool;
-use self::watch::{View, views};
-use super::{Report, Update};
+use self::watch::Watch;
 
-pub async fn follow(config: &Kubernetes, report: Report<'_>) -> Result<()> {
+pub async fn follow(config: &Kubernetes, report: impl Fn(Update)) -> Result<()> {
     let mut access = match &config.kubeconfig {
         Some(path) => {
-            kube::Config::from_custom_kubeconfig(
-                Kubeconfig::read_from(path)?,
-                &KubeConfigOptions::default(),
-            )
-            .await?
+            let file = Kubeconfig::read_from(path)?;
+            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
         }
-        None => kube::Config::infer().await?,
+        None => Config::infer().await?,
     };
-    // It would ask an overloaded server fifteen times more, at first within milliseconds, and unseen.
+    // The client's own retries would call an overloaded server 15 more times, without telling us.
     access.default_retry = false;
-    let mut cluster = Cluster {
-        namespace: config
-            .namespace
-            .as_ref()
-            .unwrap_or(&access.default_namespace)
-            .clone(),
-        client: Client::try_from(access)?,
-        config,
-        report,
-        published: None,
+    access.default_namespace = config.namespace.clone().unwrap_or(access.default_namespace);
+    let client = Client::try_from(access)?;
+
+    // Most changes to pods change neither the problem nor the targets.
+    let (mut last_problem, mut last_targets) = (None, None);
+    let publish = |problem: Option<String>, targets: Option<Vec<Value>>| {
+        if last_problem.as_ref() != Some(&problem) {
+            report(Update::Trouble(last_problem.insert(problem).clone()));
+        }
+        if let Some(targets) = targets.filter(|new| last_targets.as_ref() != Some(new)) {
+            report(Update::Targets(last_targets.insert(targets).clone().into()));
+        }
     };
-    if let Some(service) = &config.service {
-        cluster.follow_service(service).await;
-    } else if let Some(pool) = &config.inference_pool {
-        cluster.follow_inference_pool(pool).await;
+    match (&config.service, &config.inference_pool) {
+        (Some(service), _) => follow_service(client, config, service, publish).await,
+        (_, Some(pool)) => follow_inference_pool(client, config, pool, publish).await,
+        _ => Ok(()),
     }
-    Ok(())
 }
 
-struct Cluster<'a> {
+async fn follow_service(
     client: Client,
-    namespace: String,
-    config: &'a Kubernetes,
-    report: Report<'a>,
-    /// The last trouble and targets. Most changes to pods change neither.
-    published: Option<(Option<String>, Option<Vec<Value>>)>,
+    config: &Kubernetes,
+    service: &str,
+    mut publish: impl FnMut(Option<String>, Option<Vec<Value>>),
+) -> Result<()> {
+    let filter = Filter::default().labels(&format!("kubernetes.io/service-name={service}"));
+    let mut slices = Watch::start(Api::default_namespaced(client.clone()), (), filter);
+    // A slice lacks its pods' labels, so the metadata of all pods is watched too. Reading the
+    // Service's selector, to watch fewer, would need another permission.
+    let mut pods = Watch::start(Api::default_namespaced(client), (), Filter::default());
+    let mut was_forbidden = false;
+    loop {
+        tokio::select! {
+            () = slices.changed() => {}
+            () = pods.changed() => {}
+        }
+        let of_pods = pods.status();
+        if of_pods.is_forbidden && !was_forbidden {
+            tracing::warn!(
+                "the pods of {service} have no roles until the shim may list and watch pods"
+            );
+        }
+        was_forbidden = of_pods.is_forbidden;
+        // Until its pod has been read, a prefill replica would be sent whole requests.
+        let has_pods = of_pods.is_listed || of_pods.is_forbidden || of_pods.failures > 1;
+        let listed = slices.objects().filter(|_| has_pods).map(|slices| {
+            targets::of_service(config, &slices, &pods.objects().unwrap_or_default())
+        });
+        let (targets, skipped) = listed.unzip();
+        let pods_problem = of_pods.problem.filter(|_| !of_pods.is_forbidden);
+        publish(
+            slices
+                .status()
+                .problem
+                .or(pods_problem)
+                .or(skipped.flatten()),
+            targets,
+        );
+    }
 }
 
-impl Cluster<'_> {
-    async fn follow_service(&mut self, service: &str) {
-        let api = Api::<EndpointSlice>::namespaced(self.client.clone(), &self.namespace);
-        let labels =
-            watcher::Config::default().labels(&format!("kubernetes.io/service-name={service}"));
-        let mut slice_views = pin!(views(api, (), labels));
-        // A slice has none of its pods' labels. The Service's selector would take another permission.
-        let api = Api::<PartialObjectMeta<Pod>>::namespaced(self.client.clone(), &self.namespace);
-        let mut pod_views = pin!(views(api, (), watcher::Config::default()));
-
-        let (mut slices, mut pods) = (View::default(), View::default());
-        loop {
-            tokio::select! {
-                Some(view) = slice_views.next() => slices = view,
-                Some(view) = pod_views.next() => {
-                    if view.is_forbidden && !pods.is_forbidden {
-                        tracing::warn!("the pods of {service} have no roles until the shim may list and watch pods");
-                    }
-                    pods = view;
-                }
-            }
-            // Until its pod has been read, an engine that only prefills would be sent whole requests.
-            let has_pods = pods.objects.is_some() || pods.is_forbidden || pods.failures > 1;
-            let listed = slices.objects.as_ref().filter(|_| has_pods).map(|slices| {
-                let pods = pods.objects.as_deref().unwrap_or_default();
-                targets::of_service(self.config, slices, pods)
-            });
-            let (targets, skipped) = listed.unzip();
-            let of_pods = pods.trouble.clone().filter(|_| !pods.is_forbidden);
-            let trouble = slices.trouble.clone().or(of_pods).or(skipped.flatten());
-            self.publish(trouble, targets);
-        }
-    }
-
-    async fn follow_inference_pool(&mut self, name: &str) {
-        let kind = GroupVersionKind::gvk("inference.networking.k8s.io", "v1", "InferencePool");
-        let kind = ApiResource::from_gvk(&kind);
-        let api =
-            Api::<DynamicObject>::namespaced_with(self.client.clone(), &self.namespace, &kind);
-        let named = watcher::Config::default().fields(&format!("metadata.name={name}"));
-        let mut pool_views = pin!(views(api, kind, named));
-        let mut pod_views = futures::stream::pending().boxed();
-
-        // While the pool cannot be read, its last selector is followed.
-        let (mut spec, mut trouble, mut pods) = (None, None, View::default());
-        loop {
-            tokio::select! {
-                Some(view) = pool_views.next() => match read_spec(view) {
-                    Ok(read) => {
-                        trouble = None;
-                        if spec.as_ref() != Some(&read) {
-                            let api = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
-                            let labels = read.selector.match_labels.clone().into_iter().collect();
-                            let labels = watcher::Config::default().labels_from(&labels);
-                            pod_views = views(api, (), labels).boxed();
-                            (spec, pods) = (Some(read), View::default());
-                        }
-                    }
-                    Err(error) => trouble = Some(format!("cannot read the InferencePool {name}: {error}")),
-                },
-                Some(view) = pod_views.next() => pods = view,
-            }
-            let listed = spec.as_ref().zip(pods.objects.as_ref());
-            let targets = listed.map(|(spec, pods)| targets::of_pool(self.config, spec, pods));
-            self.publish(trouble.clone().or(pods.trouble.clone()), targets);
-        }
-    }
-
-    fn publish(&mut self, trouble: Option<String>, targets: Option<Vec<Value>>) {
-        let (known_trouble, known_targets) = self.published.take().unzip();
-        if known_trouble.as_ref() != Some(&trouble) {
-            (self.report)(Update::Trouble(trouble.clone()));
-        }
-        if let Some(new) = &targets
-            && known_targets.as_ref() != Some(&targets)
+async fn follow_inference_pool(
+    client: Client,
+    config: &Kubernetes,
+    name: &str,
+    mut publish: impl FnMut(Option<String>, Option<Vec<Value>>),
+) -> Result<()> {
+    let kind = GroupVersionKind::gvk("inference.networking.k8s.io", "v1", "InferencePool");
+    let kind = ApiResource::from_gvk(&kind);
+    let filter = Filter::default().fields(&format!("metadata.name={name}"));
+    let mut pools = Watch::start(
+        Api::default_namespaced_with(client.clone(), &kind),
+        kind,
+        filter,
+    );
+    pools.changed().await;
+    // While the pool cannot be read, the pods of its last known selector are followed.
+    let mut followed = None;
+    loop {
+        let spec = read_spec(&pools);
+        let problem = spec.as_ref().err();
+        let problem = problem.map(|error| format!("cannot read the InferencePool {name}: {error}"));
+        if let Ok(spec) = spec
+            && followed.as_ref().is_none_or(|(known, _)| *known != spec)
         {
-            (self.report)(Update::Targets(new.clone().into()));
+            let kind = ApiResource::erase::<Pod>(&());
+            let api = Api::default_namespaced_with(client.clone(), &kind);
+            let labels = spec.selector.match_labels.clone().into_iter().collect();
+            followed = Some((
+                spec,
+                Watch::start(api, kind, Filter::default().labels_from(&labels)),
+            ));
         }
-        self.published = Some((trouble, targets));
+        let Some((spec, pods)) = &mut followed else {
+            publish(problem, None);
+            pools.changed().await;
+            continue;
+        };
+        let targets = pods.objects().map(|it| targets::of_pool(config, spec, &it));
+        publish(problem.or(pods.status().problem), targets);
+        tokio::select! {
+            () = pools.changed() => {}
+            () = pods.changed() => {}
+        }
     }
 }
 
-fn read_spec(pools: View<DynamicObject>) -> Result<InferencePool> {
-    if let Some(trouble) = pools.trouble {
-        anyhow::bail!(trouble);
+fn read_spec(pools: &Watch<DynamicObject>) -> Result<InferencePool> {
+    if let Some(problem) = pools.status().problem {
+        bail!(problem);
     }
-    let pools = pools.objects.unwrap_or_default();
-    let pool = pools.first().context("it does not exist")?;
+    let pool = pools.objects().unwrap_or_default().pop();
+    let pool = pool.context("it does not exist")?;
     Ok(InferencePool::deserialize(&pool.data["spec"])?)
 }

@@ -1,6 +1,5 @@
-//! The shim's HTTP calls to one replica, at the very address that Envoy is given.
+//! HTTP calls to one replica, at the same address that Envoy is given.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -15,15 +14,15 @@ use warmpath_core::config::{ReplicaConfig, ReplicaUrl, Secret};
 use crate::system::{net, secret};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Under uvicorn's five seconds, so that the engine never closes a connection as it is reused.
+/// Below uvicorn's five seconds, so that the engine never closes a connection just as it is reused.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
-/// What it takes to call a replica.
+/// The settings needed to call a replica.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Access {
     pub url: ReplicaUrl,
-    /// The URL as the replica knows itself.
+    /// The URL with the host name that the replica's certificate has.
     origin: ReplicaUrl,
     api_key: Option<Secret>,
     ca_file: Option<String>,
@@ -39,123 +38,103 @@ impl Access {
         }
     }
 
-    /// Checks that the named secret and authorities can be read.
+    /// Checks that the API key and the CA file can be read.
     pub fn verify(&self) -> Result<()> {
         self.authorization()?;
         net::http_client(&self.origin.to_string(), self.ca_file.as_deref()).map(drop)
     }
 
     fn authorization(&self) -> Result<Option<HeaderValue>> {
-        self.api_key
-            .as_ref()
-            .map(|key| secret::bearer(key, "api_key"))
-            .transpose()
+        let header = |key| secret::bearer(key, "api_key");
+        self.api_key.as_ref().map(header).transpose()
     }
 }
 
-/// How a call went.
+/// The result of a call.
 pub enum Reply {
     Body(String),
-    /// Any but a success.
+    /// A status other than success.
     Status(StatusCode),
-    /// A body of no use, and why.
-    Unusable(&'static str),
+    /// The body is too large or is not text.
+    Unusable,
     TimedOut,
+    /// The connection was refused.
     Refused(String),
     Failed(String),
 }
 
-/// A call that the engine answered with an error.
-#[derive(Debug)]
-pub struct Rejection {
-    path: String,
-    status: StatusCode,
-}
+/// The error of a call that the engine answered with a status other than success.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} answers {1}")]
+pub struct Rejection(String, StatusCode);
 
 impl Rejection {
-    pub fn is_lasting(&self) -> bool {
-        is_lasting(self.status)
-    }
-}
-
-impl fmt::Display for Rejection {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} answers {}", self.path, self.status)
-    }
-}
-
-/// Whether an engine that answers `status` would say the same if it were asked again.
-fn is_lasting(status: StatusCode) -> bool {
-    match status {
-        StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => false,
-        StatusCode::NOT_IMPLEMENTED => true,
-        status => !status.is_server_error(),
+    pub fn is_permanent(&self) -> bool {
+        Reply::Status(self.1).is_permanent()
     }
 }
 
 impl Reply {
     pub async fn to(request: RequestBuilder) -> Self {
-        match Self::read(request).await {
-            Ok(reply) => reply,
-            Err(error) if error.is_timeout() => Self::TimedOut,
-            Err(error) => {
-                let error = anyhow::Error::new(error);
-                let cause = error.root_cause();
-                match cause.downcast_ref().map(std::io::Error::kind) {
-                    Some(std::io::ErrorKind::ConnectionRefused) => Self::Refused(cause.to_string()),
-                    _ => Self::Failed(cause.to_string()),
-                }
+        let read = async {
+            let response = request.send().await?;
+            if !response.status().is_success() {
+                return Ok(Self::Status(response.status()));
             }
+            let body = net::read_body(response, MAX_REPLY_BYTES).await?;
+            Ok(match String::from_utf8(body) {
+                Ok(text) if text.len() <= MAX_REPLY_BYTES => Self::Body(text),
+                _ => Self::Unusable,
+            })
+        };
+        read.await.unwrap_or_else(Self::of_error)
+    }
+
+    fn of_error(error: reqwest::Error) -> Self {
+        if error.is_timeout() {
+            return Self::TimedOut;
+        }
+        let error = anyhow::Error::new(error);
+        let cause = error.root_cause();
+        match cause.downcast_ref().map(std::io::Error::kind) {
+            Some(std::io::ErrorKind::ConnectionRefused) => Self::Refused(cause.to_string()),
+            _ => Self::Failed(cause.to_string()),
         }
     }
 
-    pub fn into_body(self) -> Option<String> {
-        match self {
-            Self::Body(text) => Some(text),
-            _ => None,
-        }
+    pub fn body(&self) -> Option<&str> {
+        let Self::Body(text) = self else { return None };
+        Some(text)
     }
 
+    /// Whether the engine answered at all.
     pub fn is_answer(&self) -> bool {
-        matches!(self, Self::Body(_) | Self::Status(_) | Self::Unusable(_))
+        matches!(self, Self::Body(_) | Self::Status(_) | Self::Unusable)
     }
 
-    /// Whether it is the engine's word, and no passing failure.
-    pub fn is_lasting(&self) -> bool {
+    /// Whether the engine would answer the same if it were asked again.
+    pub fn is_permanent(&self) -> bool {
         match self {
-            Self::Status(status) => is_lasting(*status),
+            Self::Status(StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS) => false,
+            Self::Status(StatusCode::NOT_IMPLEMENTED) => true,
+            Self::Status(status) => !status.is_server_error(),
             reply => reply.is_answer(),
         }
     }
 
     pub fn is_denied(&self) -> bool {
-        matches!(
-            self,
-            Self::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-        )
+        matches!(self, Self::Status(status) if matches!(status.as_u16(), 401 | 403))
     }
 
-    /// Why it is not what was asked for.
+    /// Why the reply is of no use, to follow the replica's name in a message.
     pub fn cause(&self) -> String {
         match self {
             Self::Body(_) => "its answer is malformed".into(),
             Self::Status(status) => format!("it answers {status}"),
-            Self::Unusable(cause) => (*cause).into(),
+            Self::Unusable => "its answer is over 16 MiB, or is not text".into(),
             Self::TimedOut => "it does not answer in time".into(),
             Self::Refused(cause) | Self::Failed(cause) => cause.clone(),
         }
-    }
-
-    async fn read(request: RequestBuilder) -> reqwest::Result<Self> {
-        let response = request.send().await?;
-        if !response.status().is_success() {
-            return Ok(Self::Status(response.status()));
-        }
-        let body = net::read_body(response, MAX_REPLY_BYTES).await?;
-        if body.len() > MAX_REPLY_BYTES {
-            return Ok(Self::Unusable("its answer is over 16 MiB"));
-        }
-        Ok(String::from_utf8(body).map_or(Self::Unusable("its answer is not text"), Self::Body))
     }
 }
 
@@ -176,7 +155,7 @@ impl Client {
             .resolve(access.origin.host(), address)
             .http1_only()
             .redirect(redirect::Policy::custom(same_origin))
-            .connect_timeout(crate::system::net::CONNECT_TIMEOUT)
+            .connect_timeout(net::CONNECT_TIMEOUT)
             .timeout(REPLY_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT);
         Ok(Self {
@@ -197,18 +176,11 @@ impl Client {
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
         let response = self.request(Method::POST, path).json(body).send().await?;
         let status = response.status();
-        ensure!(
-            status.is_success(),
-            Rejection {
-                path: path.into(),
-                status
-            }
-        );
-        let answer = serde_json::from_slice(&net::read_body(response, MAX_REPLY_BYTES).await?);
-        // The error could quote a prompt.
-        answer
-            .ok()
-            .with_context(|| format!("the answer of {path} is malformed"))
+        ensure!(status.is_success(), Rejection(path.into(), status));
+        let body = net::read_body(response, MAX_REPLY_BYTES).await?;
+        // The parser's error is dropped, because it could quote a prompt.
+        let answer = serde_json::from_slice(&body).ok();
+        answer.with_context(|| format!("the answer of {path} is malformed"))
     }
 
     pub async fn tokenize(&self, request: &Value) -> Result<Vec<u32>> {
@@ -221,10 +193,9 @@ impl Client {
 
     /// `path` starts with a slash.
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request = self
-            .http
-            .request(method, format!("{}{path}", self.access.origin));
-        // A missing key was reported with the configuration; the replica can still be probed.
+        let url = format!("{}{path}", self.access.origin);
+        let request = self.http.request(method, url);
+        // A missing key was already reported with the configuration. Some routes need no key.
         match self.access.authorization() {
             Ok(Some(authorization)) => request.header(http::header::AUTHORIZATION, authorization),
             _ => request,

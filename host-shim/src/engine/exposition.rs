@@ -1,7 +1,9 @@
-//! Samples in Prometheus's text format and in OpenMetrics.
+//! Parses samples in Prometheus's text format and in OpenMetrics, for engines' metrics and for
+//! gates.
 //!
 //! The crates for this reject valid pages: blanks between tokens, a comma after the last label,
-//! timestamps or quoted names. They also parse whole pages, of which only a few lines are wanted.
+//! timestamps or quoted names. They also parse the whole page. An engine's page has about 100 KB,
+//! of which a few lines are wanted, and it is read for every replica at every poll.
 
 use anyhow::{Context, Result};
 
@@ -65,7 +67,7 @@ impl Sample {
     }
 }
 
-/// What is left of a line. Each step skips the blanks before its token.
+/// The unparsed rest of a line. Each method skips the blanks before its token.
 struct Cursor<'a>(&'a str);
 
 impl<'a> Cursor<'a> {

@@ -1,20 +1,20 @@
-//! SGLang's remote prefix indexer, and the block hashes that it goes by.
+//! The client of SGLang's remote prefix indexer, and the block hashes that the indexer uses.
 
 use std::error::Error;
 
 use anyhow::Result;
-use http::uri::PathAndQuery;
 use prost::Message;
-use sha2::{Digest, Sha256};
+use ring::digest::{SHA256, digest};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tonic::Code;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
-use tonic_prost::ProstCodec;
 use warmpath_core::policy;
 
+use crate::system::net;
+
 const METHOD: &str = "/kv_indexer.v1.KVIndexer/MatchExternalKvPrefix";
-/// So many fit in the service's limit of 8 MiB.
+/// This many hashes fit in the service's message limit of 8 MiB.
 const MAX_HASHES: usize = 1_048_574;
 const OUTAGES: [Code; 5] = [
     Code::Unavailable,
@@ -53,13 +53,13 @@ pub struct Match {
 impl Indexer {
     pub fn new(settings: &policy::Indexer, ca_file: Option<&str>) -> Result<Self> {
         Ok(Self {
-            channel: crate::system::net::grpc_channel(&settings.endpoint, ca_file)?,
+            channel: net::grpc_channel(&settings.endpoint, ca_file)?,
             settings: settings.clone(),
             queries: Semaphore::new(settings.max_concurrent.into()),
         })
     }
 
-    /// An outage is a miss. Any other failure is an error.
+    /// An outage counts as no match. Any other failure is an error.
     pub async fn query(&self, hashes: &[i64]) -> Result<Vec<Match>, Code> {
         let Ok(_turn) = self.queries.try_acquire() else {
             return Ok(Vec::new());
@@ -68,20 +68,10 @@ impl Indexer {
             hashes: hashes[..hashes.len().min(MAX_HASHES)].into(),
         });
         request.set_timeout(self.settings.timeout);
-        let call = async {
-            let mut client = tonic::client::Grpc::new(self.channel.clone());
-            client.ready().await.map_err(|_| Status::unavailable(""))?;
-            client
-                .unary(
-                    request,
-                    PathAndQuery::from_static(METHOD),
-                    ProstCodec::<Query, Answer>::default(),
-                )
-                .await
-        };
+        let call = net::grpc_call(&self.channel, METHOD, request);
         match timeout(self.settings.timeout, call).await {
-            Ok(Ok(answer)) => Ok(answer.into_inner().matches),
-            // A status with a source was made here, of a broken connection.
+            Ok(Ok(Answer { matches })) => Ok(matches),
+            // A status with a source comes from a broken connection, and not from the indexer.
             Ok(Err(status)) if !OUTAGES.contains(&status.code()) && status.source().is_none() => {
                 Err(status.code())
             }
@@ -90,18 +80,21 @@ impl Indexer {
     }
 }
 
-/// One for each page of `tokens`, or of their overlapping `pairs`. The last page may be short.
+/// A hash for each page of `tokens`, or of their overlapping `pairs`. The last page may be short.
 pub fn block_hashes(tokens: &[u32], page_size: usize, pairs: bool) -> Vec<i64> {
     let units = Vec::from_iter(tokens.windows(1 + usize::from(pairs)));
-    let mut previous = None;
+    // Each page is hashed after the digest of the page before it.
+    let mut input = Vec::new();
     let hash = |page: &[&[u32]]| {
-        let mut hasher = previous.map_or_else(Sha256::new, Sha256::new_with_prefix);
-        page.iter()
-            .copied()
-            .flatten()
-            .for_each(|token| hasher.update(token.to_le_bytes()));
-        let digest: &[u8; 32] = previous.insert(hasher.finalize().into());
-        i64::from_be_bytes(std::array::from_fn(|index| digest[index]))
+        input.extend(
+            page.iter()
+                .copied()
+                .flatten()
+                .flat_map(|id| id.to_le_bytes()),
+        );
+        let digest = digest(&SHA256, &input);
+        digest.as_ref().clone_into(&mut input);
+        i64::from_be_bytes(std::array::from_fn(|index| input[index]))
     };
     units.chunks(page_size).map(hash).collect()
 }

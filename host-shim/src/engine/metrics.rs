@@ -1,233 +1,204 @@
-//! The few figures that routing needs from an engine's metrics, under each engine's names.
+//! Reads the few figures that routing needs from an engine's metrics, under each engine's names.
 
 use std::collections::BTreeMap;
 
+use serde_json::Value;
 use warmpath_control::engine::Metrics;
 use warmpath_core::model::messages::Engine;
 
-use crate::engine::exposition::{self, Sample};
+use super::exposition::{self, Sample};
+use super::profile::distinct_ranks;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Figure {
+enum Metric {
     Running,
     Waiting,
     CacheUsage,
     CacheConfig,
     CacheTokens,
+    Blocks,
+    BlockTokens,
+    Started,
+    Awake,
+    Adapters,
+    // The rest are counters.
     FirstTokens,
     FinishedRequests,
     PromptTokens,
     QueriedTokens,
     CachedTokens,
-    Started,
-    Pulse,
     Finished,
-    Awake,
-    Blocks,
-    BlockTokens,
-    Adapters,
+    /// Any metric that changes when the engine takes a step.
+    Progress,
 }
 
-fn figure(name: &str) -> Option<Figure> {
-    Some(match name {
-        "vllm:num_requests_running"
-        | "sglang:num_running_reqs"
-        | "llamacpp:requests_processing"
-        | "trtllm_num_requests_running" => Figure::Running,
-        "vllm:num_requests_waiting"
-        | "sglang:num_queue_reqs"
-        | "llamacpp:requests_deferred"
-        | "trtllm_num_requests_waiting" => Figure::Waiting,
-        "vllm:kv_cache_usage_perc"
-        | "vllm:gpu_cache_usage_perc"
-        | "sglang:token_usage"
-        | "trtllm_kv_cache_utilization" => Figure::CacheUsage,
-        "trtllm_kv_cache_max_blocks" => Figure::Blocks,
-        "trtllm_kv_cache_tokens_per_block" => Figure::BlockTokens,
-        "trtllm_request_success_total" => Figure::Finished,
-        "vllm:engine_sleep_state" => Figure::Awake,
-        "vllm:cache_config_info" | "sglang:cache_config_info" => Figure::CacheConfig,
-        "sglang:max_total_num_tokens" => Figure::CacheTokens,
-        "vllm:time_to_first_token_seconds_count" | "sglang:time_to_first_token_seconds_count" => {
-            Figure::FirstTokens
-        }
-        "sglang:num_requests_total" => Figure::FinishedRequests,
-        "vllm:prompt_tokens_total" | "sglang:prompt_tokens_total" => Figure::PromptTokens,
-        "vllm:prefix_cache_queries_total" => Figure::QueriedTokens,
-        "vllm:prefix_cache_hits_total" | "sglang:cached_tokens_total" => Figure::CachedTokens,
-        "vllm:generation_tokens_total"
-        | "vllm:iteration_tokens_total_count"
-        | "sglang:gen_throughput"
-        | "sglang:generation_tokens_total"
-        | "sglang:realtime_tokens_total"
-        | "llamacpp:n_decode_total"
-        | "llamacpp:prompt_tokens_total"
-        | "llamacpp:tokens_predicted_total" => Figure::Pulse,
-        "vllm:lora_requests_info" => Figure::Adapters,
-        "process_start_time_seconds" => Figure::Started,
+fn classify(name: &str) -> Option<(Engine, Metric)> {
+    use Engine::{LlamaCpp, Sglang, TensorRtLlm, Unknown, Vllm};
+    use Metric::*;
+    let (prefix, rest) = name.split_once([':', '_'])?;
+    let engine = match prefix {
+        "vllm" => Vllm,
+        "sglang" => Sglang,
+        "llamacpp" => LlamaCpp,
+        "trtllm" => TensorRtLlm,
+        _ => return (name == "process_start_time_seconds").then_some((Unknown, Started)),
+    };
+    let metric = match (engine, rest) {
+        (Vllm | TensorRtLlm, "num_requests_running") => Running,
+        (Vllm | TensorRtLlm, "num_requests_waiting") => Waiting,
+        (Vllm | Sglang, "cache_config_info") => CacheConfig,
+        (Vllm | Sglang, "time_to_first_token_seconds_count") => FirstTokens,
+        (Vllm | Sglang, "prompt_tokens_total") => PromptTokens,
+        (Vllm | Sglang, "generation_tokens_total") => Progress,
+        (Vllm, "kv_cache_usage_perc") => CacheUsage,
+        (Vllm, "prefix_cache_queries_total") => QueriedTokens,
+        (Vllm, "prefix_cache_hits_total") => CachedTokens,
+        (Vllm, "iteration_tokens_total_count") => Progress,
+        (Vllm, "engine_sleep_state") => Awake,
+        (Vllm, "lora_requests_info") => Adapters,
+        (Sglang, "num_running_reqs") => Running,
+        (Sglang, "num_queue_reqs") => Waiting,
+        (Sglang, "token_usage") => CacheUsage,
+        (Sglang, "max_total_num_tokens") => CacheTokens,
+        (Sglang, "num_requests_total") => FinishedRequests,
+        (Sglang, "cached_tokens_total") => CachedTokens,
+        (Sglang, "gen_throughput" | "realtime_tokens_total") => Progress,
+        (LlamaCpp, "requests_processing") => Running,
+        (LlamaCpp, "requests_deferred") => Waiting,
+        (LlamaCpp, "n_decode_total" | "prompt_tokens_total" | "tokens_predicted_total") => Progress,
+        (TensorRtLlm, "kv_cache_utilization") => CacheUsage,
+        (TensorRtLlm, "kv_cache_max_blocks") => Blocks,
+        (TensorRtLlm, "kv_cache_tokens_per_block") => BlockTokens,
+        (TensorRtLlm, "request_success_total") => Finished,
         _ => return None,
-    })
+    };
+    Some((engine, metric))
 }
 
-fn engine_of(name: &str) -> Option<Engine> {
-    Some(match name.split([':', '_']).next()? {
-        "vllm" => Engine::Vllm,
-        "sglang" => Engine::Sglang,
-        "llamacpp" => Engine::LlamaCpp,
-        "trtllm" => Engine::TensorRtLlm,
-        _ => return None,
-    })
-}
-
-/// Reads a Prometheus text. `None` if it holds no engine's figures.
-pub fn parse(text: &str) -> Option<Metrics> {
-    let mut series = Series::default();
-    let mut lora = Lora::default();
-    let mut engine = None;
-    for sample in exposition::samples(text, |name| figure(name).is_some()).flatten() {
-        engine = engine.or_else(|| engine_of(&sample.name));
-        match figure(&sample.name) {
-            Some(Figure::Adapters) => lora.add(&sample),
-            Some(figure) => series.add(figure, &sample),
-            None => {}
-        }
+/// Parses a page in Prometheus's text format. `None` if it has none of the known metrics.
+pub fn parse(page: &str) -> Option<Metrics> {
+    let mut scrape = Scrape::default();
+    for sample in exposition::samples(page, |name| classify(name).is_some()).flatten() {
+        scrape.add(sample);
     }
-    if series.0.is_empty() {
-        return None;
-    }
-    let labels = series
-        .0
-        .get(&Figure::Running)
-        .into_iter()
-        .flat_map(BTreeMap::keys);
-    let ranks = super::profile::several(labels.filter_map(|rank| rank.parse().ok())).into_iter();
-    let ranks = ranks.map(|rank| (rank, summarise(&series.of_rank(&rank.to_string()), &lora)));
-    Some(Metrics {
-        engine: engine.unwrap_or_default(),
+    let running = scrape.values.get(&Metric::Running).into_iter().flatten();
+    let ranks = distinct_ranks(running.filter_map(|(rank, _)| rank.parse().ok())).into_iter();
+    let ranks = ranks.map(|rank| (rank, scrape.summarize(Some(&rank.to_string()))));
+    (!scrape.values.is_empty()).then(|| Metrics {
+        engine: scrape.engine,
         ranks: ranks.collect(),
-        ..summarise(&series, &lora)
+        ..scrape.summarize(None)
     })
 }
 
-fn summarise(series: &Series, lora: &Lora) -> Metrics {
-    let count = |figure| series.sum(figure).unwrap_or(0.0) as u64;
-    let cache_tokens = series
-        .sum(Figure::CacheConfig)
-        .or(series.sum(Figure::CacheTokens))
-        .or_else(|| Some(series.sum(Figure::Blocks)? * series.mean(Figure::BlockTokens)?));
-    // SGLang counts a prompt's tokens when its request finishes, vLLM at its first token.
-    let prompts = series
-        .sum(Figure::FinishedRequests)
-        .or(series.sum(Figure::FirstTokens));
-    Metrics {
-        running: count(Figure::Running),
-        waiting: count(Figure::Waiting),
-        cache_usage: series.mean(Figure::CacheUsage).unwrap_or(0.0).min(1.0),
-        cache_tokens: cache_tokens
-            .map(|tokens| tokens as u64)
-            .filter(|tokens| *tokens > 0),
-        prompts: prompts.unwrap_or(0.0) as u64,
-        prompt_tokens: count(Figure::PromptTokens),
-        // SGLang looks every prompt up, and does not count that apart.
-        queried_tokens: series
-            .sum(Figure::QueriedTokens)
-            .map_or(count(Figure::PromptTokens), |tokens| tokens as u64),
-        cached_tokens: count(Figure::CachedTokens),
-        started: series.mean(Figure::Started),
-        pulse: series.sum(Figure::Pulse),
-        finished: count(Figure::Finished),
-        is_asleep: series.mean(Figure::Awake).is_some_and(|awake| awake < 1.0),
-        adapters: lora.adapters.clone(),
-        max_lora: lora.limit,
+/// Parses llama.cpp's `/slots`, which shows its load when it runs without `--metrics`.
+pub fn parse_slots(text: &str) -> Option<Metrics> {
+    const PROGRESS: [&str; 3] = [
+        "/id_task",
+        "/n_prompt_tokens_processed",
+        "/next_token/0/n_decoded",
+    ];
+    let slots: Vec<Value> = serde_json::from_str(text).ok()?;
+    let busy = slots.iter().filter(|slot| slot["is_processing"] == true);
+    let progress = slots
+        .iter()
+        .flat_map(|slot| PROGRESS.map(|at| slot.pointer(at)?.as_f64()));
+    Some(Metrics {
+        running: busy.count() as u64,
+        pulse: Some(progress.flatten().sum()),
         ..Metrics::default()
-    }
+    })
 }
 
-/// vLLM keeps a series for every set of adapters that it has run, with the time as its value.
 #[derive(Default)]
-struct Lora {
-    as_of: f64,
-    adapters: Vec<String>,
-    limit: Option<u32>,
+struct Scrape {
+    engine: Engine,
+    /// Each metric's value by data-parallel rank. The rank is empty if the sample names none.
+    values: BTreeMap<Metric, BTreeMap<String, f64>>,
+    /// vLLM keeps a series for every set of adapters that it has run, with the time as its value.
+    /// This is the newest.
+    lora: Option<Sample>,
 }
 
-impl Lora {
-    fn add(&mut self, sample: &Sample) {
-        if sample.value >= self.as_of {
-            let lists = ["running_lora_adapters", "waiting_lora_adapters"];
-            let names = lists
-                .into_iter()
-                .filter_map(|list| sample.label(list))
-                .flat_map(|list| list.split(','));
-            *self = Self {
-                as_of: sample.value,
-                adapters: names
-                    .map(str::trim)
-                    .filter(|name| !name.is_empty())
-                    .map(Into::into)
-                    .collect(),
-                limit: sample
-                    .label("max_lora")
-                    .and_then(|limit| limit.parse().ok())
-                    .filter(|limit| *limit > 0),
-            };
+impl Scrape {
+    fn add(&mut self, sample: Sample) -> Option<()> {
+        let (engine, metric) = classify(&sample.name)?;
+        if self.engine == Engine::Unknown {
+            self.engine = engine;
         }
-    }
-}
-
-/// Each figure's value on each data-parallel rank.
-#[derive(Default)]
-struct Series(BTreeMap<Figure, BTreeMap<String, f64>>);
-
-impl Series {
-    fn add(&mut self, figure: Figure, sample: &Sample) {
-        let label = |name| sample.label(name);
-        let number = |name| label(name)?.parse::<f64>().ok();
-        let value = match figure {
-            Figure::CacheConfig => number("kv_cache_size_tokens")
+        let number = |name| sample.label(name)?.parse::<f64>().ok();
+        let value = match metric {
+            Metric::Adapters => {
+                if sample.value >= self.lora.as_ref().map_or(0.0, |newest| newest.value) {
+                    self.lora = Some(sample);
+                }
+                return None;
+            }
+            Metric::CacheConfig => number("kv_cache_size_tokens")
                 .or_else(|| Some(number("block_size")? * number("num_gpu_blocks")?))
                 .or_else(|| Some(number("page_size")? * number("num_pages")?)),
-            Figure::Awake if label("sleep_state") != Some("awake") => None,
+            Metric::Awake if sample.label("sleep_state") != Some("awake") => None,
             _ => Some(sample.value),
         };
-        let Some(value) = value.filter(|value| value.is_finite() && *value >= 0.0) else {
-            return;
+        let value = value.filter(|value| value.is_finite() && *value >= 0.0)?;
+        let rank = sample.label("engine").or(sample.label("dp_rank"));
+        let ranks = self.values.entry(metric).or_default();
+        let known = ranks.entry(rank.unwrap_or_default().into()).or_default();
+        *known = match metric >= Metric::FirstTokens {
+            true => *known + value,
+            // Each tensor-parallel rank repeats its group's gauges.
+            false => known.max(value),
         };
-        let rank = label("engine").or(label("dp_rank")).unwrap_or_default();
-        let known = self
-            .0
-            .entry(figure)
-            .or_default()
-            .entry(rank.into())
-            .or_default();
-        *known = match figure {
-            Figure::FirstTokens
-            | Figure::FinishedRequests
-            | Figure::PromptTokens
-            | Figure::QueriedTokens
-            | Figure::CachedTokens
-            | Figure::Finished
-            | Figure::Pulse => *known + value,
-            // Tensor-parallel ranks each repeat their group's gauges.
-            _ => known.max(value),
+        Some(())
+    }
+
+    /// The figures of one `rank`, or with `None` of all ranks together.
+    fn summarize(&self, rank: Option<&str>) -> Metrics {
+        let sum_and_count = |metric| {
+            let ranks = self.values.get(&metric)?;
+            match rank {
+                None => Some((ranks.values().sum::<f64>(), ranks.len() as f64)),
+                // A sample that names no rank applies to each of them.
+                Some(rank) => Some((*ranks.get(rank).or(ranks.get(""))?, 1.0)),
+            }
         };
-    }
-
-    /// A figure that names no rank is taken to be each one's.
-    fn of_rank(&self, rank: &str) -> Self {
-        let figures = self.0.iter().filter_map(|(figure, ranks)| {
-            let value = ranks.get(rank).or(ranks.get(""))?;
-            Some((*figure, BTreeMap::from([(String::new(), *value)])))
-        });
-        Self(figures.collect())
-    }
-
-    fn sum(&self, figure: Figure) -> Option<f64> {
-        self.0.get(&figure).map(|ranks| ranks.values().sum())
-    }
-
-    fn mean(&self, figure: Figure) -> Option<f64> {
-        Some(self.sum(figure)? / self.0.get(&figure)?.len() as f64)
+        let sum = |metric| sum_and_count(metric).map(|(sum, _)| sum);
+        let mean = |metric| sum_and_count(metric).map(|(sum, count)| sum / count);
+        let first_of =
+            |metrics: &[Metric]| metrics.iter().find_map(|it| sum(*it)).unwrap_or(0.0) as u64;
+        let cache_tokens = sum(Metric::CacheConfig)
+            .or(sum(Metric::CacheTokens))
+            .or_else(|| Some(sum(Metric::Blocks)? * mean(Metric::BlockTokens)?));
+        let lora = |label| self.lora.as_ref()?.label(label);
+        let adapters = ["running_lora_adapters", "waiting_lora_adapters"].map(lora);
+        let adapters = adapters
+            .iter()
+            .flatten()
+            .flat_map(|list| list.split(',').map(str::trim));
+        Metrics {
+            running: first_of(&[Metric::Running]),
+            waiting: first_of(&[Metric::Waiting]),
+            cache_usage: mean(Metric::CacheUsage).unwrap_or(0.0).min(1.0),
+            cache_tokens: cache_tokens.map(|it| it as u64).filter(|it| *it > 0),
+            // SGLang counts a prompt's tokens when its request finishes, vLLM at its first token.
+            prompts: first_of(&[Metric::FinishedRequests, Metric::FirstTokens]),
+            prompt_tokens: first_of(&[Metric::PromptTokens]),
+            // SGLang looks up every prompt token, and has no separate counter for that.
+            queried_tokens: first_of(&[Metric::QueriedTokens, Metric::PromptTokens]),
+            cached_tokens: first_of(&[Metric::CachedTokens]),
+            started: mean(Metric::Started),
+            pulse: sum(Metric::Progress),
+            finished: first_of(&[Metric::Finished]),
+            is_asleep: mean(Metric::Awake).is_some_and(|awake| awake < 1.0),
+            adapters: adapters
+                .filter(|it| !it.is_empty())
+                .map(Into::into)
+                .collect(),
+            max_lora: lora("max_lora")
+                .and_then(|it| it.parse().ok())
+                .filter(|it| *it > 0),
+            ..Metrics::default()
+        }
     }
 }
 

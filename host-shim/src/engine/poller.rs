@@ -1,188 +1,188 @@
-//! One poll of an engine: what each kind is asked, and when it is asked again.
+//! One poll of an engine: which routes each kind of engine is asked for, and how often.
 //!
-//! A route that an engine lacks is asked for rarely. A read that fails is no answer: it is made
-//! again, and what was known before stands meanwhile.
+//! A route that an engine lacks is asked for only now and then. A read that fails changes nothing:
+//! what was known stays, and the read is tried again.
 
 use std::time::Duration;
 
 use http::StatusCode;
 use serde_json::Value;
 use tokio::time::Instant;
+use warmpath_control::engine::{Answer, Listing, Metrics, Observation, Profile, loads};
 use warmpath_core::model::messages::Engine;
 
 use super::client::{Client, Reply};
-use super::{Answer, Listing, Metrics, Observation, Profile, loads, models, slots};
+use super::{metrics, models, profile};
 
-/// What an engine lacks or withholds is asked for on one poll in this many.
-const SLOW_POLLS: u32 = 5;
-/// TensorRT-LLM's gauges move only when a request ends, so they are believed only for so long.
-const GAUGES_FRESH: Duration = Duration::from_secs(10);
+/// One poll in this many is a full poll, which also asks for the routes that the engine lacked.
+const FULL_POLL_EVERY: u32 = 5;
+/// TensorRT-LLM's gauges change only when a request ends, so they are trusted only for this long.
+const GAUGE_LIFETIME: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Poller {
-    /// Since it last failed. The first poll asks for everything.
+    /// Polls since the last failure. The first one is a full poll.
     pub polls: u32,
     engine: Engine,
-    /// Whether it has answered since it last refused a connection.
+    /// Whether the engine has answered since it last refused a connection or was loading.
     is_up: bool,
     lacks_metrics: bool,
-    lacks_ready: bool,
-    lacks_loads: bool,
+    /// The optional routes that the engine has rejected.
+    missing_routes: Vec<&'static str>,
     /// Whether llama.cpp had a request when its slots were last read.
     had_busy_slot: bool,
-    /// How many requests had ended in TensorRT-LLM, and since when.
+    /// TensorRT-LLM's count of finished requests, and when it last changed.
     finished: Option<(u64, Instant)>,
-    /// When its process started, and its ranks, as its metrics last said.
+    /// The start time of the engine's process and its ranks, from the last metrics.
     started: Option<f64>,
     ranks: Option<Vec<u32>>,
-    /// What it says of its set-up, and whether that was read in full since it started.
+    /// The profile that the engine advertises.
     advertised: Option<Profile>,
-    is_described: bool,
+    /// Whether `advertised` was read without a failure since the engine started.
+    is_profile_current: bool,
     /// The profile as last reported.
     reported: Option<Profile>,
-    /// Why its models are unknown, as last logged.
-    complaint: Option<String>,
-}
-
-/// What the pool needs of this poll.
-#[derive(Clone, Copy)]
-pub struct Needs {
-    pub loads: bool,
-    /// Whether the replica has requests from this proxy.
-    pub is_busy: bool,
+    /// Why the models could not be read, to log each cause only once.
+    models_error: Option<String>,
 }
 
 impl Poller {
-    pub async fn poll(&mut self, client: &Client, needs: Needs) -> Observation {
-        let observation = self.ask(client, needs).await;
-        if let Observation::Answered { .. } = observation {
-            self.polls = self.polls.wrapping_add(1);
-            self.is_up = true;
-        } else {
-            self.is_up &= !matches!(
-                observation,
-                Observation::Absent { .. } | Observation::Loading { .. }
-            );
-            (self.polls, self.is_described, self.reported) = (0, false, None);
+    /// `wants_loads` asks SGLang for its loads too. `is_busy` says whether the replica has
+    /// requests from this proxy.
+    pub async fn poll(&mut self, client: &Client, wants_loads: bool, is_busy: bool) -> Observation {
+        let observation = self.observe(client, wants_loads, is_busy).await;
+        match observation {
+            Observation::Answered { .. } => {
+                (self.polls, self.is_up) = (self.polls.wrapping_add(1), true);
+                return observation;
+            }
+            Observation::Absent { .. } | Observation::Loading { .. } => self.is_up = false,
+            _ => {}
         }
+        (self.polls, self.is_profile_current, self.reported) = (0, false, None);
         observation
     }
 
-    async fn ask(&mut self, client: &Client, needs: Needs) -> Observation {
+    async fn observe(&mut self, client: &Client, wants_loads: bool, is_busy: bool) -> Observation {
         let address = client.address;
-        // First, because it tells TensorRT-LLM, whose `/metrics` must be left alone.
-        let list = client.get("/v1/models").await;
-        match &list {
-            Reply::Refused(cause) => {
-                let cause = cause.clone();
-                return Observation::Absent { address, cause };
-            }
-            // From an engine that has been at work, a 503 may only mean overload.
+        // This comes first because it identifies TensorRT-LLM, whose `/metrics` must not be read.
+        let list = match client.get("/v1/models").await {
+            Reply::Refused(cause) => return Observation::Absent { address, cause },
+            // From an engine that was already up, a 503 may only mean overload.
             Reply::Status(StatusCode::SERVICE_UNAVAILABLE)
                 if !self.is_up || self.engine == Engine::LlamaCpp =>
             {
                 return Observation::Loading { address };
             }
-            _ => {}
-        }
+            list => list,
+        };
         let listing = self.read_models(client, &list).await;
-        let metrics = self.read_metrics(client, needs).await;
+        let metrics = self.read_metrics(client, is_busy).await;
+        // The watcher measures the silence, across polls.
+        let waited = Duration::ZERO;
         match list {
-            Reply::TimedOut if metrics.is_none() => {
-                // The watcher counts that, across polls.
-                let waited = Duration::ZERO;
-                return Observation::Silent { address, waited };
-            }
-            Reply::Failed(cause) if metrics.is_none() => {
-                return Observation::Unreachable { address, cause };
-            }
+            _ if metrics.is_some() => {}
+            Reply::TimedOut => return Observation::Silent { address, waited },
+            Reply::Failed(cause) => return Observation::Unreachable { address, cause },
             _ => {}
         }
-        let profile = self.describe(client).await;
-        let is_sglang = self.engine == Engine::Sglang;
-        // Without its key, an engine shows too little to be told from SGLang.
-        let is_ready = match is_sglang || (self.engine == Engine::Unknown && list.is_denied()) {
-            true => self.read_ready(client).await,
-            false => Some(true),
-        };
-        let loads = match is_sglang && (needs.loads || self.lacks_metrics) {
-            true => self.read_loads(client).await,
-            false => Vec::new(),
-        };
-        let answer = Box::new(Answer {
+        let mut answer = Box::new(Answer {
+            profile: self.changed_profile(client).await,
             engine: self.engine,
             listing,
             metrics,
-            is_ready,
-            profile,
-            loads,
+            is_ready: Some(true),
+            loads: Vec::new(),
         });
+        let is_sglang = self.engine == Engine::Sglang;
+        // An engine that rejects the shim's key may be SGLang too.
+        if (is_sglang || (self.engine == Engine::Unknown && list.is_denied()))
+            && let Some(reply) = self.get_optional(client, "/ready").await
+        {
+            answer.is_ready = match reply {
+                Reply::Status(StatusCode::SERVICE_UNAVAILABLE) => Some(false),
+                reply => reply.is_permanent().then_some(true),
+            };
+        }
+        if is_sglang
+            && (wants_loads || self.lacks_metrics)
+            && let Some(Reply::Body(text)) = self.get_optional(client, "/v1/loads").await
+        {
+            answer.loads = loads::parse(&text).unwrap_or_default();
+        }
         Observation::Answered { address, answer }
     }
 
-    fn asks_all(&self) -> bool {
-        self.polls.is_multiple_of(SLOW_POLLS)
+    fn is_full_poll(&self) -> bool {
+        self.polls.is_multiple_of(FULL_POLL_EVERY)
+    }
+
+    /// `None` if the engine rejected `path` last time, and this is not a full poll.
+    async fn get_optional(&mut self, client: &Client, path: &'static str) -> Option<Reply> {
+        if self.missing_routes.contains(&path) && !self.is_full_poll() {
+            return None;
+        }
+        let reply = client.get(path).await;
+        self.missing_routes.retain(|missing| *missing != path);
+        if matches!(reply, Reply::Status(_)) && reply.is_permanent() {
+            self.missing_routes.push(path);
+        }
+        Some(reply)
     }
 
     async fn read_models(&mut self, client: &Client, reply: &Reply) -> Option<Listing> {
-        let listed = match reply {
-            Reply::Body(text) => models::parse(text),
-            _ => None,
+        let Some((models, engine)) = reply.body().and_then(models::parse) else {
+            let cause = reply.cause();
+            if reply.is_answer() && self.models_error.as_ref() != Some(&cause) {
+                tracing::warn!("cannot read {}/v1/models: {cause}", client.url());
+            }
+            self.models_error = Some(cause);
+            return reply.is_permanent().then_some(Listing::Unlisted);
         };
-        let listed = listed.ok_or_else(|| reply.cause());
-        let complaint = listed.as_ref().err().cloned();
-        if let Some(cause) = complaint.as_ref().filter(|_| complaint != self.complaint)
-            && reply.is_answer()
-        {
-            tracing::warn!("cannot read {}/v1/models: {cause}", client.url());
-        }
-        self.complaint = complaint;
-        let Ok((models, engine)) = listed else {
-            return reply.is_lasting().then_some(Listing::Unlisted);
-        };
-        // SGLang's `/server_info` is the surer sign.
-        let is_sglang =
-            self.is_described && self.advertised.as_ref().is_some_and(|it| it.is_sglang);
-        if engine != Engine::Unknown && !is_sglang {
+        self.models_error = None;
+        if engine != Engine::Unknown && !self.advertises_sglang() {
             self.engine = engine;
         } else if self.engine == Engine::Unknown
-            && self.asks_all()
+            && self.is_full_poll()
             && models.iter().all(|model| model.id.contains(':'))
-            && read_json(client, "/api/version")
-                .await
-                .is_some_and(|answer| answer["version"].is_string())
+            && let Some(answer) = read_json(client, "/api/version").await
+            && answer["version"].is_string()
         {
             self.engine = Engine::Ollama;
         }
         Some(Listing::Models(models))
     }
 
-    async fn read_metrics(&mut self, client: &Client, needs: Needs) -> Option<Metrics> {
+    /// SGLang's `/server_info` identifies it more reliably than its models do.
+    fn advertises_sglang(&self) -> bool {
+        self.is_profile_current && self.advertised.as_ref().is_some_and(|it| it.is_sglang)
+    }
+
+    async fn read_metrics(&mut self, client: &Client, is_busy: bool) -> Option<Metrics> {
         let path = match self.engine {
-            Engine::Ollama => None,
-            // Its `/metrics` hands each iteration's figures to the first reader alone.
-            Engine::TensorRtLlm => Some("/prometheus/metrics"),
-            _ => Some("/metrics"),
+            Engine::Ollama => return None,
+            // Reading its `/metrics` would take those figures away from other readers.
+            Engine::TensorRtLlm => "/prometheus/metrics",
+            _ => "/metrics",
         };
-        if let Some(path) = path.filter(|_| self.asks_all() || !self.lacks_metrics) {
+        if self.is_full_poll() || !self.lacks_metrics {
             let reply = client.get(path).await;
-            if let Reply::Body(text) = &reply {
-                if let Some(metrics) = super::metrics::parse(text) {
-                    self.lacks_metrics = false;
-                    return Some(self.take_metrics(metrics));
-                } else if self.engine == Engine::Unknown && text.trim_start().starts_with('[') {
-                    self.engine = Engine::TensorRtLlm;
-                    return None;
-                }
+            let page = reply.body().unwrap_or_default();
+            if let Some(metrics) = metrics::parse(page) {
+                self.lacks_metrics = false;
+                return Some(self.take_metrics(metrics));
+            } else if self.engine == Engine::Unknown && page.trim_start().starts_with('[') {
+                self.engine = Engine::TensorRtLlm;
+                return None;
             }
-            self.lacks_metrics = reply.is_lasting();
+            self.lacks_metrics = reply.is_permanent();
         }
         // Reading its slots keeps llama.cpp from sleeping, so an idle one is left alone.
-        let wants_slots = self.polls == 0 || needs.is_busy || self.had_busy_slot;
+        let wants_slots = self.polls == 0 || is_busy || self.had_busy_slot;
         if self.engine != Engine::LlamaCpp || !self.lacks_metrics || !wants_slots {
             return None;
         }
-        let metrics = slots::parse(&client.get("/slots").await.into_body()?)?;
+        let metrics = metrics::parse_slots(client.get("/slots").await.body()?)?;
         self.had_busy_slot = metrics.running > 0;
         Some(metrics)
     }
@@ -192,42 +192,40 @@ impl Poller {
             self.engine = metrics.engine;
         }
         if self.engine == Engine::TensorRtLlm {
-            self.finished
-                .take_if(|(count, _)| *count != metrics.finished);
-            let (_, since) = self
-                .finished
-                .get_or_insert((metrics.finished, Instant::now()));
-            if since.elapsed() > GAUGES_FRESH {
-                (metrics.running, metrics.waiting, metrics.cache_usage) = (0, 0, 0.0);
+            match self.finished {
+                Some((count, since)) if count == metrics.finished => {
+                    if since.elapsed() > GAUGE_LIFETIME {
+                        (metrics.running, metrics.waiting, metrics.cache_usage) = (0, 0, 0.0);
+                    }
+                }
+                _ => self.finished = Some((metrics.finished, Instant::now())),
             }
-            // A request cannot name one.
+            // A request to TensorRT-LLM cannot name a rank.
             metrics.ranks.clear();
         }
-        self.is_described &=
-            std::mem::replace(&mut self.started, metrics.started) == metrics.started;
+        // A restarted engine may have another profile.
+        self.is_profile_current &= self.started == metrics.started;
+        self.started = metrics.started;
         self.ranks = Some(metrics.ranks.keys().copied().collect());
         metrics
     }
 
-    /// The profile, if it differs from the last.
-    async fn describe(&mut self, client: &Client) -> Option<Profile> {
-        if !self.is_described && (self.polls < SLOW_POLLS || self.asks_all()) {
-            let (profile, is_whole) = self.read_profile(client).await;
-            self.is_described = is_whole;
-            // What SGLang leaves unsaid may be that it only prefills.
-            if is_whole || (self.advertised.is_none() && self.engine != Engine::Sglang) {
-                self.advertised = Some(profile);
-            }
+    /// The profile, if it differs from the one that was last reported.
+    async fn changed_profile(&mut self, client: &Client) -> Option<Profile> {
+        if !self.is_profile_current && (self.polls < FULL_POLL_EVERY || self.is_full_poll()) {
+            let profile = self.read_profile(client).await;
+            self.is_profile_current = profile.is_some();
+            self.advertised = profile.or(self.advertised.take());
         }
-        let mut profile = self.advertised.clone().unwrap_or_default();
-        if profile.is_sglang && self.is_described {
+        if self.advertises_sglang() {
             self.engine = Engine::Sglang;
         }
+        let mut profile = self.advertised.clone().unwrap_or_default();
         if profile.ranks.is_empty() {
             profile.ranks = self.ranks.clone().unwrap_or_default();
         }
-        // An empty profile is a fact only if every read has said so.
-        let is_sure = self.is_described && (self.ranks.is_some() || self.lacks_metrics);
+        // An empty profile is reported only if no read that could have filled it has failed.
+        let is_sure = self.is_profile_current && (self.ranks.is_some() || self.lacks_metrics);
         if (profile == Profile::default() && !is_sure) || self.reported.as_ref() == Some(&profile) {
             return None;
         }
@@ -235,56 +233,26 @@ impl Poller {
         Some(profile)
     }
 
-    /// With whether no read has failed.
-    async fn read_profile(&self, client: &Client) -> (Profile, bool) {
+    /// `None` if a read failed.
+    async fn read_profile(&self, client: &Client) -> Option<Profile> {
         if !matches!(self.engine, Engine::Vllm | Engine::Sglang | Engine::Unknown) {
-            return (Profile::default(), true);
+            return Some(Profile::default());
         }
         let host = client.address.ip();
         let sources = read_json(client, "/kv_event_sources").await;
-        let vllm = sources
-            .as_ref()
-            .and_then(|it| super::profile::of_vllm(it, host));
-        if let Some(profile) = vllm.filter(|profile| !profile.events.is_empty()) {
-            return (profile, true);
+        let vllm = sources.as_ref().and_then(|it| profile::of_vllm(it, host));
+        if vllm.as_ref().is_some_and(|vllm| !vllm.events.is_empty()) {
+            return vllm;
         }
-        let info = read_json(client, "/server_info").await;
-        match info
-            .as_ref()
-            .and_then(|it| super::profile::of_sglang(it, host))
-        {
-            Some(profile) => (profile, true),
-            None => (Profile::default(), sources.is_some() && info.is_some()),
-        }
-    }
-
-    async fn read_ready(&mut self, client: &Client) -> Option<bool> {
-        if self.lacks_ready && !self.asks_all() {
-            return Some(true);
-        }
-        let reply = client.get("/ready").await;
-        self.lacks_ready = matches!(reply, Reply::Status(_)) && reply.is_lasting();
-        match reply {
-            Reply::Status(StatusCode::SERVICE_UNAVAILABLE) => Some(false),
-            reply => reply.is_lasting().then_some(true),
-        }
-    }
-
-    async fn read_loads(&mut self, client: &Client) -> Vec<loads::RankLoad> {
-        if self.lacks_loads && !self.asks_all() {
-            return Vec::new();
-        }
-        let reply = client.get("/v1/loads").await;
-        self.lacks_loads = matches!(reply, Reply::Status(_)) && reply.is_lasting();
-        let loads = reply.into_body().and_then(|text| loads::parse(&text));
-        loads.unwrap_or_default()
+        let info = read_json(client, "/server_info").await?;
+        profile::of_sglang(&info, host).or(sources.map(|_| Profile::default()))
     }
 }
 
-/// `Null` if the engine has no such page, and `None` if it may give one when asked again.
+/// `Null` if the engine has no such route, and `None` if a later read may succeed.
 async fn read_json(client: &Client, path: &str) -> Option<Value> {
     match client.get(path).await {
         Reply::Body(text) => serde_json::from_str(&text).ok(),
-        reply => (reply.is_lasting() && !reply.is_denied()).then_some(Value::Null),
+        reply => (reply.is_permanent() && !reply.is_denied()).then_some(Value::Null),
     }
 }

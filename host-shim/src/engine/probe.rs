@@ -13,7 +13,7 @@ use warmpath_core::model::messages::Engine;
 
 use super::client::{Access, Client, Reply};
 
-/// A probe may wait in the engine's queue, so each is given twice as long as the last.
+/// A probe may wait in the engine's queue, so each probe gets twice as long as the one before.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(10);
 const LAST_TIMEOUT: Duration = Duration::from_secs(80);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ pub struct Probe {
     pub address: SocketAddr,
     pub engine: Engine,
     pub target: Target,
-    /// As requests name it.
+    /// The data-parallel rank, numbered as in requests.
     pub rank: Option<u32>,
 }
 
@@ -55,7 +55,7 @@ impl Probe {
             let request = request.header(USER_AGENT, "warmpath-probe");
             match Reply::to(request.timeout(timeout)).await {
                 Reply::Body(text) if !is_error(&text) => return Outcome::Worked,
-                reply @ Reply::Status(_) if reply.is_lasting() => {
+                reply @ Reply::Status(_) if reply.is_permanent() => {
                     refusal.get_or_insert_with(|| reply.cause());
                 }
                 _ => return Outcome::Failed,
@@ -64,7 +64,7 @@ impl Probe {
         Outcome::Refused(refusal.unwrap_or("it has no model that a probe could ask".into()))
     }
 
-    /// Each is tried if the engine refuses those before it.
+    /// The requests to try, in order. The next is tried only if the engine rejects this one.
     async fn requests(&self, client: &Client) -> Vec<RequestBuilder> {
         let target = match self.engine {
             Engine::Ollama => loaded_in_ollama(client).await,
@@ -73,12 +73,10 @@ impl Probe {
         let mut requests = Vec::new();
         if let Target::Model(model) = target {
             let hello = json!([{"role": "user", "content": "Hi"}]);
+            let chat = json!({"messages": hello, "max_tokens": 1});
             let bodies = [
                 ("/v1/completions", json!({"prompt": "Hi", "max_tokens": 1})),
-                (
-                    "/v1/chat/completions",
-                    json!({"messages": hello, "max_tokens": 1}),
-                ),
+                ("/v1/chat/completions", chat),
                 ("/v1/embeddings", json!({"input": "Hi"})),
             ];
             for (path, mut body) in bodies {
@@ -93,24 +91,25 @@ impl Probe {
             }
         }
         if self.engine == Engine::Sglang {
-            // It needs no key and works on a stage, but takes a second and cannot name a rank.
+            // This route needs no key and works on a prefill or decode replica. It comes last
+            // because it takes a second and cannot name a rank.
             requests.push(client.request(Method::GET, "/health_generate"));
         }
         requests
     }
 }
 
-/// To ask for any other would have Ollama load it, and perhaps evict one that is in use.
+/// A model that Ollama has loaded. Probing another would load it, and might evict one in use.
 async fn loaded_in_ollama(client: &Client) -> Target {
-    let text = client.get("/api/ps").await.into_body().unwrap_or_default();
-    let loaded: Value = serde_json::from_str(&text).unwrap_or_default();
+    let reply = client.get("/api/ps").await;
+    let loaded: Value = serde_json::from_str(reply.body().unwrap_or_default()).unwrap_or_default();
     match loaded["models"][0]["name"].as_str() {
         Some(name) => Target::Model(Some(name.into())),
         None => Target::Nothing,
     }
 }
 
-/// An engine may fail inside a 200.
+/// Whether the body of a reply with status 200 reports an error.
 fn is_error(text: &str) -> bool {
     let answer: Value = serde_json::from_str(text).unwrap_or_default();
     let finish = answer["choices"][0]["finish_reason"].as_str();

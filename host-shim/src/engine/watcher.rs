@@ -1,4 +1,5 @@
-//! Keeps polling one replica: when, at which address, and how long it has been silent.
+//! Polls one replica for ever: decides when and at which address, and measures how long it is
+//! silent.
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
@@ -12,9 +13,10 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Observation;
+use warmpath_control::engine::Observation;
+
 use super::client::{Access, Client, Reply};
-use super::poller::{Needs, Poller};
+use super::poller::Poller;
 use crate::system::net::CONNECT_TIMEOUT;
 
 /// A replica that is down is asked at least this often.
@@ -22,7 +24,7 @@ const DOWN_INTERVAL: Duration = Duration::from_millis(500);
 /// The least time between polls, however often filters report failures.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
-/// Silence is counted in steps, so that a pause of the shim itself adds only one.
+/// Silence is counted in steps, so that a pause of the shim itself adds only one step.
 const SILENCE_STEP: Duration = Duration::from_millis(500);
 
 /// How one replica is polled.
@@ -32,11 +34,11 @@ pub struct Polling {
     pub interval: Duration,
     /// Whether SGLang is asked for its loads too.
     pub wants_loads: bool,
-    /// Silence is reported once it has lasted so long.
+    /// Silence is reported once it has lasted this long.
     pub silence_limit: Duration,
 }
 
-/// Reports an observation every `interval`, and at once when one of the `alarms` rings.
+/// Reports an observation every `interval`, and at once when one of the `alarms` is notified.
 /// `is_busy` tells whether the replica has requests from this proxy.
 pub async fn watch(
     polling: Polling,
@@ -58,7 +60,7 @@ pub async fn watch(
         let observation = watcher.poll(is_busy(), &report).await;
         match observation {
             Observation::Answered { .. } => {}
-            // It has been waited for already.
+            // The poll's own time-out was pause enough.
             Observation::Silent { .. } => pause = MIN_INTERVAL,
             _ => pause = pause.min(DOWN_INTERVAL),
         }
@@ -72,13 +74,13 @@ pub async fn watch(
     }
 }
 
-/// While a poll is slow, tells an engine that is busy with it from one that answers nothing.
+/// Runs beside a slow poll, to tell an engine that is only busy from one that answers nothing.
 async fn count_silence(client: &Client, waited: &mut Duration, report: impl Fn(Duration)) -> ! {
     loop {
         if waited.is_zero() {
             sleep(SILENCE_STEP).await;
         }
-        // Any answer will do, and this one costs an engine nothing.
+        // Any answer will do, and this route costs an engine nothing.
         let mut call = pin!(client.get("/version"));
         loop {
             match timeout(SILENCE_STEP, &mut call).await {
@@ -96,28 +98,20 @@ struct Watcher {
     client: Option<Client>,
     resolve_at: Instant,
     poller: Poller,
-    /// How long it has answered nothing.
+    /// How long the engine has answered nothing.
     waited: Duration,
 }
 
 impl Watcher {
     async fn poll(&mut self, is_busy: bool, report: &impl Fn(Observation)) -> Observation {
-        let resolved = if Instant::now() >= self.resolve_at {
-            self.resolve().await
-        } else {
-            Ok(())
+        let resolved = match Instant::now() >= self.resolve_at {
+            true => self.resolve().await.map_err(|error| format!("{error:#}")),
+            false => Ok(()),
         };
         // While a name does not resolve, its last address is the best guess.
         let Some(client) = &self.client else {
-            let cause = resolved
-                .err()
-                .map(|error| format!("{error:#}"))
-                .unwrap_or_default();
+            let cause = resolved.err().unwrap_or_default();
             return Observation::Unresolved { cause };
-        };
-        let needs = Needs {
-            loads: self.polling.wants_loads,
-            is_busy,
         };
         let (address, limit) = (client.address, self.polling.silence_limit);
         let report_silence = move |waited| {
@@ -126,7 +120,7 @@ impl Watcher {
             }
         };
         let mut observation = tokio::select! {
-            observation = self.poller.poll(client, needs) => observation,
+            observation = self.poller.poll(client, self.polling.wants_loads, is_busy) => observation,
             never = count_silence(client, &mut self.waited, report_silence) => never,
         };
         match &mut observation {
@@ -142,16 +136,10 @@ impl Watcher {
     /// Keeps the current address while it works and the name still has it.
     async fn resolve(&mut self) -> Result<()> {
         let url = &self.polling.access.url;
-        let lookup = timeout(CONNECT_TIMEOUT, lookup_host((url.host(), url.port())));
-        let addresses: Vec<SocketAddr> = lookup
-            .await
-            .context("its name does not resolve in time")??
-            .collect();
-        let current = self
-            .client
-            .as_ref()
-            .map(|client| client.address)
-            .filter(|address| addresses.contains(address));
+        let lookup = timeout(CONNECT_TIMEOUT, lookup_host((url.host(), url.port()))).await;
+        let addresses = Vec::from_iter(lookup.context("the name does not resolve in time")??);
+        let current = self.client.as_ref().map(|client| client.address);
+        let current = current.filter(|address| addresses.contains(address));
         let accepting = match addresses.len() {
             // `localhost` has two addresses, and an engine may listen on either.
             2.. if current.is_none() || self.poller.polls == 0 => {
@@ -159,10 +147,8 @@ impl Watcher {
             }
             _ => None,
         };
-        let address = accepting
-            .or(current)
-            .or(addresses.first().copied())
-            .context("its name has no address")?;
+        let address = accepting.or(current).or(addresses.first().copied());
+        let address = address.context("the name has no address")?;
         if Some(address) != current {
             self.client = Some(Client::new(&self.polling.access, address)?);
             self.poller = Poller::default();

@@ -1,8 +1,8 @@
-//! The Envoy YAML. `envoy/envoy.yaml` is this template with the defaults filled in.
+//! Renders Envoy's configuration. `envoy/envoy.yaml` is this template with the defaults filled in.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -15,7 +15,7 @@ use warmpath_core::config::{Config, DEFAULT_POOL, parse_document};
 use crate::shim::{LINK_TOKEN_VARIABLE, LinkAddress};
 
 const TEMPLATE: &str = include_str!("bootstrap.yaml.jinja");
-/// Where distributions keep their authorities. The first is also that of Envoy's own images.
+/// Where distributions keep their certificate authorities. Envoy's own images use the first.
 const SYSTEM_CA_FILES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -25,27 +25,37 @@ const SYSTEM_CA_FILES: [&str; 4] = [
 
 /// Envoy waits this much longer than the filter, so that the filter is the one to refuse.
 const WAIT_MARGIN: Duration = Duration::from_secs(2);
-/// The same time-out holds for a client that pauses in the middle of its body.
+/// The same time-out applies to a client that pauses in the middle of its body, so it has a floor.
 const MIN_WAITING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What varies between one Envoy and another.
-#[derive(Clone, Copy)]
-pub struct Bootstrap<'a> {
-    pub document: &'a Value,
-    pub config: &'a Config,
+/// The values that fill in the template.
+#[derive(Clone)]
+pub struct Bootstrap {
+    /// Warmpath's configuration, as written and as validated.
+    pub document: Value,
+    pub config: Config,
     pub listen: SocketAddr,
-    pub link: &'a LinkAddress,
-    pub module: &'a Path,
-    /// For an Envoy that runs on this machine under `warmpath up`.
-    pub admin_socket: Option<&'a Path>,
-    pub access_log: Option<&'a Path>,
-    /// The longest wait under live settings, which the document does not show.
+    pub link: LinkAddress,
+    pub module: PathBuf,
+    /// Set for an Envoy that runs on this machine under `warmpath up`.
+    pub admin_socket: Option<PathBuf>,
+    pub access_log: Option<PathBuf>,
+    /// The longest wait that live settings allow, which the document does not show.
     pub live_wait: Duration,
 }
 
-impl Bootstrap<'_> {
+impl Bootstrap {
     pub fn render(&self) -> Result<String> {
-        let link = match self.link {
+        self.render_with(&self.document)
+    }
+
+    /// Envoy's configuration as a tree, with an empty document in the filters.
+    pub(super) fn skeleton(&self) -> Result<Value> {
+        Ok(parse_document(self.render_with(&json!({}))?.as_bytes())?)
+    }
+
+    fn render_with(&self, document: &Value) -> Result<String> {
+        let link = match &self.link {
             LinkAddress::Unix(path) => context! { path },
             LinkAddress::Tcp(address) => {
                 context! { tcp => socket(*address), token_variable => LINK_TOKEN_VARIABLE }
@@ -57,7 +67,7 @@ impl Bootstrap<'_> {
         templates.set_lstrip_blocks(true);
         templates.set_keep_trailing_newline(true);
         let values = context! {
-            document => serde_saphyr::to_string(self.document)?.trim_end(),
+            document => serde_saphyr::to_string(document)?.trim_end(),
             listen => socket(self.listen),
             reentry => socket(self.config.envoy.reentry_address),
             reentry_route => Attempt::ROUTE,
@@ -73,27 +83,17 @@ impl Bootstrap<'_> {
             access_log => self.access_log,
             waiting_seconds => self.waiting_timeout().as_secs_f64().ceil() as u64,
             ca_file => self.ca_file(),
-            tls_ips => tls_ips(self.config),
+            tls_ips => tls_ips(&self.config),
             buffer_limit => self.config.max_body_bytes + BUFFER_MARGIN,
         };
         Ok(templates.render_str(TEMPLATE, values)?)
     }
 
-    /// The same as a tree, with no document in its filters.
-    pub(super) fn skeleton(&self) -> Result<Value> {
-        let yaml = Bootstrap {
-            document: &json!({}),
-            ..*self
-        }
-        .render()?;
-        Ok(parse_document(yaml.as_bytes())?)
-    }
-
     fn waiting_timeout(&self) -> Duration {
-        (longest_wait(self.config).max(self.live_wait) + WAIT_MARGIN).max(MIN_WAITING_TIMEOUT)
+        (longest_wait(&self.config).max(self.live_wait) + WAIT_MARGIN).max(MIN_WAITING_TIMEOUT)
     }
 
-    /// Any pool may be given https replicas later.
+    /// Needed even without https replicas, since discovery may add some later.
     fn ca_file(&self) -> Option<&str> {
         let runs_here = self.admin_socket.is_some();
         let found = SYSTEM_CA_FILES
@@ -102,7 +102,7 @@ impl Bootstrap<'_> {
         self.config.ca_file.as_deref().or(found)
     }
 
-    /// What stands in for the hosts of another control plane.
+    /// Placeholders for the hosts that the user's own control plane will supply.
     fn hosts(&self) -> Vec<Value> {
         let replicas = self.config.pools.iter().flat_map(|pool| &pool.replicas);
         replicas
@@ -111,17 +111,14 @@ impl Bootstrap<'_> {
     }
 }
 
-/// Each of these needs a transport socket of its own.
+/// The IP addresses of https replicas that have no host name. Each needs its own transport socket.
 pub fn tls_ips(config: &Config) -> BTreeSet<IpAddr> {
     let replicas = config.pools.iter().flat_map(|pool| &pool.replicas);
     replicas.filter_map(|replica| replica.tls_ip()).collect()
 }
 
 pub(super) fn longest_wait(config: &Config) -> Duration {
-    let waits = config
-        .pools
-        .iter()
-        .map(|pool| pool.admission.longest_wait());
+    let waits = config.pools.iter().map(|it| it.admission.longest_wait());
     waits.max().unwrap_or_default()
 }
 

@@ -1,4 +1,4 @@
-//! Envoy as a child process, steered through its admin socket.
+//! Runs Envoy as a child process, and controls it through its admin socket.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -7,13 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use http::Method;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
+/// Envoy's admin API announces neither that it is ready nor that it is drained, so it is polled.
 const ADMIN_POLL: Duration = Duration::from_millis(25);
-/// Requests in flight, and the ends of replies that slow clients have yet to take.
+/// The stats of requests in flight, and of reply bytes that slow clients have yet to read.
 const UNFINISHED: &str = "http.warmpath.downstream_(rq_active|cx_tx_bytes_buffered)";
 
 /// A running Envoy. It is killed when this is dropped, and when the shim dies.
@@ -21,7 +23,7 @@ pub struct Process {
     child: Child,
     admin: Admin,
     is_serving: Arc<AtomicBool>,
-    /// Ends with Envoy's output, and yields its last complaint.
+    /// Ends when Envoy's output does, and yields the last error that Envoy logged.
     log: JoinHandle<Option<String>>,
 }
 
@@ -39,11 +41,8 @@ impl Process {
         command
             .arg("--config-path")
             .arg(bootstrap)
-            .args([
-                "--concurrency",
-                &workers.to_string(),
-                "--disable-hot-restart",
-            ])
+            .args(["--concurrency", &workers.to_string()])
+            .arg("--disable-hot-restart")
             .args(["--drain-strategy", "immediate", "--drain-time-s", "0"])
             .args(["--log-level", "warn", "--log-format", "%l %v"])
             .stdin(Stdio::null())
@@ -52,14 +51,11 @@ impl Process {
             .process_group(0)
             .kill_on_drop(true);
         die_with_parent(&mut command);
-        let mut child = command
-            .spawn()
-            .with_context(|| format!("cannot run {}", binary.display()))?;
+        let child = command.spawn();
+        let mut child = child.with_context(|| format!("cannot run {}", binary.display()))?;
+        let stderr = child.stderr.take().context("Envoy has no stderr")?;
         let is_serving = Arc::new(AtomicBool::new(false));
-        let log = tokio::spawn(relay(
-            child.stderr.take().context("Envoy has no stderr")?,
-            is_serving.clone(),
-        ));
+        let log = tokio::spawn(relay_log(stderr, is_serving.clone()));
         let admin = reqwest::Client::builder()
             .unix_socket(admin_socket)
             .tls_built_in_root_certs(false)
@@ -72,10 +68,10 @@ impl Process {
         })
     }
 
-    /// Waits until its listeners take requests.
+    /// Waits until Envoy's listeners take requests.
     pub async fn started(&mut self) -> Result<()> {
         let live = async {
-            while self.admin.call(http::Method::GET, "/ready").await.is_none() {
+            while self.admin.call(Method::GET, "/ready").await.is_none() {
                 sleep(ADMIN_POLL).await;
             }
         };
@@ -93,31 +89,25 @@ impl Process {
 
     /// Waits for an exit that nobody asked for, and explains it.
     pub async fn exited(&mut self) -> anyhow::Error {
-        let status = self
-            .child
-            .wait()
-            .await
-            .map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = self.child.wait().await;
+        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         match (&mut self.log).await.ok().flatten() {
-            Some(complaint) => anyhow!("Envoy stopped ({status}): {complaint}"),
+            Some(last_error) => anyhow!("Envoy stopped ({status}): {last_error}"),
             None => anyhow!("Envoy stopped ({status})"),
         }
     }
 
-    /// Stops taking connections, and waits for the requests in flight. Re-entry stays open.
+    /// Stops taking connections, and waits for the requests in flight. The re-entry listener stays
+    /// open, for their retries.
     pub async fn drain(&self) {
-        self.admin
-            .call(http::Method::POST, "/drain_listeners?inboundonly&graceful")
-            .await;
+        let drain = "/drain_listeners?inboundonly&graceful";
+        self.admin.call(Method::POST, drain).await;
         let query = format!("/stats?filter={UNFINISHED}");
         // Twice, for a connection that was accepted but whose request is still on its way.
         for _ in 0..2 {
             sleep(ADMIN_POLL).await;
-            while self
-                .admin
-                .call(http::Method::GET, &query)
-                .await
-                .is_some_and(|stats| stats.lines().any(|stat| !stat.ends_with(": 0")))
+            while let Some(stats) = self.admin.call(Method::GET, &query).await
+                && stats.lines().any(|stat| !stat.ends_with(": 0"))
             {
                 sleep(ADMIN_POLL).await;
             }
@@ -126,38 +116,27 @@ impl Process {
 
     pub async fn stop(mut self) {
         self.is_serving.store(false, Ordering::Relaxed);
-        self.admin.call(http::Method::POST, "/quitquitquit").await;
-        if tokio::time::timeout(Duration::from_secs(2), self.child.wait())
-            .await
-            .is_err()
-        {
+        self.admin.call(Method::POST, "/quitquitquit").await;
+        let exit = tokio::time::timeout(Duration::from_secs(2), self.child.wait());
+        if exit.await.is_err() {
             let _ = self.child.kill().await;
         }
     }
 }
 
 impl Admin {
-    async fn call(&self, method: http::Method, path: &str) -> Option<String> {
-        let request = self
-            .0
-            .request(method, format!("http://envoy{path}"))
-            .timeout(Duration::from_secs(10));
-        request
-            .send()
-            .await
-            .ok()?
-            .error_for_status()
-            .ok()?
-            .text()
-            .await
-            .ok()
+    /// The body of a successful answer.
+    async fn call(&self, method: Method, path: &str) -> Option<String> {
+        let request = self.0.request(method, format!("http://envoy{path}"));
+        let response = request.timeout(Duration::from_secs(10)).send().await.ok()?;
+        response.error_for_status().ok()?.text().await.ok()
     }
 }
 
-/// Passes Envoy's log on while it serves. Before that, only the cause of a failure is of use.
-async fn relay(output: ChildStderr, is_serving: Arc<AtomicBool>) -> Option<String> {
+/// Copies Envoy's log to the shim's while Envoy serves. Before that, only its last error matters.
+async fn relay_log(output: ChildStderr, is_serving: Arc<AtomicBool>) -> Option<String> {
     let mut lines = BufReader::new(output).split(b'\n');
-    let mut complaint = None;
+    let mut last_error = None;
     while let Ok(Some(line)) = lines.next_segment().await {
         let line = String::from_utf8_lossy(&line);
         let (level, message) = line.split_once(' ').unwrap_or_default();
@@ -165,10 +144,10 @@ async fn relay(output: ChildStderr, is_serving: Arc<AtomicBool>) -> Option<Strin
             tracing::warn!("Envoy: {message}");
         }
         if !matches!(level, "warning" | "") {
-            complaint = Some(line.trim().chars().take(400).collect());
+            last_error = Some(line.trim().chars().take(400).collect());
         }
     }
-    complaint
+    last_error
 }
 
 #[cfg(target_os = "linux")]

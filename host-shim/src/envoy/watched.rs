@@ -1,7 +1,6 @@
-//! The filter and the routes in files of their own, which Envoy watches. A change then drains no listener.
+//! Puts the filter and the routes in files that Envoy watches, so that a change drains no listener.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::SystemTime;
@@ -9,40 +8,40 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::Bootstrap;
-use crate::system::files::read_document;
+use super::bootstrap::Bootstrap;
+use crate::system::files::{self, read_document};
 
 const FILTER_FILE: &str = "filter.json";
-/// Its place among the template's filters.
+/// The position of Warmpath's filter among the template's HTTP filters.
 const FILTER_POSITION: usize = 1;
 const FILTER_TYPE: &str = "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig";
 const ROUTES_TYPE: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
 
-impl Bootstrap<'_> {
+impl Bootstrap {
     /// Writes the routes and then the filter into `directory`, and returns the YAML that watches them.
     pub fn write_watched(&self, directory: &Path) -> Result<Value> {
         let (bootstrap, mut filter) = self.write_routes(directory)?;
-        // Given the same bytes again, Envoy would reuse a filter that has yet to retire, and that one is
-        // older than the one that it is to replace.
+        // The timestamp makes each configuration unique. Given the same bytes twice, Envoy would
+        // reuse an old filter that is still draining, which is older than the filter that it
+        // replaces.
         let written = humantime::format_rfc3339_nanos(SystemTime::now());
-        let document = format!("# {written}\n{}", serde_saphyr::to_string(self.document)?);
+        let document = format!("# {written}\n{}", serde_saphyr::to_string(&self.document)?);
         filter["typed_config"]["config"]["configuration"]["value"] = document.into();
         write_resource(&directory.join(FILTER_FILE), FILTER_TYPE, filter)?;
         Ok(bootstrap)
     }
 
-    /// Also returns the filter that was taken out of the YAML.
+    /// Writes the routes into `directory`. Returns the YAML that watches them, and the filter that
+    /// was taken out of it.
     pub fn write_routes(&self, directory: &Path) -> Result<(Value, Value)> {
         let (mut bootstrap, mut filter) = (self.skeleton()?, Value::Null);
         for manager in managers(&mut bootstrap) {
-            let mut routes = manager
+            let routes = manager
                 .as_object_mut()
-                .and_then(|keys| keys.remove("route_config"))
-                .unwrap_or_default();
-            let name = routes["virtual_hosts"][0]["name"]
-                .as_str()
-                .unwrap_or_default()
-                .to_owned();
+                .and_then(|it| it.remove("route_config"));
+            let mut routes = routes.unwrap_or_default();
+            let name = routes["virtual_hosts"][0]["name"].as_str();
+            let name = name.unwrap_or_default().to_owned();
             let path = directory.join(format!("{name}-routes.json"));
             routes["name"] = name.clone().into();
             write_resource(&path, ROUTES_TYPE, routes)?;
@@ -60,28 +59,20 @@ impl Bootstrap<'_> {
     }
 }
 
-/// Puts what watched files hold back in its place. One that is not at its path is sought in `beside`.
+/// Copies the contents of watched files back into `bootstrap`. A file that is not at its path is
+/// looked for in the directory `beside`.
 pub fn inline(bootstrap: &mut Value, beside: &Path) -> Result<()> {
     let resource = |source: &Value, name: &Value| -> Result<Option<Value>> {
-        let Some(path) = source["config_source"]["path_config_source"]["path"]
-            .as_str()
-            .map(Path::new)
-        else {
+        let path = source["config_source"]["path_config_source"]["path"].as_str();
+        let Some(path) = path.map(Path::new) else {
             return Ok(None);
         };
         let nearby = beside.join(path.file_name().unwrap_or_default());
-        let file = read_document(if path.exists() || !nearby.exists() {
-            path
-        } else {
-            &nearby
-        })?;
-        let mut resources = file["resources"].as_array().into_iter().flatten();
-        let found = resources
-            .find(|resource| resource["name"] == *name)
-            .cloned();
-        found
-            .map(Some)
-            .with_context(|| format!("{} has no resource named {name}", path.display()))
+        let is_moved = !path.exists() && nearby.exists();
+        let mut file = read_document(if is_moved { &nearby } else { path })?;
+        let found = items(&mut file, "/resources").find(|resource| resource["name"] == *name);
+        let missing = || format!("{} has no resource named {name}", path.display());
+        Ok(Some(found.with_context(missing)?.take()))
     };
     for manager in managers(bootstrap) {
         if let Some(routes) = resource(&manager["rds"], &manager["rds"]["route_config_name"])? {
@@ -104,11 +95,8 @@ fn managers(bootstrap: &mut Value) -> impl Iterator<Item = &mut Value> {
 }
 
 fn items<'a>(value: &'a mut Value, pointer: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    value
-        .pointer_mut(pointer)
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten()
+    let list = value.pointer_mut(pointer).and_then(Value::as_array_mut);
+    list.into_iter().flatten()
 }
 
 fn source(path: &Path) -> Value {
@@ -118,15 +106,7 @@ fn source(path: &Path) -> Value {
 /// Envoy notices only a file that is moved into place.
 fn write_resource(path: &Path, kind: &str, mut resource: Value) -> Result<()> {
     resource["@type"] = kind.into();
-    let write = || -> Result<()> {
-        let mut draft =
-            tempfile::NamedTempFile::new_in(path.parent().context("it has no directory")?)?;
-        draft.write_all(format!("{:#}\n", json!({"resources": [resource]})).as_bytes())?;
-        // Envoy may run as another user.
-        draft
-            .as_file()
-            .set_permissions(fs::Permissions::from_mode(0o644))?;
-        Ok(draft.persist(path).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    let text = format!("{:#}\n", json!({"resources": [resource]}));
+    // Envoy may run as another user.
+    files::replace(path, text.as_bytes(), fs::Permissions::from_mode(0o644))
 }

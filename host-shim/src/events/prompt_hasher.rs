@@ -1,46 +1,42 @@
-//! From a stored chain of tokens back to the requests that could have caused it, hashed by the
-//! filter's own inspector.
+//! Rebuilds the requests that could have caused a stored chain of tokens, and hashes them with
+//! the filter's own inspector.
 
 use std::sync::Arc;
 
 use serde::Serialize;
+use warmpath_control::kv_events::{CacheUpdate, Chain};
 use warmpath_core::inspect::{BLOCK_WEIGHT, Inspector};
 use warmpath_core::model::messages::CachedPrefix;
 use warmpath_core::model::{Api, Prompt, TOKEN_ID_WEIGHT};
 
-use super::{CacheUpdate, VocabCache};
-use warmpath_control::kv_events::Chain;
+use super::template::Message;
+use super::vocab_cache::VocabCache;
 
 const IDS_PER_BLOCK: usize = (BLOCK_WEIGHT / TOKEN_ID_WEIGHT) as usize;
 
-/// Reads one engine's chains.
+/// Hashes one engine's chains.
 pub struct PromptHasher {
-    pub(super) model: String,
-    pub(super) vocab_cache: Arc<VocabCache>,
-    /// Whether token ids come to it by SGLang's `/generate`, which names no model.
-    generates: bool,
+    model: String,
+    pub(super) vocab: Arc<VocabCache>,
+    /// Clients send token ids to SGLang by `/generate`, which names no model.
+    is_sglang: bool,
     inspector: Inspector,
+    /// Buffers, kept to avoid allocations.
     body: Vec<u8>,
     text: Vec<u8>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize)]
 struct Body<'a> {
     model: Option<&'a str>,
     cache_salt: Option<&'a str>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    messages: Vec<Message<'a>>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    messages: &'a [Message<'a>],
     prompt: Option<Input<'a>>,
     input_ids: Option<&'a [u32]>,
 }
 
-#[derive(Serialize)]
-struct Message<'a> {
-    role: &'a str,
-    content: &'a str,
-}
-
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 #[serde(untagged)]
 enum Input<'a> {
     Text(&'a str),
@@ -49,110 +45,75 @@ enum Input<'a> {
 
 impl PromptHasher {
     /// For an engine that serves `model`.
-    pub fn new(model: String, is_sglang: bool, vocab_cache: Arc<VocabCache>) -> Self {
+    pub fn new(model: String, is_sglang: bool, vocab: Arc<VocabCache>) -> Self {
         Self {
             model,
-            vocab_cache,
-            generates: is_sglang,
+            vocab,
+            is_sglang,
             inspector: Inspector::default(),
             body: Vec::new(),
             text: Vec::new(),
         }
     }
 
-    /// Adds `chain` to the news: as token ids, and as text as far as that is known.
-    pub fn read(&mut self, chain: &Chain, news: &mut CacheUpdate) {
-        let Self {
-            model,
-            vocab_cache,
-            generates,
-            inspector,
-            body: bytes,
-            text,
-        } = self;
+    /// Adds `chain` to `update` twice: as a prompt of token ids, and as text as far as it is known.
+    pub fn read(&mut self, chain: &Chain, update: &mut CacheUpdate) {
         let mut inspect = |api, body: Body<'_>| {
-            bytes.clear();
-            serde_json::to_writer(&mut *bytes, &body).ok()?;
-            Some(inspector.inspect(api, bytes).ok()?.prompt)
+            self.body.clear();
+            serde_json::to_writer(&mut self.body, &body).ok()?;
+            Some(self.inspector.inspect(api, &self.body).ok()?.prompt)
         };
-        let named = || Body {
-            model: Some(chain.namespace.adapter.as_ref().unwrap_or(model)),
+        let named = Body {
+            model: Some(chain.namespace.adapter.as_ref().unwrap_or(&self.model)),
             cache_salt: chain.namespace.salt.as_deref(),
             ..Body::default()
         };
-        let mut add = |prompt: Prompt, blocks: usize, tokens: usize| {
-            let blocks = &prompt.blocks[..blocks.min(prompt.blocks.len())];
-            news.stores.extend(blocks.last().map(|last| CachedPrefix {
-                slot: 0,
-                stamp: chain.used.as_nanos(),
-                tokens: (tokens as u64 * u64::from(last.end) / u64::from(prompt.size.weight()))
-                    as u32,
-                hashes: blocks.iter().map(|block| block.hash).collect(),
-                ends: blocks.iter().map(|block| block.end).collect(),
-            }));
-        };
 
         let ids = &chain.tokens[..chain.tokens.len() / IDS_PER_BLOCK * IDS_PER_BLOCK];
-        let as_ids = match *generates && chain.namespace.adapter.is_none() {
-            true => inspect(
-                Api::Generate,
-                Body {
-                    input_ids: Some(ids),
-                    model: None,
-                    ..named()
-                },
-            ),
-            false => inspect(
-                Api::Completions,
-                Body {
-                    prompt: Some(Input::Ids(ids)),
-                    ..named()
-                },
-            ),
-        };
-        as_ids
-            .into_iter()
-            .for_each(|prompt| add(prompt, usize::MAX, ids.len()));
+        let (mut api, mut body) = (Api::Completions, named);
+        if self.is_sglang && chain.namespace.adapter.is_none() {
+            (api, body.model, body.input_ids) = (Api::Generate, None, Some(ids));
+        } else {
+            body.prompt = Some(Input::Ids(ids));
+        }
+        if let Some(prompt) = inspect(api, body) {
+            update
+                .stores
+                .extend(prefix(chain, &prompt, false, ids.len()));
+        }
 
-        text.clear();
-        let Some((template, spelt)) = vocab_cache.spell(&chain.tokens, text) else {
+        self.text.clear();
+        let Some((template, known)) = self.vocab.detokenize(&chain.tokens, &mut self.text) else {
             return;
         };
-        let text = str::from_utf8(text).unwrap_or_default();
+        let text = str::from_utf8(&self.text).unwrap_or_default();
         let conversation = template.parse(text);
-        let as_text = match conversation.messages[..] {
-            [(None, prompt)] => inspect(
-                Api::Completions,
-                Body {
-                    prompt: Some(Input::Text(prompt)),
-                    ..named()
-                },
-            ),
-            ref messages => {
-                let messages = messages.iter().filter_map(|&(role, content)| {
-                    Some(Message {
-                        role: role?,
-                        content,
-                    })
-                });
-                inspect(
-                    Api::Chat,
-                    Body {
-                        messages: messages.collect(),
-                        ..named()
-                    },
-                )
-            }
-        };
-        if let Some(prompt) = as_text {
-            let tokens = spelt * conversation.length / text.len().max(1);
-            let weight = prompt.size.weight();
-            let whole_blocks = prompt
-                .blocks
-                .len()
-                .saturating_sub(conversation.is_cut.into());
-            add(prompt, whole_blocks, tokens);
-            news.text = (news.text.0 + u64::from(weight), news.text.1 + tokens as u64);
+        let (mut api, mut body) = (Api::Completions, named);
+        match conversation.plain_prompt {
+            Some(prompt) => body.prompt = Some(Input::Text(prompt)),
+            None => (api, body.messages) = (Api::Chat, &conversation.messages[..]),
+        }
+        if let Some(prompt) = inspect(api, body) {
+            let tokens = known * conversation.length / text.len().max(1);
+            update
+                .stores
+                .extend(prefix(chain, &prompt, conversation.is_cut, tokens));
+            update.text.0 += u64::from(prompt.size.weight());
+            update.text.1 += tokens as u64;
         }
     }
+}
+
+/// The blocks of a `prompt` of so many `tokens`. If the prompt `is_cut`, its last block is partial
+/// and is left out.
+fn prefix(chain: &Chain, prompt: &Prompt, is_cut: bool, tokens: usize) -> Option<CachedPrefix> {
+    let blocks = &prompt.blocks[..prompt.blocks.len().saturating_sub(is_cut.into())];
+    let end = u64::from(blocks.last()?.end);
+    Some(CachedPrefix {
+        slot: 0,
+        stamp: chain.used.as_nanos(),
+        tokens: (tokens as u64 * end / u64::from(prompt.size.weight())) as u32,
+        hashes: blocks.iter().map(|block| block.hash).collect(),
+        ends: blocks.iter().map(|block| block.end).collect(),
+    })
 }

@@ -1,4 +1,4 @@
-//! Follows one rank's events over ZeroMQ, and asks for those that it missed.
+//! Subscribes to one rank's events over ZeroMQ, and asks the engine to replay any that it missed.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -7,19 +7,23 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
+use warmpath_control::engine::EventSource;
+use warmpath_control::kv_events::{CacheUpdate, Feed};
 use warmpath_core::Time;
 use zeromq::{DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqMessage};
 
-use super::{CacheUpdate, Feed, PromptHasher, decode};
-use crate::engine::{Access, Client, EventSource};
+use super::prompt_hasher::PromptHasher;
+use super::vocab_fetcher::VocabFetcher;
+use super::wire::decode;
+use crate::engine::{Access, Client};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
-/// Batches that come within this are reported together.
+/// Batches that arrive within this time are reported together.
 const REPORT_DELAY: Duration = Duration::from_millis(5);
 const END_OF_REPLAY: u64 = u64::MAX;
 
-/// All that a subscriber goes by. It starts afresh when this changes.
+/// A subscriber's settings. The subscriber restarts when they change.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Subscription {
     pub(crate) source: EventSource,
@@ -35,65 +39,56 @@ pub struct Subscription {
 struct Subscriber<'a> {
     subscription: &'a Subscription,
     feed: Feed,
-    reader: PromptHasher,
-    /// Why the last stores could not be read as text.
-    illegible: Option<String>,
+    hasher: PromptHasher,
+    /// Why the last stored blocks could not be turned back into text.
+    vocab_problem: Option<String>,
     now: fn() -> Time,
-    report: &'a (dyn Fn(CacheUpdate) + Sync),
 }
 
-/// Reports news for ever.
+/// Reports updates for ever, and reconnects after any failure.
 pub async fn follow(
     subscription: &Subscription,
-    reader: PromptHasher,
+    hasher: PromptHasher,
     now: fn() -> Time,
     report: &(dyn Fn(CacheUpdate) + Sync),
 ) {
-    let feed = Feed::new(subscription.rank, subscription.cleared_at);
     let mut subscriber = Subscriber {
         subscription,
-        feed,
-        reader,
-        illegible: None,
+        feed: Feed::new(subscription.rank, subscription.cleared_at),
+        hasher,
+        vocab_problem: None,
         now,
-        report,
     };
     loop {
-        let Err(error) = subscriber.listen().await;
-        let mut news = subscriber.feed.take_update();
-        news.watermarks.is_exact = false;
-        news.problem = Some(format!("{}: {error:#}", subscription.source.endpoint));
-        report(news);
+        let Err(error) = subscriber.listen(report).await;
+        let mut update = subscriber.feed.take_update();
+        update.watermarks.is_exact = false;
+        update.problem = Some(format!("{}: {error:#}", subscription.source.endpoint));
+        report(update);
         sleep(RECONNECT_PAUSE).await;
     }
 }
 
 impl Subscriber<'_> {
-    async fn listen(&mut self) -> Result<Infallible> {
-        let Subscription {
-            source,
-            access,
-            address,
-            ..
-        } = self.subscription;
-        let engine = Client::new(access, *address)?;
+    async fn listen(&mut self, report: impl Fn(CacheUpdate)) -> Result<Infallible> {
+        let source = &self.subscription.source;
+        let client = Client::new(&self.subscription.access, self.subscription.address)?;
         let mut socket = SubSocket::new();
         let mut monitor = socket.monitor();
         socket.subscribe(&source.topic).await?;
-        timeout(CALL_TIMEOUT, socket.connect(&source.endpoint))
-            .await
-            .context("no connection")??;
+        let connected = timeout(CALL_TIMEOUT, socket.connect(&source.endpoint)).await;
+        connected.context("cannot connect")??;
         self.replay().await;
         let mut due = Some((self.now)());
         loop {
             let now = (self.now)();
             if due.is_some_and(|due| due <= now) {
-                self.tell(&engine, now).await;
+                report(self.take_update(&client, now).await);
                 due = self.feed.next_due().map(|due| due.max(now + REPORT_DELAY));
             }
             tokio::select! {
                 message = socket.recv() => {
-                    self.take(&message?).await;
+                    self.receive(&message?).await;
                     let soon = (self.now)() + REPORT_DELAY;
                     due = Some(due.map_or(soon, |due| due.min(soon)));
                 }
@@ -105,7 +100,7 @@ impl Subscriber<'_> {
         }
     }
 
-    async fn take(&mut self, message: &ZmqMessage) {
+    async fn receive(&mut self, message: &ZmqMessage) {
         let Some((sequence, payload)) = split(message) else {
             return self.feed.skip();
         };
@@ -115,58 +110,49 @@ impl Subscriber<'_> {
         }
     }
 
-    /// What it fails to bring stays a gap.
+    /// Fetches the missed batches. If that fails, the feed sees a gap and resets itself.
     async fn replay(&mut self) -> Option<()> {
+        let endpoint = self.subscription.source.replay_endpoint.as_ref()?;
         let mut socket = DealerSocket::new();
-        timeout(
-            CALL_TIMEOUT,
-            socket.connect(self.subscription.source.replay_endpoint.as_ref()?),
-        )
-        .await
-        .ok()?
-        .ok()?;
+        in_time(socket.connect(endpoint)).await?;
         let mut request = ZmqMessage::from(Vec::new());
         request.push_back(self.feed.next_sequence().to_be_bytes().to_vec().into());
-        timeout(CALL_TIMEOUT, socket.send(request))
-            .await
-            .ok()?
-            .ok()?;
+        in_time(socket.send(request)).await?;
         loop {
-            let message = timeout(CALL_TIMEOUT, socket.recv()).await.ok()?.ok()?;
-            let (sequence, payload) =
-                split(&message).filter(|(sequence, _)| *sequence != END_OF_REPLAY)?;
+            let message = in_time(socket.recv()).await?;
+            let (sequence, payload) = split(&message).filter(|it| it.0 != END_OF_REPLAY)?;
             self.feed.replay(sequence, decode(payload), (self.now)());
         }
     }
 
-    async fn tell(&mut self, engine: &Client, now: Time) {
-        let chains = self.feed.take_chains(now);
+    async fn take_update(&mut self, client: &Client, now: Time) -> CacheUpdate {
+        let (chains, model) = (self.feed.take_chains(now), &self.subscription.model);
         if !chains.is_empty() {
-            let learned = self
-                .reader
-                .vocab_cache
-                .learn(engine, &self.reader.model, &chains)
-                .await;
-            self.illegible = learned
-                .err()
-                .map(|error| format!("stores are not read as text: {error:#}"));
+            let fetcher = VocabFetcher { client, model };
+            let error = self.hasher.vocab.fill(&fetcher, &chains).await.err();
+            self.vocab_problem = error.map(|it| format!("cannot detokenize stored blocks: {it:#}"));
         }
-        let mut news = CacheUpdate {
-            problem: self.illegible.clone(),
-            ..self.feed.take_update()
-        };
-        chains
-            .iter()
-            .for_each(|chain| self.reader.read(chain, &mut news));
-        (self.report)(news);
+        let mut update = self.feed.take_update();
+        update.problem = self.vocab_problem.clone();
+        // Otherwise an engine whose events are all skipped would seem never to evict anything.
+        if update.totals.skipped > 0 && update.blocks == 0 {
+            update.watermarks.is_exact = false;
+            update.problem = Some("the events are in an unknown or outdated format".into());
+        }
+        for chain in &chains {
+            self.hasher.read(chain, &mut update);
+        }
+        update
     }
 }
 
-/// The last two frames, whether or not a topic comes before them.
+async fn in_time<T, E>(call: impl Future<Output = Result<T, E>>) -> Option<T> {
+    timeout(CALL_TIMEOUT, call).await.ok()?.ok()
+}
+
+/// The sequence number and the payload. They are the last two frames, with or without a topic.
 fn split(message: &ZmqMessage) -> Option<(u64, &[u8])> {
-    let sequence = message.get(message.len().checked_sub(2)?)?;
-    Some((
-        u64::from_be_bytes((**sequence).try_into().ok()?),
-        message.get(message.len() - 1)?,
-    ))
+    let mut frames = message.iter().rev();
+    let (payload, sequence) = (frames.next()?, frames.next()?);
+    Some((u64::from_be_bytes((**sequence).try_into().ok()?), payload))
 }

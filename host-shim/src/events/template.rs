@@ -1,107 +1,105 @@
-//! A chat template in reverse: what an engine puts around the messages, learned from two probes.
+//! A chat template in reverse: it splits a rendered prompt back into messages.
 
-/// Stand in for messages in a probe.
+use serde::Serialize;
+
+/// Placeholder messages. The text that an engine renders around them is the template.
 pub(super) const MARKS: [&str; 3] = ["WarmpathMarkA", "WarmpathMarkB", "WarmpathMarkC"];
 
-/// The text before the first message and between the others.
+/// The text that an engine puts before the first message and between the others.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Template {
-    /// Before a prompt that is no chat.
+    /// Before a prompt that is not a chat.
     start: String,
     before_user: String,
-    /// Before a system message, and between that and the user's.
+    /// Before a system message, and between it and the user's message.
     around_system: Option<(String, String)>,
     after_user: String,
     after_assistant: String,
 }
 
-/// A prompt as it was sent, as far as it is stored.
-#[derive(Debug, PartialEq)]
+/// A prompt as the client sent it, as far as the engine has stored it.
+#[derive(Default)]
 pub(super) struct Conversation<'a> {
-    /// Roles and contents. A plain prompt is one message without a role.
-    pub messages: Vec<(Option<&'static str>, &'a str)>,
-    /// Whether the last may go on.
+    /// Set if the prompt is not a chat.
+    pub plain_prompt: Option<&'a str>,
+    pub messages: Vec<Message<'a>>,
+    /// Whether the prompt or its last message may continue beyond what is stored.
     pub is_cut: bool,
-    /// The bytes up to the end of the last.
+    /// How many bytes of the rendered text this covers.
     pub length: usize,
 }
 
+#[derive(Serialize)]
+pub(super) struct Message<'a> {
+    role: &'static str,
+    content: &'a str,
+}
+
 impl Template {
-    /// From how the engine renders the first mark alone, the marks as user, assistant and user,
-    /// and the first two as system and user.
+    /// Learns from three renderings: the first mark as a plain prompt, all marks as user, assistant
+    /// and user, and the first two as system and user.
     pub fn learn(plain: &str, dialogue: Option<&str>, with_system: Option<&str>) -> Self {
-        let mut template = Self {
-            start: between(plain, 1)
-                .map(|[start, ..]| start)
-                .unwrap_or_default(),
-            ..Self::default()
-        };
-        if let Some([before_user, after_user, after_assistant]) =
-            dialogue.and_then(|text| between(text, 3))
-        {
-            template = Self {
-                before_user,
-                after_user,
-                after_assistant,
-                ..template
-            };
-            template.around_system = with_system
-                .and_then(|text| between(text, 2))
-                .map(|[before, after, _]| (before, after));
+        let [start] = before_marks(plain).unwrap_or_default();
+        let dialogue = dialogue.and_then(before_marks);
+        let [before_user, after_user, after_assistant] = dialogue.unwrap_or_default();
+        Self {
+            start,
+            before_user,
+            around_system: with_system.and_then(before_marks::<2>).map(Into::into),
+            after_user,
+            after_assistant,
         }
-        template
     }
 
-    /// An answer that no message follows is left out, since the next turn may not repeat it.
+    /// Leaves out an assistant's reply at the end, since the next turn may not repeat it.
     pub(super) fn parse<'a>(&self, text: &'a str) -> Conversation<'a> {
-        let system = self.around_system.as_ref();
-        let openings = [
-            Some(("user", &self.before_user)),
-            system.map(|(before, _)| ("system", before)),
-        ];
-        let fitting = openings
-            .into_iter()
-            .flatten()
-            .filter(|(_, opening)| !self.after_user.is_empty() && text.starts_with(*opening));
-        // A default system prompt makes the user's opening start like the system's.
-        let Some((mut role, opening)) =
-            fitting.max_by_key(|(role, opening)| (opening.len(), *role == "user"))
-        else {
-            let prompt = text.strip_prefix(&self.start).unwrap_or(text);
-            return Conversation {
-                messages: vec![(None, prompt)],
-                is_cut: true,
-                length: text.len(),
-            };
+        let mut conversation = Conversation {
+            length: text.len(),
+            ..Conversation::default()
         };
-        let (mut rest, mut messages) = (&text[opening.len()..], Vec::new());
+        let system = self.around_system.as_ref();
+        let openings = system.map(|(before, _)| ("system", before)).into_iter();
+        let fitting = openings
+            .chain([("user", &self.before_user)])
+            .filter(|(_, opening)| !self.after_user.is_empty() && text.starts_with(*opening));
+        // With a default system prompt, the user's opening starts like the system's. So the longer
+        // one wins, and the user's wins a tie.
+        let Some((mut role, opening)) = fitting.max_by_key(|(_, opening)| opening.len()) else {
+            conversation.plain_prompt = Some(text.strip_prefix(&self.start).unwrap_or(text));
+            conversation.is_cut = true;
+            return conversation;
+        };
+        let mut rest = &text[opening.len()..];
         loop {
             let (separator, next) = match (role, system) {
                 ("system", Some((_, after))) => (after, "user"),
                 ("user", _) => (&self.after_user, "assistant"),
                 _ => (&self.after_assistant, "user"),
             };
-            let Some(end) = memchr::memmem::find(rest.as_bytes(), separator.as_bytes())
-                .filter(|_| !separator.is_empty())
-            else {
-                let is_cut = role != "assistant" && !rest.is_empty();
-                messages.extend(is_cut.then_some((Some(role), rest)));
-                return Conversation {
-                    messages,
-                    is_cut,
-                    length: text.len() - if is_cut { 0 } else { rest.len() },
-                };
+            let end = memchr::memmem::find(rest.as_bytes(), separator.as_bytes());
+            let Some(end) = end.filter(|_| !separator.is_empty()) else {
+                break;
             };
-            messages.push((Some(role), &rest[..end]));
+            let content = &rest[..end];
+            conversation.messages.push(Message { role, content });
             (role, rest) = (next, &rest[end + separator.len()..]);
         }
+        conversation.is_cut = role != "assistant" && !rest.is_empty();
+        match conversation.is_cut {
+            true => conversation.messages.push(Message {
+                role,
+                content: rest,
+            }),
+            false => conversation.length -= rest.len(),
+        }
+        conversation
     }
 }
 
-/// What stands before each of the first `count` marks.
-fn between(mut text: &str, count: usize) -> Option<[String; 3]> {
-    let mut parts: [String; 3] = Default::default();
-    for (part, mark) in parts.iter_mut().zip(MARKS).take(count) {
+/// The text before each of the first `N` marks.
+fn before_marks<const N: usize>(mut text: &str) -> Option<[String; N]> {
+    let mut parts = [const { String::new() }; N];
+    for (part, mark) in parts.iter_mut().zip(MARKS) {
         let (before, after) = text.split_once(mark)?;
         (*part, text) = (before.into(), after);
     }

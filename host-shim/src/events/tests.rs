@@ -59,7 +59,7 @@ impl Engine {
         Self(Feed::new(None, Time::default()))
     }
 
-    /// Returns the batch's time, in nanoseconds, and the news.
+    /// Returns the batch's time, in nanoseconds, and the update.
     fn publish(&mut self, events: Value) -> (u64, CacheUpdate) {
         let second = 10 * (self.0.next_sequence() + 1);
         assert!(self.0.try_apply(
@@ -142,24 +142,37 @@ fn a_gap_in_the_recording_is_replayed_or_else_resets_the_feed() {
 }
 
 #[test]
-fn arrays_say_what_maps_say() {
-    let arrays = json!([
-        ["BlockStored", [-7], 3, vec![1; 16], 16, null, "CPU_PINNED"],
-        ["BlockRemoved", [-7]],
-        ["AllBlocksCleared"]
-    ]);
-    let maps = json!([stored(&[-7], Some(3), "CPU_PINNED"), removed(&[-7], None), {"type": "AllBlocksCleared"}]);
-    let decoded = wire::decode(&batch(1, arrays)).unwrap();
-    assert!(decoded.events.iter().all(Option::is_some));
-    assert_eq!(Some(decoded), wire::decode(&batch(1, maps)));
+fn hashes_may_be_signed_or_digests_and_tokens_may_be_pairs() {
+    let mut event = stored(&[-7, 8], Some(-3), "CPU_PINNED");
+    event["token_ids"] = json!(vec![[1, 2]; 32]);
+    event["unknown"] = json!({"a": [0.5, true]});
+    let mut payload = batch(
+        1,
+        json!([event, {"type": "BlockRemoved", "block_hashes": ["0123456789"]}]),
+    );
+    // JSON has no bytes, so this turns the string into a digest of the same length.
+    let text = payload.len() - 12;
+    payload.splice(text..=text, [0xc4, 10]);
+    let events = wire::decode(&payload).unwrap().events;
+    let [
+        Some(Event::Stored(store)),
+        Some(Event::Removed { hashes, .. }),
+    ] = &events[..]
+    else {
+        panic!("{events:?}");
+    };
+    assert_eq!(store.hashes, [(-7_i64).cast_unsigned(), 8]);
+    assert_eq!(store.parent, Some((-3_i64).cast_unsigned()));
+    assert_eq!((store.tokens.len(), store.tier), (0, Tier::Host));
+    assert_eq!(*hashes, [u64::from_be_bytes(*b"23456789")]);
 }
 
 #[test]
 fn what_is_malformed_oversized_or_unknown_is_counted_and_skipped() {
     let mut engine = Engine::new();
-    let odd = json!([{"type": "BlockMoved"}, 7, stored(&[1], None, "TAPE"), {"type": "BlockRemoved", "block_hashes": "x"}, stored(&[1], None, "GPU")]);
-    let (_, news) = engine.publish(odd);
-    assert_eq!((news.totals.skipped, news.blocks), (4, 1));
+    let odd = json!([{"type": "BlockMoved"}, 7, ["AllBlocksCleared"],stored(&[1], None, "TAPE"), {"type": "BlockRemoved", "block_hashes": "x"}, stored(&[1], None, "GPU")]);
+    let (_, update) = engine.publish(odd);
+    assert_eq!((update.totals.skipped, update.blocks), (5, 1));
     let whole = batch(9, json!([stored(&[2], None, "GPU")]));
     let oversized = [&whole[..], &vec![0; wire::MAX_BATCH_BYTES]].concat();
     let claims_much = vec![0x93, 0, 0xdd, 0xff, 0xff, 0xff, 0xff];
@@ -172,9 +185,9 @@ fn what_is_malformed_oversized_or_unknown_is_counted_and_skipped() {
     ]) {
         assert!(engine.0.try_apply(sequence, wire::decode(payload), at(20)));
     }
-    let news = engine.0.take_update();
+    let update = engine.0.take_update();
     assert_eq!(
-        (news.totals.skipped, news.blocks, news.totals.resets),
+        (update.totals.skipped, update.blocks, update.totals.resets),
         (5, 1, 0)
     );
 }
@@ -206,16 +219,16 @@ fn each_tier_has_its_own_watermark() {
         stored(&[1, 2], None, "GPU"),
         stored(&[1, 2], None, "CPU")
     ]));
-    let (_, news) = engine.publish(json!([
+    let (_, update) = engine.publish(json!([
         removed(&[2, 1], Some("GPU")),
         removed(&[2], Some("CPU"))
     ]));
     assert_eq!(
         (
-            news.watermarks.gpu,
-            news.watermarks.host,
-            news.watermarks.disk,
-            news.blocks
+            update.watermarks.gpu,
+            update.watermarks.host,
+            update.watermarks.disk,
+            update.blocks
         ),
         (time, Some(time - 16), None, 1)
     );
@@ -235,18 +248,18 @@ fn a_restart_is_told_from_a_repeat_and_may_change_the_block_size() {
     let mut larger = stored(&[1, 2], None, "GPU");
     (larger["block_size"], larger["token_ids"]) = (32.into(), vec![5; 64].into());
     assert!(feed.try_apply(0, wire::decode(&batch(40, json!([larger]))), at(40)));
-    let news = feed.take_update();
+    let update = feed.take_update();
     assert_eq!(
         (
-            news.totals.duplicates,
-            news.totals.resets,
-            news.watermarks.is_exact
+            update.totals.duplicates,
+            update.totals.resets,
+            update.watermarks.is_exact
         ),
         (1, 1, true)
     );
     let chain = feed.take_chains(at(50)).remove(0);
     assert_eq!(chain.tokens, [5; 64]);
-    assert!(last < news.watermarks.gpu && news.watermarks.gpu + 64 < chain.used.as_nanos());
+    assert!(last < update.watermarks.gpu && update.watermarks.gpu + 64 < chain.used.as_nanos());
 }
 
 #[test]
@@ -260,11 +273,11 @@ fn a_feed_that_joins_late_is_exact_once_the_cache_has_turned_over() {
         )),
         at(1),
     );
-    let news = feed.take_update();
+    let update = feed.take_update();
     assert_eq!(
         (
-            news.watermarks.is_exact,
-            news.totals.resets,
+            update.watermarks.is_exact,
+            update.totals.resets,
             feed.take_chains(at(9)).len()
         ),
         (false, 0, 0)
@@ -310,14 +323,15 @@ fn read_back(text: &str, more: Value) -> Vec<Vec<u64>> {
         .unwrap()
         .extend(more.as_object().unwrap().clone());
     let mut engine = Engine::new();
-    let (_, mut news) = engine.publish(json!([event]));
+    let (_, mut update) = engine.publish(json!([event]));
     let mut reader = PromptHasher::new("m".into(), false, vocab_cache.into());
     engine
         .0
         .take_chains(at(99))
         .iter()
-        .for_each(|chain| reader.read(chain, &mut news));
-    news.stores
+        .for_each(|chain| reader.read(chain, &mut update));
+    update
+        .stores
         .into_iter()
         .map(|stored| stored.hashes)
         .collect()

@@ -1,28 +1,28 @@
-//! The text of each token, in a table that is read once for every token that an engine stores.
+//! The text of each token. The table is read for every token that an engine stores, so it is flat.
 
 use hashbrown::HashMap;
 
-/// A token beyond these has no text. The largest vocabularies are a quarter of it.
+/// Tokens from this id on have no text. The largest vocabularies are a quarter of this size.
 const MAX_TOKENS: usize = 1 << 20;
 const INLINE_BYTES: usize = 15;
-/// Lengths that stand for something else.
+/// Special lengths: the text is in [`TokenTexts::long`], or has not been fetched.
 const LONG: u8 = u8::MAX - 1;
 const UNKNOWN: u8 = u8::MAX;
 
 #[derive(Default)]
-pub struct Pieces {
+pub struct TokenTexts {
     by_token: Vec<Piece>,
     long: HashMap<u32, Box<str>>,
 }
 
-/// Of one size, so that a copy needs neither a call nor a branch.
+/// A token's text. Its size is fixed, so that copying it needs neither a call nor a branch.
 #[derive(Clone, Copy)]
 struct Piece {
     bytes: [u8; INLINE_BYTES],
     length: u8,
 }
 
-impl Pieces {
+impl TokenTexts {
     /// `text` is empty for a token that is only a part of a character.
     pub fn insert(&mut self, token: u32, text: &str) {
         let (index, mut piece) = (token as usize, Piece::UNKNOWN);
@@ -45,8 +45,8 @@ impl Pieces {
         (token as usize) < MAX_TOKENS && self.get(token).length == UNKNOWN
     }
 
-    /// Appends the text of the leading tokens that have one, and tells how many those are.
-    pub fn spell(&self, tokens: &[u32], text: &mut Vec<u8>) -> usize {
+    /// Appends the text of `tokens`, up to the first that has none, and returns how many had one.
+    pub fn detokenize(&self, tokens: &[u32], text: &mut Vec<u8>) -> usize {
         for (count, token) in tokens.iter().enumerate() {
             let piece = self.get(*token);
             match piece.length {
@@ -79,18 +79,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pieces_of_any_length_are_spelt_up_to_the_first_without_text() {
-        let mut pieces = Pieces::default();
+    fn tokens_of_any_length_are_detokenized_up_to_the_first_without_text() {
+        let mut table = TokenTexts::default();
         let texts = ["é", &"a".repeat(15), &"b".repeat(16), ""];
         for (token, text) in [9, 2, 700, 3].into_iter().zip(texts) {
-            pieces.insert(token, text);
+            table.insert(token, text);
         }
-        pieces.insert(u32::MAX, "beyond");
+        table.insert(u32::MAX, "beyond");
         for stop in [3, 4, 701, u32::MAX] {
             let mut text = Vec::new();
-            assert_eq!(pieces.spell(&[9, 2, 700, stop, 9], &mut text), 3);
+            assert_eq!(table.detokenize(&[9, 2, 700, stop, 9], &mut text), 3);
             assert_eq!(text, texts.concat().as_bytes());
-            assert_eq!(pieces.lacks(stop), matches!(stop, 4 | 701));
+            assert_eq!(table.lacks(stop), matches!(stop, 4 | 701));
         }
     }
 }

@@ -1,9 +1,9 @@
-//! One connection to each Redis server, which is watched, so that calls to a lost one fail at once.
+//! One connection to each Redis server. A task pings it, so that calls to a lost server fail at
+//! once.
 //!
-//! After a failover the address leads to another server, while the old one keeps its connections and
-//! answers `READONLY` or the like. So an error from a server has the address dialled again.
+//! After a failover the address leads to a new server, while the old one keeps its connections and
+//! answers `READONLY` or the like. So any error from a server makes the task connect again.
 
-use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use warmpath_core::config::gate::RedisAddress;
 
-use super::Services;
+use super::services::Services;
 use crate::system::net;
 
-/// How often a server is pinged, or called again once it is lost.
+/// How often a server is pinged, or how often a lost one is tried again.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 /// Enough for any number.
 const MAX_BUDGET_BYTES: usize = 64;
@@ -32,39 +32,33 @@ pub struct Server {
     services: Services,
     /// `None` until the first attempt has ended.
     state: watch::Receiver<Option<Result<MultiplexedConnection, String>>>,
-    redial: Arc<Notify>,
-    _keeper: JoinSet<()>,
+    reconnect: Arc<Notify>,
+    _task: JoinSet<()>,
 }
 
-/// The error of a call that was sent, and so may have been carried out, or may yet be.
-#[derive(Debug)]
+/// The error of a call that was sent but not answered. Redis may have run it, or may yet run it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Unanswered(String);
-
-impl fmt::Display for Unanswered {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 impl Servers {
     pub fn get(&self, address: &RedisAddress, services: &Services) -> Arc<Server> {
         let mut servers = crate::system::lock(&self.0);
         servers.retain(|server| server.strong_count() > 0);
         let mut known = servers.iter().filter_map(Weak::upgrade);
-        if let Some(server) =
-            known.find(|server| (&server.address, &server.services) == (address, services))
-        {
+        let is_same = |it: &Arc<Server>| (&it.address, &it.services) == (address, services);
+        if let Some(server) = known.find(is_same) {
             return server;
         }
         let (sender, state) = watch::channel(None);
-        let redial = Arc::<Notify>::default();
-        let keeper = keep(address.clone(), services.clone(), sender, redial.clone());
+        let reconnect = Arc::<Notify>::default();
+        let task = stay_connected(address.clone(), services.clone(), sender, reconnect.clone());
         let server = Arc::new(Server {
             address: address.clone(),
             services: services.clone(),
             state,
-            redial,
-            _keeper: JoinSet::from_iter([keeper]),
+            reconnect,
+            _task: JoinSet::from_iter([task]),
         });
         servers.push(Arc::downgrade(&server));
         server
@@ -88,7 +82,7 @@ impl Server {
         let cause: anyhow::Error = match answer {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(error)) if error.code().is_some() => {
-                self.redial.notify_one();
+                self.reconnect.notify_one();
                 bail!("Redis at {}: {error}", self.address)
             }
             Ok(Err(error)) => error.into(),
@@ -97,14 +91,15 @@ impl Server {
         bail!(Unanswered(format!("Redis at {}: {cause}", self.address)))
     }
 
-    /// Until a call that failed is worth making again.
+    /// Waits until a failed call is worth trying again.
     pub async fn pause(&self) {
         let mut state = self.state.clone();
         state.mark_unchanged();
         let _ = state.changed().await;
     }
 
-    /// A write to `key` that changes nothing. A replica answers pings, but not this.
+    /// Makes a write to `key` that changes nothing. A read-only replica answers pings, but fails
+    /// this.
     pub async fn check_writable(&self, key: &str) -> Result<()> {
         let mut write = redis::cmd("ZREM");
         write.arg(key).arg("");
@@ -115,28 +110,25 @@ impl Server {
     pub async fn budget(&self, key: &str) -> Result<f64> {
         let mut read = redis::cmd("GETRANGE");
         read.arg(key).arg(0).arg(MAX_BUDGET_BYTES - 1);
-        let text: Vec<u8> = self
-            .call(|mut connection| async move { read.query_async(&mut connection).await })
-            .await?;
-        Ok(parse_budget(&text))
+        let text =
+            self.call(|mut redis| async move { read.query_async::<Vec<u8>>(&mut redis).await });
+        Ok(parse_budget(&text.await?))
     }
 }
 
 /// A key that is missing, or holds no number, limits nothing.
 pub(super) fn parse_budget(text: &[u8]) -> f64 {
-    let number = str::from_utf8(text)
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
+    let number = String::from_utf8_lossy(text).trim().parse();
     number.map_or(1.0, |budget: f64| budget.clamp(0.0, 1.0))
 }
 
-async fn keep(
+async fn stay_connected(
     address: RedisAddress,
     services: Services,
     state: watch::Sender<Option<Result<MultiplexedConnection, String>>>,
-    redial: Arc<Notify>,
+    reconnect: Arc<Notify>,
 ) {
-    let stay_connected = async || -> Result<()> {
+    let connect_and_ping = async || -> Result<()> {
         let ca_file = services.ca_file.as_deref();
         let mut connection =
             net::redis_connection(&address, &services.redis, ca_file, Duration::ZERO).await?;
@@ -144,14 +136,14 @@ async fn keep(
             redis::cmd("PING").exec_async(&mut connection).await?;
             state.send_replace(Some(Ok(connection.clone())));
             sleep(PROBE_INTERVAL).await;
-            if redial.notified().now_or_never().is_some() {
+            if reconnect.notified().now_or_never().is_some() {
                 return Ok(());
             }
         }
     };
     loop {
-        // Calls go on over the old connection meanwhile, as the error may concern only one key.
-        if let Err(error) = stay_connected().await {
+        // During a reconnect, calls use the old connection, as the error may concern only one key.
+        if let Err(error) = connect_and_ping().await {
             state.send_replace(Some(Err(error.to_string())));
             sleep(PROBE_INTERVAL).await;
         }

@@ -1,82 +1,63 @@
-//! A load that is read straight from a page of metrics.
+//! Reads a gate's load straight from a page of metrics, without Prometheus.
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::OnceCell;
 use warmpath_core::config::gate::{Reduce, Scrape};
 
-use super::{Services, read_body, reduce};
+use super::services::{MAX_REPLY_BYTES, Services};
 use crate::engine::exposition;
+use crate::system::net;
 
+/// Reads one metric from one page.
 pub struct Scraper<'a> {
-    services: &'a Services,
-    /// For the load's page and for the pods'.
-    clients: [OnceCell<reqwest::Client>; 2],
+    scrape: &'a Scrape,
+    http: reqwest::Client,
+}
+
+/// The share of the capacity that `load` leaves free. `pods` counts the pods, if there are several.
+pub async fn spare(
+    load: &Scraper<'_>,
+    rule: Reduce,
+    max_count_per_pod: f64,
+    pods: Option<&Scraper<'_>>,
+) -> Result<f64> {
+    let load = load.read(rule).await?;
+    let mut capacity = max_count_per_pod;
+    if let Some(pods) = pods {
+        let count = pods.read(Reduce::Min).await?;
+        ensure!(count > 0.0, "{} counts {count} pods", pods.scrape.url);
+        capacity *= count;
+    }
+    // Without a capacity, the metric is itself a share.
+    let capacity = if capacity > 0.0 { capacity } else { 1.0 };
+    Ok(1.0 - (load / capacity).clamp(0.0, 1.0))
 }
 
 impl<'a> Scraper<'a> {
-    pub fn new(services: &'a Services) -> Self {
-        Self {
-            services,
-            clients: Default::default(),
-        }
+    pub fn new(services: &Services, scrape: &'a Scrape) -> Result<Self> {
+        let http = services.http_client(&scrape.url)?;
+        Ok(Self { scrape, http })
     }
 
-    pub async fn spare(
-        &self,
-        load: &Scrape,
-        rule: Reduce,
-        max_count_per_pod: f64,
-        pods: Option<&Scrape>,
-    ) -> Result<f64> {
-        let [for_load, for_pods] = &self.clients;
-        let load = self.read(for_load, load, rule).await?;
-        let mut capacity = max_count_per_pod;
-        if let Some(pods) = pods {
-            let count = self.read(for_pods, pods, Reduce::Min).await?;
-            ensure!(count > 0.0, "{} counts {count} pods", pods.url);
-            capacity *= count;
-        }
-        let saturation = if capacity > 0.0 {
-            load / capacity
-        } else {
-            load
-        };
-        Ok(1.0 - saturation.clamp(0.0, 1.0))
-    }
-
-    async fn read(
-        &self,
-        client: &OnceCell<reqwest::Client>,
-        scrape: &Scrape,
-        rule: Reduce,
-    ) -> Result<f64> {
-        let client = client
-            .get_or_try_init(|| async { self.services.http_client(&scrape.url) })
-            .await?;
-        let response = client.get(&scrape.url).send().await?;
-        ensure!(
-            response.status() == 200,
-            "{} answers {}",
-            scrape.url,
-            response.status()
-        );
-        let page = read_body(response).await?;
-        samples(&String::from_utf8_lossy(&page), scrape)
-            .and_then(|samples| reduce(rule, &samples))
-            .with_context(|| format!("{} at {}", scrape.metric, scrape.url))
+    async fn read(&self, rule: Reduce) -> Result<f64> {
+        let Scrape { url, metric, .. } = self.scrape;
+        let response = self.http.get(url).send().await?;
+        let status = response.status();
+        ensure!(status == 200, "{url} answers {status}");
+        let page = net::read_whole_body(response, MAX_REPLY_BYTES).await?;
+        samples(&String::from_utf8_lossy(&page), self.scrape)
+            .and_then(|samples| rule.apply(&samples).context("the page has no samples"))
+            .with_context(|| format!("{metric} at {url}"))
     }
 }
 
-/// Only the metric's own lines are parsed.
+/// The values of the samples that have the metric's name and all of its labels.
 pub(super) fn samples(page: &str, Scrape { metric, labels, .. }: &Scrape) -> Result<Vec<f64>> {
-    for comment in page
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix('#'))
-    {
+    for comment in page.lines().filter_map(|it| it.trim().strip_prefix('#')) {
         let words = Vec::from_iter(comment.split_whitespace().take(3));
-        let is_skipped =
-            matches!(words[..], ["TYPE", name, "histogram" | "summary"] if name == metric);
-        ensure!(!is_skipped, "it is no gauge or counter");
+        ensure!(
+            !matches!(words[..], ["TYPE", name, "histogram" | "summary"] if name == metric),
+            "the metric is not a gauge or a counter"
+        );
     }
     let mut values = Vec::new();
     for sample in exposition::samples(page, |name| name == metric) {

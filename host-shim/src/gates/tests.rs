@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
-use warmpath_core::config::Config;
 use warmpath_core::config::gate::Scrape;
+use warmpath_core::config::{Config, PoolConfig};
 
 use super::*;
 
@@ -97,7 +97,10 @@ async fn example_9_a_query_and_answers_that_are_no_reading() {
         (vector(&["much"]), (0.0, false)),
         (String::new(), (0.0, false)),
         ("<html>".into(), (0.0, false)),
-        (vector(&["1"]) + &" ".repeat(MAX_REPLY_BYTES), (0.0, false)),
+        (
+            vector(&["1"]) + &" ".repeat(services::MAX_REPLY_BYTES),
+            (0.0, false),
+        ),
     ] {
         assert_eq!(
             budget("prometheus-query", json!({"query": "q"}), &[answer]).await,
@@ -176,7 +179,7 @@ async fn example_13_an_error_stands_as_long_as_an_answer() {
         sleep(Duration::from_millis(2)).await;
     };
     tokio::select! {
-        () = poll(Duration::from_secs(5), fetch, |reading| *latest.borrow_mut() = reading) => {}
+        _ = poll(Duration::from_secs(5), fetch, |reading| *latest.borrow_mut() = reading) => {}
         () = observe => {}
     }
     assert_eq!((latest.into_inner(), fetches.get()), (Ok(0.5), 2));

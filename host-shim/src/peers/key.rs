@@ -1,4 +1,4 @@
-//! The fleet's key, which Redis never sees. With it, choices are encrypted on their way there.
+//! The key that the proxies share. It encrypts their choices, so that Redis cannot read them.
 
 use std::fs;
 use std::io::Write;
@@ -7,24 +7,24 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
+use ring::digest::{SHA256, digest};
 use ring::hkdf::{HKDF_SHA256, Prk, Salt};
-use sha2::{Digest, Sha256};
 use warmpath_core::config::Secret;
 
 use crate::system::users::TrustedUsers;
 use crate::system::{files, secret};
 
-/// Whoever reads Redis can try keys at leisure.
+/// Anyone who can read Redis can try keys offline.
 const MIN_KEY_BYTES: usize = 16;
 const SALT_BYTES: usize = 24;
 
-/// For a user without a home, as in a container. No other proxy has it.
+/// A key for this process alone, if its user has no home directory, as in a container.
 static OWN: LazyLock<Key> = LazyLock::new(|| Key::of(&random::<32>()));
 
 #[derive(Clone)]
 pub struct Key {
     secret: Prk,
-    /// The same for proxies with the same key, and safe to show.
+    /// Identifies the key without revealing it.
     pub id: u64,
 }
 
@@ -38,7 +38,7 @@ impl Key {
         Ok(Self::of(text.as_bytes()))
     }
 
-    /// The key that the document names, or else the one of this user on this machine.
+    /// The key that the configuration names, or else this user's key on this machine.
     pub fn load(named: Option<&Secret>) -> Result<Self> {
         if let Some(named) = named {
             return Self::read(named);
@@ -51,11 +51,10 @@ impl Key {
     }
 
     fn of(secret: &[u8]) -> Self {
-        let digest = Sha256::new_with_prefix("warmpath key id").chain_update(secret);
-        let digest = digest.finalize();
+        let digest = digest(&SHA256, &[b"warmpath key id", secret].concat());
         Self {
             secret: Salt::new(HKDF_SHA256, b"warmpath peers").extract(secret),
-            id: u64::from_le_bytes(std::array::from_fn(|index| digest[index])),
+            id: u64::from_le_bytes(std::array::from_fn(|index| digest.as_ref()[index])),
         }
     }
 
@@ -65,7 +64,7 @@ impl Key {
         let (cipher, nonce) = self.cipher(&salt);
         cipher
             .seal_in_place_append_tag(nonce, Aad::from(stream), &mut bytes)
-            .expect("a bulletin is far below the cipher's limit");
+            .expect("an update is far below the cipher's limit");
         [&salt[..], &bytes].concat()
     }
 
@@ -76,7 +75,7 @@ impl Key {
         Some(cipher.open_in_place(nonce, Aad::from(stream), bytes).ok()?)
     }
 
-    /// Each entry has a key of its own, so that no nonce repeats however long the fleet's is kept.
+    /// Derives a key for each entry, so that no nonce repeats however long the shared key is used.
     fn cipher(&self, salt: &[u8]) -> (LessSafeKey, Nonce) {
         let info = [salt];
         let key = self.secret.expand(&info, &CHACHA20_POLY1305);
@@ -86,7 +85,7 @@ impl Key {
     }
 }
 
-/// Makes it if it is not there yet.
+/// The user's key file, which is created if it does not exist.
 fn key_file(directory: &Path) -> Result<Secret> {
     let path = directory.join("peers.key");
     if !fs::exists(&path)? {
@@ -94,11 +93,11 @@ fn key_file(directory: &Path) -> Result<Secret> {
         let text = String::from_iter(random::<32>().map(|byte| format!("{byte:02x}")));
         writeln!(draft, "{text}")?;
         draft.as_file().sync_all()?;
-        // Of proxies that start together, all take the first one's.
+        // If several proxies start together, all use the first one's file.
         let _ = draft.persist_noclobber(&path);
     }
     TrustedUsers::of_this_process().require_control_of(&path)?;
-    let path = path.to_str().context("its path is not text")?;
+    let path = path.to_str().context("the path is not UTF-8")?;
     Ok(Secret::File(path.into()))
 }
 
@@ -111,6 +110,12 @@ fn random<const BYTES: usize>() -> [u8; BYTES] {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Proxies of different releases compare these ids.
+    #[test]
+    fn a_keys_id_never_changes() {
+        assert_eq!(Key::of(b"one").id, 0x1354_daa0_f56a_53c3);
+    }
 
     #[test]
     fn an_entry_opens_only_whole_with_its_key_and_in_its_stream() {

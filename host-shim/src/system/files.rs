@@ -1,8 +1,7 @@
-//! Reading a document, and noticing that it has changed. Its metadata is polled, which also follows the
-//! symbolic links that Kubernetes swaps for a ConfigMap, and works on network file systems.
+//! Reads and replaces files, and notices when they change.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::Read;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -11,15 +10,30 @@ use serde_json::Value;
 use tokio::task::block_in_place;
 use warmpath_core::config::{MAX_DOCUMENT_BYTES, parse_document};
 
-pub fn read_document(path: &Path) -> Result<Value> {
+/// Reads at most one byte more than `limit`, so that the caller can tell a source that is too long.
+pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| {
-            file.take(MAX_DOCUMENT_BYTES as u64 + 1)
-                .read_to_end(&mut bytes)
-        })
-        .with_context(|| format!("cannot read {}", path.display()))?;
+    source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Reads a YAML or JSON file.
+pub fn read_document(path: &Path) -> Result<Value> {
+    let bytes = File::open(path).and_then(|file| read_limited(file, MAX_DOCUMENT_BYTES));
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
     parse_document(&bytes).with_context(|| path.display().to_string())
+}
+
+/// Writes a file under another name and moves it to `path`, so that no reader sees a part of it.
+pub fn replace(path: &Path, bytes: &[u8], permissions: Permissions) -> Result<()> {
+    let write = || {
+        let mut draft =
+            tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
+        draft.write_all(bytes)?;
+        draft.as_file().set_permissions(permissions)?;
+        anyhow::Ok(draft.persist(path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Warmpath's directory under the XDG directory in `variable`, or under `default` in the user's home.
@@ -38,35 +52,37 @@ pub fn user_directory(variable: &str, default: &str) -> Result<PathBuf> {
     Ok(directory)
 }
 
+/// A file's inode, size and time of change.
 type Stamp = (u64, u64, i64, i64);
 
+/// Notices changes to files by polling their metadata. Unlike inotify, this follows the symbolic
+/// links that Kubernetes swaps for a ConfigMap, and works on network file systems.
+#[derive(Default)]
 pub struct Watch {
     paths: Vec<PathBuf>,
-    /// At the last look, and when the files were last read.
+    /// The stamps at the last poll.
     seen: Option<Vec<Stamp>>,
+    /// The stamps when the files were last read.
     read: Option<Vec<Stamp>>,
 }
 
 impl Watch {
-    /// Files that have yet to be read.
+    /// Watches files that have yet to be read.
     pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self {
-            paths,
-            seen: None,
-            read: None,
-        }
+        let (seen, read) = (None, None);
+        Self { paths, seen, read }
     }
 
-    /// Files that are about to be read, so that only what happens from now is a change.
+    /// Watches files that the caller is about to read, so that only later writes count as changes.
     pub fn from_now(paths: Vec<PathBuf>) -> Self {
         let mut watch = Self::new(paths);
         watch.read = watch.stamps().ok();
         watch
     }
 
-    /// Calls `read` if the files have changed, and have been at rest since the last look and while it
-    /// ran: half of a list is a valid list.
-    pub fn look<T>(&mut self, read: impl FnOnce() -> T) -> Result<Option<T>> {
+    /// Returns what `read` gives if the files have changed. They must have been untouched since
+    /// the last poll and during the read, because a half-written list is a valid list.
+    pub fn read_if_changed<T>(&mut self, read: impl FnOnce() -> T) -> Result<Option<T>> {
         block_in_place(|| {
             let current = Some(self.stamps().inspect_err(|_| self.read = None)?);
             let is_at_rest = std::mem::replace(&mut self.seen, current.clone()) == current;

@@ -1,4 +1,4 @@
-//! Listening addresses, with errors that name the flag to change, and clients of other servers.
+//! Listening sockets, with errors that name the flag to change, and clients of other servers.
 
 mod clients;
 mod owner;
@@ -7,50 +7,41 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result, anyhow};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-pub use self::clients::{
-    CONNECT_TIMEOUT, grpc_channel, http_client, read_body, read_ca_file, redis_connection,
-};
+pub use self::clients::*;
 pub use self::owner::{calling_user, listening_user};
 
-/// The usual soft limit is 1,024, and each stream takes two in Envoy, which inherits this.
+/// Raises the limit on open files, which Envoy inherits. The usual limit is 1,024, and each
+/// stream takes two.
 pub fn raise_descriptor_limit() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
-/// Reads `HOST:PORT`. Of a name's addresses, IPv4 is preferred.
+/// Parses `HOST:PORT`. Among a name's addresses, IPv4 is preferred.
 pub fn parse_address(text: &str) -> Result<SocketAddr> {
-    let addresses = text
-        .to_socket_addrs()
-        .ok()
-        .context("write HOST:PORT, such as 127.0.0.1:8080")?;
-    addresses
-        .min_by_key(SocketAddr::is_ipv6)
-        .context("the name has no address")
+    let addresses = text.to_socket_addrs().ok();
+    let addresses = addresses.context("write HOST:PORT, such as 127.0.0.1:8080")?;
+    let preferred = addresses.min_by_key(SocketAddr::is_ipv6);
+    preferred.context("the name has no address")
 }
 
 pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     bind(address)
         .and_then(|socket| {
-            // Its connections inherit this, and those that linger would otherwise bar a restart.
+            // Connections inherit this. Without it, lingering ones would block a restart.
             socket.set_reuseaddr(true)?;
             socket.listen(1024)
         })
         .map_err(|error| explain(&error, address, flag))
 }
 
-/// A port kept for Envoy, which can bind it while this is held.
+/// A port that is reserved for Envoy, which can bind it while this is held.
 ///
-/// Envoy would share a taken port with another Envoy in silence, so the shim binds it first.
+/// Envoy would silently share a port with another Envoy, so the shim binds it first to find out.
 pub struct HeldPort {
     pub address: SocketAddr,
     _socket: TcpSocket,
@@ -72,11 +63,10 @@ impl HeldPort {
 
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
     let attempt = |reuse| {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
-        } else {
-            TcpSocket::new_v6()
-        }?;
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4()?,
+            SocketAddr::V6(_) => TcpSocket::new_v6()?,
+        };
         socket.set_reuseaddr(reuse)?;
         socket.bind(address)?;
         Ok(socket)

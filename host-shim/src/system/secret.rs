@@ -1,18 +1,17 @@
-//! The secrets that a document names, and those in Warmpath's own variables.
+//! Reads the secrets that a configuration names, and those in Warmpath's own environment variables.
 
 use std::fs::File;
-use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use http::HeaderValue;
-use warmpath_core::config::Secret;
-use warmpath_core::config::decode_text;
+use warmpath_core::config::{Secret, decode_text};
 
-const MAX_FILE_BYTES: u64 = 64 << 10;
+use super::files::read_limited;
 
-/// An `Authorization` header. Read it for each call, so that a rotated file takes effect.
-///
-/// `key` is where the document names the secret.
+const MAX_FILE_BYTES: usize = 64 << 10;
+
+/// An `Authorization` header. Call this for each request, so that a rotated file takes effect.
+/// `key` is the configuration key that names the secret, for errors.
 pub fn bearer(secret: &Secret, key: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("Bearer {}", read(secret, key)?))
         .with_context(|| format!("the {key} holds a control character"))?;
@@ -20,7 +19,7 @@ pub fn bearer(secret: &Secret, key: &str) -> Result<HeaderValue> {
     Ok(value)
 }
 
-/// One line that is not empty, without the white space around it.
+/// The secret, which must be one line, without the white space around it.
 pub fn read(secret: &Secret, key: &str) -> Result<String> {
     let (text, place) = match secret {
         Secret::Env(name) => {
@@ -44,18 +43,16 @@ pub fn read(secret: &Secret, key: &str) -> Result<String> {
     Ok(text.into())
 }
 
-/// A variable that need not be set. A blank one is not, as `NAME=$UNSET` makes such.
+/// An environment variable that need not be set. A blank one counts as unset, since `NAME=$UNSET`
+/// produces it.
 pub fn optional(variable: &str) -> Option<String> {
     let text = std::env::var_os(variable)?;
     Some(trim(&text.to_string_lossy()).to_owned()).filter(|text| !text.is_empty())
 }
 
 fn read_file(path: &str) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 64 KiB");
+    let bytes = read_limited(File::open(path)?, MAX_FILE_BYTES)?;
+    ensure!(bytes.len() <= MAX_FILE_BYTES, "the file is over 64 KiB");
     Ok(decode_text(&bytes)?)
 }
 

@@ -1,4 +1,4 @@
-//! Which users of this machine are the operator, and whether any other could change a directory.
+//! Which users of this machine are trusted, and whether any other user could change a path.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 const WRITABLE_BY_ALL: u32 = 0o002;
 const STICKY: u32 = 0o1000;
 
-/// The ids of the users that are trusted.
+/// User ids.
 #[derive(Clone, Debug)]
 pub struct TrustedUsers(pub Vec<u32>);
 
@@ -25,7 +25,7 @@ impl TrustedUsers {
         self.0.contains(&user)
     }
 
-    /// Fails if another user could replace what is at `path`, or any step on the way to it.
+    /// Fails if an untrusted user could replace `path`, or any directory above it.
     pub fn require_control_of(&self, path: &Path) -> Result<()> {
         // Kubernetes opens a volume to all users, but only the pod's own containers see it.
         let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
@@ -46,7 +46,7 @@ impl TrustedUsers {
     }
 }
 
-/// Whether, as in `/tmp`, any user can take a name that is still free.
+/// Whether any user can create files in `directory`, as in `/tmp`.
 pub fn is_shared(directory: &Path) -> Result<bool> {
     let shared = WRITABLE_BY_ALL | STICKY;
     Ok(fs::metadata(directory)?.mode() & shared == shared)

@@ -1,22 +1,20 @@
-//! The filters' spans, as an OpenTelemetry collector takes them.
+//! Exports the filters' spans to an OpenTelemetry collector, over HTTP or gRPC.
+//!
+//! The crate `opentelemetry-otlp` is not used because it exports only the SDK's own spans.
 
 mod outcome;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use opentelemetry_proto::tonic::collector::trace::v1::{
-    ExportTraceServiceRequest, ExportTraceServiceResponse,
-};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1 as trace;
 use prost::Message;
 use tonic::metadata::MetadataMap;
-use tonic_prost::ProstCodec;
 use warmpath_core::config::{OtlpProtocol, Tracing};
 use warmpath_core::model::messages::Span;
 
@@ -53,7 +51,7 @@ impl<'a> Exporter<'a> {
 
     pub async fn export(&self, spans: &[Span]) -> Result<(), Failure> {
         let sent = tokio::time::timeout(TIMEOUT, self.send(self.request(spans))).await;
-        sent.map_err(|_| anyhow!("it does not answer"))?
+        sent.map_err(|_| anyhow!("the collector does not answer"))?
     }
 
     async fn send(&self, request: ExportTraceServiceRequest) -> Result<(), Failure> {
@@ -70,18 +68,12 @@ impl<'a> Exporter<'a> {
             Transport::Grpc(channel) => {
                 let mut request = tonic::Request::new(request);
                 *request.metadata_mut() = MetadataMap::from_headers(self.headers()?);
-                let mut client = tonic::client::Grpc::new(channel.clone());
-                client.ready().await?;
-                let codec = ProstCodec::<_, ExportTraceServiceResponse>::default();
-                let called = client
-                    .unary(request, PathAndQuery::from_static(GRPC_METHOD), codec)
-                    .await;
-                outcome::of_grpc(called.map(tonic::Response::into_inner))
+                outcome::of_grpc(net::grpc_call(channel, GRPC_METHOD, request).await)
             }
         }
     }
 
-    /// Read for each call, so that a rotated file takes effect.
+    /// The headers are read for each call, so that a rotated file takes effect.
     fn headers(&self) -> Result<HeaderMap> {
         let header = |(name, named)| {
             let key = format!("tracing.headers.{name}");
@@ -119,47 +111,30 @@ impl<'a> Exporter<'a> {
 }
 
 fn convert(span: &Span) -> trace::Span {
-    let mut attributes = Vec::from_iter(
-        span.model
-            .iter()
-            .map(|model| text("gen_ai.request.model", model)),
-    );
+    let model = span.model.iter();
+    let mut attributes = Vec::from_iter(model.map(|model| text("gen_ai.request.model", model)));
     match (&span.refusal, &span.label) {
         (Some(code), _) => attributes.push(text("error.type", code)),
         (None, Some(label)) => {
+            let count = |key, tokens: u32| attribute(key, Value::IntValue(tokens.into()));
+            let waited = Value::DoubleValue(label.waited_micros as f64 / 1e6);
             attributes.extend([
                 text("warmpath.pool", &label.pool),
                 text("warmpath.replica", &label.replica),
                 text("warmpath.reason", &label.reason),
-                attribute(
-                    "warmpath.prompt_tokens",
-                    Value::IntValue(label.tokens.into()),
-                ),
-                attribute(
-                    "warmpath.cached_tokens",
-                    Value::IntValue(label.cached_tokens.into()),
-                ),
-                attribute(
-                    "warmpath.queue.seconds",
-                    Value::DoubleValue(label.waited_micros as f64 / 1e6),
-                ),
+                count("warmpath.prompt_tokens", label.tokens),
+                count("warmpath.cached_tokens", label.cached_tokens),
+                attribute("warmpath.queue.seconds", waited),
             ]);
-            attributes.extend(
-                label
-                    .waited_for
-                    .iter()
-                    .map(|cause| text("warmpath.queue.cause", cause)),
-            );
+            let cause = label.waited_for.iter();
+            attributes.extend(cause.map(|cause| text("warmpath.queue.cause", cause)));
         }
         (None, None) => attributes.push(text("warmpath.reason", "client_left")),
     }
     trace::Span {
         trace_id: span.trace.clone(),
         span_id: span.id.to_be_bytes().into(),
-        parent_span_id: span
-            .parent
-            .map(|id| id.to_be_bytes().into())
-            .unwrap_or_default(),
+        parent_span_id: span.parent.into_iter().flat_map(u64::to_be_bytes).collect(),
         trace_state: span.state.clone(),
         name: "warmpath.route".into(),
         kind: trace::span::SpanKind::Server.into(),

@@ -1,4 +1,4 @@
-//! Served requests as a trace in Mooncake's format, with nothing in it from which a prompt could be guessed.
+//! Turns served requests into a trace in Mooncake's format, from which no prompt can be guessed.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -10,7 +10,7 @@ use warmpath_core::model::TOKEN_ID_WEIGHT;
 use warmpath_core::model::messages::ServedRequest;
 use warmpath_loadgen::MOONCAKE_BLOCK_SIZE;
 
-/// Any reader of JSON keeps so many bits of a number.
+/// Every JSON parser keeps this many bits of a number.
 const ID_BITS: u32 = 53;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -24,9 +24,9 @@ pub struct Line {
 
 pub struct Recording {
     began: Time,
-    /// Without this key, which is never written down, no id can be checked against a guess.
+    /// Its random key is never stored, so no id can be checked against a guessed prompt.
     hasher: RandomState,
-    /// Each as it was first seen. If one moved, so would the ends of the blocks.
+    /// By model, as first seen. If a ratio changed, the boundaries of the blocks would move.
     bytes_per_token: HashMap<u64, f64>,
 }
 
@@ -39,11 +39,12 @@ impl Recording {
         }
     }
 
-    /// `None` for a request that arrived before the recording began. `learned` is its model's bytes a token.
+    /// `None` for a request that arrived before the recording began. `learned` is the current
+    /// estimate of its model's bytes per token.
     pub fn line(&mut self, served: &ServedRequest, learned: f64) -> Option<Line> {
         let ServedRequest { prompt, weight, .. } = served;
         let elapsed = Duration::from_nanos(prompt.stamp.checked_sub(self.began.as_nanos())?);
-        // Clients name the models, so they share a fixed number of places.
+        // Clients choose model names, so the names are hashed into a bounded number of entries.
         let model = self.hasher.hash_one(&served.model) % 4096;
         let ratio = match served.tokens.checked_mul(TOKEN_ID_WEIGHT) == Some(*weight) {
             true => f64::from(TOKEN_ID_WEIGHT),
@@ -55,18 +56,17 @@ impl Recording {
             let covering = prompt.ends.partition_point(|own| f64::from(*own) < end);
             let id = match prompt.hashes.get(covering) {
                 Some(hash) => self.hasher.hash_one((block, hash)),
-                // The end of a prompt is shared only with its equals.
+                // A prompt's partial last block is shared only with identical prompts.
                 None => self.hasher.hash_one((block, prompt.hashes.last(), weight)),
             };
             id >> (u64::BITS - ID_BITS)
         };
+        let blocks = input_length.div_ceil(MOONCAKE_BLOCK_SIZE.get());
         Some(Line {
             timestamp: elapsed.as_millis() as u64,
             input_length,
             output_length: served.output_tokens,
-            hash_ids: (1..=input_length.div_ceil(MOONCAKE_BLOCK_SIZE.get()))
-                .map(id)
-                .collect(),
+            hash_ids: (1..=blocks).map(id).collect(),
         })
     }
 }

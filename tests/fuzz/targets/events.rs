@@ -2,11 +2,8 @@
 //! it arrives.
 
 #![no_main]
-#![expect(dead_code, reason = "the shim's modules have other callers there")]
 
 // By path, since the whole shim is too slow to build with instrumentation.
-#[path = "../../../host-shim/src/events/packed.rs"]
-mod packed;
 #[path = "../../../host-shim/src/events/wire.rs"]
 mod wire;
 
@@ -14,14 +11,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rmp::Marker;
-use rmp_serde::decode::Error;
 use rmpv::Value;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use warmpath_control::kv_events::Feed;
 use warmpath_core::Time;
 
-use self::packed::Packed;
 use self::wire::Event;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| run(input));
@@ -30,16 +25,13 @@ fn run(mut input: &[u8]) {
     let mut engine = Engine::new();
     while let Some(&how) = input.split_off_first() {
         let whole = input;
-        let packed = Packed::take(&mut input);
-        let length = packed.map(|_| whole.len() - input.len());
-        check_length(whole, length);
-        let payload = &whole[..length.unwrap_or(whole.len())];
+        let is_value =
+            IgnoredAny::deserialize(&mut rmp_serde::Deserializer::new(&mut input)).is_ok();
+        let payload = &whole[..whole.len() - if is_value { input.len() } else { 0 }];
         input = &whole[payload.len()..];
 
-        if let Some(packed) = packed
-            && let Ok(tree) = rmpv::decode::read_value_with_max_depth(&mut { payload }, 64)
+        if is_value && let Ok(tree) = rmpv::decode::read_value_with_max_depth(&mut { payload }, 64)
         {
-            check_value(packed, &tree);
             let mut widest = Vec::new();
             write_widest(&tree, &mut widest);
             let without_nan = |payload| {
@@ -52,51 +44,6 @@ fn run(mut input: &[u8]) {
     }
     engine.collect(Duration::from_secs(1 << 20));
     assert_eq!(engine.feed.next_due(), None);
-}
-
-/// A value ends where `rmp-serde` ends it.
-fn check_length(bytes: &[u8], length: Option<usize>) {
-    let mut rest = bytes;
-    match IgnoredAny::deserialize(&mut rmp_serde::Deserializer::new(&mut rest)) {
-        Err(Error::DepthLimitExceeded) => {}
-        read => assert_eq!(length, read.ok().map(|_| bytes.len() - rest.len())),
-    }
-}
-
-/// It reads as `rmpv`'s tree does.
-fn check_value(packed: Packed<'_>, tree: &Value) {
-    let integer = |value: &Value| {
-        let unsigned = value.as_u64().map(i128::from);
-        unsigned.or(value.as_i64().map(i128::from))
-    };
-    assert_eq!(packed.is_nil(), tree.is_nil());
-    assert_eq!(packed.integer(), integer(tree));
-    assert_eq!(packed.text(), tree.as_str());
-    assert_eq!(
-        packed.bytes(),
-        tree.as_slice()
-            .filter(|_| !matches!(tree, Value::String(_)))
-    );
-    if let Some(number) = packed.number() {
-        assert_eq!(Some(number.to_bits()), tree.as_f64().map(f64::to_bits));
-    }
-    let ids = tree.as_array().and_then(|values| {
-        let ids = values.iter().map(|id| integer(id)?.try_into().ok());
-        ids.collect()
-    });
-    assert_eq!(packed.integers(), ids);
-    let elements = packed.elements().map(Vec::from_iter);
-    assert_eq!(
-        elements.as_ref().map(Vec::len),
-        tree.as_array().map(Vec::len)
-    );
-    for (packed, tree) in elements
-        .iter()
-        .flatten()
-        .zip(tree.as_array().into_iter().flatten())
-    {
-        check_value(*packed, tree);
-    }
 }
 
 /// The same value, with every integer and length in its longest form.
@@ -167,7 +114,10 @@ impl Engine {
         let next = self.feed.next_sequence();
         let sequence = [next, next.saturating_add(2), next / 2, u64::MAX][choice(0)];
         match choice(2) {
-            0 | 1 if self.feed.try_apply(sequence, wire::decode(payload), self.now) => {}
+            0 | 1
+                if self
+                    .feed
+                    .try_apply(sequence, wire::decode(payload), self.now) => {}
             2 => self.feed.replay(sequence, wire::decode(payload), self.now),
             _ => self.feed.apply(sequence, wire::decode(payload), self.now),
         }

@@ -137,15 +137,9 @@ impl Body {
     }
 
     fn batch(&self, param: &'static str, value: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
-        let several = || {
-            value
-                .as_array()?
-                .iter()
-                .map(|it| self.plain_prompt(it))
-                .collect()
-        };
-        let one = self.plain_prompt(value).map(|prompt| vec![prompt]);
-        let prompts = one.or_else(several);
+        let prompt = |value| self.plain_prompt(value);
+        let one = prompt(value).map(|prompt| vec![prompt]);
+        let prompts = one.or_else(|| value.as_array()?.iter().map(prompt).collect());
         prompts.ok_or_else(|| {
             let message = format!("{param} must be a string, token ids, or a list of either");
             ApiError::bad_request(param, message)

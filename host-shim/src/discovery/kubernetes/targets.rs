@@ -1,20 +1,20 @@
-//! From Kubernetes' objects to targets.
+//! Turns Kubernetes objects into the entries of a list of replicas.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort, EndpointSlice};
 use kube::ResourceExt;
-use kube::api::{ObjectMeta, PartialObjectMeta};
+use kube::api::{Object, ObjectMeta, PartialObjectMeta};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use warmpath_core::config::{Kubernetes, Port};
 
 const ROLE_LABEL: &str = "llm-d.ai/role";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-/// The first of these that a pod has lists the ports on which it takes requests.
+/// Annotations that list the ports on which a pod takes requests. The first one present counts.
 const ACTIVE_PORTS: [&str; 2] = [
     "llm-d.ai/active-ports",
     "inference.networking.k8s.io/active-ports",
@@ -39,6 +39,22 @@ struct TargetPort {
     number: u16,
 }
 
+/// The few fields of a pod that matter here. The whole type is slow to compile and to parse.
+type PodSummary = Object<PodSpec, PodStatus>;
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct PodSpec {
+    #[serde(rename = "nodeName")]
+    node: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct PodStatus {
+    #[serde(rename = "podIP")]
+    ip: Option<String>,
+    conditions: Option<Vec<PodCondition>>,
+}
+
 /// What is known of a pod, from its own object or from an endpoint.
 struct Host<'a> {
     ip: &'a str,
@@ -48,13 +64,13 @@ struct Host<'a> {
     metadata: Option<&'a ObjectMeta>,
 }
 
-/// Also says which slice had to be left out, if any.
+/// Also returns a problem if a slice had to be left out.
 pub fn of_service(
     config: &Kubernetes,
     slices: &[Arc<EndpointSlice>],
     pods: &[Arc<PartialObjectMeta<Pod>>],
 ) -> (Vec<Value>, Option<String>) {
-    // A Service of both families lists each pod in each.
+    // A dual-stack Service lists each pod under both address families.
     let has_ipv4 = |it: &Arc<EndpointSlice>| it.address_type == "IPv4" && !it.endpoints.is_empty();
     let family = match slices.iter().any(has_ipv4) {
         true => "IPv4",
@@ -85,22 +101,22 @@ pub fn of_service(
             targets.extend(host.target(config, port));
         }
     }
-    let trouble = skipped.first().map(|slice| {
+    let problem = skipped.first().map(|slice| {
         let cause = "lacks the Service's port; set `port` to its name or number";
         format!("the EndpointSlice {slice} is skipped, as it {cause}")
     });
-    (targets.into_values().collect(), trouble)
+    (targets.into_values().collect(), problem)
 }
 
-pub fn of_pool(config: &Kubernetes, pool: &InferencePool, pods: &[Arc<Pod>]) -> Vec<Value> {
+pub fn of_pool(config: &Kubernetes, pool: &InferencePool, pods: &[Arc<PodSummary>]) -> Vec<Value> {
     let hosts = pods.iter().filter_map(|pod| {
         let status = pod.status.as_ref()?;
         let mut conditions = status.conditions.iter().flatten();
         conditions.find(|condition| condition.type_ == "Ready" && condition.status == "True")?;
         Some(Host {
-            ip: status.pod_ip.as_ref()?,
+            ip: status.ip.as_ref()?,
             name: pod.metadata.name.as_ref(),
-            node: pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()),
+            node: pod.spec.node.as_ref(),
             zone: None,
             metadata: Some(&pod.metadata),
         })
@@ -112,14 +128,15 @@ pub fn of_pool(config: &Kubernetes, pool: &InferencePool, pods: &[Arc<Pod>]) -> 
     BTreeMap::from_iter(targets).into_values().collect()
 }
 
-/// Under `publishNotReadyAddresses`, `ready` is always true and only the other two tell.
+/// With `publishNotReadyAddresses`, `ready` is always true, so the other two conditions count too.
 fn is_ready(endpoint: &Endpoint) -> bool {
     endpoint.conditions.as_ref().is_none_or(|it| {
         it.ready != Some(false) && it.serving != Some(false) && it.terminating != Some(true)
     })
 }
 
-/// Judged over all slices: one whose pods lack the engine's port may list only that of their metrics.
+/// Looks at all slices, because a slice whose pods lack the engine's port may list only a metrics
+/// port.
 fn default_port(slices: &[&Arc<EndpointSlice>]) -> Port {
     let ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
     let names = Vec::from_iter(BTreeSet::from_iter(ports.map(name_of)));
@@ -146,7 +163,7 @@ fn name_of(port: &EndpointPort) -> &str {
 }
 
 impl Host<'_> {
-    /// `None` if it takes no requests on `port`.
+    /// `None` if the pod takes no requests on `port`.
     fn target(&self, config: &Kubernetes, port: u16) -> Option<(SocketAddr, Value)> {
         if self.metadata.is_some_and(|pod| !serves_on(pod, port)) {
             return None;

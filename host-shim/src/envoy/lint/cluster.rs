@@ -1,15 +1,17 @@
-//! The clusters of the replicas and of the shim.
+//! Checks the clusters of the replicas and of the shim.
 
 use anyhow::{Result, ensure};
 use warmpath_core::config::Config;
 
-use super::{Node, OPEN_STREAMS};
+use super::node::Node;
 use crate::envoy::bootstrap::tls_ips;
 
 const HTTP_OPTIONS: &str =
     "typed_extension_protocol_options/envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
 /// Seconds after which vLLM's and SGLang's server closes an idle connection.
 const UVICORN_KEEP_ALIVE: f64 = 5.0;
+/// How many requests at once a configuration should allow.
+const OPEN_STREAMS: f64 = 5000.0;
 /// Envoy's circuit breakers, with their defaults.
 const BREAKERS: [(&str, f64); 4] = [
     ("max_connections", 1024.0),
@@ -26,10 +28,8 @@ pub fn lint(
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let named = |name: &str| {
-        bootstrap
-            .get("static_resources/clusters")
-            .items()
-            .find(|cluster| cluster.get("name").text() == Some(name))
+        let mut clusters = bootstrap.get("static_resources/clusters").items();
+        clusters.find(|cluster| cluster.get("name").text() == Some(name))
     };
     let shim = &config.envoy.shim_cluster;
     ensure!(
@@ -47,39 +47,29 @@ pub fn lint(
 }
 
 fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String)) {
-    if !cluster
-        .get("load_balancing_policy")
-        .mentions("x-gateway-destination-endpoint")
-    {
+    let balancer = cluster.get("load_balancing_policy");
+    if !balancer.mentions("x-gateway-destination-endpoint") {
         warn("it ignores the filter's choice; use the override_host policy with the header x-gateway-destination-endpoint".into());
     }
     let eds = cluster.get("eds_cluster_config");
+    let fetch_timeout = eds.get("eds_config/initial_fetch_timeout").timeout();
+    let shim = &config.envoy.shim_cluster;
     if !config.envoy.eds {
-        // Another control plane's endpoints are its own business.
-    } else if !eds.mentions(&config.envoy.shim_cluster) {
+        // The endpoints come from the user's own control plane.
+    } else if !eds.mentions(shim) {
         warn(format!(
-            "its endpoints must come from the shim; use EDS from {}, or set envoy.eds: false",
-            config.envoy.shim_cluster
+            "its endpoints must come from the shim; use EDS from {shim}, or set envoy.eds: false"
         ));
-    } else if eds
-        .get("eds_config/initial_fetch_timeout")
-        .timeout()
-        .unwrap_or(15.0)
-        > 5.0
-    {
-        warn("Envoy starts slowly while the shim is away; set initial_fetch_timeout: 1s".into());
+    } else if fetch_timeout.unwrap_or(15.0) > 5.0 {
+        warn("Envoy starts slowly while the shim is down; set initial_fetch_timeout: 1s".into());
     }
 
-    let is_default =
-        |threshold: &Node<'_>| matches!(threshold.get("priority").text(), None | Some("DEFAULT"));
-    let thresholds = cluster
-        .get("circuit_breakers/thresholds")
-        .items()
-        .find(is_default);
+    let mut thresholds = cluster.get("circuit_breakers/thresholds").items();
+    let thresholds =
+        thresholds.find(|it| matches!(it.get("priority").text(), None | Some("DEFAULT")));
     for (breaker, default) in BREAKERS {
-        let limit = thresholds
-            .and_then(|thresholds| thresholds.get(breaker).number())
-            .unwrap_or(default);
+        let limit = thresholds.and_then(|thresholds| thresholds.get(breaker).number());
+        let limit = limit.unwrap_or(default);
         if limit < OPEN_STREAMS {
             warn(format!(
                 "circuit_breakers allows only {limit} for {breaker}; raise it to {OPEN_STREAMS} or more"
@@ -87,37 +77,26 @@ fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String
         }
     }
 
-    let idle = [cluster.get(HTTP_OPTIONS), cluster]
-        .into_iter()
-        .find_map(|node| {
-            node.get("common_http_protocol_options/idle_timeout")
-                .timeout()
-        });
+    let idle = |node: Node<'_>| {
+        node.get("common_http_protocol_options/idle_timeout")
+            .timeout()
+    };
+    let idle = idle(cluster.get(HTTP_OPTIONS)).or(idle(cluster));
     if idle.unwrap_or(3600.0) >= UVICORN_KEEP_ALIVE {
         warn("engines close idle connections after 5 s, which fails a request now and then; set idle_timeout: 4s in common_http_protocol_options".into());
     }
-    let has_tls = config
-        .pools
-        .iter()
-        .flat_map(|pool| &pool.replicas)
-        .any(|replica| replica.url.is_tls());
-    if has_tls
-        && cluster.get("transport_socket_matches").is_absent()
-        && cluster.get("transport_socket").is_absent()
-    {
+    let mut replicas = config.pools.iter().flat_map(|pool| &pool.replicas);
+    let sockets = cluster.get("transport_socket_matches");
+    let has_socket = !sockets.is_absent() || !cluster.get("transport_socket").is_absent();
+    if !has_socket && replicas.any(|replica| replica.url.is_tls()) {
         warn(
             "https replicas need the transport_socket_matches that `warmpath envoy-config` prints"
                 .into(),
         );
     }
-    for ip in tls_ips(config) {
-        let is_its_own =
-            |socket: Node<'_>| socket.get("match/tls_ip").text() == Some(&ip.to_string());
-        if !cluster
-            .get("transport_socket_matches")
-            .items()
-            .any(is_its_own)
-        {
+    for ip in tls_ips(config).iter().map(ToString::to_string) {
+        let is_for_ip = |socket: Node<'_>| socket.get("match/tls_ip").text() == Some(&ip);
+        if !sockets.items().any(is_for_ip) {
             warn(format!(
                 "https replicas at {ip} need their own entry in transport_socket_matches; `warmpath envoy-config` prints it"
             ));

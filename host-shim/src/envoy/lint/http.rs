@@ -1,8 +1,8 @@
-//! The HTTP that engines take, and that Envoy by default refuses.
+//! Checks for requests that engines accept, but that Envoy refuses by default.
 
-use super::Node;
+use super::node::Node;
 
-/// uvicorn, the strictest of the engines' servers, takes this much, and counts no headers.
+/// uvicorn, the strictest of the engines' servers, accepts headers of this size, in any number.
 const HEADER_KIB: f64 = 64.0;
 const HEADERS: f64 = 500.0;
 

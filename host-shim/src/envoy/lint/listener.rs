@@ -1,4 +1,4 @@
-//! The listeners that run the filter, and their routes.
+//! Checks the listeners that run the filter, and their routes.
 
 use std::net::SocketAddr;
 
@@ -8,10 +8,13 @@ use warmpath_core::Attempt;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::route::is_waiting_route;
 
-use super::{LONG_ANSWER, Node, http};
+use super::http;
+use super::node::Node;
 use crate::envoy::bootstrap::longest_wait;
 
 const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+/// The longest reply that a configuration should allow, in seconds.
+const LONG_REPLY: f64 = 600.0;
 const DEFAULT_BUFFER_LIMIT: f64 = 1_048_576.0;
 /// Retry conditions that hold only when no replica has started on the request.
 const SAFE_RETRIES: [&str; 4] = [
@@ -32,26 +35,21 @@ pub struct Listener<'a> {
     plugin: Node<'a>,
 }
 
+/// The connection managers of the listener `node` that run Warmpath's filter.
 pub fn find<'a>(node: Node<'a>, name: &'a str) -> Result<Vec<Listener<'a>>> {
-    let chains = node
-        .get("filter_chains")
-        .items()
-        .chain(node.get("default_filter_chain").items());
-    let managers = chains
-        .flat_map(|chain| chain.get("filters").items())
-        .map(|filter| filter.get("typed_config"));
+    let chains = ["filter_chains", "default_filter_chain"].map(|key| node.get(key).items());
+    let filters = chains
+        .into_iter()
+        .flatten()
+        .flat_map(|chain| chain.get("filters").items());
+    let managers = filters.map(|filter| filter.get("typed_config"));
     let mut found = Vec::new();
     for manager in managers {
         for filter in manager.get("http_filters").items() {
             let plugin = filter.get("typed_config/config");
-            let names = [
-                filter.get("name"),
-                plugin.get("name"),
-                plugin.get("vm_config"),
-            ];
-            if plugin.get("vm_config").is_absent()
-                || !names.iter().any(|name| name.mentions("warmpath"))
-            {
+            let vm = plugin.get("vm_config");
+            let names = [filter.get("name"), plugin.get("name"), vm];
+            if vm.is_absent() || !names.iter().any(|name| name.mentions("warmpath")) {
                 continue;
             }
             ensure!(
@@ -76,7 +74,7 @@ pub fn find<'a>(node: Node<'a>, name: &'a str) -> Result<Vec<Listener<'a>>> {
 }
 
 impl<'a> Listener<'a> {
-    /// Adds its warnings, and returns the clusters that its routes lead to.
+    /// Adds this listener's warnings, and returns the clusters that its routes lead to.
     pub fn lint(&self, first: &Config, warnings: &mut Vec<String>) -> Vec<&'a str> {
         let mut warn =
             |message: String| warnings.push(format!("listener {}: {message}", self.name));
@@ -86,20 +84,17 @@ impl<'a> Listener<'a> {
         if self.plugin.get("failure_policy").text() != Some("FAIL_RELOAD") {
             warn("a crashed filter would stay down; set failure_policy: FAIL_RELOAD".into());
         }
-        let strips = self
-            .manager
-            .get("early_header_mutation_extensions")
-            .mentions(DESTINATION_HEADER);
-        if !strips && !self.is_reentry() {
+        let mutations = self.manager.get("early_header_mutation_extensions");
+        if !mutations.mentions(DESTINATION_HEADER) && !self.is_reentry() {
             warn("remove x-gateway-destination-endpoint in early_header_mutation_extensions, or clients choose a replica wherever the filter is off".into());
         }
         http::lint(self.manager, self.is_reentry(), &mut warn);
         if self.manager.get("use_remote_address").0 != true && !self.is_reentry() {
             warn("all requests with an x-forwarded-for header are one tenant; set use_remote_address: true".into());
         }
-        self.lint_restarts(&mut warn);
+        self.lint_retry_filter(&mut warn);
         let mut clusters = Vec::new();
-        let mut is_addressed_apart = false;
+        let mut follows_destination_route = false;
         for (host, route) in self.routes() {
             let Some(cluster) = route.get("route/cluster").text() else {
                 continue;
@@ -109,8 +104,8 @@ impl<'a> Listener<'a> {
             let mut warn = |message| warn(format!("route {name}: {message}"));
             self.lint_buffer(host, route, &mut warn);
             if route.get("match/headers").mentions(DESTINATION_HEADER) {
-                is_addressed_apart = true;
-            } else if std::mem::take(&mut is_addressed_apart) {
+                follows_destination_route = true;
+            } else if std::mem::take(&mut follows_destination_route) {
                 self.lint_waiting_route(route, warn);
                 continue;
             }
@@ -119,23 +114,23 @@ impl<'a> Listener<'a> {
         clusters
     }
 
-    /// The filter that starts a stream again, and the route that such a stream takes.
-    fn lint_restarts(&self, mut warn: impl FnMut(String)) {
+    /// Checks the filter that restarts a failed request, and the route that the retry takes.
+    fn lint_retry_filter(&self, mut warn: impl FnMut(String)) {
         let filters = self.manager.get("http_filters").items();
         let mut ahead =
             filters.take_while(|filter| filter.get("typed_config/config").0 != self.plugin.0);
-        let Some(restarter) = ahead.find(|filter| filter.mentions(Attempt::RETRY_HEADER)) else {
+        let Some(retry_filter) = ahead.find(|filter| filter.mentions(Attempt::RETRY_HEADER)) else {
             if self.config.envoy.eds {
                 warn("a request whose replica fails or hangs is not sent to another; copy the warmpath-retry filter from `warmpath envoy-config`".into());
             }
             return;
         };
-        let name = restarter.get("name").text().unwrap_or_default();
-        let takes_restarts = |(host, _): &(Node<'_>, Node<'_>)| {
+        let name = retry_filter.get("name").text().unwrap_or_default();
+        let takes_retries = |(host, _): &(Node<'_>, Node<'_>)| {
             let mut domains = host.get("domains").items().filter_map(Node::text);
             domains.any(|domain| domain == "*" || domain == Attempt::RETRY_HOST)
         };
-        match self.routes().find(takes_restarts) {
+        match self.routes().find(takes_retries) {
             None => warn(format!(
                 "a request that is sent again finds no route; add {} to the virtual host's domains",
                 Attempt::RETRY_HOST
@@ -149,18 +144,16 @@ impl<'a> Listener<'a> {
         }
     }
 
-    /// The route on which requests are until the filter names their replica.
+    /// Checks the route that requests are on until the filter picks their replica.
     fn lint_waiting_route(&self, route: Node<'_>, mut warn: impl FnMut(String)) {
         if !is_waiting_route(route.get("name").text().unwrap_or_default().as_bytes()) {
             warn("requests never leave it; end its name with -waiting".into());
         }
-        let (idle, longest) = (
-            self.idle_timeout(route),
-            longest_wait(&self.config).as_secs_f64(),
-        );
+        let idle = self.idle_timeout(route);
+        let longest = longest_wait(&self.config).as_secs_f64();
         if idle <= longest {
             warn(format!(
-                "waiters are cut off after {idle} s; set its idle_timeout above their deadline of {longest} s"
+                "waiting requests are cut off after {idle} s; set its idle_timeout above their deadline of {longest} s"
             ));
         }
     }
@@ -177,12 +170,12 @@ impl<'a> Listener<'a> {
             host.get("request_body_buffer_limit"),
             self.node.get("per_connection_buffer_limit_bytes"),
         ];
-        let limit = limits
-            .into_iter()
-            .find_map(Node::number)
-            .unwrap_or(DEFAULT_BUFFER_LIMIT);
-        if limit < self.config.max_body_bytes as f64 {
-            let wanted = self.config.max_body_bytes;
+        let limit = limits.into_iter().find_map(Node::number);
+        let (limit, wanted) = (
+            limit.unwrap_or(DEFAULT_BUFFER_LIMIT),
+            self.config.max_body_bytes,
+        );
+        if limit < wanted as f64 {
             warn(format!(
                 "Envoy refuses bodies over {limit} bytes; set request_body_buffer_limit above max_body_bytes ({wanted})"
             ));
@@ -192,48 +185,39 @@ impl<'a> Listener<'a> {
     fn lint_route(&self, host: Node<'_>, route: Node<'_>, mut warn: impl FnMut(String)) {
         let action = route.get("route");
         let timeout = action.get("timeout").timeout().unwrap_or(15.0);
-        if timeout < LONG_ANSWER {
+        if timeout < LONG_REPLY {
             warn(format!(
                 "answers are cut off after {timeout} s; set timeout: 0s"
             ));
         }
-        let key = if action.get("idle_timeout").is_absent() {
-            "stream_idle_timeout"
-        } else {
-            "idle_timeout"
+        let key = match action.get("idle_timeout").is_absent() {
+            true => "stream_idle_timeout",
+            false => "idle_timeout",
         };
         match self.idle_timeout(route) {
             f64::INFINITY => warn(format!("nothing ends a stuck request; set {key}: 1800s")),
-            idle if idle < LONG_ANSWER => warn(format!(
+            idle if idle < LONG_REPLY => warn(format!(
                 "unstreamed answers are cut off after {idle} s; set {key}: 1800s"
             )),
             _ => {}
         }
 
-        let policy = [action, host]
-            .map(|node| node.get("retry_policy"))
-            .into_iter()
-            .find(|policy| !policy.is_absent());
-        let conditions = policy
-            .and_then(|policy| policy.get("retry_on").text())
-            .unwrap_or_default();
-        let mut conditions = conditions
-            .split(',')
-            .map(str::trim)
-            .filter(|condition| !condition.is_empty());
-        if let Some(condition) = conditions
-            .clone()
-            .find(|condition| !SAFE_RETRIES.contains(condition))
-        {
+        let own = action.get("retry_policy");
+        let policy = if own.is_absent() {
+            host.get("retry_policy")
+        } else {
+            own
+        };
+        let conditions = policy.get("retry_on").text().unwrap_or_default().split(',');
+        let conditions = Vec::from_iter(conditions.map(str::trim).filter(|it| !it.is_empty()));
+        if let Some(condition) = conditions.iter().find(|it| !SAFE_RETRIES.contains(it)) {
             warn(format!(
                 "retry_on: {condition} replays work that a replica has accepted; use connect-failure,retriable-status-codes"
             ));
-        } else if !conditions.any(|condition| condition == "connect-failure") {
+        } else if !conditions.contains(&"connect-failure") {
             warn("a request to a dead replica fails; set retry_policy: {retry_on: connect-failure, num_retries: 1}".into());
         }
-        let statuses = policy
-            .into_iter()
-            .flat_map(|policy| policy.get("retriable_status_codes").items());
+        let statuses = policy.get("retriable_status_codes").items();
         if let Some(status) = statuses.filter_map(Node::number).find(|status| {
             *status != TOO_MANY_REQUESTS && (*status != 503.0 || self.config.envoy.eds)
         }) {
@@ -241,10 +225,7 @@ impl<'a> Listener<'a> {
                 "a retry on {status} replays work that a replica has accepted; use retriable_status_codes: [429]"
             ));
         }
-        if policy
-            .and_then(|policy| policy.get("num_retries").number())
-            .is_some_and(|retries| retries != 1.0)
-        {
+        if policy.get("num_retries").number().unwrap_or(1.0) != 1.0 {
             warn("only one retry passes through the filter; set num_retries: 1".into());
         }
     }
@@ -270,11 +251,8 @@ impl<'a> Listener<'a> {
 
 pub fn lint_reentry(listeners: &[Listener<'_>], config: &Config, warnings: &mut Vec<String>) {
     let wanted = config.envoy.reentry_address;
-    let mut reentries = listeners
-        .iter()
-        .filter(|listener| listener.is_reentry())
-        .peekable();
-    if reentries.peek().is_none() {
+    let reentries = listeners.iter().filter(|listener| listener.is_reentry());
+    if reentries.clone().count() == 0 {
         warnings.push(format!(
             "a request to a dead replica fails: no listener on {wanted} has the filter and a route named {}",
             Attempt::ROUTE

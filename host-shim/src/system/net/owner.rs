@@ -1,4 +1,4 @@
-//! Which user has a TCP socket of this machine, as the kernel tells `ss`.
+//! Finds which user owns a TCP socket on this machine, by the netlink query that `ss` uses.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -10,24 +10,17 @@ use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
-/// The user whose socket at `caller` is connected to `server`, while a process still holds it.
-pub fn calling_user(caller: SocketAddr, server: SocketAddr) -> Result<Option<u32>> {
-    owner(caller, server)
-}
-
 /// The user that a connection to `address` would reach.
 pub fn listening_user(address: SocketAddr) -> Result<Option<u32>> {
-    owner(address, SocketAddr::new(address.ip(), 0))
+    calling_user(address, SocketAddr::new(address.ip(), 0))
 }
 
-fn owner(own: SocketAddr, other: SocketAddr) -> Result<Option<u32>> {
+/// The user whose socket at `own` is connected to `other`, while a process still holds the socket.
+pub fn calling_user(own: SocketAddr, other: SocketAddr) -> Result<Option<u32>> {
     let source_address = own.ip().to_canonical();
+    let is_ipv4 = source_address.is_ipv4();
     let mut request = NetlinkMessage::from(SockDiagMessage::InetRequest(InetRequest {
-        family: if source_address.is_ipv4() {
-            AF_INET
-        } else {
-            AF_INET6
-        },
+        family: if is_ipv4 { AF_INET } else { AF_INET6 },
         protocol: IPPROTO_TCP,
         extensions: ExtensionFlags::empty(),
         states: StateFlags::all(),
@@ -52,10 +45,10 @@ fn owner(own: SocketAddr, other: SocketAddr) -> Result<Option<u32>> {
     match NetlinkMessage::deserialize(&reply)?.payload {
         NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(found)) => {
             let found = found.header;
-            // A closed socket has no inode, and passes for root's. And where there is no such
+            // A closed socket has no inode, and appears to be root's. If there is no such
             // connection, the kernel answers with whatever listens on that port.
-            let is_it = found.inode != 0 && found.socket_id.destination_port == other.port();
-            Ok(is_it.then_some(found.uid))
+            let is_match = found.inode != 0 && found.socket_id.destination_port == other.port();
+            Ok(is_match.then_some(found.uid))
         }
         NetlinkPayload::Error(error) if error.to_io().kind() == ErrorKind::NotFound => Ok(None),
         NetlinkPayload::Error(error) => Err(error.to_io().into()),

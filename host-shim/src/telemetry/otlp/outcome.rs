@@ -1,4 +1,4 @@
-//! What a collector's answer means, by the tables of the OTLP specification.
+//! Classifies a collector's answer as the OTLP specification does.
 
 use std::error::Error;
 use std::time::Duration;
@@ -25,9 +25,9 @@ const MAX_MESSAGE_CHARS: usize = 200;
 
 /// Why a batch, or a part of it, did not arrive.
 pub enum Failure {
-    /// The collector will never take so many of the spans, or any if it gives no number.
+    /// Retrying is useless. This many `spans` are lost, or with `None` all of them.
     Final { cause: String, spans: Option<u64> },
-    /// It may be sent again, but no sooner than `delay`.
+    /// The batch may be sent again, but no sooner than `delay`.
     Transient { cause: String, delay: Duration },
 }
 
@@ -38,7 +38,7 @@ impl Failure {
     }
 }
 
-/// No answer came.
+/// An error that kept the collector from answering.
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::Transient {
@@ -55,7 +55,7 @@ pub async fn of_http(response: reqwest::Response) -> Result<(), Failure> {
         let body = net::read_body(response, MAX_REPLY_BYTES).await;
         return of_success(Message::decode(&*body.unwrap_or_default()).unwrap_or_default());
     }
-    let cause = format!("it answers {status}");
+    let cause = format!("the collector answers {status}");
     if !RETRIED_STATUSES.contains(&status.as_u16()) {
         return Err(Failure::Final { cause, spans: None });
     }
@@ -72,7 +72,7 @@ pub fn of_grpc(called: Result<ExportTraceServiceResponse, Status>) -> Result<(),
     };
     let cause = format!("{:?}: {}", status.code(), quote(status.message()));
     let advice = status.get_details_retry_info();
-    // A status with a source was made here, of a broken connection.
+    // A status with a source comes from a broken connection, and not from the collector.
     let is_transient = RETRIED_CODES.contains(&status.code())
         || (status.code() == Code::ResourceExhausted && advice.is_some())
         || status.source().is_some();
@@ -86,7 +86,10 @@ pub fn of_grpc(called: Result<ExportTraceServiceResponse, Status>) -> Result<(),
 fn of_success(response: ExportTraceServiceResponse) -> Result<(), Failure> {
     match response.partial_success {
         Some(partial) if partial.rejected_spans > 0 => Err(Failure::Final {
-            cause: format!("it rejects some: {}", quote(&partial.error_message)),
+            cause: format!(
+                "the collector rejects some: {}",
+                quote(&partial.error_message)
+            ),
             spans: Some(partial.rejected_spans.unsigned_abs()),
         }),
         _ => Ok(()),
