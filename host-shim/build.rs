@@ -1,13 +1,8 @@
-//! Builds the module that the binary embeds.
+//! Puts the module where the binary embeds it from. `warmpath-module` says why it is built there.
 
-fn main() {
-    let inputs = [
-        "../filter/src",
-        "../filter/Cargo.toml",
-        "../filter/core/src",
-        "../filter/core/Cargo.toml",
-        "../Cargo.toml",
-        "../Cargo.lock",
-    ];
-    warmpath_build::module("warmpath-filter", &inputs);
+fn main() -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=build.rs");
+    let out = std::env::var_os("OUT_DIR").expect("cargo sets this for build scripts");
+    let module = std::path::Path::new(&out).join("warmpath.wasm");
+    std::fs::write(module, warmpath_module::WASM)
 }

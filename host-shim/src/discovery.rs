@@ -9,7 +9,7 @@ mod kubernetes;
 use std::time::Duration;
 
 use anyhow::Result;
-pub use warmpath_control::discovery::{self as protocol, Update};
+use warmpath_control::discovery::Update;
 use warmpath_core::config::Discovery;
 
 pub use self::controller::Controller;

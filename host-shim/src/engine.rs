@@ -12,12 +12,7 @@ mod models;
 mod poller;
 pub mod probe;
 pub mod profile;
-
 mod watcher;
-
-pub use warmpath_control::engine::{
-    Answer, EventSource, Listing, Metrics, Observation, Profile, loads,
-};
 
 pub use self::client::{Access, Client, Rejection};
 pub use self::watcher::{Polling, watch};

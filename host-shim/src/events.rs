@@ -13,7 +13,7 @@ mod vocab_cache;
 mod vocab_fetcher;
 mod wire;
 
-pub use warmpath_control::kv_events::{CacheUpdate, Chain, Feed, Totals};
+pub use warmpath_control::kv_events::Feed;
 
 pub use self::prompt_hasher::PromptHasher;
 pub use self::subscriber::{Subscription, follow};

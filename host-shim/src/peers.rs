@@ -14,7 +14,7 @@ use redis::RedisResult;
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamMaxlen, StreamReadOptions, StreamReadReply};
 use tokio::time::Instant;
-pub use warmpath_control::peers::{Batch, PeerUpdate};
+use warmpath_control::peers::{Batch, PeerUpdate};
 use warmpath_core::config::{Peers, PoolConfig, Redis};
 
 pub use self::key::Key;

@@ -6,7 +6,8 @@ use std::process::Command;
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
-/// Builds `package` of the workspace into `$OUT_DIR/warmpath.wasm`, again whenever `inputs` change.
+/// Builds the workspace's `package` into `$OUT_DIR/warmpath.wasm`, and again whenever one of the
+/// paths in `inputs` changes.
 pub fn module(package: &str, inputs: &[&str]) {
     // Lints need no module, and building one takes longer than they do.
     if cfg!(clippy) {
@@ -30,10 +31,8 @@ fn install_target() -> Result<(), String> {
     if Path::new(String::from_utf8_lossy(&libraries.stdout).trim()).exists() {
         return Ok(());
     }
-    match Command::new("rustup")
-        .args(["target", "add", TARGET])
-        .status()
-    {
+    let add = ["target", "add", TARGET];
+    match Command::new("rustup").args(add).status() {
         Ok(status) if status.success() => Ok(()),
         _ => Err(format!(
             "the {TARGET} target is missing; run `rustup target add {TARGET}`"
@@ -43,18 +42,11 @@ fn install_target() -> Result<(), String> {
 
 fn build_module(package: &str) -> Result<(), String> {
     let out = variable("OUT_DIR");
-    // The outer cargo has locked its own directory. This one serves all of its profiles.
+    // The outer cargo has locked its target directory. This one is shared by all of its profiles.
     let directory = out.ancestors().nth(4).unwrap_or(&out).join("module");
     let status = Command::new(variable("CARGO"))
-        .args([
-            "build",
-            "--package",
-            package,
-            "--profile=wasm",
-            "--target",
-            TARGET,
-            "--target-dir",
-        ])
+        .args(["build", "--profile=wasm", "--package", package])
+        .args(["--target", TARGET, "--target-dir"])
         .arg(&directory)
         // The outer build's flags and linter are meant for the native code.
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+simd128")
@@ -66,14 +58,10 @@ fn build_module(package: &str) -> Result<(), String> {
             "the filter did not build; `cargo build -p {package} --target {TARGET}` shows why"
         ));
     }
-    std::fs::copy(
-        directory
-            .join(TARGET)
-            .join(format!("wasm/{}.wasm", package.replace('-', "_"))),
-        out.join("warmpath.wasm"),
-    )
-    .map(drop)
-    .map_err(|error| format!("cannot copy the module: {error}"))
+    let module = format!("{TARGET}/wasm/{}.wasm", package.replace('-', "_"));
+    std::fs::copy(directory.join(module), out.join("warmpath.wasm"))
+        .map(drop)
+        .map_err(|error| format!("cannot copy the module: {error}"))
 }
 
 fn variable(name: &str) -> PathBuf {

@@ -22,37 +22,37 @@ pub struct DocumentArgs {
     /// The URL of a replica, such as http://gpu-1:8000. Can be repeated, and adds to the replicas
     /// in --config.
     #[arg(long = "replica", value_name = "URL", num_args = 1..)]
-    replicas: Vec<String>,
+    pub replicas: Vec<String>,
     /// Get the replicas from a controller, such as another Warmpath's admin address
     /// (http://host:9190). The token in WARMPATH_CONTROLLER_TOKEN is sent to it, if that is set.
     #[arg(long, value_name = "URL", conflicts_with = "targets")]
-    controller: Option<String>,
+    pub controller: Option<String>,
     /// Get the replicas from this YAML or JSON file, which is read again whenever it changes.
     #[arg(long, value_name = "FILE")]
-    targets: Option<String>,
+    pub targets: Option<String>,
     /// The configuration file, in YAML or JSON. Other flags override what it says.
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// The routing policy: eta (the default), kv-cost, prefix-aware, cache-aware, session-aware,
     /// power-of-two, least-request or round-robin.
     #[arg(long, value_name = "NAME")]
-    policy: Option<String>,
+    pub policy: Option<String>,
     /// A file of policy classes in Dynamo's format, which give kinds of request their own queues.
     #[arg(long, value_name = "FILE")]
-    policy_config: Option<PathBuf>,
+    pub policy_config: Option<PathBuf>,
     /// Let each request choose its own class, priority, replica, tier and quota. Use this only if
     /// you trust every client, or a gateway in front sets these hints.
     #[arg(long)]
-    trust_hints: bool,
+    pub trust_hints: bool,
     /// The Prometheus server that gates query, such as http://prometheus:9090.
     #[arg(long, value_name = "URL")]
-    prometheus_url: Option<String>,
+    pub prometheus_url: Option<String>,
     /// How long a gate uses a result from Prometheus before it queries again [default: 5s]
     #[arg(long, value_name = "DURATION")]
-    prometheus_cache_ttl: Option<String>,
+    pub prometheus_cache_ttl: Option<String>,
     /// Record what Warmpath would decide, but let Envoy's own load balancer route the requests.
     #[arg(long)]
-    observe_only: bool,
+    pub observe_only: bool,
     /// Log each request to this file as JSON, with its replica and the reason for the choice. Use
     /// /dev/stdout to see the log in the terminal.
     #[arg(long, value_name = "FILE")]

@@ -8,7 +8,7 @@ use http::header::USER_AGENT;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use tokio::time::sleep;
-pub use warmpath_control::engine::{ProbeOutcome as Outcome, ProbeTarget as Target};
+use warmpath_control::engine::{ProbeOutcome as Outcome, ProbeTarget as Target};
 use warmpath_core::model::messages::Engine;
 
 use super::client::{Access, Client, Reply};

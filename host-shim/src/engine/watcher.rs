@@ -4,15 +4,12 @@
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::future::select_all;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
-
 use warmpath_control::engine::Observation;
 
 use super::client::{Access, Client, Reply};
@@ -38,11 +35,11 @@ pub struct Polling {
     pub silence_limit: Duration,
 }
 
-/// Reports an observation every `interval`, and at once when one of the `alarms` is notified.
+/// Reports an observation every `interval`, and at once when `alarm` is notified.
 /// `is_busy` tells whether the replica has requests from this proxy.
 pub async fn watch(
     polling: Polling,
-    alarms: &[Arc<Notify>],
+    alarm: &Notify,
     is_busy: impl Fn() -> bool,
     report: impl Fn(Observation),
 ) {
@@ -65,10 +62,9 @@ pub async fn watch(
             _ => pause = pause.min(DOWN_INTERVAL),
         }
         report(observation);
-        let alarm = select_all(alarms.iter().map(|alarm| Box::pin(alarm.notified())));
         tokio::select! {
             () = sleep(pause) => {}
-            _ = async { tokio::join!(alarm, sleep(MIN_INTERVAL)) } => watcher.poller.polls = 0,
+            _ = async { tokio::join!(alarm.notified(), sleep(MIN_INTERVAL)) } => watcher.poller.polls = 0,
         }
         pause = interval;
     }

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use warmpath_control::kv_events::CacheUpdate;
 use warmpath_core::Time;
 use warmpath_core::inspect::Inspector;
 use warmpath_core::model::Api;

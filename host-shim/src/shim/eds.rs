@@ -2,23 +2,19 @@
 //!
 //! The filter always names the host, so every cluster that asks gets the same ones.
 
+mod messages;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Router;
-use envoy_types::pb::envoy::config::core::v3::{
-    Address, Metadata, SocketAddress, address, socket_address,
-};
-use envoy_types::pb::envoy::config::endpoint::v3::{
-    ClusterLoadAssignment, Endpoint, LbEndpoint, LocalityLbEndpoints, lb_endpoint,
-};
-use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
-use envoy_types::pb::google::protobuf::{Any, Struct, Value, value};
 use prost::Message;
+use prost_types::{Any, Struct};
 use tonic::Streaming;
 use warmpath_control::Assignment;
 use warmpath_core::config::ReplicaUrl;
 
+use self::messages::*;
 use super::grpc::{self, Outbox};
 use super::shared::{Shared, random};
 
@@ -79,25 +75,18 @@ async fn exchange(
 
 fn response(assignment: &Assignment, clusters: &[String]) -> DiscoveryResponse {
     let resources = clusters.iter().map(|name| {
-        let replicas = assignment
-            .hosts
-            .iter()
-            .map(|(address, url)| endpoint(*address, Some(url)))
-            .collect();
-        let reentry = assignment
-            .reentry
-            .iter()
-            .map(|address| endpoint(*address, None))
-            .collect();
-        let tier = |priority, lb_endpoints| LocalityLbEndpoints {
-            priority,
-            lb_endpoints,
-            ..Default::default()
+        let replicas = assignment.hosts.iter();
+        let replicas = LocalityLbEndpoints {
+            priority: 0,
+            lb_endpoints: Vec::from_iter(replicas.map(|(it, url)| endpoint(*it, Some(url)))),
+        };
+        let reentry = LocalityLbEndpoints {
+            priority: 1,
+            lb_endpoints: Vec::from_iter(assignment.reentry.iter().map(|it| endpoint(*it, None))),
         };
         let cluster = ClusterLoadAssignment {
             cluster_name: name.clone(),
-            endpoints: vec![tier(0, replicas), tier(1, reentry)],
-            ..Default::default()
+            endpoints: vec![replicas, reentry],
         };
         Any {
             type_url: RESOURCE_TYPE.into(),
@@ -109,50 +98,37 @@ fn response(assignment: &Assignment, clusters: &[String]) -> DiscoveryResponse {
         nonce: assignment.version.to_string(),
         type_url: RESOURCE_TYPE.into(),
         resources: resources.collect(),
-        ..Default::default()
     }
 }
 
 fn endpoint(address: SocketAddr, url: Option<&ReplicaUrl>) -> LbEndpoint {
-    let socket = SocketAddress {
+    let socket_address = SocketAddress {
         address: address.ip().to_string(),
-        port_specifier: Some(socket_address::PortSpecifier::PortValue(
-            address.port().into(),
-        )),
-        ..Default::default()
+        port_value: address.port().into(),
     };
-    let endpoint = Endpoint {
-        address: Some(Address {
-            address: Some(address::Address::SocketAddress(socket)),
-        }),
-        // Envoy makes this the Host header, and with TLS also the server name, which has no port.
-        hostname: match url {
-            Some(url) if url.is_tls() && url.tls_ip().is_none() => url.host().into(),
-            Some(url) => url.authority(),
-            None => String::new(),
-        },
-        ..Default::default()
+    // Envoy makes this the Host header, and with TLS also the server name, which has no port.
+    let hostname = match url {
+        Some(url) if url.is_tls() && url.tls_ip().is_none() => url.host().into(),
+        Some(url) => url.authority(),
+        None => String::new(),
     };
+    let address = Address { socket_address };
     LbEndpoint {
-        host_identifier: Some(lb_endpoint::HostIdentifier::Endpoint(endpoint)),
-        metadata: url.filter(|url| url.is_tls()).map(tls_marks),
-        ..Default::default()
+        endpoint: Endpoint { address, hostname },
+        metadata: url.filter(|url| url.is_tls()).map(tls_metadata),
     }
 }
 
-/// What the cluster's `transport_socket_matches` know an https replica by.
-fn tls_marks(url: &ReplicaUrl) -> Metadata {
+/// The metadata by which the cluster's `transport_socket_matches` recognise an https replica.
+fn tls_metadata(url: &ReplicaUrl) -> Metadata {
     let ip = url
         .tls_ip()
-        .map(|ip| ("tls_ip", value::Kind::StringValue(ip.to_string())));
-    let marks = ip
+        .map(|ip| ("tls_ip".into(), ip.to_string().into()));
+    let fields = ip
         .into_iter()
-        .chain([("tls", value::Kind::BoolValue(true))]);
-    let fields = marks
-        .map(|(key, kind)| (key.into(), Value { kind: Some(kind) }))
+        .chain([("tls".into(), true.into())])
         .collect();
     Metadata {
         filter_metadata: [("envoy.transport_socket_match".into(), Struct { fields })].into(),
-        ..Default::default()
     }
 }

@@ -251,7 +251,7 @@ async fn work(job: Job, pool: PoolHandle, alarm: Arc<Notify>, clients: Arc<Clien
             };
             let has_requests = |pool: &Pool| ranks.iter().any(|id| pool.load(*id).requests > 0);
             let is_busy = || pool.read(has_requests) == Some(true);
-            engine::watch(polling, &[alarm], is_busy, report).await;
+            engine::watch(polling, &alarm, is_busy, report).await;
         }
         Job::Probe(id, probe) => {
             probe

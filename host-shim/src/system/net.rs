@@ -10,7 +10,10 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-pub use self::clients::*;
+pub use self::clients::{
+    CONNECT_TIMEOUT, grpc_call, grpc_channel, http_client, read_body, read_ca_file,
+    read_whole_body, redis_connection,
+};
 pub use self::owner::{calling_user, listening_user};
 
 /// Raises the limit on open files, which Envoy inherits. The usual limit is 1,024, and each
