@@ -18,9 +18,8 @@ pub struct Autoscaling {
     /// The most replicas that are recommended, at least 1 and at least `min_replicas`.
     #[default(100)]
     pub max_replicas: u32,
-    /// The requests, queued or running, that one replica should have.
-    // Ray Serve has 2, which would leave an engine's batches nearly empty.
-    /// The number of requests, queued or running, that each replica should have.
+    /// The number of requests, queued or running, that each replica should have. Ray Serve's
+    /// default is 2, which would leave an engine's batches nearly empty.
     #[default(32.0)]
     pub target_ongoing_requests: f64,
     /// The share of the missing replicas that one step adds, from 0.001 to 1,000.

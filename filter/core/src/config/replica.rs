@@ -21,7 +21,8 @@ const MAX_METADATA_BYTES: usize = 4096;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ReplicaConfig {
-    /// The replica's URL, such as `http://gpu-1:8000`.
+    /// The replica's http or https URL, such as `http://gpu-1:8000`. An IPv6 address goes in
+    /// brackets, and a final `/v1` is ignored.
     pub url: ReplicaUrl,
     /// The replica's name, by default `host:port`. A new id at the same URL counts as a new engine.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,7 +37,7 @@ pub struct ReplicaConfig {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
     /// The stages that the replica runs, as llm-d labels them: `prefill`, `decode` or
-    /// `prefill-decode`.
+    /// `prefill-decode`. A replica whose role is only `encode` gets no requests. Up to 512 bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<String>,
     /// A map of up to 4 KiB, which picks and reservations return to their callers.

@@ -53,7 +53,7 @@ pub(super) fn describe(kind: &str, key: &str) -> (Format, Absent, &'static str) 
         ("gate_params", _) => (Params, Optional, "The parameters of `gate_type`."),
         ("name", _) => (Text, Optional, "The gate's name in refusals and metrics. By default, its type."),
 
-        ("fallback", "saturation" | "prometheus-saturation") => (CLAMPED, Or("0"), "The saturation to assume while there is no reading, from 0 to 1."),
+        ("fallback", "saturation" | "prometheus-saturation") => (CLAMPED, Or("0"), "While there is no reading, the budget is 1 minus this value: 0 is fully open, and 1 is closed."),
         ("fallback", "redis-quota" | "token-quota") => (SWITCH, Or("0"), "While the counts cannot be reached, 0 treats every request as over quota, and 1 as within quota."),
         ("fallback", "prometheus-binary") => (CLAMPED, Or("1"), "The budget while there is no reading, from 0 (closed) to 1 (fully open)."),
         ("fallback", _) => (CLAMPED, Or("0"), "The budget while there is no reading, from 0 (closed) to 1 (fully open)."),
