@@ -120,9 +120,9 @@ spec:
   timeout:
     tcp: {connectTimeout: 2s}
     http:
-      # An unstreamed answer is silent until it is whole.
+      # An unstreamed reply sends nothing until it is complete.
       streamIdleTimeout: 1800s
-      # Under uvicorn's five seconds, so that no request meets a connection as it closes.
+      # Below uvicorn's five seconds, so that no connection is reused just as it closes.
       connectionIdleTimeout: 4s
   circuitBreaker:
     maxConnections: 100000
@@ -193,7 +193,7 @@ spec:
                     kubernetes: {service: vllm, namespace: default}
                   envoy: {eds: false}
 
-    # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
+    # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
     - type: type.googleapis.com/envoy.config.listener.v3.Listener
       name: default/llm/http
       operation:
@@ -203,7 +203,7 @@ spec:
         value:
           accept_http_10: true
           default_host_for_http_10: warmpath
-          # An offer of anything but a WebSocket is passed over, and not refused.
+          # Ignore an offer to upgrade to anything but a WebSocket, instead of refusing it.
           ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
     - type: type.googleapis.com/envoy.config.listener.v3.Listener
       name: default/llm/http

@@ -94,7 +94,7 @@ spec:
       localityLbSetting: {enabled: false}
     connectionPool:
       tcp: {connectTimeout: 2s}
-      # Under uvicorn's five seconds, so that no request meets a connection as it closes.
+      # Below uvicorn's five seconds, so that no connection is reused just as it closes.
       http: {idleTimeout: 4s}
 ---
 apiVersion: networking.istio.io/v1alpha3
@@ -160,7 +160,7 @@ spec:
           request_body_buffer_limit: 35651584
           route:
             timeout: 0s
-            # An unstreamed answer is silent until it is whole.
+            # An unstreamed reply sends nothing until it is complete.
             idle_timeout: 1800s
             # A request that a replica may have started on is never retried.
             retry_policy:
@@ -210,11 +210,11 @@ spec:
         value:
           typed_config:
             "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
-            # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
+            # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
             http_protocol_options:
               accept_http_10: true
               default_host_for_http_10: warmpath
-              # An offer of anything but a WebSocket is passed over, and not refused.
+              # Ignore an offer to upgrade to anything but a WebSocket, instead of refusing it.
               ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
             max_request_headers_kb: 128
             common_http_protocol_options: {max_headers_count: 1000}

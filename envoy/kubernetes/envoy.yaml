@@ -26,11 +26,11 @@ static_resources:
                 use_remote_address: true
                 skip_xff_append: true
                 upgrade_configs: [{upgrade_type: websocket}]
-                # What engines take. nginx speaks HTTP/1.0 unless it is told otherwise.
+                # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
                 http_protocol_options:
                   accept_http_10: true
                   default_host_for_http_10: warmpath
-                  # An offer of anything but a WebSocket is passed over, and not refused.
+                  # Ignore an offer to upgrade to anything but a WebSocket, instead of refusing it.
                   ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
                 max_request_headers_kb: 128
                 common_http_protocol_options: {max_headers_count: 1000}
@@ -46,7 +46,7 @@ static_resources:
                         - remove: x-gateway-destination-endpoint
                         - remove: x-warmpath-attempt
                 http_filters: &filters
-                  # Starts a request again when the filter marks a reply that has failed.
+                  # Retries a request when Warmpath's filter marks its reply as failed.
                   - name: warmpath-retry
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.custom_response.v3.CustomResponse
@@ -82,12 +82,12 @@ static_resources:
                     - name: warmpath
                       domains: ["*"]
                       routes:
-                        # A request comes here once the filter has named its replica.
+                        # A request takes this route once the filter has picked its replica.
                         - name: warmpath
                           match: &addressed
                             prefix: /
                             headers: [{name: x-gateway-destination-endpoint, present_match: true}]
-                          # A stream that was started again begins here, and must keep its own status.
+                          # A retried request starts on this route, and must keep its own status.
                           typed_per_filter_config: &restarted
                             warmpath-retry:
                               "@type": type.googleapis.com/envoy.config.route.v3.FilterConfig
@@ -97,26 +97,26 @@ static_resources:
                           route: &route
                             cluster: warmpath
                             timeout: 0s
-                            # An unstreamed answer is silent until it is whole.
+                            # An unstreamed reply sends nothing until it is complete.
                             idle_timeout: 1800s
                             auto_host_rewrite: true
-                            # For requests that no replica has started on. It goes to the next of
-                            # the hosts that the filter names, as a rule the re-entry listener.
+                            # Retry only requests that no replica has started on. The retry goes to
+                            # the next host that the filter names, usually the re-entry listener.
                             retry_policy: &retry
                               retry_on: connect-failure,retriable-status-codes
                               retriable_status_codes: [429]
                               num_retries: 1
                               retry_back_off: {base_interval: 0.001s}
-                        # Until then it is here. The filter knows this route by the end of its name.
+                        # Until then, a request is on this route. Its name must end with -waiting.
                         - name: warmpath-waiting
                           match: {prefix: /}
                           request_body_buffer_limit: 35651584
                           route: &waiting
                             cluster: warmpath
-                            # Just past the longest wait in a queue. It ends the requests that a
+                            # Just over the longest wait in a queue. It ends the requests that a
                             # crashed filter was holding.
                             idle_timeout: 62s
-                            # For a module that does not know to move requests on.
+                            # For an older module, which leaves requests on this route.
                             timeout: 0s
                             auto_host_rewrite: true
                             retry_policy: *retry
@@ -128,7 +128,7 @@ static_resources:
                           name: envoy.access_loggers.extension_filters.cel
                           typed_config:
                             "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
-                            # A filter's own reply has a type, and is left alone.
+                            # A reply from the filter has a content type, and is left alone.
                             expression: "!('content-type' in response.headers)"
                       body_format_override:
                         json_format:
@@ -136,7 +136,7 @@ static_resources:
                           error: {type: api_error, message: "%LOCAL_REPLY_BODY%", code: "%RESPONSE_FLAGS_LONG%"}
 
     # A request that its replica refused comes back here, to be decided again.
-    # Keep it on loopback: the filter believes this route's headers.
+    # Keep this listener on loopback: the filter trusts the headers on its route.
     - name: warmpath-reentry
       address:
         socket_address: {address: "127.0.0.1", port_value: 9191}
@@ -181,7 +181,7 @@ static_resources:
       eds_cluster_config:
         service_name: default
         eds_config:
-          # Listeners wait for this, and the shim waits for the filter.
+          # Keep this short: listeners wait for EDS, and the shim waits for the filter.
           initial_fetch_timeout: 1s
           api_config_source:
             api_type: GRPC
@@ -213,10 +213,10 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          # Under uvicorn's five seconds, so that no request meets a connection as it closes.
+          # Below uvicorn's five seconds, so that no connection is reused just as it closes.
           common_http_protocol_options: {idle_timeout: 4s}
           explicit_http_config: {http_protocol_options: {}}
-      # The shim marks https replicas for this.
+      # The shim gives https replicas the metadata that these entries match.
       transport_socket_matches:
         - name: tls
           match: {tls: true}

@@ -16,7 +16,7 @@ pub fn run() -> Result<()> {
     let batches = record()?;
     let words = (0..VOCABULARY).map(|token| (token, format!(" {:x}", token % 4096)));
     let vocab_cache = Arc::new(VocabCache::of(Template::default(), words));
-    let mut reader = PromptHasher::new("sim".into(), false, vocab_cache.clone());
+    let mut hasher = PromptHasher::new("sim".into(), false, vocab_cache.clone());
     let mut feed = Feed::new(None, Time::default());
     let (mut blocks, mut stores, started) = (0, 0, Instant::now());
     for (sequence, (now, payload)) in (0..).zip(&batches) {
@@ -24,14 +24,14 @@ pub fn run() -> Result<()> {
             feed.try_apply(sequence, decode(payload), *now),
             "a batch is missing"
         );
-        let mut news = feed.take_update();
+        let mut update = feed.take_update();
         let chains = feed.take_chains(*now);
         ensure!(vocab_cache.knows(&chains), "a token has no text");
         chains
             .iter()
-            .for_each(|chain| reader.read(chain, &mut news));
-        blocks += news.totals.stored + news.totals.removed;
-        stores += news.stores.len();
+            .for_each(|chain| hasher.read(chain, &mut update));
+        blocks += update.totals.stored + update.totals.removed;
+        stores += update.stores.len();
     }
     let seconds = started.elapsed().as_secs_f64();
     println!(
