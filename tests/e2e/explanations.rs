@@ -85,7 +85,7 @@ async fn explain_and_status_tell_of_full_replicas_and_shut_gates() {
 
     let said = explain(&up, &chat("hello"), &[]).await;
     for phrase in [
-        "a shut gate: local-max-concurrency",
+        "a closed gate: local-max-concurrency",
         "It would wait",
         "(full)",
         "at max_ongoing_requests",
@@ -116,7 +116,7 @@ async fn the_commands_name_what_is_wrong_with_their_input() {
     for (arguments, cause) in [
         (
             &["explain", "broken"][..],
-            "broken: it is not a request's JSON body",
+            "broken: this is not a request's JSON body",
         ),
         (&["explain", "list"], "one JSON object"),
         (&["explain", "absent"], "absent: No such file"),
