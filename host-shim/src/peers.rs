@@ -14,16 +14,12 @@ use redis::RedisResult;
 use redis::aio::MultiplexedConnection;
 use redis::streams::{StreamId, StreamMaxlen, StreamReadOptions, StreamReadReply};
 use tokio::time::Instant;
-use warmpath_control::peers::{Batch, PeerUpdate};
+use warmpath_control::peers::{Batch, ENCRYPTED, PLAIN, PeerUpdate};
 use warmpath_core::config::{Peers, PoolConfig, Redis};
 
 pub use self::key::Key;
 use crate::system::net;
 
-/// The `format` of an unencrypted update. Adding a field to the update needs no new format.
-pub const PLAIN: &str = "1";
-/// The `format` of an [encrypted](Key::encrypt) update. Choices are always written in it.
-pub const ENCRYPTED: &str = "2";
 /// A read returns after this long, even if nothing has arrived.
 const READ_TIMEOUT: Duration = Duration::from_millis(250);
 const READ_ENTRIES: usize = 128;

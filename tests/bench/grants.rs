@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use warmpath_control::scheduler::{Action, Event, Scheduler};
+use anyhow::{Context, Result};
+use warmpath_control::scheduler::Scheduler;
 use warmpath_core::Time;
 use warmpath_core::config::Config;
 use warmpath_core::model::messages::{Member, Membership, QueueReport, Ticket};
@@ -29,51 +29,37 @@ pub fn run() -> Result<()> {
 fn cost_of_a_grant(waiters: u32) -> Result<Duration> {
     let now = Time::default();
     let config = Config::parse(b"{replicas: ['http://unused'], late_binding: false}")?;
-    let mut scheduler = Scheduler::new(config.pools[0].admission.clone(), now);
+    let mut scheduler = Scheduler::new(config.pools[0].clone().into(), now);
     let member = Member {
         generation: 1,
         reachable: true,
         max_ongoing_requests: Some(1),
         ..Member::default()
     };
-    let mut actions = Vec::new();
-    scheduler.handle(
-        now,
-        Event::Membership(Membership {
-            version: 1,
-            members: vec![member],
-            ..Membership::default()
-        }),
-        &mut actions,
-    );
-    let report = |tickets, ended| Event::Report {
-        filter: 0,
-        loads: Vec::new(),
-        queue: QueueReport {
+    let membership = Membership {
+        version: 1,
+        members: vec![member],
+        ..Membership::default()
+    };
+    scheduler.set_membership(membership, now);
+    let mut report = |tickets, ended| {
+        let queue = QueueReport {
             tickets,
             ended,
             ..QueueReport::default()
-        },
+        };
+        scheduler.report(0, Vec::new(), queue, now);
+        let grant = scheduler
+            .poll(now)
+            .remove(&0)
+            .and_then(|mut all| all.grants.pop());
+        grant.context("no grant came")
     };
-    scheduler.handle(
-        now,
-        report((0..=waiters).map(ticket).collect(), Vec::new()),
-        &mut actions,
-    );
+    let mut grant = report((0..=waiters).map(ticket).collect(), Vec::new())?;
 
     let started = Instant::now();
     for request in (waiters + 1..).take(GRANTS as usize) {
-        let Some(Action::Grant {
-            ticket: granted, ..
-        }) = actions.pop()
-        else {
-            bail!("no grant came")
-        };
-        scheduler.handle(
-            now,
-            report(vec![ticket(request)], vec![granted.request]),
-            &mut actions,
-        );
+        grant = report(vec![ticket(request)], vec![grant.request])?;
     }
     Ok(started.elapsed() / GRANTS)
 }

@@ -14,11 +14,12 @@ use warmpath_core::model::messages::{
 use crate::board::Board;
 use crate::discovery::{Changes, Poll};
 use crate::endpoints::Endpoints;
+use crate::event::PoolEvent;
 use crate::link::{Link, Mismatch};
 use crate::membership::Locality;
 use crate::output::{Output, StreamId};
 use crate::peers::PeerUpdate;
-use crate::pool::{Pool, PoolEvent};
+use crate::pool::Pool;
 use crate::problems::{Part, Problems};
 use crate::quotas::{CallResult, Quotas};
 use crate::replica::Replica;

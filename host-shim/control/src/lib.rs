@@ -9,13 +9,13 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `throttle`, `histogram`, [`problems`], [`spans`] | Small tools and buffers |
-//! | [`engine`], [`discovery`], [`kv_events`] | What drivers find |
-//! | [`queue`], [`scheduler`] | The order in which waiters start |
+//! | [`engine`], [`discovery`], [`kv_events`], `peer_messages` | What drivers find |
+//! | `mirror`, [`queue`], [`scheduler`] | What is booked, and the order in which waiters start |
 //! | [`quotas`] | Each request's use of its tenant's quotas |
-//! | `endpoints`, `output`, `link` | What Envoy and each filter are sent |
+//! | `event`, `endpoints`, `output`, `link` | The inputs, and what Envoy and each filter are sent |
 //! | `token_ratio`, `caches`, `replica`, `replicas` | What is known of each replica |
-//! | `board`, `deployment`, `models`, `membership` | From a pool's targets to its members |
-//! | `waiters`, `gates`, [`peers`], `autoscaler`, [`decision`], `journal` | A pool's other components |
+//! | `board`, `deployment`, `models`, `membership`, `readings` | From a pool's targets to what the filters know of its members |
+//! | `gates`, [`peers`], `autoscaler`, [`decision`], `journal` | A pool's other components |
 //! | `pool`, `control` | Pass each event to the components |
 //! | [`status`], [`metrics`] | Show the state |
 
@@ -28,6 +28,7 @@ mod deployment;
 pub mod discovery;
 mod endpoints;
 pub mod engine;
+mod event;
 mod gates;
 mod histogram;
 mod journal;
@@ -35,13 +36,16 @@ pub mod kv_events;
 mod link;
 mod membership;
 pub mod metrics;
+mod mirror;
 mod models;
 mod output;
+mod peer_messages;
 pub mod peers;
 mod pool;
 pub mod problems;
 pub mod queue;
 pub mod quotas;
+mod readings;
 mod replica;
 mod replicas;
 pub mod scheduler;
@@ -49,14 +53,14 @@ pub mod spans;
 pub mod status;
 mod throttle;
 mod token_ratio;
-mod waiters;
 
 pub use self::control::{Control, Options};
 pub use self::deployment::Deployment;
 pub use self::endpoints::Assignment;
+pub use self::event::{PoolEvent, Script};
 pub use self::histogram::Histogram;
 pub use self::link::{Mismatch, read_hello};
 pub use self::membership::Locality;
 pub use self::output::{Output, StreamId};
-pub use self::pool::{Pool, PoolEvent, Script};
+pub use self::pool::Pool;
 pub use self::replica::{Replica, silence_limit};

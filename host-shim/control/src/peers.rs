@@ -1,7 +1,5 @@
 //! What a pool tells the other proxies of its fleet, and what it has heard from them.
 
-mod messages;
-
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -11,9 +9,9 @@ use warmpath_core::config::PoolConfig;
 use warmpath_core::model::ReplicaId;
 use warmpath_core::model::messages::{PeerActivity, RoutingChoices, Task, Traffic};
 
-pub use self::messages::{Batch, Engine, PeerLoad, PeerUpdate};
 use crate::link::Link;
 use crate::output::Output;
+pub use crate::peer_messages::{Batch, ENCRYPTED, Engine, PLAIN, PeerLoad, PeerUpdate};
 use crate::replica::Replica;
 use crate::replicas::Replicas;
 use crate::scheduler::Turns;
@@ -298,7 +296,7 @@ impl Peers {
         }
         if let Some(format) = &batch.foreign_format {
             self.problem = Some(format!(
-                "a peer writes format {format:?}, which this release cannot read and skips"
+                "a peer writes format {format:?}, which is skipped; this release reads {PLAIN} and {ENCRYPTED}"
             ));
         }
     }

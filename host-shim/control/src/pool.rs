@@ -8,8 +8,7 @@ use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::config::{PoolConfig, ReplicaUrl};
 use warmpath_core::model::messages::{
-    Allowance, ForeignLoad, Membership, PoolReport, QueueReport, Readings, ReplicaLoad,
-    ToFilterKind,
+    Allowance, Member, Membership, PoolReport, QueueReport, ReplicaLoad, ToFilterKind,
 };
 use warmpath_core::model::{CheckId, ReplicaId, Slot};
 use warmpath_core::policy::Indexer;
@@ -18,68 +17,24 @@ use crate::autoscaler::Autoscaler;
 use crate::caches::CacheRelay;
 use crate::decision::Decision;
 use crate::deployment::Deployment;
-use crate::discovery::{LoadReport, Update};
-use crate::engine::{Listing, Observation, ProbeOutcome};
+use crate::discovery::LoadReport;
+use crate::engine::{Listing, Observation};
+use crate::event::{PoolEvent, Script};
 use crate::gates::{self, Gates};
 use crate::journal::Journal;
-use crate::kv_events::CacheUpdate;
 use crate::link::Link;
 use crate::membership::{self, Host, Locality};
+use crate::mirror::Mirror;
 use crate::models::Models;
 use crate::output::{Output, StreamId};
 use crate::peers::{Batch, Peers};
+use crate::readings::ReadingsPublisher;
 use crate::replica::Replica;
 use crate::replicas::{Changes, Replicas};
-use crate::scheduler::{Event, Mirror, Scheduler, Turns};
-use crate::token_ratio::TokenRatios;
-use crate::waiters::Waiters;
+use crate::scheduler::Scheduler;
 
 /// How long the first membership waits for the first poll of each replica and gate.
 const FIRST_POLL_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// What a driver has found out about a pool.
-#[derive(Debug)]
-#[expect(missing_docs, reason = "each variant explains its fields")]
-pub enum PoolEvent {
-    /// The pool's source has spoken.
-    Discovered(Update),
-    /// A replica was polled.
-    Polled(ReplicaId, Observation),
-    /// A replica was probed.
-    Probed(ReplicaId, ProbeOutcome),
-    /// An operator's broadcast has reached an engine, and may have changed its models.
-    Called {
-        url: ReplicaUrl,
-        cleared_cache: bool,
-    },
-    /// A gate's source has given its spare capacity, or failed for this reason.
-    GateRead(CheckId, Result<f64, String>),
-    /// A replica that serves this model has sent cache events.
-    CacheUpdated(ReplicaId, String, CacheUpdate),
-    /// A replica's cache events are no longer followed.
-    CacheUnfollowed(ReplicaId),
-    /// This proxy starts to talk to its peers, under a random name.
-    PeersJoined { sender: u64 },
-    /// An update for the peers was written.
-    PeersWritten,
-    /// The peers' streams were read.
-    PeersRead(Batch),
-    /// The peers cannot be reached for this reason, or with `None` are no longer wanted.
-    PeersLost(Option<String>),
-    /// A test dictates what the pool would otherwise work out.
-    Scripted(Script),
-}
-
-/// After the first of these, a pool publishes no membership, readings or allowances of its own.
-#[derive(Debug)]
-pub enum Script {
-    /// For the scheduler and the filters.
-    Membership(Membership),
-    /// For the scheduler and the filters.
-    Allowances(BTreeMap<CheckId, Allowance>),
-    /// For the scheduler.
-    Turns(Option<Turns>),
-}
 
 /// A set of replicas, and the requests that wait for them.
 #[derive(Debug)]
@@ -88,12 +43,12 @@ pub struct Pool {
     pub(crate) deployment: Deployment,
     pub(crate) replicas: Replicas,
     pub(crate) models: Models,
-    pub(crate) waiters: Waiters,
+    pub(crate) scheduler: Scheduler,
     pub(crate) gates: Gates,
     pub(crate) peers: Peers,
     pub(crate) autoscaler: Autoscaler,
     pub(crate) journal: Journal,
-    pub(crate) token_ratios: TokenRatios,
+    pub(crate) readings: ReadingsPublisher,
     /// The hosts that Envoy needs for the membership.
     pub(crate) hosts: Vec<Host>,
     /// The changes that the next publication acts on.
@@ -107,14 +62,11 @@ pub struct Pool {
     version: u64,
     /// How many members may be sent requests.
     in_service: usize,
-    /// The readings that the filters have.
-    readings: Option<Readings>,
     /// When the first targets became known.
     listed_at: Option<Time>,
     /// Whether something has happened that should not wait for the next regular publication.
     is_urgent: bool,
     is_scripted: bool,
-    goes_by_reports: bool,
     indexers: Vec<Indexer>,
 }
 
@@ -127,16 +79,17 @@ impl Pool {
         now: Time,
     ) -> Self {
         let deployment = Deployment::inherit(document.clone(), inherited);
+        let config = Arc::new(document);
         let mut pool = Self {
             replicas: Replicas::inherit(deployment.replicas(), inherited, now),
             deployment,
             models: Models::inherit(inherited),
-            waiters: Waiters::new(&document, now + grace),
+            scheduler: Scheduler::new(config.clone(), now + grace),
             gates: Gates::default(),
             peers: Peers::default(),
             autoscaler: Autoscaler::default(),
             journal: Journal::new(now),
-            token_ratios: TokenRatios::default(),
+            readings: ReadingsPublisher::default(),
             hosts: Vec::new(),
             unpublished: Changes::default(),
             caches: CacheRelay::default(),
@@ -145,13 +98,11 @@ impl Pool {
             membership: None,
             version: inherited.version,
             in_service: 0,
-            readings: None,
             listed_at: None,
             is_urgent: false,
             is_scripted: false,
-            goes_by_reports: false,
             indexers: Vec::new(),
-            config: Arc::new(document),
+            config,
         };
         pool.gates.configure(&pool.config, None);
         pool.reconcile(now);
@@ -195,7 +146,7 @@ impl Pool {
 
     /// The scheduler of the pool's waiters.
     pub fn scheduler(&self) -> &Scheduler {
-        &self.waiters.scheduler
+        &self.scheduler
     }
 
     /// The remote indexers that the pool's policies ask.
@@ -205,7 +156,7 @@ impl Pool {
 
     /// The bytes of text in one of a model's tokens, once that has been learned.
     pub fn bytes_per_token(&self, model: &str) -> Option<f64> {
-        self.token_ratios.learned.get(model).copied()
+        self.readings.token_ratios.learned.get(model).copied()
     }
 
     /// Sums over the last ten minutes, oldest first.
@@ -239,7 +190,9 @@ impl Pool {
                 .autoscaling
                 .unwrap_or_default()
                 .metrics_interval_s,
-            ..self.autoscaler.report(self.waiters.count(), &self.replicas)
+            ..self
+                .autoscaler
+                .report(self.scheduler.queued(), &self.replicas)
         }
     }
 
@@ -286,11 +239,11 @@ impl Pool {
             }
             PoolEvent::GateRead(id, reading) => {
                 self.is_urgent |= self.gates.read(&self.config, id, reading, now);
-                self.update_allowances(now);
+                self.update_allowances();
             }
             PoolEvent::CacheUpdated(id, model, update) => {
                 if let Some(Replica { config, events, .. }) = self.replicas.get_mut(id) {
-                    self.token_ratios.add_text(model, update.text);
+                    self.readings.token_ratios.add_text(model, update.text);
                     self.caches
                         .add(id, &config.url, events.get_or_insert_default(), update);
                 }
@@ -318,8 +271,8 @@ impl Pool {
                 self.is_scripted = true;
                 match script {
                     Script::Membership(membership) => self.set_membership(membership, now),
-                    Script::Allowances(allowances) => self.set_allowances(allowances, now),
-                    Script::Turns(turns) => self.waiters.handle(Event::Turns(turns), now),
+                    Script::Allowances(allowances) => self.set_allowances(allowances),
+                    Script::Turns(turns) => _ = self.scheduler.set_turns(turns),
                 }
             }
         }
@@ -327,7 +280,7 @@ impl Pool {
 
     /// A filter has connected, and must be sent all that the others have.
     pub(crate) fn connect(&mut self) {
-        (self.gates.is_sent, self.readings) = (false, None);
+        (self.gates.is_sent, self.readings.sent) = (false, None);
         for replica in self.replicas.iter() {
             if let Some(status) = &replica.events {
                 self.caches.set_watermarks(replica.id, status.watermarks);
@@ -337,7 +290,7 @@ impl Pool {
 
     /// A filter has left. So has its Envoy, if `table` is given.
     pub(crate) fn disconnect(&mut self, stream: StreamId, table: Option<u64>, now: Time) {
-        self.waiters.handle(Event::FilterGone(stream), now);
+        self.scheduler.disconnect(stream);
         self.reservations.remove(&stream);
         if let Some(table) = table {
             let changed = self.mirror.forget(table);
@@ -366,19 +319,13 @@ impl Pool {
     /// Does what is due and sends what has changed. Returns whether to publish soon.
     pub(crate) fn flush(&mut self, link: &mut Link, now: Time) -> bool {
         self.measure_saturation(now);
-        let is_empty = self.membership.is_some() && self.in_service == 0;
-        if self
-            .autoscaler
-            .starts_to_starve(is_empty && self.waiters.count() > 0)
-        {
-            self.recommend(now);
-            link.outputs
-                .push(Output::PushLoad(self.config.name.clone()));
-        }
         let name = &self.config.name;
         // The allowances go first, because a grant may rest on them.
         self.gates.flush(name, link);
-        self.waiters.flush(name, link, now);
+        for (stream, mut decisions) in self.scheduler.poll(now) {
+            decisions.pool = name.clone();
+            link.send(stream, ToFilterKind::QueueDecisions(decisions));
+        }
         self.caches.flush(name, link, now);
         self.peers.flush(name, link, now);
         link.outputs
@@ -386,13 +333,19 @@ impl Pool {
                 let pool = name.clone();
                 Output::PollNow { pool, replica }
             }));
+        let is_starved =
+            self.membership.is_some() && self.in_service == 0 && self.scheduler.queued() > 0;
+        if self.autoscaler.starts_to_starve(is_starved) {
+            link.outputs.push(Output::PushLoad(name.clone()));
+            self.recommend(now);
+        }
         let has_changes = self.take_changes();
         has_changes | self.peers.publication.poll(now) | std::mem::take(&mut self.is_urgent)
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Time> {
         let deadlines = [
-            self.waiters.next_deadline,
+            self.scheduler.next_deadline(),
             self.gates.saturation.deadline(),
             self.caches.next_deadline(),
             self.peers.next_deadline(),
@@ -436,7 +389,7 @@ impl Pool {
             self.unpublished.membership = false;
             self.update_membership(locality, now);
         }
-        let queued = self.waiters.count();
+        let queued = self.scheduler.queued();
         let running = self
             .autoscaler
             .sample(&self.config, queued, &self.replicas, now);
@@ -444,14 +397,16 @@ impl Pool {
         self.recommend(now);
         self.request_saturation();
 
-        let readings = self.collect_readings(now);
-        if self.readings.as_ref() == Some(&readings) || self.is_scripted {
-            // An engine's report may have gone stale, which lifts its caps.
-            return self.waiters.handle(Event::Timer, now);
+        let turns = self.peers.turns(&self.config);
+        let readings = self
+            .readings
+            .update(&self.config, &self.replicas, turns, now);
+        let readings = readings.filter(|_| !self.is_scripted);
+        if let Some(readings) = &readings {
+            link.broadcast(&ToFilterKind::Readings(readings.clone()));
         }
-        link.broadcast(&ToFilterKind::Readings(readings.clone()));
-        self.waiters.handle(Event::Readings(readings.clone()), now);
-        self.readings = Some(readings);
+        // Even with none that are new, an engine's report may have gone stale, which lifts its caps.
+        self.scheduler.set_readings(readings);
     }
 
     fn take_changes(&mut self) -> bool {
@@ -465,16 +420,11 @@ impl Pool {
         self.deployment.is_changed = false;
         let (config, deployment) = (&self.config, &self.deployment);
         self.gates.configure(config, Some(&before));
-        // A class's id means another class under another policy.
-        if before.admission.classes != config.admission.classes {
-            self.waiters.stats.clear();
-        }
-        self.waiters
-            .handle(Event::Configured(config.admission.clone()), now);
+        self.scheduler.configure(config.clone(), now);
         self.replicas
             .reconcile(config, deployment.replicas(), &deployment.drained, now);
         self.listed_at = self.listed_at.or(deployment.is_known().then_some(now));
-        self.goes_by_reports = config.goes_by_reports();
+        self.readings.includes_reports = config.goes_by_reports();
         let policies = config.buckets.groups().map(|group| group.policy.build());
         self.indexers = policies
             .filter_map(|policy| policy.indexer().cloned())
@@ -504,9 +454,9 @@ impl Pool {
         if let Some(replica) = self.replicas.get_mut(id) {
             self.journal
                 .observe_cache(cache_use, replica.stats.cache_use);
+            let (capacity, report) = (self.scheduler.capacity(), replica.stats.report.as_ref());
+            self.is_urgent |= !self.scheduler.is_idle() && capacity.lifts_cap(id.slot, report, now);
         }
-        // The engine's report may lift a cap for which requests wait.
-        self.is_urgent |= self.goes_by_reports && !self.scheduler().is_idle();
         self.request_saturation();
     }
 
@@ -515,24 +465,14 @@ impl Pool {
         let loads = changed.into_iter().map(|row| {
             let (slot, generation) = (row.slot as Slot, row.generation);
             // A second Envoy's row may still be that of the slot's last replica.
-            let id = self
-                .waiters
-                .scheduler
-                .member(slot)
-                .unwrap_or(ReplicaId { slot, generation });
+            let member = self.scheduler.capacity().fleet.member(slot);
+            let id = member.map_or(ReplicaId { slot, generation }, Member::id);
             let load = self.mirror.load(id);
             self.replicas.set_booked(id, load, now);
             load
         });
         let loads = loads.collect();
-        self.waiters.handle(
-            Event::Report {
-                filter,
-                loads,
-                queue,
-            },
-            now,
-        );
+        self.scheduler.report(filter, loads, queue, now);
         self.request_saturation();
     }
 
@@ -551,7 +491,7 @@ impl Pool {
             membership.version = self.version.saturating_add(1).max(now.as_nanos());
             self.set_membership(membership, now);
         }
-        self.update_allowances(now);
+        self.update_allowances();
     }
 
     fn set_membership(&mut self, membership: Membership, now: Time) {
@@ -561,40 +501,8 @@ impl Pool {
             .iter()
             .filter(|member| member.is_in_service())
             .count();
-        self.waiters
-            .handle(Event::Membership(membership.clone()), now);
+        self.scheduler.set_membership(membership.clone(), now);
         self.membership = Some(membership);
-    }
-
-    fn collect_readings(&mut self, now: Time) -> Readings {
-        let mut counts = BTreeMap::<_, Vec<_>>::new();
-        let turns = self.peers.turns(&self.config);
-        let mut readings = Readings {
-            pool: self.config.name.clone(),
-            round_micros: turns.map_or(0, |turns| turns.round().as_micros() as u64),
-            ..Readings::default()
-        };
-        for replica in self.replicas.iter() {
-            let slot = u32::from(replica.id.slot);
-            let report = replica.stats.report.filter(|_| self.goes_by_reports);
-            readings.reports.extend(report.map(|report| (slot, report)));
-            let outside =
-                Some(replica.outside.total()).filter(|load| *load != ForeignLoad::default());
-            readings.foreign.extend(outside.map(|load| (slot, load)));
-            let coldness = replica.coldness(self.config.warm_up, now);
-            readings
-                .coldness
-                .extend(coldness.map(|share| (slot, share)));
-            readings
-                .adapters
-                .extend(replica.adapters().map(|adapters| (slot, adapters)));
-            for model in replica.models().unwrap_or_default() {
-                counts.entry(model).or_default().push(replica.stats.prompts);
-            }
-        }
-        self.token_ratios.update(counts);
-        readings.bytes_per_token = self.token_ratios.learned.clone();
-        readings
     }
 
     fn request_saturation(&mut self) {
@@ -605,22 +513,22 @@ impl Pool {
 
     fn measure_saturation(&mut self, now: Time) {
         if self.gates.saturation.poll(now) {
-            let waiters = self.scheduler().past_the_gates();
+            let waiters = self.scheduler.past_the_gates();
             self.gates
                 .measure_saturation(&self.config, &self.replicas, waiters, now);
-            self.update_allowances(now);
+            self.update_allowances();
         }
     }
 
-    fn update_allowances(&mut self, now: Time) {
+    fn update_allowances(&mut self) {
         if !self.is_scripted {
-            self.set_allowances(self.gates.allowances(&self.config, self.in_service), now);
+            self.set_allowances(self.gates.allowances(&self.config, self.in_service));
         }
     }
 
-    fn set_allowances(&mut self, allowances: BTreeMap<CheckId, Allowance>, now: Time) {
+    fn set_allowances(&mut self, allowances: BTreeMap<CheckId, Allowance>) {
         if self.gates.set_allowances(&allowances) {
-            self.waiters.handle(Event::Allowances(allowances), now);
+            self.scheduler.set_allowances(allowances);
         }
     }
 
@@ -632,11 +540,7 @@ impl Pool {
             self.version,
             now,
         );
-        let turns = self.peers.turns(&self.config);
-        if turns != self.scheduler().turns() {
-            self.waiters.handle(Event::Turns(turns), now);
-            self.is_urgent = true;
-        }
+        self.is_urgent |= self.scheduler.set_turns(self.peers.turns(&self.config));
     }
 
     fn recommend(&mut self, now: Time) {
@@ -645,6 +549,6 @@ impl Pool {
             .autoscaling
             .filter(|_| self.membership.is_some());
         self.autoscaler
-            .recommend(config, self.waiters.count(), self.in_service as u32, now);
+            .recommend(config, self.scheduler.queued(), self.in_service as u32, now);
     }
 }

@@ -7,6 +7,7 @@
 
 mod accounts;
 mod debit;
+mod request;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,13 +17,13 @@ use hashbrown::HashMap;
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::RedisAddress;
-use warmpath_core::model::CheckId;
 use warmpath_core::model::messages::{
-    GateReason, GateReport, QuotaFailure, QuotaRequest, QuotaResponse, Settlement,
+    GateReason, GateReport, QuotaFailure, QuotaRequest, QuotaResponse,
 };
 
 pub use self::accounts::{Accounts, Action, CallError, CallResult, Entry, MAX_WINDOWS};
 use self::debit::Debit;
+use self::request::{Id, Phase, Request};
 use crate::throttle::Throttle;
 
 /// How often the head of a line asks, when only a request's end at another shim can make room.
@@ -49,9 +50,6 @@ pub struct Call {
     pub retry_for: Option<Duration>,
 }
 
-/// Numbers requests in order of arrival.
-type Id = u64;
-
 #[derive(Debug, Default)]
 pub(crate) struct Quotas {
     /// For the driver.
@@ -74,46 +72,6 @@ pub(crate) struct Quotas {
     now: Time,
     lead: Duration,
     warning: Throttle<10_000>,
-}
-
-#[derive(Debug)]
-struct Request {
-    id: Id,
-    stream: u64,
-    pool: Arc<PoolConfig>,
-    /// The filter's name for the request.
-    request: u64,
-    /// The id of its entries, if it is a reservation.
-    reservation: Option<String>,
-    debits: Vec<Debit>,
-    /// Names the line of the requests with the same accounts.
-    line: String,
-    phase: Phase,
-    /// The request takes no step until these have ended, or it could not know what to give back.
-    open_calls: usize,
-    /// Whether it is time to ask again, or to renew the leases.
-    is_due: bool,
-    timer: Option<Time>,
-    /// The quota that the filter was last told the request waits for.
-    waits_for: Option<CheckId>,
-    /// Set when the request has ended. There is no settlement if its filter is gone.
-    end: Option<Option<Settlement>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Phase {
-    /// For its turn in the line, or for room.
-    Waiting,
-    /// Takes its debits in order. So many have been asked for.
-    Taking(usize),
-    /// A quota has stopped it, and it gives back what it took of the others.
-    Stopped {
-        failure: QuotaFailure,
-        waits: bool,
-    },
-    /// It runs, renews its leases and is charged for its progress.
-    Holding,
-    Closed,
 }
 
 #[derive(Debug, Default)]
@@ -542,18 +500,6 @@ impl Quotas {
         {
             tracing::warn!("cannot count a quota: {}", error.cause);
         }
-    }
-}
-
-impl Request {
-    fn response(&self, failures: Vec<QuotaFailure>, is_waiting: bool) -> (u64, QuotaResponse) {
-        let response = QuotaResponse {
-            pool: self.pool.name.clone(),
-            request: self.request,
-            failures,
-            is_waiting,
-        };
-        (self.stream, response)
     }
 }
 

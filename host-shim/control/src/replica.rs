@@ -453,7 +453,7 @@ impl Replica {
         if (was_gone && !metrics.as_ref().is_some_and(shows_age))
             || metrics
                 .as_ref()
-                .is_some_and(|metrics| self.stats.show_a_restart(metrics))
+                .is_some_and(|metrics| self.stats.is_restart(metrics))
         {
             self.restarted(now);
         }

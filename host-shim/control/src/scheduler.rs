@@ -1,500 +1,510 @@
-//! The order in which one pool's waiters start. The shim runs it.
+//! The order in which one pool's waiters start.
 //!
 //! Whatever the cause of a wait, the filter sends a ticket, and gets a grant when a replica can take
-//! it. A grant says when, not where: the filter decides again on fresh facts and books the result,
-//! or hands the grant back. Until it does, the grant counts as load.
+//! the request. A grant says when, not where: the filter decides again on fresh facts and books the
+//! result, or returns the grant. Until it does, the grant counts as load.
 //!
-//! Deadlines are the filters' business, so that they hold without a shim.
+//! The filters keep the requests' deadlines, so that those hold without a shim.
 
 mod budgets;
 mod capacity;
-mod lanes;
-mod messages;
-mod mirror;
+mod openings;
 mod turns;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::{HashMap, HashSet};
-
-use self::budgets::Budgets;
-use self::capacity::Capacity;
-use self::lanes::{Lane, opening};
-pub use self::messages::{Action, Event, TicketId};
-pub use self::mirror::Mirror;
-pub use self::turns::Turns;
-use crate::queue::{Queue, Usage};
+use hashbrown::HashMap;
 use warmpath_core::Time;
-use warmpath_core::config::Admission;
+use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::Check;
-use warmpath_core::model::messages::{ClassLimit, Ticket};
-use warmpath_core::model::{ClassId, Slot};
+use warmpath_core::model::messages::{
+    Allowance, Grant, Membership, QueueDecisions, QueueReport, Readings, Rejection, ReplicaLoad,
+    Ticket,
+};
+use warmpath_core::model::{CheckId, ClassId, RequestId, Slot};
 
-/// A grant that comes back twice shows that a filter sees the pool differently. Its lane rests
-/// for this long, while the filter catches up or the engines that it rejects make room.
+use self::capacity::Capacity;
+use self::openings::{Lane, Openings};
+pub use self::turns::Turns;
+use crate::histogram::Histogram;
+use crate::queue::{Queue, Usage, Waiter};
+
+/// A grant that comes back twice shows that a filter sees the pool differently. Its lane is paused
+/// for this long, while the filter catches up.
 const DISAGREEMENT_PAUSE: Duration = Duration::from_millis(10);
-
 /// So many groups of replicas may outlast their waiters.
 const SPARE_GROUPS: usize = 64;
+
+/// A filter's stream, and its name for a request.
+type TicketId = (u64, RequestId);
+
+/// Orders one pool's waiters. Changes take effect at the next [`Self::poll`].
+#[derive(Debug)]
+pub struct Scheduler {
+    openings: Openings,
+    tickets: HashMap<TicketId, Held>,
+    /// How many of the tickets have yet to pass their gates.
+    gated: usize,
+    arrivals: Vec<TicketId>,
+    /// One queue for each profile. They are served in turn.
+    queues: Vec<Queue<TicketId, Lane>>,
+    next_queue: usize,
+    /// When each ticket that waits for a warm replica stops doing so.
+    warm_waits: BTreeSet<(Time, TicketId)>,
+    /// The lanes whose grants keep coming back, and until when they are paused.
+    paused: HashMap<(ClassId, Lane), Time>,
+    start: Time,
+    turns: Option<Turns>,
+    /// While requests wait, if this proxy takes turns with others.
+    next_turn: Option<Time>,
+    next_deadline: Option<Time>,
+    is_changed: bool,
+    decisions: BTreeMap<u64, QueueDecisions>,
+    stats: BTreeMap<ClassId, ClassStats>,
+}
 
 #[derive(Debug)]
 struct Held {
     ticket: Ticket,
     class: ClassId,
-    /// When it stops waiting for its warm replica.
+    phase: Phase,
     warm_until: Time,
-    /// While a grant is out: the replica on which it counts.
-    granted: Option<Slot>,
-    /// Whether its class was charged for that grant.
-    was_charged: bool,
     was_returned: bool,
-    /// The lane that rests until its grant is answered.
-    tries_for: Option<(ClassId, Lane)>,
+    /// The lane that is paused until this ticket's grant is answered.
+    paused_lane: Option<(ClassId, Lane)>,
 }
 
-/// Orders one pool's waiters.
-#[derive(Debug)]
-pub struct Scheduler {
-    admission: Admission,
-    capacity: Capacity,
-    budgets: Budgets,
-    held: HashMap<TicketId, Held>,
-    /// How many of those have yet to pass their gates.
-    gated: usize,
-    /// One for each profile. They take turns.
-    queues: Vec<Queue<TicketId, Lane>>,
-    next_queue: usize,
-    /// The distinct sets of replicas that serve the waiters' models.
-    groups: Vec<Vec<Slot>>,
-    warm_waits: BTreeSet<(Time, TicketId)>,
-    /// The lanes whose grants keep coming back, until then.
-    resting: HashMap<(ClassId, Lane), Time>,
-    paused_until: Time,
-    turns: Option<Turns>,
-    /// If it takes turns with other proxies.
-    next_turn: Option<Time>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    /// The ticket has yet to pass its class's limits.
+    Arrived,
+    Queued,
+    /// The grant counts as load on `slot`. Its class was charged if it came from the queue.
+    Granted {
+        slot: Slot,
+        was_charged: bool,
+    },
+}
+
+/// What has become of one class's tickets.
+#[derive(Clone, Debug)]
+pub(crate) struct ClassStats {
+    /// Seconds from arrival to grant.
+    pub waits: Histogram,
+    /// Totals by refusal code.
+    pub rejections: BTreeMap<String, u64>,
+}
+
+impl Default for ClassStats {
+    fn default() -> Self {
+        Self {
+            waits: Histogram::exponential(0.001, 4.0, 11),
+            rejections: BTreeMap::new(),
+        }
+    }
 }
 
 impl Scheduler {
     /// A scheduler that grants nothing before `start`, so that all filters can send their tickets.
-    pub fn new(admission: Admission, start: Time) -> Self {
+    pub fn new(config: Arc<PoolConfig>, start: Time) -> Self {
         Self {
-            queues: queues_for(&admission),
-            admission,
-            capacity: Capacity::default(),
-            budgets: Budgets::default(),
-            held: HashMap::new(),
+            queues: config
+                .admission
+                .classes
+                .profiles()
+                .iter()
+                .map(Queue::new)
+                .collect(),
+            openings: Openings::new(config),
+            tickets: HashMap::new(),
             gated: 0,
+            arrivals: Vec::new(),
             next_queue: 0,
-            groups: Vec::new(),
             warm_waits: BTreeSet::new(),
-            resting: HashMap::new(),
-            paused_until: start,
+            paused: HashMap::new(),
+            start,
             turns: None,
             next_turn: None,
+            next_deadline: None,
+            is_changed: false,
+            decisions: BTreeMap::new(),
+            stats: BTreeMap::new(),
         }
     }
 
-    /// Takes an event, and adds what follows from it to `actions`.
-    pub fn handle(&mut self, now: Time, event: Event, actions: &mut Vec<Action>) {
-        let mut arrivals = Vec::new();
-        // A turn that passed while no one waited is gone.
-        let has_come = self.has_waiters() && self.next_turn.is_some_and(|turn| turn <= now);
-        match event {
-            Event::Report {
-                filter,
-                loads,
-                queue,
-            } => {
-                let id = |request| TicketId { filter, request };
-                self.budgets.debits.insert(filter, queue.debits);
-                loads
-                    .into_iter()
-                    .for_each(|load| self.capacity.observe(load, now));
-                queue
-                    .returned
-                    .into_iter()
-                    .for_each(|request| self.take_back(id(request), now));
-                queue
-                    .ended
-                    .into_iter()
-                    .for_each(|request| self.end(id(request)));
-                // A ticket that arrived twice would be granted twice.
-                let (mut tickets, mut seen) = (queue.tickets, HashSet::new());
-                tickets.retain(|ticket| seen.insert(ticket.request));
-                for ticket in tickets {
-                    let id = id(ticket.request);
-                    let is_admitted = ticket.is_admitted;
-                    self.hold(id, ticket, now);
-                    if is_admitted {
-                        self.enqueue(id, now)
-                    } else {
-                        arrivals.push(id)
-                    }
-                }
+    /// Whether it holds no ticket, granted or not.
+    pub fn is_idle(&self) -> bool {
+        self.tickets.is_empty()
+    }
+
+    /// How many requests wait in the queues.
+    pub fn queued(&self) -> u64 {
+        self.queues.iter().map(|queue| queue.len() as u64).sum()
+    }
+
+    /// How many grants no filter has answered yet.
+    pub fn open_grants(&self) -> usize {
+        self.tickets.len() - self.queued() as usize
+    }
+
+    /// How many waiters need nothing but a replica.
+    pub(crate) fn past_the_gates(&self) -> usize {
+        self.tickets.len() - self.gated
+    }
+
+    /// How many more requests a check admits now. `None` for a quota.
+    pub fn room(&self, check: &Check) -> Option<u64> {
+        self.openings
+            .budgets
+            .room(check, self.capacity().fleet.size())
+    }
+
+    /// What waits in a class.
+    pub fn usage(&self, class: ClassId) -> Usage {
+        self.queues[usize::from(class.profile)].usage(class.class)
+    }
+
+    pub(crate) fn stats(&self, class: ClassId) -> ClassStats {
+        self.stats.get(&class).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn capacity(&self) -> &Capacity {
+        &self.openings.capacity
+    }
+
+    /// When time alone may end a wait, as of the last [`Self::poll`].
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.next_deadline
+    }
+
+    /// Takes a filter's report. The `loads` that changed already hold the bookings that it confirms.
+    pub fn report(&mut self, filter: u64, loads: Vec<ReplicaLoad>, queue: QueueReport, now: Time) {
+        self.change().budgets.debits.insert(filter, queue.debits);
+        for load in loads {
+            self.openings.capacity.observe(load, now);
+        }
+        for request in queue.returned {
+            self.take_back((filter, request), now);
+        }
+        for request in queue.ended {
+            self.end((filter, request));
+        }
+        for ticket in queue.tickets {
+            self.hold((filter, ticket.request), ticket, now);
+        }
+    }
+
+    /// A filter's stream has ended. The filter sends its tickets again if it returns.
+    pub(crate) fn disconnect(&mut self, filter: u64) {
+        let gone = Vec::from_iter(self.tickets.keys().copied().filter(|id| id.0 == filter));
+        gone.into_iter().for_each(|id| self.end(id));
+        self.change().budgets.debits.remove(&filter);
+    }
+
+    /// Takes the replicas that the filters route to.
+    pub fn set_membership(&mut self, membership: Membership, now: Time) {
+        if self.change().capacity.fleet.adopt(membership) {
+            self.regroup(now);
+        }
+    }
+
+    /// Takes the readings that the filters have. With `None` they are the same, but older.
+    pub(crate) fn set_readings(&mut self, readings: Option<Readings>) {
+        let fleet = &mut self.change().capacity.fleet;
+        readings
+            .into_iter()
+            .for_each(|readings| fleet.set_readings(readings));
+    }
+
+    pub(crate) fn set_allowances(&mut self, allowances: BTreeMap<CheckId, Allowance>) {
+        self.change().budgets.allowances = allowances;
+    }
+
+    /// Returns whether the turns are new.
+    pub(crate) fn set_turns(&mut self, turns: Option<Turns>) -> bool {
+        let is_new = std::mem::replace(&mut self.turns, turns) != turns;
+        if is_new {
+            self.change().capacity.round = turns.map(Turns::round).unwrap_or_default();
+        }
+        is_new
+    }
+
+    pub(crate) fn configure(&mut self, config: Arc<PoolConfig>, now: Time) {
+        let before = std::mem::replace(&mut self.change().capacity.config, config.clone());
+        let admission = &config.admission;
+        if *admission == before.admission {
+            return;
+        }
+        // A class's id means another class under another policy.
+        if admission.classes != before.admission.classes {
+            self.stats.clear();
+        }
+        self.queues = admission
+            .classes
+            .profiles()
+            .iter()
+            .map(Queue::new)
+            .collect();
+        for held in self.tickets.values_mut() {
+            let before = std::mem::replace(&mut held.class, self.openings.classify(&held.ticket));
+            if let Phase::Granted { was_charged, .. } = &mut held.phase {
+                *was_charged = false;
+                self.openings.budgets.settle(before, &held.ticket);
+                self.openings.budgets.grant(held.class, &held.ticket);
             }
-            Event::FilterGone(filter) => {
-                let gone: Vec<TicketId> = self
-                    .held
-                    .keys()
-                    .copied()
-                    .filter(|id| id.filter == filter)
-                    .collect();
-                gone.into_iter().for_each(|id| self.end(id));
-                self.budgets.debits.remove(&filter);
-            }
-            Event::Membership(membership) => {
-                if self.capacity.fleet.adopt(membership) {
-                    self.regroup(now);
-                }
-            }
-            Event::Configured(admission) if admission != self.admission => {
-                self.configure(admission, now)
-            }
-            Event::Readings(readings) => self.capacity.fleet.set_readings(readings),
-            Event::Allowances(allowances) => self.budgets.allowances = allowances,
-            Event::Turns(turns) => {
-                self.turns = turns;
-                self.capacity.round = turns.map(Turns::round).unwrap_or_default();
-            }
-            Event::Configured(_) | Event::Timer => {}
+        }
+        for id in self.queued_ids() {
+            self.enqueue(id, now);
+        }
+    }
+
+    /// Ends the waits that can end, and returns the decisions for each filter.
+    pub fn poll(&mut self, now: Time) -> BTreeMap<u64, QueueDecisions> {
+        if !std::mem::take(&mut self.is_changed) && self.next_deadline.is_none_or(|due| now < due) {
+            return BTreeMap::new();
         }
         while let Some(&(_, id)) = self.warm_waits.first().filter(|(until, _)| *until <= now) {
             self.warm_waits.pop_first();
             self.change_lane(id, now);
         }
-        self.resting.retain(|_, until| *until > now);
-        self.next_turn = self.turns.map(|turns| turns.next_after(now));
-        let is_its_turn = has_come || self.turns.is_none();
-        if is_its_turn {
-            self.drain(now, actions);
+        self.paused.retain(|_, until| *until > now);
+        let has_turn = self.turns.is_none() || self.next_turn.is_some_and(|turn| turn <= now);
+        if has_turn {
+            self.drain(now);
         }
-        for id in arrivals {
-            self.arrive(id, is_its_turn, now, actions);
+        for id in std::mem::take(&mut self.arrivals) {
+            self.arrive(id, has_turn, now);
         }
         // Subsets come and go, and each leaves a group behind.
-        if self.groups.len() > SPARE_GROUPS + 2 * self.held.len() {
+        if self.openings.groups.len() > SPARE_GROUPS + 2 * self.tickets.len() {
             self.regroup(now);
         }
-    }
-
-    /// When to send [`Event::Timer`], if nothing else happens first.
-    pub fn next_deadline(&self, now: Time) -> Option<Time> {
-        if !self.has_waiters() {
-            return None;
+        // A turn that passes while no request waits is gone.
+        (self.next_turn, self.next_deadline) = (None, None);
+        if self.queued() > 0 {
+            self.next_turn = self.turns.map(|turns| turns.next_after(now));
+            let deadlines = [
+                Some(self.start).filter(|start| *start > now),
+                self.next_turn,
+                self.warm_waits.first().map(|(until, _)| *until),
+                self.paused.values().copied().min(),
+                self.capacity().next_change(now),
+            ];
+            self.next_deadline = deadlines.into_iter().flatten().min();
         }
-        let pause = Some(self.paused_until).filter(|until| *until > now);
-        let warm_wait = self.warm_waits.first().map(|(until, _)| *until);
-        [
-            pause,
-            self.next_turn,
-            warm_wait,
-            self.resting.values().copied().min(),
-            self.capacity.next_change(now),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        std::mem::take(&mut self.decisions)
     }
 
-    pub(crate) fn turns(&self) -> Option<Turns> {
-        self.turns
+    fn change(&mut self) -> &mut Openings {
+        self.is_changed = true;
+        &mut self.openings
     }
 
-    /// The member in `slot`.
-    pub(crate) fn member(&self, slot: Slot) -> Option<warmpath_core::model::ReplicaId> {
-        Some(self.capacity.fleet.member(slot)?.id())
-    }
-
-    /// Whether it holds no ticket, granted or not.
-    pub fn is_idle(&self) -> bool {
-        self.held.is_empty()
-    }
-
-    /// The waiters that hold a grant which no filter has answered yet.
-    pub fn open_grants(&self) -> usize {
-        self.held.len() - self.queues.iter().map(Queue::len).sum::<usize>()
-    }
-
-    /// The waiters that need nothing but a replica.
-    pub fn past_the_gates(&self) -> usize {
-        self.held.len() - self.gated
-    }
-
-    /// How many more requests a check admits now. `None` for a quota.
-    pub fn room(&self, check: &Check) -> Option<u64> {
-        self.budgets.room(check, self.capacity.replicas())
-    }
-
-    /// What waits in each class: the model of its profile, its name and its usage.
-    pub fn usage(&self) -> impl Iterator<Item = (Option<&str>, &str, Usage)> {
-        self.admission
-            .classes
-            .profiles()
-            .iter()
-            .zip(&self.queues)
-            .flat_map(|(profile, queue)| {
-                let classes = profile.classes.iter().zip(0..);
-                classes.map(|(class, index)| {
-                    (profile.model.as_deref(), &*class.name, queue.usage(index))
-                })
-            })
-    }
-
-    fn has_waiters(&self) -> bool {
-        !self.queues.iter().all(Queue::is_empty)
-    }
-
+    /// A ticket that comes twice replaces the first.
     fn hold(&mut self, id: TicketId, ticket: Ticket, now: Time) {
         self.end(id);
         let warm_until = now + Duration::from_micros(ticket.patience_micros);
         if ticket.patience_micros > 0 {
             self.warm_waits.insert((warm_until, id));
         }
-        let class = classify(&self.admission, &ticket);
         self.gated += usize::from(ticket.is_gated);
-        self.held.insert(
-            id,
-            Held {
-                ticket,
-                class,
-                warm_until,
-                granted: None,
-                was_charged: false,
-                was_returned: false,
-                tries_for: None,
-            },
-        );
+        let is_admitted = ticket.is_admitted;
+        let held = Held {
+            class: self.openings.classify(&ticket),
+            ticket,
+            phase: Phase::Arrived,
+            warm_until,
+            was_returned: false,
+            paused_lane: None,
+        };
+        self.tickets.insert(id, held);
+        match is_admitted {
+            true => self.enqueue(id, now),
+            false => self.arrivals.push(id),
+        }
     }
 
-    /// A request that can start at once passes its class's limits and is not charged to it.
-    fn arrive(&mut self, id: TicketId, is_its_turn: bool, now: Time, actions: &mut Vec<Action>) {
-        let Some((class, waiter)) = self.waiter(id, now) else {
-            return;
-        };
-        let Some((rules, queue)) = self
-            .admission
-            .classes
-            .class(class)
-            .zip(self.queues.get(usize::from(class.profile)))
+    /// A request that can start at once passes its class's limits and is not charged to the class.
+    fn arrive(&mut self, id: TicketId, has_turn: bool, now: Time) {
+        let Some(held) = self
+            .tickets
+            .get(&id)
+            .filter(|held| held.phase == Phase::Arrived)
         else {
             return;
         };
-        let Some(ticket) = self.held.get(&id).map(|held| &held.ticket) else {
-            return;
-        };
-        let must_follow = rules.has_threshold() && queue.usage(class.class).requests > 0
-            || self.resting.contains_key(&(class, waiter.lane));
-        let opening = opening(
-            &self.admission,
-            (&self.capacity, &self.budgets),
-            &self.groups,
-            class,
-            waiter.lane,
-            now,
-        );
-        let replicas = self.capacity.fleet.slots(ticket.model.as_deref()).len();
-        let limits = queue.check_limits(class.class, replicas as u64);
-        match opening.filter(|_| !must_follow) {
-            // Only the pause holds it up, which is no reason to meet a limit.
-            Some(_) if now < self.paused_until => return self.enqueue(id, now),
-            // Nor is the turn: one that may not wait goes out of it.
-            Some(_) if !is_its_turn && limits.is_ok() && !ticket.declines_to_wait => {}
-            Some(slot) => return self.grant(id, slot, false, now, actions),
-            None => {}
-        }
-        let limit = match limits {
-            _ if ticket.declines_to_wait && opening.is_none() => None,
+        let (class, ticket) = (held.class, &held.ticket);
+        let lane = self.openings.lane(ticket, held.warm_until, now);
+        let opening = self.openings.find(class, lane, now);
+        let rules = self.capacity().config.admission.classes.class(class);
+        let has_threshold = rules.is_some_and(|rules| rules.has_threshold());
+        let must_follow = (has_threshold && self.usage(class).requests > 0)
+            || self.paused.contains_key(&(class, lane));
+        let replicas = self.capacity().fleet.slots(ticket.model.as_deref()).len();
+        let limit =
+            self.queues[usize::from(class.profile)].reached_limit(class.class, replicas as u64);
+        let limit = match opening.filter(|_| !must_follow) {
+            // Only the start holds it up, which is no reason to meet a limit.
+            Some(_) if now < self.start => return self.enqueue(id, now),
+            // Nor is the turn: a request that may not wait goes out of turn.
+            Some(_) if !has_turn && limit.is_none() && !ticket.declines_to_wait => {
+                return self.enqueue(id, now);
+            }
+            Some(slot) => return self.grant(id, slot, None, now),
+            None if ticket.declines_to_wait && opening.is_none() => None,
             // The limits scale with the fleet, so an empty pool would have room for no one.
-            Err(reached) if replicas > 0 => Some(ClassLimit {
-                class: rules.name.clone(),
-                kind: reached.kind.as_str().into(),
-                reason: reached.kind.reason().into(),
-                current: reached.current,
-                limit: reached.limit,
-            }),
-            _ if !is_its_turn => return self.enqueue(id, now),
-            _ => {
+            None if limit.is_some() && replicas > 0 => limit,
+            None => {
                 self.enqueue(id, now);
-                return self.drain(now, actions);
+                if has_turn {
+                    self.drain(now);
+                }
+                return;
             }
         };
         self.end(id);
-        actions.push(Action::Reject {
-            ticket: id,
-            class,
-            limit,
-        });
+        let reason = limit
+            .as_ref()
+            .map_or("queueing_declined", |limit| &limit.reason);
+        let stats = self.stats.entry(class).or_default();
+        *stats.rejections.entry(reason.into()).or_default() += 1;
+        let (decisions, request) = (self.decisions.entry(id.0).or_default(), id.1);
+        decisions.rejections.push(Rejection { request, limit });
     }
 
-    fn drain(&mut self, now: Time, actions: &mut Vec<Action>) {
+    /// Grants waiters until no lane has an opening.
+    fn drain(&mut self, now: Time) {
         let mut blocked = 0;
-        while blocked < self.queues.len() && now >= self.paused_until {
+        while blocked < self.queues.len() && now >= self.start {
             self.next_queue = (self.next_queue + 1) % self.queues.len();
             let profile = self.next_queue as u16;
             let opening = |class, lane| {
-                opening(
-                    &self.admission,
-                    (&self.capacity, &self.budgets),
-                    &self.groups,
-                    ClassId { profile, class },
-                    lane,
-                    now,
-                )
+                let class = ClassId { profile, class };
+                let is_paused = self.paused.contains_key(&(class, lane));
+                (!is_paused).then(|| self.openings.find(class, lane, now))?
             };
-            let next = self.queues.get_mut(self.next_queue).and_then(|queue| {
-                queue.pop(now, |class, lane| {
-                    !self
-                        .resting
-                        .contains_key(&(ClassId { profile, class }, lane))
-                        && opening(class, lane).is_some()
-                })
-            });
-            match next.and_then(|(id, waiter)| {
-                Some((id, waiter.lane, opening(waiter.class, waiter.lane)?))
-            }) {
-                Some((id, lane, slot)) => {
-                    self.grant(id, slot, true, now, actions);
-                    // Those behind it would most likely come back too, or else overtake it.
-                    if let Some(held) = self.held.get_mut(&id).filter(|held| held.was_returned) {
-                        held.tries_for = Some((held.class, lane));
-                        self.resting
-                            .insert((held.class, lane), now + DISAGREEMENT_PAUSE);
-                    }
-                    blocked = 0;
-                }
-                None => blocked += 1,
+            let next =
+                self.queues[self.next_queue].pop(now, |class, lane| opening(class, lane).is_some());
+            blocked += 1;
+            if let Some((id, Waiter { class, lane, .. })) = next
+                && let Some(slot) = opening(class, lane)
+            {
+                self.grant(id, slot, Some(lane), now);
+                blocked = 0;
             }
         }
     }
 
-    fn grant(
-        &mut self,
-        id: TicketId,
-        slot: Slot,
-        was_charged: bool,
-        now: Time,
-        actions: &mut Vec<Action>,
-    ) {
-        let Some(held) = self.held.get_mut(&id) else {
+    /// `lane` is the lane in which the request was queued, if it was.
+    fn grant(&mut self, id: TicketId, slot: Slot, lane: Option<Lane>, now: Time) {
+        let Some(held) = self.tickets.get_mut(&id) else {
             return;
         };
-        (held.granted, held.was_charged) = (Some(slot), was_charged);
+        let was_charged = lane.is_some();
+        held.phase = Phase::Granted { slot, was_charged };
+        // The waiters behind a returned ticket would most likely come back too, or else overtake it.
+        held.paused_lane = lane
+            .filter(|_| held.was_returned)
+            .map(|lane| (held.class, lane));
+        self.paused.extend(
+            held.paused_lane
+                .map(|lane| (lane, now + DISAGREEMENT_PAUSE)),
+        );
         let waited = now.since(held.ticket.arrived());
-        // Batch work waits long by design, and must not widen the windows ahead of other classes.
-        let telling = if self.admission.is_classless {
-            waited
-        } else {
-            Duration::ZERO
-        };
-        self.capacity
-            .grant(slot, held.ticket.uncached_tokens(), telling);
-        self.budgets.grant(held.class, &held.ticket);
-        actions.push(Action::Grant {
-            ticket: id,
-            slot,
-            class: held.class,
-            waited,
-        });
+        self.openings.capacity.grant(slot, &held.ticket, waited);
+        self.openings.budgets.grant(held.class, &held.ticket);
+        let stats = self.stats.entry(held.class).or_default();
+        stats.waits.observe(waited.as_secs_f64());
+        let (request, slot) = (id.1, slot.into());
+        let decisions = self.decisions.entry(id.0).or_default();
+        decisions.grants.push(Grant { request, slot });
     }
 
     /// The filter found no room after all. The waiter goes back to its place.
     fn take_back(&mut self, id: TicketId, now: Time) {
-        let Some(held) = self.held.get_mut(&id) else {
+        let Some(held) = self.tickets.get_mut(&id) else {
             return;
         };
-        let Some(slot) = held.granted.take() else {
+        let Phase::Granted { slot, was_charged } = held.phase else {
             return;
         };
-        self.capacity.settle(slot, held.ticket.uncached_tokens());
-        self.budgets.settle(held.class, &held.ticket);
-        held.tries_for = None;
-        let (was_returned, was_charged) = (
-            std::mem::replace(&mut held.was_returned, true),
-            held.was_charged,
-        );
-        let Some((class, waiter)) = self.waiter(id, now) else {
-            return;
-        };
-        if was_returned {
-            self.resting
-                .insert((class, waiter.lane), now + DISAGREEMENT_PAUSE);
+        self.openings.settle(slot, held.class, &held.ticket);
+        (held.phase, held.paused_lane) = (Phase::Queued, None);
+        let waiter = held.waiter(&mut self.openings, now);
+        if std::mem::replace(&mut held.was_returned, true) {
+            self.paused
+                .insert((held.class, waiter.lane), now + DISAGREEMENT_PAUSE);
         }
-        match self.queue(class) {
-            Some(queue) if was_charged => queue.refund(id, waiter),
-            Some(queue) => queue.push(id, waiter),
-            None => {}
+        let queue = &mut self.queues[usize::from(held.class.profile)];
+        match was_charged {
+            true => queue.refund(id, waiter),
+            false => queue.push(id, waiter),
         }
     }
 
     fn end(&mut self, id: TicketId) {
-        let Some(held) = self.held.remove(&id) else {
+        let Some(held) = self.tickets.remove(&id) else {
             return;
         };
         self.warm_waits.remove(&(held.warm_until, id));
         self.gated -= usize::from(held.ticket.is_gated);
-        if let Some(lane) = held.tries_for {
-            self.resting.remove(&lane);
+        if let Some(lane) = held.paused_lane {
+            self.paused.remove(&lane);
         }
-        if let Some(slot) = held.granted {
-            self.capacity.settle(slot, held.ticket.uncached_tokens());
-            self.budgets.settle(held.class, &held.ticket);
-        } else if let Some(queue) = self.queue(held.class) {
-            queue.remove(id);
+        match held.phase {
+            Phase::Granted { slot, .. } => self.openings.settle(slot, held.class, &held.ticket),
+            _ => _ = self.queues[usize::from(held.class.profile)].remove(id),
         }
-    }
-
-    fn configure(&mut self, admission: Admission, now: Time) {
-        self.queues = queues_for(&admission);
-        for held in self.held.values_mut() {
-            let class = classify(&admission, &held.ticket);
-            if held.granted.is_some() {
-                self.budgets.settle(held.class, &held.ticket);
-                self.budgets.grant(class, &held.ticket);
-            }
-            (held.class, held.was_charged) = (class, false);
-        }
-        self.admission = admission;
-        self.waiting()
-            .into_iter()
-            .for_each(|id| self.enqueue(id, now));
     }
 
     fn enqueue(&mut self, id: TicketId, now: Time) {
-        if let Some((class, waiter)) = self.waiter(id, now)
-            && let Some(queue) = self.queue(class)
-        {
-            queue.push(id, waiter);
+        if let Some(held) = self.tickets.get_mut(&id) {
+            held.phase = Phase::Queued;
+            let waiter = held.waiter(&mut self.openings, now);
+            self.queues[usize::from(held.class.profile)].push(id, waiter);
         }
     }
 
-    fn waiting(&self) -> Vec<TicketId> {
-        self.held
+    fn regroup(&mut self, now: Time) {
+        self.openings.groups.clear();
+        for id in self.queued_ids() {
+            self.change_lane(id, now);
+        }
+    }
+
+    fn change_lane(&mut self, id: TicketId, now: Time) {
+        if let Some(held) = self.tickets.get(&id) {
+            let lane = self.openings.lane(&held.ticket, held.warm_until, now);
+            self.queues[usize::from(held.class.profile)].move_to_lane(id, lane);
+        }
+    }
+
+    /// In order, so that what follows does not depend on a hash.
+    fn queued_ids(&self) -> BTreeSet<TicketId> {
+        let queued = self
+            .tickets
             .iter()
-            .filter(|(_, held)| held.granted.is_none())
-            .map(|(id, _)| *id)
-            .collect()
-    }
-
-    fn queue(&mut self, class: ClassId) -> Option<&mut Queue<TicketId, Lane>> {
-        self.queues.get_mut(usize::from(class.profile))
+            .filter(|(_, held)| held.phase == Phase::Queued);
+        queued.map(|(id, _)| *id).collect()
     }
 }
 
-fn queues_for(admission: &Admission) -> Vec<Queue<TicketId, Lane>> {
-    admission
-        .classes
-        .profiles()
-        .iter()
-        .map(Queue::new)
-        .collect()
-}
-
-fn classify(admission: &Admission, ticket: &Ticket) -> ClassId {
-    admission.classes.classify(
-        ticket.model.as_deref(),
-        ticket.class_hint.as_deref(),
-        ticket.uncached_tokens(),
-    )
+impl Held {
+    /// The ticket as its queue should have it now.
+    fn waiter(&self, openings: &mut Openings, now: Time) -> Waiter<Lane> {
+        let ticket = &self.ticket;
+        Waiter {
+            class: self.class.class,
+            lane: openings.lane(ticket, self.warm_until, now),
+            tenant: ticket.tenant,
+            arrived: ticket.arrived(),
+            raw: ticket.tokens,
+            cached: ticket.cached_tokens,
+            priority: ticket.priority,
+            strict_priority: ticket.strict_priority,
+            handicap: Duration::from_micros(ticket.handicap_micros),
+        }
+    }
 }

@@ -92,7 +92,7 @@ impl Serialize for View<&Pool> {
         map.serialize_entry("average_load", &pool.autoscaler.load.averages())?;
         map.serialize_entry("recommended_replicas", &pool.autoscaler.recommended)?;
         map.serialize_entry("models", &Vec::from_iter(pool.models.names()))?;
-        map.serialize_entry("bytes_per_token", &pool.token_ratios.learned)?;
+        map.serialize_entry("bytes_per_token", &pool.readings.token_ratios.learned)?;
         let replicas = pool.replicas().map(|replica| View((pool, replica), now));
         map.serialize_entry("replicas", &Vec::from_iter(replicas))?;
         map.serialize_entry("classes", &Vec::from_iter(classes(pool)))?;
@@ -182,17 +182,22 @@ pub(crate) struct ClassStatus<'a> {
 
 pub(crate) fn classes(pool: &Pool) -> impl Iterator<Item = ClassStatus<'_>> {
     let profiles = pool.config.admission.classes.profiles().iter().zip(0..);
-    let classes = profiles.flat_map(|(rules, profile)| {
-        let classes = rules.classes.iter().zip(0..);
-        classes.map(move |(rules, class)| (rules, ClassId { profile, class }))
-    });
-    let classes = classes.zip(pool.scheduler().usage());
-    classes.map(|((rules, id), (profile, name, usage))| ClassStatus {
-        name,
-        profile,
-        usage,
-        id,
-        rules,
+    profiles.flat_map(move |(model, profile)| {
+        model.classes.iter().zip(0..).map(move |(rules, class)| {
+            let id = ClassId { profile, class };
+            let (name, profile, usage) = (
+                &rules.name,
+                model.model.as_deref(),
+                pool.scheduler.usage(id),
+            );
+            ClassStatus {
+                name,
+                profile,
+                usage,
+                id,
+                rules,
+            }
+        })
     })
 }
 

@@ -200,7 +200,7 @@ impl Proxy {
         self.set_connected(false);
         let scheduler = self.scheduler();
         assert!(scheduler.is_idle());
-        assert!(scheduler.usage().all(|(.., used)| used.requests == 0));
+        assert_eq!(scheduler.queued(), 0);
         let bytes = self.restored_bytes();
         assert!(bytes <= self.idle_bytes, "a worker still holds something");
         for worker in &self.rig.workers {
@@ -375,7 +375,7 @@ impl Proxy {
     fn check_scheduler(&self) {
         assert_eq!(self.scheduler().open_grants(), self.rig.tap.open_grants());
         assert!(self.rig.control().unwrap().next_deadline() > self.rig.now);
-        let deadline = self.scheduler().next_deadline(self.rig.now);
+        let deadline = self.scheduler().next_deadline();
         assert!(deadline.is_none_or(|deadline| deadline > self.rig.now));
     }
 

@@ -242,7 +242,7 @@ fn a_waiter_is_not_granted_an_ejected_replica_but_is_its_trial() {
         proxy
             .pool()
             .scheduler()
-            .next_deadline(now)
+            .next_deadline()
             .is_some_and(|timer| timer.since(now).as_millis() <= 1)
     );
     proxy.wait_millis(2);

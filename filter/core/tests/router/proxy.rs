@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use warmpath_control::queue::Usage;
 use warmpath_control::{Pool, PoolEvent, Script};
-use warmpath_core::model::Slot;
 use warmpath_core::model::messages::{
     Command, CommandResult, Member, Readings, Task, ToFilterKind,
 };
+use warmpath_core::model::{ClassId, Slot};
 use warmpath_core::{Dialect, End, Forward, Outcome, Refusal, Request, RequestId};
 
 use crate::rig::{ANSWERED, POOL, Released, Reported, Rig, RigExt, prompt};
@@ -268,8 +268,9 @@ impl Proxy {
 
     /// What waits in a class.
     pub fn usage(&self, class: &str) -> Usage {
-        let mut classes = self.pool().scheduler().usage();
-        classes.find(|(_, name, _)| *name == class).unwrap().2
+        let classes = &self.pool().config().admission.classes.profiles()[0].classes;
+        let class = classes.iter().position(|own| own.name == class).unwrap() as u16;
+        self.pool().scheduler().usage(ClassId { profile: 0, class })
     }
 
     /// Nothing is open, booked, or counted as waiting.

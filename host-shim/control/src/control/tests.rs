@@ -470,6 +470,41 @@ fn a_report_is_acknowledged_after_the_grant_that_it_brought_about() {
 }
 
 #[test]
+fn at_an_engines_cap_no_grant_is_made_until_the_cap_lifts() {
+    let running = |running| Metrics {
+        running,
+        ..Metrics::default()
+    };
+    let grants = |rig: &Rig| {
+        let decisions = rig
+            .sent
+            .iter()
+            .filter(|sent| matches!(sent, ToFilterKind::QueueDecisions(_)));
+        decisions.count()
+    };
+    for is_polled_again in [true, false] {
+        let mut rig = Rig::serving(json!({"admission": {"max_running_requests": 2}}));
+        rig.members_after(&running(2));
+        rig.send_ticket(7);
+        assert_eq!(
+            rig.wait(4000),
+            16,
+            "only the regular publications wake the control"
+        );
+        assert_eq!((grants(&rig), rig.pool().scheduler().queued()), (0, 1));
+        if is_polled_again {
+            rig.answer_polls(&running(1));
+            rig.wait(5);
+            assert_eq!(rig.readings.reports[&0].running, 1, "the filter must agree");
+        } else {
+            // The engine's report goes stale after five seconds.
+            rig.wait(1250);
+        }
+        assert_eq!(grants(&rig), 1);
+    }
+}
+
+#[test]
 fn publications_go_on_after_the_clock_steps_back() {
     let mut rig = Rig::serving(json!({}));
     rig.publish_at(3600);

@@ -1,4 +1,4 @@
-//! One rank's stream of batches, free of I/O: their order, their gaps, and what they add up to.
+//! One rank's stream of batches: their order, their gaps, and what they add up to.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::mirror::{Chain, MAX_BLOCKS, Mirror};
 /// The state of one engine's events.
 pub struct Feed {
     mirror: Mirror,
-    /// The rank that it follows, if the engine has several.
+    /// The rank that is followed, if the engine has several.
     rank: Option<u32>,
     /// The sequence number that is due.
     next: u64,
@@ -20,17 +20,17 @@ pub struct Feed {
     latest: f64,
     /// Whether every store that still stands has been seen.
     is_complete: bool,
-    /// When the last batch was taken to have come.
+    /// The time given to the last batch. It rises with each batch.
     clock: Time,
     totals: Totals,
 }
 
-/// What a feed has met, since it last reported.
+/// Counts of a feed's events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Totals {
-    /// Blocks.
+    /// Blocks that were stored.
     pub stored: u64,
-    /// Blocks.
+    /// Blocks that were removed.
     pub removed: u64,
     /// Events and batches that were malformed, oversized or unknown.
     pub skipped: u64,
@@ -45,13 +45,13 @@ pub struct Totals {
 /// What a feed tells its pool.
 #[derive(Debug, Default)]
 pub struct CacheUpdate {
-    /// Without the generation.
+    /// How far the engine has evicted. The pool fills in the generation.
     pub watermarks: Watermarks,
-    /// Without the slots.
+    /// The prompts that were stored. The pool fills in the slot.
     pub stores: Vec<CachedPrefix>,
     /// The bytes of text that were read back, and their tokens.
     pub text: (u64, u64),
-    /// See [`Totals`].
+    /// The counts since the last update.
     pub totals: Totals,
     /// The blocks that the engine is known to hold.
     pub blocks: usize,
@@ -71,7 +71,7 @@ impl std::ops::AddAssign for Totals {
 }
 
 impl Feed {
-    /// For an engine that holds nothing from before `cleared_at`.
+    /// A feed for an engine that holds nothing from before `cleared_at`.
     pub fn new(rank: Option<u32>, cleared_at: Time) -> Self {
         Self {
             mirror: Mirror::default().cleared(cleared_at),
@@ -89,7 +89,8 @@ impl Feed {
         self.next
     }
 
-    /// Takes a live batch, unless some are missing before it. Then replay, and [`Self::apply`].
+    /// Applies a live batch, unless some are missing before it. If so, it returns false: replay the
+    /// missing batches, and then call [`Self::apply`].
     #[must_use]
     pub fn try_apply(&mut self, sequence: u64, batch: Option<Batch>, now: Time) -> bool {
         if sequence < self.next
@@ -107,7 +108,7 @@ impl Feed {
         is_next
     }
 
-    /// Takes an old batch, at its own time.
+    /// Applies a replayed batch, at the time of its own timestamp.
     pub fn replay(&mut self, sequence: u64, batch: Option<Batch>, now: Time) {
         let then = batch
             .as_ref()
@@ -130,12 +131,12 @@ impl Feed {
         self.mirror.next_due()
     }
 
-    /// The stores that have settled.
+    /// The chains of stored blocks that have stopped growing.
     pub fn take_chains(&mut self, now: Time) -> Vec<Chain> {
         self.mirror.take_chains(now)
     }
 
-    /// Without the stores.
+    /// What has changed since the last update. The caller adds the stores.
     pub fn take_update(&mut self) -> CacheUpdate {
         let [gpu, host, disk] = self.mirror.watermarks;
         CacheUpdate {
@@ -209,7 +210,7 @@ impl Feed {
         self.clear(now);
     }
 
-    /// What is stored next must lie above the watermark to its last token.
+    /// The clock leaps, so that even the last token of the next prompt lies above the watermark.
     fn clear(&mut self, now: Time) {
         const LONGEST_PROMPT: Duration = Duration::from_nanos(1 << 24);
         self.mirror = self.mirror.cleared(now.max(self.clock));

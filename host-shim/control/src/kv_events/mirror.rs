@@ -1,7 +1,7 @@
 //! One engine's cache, block by block, as its events describe it.
 //!
 //! Engines evict what was least recently used, tails first, and say nothing of a hit. But a hit that
-//! stores more hangs a child on the block, and a child's time passes to its parent when it goes.
+//! stores more adds a child to the block, and an evicted child passes its time of use to its parent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub const MAX_BLOCKS: usize = 8 << 20;
 /// that a long prefill is not read again at every step.
 const SETTLE: Duration = Duration::from_millis(5);
 const SETTLE_PER_TOKEN: Duration = Duration::from_micros(2);
-/// Output is not indexed. A chain that it extends is read again at its end, only for the time.
+/// Output is not indexed. A chain that output extends is read again when it ends, to update its time.
 const OUTPUT_SETTLE: Duration = Duration::from_secs(1);
 const MAX_OUTPUT_GAP: Duration = Duration::from_secs(5);
 
@@ -26,9 +26,9 @@ pub struct Mirror {
     blocks: HashMap<u64, Block>,
     /// The ends of the chains that have grown since they were read.
     tips: HashMap<u64, Tip>,
-    /// By tier, for those that have had a store. None is ever lowered.
+    /// By tier, for the tiers that have had a store. A watermark never falls.
     pub watermarks: [Option<u64>; 3],
-    /// Whether a block has gone that was seen to come, after which the GPU's watermark is true.
+    /// Whether a block that was seen being stored has been evicted. From then on the GPU's watermark is exact.
     pub has_turned_over: bool,
     /// The one group of layers that is followed.
     group: Option<u64>,
@@ -36,13 +36,13 @@ pub struct Mirror {
 
 struct Block {
     parent: Option<u64>,
-    /// The tokens before it, as far as its ancestors are known.
+    /// The tokens before the block, as far as its ancestors are known.
     depth: u32,
     size: u32,
     used: Time,
     /// By tier. An engine may compute a block again while it holds it.
     copies: [u16; 3],
-    /// Its event's tokens, and where its own start.
+    /// The tokens of the block's event, and where the block's own tokens start.
     tokens: (Arc<[u32]>, u32),
     /// Only in a first block, and only if it is not the default.
     namespace: Option<Box<Namespace>>,
@@ -65,7 +65,7 @@ pub struct Chain {
 }
 
 impl Mirror {
-    /// An empty one, for an engine that holds nothing from before `now`.
+    /// An empty mirror, for an engine that holds nothing from before `now`.
     pub fn cleared(&self, now: Time) -> Self {
         let mut watermarks = self
             .watermarks

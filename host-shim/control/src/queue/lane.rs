@@ -1,7 +1,7 @@
 //! The order within a lane.
 //!
 //! Each tenant's waiters stand in a line of their own, and only the front of each line is sorted
-//! against other tenants. So a change in a tenant's standing moves one entry, however long its line.
+//! against other tenants. So a change in a tenant's virtual time moves one entry, however long its line.
 //!
 //! All orderings here are derived: fields compare from top to bottom, and the least goes first.
 
@@ -9,13 +9,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Waiter;
 use warmpath_core::Time;
 use warmpath_core::config::classes::Order;
 
+use super::waiter::Waiter;
+
 /// A waiter's place in its tenant's line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank<K> {
+pub struct Rank<K> {
     strict_priority: Reverse<i64>,
     score: Reverse<i128>,
     arrived: Time,
@@ -46,7 +47,7 @@ impl<K> Rank<K> {
         }
     }
 
-    /// Its rank once it has waited too long: above every score, where only age counts.
+    /// The rank of a waiter that has waited too long: above every score, where only age counts.
     fn starved(self) -> Self {
         Self {
             score: Reverse(i128::MAX),
@@ -57,40 +58,40 @@ impl<K> Rank<K> {
 
 /// A waiter's place among those of all tenants and lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Turn<K> {
+pub struct Position<K> {
     strict_priority: Reverse<i64>,
-    standing: u64,
+    virtual_time: u64,
     rank: Rank<K>,
     tenant: u64,
 }
 
-impl<K> Turn<K> {
+impl<K> Position<K> {
     pub fn key(self) -> K {
         self.rank.key
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Lane<K> {
+pub struct Lane<K> {
     max_starvation: Option<Duration>,
     /// By tenant. None of them is empty.
     lines: BTreeMap<u64, Line<K>>,
-    fronts: BTreeSet<Turn<K>>,
+    fronts: BTreeSet<Position<K>>,
 }
 
 #[derive(Debug)]
 struct Line<K> {
-    standing: u64,
+    virtual_time: u64,
     by_score: BTreeSet<Rank<K>>,
     /// The same waiters as if starved. Empty under an order that starves none.
     by_age: BTreeSet<Rank<K>>,
 }
 
 impl<K: Copy + Ord> Line<K> {
-    fn front(&self, tenant: u64) -> Option<Turn<K>> {
-        self.by_score.first().map(|&rank| Turn {
+    fn front(&self, tenant: u64) -> Option<Position<K>> {
+        self.by_score.first().map(|&rank| Position {
             strict_priority: rank.strict_priority,
-            standing: self.standing,
+            virtual_time: self.virtual_time,
             rank,
             tenant,
         })
@@ -113,20 +114,20 @@ impl<K: Copy + Ord> Lane<K> {
         self.lines.is_empty()
     }
 
-    /// The waiter that goes next. One that starves takes its own tenant's turn, or else a tenant
+    /// The waiter that goes next. A waiter that starves takes its own tenant's turn, or else a tenant
     /// could take everyone's by keeping a long backlog.
-    pub fn head(&self, now: Time) -> Option<Turn<K>> {
+    pub fn head(&self, now: Time) -> Option<Position<K>> {
         let front = *self.fronts.first()?;
         let oldest = self.lines.get(&front.tenant)?.by_age.first();
         Some(match oldest.zip(self.max_starvation) {
-            Some((&rank, limit)) if now.since(rank.arrived) > limit => Turn { rank, ..front },
+            Some((&rank, limit)) if now.since(rank.arrived) > limit => Position { rank, ..front },
             _ => front,
         })
     }
 
-    pub fn insert(&mut self, tenant: u64, standing: u64, rank: Rank<K>) {
+    pub fn insert(&mut self, tenant: u64, virtual_time: u64, rank: Rank<K>) {
         self.lines.entry(tenant).or_insert_with(|| Line {
-            standing,
+            virtual_time,
             by_score: BTreeSet::new(),
             by_age: BTreeSet::new(),
         });
@@ -146,8 +147,8 @@ impl<K: Copy + Ord> Lane<K> {
         });
     }
 
-    pub fn set_standing(&mut self, tenant: u64, standing: u64) {
-        self.edit(tenant, |line| line.standing = standing);
+    pub fn set_virtual_time(&mut self, tenant: u64, virtual_time: u64) {
+        self.edit(tenant, |line| line.virtual_time = virtual_time);
     }
 
     /// Changes a tenant's line, if it has one here, and keeps `fronts` in step.

@@ -1,8 +1,8 @@
 //! Fair shares between a class's tenants, by start-time fair queueing.
 //!
-//! A tenant's standing counts the tokens that it was served, and the lowest goes first. The floor is
-//! the standing from which the latest dispatch started. A tenant that fell below it, by being idle
-//! or blocked, continues from the floor, so none can save up for a burst.
+//! A tenant's virtual time counts the tokens that it was served, and the lowest goes first. The floor
+//! is the virtual time at which the latest dispatch started. A tenant that fell below the floor, by
+//! being idle or blocked, continues from there, so no tenant can save up for a burst.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 pub const MAX_IDLE_TENANTS: usize = 1024;
 
 #[derive(Debug, Default)]
-pub(super) struct Tenants {
+pub struct Tenants {
     accounts: BTreeMap<u64, Account>,
-    /// The standing and name of each account without a waiter. Without this memory, a tenant that
+    /// The virtual time and name of each tenant with no waiter. Without this memory, a tenant that
     /// sends one request at a time would never pay.
     idle: BTreeSet<(u64, u64)>,
     floor: u64,
@@ -23,36 +23,36 @@ pub(super) struct Tenants {
 
 #[derive(Debug)]
 struct Account {
-    standing: u64,
+    virtual_time: u64,
     waiters: usize,
 }
 
 impl Tenants {
-    pub fn standing(&self, tenant: u64) -> u64 {
+    pub fn virtual_time(&self, tenant: u64) -> u64 {
         let account = self.accounts.get(&tenant);
-        account.map_or(self.entry, |account| account.standing)
+        account.map_or(self.entry, |account| account.virtual_time)
     }
 
     /// Counts one more waiter of `tenant`.
     pub fn join(&mut self, tenant: u64) {
         let account = self.accounts.entry(tenant).or_insert(Account {
-            standing: self.entry,
+            virtual_time: self.entry,
             waiters: 0,
         });
-        if self.idle.remove(&(account.standing, tenant)) {
-            account.standing = account.standing.max(self.floor);
+        if self.idle.remove(&(account.virtual_time, tenant)) {
+            account.virtual_time = account.virtual_time.max(self.floor);
         }
         account.waiters = account.waiters.saturating_add(1);
     }
 
-    /// Counts one fewer.
+    /// Counts one waiter fewer.
     pub fn leave(&mut self, tenant: u64) {
         let Some(account) = self.accounts.get_mut(&tenant) else {
             return;
         };
         account.waiters = account.waiters.saturating_sub(1);
         if account.waiters == 0 {
-            self.idle.insert((account.standing, tenant));
+            self.idle.insert((account.virtual_time, tenant));
         }
         if self.idle.len() > MAX_IDLE_TENANTS
             && let Some((_, forgotten)) = self.idle.pop_first()
@@ -67,11 +67,14 @@ impl Tenants {
         let Some(account) = self.accounts.get_mut(&tenant) else {
             return;
         };
-        self.floor = self.floor.max(account.standing);
-        account.standing = self.floor.saturating_add(cost);
+        self.floor = self.floor.max(account.virtual_time);
+        account.virtual_time = self.floor.saturating_add(cost);
 
         let even_share = cost.div_ceil(contenders as u64);
-        let advanced = self.entry.saturating_add(even_share).min(account.standing);
+        let advanced = self
+            .entry
+            .saturating_add(even_share)
+            .min(account.virtual_time);
         self.entry = self.entry.max(advanced).max(self.floor);
     }
 
@@ -79,10 +82,10 @@ impl Tenants {
         let Some(account) = self.accounts.get_mut(&tenant) else {
             return;
         };
-        let was_idle = self.idle.remove(&(account.standing, tenant));
-        account.standing = account.standing.saturating_sub(cost);
+        let was_idle = self.idle.remove(&(account.virtual_time, tenant));
+        account.virtual_time = account.virtual_time.saturating_sub(cost);
         if was_idle {
-            self.idle.insert((account.standing, tenant));
+            self.idle.insert((account.virtual_time, tenant));
         }
     }
 }

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use warmpath_core::config::Config;
-use warmpath_core::model::messages::QuotaCharge;
+use warmpath_core::model::messages::{QuotaCharge, Settlement};
 
 use super::*;
 

@@ -11,7 +11,7 @@ use warmpath_core::model::messages::ForeignLoad;
 use warmpath_core::{TICK, Time};
 
 use crate::engine::Metrics;
-use crate::peers::PeerLoad;
+use crate::peer_messages::PeerLoad;
 
 const REPORT_DELAY: Duration = TICK.saturating_mul(4);
 

@@ -36,7 +36,7 @@ impl EngineStats {
     }
 
     /// Whether `metrics` come from another process than the last metrics did.
-    pub fn show_a_restart(&self, metrics: &Metrics) -> bool {
+    pub fn is_restart(&self, metrics: &Metrics) -> bool {
         let last = self.metrics.as_ref();
         last.is_some_and(|last| {
             last.started != metrics.started || last.prompt_tokens > metrics.prompt_tokens

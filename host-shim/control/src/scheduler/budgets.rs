@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use warmpath_core::config::gate::{Check, Gates};
+use warmpath_core::config::gate::Check;
 use warmpath_core::model::messages::{Allowance, Debit, Ticket};
 use warmpath_core::model::{CheckId, ClassId};
 
 #[derive(Debug, Default)]
-pub(super) struct Budgets {
+pub struct Budgets {
     pub allowances: BTreeMap<CheckId, Allowance>,
     /// By filter.
     pub debits: BTreeMap<u64, BTreeMap<CheckId, Debit>>,
@@ -22,17 +22,10 @@ impl Budgets {
         }
     }
 
-    /// A grant was debited, and so is in its filter's report, or came to nothing.
     pub fn settle(&mut self, class: ClassId, ticket: &Ticket) {
         if let Some(granted) = self.granted.get_mut(&class).filter(|_| ticket.is_gated) {
             *granted = granted.saturating_sub(1);
         }
-    }
-
-    pub fn is_open(&self, gates: &Gates, class: ClassId, replicas: usize) -> bool {
-        gates
-            .of_class(class)
-            .all(|check| self.room(check, replicas) != Some(0))
     }
 
     pub fn room(&self, check: &Check, replicas: usize) -> Option<u64> {

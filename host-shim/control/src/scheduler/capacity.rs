@@ -1,29 +1,31 @@
 //! The scheduler's picture of the replicas: the ledger as last reported, run forward in time, plus
 //! the grants that no filter has confirmed yet.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-
 use warmpath_core::Time;
-use warmpath_core::model::messages::ReplicaLoad;
-use warmpath_core::model::{Fleet, Slot};
-use warmpath_core::placement::eligibility::{Threshold, find_opening};
+use warmpath_core::config::PoolConfig;
+use warmpath_core::model::messages::{LoadReport, ReplicaLoad, Ticket};
+use warmpath_core::model::{ClassId, Fleet, Slot};
+use warmpath_core::placement::eligibility::{Threshold, find_opening, is_capped};
 use warmpath_core::policy::Candidate;
 
-/// A long wait may be the windows' own doing: delays on the way to an engine leave it idle, and then
-/// look like a slow engine. So once requests wait longer than this many seconds…
+/// Windows can cause long waits themselves: delays on the way to an engine leave it idle, and then
+/// look like a slow engine. So the windows widen once the typical wait exceeds this many seconds.
 const TOLERATED_WAIT: f64 = 0.3;
-/// …each window also holds this share of the excess, up to so many seconds of prefill.
+/// Each window widens by this share of the excess, up to so many seconds of prefill.
 const SLACK_SHARE: f64 = 0.5;
 const MAX_SLACK: f64 = 1.0;
 /// The weight of the latest wait in the typical one.
 const WAIT_WEIGHT: f64 = 0.05;
 
-#[derive(Debug, Default)]
-pub(super) struct Capacity {
+#[derive(Debug)]
+pub struct Capacity {
+    pub config: Arc<PoolConfig>,
     pub fleet: Fleet,
-    /// How long it may be until the next grant, beside other proxies. Each window must last that long too.
+    /// The time between this proxy's turns, if it has peers. Each window must last that long too.
     pub round: Duration,
     replicas: HashMap<Slot, Replica>,
     /// In seconds.
@@ -39,43 +41,59 @@ struct Replica {
 }
 
 impl Capacity {
+    pub fn new(config: Arc<PoolConfig>) -> Self {
+        Self {
+            config,
+            fleet: Fleet::default(),
+            round: Duration::ZERO,
+            replicas: HashMap::new(),
+            typical_wait: 0.0,
+        }
+    }
+
     pub fn observe(&mut self, load: ReplicaLoad, now: Time) {
         let replica = self.replicas.entry(load.slot as Slot).or_default();
         (replica.load, replica.as_of) = (Some(load), now);
     }
 
-    pub fn grant(&mut self, slot: Slot, tokens: u32, waited: Duration) {
-        // One long prompt that many have overtaken says nothing of the windows.
-        let waited = waited
-            .as_secs_f64()
-            .min(TOLERATED_WAIT + MAX_SLACK / SLACK_SHARE);
+    pub fn grant(&mut self, slot: Slot, ticket: &Ticket, waited: Duration) {
+        let waited = match self.config.admission.is_classless {
+            // One long prompt that many have overtaken says nothing of the windows.
+            true => waited
+                .as_secs_f64()
+                .min(TOLERATED_WAIT + MAX_SLACK / SLACK_SHARE),
+            // Batch work waits long by design, and must not widen the windows ahead of other classes.
+            false => 0.0,
+        };
         self.typical_wait += WAIT_WEIGHT * (waited - self.typical_wait);
         let replica = self.replicas.entry(slot).or_default();
         replica.granted_requests += 1;
-        replica.granted_tokens += u64::from(tokens);
+        replica.granted_tokens += u64::from(ticket.uncached_tokens());
     }
 
-    /// A grant was booked, and so is in the reported load, or came to nothing.
-    pub fn settle(&mut self, slot: Slot, tokens: u32) {
+    pub fn settle(&mut self, slot: Slot, ticket: &Ticket) {
         let replica = self.replicas.entry(slot).or_default();
-        replica.granted_requests = replica.granted_requests.saturating_sub(1);
-        replica.granted_tokens = replica.granted_tokens.saturating_sub(tokens.into());
+        replica.granted_requests -= 1;
+        replica.granted_tokens -= u64::from(ticket.uncached_tokens());
     }
 
-    /// The least loaded of `slots` that can take a request, by the same tiers as `decide`.
-    pub fn opening(&self, slots: &[Slot], threshold: Threshold<'_>, now: Time) -> Option<Slot> {
+    /// The replica of `slots` with the most room for a request of `class`, by the filters' own rules.
+    pub fn opening(&self, slots: &[Slot], class: ClassId, now: Time) -> Option<Slot> {
         let candidates = slots.iter().filter_map(|slot| self.candidate(*slot, now));
-        find_opening(candidates, threshold, now)
+        find_opening(
+            candidates,
+            Threshold::of(&self.config.admission, class),
+            now,
+        )
     }
 
-    pub fn replicas(&self) -> usize {
-        self.fleet.size()
-    }
-
-    pub fn answers(&self, slot: Slot) -> bool {
-        self.fleet
-            .member(slot)
-            .is_some_and(|member| member.reachable)
+    /// Whether an engine is at a cap by the published readings, and would not be by `report`.
+    pub fn lifts_cap(&self, slot: Slot, report: Option<&LoadReport>, now: Time) -> bool {
+        let found = self.fleet.member(slot).zip(self.candidate(slot, now));
+        found.is_some_and(|(member, candidate)| {
+            candidate.is_capped
+                && !is_capped(&self.config.buckets, member, report, candidate.in_flight)
+        })
     }
 
     /// When time alone next opens a window, ends a backoff or changes a replica's health.
@@ -99,7 +117,7 @@ impl Capacity {
         changes.filter(|change| *change > now).min()
     }
 
-    /// In tokens.
+    /// The tokens by which a window is widened.
     fn slack(&self, load: &ReplicaLoad) -> f64 {
         let excess = (self.typical_wait - TOLERATED_WAIT).max(0.0);
         (SLACK_SHARE * excess + self.round.as_secs_f64()) * load.prefill_rate
@@ -108,7 +126,7 @@ impl Capacity {
     fn candidate(&self, slot: Slot, now: Time) -> Option<Candidate> {
         let member = self.fleet.member(slot)?;
         let replica = self.replicas.get(&slot).copied().unwrap_or_default();
-        // One that has no row yet takes a grant, whose confirmation reports it.
+        // A replica with no row in the ledger yet takes one grant, whose confirmation reports its load.
         let unreported = ReplicaLoad {
             headroom_tokens: 1.0,
             max_headroom_tokens: 1.0,
@@ -128,6 +146,8 @@ impl Capacity {
         candidate.headroom_tokens = drained.min(load.max_headroom_tokens) + self.slack(&load)
             - replica.granted_tokens as f64;
         candidate.backoff_until = replica.as_of + Duration::from_micros(load.backoff_micros);
+        let (buckets, report) = (&self.config.buckets, self.fleet.report(slot, now));
+        candidate.is_capped = is_capped(buckets, member, report.as_ref(), candidate.in_flight);
         Some(candidate)
     }
 }

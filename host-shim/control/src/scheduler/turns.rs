@@ -1,7 +1,7 @@
 //! Proxies that choose at the same moment see the same open window, and would all fill it.
 //!
 //! So they grant in turns, each long enough for the next proxy to hear of it. The turns follow from
-//! the clock alone: no proxy ever waits for another, and clocks that disagree only lose the gain.
+//! the clock alone: no proxy ever waits for another, and clocks that disagree only lose the benefit.
 
 use std::time::Duration;
 
@@ -38,7 +38,7 @@ impl Turns {
         Self::new(peers.turn, rank, proxies)
     }
 
-    /// From one of its turns to the next.
+    /// The time from one of this proxy's turns to the next.
     pub fn round(self) -> Duration {
         self.round
     }

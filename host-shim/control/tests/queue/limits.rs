@@ -15,8 +15,8 @@ fn root_queue() -> Queue {
 }
 
 fn refusal(queue: &Queue, class: u16, workers: u64) -> Option<(&'static str, u64, u64)> {
-    let reached = queue.check_limits(class, workers).err()?;
-    Some((reached.kind.as_str(), reached.current, reached.limit))
+    let reached = queue.reached_limit(class, workers)?;
+    Some((reached.kind.leak(), reached.current, reached.limit))
 }
 
 #[test]
@@ -53,8 +53,8 @@ fn example_12_the_first_limit_reached_is_reported() {
         let mut queue = queue(&[format!("quantum: 1, {}", settings[first..].join(", "))]);
         queue.push('a', waiter(0, 1200, 400));
         assert_eq!(refusal(&queue, 0, 1), Some(expected));
-        let reached = queue.check_limits(0, 1).unwrap_err();
-        assert_eq!(reached.kind.reason(), format!("{name}_limit"));
+        let reached = queue.reached_limit(0, 1).unwrap();
+        assert_eq!(reached.reason, format!("{name}_limit"));
     }
 }
 

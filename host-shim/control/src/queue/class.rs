@@ -1,26 +1,30 @@
-//! One class's waiters. Its lanes, its tenants' standings and its usage change together here.
+//! One class's waiters. Its lanes, its tenants' virtual times and its usage change together here.
 
 use std::collections::BTreeMap;
 
-use super::lane::{Lane, Rank};
-use super::tenants::Tenants;
-use super::{LimitReached, Usage, Waiter};
 use warmpath_core::Time;
 use warmpath_core::config::classes::{Class, Order, QueueLimits};
+use warmpath_core::model::messages::ClassLimit;
+
+use super::lane::{Lane, Rank};
+use super::tenants::Tenants;
+use super::waiter::{Usage, Waiter};
 
 #[derive(Debug)]
-pub(super) struct Backlog<K, L> {
+pub struct ClassQueue<K, L> {
+    pub usage: Usage,
+    name: String,
     order: Order,
     limits: QueueLimits,
-    usage: Usage,
     tenants: Tenants,
     /// None of them is empty.
     lanes: BTreeMap<L, Lane<K>>,
 }
 
-impl<K: Copy + Ord, L: Copy + Ord> Backlog<K, L> {
+impl<K: Copy + Ord, L: Copy + Ord> ClassQueue<K, L> {
     pub fn new(class: &Class) -> Self {
         Self {
+            name: class.name.clone(),
             order: class.order,
             limits: class.limits,
             usage: Usage::default(),
@@ -29,12 +33,30 @@ impl<K: Copy + Ord, L: Copy + Ord> Backlog<K, L> {
         }
     }
 
-    pub fn usage(&self) -> Usage {
-        self.usage
-    }
-
-    pub fn check_limits(&self, replicas: u64) -> Result<(), LimitReached> {
-        self.usage.check(&self.limits, replicas)
+    /// Limits are given for each replica, so they follow the fleet's size.
+    pub fn reached_limit(&self, replicas: u64) -> Option<ClassLimit> {
+        let Self { usage, limits, .. } = self;
+        let all = [
+            ("request", "requests", usage.requests, limits.requests),
+            ("raw_isl_token", "raw_isl_tokens", usage.raw, limits.raw),
+            ("cached_token", "cached_tokens", usage.cached, limits.cached),
+            (
+                "uncached_token",
+                "uncached_tokens",
+                usage.uncached,
+                limits.uncached,
+            ),
+        ];
+        all.into_iter().find_map(|(unit, kind, current, limit)| {
+            let limit = limit?.saturating_mul(replicas);
+            (current >= limit).then(|| ClassLimit {
+                class: self.name.clone(),
+                kind: kind.into(),
+                reason: format!("{unit}_limit"),
+                current,
+                limit,
+            })
+        })
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = L> {
@@ -49,7 +71,7 @@ impl<K: Copy + Ord, L: Copy + Ord> Backlog<K, L> {
     }
 
     pub fn insert(&mut self, key: K, waiter: &Waiter<L>) {
-        self.usage.add(waiter);
+        self.usage.apply(waiter, u64::saturating_add);
         self.tenants.join(waiter.tenant);
         self.enter_lane(key, waiter, waiter.lane);
     }
@@ -57,7 +79,7 @@ impl<K: Copy + Ord, L: Copy + Ord> Backlog<K, L> {
     pub fn remove(&mut self, key: K, waiter: &Waiter<L>) {
         self.leave_lane(key, waiter);
         self.tenants.leave(waiter.tenant);
-        self.usage.subtract(waiter);
+        self.usage.apply(waiter, u64::saturating_sub);
     }
 
     pub fn move_to_lane(&mut self, key: K, waiter: &Waiter<L>, lane: L) {
@@ -78,19 +100,19 @@ impl<K: Copy + Ord, L: Copy + Ord> Backlog<K, L> {
     }
 
     fn reorder(&mut self, tenant: u64) {
-        let standing = self.tenants.standing(tenant);
+        let virtual_time = self.tenants.virtual_time(tenant);
         for lane in self.lanes.values_mut() {
-            lane.set_standing(tenant, standing);
+            lane.set_virtual_time(tenant, virtual_time);
         }
     }
 
     fn enter_lane(&mut self, key: K, waiter: &Waiter<L>, lane: L) {
         let rank = Rank::new(self.order, key, waiter);
-        let standing = self.tenants.standing(waiter.tenant);
+        let virtual_time = self.tenants.virtual_time(waiter.tenant);
         self.lanes
             .entry(lane)
             .or_insert_with(|| Lane::new(self.order))
-            .insert(waiter.tenant, standing, rank);
+            .insert(waiter.tenant, virtual_time, rank);
     }
 
     fn leave_lane(&mut self, key: K, waiter: &Waiter<L>) {

@@ -16,7 +16,7 @@ struct Table {
 }
 
 impl Mirror {
-    /// Takes the pages of which no other stream has brought a later version, and returns their replicas' loads.
+    /// Takes the pages of which no other stream has brought a later version, and returns their rows.
     pub fn update(&mut self, table: u64, pages: &[PageLoad]) -> Vec<ReplicaLoad> {
         let table = self.0.entry(table).or_default();
         let mut changed = Vec::new();

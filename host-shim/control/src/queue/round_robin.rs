@@ -1,42 +1,36 @@
 //! Deficit round robin between classes.
 //!
 //! Classes take turns. Each turn credits a class its quantum of tokens, and lasts while that credit
-//! covers its next request. A class that offers nothing is passed over and earns nothing.
+//! covers its next request. A class that offers nothing is skipped and earns nothing.
 //!
 //! A quantum may be far below a request's cost, so the rounds in which nobody could pay are credited
-//! in bulk. The outcome is that of walking the ring one class at a time.
+//! in bulk. The outcome is that of going round one class at a time.
 
 use std::num::NonZeroU64;
 
 /// The request that a class would dispatch.
-pub(super) struct Offer<K> {
+pub struct Offer<K> {
     pub class: usize,
     pub cost: u64,
     pub key: K,
 }
 
 #[derive(Debug)]
-pub(super) struct Ring {
-    seats: Vec<Seat>,
+pub struct RoundRobin {
+    /// Each class's unspent credit, in tokens.
+    pub deficits: Vec<u64>,
+    quanta: Vec<u64>,
     /// The class that dispatched last. Its turn outlasts any selection without offers, or capacity
     /// that frees one request at a time would make classes alternate whatever their quanta.
     cursor: Option<usize>,
 }
 
-#[derive(Debug)]
-struct Seat {
-    quantum: NonZeroU64,
-    deficit: u64,
-}
-
-impl Ring {
+impl RoundRobin {
     pub fn new(quanta: impl Iterator<Item = NonZeroU64>) -> Self {
-        let seat = |quantum| Seat {
-            quantum,
-            deficit: 0,
-        };
+        let quanta = Vec::from_iter(quanta.map(NonZeroU64::get));
         Self {
-            seats: quanta.map(seat).collect(),
+            deficits: vec![0; quanta.len()],
+            quanta,
             cursor: None,
         }
     }
@@ -49,50 +43,30 @@ impl Ring {
             Some(last) if Some(last.class) == self.cursor && self.turns_needed(last) == 0 => last,
             _ => self.credit_until_affordable(&offers)?,
         };
-        let seat = self.seats.get_mut(winner.class)?;
-        seat.deficit = seat.deficit.saturating_sub(winner.cost);
+        let deficit = &mut self.deficits[winner.class];
+        *deficit = deficit.saturating_sub(winner.cost);
         self.cursor = Some(winner.class);
         Some(winner.key)
     }
 
-    pub fn deficit(&self, class: usize) -> u64 {
-        self.seats.get(class).map_or(0, |seat| seat.deficit)
-    }
-
-    pub fn reset(&mut self, class: usize) {
-        if let Some(seat) = self.seats.get_mut(class) {
-            seat.deficit = 0;
-        }
-    }
-
-    pub fn refund(&mut self, class: usize, cost: u64) {
-        if let Some(seat) = self.seats.get_mut(class) {
-            seat.deficit = seat.deficit.saturating_add(cost);
-        }
-    }
-
-    /// Goes round `offers` until one can be paid for, and returns that.
+    /// Goes round `offers` until one can be paid for, and returns that offer.
     fn credit_until_affordable<'a, K>(&mut self, offers: &'a [Offer<K>]) -> Option<&'a Offer<K>> {
         let rounds_needed = offers.iter().map(|offer| self.turns_needed(offer).max(1));
         let (rounds, winner) = rounds_needed.zip(0..).min()?;
         for (position, offer) in offers.iter().enumerate() {
             // The last round stops at the winner. Crediting the rest too would skew the weights.
-            let turns = if position > winner {
-                rounds - 1
-            } else {
-                rounds.min(self.turns_needed(offer))
+            let turns = match position > winner {
+                true => rounds - 1,
+                false => rounds.min(self.turns_needed(offer)),
             };
-            let seat = self.seats.get_mut(offer.class)?;
-            let credit = seat.quantum.get().saturating_mul(turns);
-            seat.deficit = seat.deficit.saturating_add(credit);
+            let deficit = &mut self.deficits[offer.class];
+            *deficit = deficit.saturating_add(self.quanta[offer.class].saturating_mul(turns));
         }
         offers.get(winner)
     }
 
     fn turns_needed<K>(&self, offer: &Offer<K>) -> u64 {
-        self.seats.get(offer.class).map_or(0, |seat| {
-            let shortfall = offer.cost.saturating_sub(seat.deficit);
-            shortfall.div_ceil(seat.quantum.get())
-        })
+        let shortfall = offer.cost.saturating_sub(self.deficits[offer.class]);
+        shortfall.div_ceil(self.quanta[offer.class])
     }
 }

@@ -5,6 +5,11 @@ use std::collections::BTreeMap;
 use prost::Message;
 use warmpath_core::model::messages::{RoutingChoices, Traffic};
 
+/// The `format` of an unencrypted update. Adding a field to the update needs no new format.
+pub const PLAIN: &str = "1";
+/// The `format` of an encrypted update. Choices are always written in it.
+pub const ENCRYPTED: &str = "2";
+
 /// The result of one read of the streams.
 #[derive(Debug, Default)]
 pub struct Batch {

@@ -1,0 +1,98 @@
+//! Whether a waiter could start now. Every reason to wait that the scheduler knows is in [`Openings::find`].
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use warmpath_core::Time;
+use warmpath_core::config::PoolConfig;
+use warmpath_core::model::messages::Ticket;
+use warmpath_core::model::{ClassId, Slot};
+
+use super::budgets::Budgets;
+use super::capacity::Capacity;
+
+/// Waiters with the same needs share a lane. Only its head is examined, and a lane that is blocked
+/// holds up no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lane {
+    replicas: Replicas,
+    /// Whether the waiters also need their class's gates to open.
+    is_gated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Replicas {
+    /// Any replica of the group at this index.
+    Group(usize),
+    One(Slot),
+}
+
+#[derive(Debug)]
+pub struct Openings {
+    pub capacity: Capacity,
+    pub budgets: Budgets,
+    /// The distinct sets of replicas that serve the waiters' models.
+    pub groups: Vec<Vec<Slot>>,
+}
+
+impl Openings {
+    pub fn new(config: Arc<PoolConfig>) -> Self {
+        Self {
+            capacity: Capacity::new(config),
+            budgets: Budgets::default(),
+            groups: Vec::new(),
+        }
+    }
+
+    pub fn classify(&self, ticket: &Ticket) -> ClassId {
+        let (model, hint) = (ticket.model.as_deref(), ticket.class_hint.as_deref());
+        let classes = &self.capacity.config.admission.classes;
+        classes.classify(model, hint, ticket.uncached_tokens())
+    }
+
+    /// The lane of a ticket that waits for its warm replica, if it has one, until `warm_until`.
+    pub fn lane(&mut self, ticket: &Ticket, warm_until: Time, now: Time) -> Lane {
+        let fleet = &self.capacity.fleet;
+        let mut serving = Cow::Borrowed(fleet.slots(ticket.model.as_deref()));
+        if !ticket.subset.is_empty() {
+            let is_named = |slot: &Slot| ticket.subset.binary_search(&u32::from(*slot)).is_ok();
+            serving.to_mut().retain(is_named);
+        }
+        let is_worth_waiting =
+            |slot| now < warm_until && fleet.member(slot).is_some_and(|member| member.reachable);
+        let is_kept = |slot: &Slot| {
+            serving.contains(slot) && (ticket.patience_micros == 0 || is_worth_waiting(*slot))
+        };
+        let known = || self.groups.iter().position(|group| **group == *serving);
+        let one = ticket.slot.map(|slot| slot as Slot).filter(is_kept);
+        let replicas = one
+            .map(Replicas::One)
+            .or_else(|| known().map(Replicas::Group));
+        let replicas = replicas.unwrap_or_else(|| {
+            self.groups.push(serving.into_owned());
+            Replicas::Group(self.groups.len() - 1)
+        });
+        let is_gated = ticket.is_gated;
+        Lane { replicas, is_gated }
+    }
+
+    /// A replica on which a waiter of this class and lane could start.
+    pub fn find(&self, class: ClassId, lane: Lane, now: Time) -> Option<Slot> {
+        let Capacity { config, fleet, .. } = &self.capacity;
+        let is_shut = |check| self.budgets.room(check, fleet.size()) == Some(0);
+        if lane.is_gated && config.admission.gates.of_class(class).any(is_shut) {
+            return None;
+        }
+        let slots = match &lane.replicas {
+            Replicas::Group(group) => &self.groups[*group],
+            Replicas::One(slot) => std::slice::from_ref(slot),
+        };
+        self.capacity.opening(slots, class, now)
+    }
+
+    /// A grant was booked, and so is in its filter's report, or came to nothing.
+    pub fn settle(&mut self, slot: Slot, class: ClassId, ticket: &Ticket) {
+        self.capacity.settle(slot, ticket);
+        self.budgets.settle(class, ticket);
+    }
+}
