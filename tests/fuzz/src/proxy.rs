@@ -194,7 +194,7 @@ impl Proxy {
             self.finish(id, End::Cancelled);
         }
         for id in self.commands.clone() {
-            let task = Some(Task::Abandon(()));
+            let task = Some(Task::Cancel(()));
             self.send_down(ToFilterKind::Command(Command { id, task }));
         }
         self.set_connected(false);
@@ -280,8 +280,8 @@ impl Proxy {
                 output_tokens,
             };
             if let Some(mut request) = self.rig.workers[worker_of(id)].in_flight(id) {
- request.record_usage(usage);
-}
+                request.record_usage(usage);
+            }
             self.finish(id, end);
         }
     }

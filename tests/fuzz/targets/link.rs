@@ -3,7 +3,7 @@
 #![no_main]
 
 use prost::Message;
-use warmpath_core::model::messages::{Command, ToFilter, ToFilterKind, Task, ToShim, ToShimKind};
+use warmpath_core::model::messages::{Command, Task, ToFilter, ToFilterKind, ToShim, ToShimKind};
 use warmpath_fuzz::{POOL, Proxy, Script};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -18,7 +18,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             }
             // Filters 0 and 1 are the workers, and 2 exists only in its messages.
             b'U' => match (script.byte() % 3, decode(script.bytes())) {
-                (filter, Some(ToShim { kind: Some(kind) })) => send_up(&mut proxy, filter.into(), kind),
+                (filter, Some(ToShim { kind: Some(kind) })) => {
+                    send_up(&mut proxy, filter.into(), kind)
+                }
                 _ => continue,
             },
             _ => proxy.step(letter, script),

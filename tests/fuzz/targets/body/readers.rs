@@ -3,11 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
-use warmpath_core::model::{Api, BookingHolder};
 use warmpath_core::inspect::multipart::Form;
 use warmpath_core::inspect::objects::{HEAD_BYTES, IdReader};
 use warmpath_core::inspect::reply::{self, Usage};
 use warmpath_core::inspect::route::{AllowedControlRoutes, Path, has_readable_body};
+use warmpath_core::model::{Api, BookingHolder};
 use warmpath_core::{Attempt, Delivery, MAX_ATTEMPTS, Request, subset};
 use warmpath_fuzz::Proxy;
 

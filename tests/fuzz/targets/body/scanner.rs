@@ -5,8 +5,8 @@ use std::fmt::Write;
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use warmpath_core::model::{Api, Unreadable};
 use warmpath_core::inspect::{BLOCK_WEIGHT, Inspection, Inspector, MAX_BLOCKS};
+use warmpath_core::model::{Api, Unreadable};
 
 use crate::oracle;
 

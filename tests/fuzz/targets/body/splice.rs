@@ -5,8 +5,8 @@ use std::fmt;
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
-use warmpath_core::model::Api;
 use warmpath_core::inspect::{Bootstrap, Inspector};
+use warmpath_core::model::Api;
 
 use crate::scanner::{inspect, is_json, without_mark};
 
