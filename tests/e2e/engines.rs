@@ -129,7 +129,7 @@ async fn an_api_key_serves_the_shims_calls_only_and_is_never_shown() {
         "api_key": {"env": "ENGINE_KEY"},
         "replicas": [engines.urls()[0], {"url": engines.urls()[1], "api_key": {"file": file}}],
     });
-    let up = Proxy::up_with(document, |command| command.env("ENGINE_KEY", "hunter-env")).await;
+    let up = Proxy::start_with(document, 2, &[("ENGINE_KEY", "hunter-env")]).await;
     for (replica, key) in ["Bearer hunter-env", "Bearer hunter-file"]
         .iter()
         .enumerate()

@@ -95,7 +95,7 @@ async fn a_span_stands_between_the_callers_and_the_replicas() {
         let (mut engines, (collector, endpoint)) = (FakeFleet::start(1), Collector::start().await);
         let tracing = json!({"endpoint": endpoint, "protocol": protocol, "headers": {"x-key": {"env": "KEY"}}});
         let document = engines.one_at_a_time(json!({"tracing": tracing}));
-        let up = Proxy::up_with(document, |command| command.env("KEY", "secret")).await;
+        let up = Proxy::start_with(document, 2, &[("KEY", "secret")]).await;
         let traced = |flags| {
             up.client
                 .named("traced")

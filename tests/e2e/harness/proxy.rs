@@ -23,12 +23,17 @@ impl Proxy {
         Self::with_workers(document, 2).await
     }
 
-    pub async fn with_workers(mut document: Value, workers: u32) -> Self {
+    pub async fn with_workers(document: Value, workers: u32) -> Self {
+        Self::start_with(document, workers, &[]).await
+    }
+
+    /// `variables` are set for the shim.
+    pub async fn start_with(mut document: Value, workers: u32, variables: &[(&str, &str)]) -> Self {
         let envoy = SharedEnvoy::borrow(workers).await;
         let (scratch, listen, reentry) = (Scratch::new(), Port::reserve(), Port::reserve());
         let link = envoy.link();
-        let mut process =
-            Process::spawn(&mut scratch.warmpath(&["shim", "--link", &link, "--admin", ANY_PORT]));
+        let mut shim = scratch.warmpath(&["shim", "--link", &link, "--admin", ANY_PORT]);
+        let mut process = Process::spawn(shim.envs(variables.iter().copied()));
 
         super::fit_for_tests(&mut document);
         document["envoy"]["reentry_address"] = json!(reentry.address);

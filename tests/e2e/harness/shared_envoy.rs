@@ -16,6 +16,8 @@ use super::{Process, Scratch, eventually};
 /// Stops Envoy when the tests' process ends, however that happens: its end of the pipe closes.
 const UNTIL_STDIN_CLOSES: &str = r#""$0" "$@" & read -r _; kill -9 $!; rm -r "$PWD""#;
 const ACTIVE_VMS: &str = "wasm.envoy.wasm.runtime.v8.active";
+/// The one that keeps the module, and the one that Envoy has cloned it from.
+const IDLE_VMS: u64 = 2;
 
 static IDLE: Mutex<Vec<Envoy>> = Mutex::new(Vec::new());
 
@@ -44,7 +46,7 @@ impl SharedEnvoy {
             None => Envoy::start(workers).await,
         };
         envoy.loans += 1;
-        envoy.stat_becomes(ACTIVE_VMS, 1).await;
+        envoy.stat_becomes(ACTIVE_VMS, IDLE_VMS).await;
         envoy
             .stat_becomes("cluster_manager.active_clusters", 1)
             .await;
@@ -67,7 +69,19 @@ impl SharedEnvoy {
         let resources = bootstrap["static_resources"].to_string();
         let resources = resources.replace(r#""vm_id":"warmpath""#, &vm_id);
         let resources: Value = serde_json::from_str(&resources).unwrap();
-        envoy.publish("cluster.v3.Cluster", &[resources["clusters"][0].clone()]);
+        let mut cluster = resources["clusters"][0].clone();
+        // The shim has no endpoints to give until a filter has sent it the configuration.
+        if let Some(timeout) =
+            cluster.pointer_mut("/eds_cluster_config/eds_config/initial_fetch_timeout")
+        {
+            *timeout = "0.001s".into();
+        }
+        envoy.publish("cluster.v3.Cluster", &[cluster.clone()]);
+        if cluster["type"] == "EDS" {
+            envoy
+                .stat_becomes("cluster.warmpath-shim.upstream_rq_active", 1)
+                .await;
+        }
         envoy
             .stat_becomes("cluster_manager.active_clusters", 2)
             .await;
@@ -100,7 +114,10 @@ impl Envoy {
         let scratch = Scratch::new();
         let written = scratch.run(&["wasm", "--out", "warmpath.wasm"]).await;
         assert_eq!(written.code, Some(0), "{written:?}");
-        let printed = scratch.run(&["envoy-config", "--link", "link.sock"]).await;
+        let printed = scratch
+            .run(&["envoy-config", "--link", &scratch.path("link.sock")])
+            .await;
+        assert_eq!(printed.code, Some(0), "{printed:?}");
         let mut bootstrap =
             warmpath_core::config::parse_document(printed.stdout.as_bytes()).unwrap();
 
@@ -109,7 +126,8 @@ impl Envoy {
             &bootstrap["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0];
         let mut keeper =
             manager["typed_config"]["http_filters"][1]["typed_config"]["config"].clone();
-        keeper["configuration"]["value"] = "envoy: {shim_cluster: none}".into();
+        keeper["configuration"]["value"] =
+            r#"{"replicas": ["http://127.0.0.1:1"], "envoy": {"shim_cluster": "none"}}"#.into();
         keeper.as_object_mut().unwrap().remove("failure_policy");
         let service = "type.googleapis.com/envoy.extensions.wasm.v3.WasmService";
         bootstrap["bootstrap_extensions"] = json!([{

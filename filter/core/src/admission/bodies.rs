@@ -11,7 +11,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 
 use crate::config::Config;
-use crate::model::{BodyMemory, Dialect, Overload, Refusal, RequestId, Time, WorkerId};
+use crate::model::{BodyMemory, Overload, Refusal, RequestId, Time, WorkerId};
 use crate::shared::body_memory::Lease;
 use crate::shared::leases::LeaseTable;
 use crate::shared::store::Store;
@@ -40,8 +40,6 @@ pub struct Progress {
     pub arrived: u64,
     /// Whether the filter waits for no more of it.
     pub is_over: bool,
-    /// The format of a refusal. The request's headers may be out of reach when one is due.
-    pub dialect: Dialect,
 }
 
 /// One request's part of the memory.
@@ -50,7 +48,6 @@ pub(crate) struct Body {
     arrived: u64,
     charged: u64,
     state: State,
-    dialect: Dialect,
 }
 
 #[derive(Default)]
@@ -120,7 +117,6 @@ impl BodyLimiter {
         progress: Progress,
         others: &mut HashMap<RequestId, impl AsMut<Body>>,
     ) -> Result<(), Refusal> {
-        body.dialect = progress.dialect;
         if let State::Refused(refusal, _) = &body.state {
             return Err((**refusal).clone());
         }
@@ -144,7 +140,7 @@ impl BodyLimiter {
         requests: &mut HashMap<RequestId, impl AsMut<Body>>,
         elapsed: Duration,
         now: Time,
-    ) -> Vec<(RequestId, Refusal, Dialect)> {
+    ) -> Vec<(RequestId, Refusal)> {
         self.ticked_at = now;
         let is_short = LazyCell::new(|| {
             let (charged, full_at) = self.lease.pressure(store);
@@ -166,7 +162,7 @@ impl BodyLimiter {
                 State::New | State::Whole => None,
             }?;
             body.state = State::Whole;
-            Some((*id, refusal, body.dialect))
+            Some((*id, refusal))
         });
         refusals.collect()
     }

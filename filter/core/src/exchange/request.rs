@@ -202,7 +202,6 @@ impl Exchange {
                 announced: self.upload.announced,
                 arrived: self.upload.arrived,
                 is_over: self.upload.is_complete,
-                dialect: self.dialect,
             },
         };
         cx.router.hold_body(cx.id, progress)
@@ -261,7 +260,7 @@ impl Exchange {
 
     /// Refuses a request whose pool is not known.
     fn refuse(&mut self, cx: &mut Context, refusal: Refusal) -> Action {
-        let outcome = cx.router.refuse_body(refusal, cx.host.now());
+        let outcome = cx.router.refuse_unrouted(refusal, cx.host.now());
         self.apply(cx, outcome)
     }
 

@@ -118,7 +118,7 @@ impl Worker {
         self.cx.ticked_at = now;
         self.cx.shim.check(&mut self.cx.router);
         self.cx.router.tick(now);
-        for (id, outcome, _) in self.cx.router.review_uploads(now) {
+        for (id, outcome) in self.cx.router.review_uploads(now) {
             self.visit(id, |exchange, cx| exchange.apply(cx, outcome));
         }
         if self.ticks_until_sweep == 0 {

@@ -7,7 +7,7 @@ use crate::admission::pool::Pool;
 use crate::inspect::objects::stream_keys;
 use crate::inspect::reply::Usage;
 use crate::model::messages::Annotation;
-use crate::model::{Api, End, PickReason, Purpose, Time, response_key};
+use crate::model::{End, PickReason, Purpose, Time, response_key};
 use crate::placement::affinity;
 
 /// An open request, together with its pool. Its methods for retries are in `retry`.
@@ -18,11 +18,6 @@ pub struct InFlight<'a> {
 }
 
 impl InFlight<'_> {
-    /// The API that the request calls.
-    pub fn api(&self) -> Api {
-        self.open.request.api
-    }
-
     /// Whether the request was left to Envoy's load balancer.
     pub fn is_observed(&self) -> bool {
         matches!(self.open.phase, Phase::Observed(_))

@@ -20,8 +20,7 @@ use crate::link::commands::{CommandState, Commands};
 use crate::link::status::LinkStatus;
 use crate::model::messages::{HEARTBEAT, Span};
 use crate::model::{
-    BookingHolder, Dialect, End, Headers, PickReason, Refusal, Request, RequestId, Rng, Time,
-    WorkerId,
+    BookingHolder, End, Headers, PickReason, Refusal, Request, RequestId, Rng, Time, WorkerId,
 };
 use crate::placement::booking::Legs;
 use crate::placement::context::{DecisionContext, Trigger};
@@ -138,7 +137,7 @@ impl Router {
 
     /// Charges a request's body for what has arrived of it.
     ///
-    /// After an error the driver discards the rest, and calls [`Self::refuse_body`] at its end. If
+    /// After an error the driver discards the rest, and calls [`Self::refuse_unrouted`] at its end. If
     /// that is slow to come, [`Self::review_uploads`] returns the refusal.
     pub fn hold_body(&mut self, id: RequestId, progress: Progress) -> Result<(), Refusal> {
         let mut open = self.requests.remove(&id).unwrap_or_default();
@@ -149,8 +148,8 @@ impl Router {
         charged
     }
 
-    /// Refuses a request whose body was not read, and whose pool is therefore unknown.
-    pub fn refuse_body(&mut self, refusal: Refusal, now: Time) -> Outcome {
+    /// Refuses a request that has not been routed, and whose pool is therefore unknown.
+    pub fn refuse_unrouted(&mut self, refusal: Refusal, now: Time) -> Outcome {
         let any = Request::default();
         let serving = self
             .pools
@@ -162,14 +161,14 @@ impl Router {
     }
 
     /// The uploads that the driver must refuse now. It asks once every [`TICK`].
-    pub fn review_uploads(&mut self, now: Time) -> Vec<(RequestId, Outcome, Dialect)> {
+    pub fn review_uploads(&mut self, now: Time) -> Vec<(RequestId, Outcome)> {
         self.update_body_limit();
         let refused = self
             .bodies
             .tick(&*self.store, &mut self.requests, TICK, now)
             .into_iter();
         refused
-            .map(|(id, refusal, dialect)| (id, self.refuse_body(refusal, now), dialect))
+            .map(|(id, refusal)| (id, self.refuse_unrouted(refusal, now)))
             .collect()
     }
 

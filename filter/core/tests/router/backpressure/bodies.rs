@@ -66,7 +66,7 @@ impl Uploads {
                 worker.tick(self.rig.now);
                 ended.extend(worker.review_uploads(self.rig.now));
             }
-            for (id, outcome, _) in ended {
+            for (id, outcome) in ended {
                 let Outcome::Refuse(refusal) = outcome else {
                     panic!("{outcome:?}");
                 };
