@@ -91,14 +91,14 @@ async fn traffic_past_the_proxy_is_found_and_evicts() {
     // The shim is not running yet, so it must fetch this request's events from the replay socket.
     direct.ask(&text(1, 2000)).await;
     let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
+    up.admin
+        .metric_becomes("warmpath_kv_events_replayed_total", 1)
+        .await;
     let ids = json!({"model": "sim", "prompt": Vec::from_iter(0..1280), "max_tokens": 1});
     direct.post("/v1/completions", &ids).await;
     settled(&up, &fleet).await;
     assert_eq!(is_predicted(&up, &chat(&text(1, 2100)), 2000).await, 2);
     assert_eq!(is_predicted(&up, &ids, 1280).await, 2);
-    up.admin
-        .metric_becomes("warmpath_kv_events_replayed_total", 1)
-        .await;
 
     // Beside these prompts, the cache has room for 700 tokens of the first one.
     direct.ask(&text(1, 2200)).await;

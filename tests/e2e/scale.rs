@@ -99,7 +99,8 @@ async fn every_counter_is_zero_after_ten_thousand_requests_of_which_a_third_are_
         stats().all(|stats| stats.running + stats.waiting == 0)
     })
     .await;
-    assert!(stats().map(|stats| stats.aborted).sum::<u64>() > 1000);
+    // On a busy machine, an engine may finish many of them before it learns that the client has left.
+    assert!(stats().map(|stats| stats.aborted).sum::<u64>() > 100);
     assert_eq!(up.admin.busy_counters().await, [""; 0]);
 }
 

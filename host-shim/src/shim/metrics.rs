@@ -24,7 +24,11 @@ pub fn render(values: Vec<Value>) -> Result<String, fmt::Error> {
 
 impl Collector for Values {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        for (metric, value) in METRICS.iter().zip(&self.0) {
+        for (metric, value) in METRICS
+            .iter()
+            .zip(&self.0)
+            .filter(|(_, value)| has_series(value))
+        {
             let kind = match metric.kind {
                 Kind::Counter => MetricType::Counter,
                 Kind::Gauge => MetricType::Gauge,
@@ -40,6 +44,13 @@ impl Collector for Values {
             )?;
         }
         Ok(())
+    }
+}
+
+fn has_series(value: &Value) -> bool {
+    match value {
+        Value::ByLabel(series) => series.iter().any(|(_, value)| has_series(value)),
+        _ => true,
     }
 }
 
