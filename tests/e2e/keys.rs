@@ -94,6 +94,7 @@ async fn a_query_names_the_model_unless_the_body_does() {
     let urls = engines.urls();
     let replicas = json!([urls[0], {"url": urls[1], "models": ["org/m"]}, urls[2]]);
     let up = Proxy::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
+    up.admin.serves(&urls).await;
     for _ in 0..3 {
         let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "host: test\r\nconnection: upgrade\r\nupgrade: websocket";
@@ -101,7 +102,10 @@ async fn a_query_names_the_model_unless_the_body_does() {
             "GET /v1/realtime?model=org%2Fm HTTP/1.1\r\n{upgrade}\r\n\r\n"
         ))
         .await;
-        assert_eq!(engines.next_call().await.replica, 1);
+        tokio::select! {
+            call = engines.next_call() => assert_eq!(call.replica, 1),
+            reply = wire.reply() => panic!("it reached no replica: {reply:?}"),
+        }
 
         let post = |body| up.client.labelled_json("/completion?model=org/m", body);
         assert_eq!(engines.relay(post("{}")).await.0, 1);

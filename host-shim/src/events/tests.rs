@@ -143,6 +143,19 @@ fn a_gap_in_the_recording_is_replayed_or_else_resets_the_feed() {
 }
 
 #[test]
+fn arrays_say_what_maps_say() {
+    let arrays = json!([
+        ["BlockStored", [-7], 3, vec![1; 16], 16, null, "CPU_PINNED"],
+        ["BlockRemoved", [-7]],
+        ["AllBlocksCleared"]
+    ]);
+    let maps = json!([stored(&[-7], Some(3), "CPU_PINNED"), removed(&[-7], None), {"type": "AllBlocksCleared"}]);
+    let decoded = wire::decode(&batch(1, arrays)).unwrap();
+    assert!(decoded.events.iter().all(Option::is_some));
+    assert_eq!(Some(decoded), wire::decode(&batch(1, maps)));
+}
+
+#[test]
 fn hashes_may_be_signed_or_digests_and_tokens_may_be_pairs() {
     let mut event = stored(&[-7, 8], Some(-3), "CPU_PINNED");
     event["token_ids"] = json!(vec![[1, 2]; 32]);

@@ -14,8 +14,8 @@ pub const MAX_BATCH_BYTES: usize = 64 << 20;
 /// A batch with more events is skipped too.
 const MAX_BATCH_EVENTS: u32 = 1 << 20;
 /// With these two limits, only lists of integers take memory in proportion to the batch.
-const MAX_DEPTH: usize = 8;
-const MAX_LIST_ITEMS: usize = 4;
+const MAX_DEPTH: usize = 7;
+const MAX_LIST_ITEMS: usize = 11;
 
 /// `None` if `payload` is not a batch.
 pub fn decode(mut payload: &[u8]) -> Option<Batch> {
@@ -33,6 +33,7 @@ pub fn decode(mut payload: &[u8]) -> Option<Batch> {
     let mut next = || Value::deserialize(&mut rest).ok();
     let events = (0..count).map(|_| match next()? {
         Value::Event(event) => Some(Some(*event)),
+        Value::List(fields) => Some(RawEvent::from_array(fields).parse()),
         _ => Some(None),
     });
     Some(Batch {
@@ -61,7 +62,32 @@ struct RawEvent<'a> {
     request_cache_salt: Option<Value<'a>>,
 }
 
-impl RawEvent<'_> {
+impl<'a> RawEvent<'a> {
+    /// vLLM before June 2026, and SGLang before September 2026, send an event's fields by position.
+    fn from_array(fields: Vec<Value<'a>>) -> Self {
+        let mut fields = fields.into_iter();
+        let mut next = || fields.next().filter(|field| !matches!(field, Value::Nil));
+        let mut event = Self {
+            r#type: next().unwrap_or_default(),
+            block_hashes: next().unwrap_or_default(),
+            ..Self::default()
+        };
+        if event.r#type.text() == Some("BlockStored") {
+            event.parent_block_hash = next();
+            event.token_ids = next().unwrap_or_default();
+            event.block_size = next().unwrap_or_default();
+            event.lora_id = next().map(|_| IgnoredAny);
+            event.medium = next();
+            event.lora_name = next().unwrap_or_default();
+            event.extra_keys = next().unwrap_or_default();
+        } else {
+            event.medium = next();
+        }
+        event.group_idx = next().unwrap_or_default();
+        event.kv_cache_spec_kind = next().unwrap_or_default();
+        event
+    }
+
     /// `None` if the event is malformed or of an unknown type.
     fn parse(self) -> Option<Event> {
         let group = self.group_idx.integer().unwrap_or(0);
@@ -143,6 +169,7 @@ enum Value<'a> {
     List(Vec<Value<'a>>),
     Event(Box<Event>),
     #[default]
+    Nil,
     Other,
 }
 
@@ -191,7 +218,7 @@ impl<'de> Visitor<'de> for ValueVisitor {
     }
 
     fn visit_unit<E>(self) -> Result<Value<'de>, E> {
-        Ok(Value::Other)
+        Ok(Value::Nil)
     }
 
     fn visit_bool<E>(self, _: bool) -> Result<Value<'de>, E> {

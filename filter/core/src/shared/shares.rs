@@ -11,7 +11,7 @@ use crate::model::WorkerId;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C, packed)]
-struct Row<S: Copy> {
+struct Row<S> {
     worker: WorkerId,
     share: S,
 }

@@ -40,7 +40,6 @@ impl Uploads {
             announced,
             arrived,
             is_over: arrived == announced,
-            ..Progress::default()
         };
         self.rig.workers[worker_of(id)].hold_body(id, progress)
     }
