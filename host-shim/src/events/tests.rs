@@ -184,7 +184,7 @@ fn hashes_may_be_signed_or_digests_and_tokens_may_be_pairs() {
 #[test]
 fn what_is_malformed_oversized_or_unknown_is_counted_and_skipped() {
     let mut engine = Engine::new();
-    let odd = json!([{"type": "BlockMoved"}, 7, ["AllBlocksCleared"],stored(&[1], None, "TAPE"), {"type": "BlockRemoved", "block_hashes": "x"}, stored(&[1], None, "GPU")]);
+    let odd = json!([{"type": "BlockMoved"}, 7, ["BlockMoved"], stored(&[1], None, "TAPE"), {"type": "BlockRemoved", "block_hashes": "x"}, stored(&[1], None, "GPU")]);
     let (_, update) = engine.publish(odd);
     assert_eq!((update.totals.skipped, update.blocks), (5, 1));
     let whole = batch(9, json!([stored(&[2], None, "GPU")]));
