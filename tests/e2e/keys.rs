@@ -94,7 +94,6 @@ async fn a_query_names_the_model_unless_the_body_does() {
     let urls = engines.urls();
     let replicas = json!([urls[0], {"url": urls[1], "models": ["org/m"]}, urls[2]]);
     let up = Proxy::start(json!({"replicas": replicas, "policy": "round-robin"})).await;
-    up.admin.serves(&urls).await;
     for _ in 0..3 {
         let mut wire = RawHttp::connect(up.client.address).await;
         let upgrade = "host: test\r\nconnection: upgrade\r\nupgrade: websocket";

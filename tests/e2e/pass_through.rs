@@ -39,6 +39,32 @@ async fn an_upload_is_neither_held_back_nor_limited_like_a_prompt() {
 }
 
 #[tokio::test]
+async fn a_websocket_that_has_waited_carries_every_frame() {
+    let mut engines = FakeFleet::start(1);
+    let up = Proxy::start(engines.one_at_a_time(json!({}))).await;
+    let first = engines.run(up.client.named("first")).await;
+    let mut wire = RawHttp::connect(up.client.address).await;
+    let upgrade = "host: test\r\nconnection: upgrade\r\nupgrade: websocket";
+    wire.send(format!("GET /v1/realtime HTTP/1.1\r\n{upgrade}\r\n\r\n"))
+        .await;
+    up.admin.waiting_becomes(1).await;
+    first.finish().await;
+
+    let mut call = engines.next_call().await;
+    let upgraded = hyper::upgrade::on(&mut call.request);
+    let headers = [("connection", "upgrade"), ("upgrade", "websocket")];
+    call.answer((StatusCode::SWITCHING_PROTOCOLS, headers));
+    assert_eq!(wire.reply().await.status, 101);
+    let mut socket = TokioIo::new(upgraded.await.unwrap());
+    for frame in *b"abcd" {
+        wire.send([frame]).await;
+        assert_eq!(in_time("a frame", socket.read_u8()).await.unwrap(), frame);
+    }
+    drop(wire);
+    up.admin.idle().await;
+}
+
+#[tokio::test]
 async fn a_websocket_is_carried_also_through_re_entry() {
     let mut engines = FakeFleet::start(2);
     let up = Proxy::start(json!({"replicas": engines.urls(), "policy": "round-robin"})).await;

@@ -13,8 +13,12 @@ use crate::peers::{Channel, Connection, Cursor};
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// `alarm` rings when there is something to write.
-pub async fn run(pool: &PoolHandle, channel: &Channel, alarm: &Notify) {
+pub async fn run(pool: &PoolHandle, channel: &Channel, cold_table: Option<u64>, alarm: &Notify) {
     pool.wait_until(|pool| pool.membership().is_some()).await;
+    if pool.shared.lock().cold_table() != cold_table {
+        // Another Envoy has started, and the job that replaces this one must read the history.
+        return;
+    }
     let reads_history = pool.shared.update(|control, now| {
         let reads_history = control
             .pool(&pool.name)

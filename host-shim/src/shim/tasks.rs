@@ -2,7 +2,7 @@
 //! restart when their settings change.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc};
@@ -69,7 +69,10 @@ struct Clients {
 pub async fn run(shared: Arc<Shared>, mut work: mpsc::UnboundedReceiver<Output>) {
     let (clients, mut running) = (Arc::<Clients>::default(), HashMap::new());
     let mut outputs = Vec::new();
+    // Requests that began before a reload keep their connection, whose password may be revoked.
+    let mut quota_servers = Vec::<(Weak<_>, _)>::new();
     while work.recv_many(&mut outputs, usize::MAX).await > 0 {
+        quota_servers.retain(|(config, _)| config.strong_count() > 0);
         if outputs
             .iter()
             .any(|output| matches!(output, Output::Revised))
@@ -103,9 +106,14 @@ pub async fn run(shared: Arc<Shared>, mut work: mpsc::UnboundedReceiver<Output>)
                 }
                 Output::QuotaCall(call) => {
                     let services = Services::of(&call.pool, shared.lock().ca_file());
+                    let server = clients.redis.get(&call.address, &services);
+                    let config = Arc::downgrade(&call.pool);
+                    let mut kept = quota_servers.iter();
+                    if !kept.any(|(of, kept)| of.ptr_eq(&config) && Arc::ptr_eq(kept, &server)) {
+                        quota_servers.push((config, server.clone()));
+                    }
                     tokio::spawn(async move {
-                        let result =
-                            gates::count(&clients.redis.get(&call.address, &services), &call).await;
+                        let result = gates::count(&server, &call).await;
                         shared
                             .update(|control, now| control.quota_call_ended(call.id, result, now));
                     });
@@ -269,7 +277,7 @@ async fn work(job: Job, pool: PoolHandle, alarm: Arc<Notify>, clients: Arc<Clien
             let report = |reading| pool.handle(PoolEvent::GateRead(id, reading));
             services.watch(&limit, &clients.redis, report).await;
         }
-        Job::Peers(channel, _) => peering::run(&pool, &channel, &alarm).await,
+        Job::Peers(channel, table) => peering::run(&pool, &channel, table, &alarm).await,
         Job::Source(source) => {
             let report = |update| pool.handle(PoolEvent::Discovered(update));
             tokio::join!(source.follow(&report), push_load(&pool, &source, &alarm));

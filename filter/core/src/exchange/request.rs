@@ -15,7 +15,7 @@ use crate::admission::bodies::Progress;
 use crate::admission::keys::{KeyCheck, KeyVerdict};
 use crate::inspect::route::Path;
 use crate::lifecycle::{Outcome, RESERVATION_HEADER};
-use crate::model::{Attempt, CLIENT_ADDRESS, Dialect, Refusal};
+use crate::model::{Attempt, CLIENT_ADDRESS, Dialect, End, Refusal};
 use crate::telemetry::TRACE_HEADER;
 
 impl Exchange {
@@ -43,10 +43,16 @@ impl Exchange {
         if is_last && let RetryState::Uploading = self.retry {
             self.retry = RetryState::AwaitingReply;
         }
+        let was_resumed = self.upload.buffered == Some(0) && self.is_sent();
         let chunk = self.upload.advance(length, is_last);
         let read = self.read_chunk(cx, chunk);
         let action = read.unwrap_or_else(|refusal| self.refuse(cx, refusal));
         self.upload.buffered = (action == Action::Pause).then_some(length);
+        if was_resumed && action == Action::Continue {
+            // Envoy has still put this chunk in its buffer, which only a resumption empties.
+            cx.request().resume();
+            return Action::Pause;
+        }
         action
     }
 
@@ -69,6 +75,9 @@ impl Exchange {
         if let State::Queued = self.state {
             let action = self.apply(cx, outcome);
             self.resume_if(cx, action);
+        } else {
+            // Envoy has answered the request meanwhile, so no prefill call will be made or end.
+            cx.router.prefill_ended(cx.id, End::Declined, cx.host.now());
         }
     }
 
@@ -121,7 +130,13 @@ impl Exchange {
     }
 
     fn read_chunk(&mut self, cx: &mut Context, chunk: Range<usize>) -> Result<Action, Refusal> {
-        match (self.charge_memory(cx), &self.state) {
+        // Envoy follows an upgrade's headers with an empty chunk, which starts no upload.
+        let is_empty = self.upload.arrived == 0 && !self.upload.is_complete;
+        let charged = match self.state {
+            State::Queued | State::CheckingKey(..) | State::Sent if is_empty => Ok(()),
+            _ => self.charge_memory(cx),
+        };
+        match (charged, &self.state) {
             // The refusal waits for the end of the body, or the client would see a broken connection.
             (Err(_), State::Reading(_)) if !self.upload.is_complete => {
                 if chunk.end > 0 {
@@ -143,10 +158,18 @@ impl Exchange {
                 self.upload.search_form(|| cx.request().body(chunk))?;
             }
         }
-        Ok(match self.state {
-            State::Sent | State::Replying(_) | State::Settled(_) => Action::Continue,
-            _ => Action::Pause,
+        Ok(if self.is_sent() {
+            Action::Continue
+        } else {
+            Action::Pause
         })
+    }
+
+    fn is_sent(&self) -> bool {
+        matches!(
+            self.state,
+            State::Sent | State::Replying(_) | State::Settled(_)
+        )
     }
 
     /// Returns whether enough of the body has arrived to route the request.
@@ -267,7 +290,7 @@ impl Exchange {
     /// Resumes the request from an event that is not its own. An upload that is paused midway continues
     /// with its next chunk instead, because Envoy would keep buffering it, and lose or repeat a part.
     fn resume_if(&self, cx: &Context, action: Action) {
-        let is_midway = self.upload.buffered.is_some() && !self.upload.is_complete;
+        let is_midway = self.upload.buffered > Some(0) && !self.upload.is_complete;
         if action == Action::Continue && !is_midway {
             cx.request().resume();
         }

@@ -168,12 +168,13 @@ fn a_body_without_room_is_discarded_and_refused_at_its_end() {
 fn a_stalled_upload_times_out_but_a_silent_websocket_does_not() {
     let mut envoy = Envoy::new(json!({}), 1);
     let socket = envoy.open("GET", "/v1/realtime", &[("upgrade", "websocket")], true);
+    envoy.send(socket, "", false);
     envoy.begin_reply(socket, 101, &[]);
-    envoy.send(socket, "frame", false);
     let upload = envoy.open("POST", COMPLETIONS, &[], true);
     envoy.send(upload, "{", false);
     envoy.wait(31);
     assert_eq!(envoy.refusal(upload), (408, "upload_timeout".into()));
     assert!(!envoy.stream(socket).is_over);
+    envoy.send(socket, "frame", false);
     assert_eq!(envoy.request(socket).text(), "frame");
 }
