@@ -1,7 +1,7 @@
 //! Placement: which replicas are eligible for a request, which one is picked, and its booking.
 //!
-//! A [`Planner`](planner::Planner) takes one request through these steps, on the state that a
-//! pool's [`Balancer`](balancer::Balancer) keeps. The fast path, grants, reservations and
+//! A `Planner` takes one request through these steps, on the state that a
+//! pool's `Balancer` keeps. The fast path, grants, reservations and
 //! explanations all use it.
 
 pub(crate) mod affinity;

@@ -5,6 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use warmpath_control::metrics::{Kind, METRICS};
 
 use crate::harness::{Guide, Process, Scratch};
 
@@ -70,17 +71,13 @@ async fn every_metric_that_they_name_is_exported() {
     let mut guide = Guide::read("how-to/monitor.md");
     guide.scratch.write("alerts.yaml", read("alerts.yaml"));
     guide.follow().await;
-    let page = guide.proxies[0].admin.client.get("/metrics").await.text();
-    let families = page
-        .lines()
-        .filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
-    let exported = families.flat_map(|(name, kind)| {
-        let suffixes: &[_] = match kind {
-            "counter" => &["_total"],
-            "histogram" => &["_bucket", "_sum", "_count"],
-            _ => &[""],
+    // A metric is exported only while it has a series, so the names come from the shim's table.
+    let exported = METRICS.iter().flat_map(|metric| {
+        let suffixes: &[_] = match metric.kind {
+            Kind::Histogram => &["_bucket", "_sum", "_count"],
+            Kind::Counter | Kind::Gauge => &[""],
         };
-        suffixes.iter().map(move |suffix| format!("{name}{suffix}"))
+        suffixes.iter().map(|suffix| metric.full_name() + suffix)
     });
     let exported = BTreeSet::from_iter(exported);
     let text = read("dashboard.json") + &read("alerts.yaml");

@@ -21,9 +21,9 @@ fn document(replicas: Vec<String>, redis: &Service) -> Value {
 
 /// Two proxies that have met. The second lists the replicas backwards, and so has other slots for them.
 async fn pair(mut document: Value) -> [Proxy; 2] {
-    let first = Proxy::start(document.clone()).await;
+    let first = Proxy::up(document.clone()).await;
     document["replicas"].as_array_mut().unwrap().reverse();
-    let proxies = [first, Proxy::start(document).await];
+    let proxies = [first, Proxy::up(document).await];
     meet(&proxies, 1).await;
     proxies
 }
