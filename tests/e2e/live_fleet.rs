@@ -124,6 +124,7 @@ async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
         .await;
     fleet[0].set_fault(None);
     client.reaches(&[0, 1]).await;
+    admin.column_becomes("state", ["serving"; 2]).await;
 
     fleet[0].set_fault(Fault::Hang);
     let _stuck = [(); 2].map(|()| Pending::send(client.named_with("", &endless_chat("hello"))));

@@ -14,7 +14,7 @@ pub struct Proxy {
     /// `warmpath shim`, or `warmpath up`.
     pub process: Process,
     pub scratch: Scratch,
-    _borrowed: Option<(SharedEnvoy, [Port; 2])>,
+    borrowed: Option<(SharedEnvoy, [Port; 2])>,
 }
 
 impl Proxy {
@@ -61,7 +61,7 @@ impl Proxy {
             admin,
             process,
             scratch,
-            _borrowed: Some((envoy, [listen, reentry])),
+            borrowed: Some((envoy, [listen, reentry])),
         }
     }
 
@@ -86,6 +86,7 @@ impl Proxy {
 
     /// Replaces the document in the file that `warmpath up` watches.
     pub fn edit(&self, mut document: Value) {
+        assert!(self.borrowed.is_none(), "start it with `Proxy::up`");
         super::fit_for_tests(&mut document);
         self.scratch.write("warmpath.json", document.to_string());
     }
@@ -103,7 +104,7 @@ impl Proxy {
             client: Client::new(process.logged_address("listening on http://").await),
             process,
             scratch,
-            _borrowed: None,
+            borrowed: None,
         }
     }
 }
