@@ -44,9 +44,6 @@ async fn visit(address: SocketAddr, number: usize) {
     };
     let is_streamed = matches!(leaves, BeforeFirstToken | InStream) || random.bool();
     body["stream"] = is_streamed.into();
-    if leaves != AtTheEnd {
-        body["max_tokens"] = 2000.into();
-    }
     let (head, body) = on_the_wire(&body);
     let sent = match leaves {
         InHeaders => random.usize(1..head.len()),
@@ -99,8 +96,7 @@ async fn every_counter_is_zero_after_ten_thousand_requests_of_which_a_third_are_
         stats().all(|stats| stats.running + stats.waiting == 0)
     })
     .await;
-    // On a busy machine, an engine may finish many of them before it learns that the client has left.
-    assert!(stats().map(|stats| stats.aborted).sum::<u64>() > 100);
+    assert!(stats().map(|stats| stats.aborted).sum::<u64>() > 1000);
     assert_eq!(up.admin.busy_counters().await, [""; 0]);
 }
 

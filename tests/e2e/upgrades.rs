@@ -152,9 +152,14 @@ async fn envoys_limits_follow_the_file_and_the_live_settings() {
             .client
             .labelled_json(crate::harness::CHAT, large.clone())
             .send();
+        // The client must stay until the engine has the whole body.
+        let received = async {
+            let mut call = engines.next_call().await;
+            (call.body().await.len(), call)
+        };
         tokio::select! {
             _ = sent => false,
-            mut call = engines.next_call() => call.body().await.len() == large.len(),
+            (length, _) = received => length == large.len(),
         }
     };
     eventually("the larger body", async || is_taken().await).await;
