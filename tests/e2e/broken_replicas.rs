@@ -7,8 +7,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::harness::{
-    CHAT, Call, Client, Deployment, FakeEngine, FakeFleet, Health, Pending, Proxy, Reply,
-    endless_chat, gate, quick_fleet, text,
+    CHAT, Call, Deployment, FakeEngine, FakeFleet, Health, Pending, Proxy, Reply, endless_chat,
+    gate, quick_fleet, text,
 };
 
 const FAILURES: &str = "warmpath_replica_failures_total";
@@ -354,11 +354,10 @@ async fn a_503_is_retried_only_on_inference_routes_and_never_eight_times() {
 #[tokio::test]
 async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() {
     let mut engines = FakeFleet::start(1);
-    let deployment = Deployment::new().await;
-    let (_envoy, _shim) = deployment.start(json!({"replicas": engines.urls()})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let spent = "0.0.0.0.0.0.0.0.0.0.0.0.0;default";
     for attempt in [spent.to_owned(), format!("{spent}/1234567890")] {
-        let request = Client::new(deployment.reentry.address).named("a");
+        let request = up.reentry().named("a");
         engines
             .relay(request.header("x-warmpath-attempt", attempt))
             .await;

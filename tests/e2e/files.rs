@@ -23,7 +23,7 @@ async fn a_secret_is_the_same_however_it_was_saved() {
         let file = scratch.write(&format!("key-{index}"), content);
         json!({"url": engines.urls()[index], "api_key": {"file": file}})
     });
-    let _up = Proxy::up_with(json!({"replicas": Vec::from_iter(replicas)}), |up| up).await;
+    let _up = Proxy::start(json!({"replicas": Vec::from_iter(replicas)})).await;
     for replica in 0..saved.len() {
         eventually("a poll", async || !engines[replica].polls().is_empty()).await;
         assert_eq!(
@@ -51,10 +51,7 @@ async fn a_target_that_is_commented_out_leaves_the_others() {
     let urls = fleet.urls();
     let list = format!("{}\n# {}\n\n{}", urls[0], urls[1], urls[2]);
     let path = scratch.write("targets", utf16(&list));
-    let up = Proxy::up_with(json!({"policy": "round-robin"}), |up| {
-        up.args(["--targets", &path])
-    })
-    .await;
+    let up = Proxy::start(json!({"discovery": {"file": path}, "policy": "round-robin"})).await;
     up.client.reaches(&[0, 2]).await;
 }
 

@@ -15,7 +15,7 @@ pub struct Deployment {
     pub link: String,
     pub scratch: Scratch,
     pub workers: u32,
-    listen: Port,
+    pub(super) listen: Port,
     pub reentry: Port,
 }
 
@@ -26,9 +26,15 @@ pub struct Shim {
 
 impl Deployment {
     pub async fn new() -> Self {
-        let (scratch, listen) = (Scratch::new(), Port::reserve());
+        let deployment = Self::without_module();
+        let scratch = &deployment.scratch;
         let written = scratch.run(&["wasm", "--out", "warmpath.wasm"]).await;
         assert_eq!(written.code, Some(0), "{written:?}");
+        deployment
+    }
+
+    pub(super) fn without_module() -> Self {
+        let (scratch, listen) = (Scratch::new(), Port::reserve());
         Self {
             client: Client::new(listen.address),
             link: scratch.path("link.sock"),

@@ -2,11 +2,12 @@
 
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use warmpath_core::config::parse_document;
 
+use super::own_envoy::Shim;
 use super::shared_envoy::SharedEnvoy;
-use super::{ANY_PORT, Admin, Client, Port, Process, Scratch};
+use super::{ANY_PORT, Admin, Client, Deployment, Port, Process, Scratch};
 
 pub struct Proxy {
     pub client: Client,
@@ -28,40 +29,27 @@ impl Proxy {
     }
 
     /// `variables` are set for the shim.
-    pub async fn start_with(mut document: Value, workers: u32, variables: &[(&str, &str)]) -> Self {
+    pub async fn start_with(document: Value, workers: u32, variables: &[(&str, &str)]) -> Self {
         let envoy = SharedEnvoy::borrow(workers).await;
-        let (scratch, listen, reentry) = (Scratch::new(), Port::reserve(), Port::reserve());
-        let link = envoy.link();
-        let mut shim = scratch.warmpath(&["shim", "--link", &link, "--admin", ANY_PORT]);
-        let mut process = Process::spawn(shim.envs(variables.iter().copied()));
-
-        super::fit_for_tests(&mut document);
-        document["envoy"]["reentry_address"] = json!(reentry.address);
-        let config = scratch.write("warmpath.json", document.to_string());
-        let (address, module) = (listen.address.to_string(), envoy.module());
-        let flags = [
-            "--config", &config, "--listen", &address, "--link", &link, "--wasm", &module,
-        ];
-        let printed = Process::spawn(scratch.warmpath(&["envoy-config"]).args(flags))
-            .exit()
+        let mut deployment = Deployment::without_module();
+        deployment.link = envoy.link();
+        let module = envoy.module();
+        let yaml = deployment.yaml_with(document, &["--wasm", &module]).await;
+        let Shim { admin, process } = deployment
+            .shim_with(|shim| shim.envs(variables.iter().copied()))
             .await;
-        assert_eq!(printed.code, Some(0), "{printed:?}");
-
-        let admin = Admin::new(process.logged_address("admin on http://").await);
-        envoy
-            .serve(&parse_document(printed.stdout.as_bytes()).unwrap())
-            .await;
+        envoy.serve(&parse_document(yaml.as_bytes()).unwrap()).await;
         // Envoy's main thread runs a filter too.
         admin
             .state_shows("every filter", |state| state["filters"] == workers + 1)
             .await;
         admin.ready().await;
         Self {
-            client: Client::new(listen.address),
+            client: deployment.client,
             admin,
             process,
-            scratch,
-            borrowed: Some((envoy, [listen, reentry])),
+            scratch: deployment.scratch,
+            borrowed: Some((envoy, [deployment.listen, deployment.reentry])),
         }
     }
 
@@ -89,6 +77,13 @@ impl Proxy {
         assert!(self.borrowed.is_none(), "start it with `Proxy::up`");
         super::fit_for_tests(&mut document);
         self.scratch.write("warmpath.json", document.to_string());
+    }
+
+    /// A client of the listener that retries go to.
+    pub fn reentry(&self) -> Client {
+        let borrowed = self.borrowed.as_ref();
+        let (_, [_, reentry]) = borrowed.expect("start it with `Proxy::start`");
+        Client::new(reentry.address)
     }
 
     /// A command that calls this proxy's shim.

@@ -20,10 +20,14 @@ fn document(replicas: Vec<String>, redis: &Service) -> Value {
 }
 
 /// Two proxies that have met. The second lists the replicas backwards, and so has other slots for them.
-async fn pair(mut document: Value) -> [Proxy; 2] {
-    let first = Proxy::up(document.clone()).await;
+async fn pair(document: Value) -> [Proxy; 2] {
+    pair_with(document, Proxy::start).await
+}
+
+async fn pair_with(mut document: Value, second: impl AsyncFnOnce(Value) -> Proxy) -> [Proxy; 2] {
+    let first = Proxy::start(document.clone()).await;
     document["replicas"].as_array_mut().unwrap().reverse();
-    let proxies = [first, Proxy::up(document).await];
+    let proxies = [first, second(document).await];
     meet(&proxies, 1).await;
     proxies
 }
@@ -70,7 +74,7 @@ async fn assert_a_conversation_crosses(from: &Proxy, to: &Proxy, seed: usize) {
 async fn a_conversation_finds_its_replica_through_any_proxy_and_a_new_one_starts_warm() {
     let (redis, fleet) = (start().await, quick_fleet(4).await);
     let document = document(fleet.urls(), &redis);
-    let proxies = pair(document.clone()).await;
+    let proxies = pair_with(document.clone(), Proxy::up).await;
     for seed in 0..8 {
         assert_a_conversation_crosses(&proxies[seed % 2], &proxies[1 - seed % 2], seed).await;
     }
@@ -92,7 +96,7 @@ async fn a_conversation_finds_its_replica_through_any_proxy_and_a_new_one_starts
     // A restart empties the replica's cache, although Redis still says what it was sent.
     let restarted = homes[0];
     fleet[restarted].restart().await.unwrap();
-    let late = Proxy::up(document).await;
+    let late = Proxy::start(document).await;
     for (seed, home) in homes.into_iter().enumerate() {
         let is_warm = believed(&late, &text(seed, 1300)).await > 1000;
         assert_eq!(is_warm, home != restarted, "conversation {seed}");
@@ -324,10 +328,8 @@ async fn proxies_with_different_keys_say_so_and_share_prompts_once_they_agree() 
     let (redis, fleet) = (start().await, quick_fleet(2).await);
     let machines = Scratch::new();
     let mut document = document(fleet.urls(), &redis);
-    let first = Proxy::up_with(document.clone(), |up| {
-        up.env("XDG_STATE_HOME", machines.path("first"))
-    })
-    .await;
+    let home = machines.path("first");
+    let first = Proxy::start_with(document.clone(), 2, &[("XDG_STATE_HOME", &*home)]).await;
     document["peers"]["key"] = json!({"file": machines.write("key", "the key of another fleet")});
     let proxies = [first, Proxy::start(document).await];
     meet(&proxies, 1).await;

@@ -266,9 +266,11 @@ async fn a_managed_prometheus_gets_a_token_that_is_renewed() {
         "prometheus": {"gcp_project": "p", "url": format!("http://{google}"), "timeout": "20s"},
         "gate": gate("prometheus-binary", json!({"model_name": "sim", "fallback": 0})),
     });
-    let up = Proxy::up_with(document, |command| {
-        command.env("GOOGLE_APPLICATION_CREDENTIALS", account)
-    })
+    let up = Proxy::start_with(
+        document,
+        2,
+        &[("GOOGLE_APPLICATION_CREDENTIALS", &*account)],
+    )
     .await;
     up.admin.gate_shows("budget", 1.0).await;
     eventually("more queries", async || queries.load(Ordering::Relaxed) > 5).await;

@@ -160,7 +160,7 @@ async fn a_slot_outlives_its_lease_while_it_runs_but_not_a_killed_shim() {
     let document = wait_on_refuse(document(engines.urls(), &redis, "redis-quota", params));
     let doomed = Deployment::new().await;
     let (_envoy, shim) = doomed.start(document.clone()).await;
-    let other = Proxy::up(document).await;
+    let other = Proxy::start(document).await;
     let _long = engines
         .run(doomed.client.named("long").header("userid", "alice"))
         .await;
