@@ -36,8 +36,9 @@ async fn a_follower_takes_targets_and_settings_live_and_outlasts_a_restart() {
     let fleet = quick_fleet(3).await;
     let urls = fleet.urls();
     let scratch = Scratch::new();
-    let (first, leader) = controller(&scratch, ANY_PORT, "").await;
-    let address = leader.client.address.to_string();
+    let port = Port::for_server();
+    let address = port.address.to_string();
+    let (first, leader) = controller(&scratch, &address, "").await;
     leader.set_targets(&urls[..2]).await;
     let up = Proxy::up_with(json!({}), |up| {
         up.args(["--controller", &format!("http://{address}")])

@@ -24,7 +24,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 pub use self::admin::Admin;
 pub use self::authority::Authority;
 pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, text};
-pub use self::fake_engine::{ANSWERED_BY, Call, FakeEngine, Health};
+pub use self::fake_engine::{ANSWERED_BY, Call, FakeEngine, Health, Stream};
 pub use self::fake_fleet::FakeFleet;
 pub use self::guide::Guide;
 pub use self::module::{crash_a_worker, with_a_trap};
@@ -113,6 +113,13 @@ impl Port {
             address: socket.local_addr().unwrap(),
             _socket: socket,
         }
+    }
+
+    /// A port for a server that binds with `SO_REUSEADDR`. It stays reserved while that is down.
+    pub fn for_server() -> Self {
+        let port = Self::reserve();
+        port._socket.set_reuseaddr(true).unwrap();
+        port
     }
 
     pub fn url(&self) -> String {

@@ -10,12 +10,12 @@ mod peers;
 mod prometheus;
 mod redis;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::process::Command;
 
 use tokio::net::TcpStream;
 
-use crate::harness::{ANY_PORT, Authority, Process, Scratch, eventually};
+use crate::harness::{Authority, Port, Process, Scratch, eventually};
 
 /// A program on a port of its own, which a test may kill and start again.
 struct Service {
@@ -23,6 +23,7 @@ struct Service {
     scratch: Scratch,
     command: Option<Command>,
     process: Option<Process>,
+    _port: Port,
 }
 
 impl Service {
@@ -33,11 +34,13 @@ impl Service {
         scratch.write("ca.pem", authority.0.pem());
         scratch.write("cert.pem", certificate.pem());
         scratch.write("key.pem", key.serialize_pem());
+        let port = Port::for_server();
         Self {
-            address: TcpListener::bind(ANY_PORT).unwrap().local_addr().unwrap(),
+            address: port.address,
             scratch,
             command: None,
             process: None,
+            _port: port,
         }
     }
 

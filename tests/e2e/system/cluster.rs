@@ -1,20 +1,20 @@
 //! A real `kube-apiserver` and `etcd`, which must be on `PATH`.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::process::Command;
 
 use http::Method;
 use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
-use crate::harness::{ANY_PORT, Client, Process, Scratch, eventually};
+use crate::harness::{Client, Port, Process, Scratch, eventually};
 
 const RBAC: &str = include_str!("../../../examples/kubernetes/rbac.yaml");
 
 pub struct Cluster {
     api_server: Option<Process>,
     _etcd: Process,
-    ports: [u16; 3],
+    ports: [Port; 3],
     scratch: Scratch,
 }
 
@@ -29,10 +29,8 @@ pub fn own_address() -> Ipv4Addr {
 impl Cluster {
     pub async fn start() -> Self {
         let scratch = Scratch::new();
-        let ports = [(); 3]
-            .map(|()| TcpListener::bind(ANY_PORT).unwrap())
-            .map(|free| free.local_addr().unwrap().port());
-        let [clients, peers] = [ports[1], ports[2]].map(|port| format!("http://127.0.0.1:{port}"));
+        let ports = [(); 3].map(|()| Port::for_server());
+        let [clients, peers] = [ports[1].url(), ports[2].url()];
         let etcd = Process::spawn(Command::new("etcd").args([
             "--data-dir",
             &scratch.path("etcd"),
@@ -76,8 +74,8 @@ impl Cluster {
     pub async fn start_api_server(&mut self) {
         let mut command = Command::new("kube-apiserver");
         command.current_dir(self.scratch.path("")).args([
-            &format!("--secure-port={}", self.ports[0]),
-            &format!("--etcd-servers=http://127.0.0.1:{}", self.ports[1]),
+            &format!("--secure-port={}", self.ports[0].address.port()),
+            &format!("--etcd-servers={}", self.ports[1].url()),
             &format!("--advertise-address={}", own_address()),
             "--bind-address=127.0.0.1",
             "--cert-dir=certs",
@@ -107,7 +105,7 @@ impl Cluster {
         eventually(&format!("{method} {path}"), async || {
             let request = client.request(
                 method.clone(),
-                format!("https://127.0.0.1:{}{path}", self.ports[0]),
+                format!("https://{}{path}", self.ports[0].address),
             );
             let reply = request
                 .bearer_auth("admin")
@@ -132,7 +130,7 @@ impl Cluster {
 
     /// The path of a kubeconfig for `admin` or `shim`.
     pub fn kubeconfig(&self, user: &str) -> String {
-        let server = json!({"server": format!("https://127.0.0.1:{}", self.ports[0]), "insecure-skip-tls-verify": true});
+        let server = json!({"server": format!("https://{}", self.ports[0].address), "insecure-skip-tls-verify": true});
         let kubeconfig = json!({
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
