@@ -3,12 +3,10 @@
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use crate::harness::{
-    CHAT, Call, Deployment, FakeEngine, FakeFleet, Health, Pending, Proxy, Reply, endless_chat,
-    gate, quick_fleet, text,
+    CHAT, Call, Deployment, FakeEngine, FakeFleet, Health, Pending, Proxy, RawHttp, Reply, Stream,
+    endless_chat, gate, quick_fleet, text,
 };
 
 const FAILURES: &str = "warmpath_replica_failures_total";
@@ -260,60 +258,55 @@ async fn a_failure_after_the_first_token_counts_and_never_looks_like_an_end() {
     up.admin.idle().await;
 }
 
-/// An engine whose streams are not chunked, and end with a reset after `events`.
-fn unchunked(model: &str, events: &'static [&'static str]) -> FakeEngine {
-    let engine = FakeEngine::serving("someone", &[model]);
-    engine.close_with_resets();
-    engine.on_request(move |mut call| {
-        tokio::spawn(async move {
-            call.body().await;
-            let headers = [
-                ("content-type", "text/event-stream"),
-                ("connection", "close"),
-            ];
-            let mut head = headers.into_response();
-            // This version has no chunks.
-            *head.version_mut() = http::Version::HTTP_10;
-            let stream = call.stream_with(head);
-            events.iter().for_each(|event| stream.send(event));
-            // A reset would discard what the proxy has yet to read.
-            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
-            stream.cut();
-        });
-    });
-    engine
+/// Answers the next request with a stream that is not chunked, and sends `events` on it.
+async fn unchunked(engines: &mut FakeFleet, events: &[&'static str]) -> Stream {
+    let mut call = engines.next_call().await;
+    call.body().await;
+    let headers = [
+        ("content-type", "text/event-stream"),
+        ("connection", "close"),
+    ];
+    let mut head = headers.into_response();
+    // This version has no chunks.
+    *head.version_mut() = http::Version::HTTP_10;
+    let stream = call.stream_with(head);
+    events.iter().for_each(|event| stream.send(event));
+    stream
 }
 
 #[tokio::test]
 async fn a_stream_that_is_not_chunked_is_complete_only_with_its_last_event() {
-    let (cut, whole) = (
-        unchunked("cut", &[TOKEN]),
-        unchunked("whole", &[TOKEN, END]),
-    );
-    let replicas = [cut.url(), whole.url()];
-    let up = Proxy::start(json!({"replicas": replicas})).await;
-    let body = |model: &str| {
-        let mut body = endless_chat("hello");
-        body["model"] = model.into();
-        body.to_string()
-    };
-    let ask = async |model| {
-        let sent = up.client.labelled_json(CHAT, body(model)).send();
-        sent.await?.text().await
-    };
-    assert_eq!(ask("whole").await.unwrap(), [TOKEN, END].concat());
-    assert!(ask("cut").await.is_err());
+    let mut engines = FakeFleet::start(1);
+    engines[0].close_with_resets();
+    let up = Proxy::start(json!({"replicas": engines.urls()})).await;
+    let body = endless_chat("hello");
+    for (events, is_whole) in [(&[TOKEN, END][..], true), (&[TOKEN][..], false)] {
+        let reply = up.client.begin(&body);
+        let stream = unchunked(&mut engines, events).await;
+        // A reset would discard what the proxy has yet to read.
+        let (mut reply, mut seen, sent) = (reply.await.unwrap(), Vec::<u8>::new(), events.concat());
+        while seen.len() < sent.len() {
+            seen.extend_from_slice(&reply.chunk().await.unwrap().unwrap());
+        }
+        assert_eq!(seen, sent.as_bytes());
+        stream.cut();
+        let rest = reply.text().await;
+        assert_eq!(rest.ok(), is_whole.then(String::new));
+    }
 
     // An HTTP/1.0 client takes a closed connection for the end, so it gets an error event.
-    let mut socket = TcpStream::connect(up.client.address).await.unwrap();
-    let (body, mut reply) = (body("cut"), String::new());
-    let head = format!(
-        "POST {CHAT} HTTP/1.0\r\ncontent-length: {}\r\n\r\n",
-        body.len()
-    );
-    socket.write_all((head + &body).as_bytes()).await.unwrap();
-    socket.read_to_string(&mut reply).await.unwrap();
-    assert!(reply.contains("stream_cut"), "{reply}");
+    let mut wire = RawHttp::connect(up.client.address).await;
+    let body = body.to_string();
+    let length = body.len();
+    wire.send(format!(
+        "POST {CHAT} HTTP/1.0\r\ncontent-length: {length}\r\n\r\n{body}"
+    ))
+    .await;
+    let stream = unchunked(&mut engines, &[TOKEN]).await;
+    wire.read_past(TOKEN.trim_end()).await;
+    stream.cut();
+    wire.read_past("stream_cut").await;
+    wire.read_to_close().await;
     up.admin.metric_becomes(FAILURES, 2).await;
 }
 
@@ -367,7 +360,8 @@ async fn a_forged_attempt_is_an_ordinary_request_also_on_the_reentry_listener() 
 #[tokio::test]
 async fn requests_that_a_hung_replica_has_accepted_move_to_another() {
     let mut engines = FakeFleet::start(2);
-    let document = json!({"replicas": engines.urls(), "policy": "round-robin", "hang_timeout": "500ms", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
+    // All three requests must reach the replica before the first one is overdue.
+    let document = json!({"replicas": engines.urls(), "policy": "round-robin", "hang_timeout": "4s", "gate": gate("local-max-concurrency", json!({"limit": "10"}))});
     let up = Proxy::with_workers(document, 1).await;
     engines[0].set_health(Health::IgnoresProbes);
     // One request gets no headers, one gets only headers, and one also gets a comment.

@@ -8,7 +8,8 @@ use tokio::sync::watch;
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
 use crate::harness::{
-    ANY_PORT, Deployment, Proxy, Scratch, quick, quick_fleet, served_by, slow_fleet,
+    ANY_PORT, Deployment, Proxy, Scratch, eventually_always, quick, quick_fleet, served_by,
+    slow_fleet,
 };
 
 #[tokio::test]
@@ -110,8 +111,12 @@ async fn every_address_of_a_name_is_a_replica() {
     admin.serves(&urls[..0]).await;
     records.send_replace(Some(ips[1..].to_vec()));
     admin.serves(&urls[1..]).await;
-    client.ask("hello").await;
-    assert_eq!(second[0].stats().received, 1);
+    eventually_always("requests on the second address", async || {
+        let before = second[0].stats().received;
+        client.ask("hello").await;
+        second[0].stats().received == before + 1
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -237,13 +237,11 @@ async fn first_tokens_and_cache_hits_are_counted_as_predicted_and_as_observed() 
     up.admin
         .metric_becomes("warmpath_engine_cached_tokens_total", cached)
         .await;
-    let decisions = up
-        .admin
-        .client
-        .get("/v1/pools/default/decisions")
-        .await
-        .json();
-    assert_eq!(decisions.as_array().unwrap().len(), 4);
+    eventually("four decisions", async || {
+        let decisions = up.admin.client.get("/v1/pools/default/decisions").await;
+        decisions.json().as_array().unwrap().len() == 4
+    })
+    .await;
 }
 
 #[tokio::test]

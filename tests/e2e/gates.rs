@@ -2,13 +2,12 @@
 
 mod quotas;
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use warmpath_core::config::parse_document;
 
 use crate::harness::{
     CHAT, Client, Deployment, FakeFleet, Guide, Pending, Proxy, Reply, Scratch, chat, endless_chat,
-    eventually, eventually_always, gate, quick_fleet, slow_fleet, token_prompt,
+    eventually, gate, quick_fleet, slow_fleet, token_prompt,
 };
 
 fn waiting(inner: Value) -> Value {
@@ -48,16 +47,7 @@ async fn a_local_limit_refuses_by_name_and_changes_live() {
         )
         .await;
     assert_eq!(changed.status, 200, "{changed:?}");
-    eventually_always("the gate to hold requests", async || {
-        let hasty = up
-            .client
-            .named("hasty")
-            .header("x-warmpath-queue-timeout-ms", "1");
-        Reply::to(hasty).await.json()["error"]["code"] == "queue_timeout"
-    })
-    .await;
-    // The shim may still count the last of those requests as waiting.
-    up.admin.waiting_becomes(0).await;
+    up.admin.holds_back(up.client.named("hasty")).await;
     let line = up
         .admin
         .enqueue(["a", "b", "c"].map(|name| up.client.named(name)))
@@ -130,6 +120,7 @@ async fn the_example_defers_batch_work_while_the_fleet_is_saturated() {
         streams.push(up.client.hold("hello").await);
     }
     up.admin.gate_shows("budget", 0.0).await;
+    up.admin.holds_back(batch()).await;
     let mut line = up.admin.enqueue([batch()]).await;
     up.client.ask("still served").await;
     up.admin.waiting_becomes(1).await;
@@ -184,7 +175,7 @@ async fn gates_outlive_the_shim() {
     let running = engines.run(deployment.client.named("first")).await;
     let mut line = vec![Pending::send(deployment.client.named("a"))];
     shim.admin.waiting_becomes(1).await;
-    shim.process.signal(Signal::KILL);
+    drop(shim);
     line.push(Pending::send(deployment.client.named("b")));
     running.finish().await;
     let second = engines.next_call().await;

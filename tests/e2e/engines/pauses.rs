@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::helpers::{answered_by, chat_with, in_front_of, reaches};
-use crate::harness::{CHAT, FakeEngine, Pending, eventually};
+use crate::harness::{CHAT, FakeEngine, Pending, eventually_always};
 
 fn set_awake(engine: &FakeEngine, is_awake: bool) {
     let awake = u8::from(is_awake);
@@ -28,7 +28,7 @@ async fn gets_nothing(owner: &str, set: fn(&FakeEngine, bool), state: &str, caus
     assert!(status.stdout.contains(cause), "{}", status.stdout);
 
     set(&other, false);
-    eventually("nowhere to go", async || {
+    eventually_always("nowhere to go", async || {
         let request = up.client.labelled_json(CHAT, chat_with("m").to_string());
         let impatient = Pending::send(request.header("x-warmpath-no-queue", "1"));
         impatient.reply().await.status == 503

@@ -4,7 +4,7 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use super::{Admin, CHAT, Call, Client, Reply, chat, in_time};
+use super::{Admin, CHAT, Call, Client, Reply, chat, eventually_always, in_time};
 
 const NAME: &str = "x-test-name";
 
@@ -55,6 +55,23 @@ impl Admin {
             self.waiting_becomes(ahead + line.len()).await;
         }
         line
+    }
+
+    /// Waits until every worker makes `request` wait, which is later than the shim shows the cause.
+    /// The queue must be empty, and is empty again afterwards.
+    pub async fn holds_back(&self, request: RequestBuilder) {
+        const REFUSALS: &str = "warmpath_refusals_total";
+        let hasty = request.header("x-warmpath-queue-timeout-ms", "1");
+        let mut refusals = self.metric(REFUSALS).await;
+        eventually_always("the request to be held", async || {
+            let reply = Reply::to(hasty.try_clone().unwrap()).await;
+            refusals += u64::from(reply.status != 200);
+            reply.json()["error"]["code"] == "queue_timeout"
+        })
+        .await;
+        // Until a refusal is reported, the shim may yet hear that its request waits.
+        self.metric_becomes(REFUSALS, refusals).await;
+        self.waiting_becomes(0).await;
     }
 
     /// Waits until the filters hold `count` requests, and the shim has queued them all.

@@ -70,6 +70,13 @@ impl RawHttp {
         while !self.line().await.contains(text) {}
     }
 
+    /// Waits until the server closes the connection.
+    pub async fn read_to_close(mut self) {
+        let mut rest = Vec::new();
+        let read = in_time("the end", self.0.read_to_end(&mut rest));
+        read.await.unwrap();
+    }
+
     /// Closes the connection with a TCP reset.
     pub fn reset(self) {
         self.0.get_ref().set_zero_linger().unwrap();

@@ -153,13 +153,8 @@ async fn a_peers_prompt_stands_in_its_replicas_line() {
         () = backlog => {}
         _ = first.client.ask(&prompt) => panic!("its prefill was never seen"),
     }
-    assert_eq!(
-        first
-            .admin
-            .metric("warmpath_queue_wait_seconds_count")
-            .await,
-        1
-    );
+    let waits = "warmpath_queue_wait_seconds_count";
+    first.admin.metric_becomes(waits, 1).await;
 }
 
 #[tokio::test]

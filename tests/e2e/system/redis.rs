@@ -64,6 +64,7 @@ async fn a_key_holds_the_budget() {
         call(&redis, &["SET", "dispatch-gate-budget", value]);
         up.admin.gate_shows("budget", budget).await;
     }
+    up.admin.holds_back(up.client.named("hasty")).await;
     let line = up
         .admin
         .enqueue([(); 3].map(|()| up.client.named("held")))
@@ -82,12 +83,9 @@ async fn a_key_holds_the_budget() {
 #[tokio::test]
 async fn two_shims_share_one_quota_exactly() {
     let (redis, fleet) = (start().await, quick_fleet(2).await);
-    let document = document(
-        fleet.urls(),
-        &redis,
-        "redis-quota",
-        json!({"limit": 25, "window": "1h"}),
-    );
+    let params = json!({"limit": 25, "window": "1h"});
+    let mut document = document(fleet.urls(), &redis, "redis-quota", params);
+    document["redis"]["timeout"] = "20s".into();
     let proxies = [
         Proxy::start(document.clone()).await,
         Proxy::start(document).await,
