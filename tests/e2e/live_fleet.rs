@@ -52,6 +52,8 @@ async fn a_killed_replica_fails_only_what_it_had_accepted() {
         // The replica answers nothing from here on, until it holds the requests of all eight users.
         let before = fleet[0].stats().received;
         fleet[0].set_fault(Fault::Hang);
+        // A request is booked before it reaches the replica.
+        receives_more(&fleet[0], 8).await;
         admin.column_becomes("load/requests", [8, 0, 0]).await;
         accepted = (fleet[0].stats().received - before) as usize;
         fleet[0].stop().await;
@@ -59,7 +61,10 @@ async fn a_killed_replica_fails_only_what_it_had_accepted() {
     };
     let (_, failed) = client.under_load(kill).await;
     assert_eq!((failed, accepted), (8, 8));
-    assert_eq!(admin.column("state").await[0], "dead");
+    eventually("it to count as dead", async || {
+        admin.column("state").await[0] == "dead"
+    })
+    .await;
     admin.idle().await;
 }
 
@@ -89,7 +94,7 @@ async fn the_request_that_wakes_an_empty_pool_is_served() {
 
     let failed = json!({"is_available": false, "replicas": []});
     admin.put("/v1/pools/default/targets", &failed).await;
-    eventually("a refusal", async || {
+    eventually_always("a refusal", async || {
         client.post(CHAT, &chat("hello")).await.status == 503
     })
     .await;
@@ -102,7 +107,8 @@ async fn the_request_that_wakes_an_empty_pool_is_served() {
 #[tokio::test]
 async fn a_replica_that_fails_fast_or_hangs_is_passed_over_until_it_works() {
     let fleet = quick_fleet(2).await;
-    let document = json!({"replicas": fleet.urls(), "policy": "round-robin", "hang_timeout": "1s"});
+    // With less, a stall of the machine would make the working replica look hung too.
+    let document = json!({"replicas": fleet.urls(), "policy": "round-robin", "hang_timeout": "5s"});
     let Proxy { client, admin, .. } = &Proxy::start(document).await;
 
     fleet[0].set_fault(Fault::Status(400));

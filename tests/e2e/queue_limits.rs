@@ -14,7 +14,9 @@ async fn no_replica_exceeds_its_limit_under_a_burst_over_several_workers() {
     const BURST: usize = 200;
     const LIMIT: usize = 3;
     let mut engines = FakeFleet::start(2);
-    let document = json!({"replicas": engines.urls(), "max_ongoing_requests": LIMIT});
+    // The last request waits for as long as the whole test takes.
+    let document =
+        json!({"replicas": engines.urls(), "max_ongoing_requests": LIMIT, "queue_timeout": "10m"});
     let up = Proxy::with_workers(document, 4).await;
     let send = |number: usize| Pending::send(up.client.named(&number.to_string()));
     let burst = Vec::from_iter((0..BURST).map(send));

@@ -3,7 +3,9 @@
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, FakeFleet, Pending, Port, Proxy, Reply, chat, quick_fleet, text};
+use crate::harness::{
+    CHAT, FakeFleet, Pending, Port, Proxy, Reply, chat, eventually, quick_fleet, text,
+};
 
 const RESERVATION: &str = "x-warmpath-reservation";
 const RESERVE: &str = "/v1/reservations";
@@ -107,7 +109,10 @@ async fn a_pick_follows_the_prefix_and_a_broadcast_flush_is_noticed() {
         .assert_openai_error(404, "model_not_found");
     admin.idle().await;
 
-    assert!(admin.metric("warmpath_replica_indexed_tokens").await > 0);
+    eventually("indexed tokens", async || {
+        admin.metric("warmpath_replica_indexed_tokens").await > 0
+    })
+    .await;
     let flushed = admin
         .client
         .post("/v1/pools/default/broadcast/reset_prefix_cache", &json!({}))

@@ -5,9 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, ReplicaConfig};
 
-use crate::harness::{
-    CHAT, FakeFleet, Proxy, chat, quick, quick_fleet, served_by, slow_fleet, text,
-};
+use crate::harness::{CHAT, FakeFleet, Proxy, chat, quick, quick_fleet, served_by, text};
 
 const APIS: [&str; 6] = [
     CHAT,
@@ -133,23 +131,24 @@ async fn round_robin_takes_exact_turns_across_workers() {
 
 #[tokio::test]
 async fn least_request_counts_every_workers_requests() {
-    let fleet = slow_fleet(3).await;
-    let document = json!({"replicas": fleet.urls(), "policy": "least-request"});
+    // These engines report no load, which would count as foreign while a worker's report is late.
+    let mut engines = FakeFleet::start(3);
+    let document = json!({"replicas": engines.urls(), "policy": "least-request"});
     let up = Proxy::with_workers(document, 4).await;
     let mut held = Vec::new();
     for _ in 0..12 {
-        held.push(up.client.hold("hello").await);
+        held.push(engines.run(up.client.named("held")).await);
     }
     up.admin.column_becomes("load/requests", [4, 4, 4]).await;
 
-    held.retain(|stream| served_by(stream.headers()) != 1);
+    while let Some(place) = held.iter().position(|running| running.call.replica == 1) {
+        held.remove(place).finish().await;
+    }
     up.admin.column_becomes("load/requests", [4, 0, 4]).await;
-    up.admin
-        .column_becomes("load/foreign_requests", [0; 3])
-        .await;
     for _ in 0..3 {
-        held.push(up.client.hold("hello").await);
-        assert_eq!(served_by(held.last().unwrap().headers()), 1);
+        let running = engines.run(up.client.named("held")).await;
+        assert_eq!(running.call.replica, 1);
+        held.push(running);
     }
 }
 

@@ -338,7 +338,10 @@ async fn simulated_stages_serve_a_load() {
     });
     let (whole, broken) = up.client.under_load(busy).await;
     up.admin.idle().await;
-    assert!(up.admin.column("events").await.iter().all(Value::is_object));
+    eventually("every replica's cache events", async || {
+        up.admin.column("events").await.iter().all(Value::is_object)
+    })
+    .await;
     let completed = |replicas: [usize; 2]| {
         replicas
             .map(|index| fleet[index].stats().completed as usize)

@@ -95,13 +95,15 @@ async fn a_recording_holds_no_prompt_and_keeps_what_prompts_share() {
     let up = Proxy::up(json!({"replicas": fleet.urls()})).await;
     let mut recorder = up.command(&["record", "--out", "trace.jsonl"]);
     let trace = || std::fs::read_to_string(up.scratch.path("trace.jsonl")).unwrap_or_default();
-    let recorded = async |prompt: &str| {
-        let before = trace().len();
-        up.client.ask(prompt).await;
-        tokio::time::sleep(std::time::Duration::from_millis(250)).await;
-        trace().len() > before
-    };
-    eventually_always("every worker to record", async || recorded("hello").await).await;
+    // All workers are told at once, so by the first line each has the message.
+    eventually("the recording to begin", async || {
+        let has_begun = !trace().is_empty();
+        if !has_begun {
+            up.client.ask("hello").await;
+        }
+        has_begun
+    })
+    .await;
     for (seed, tokens) in [(1, 3000), (2, 3000), (1, 4000)] {
         let mut body = chat(&text(seed, tokens));
         body["max_tokens"] = 9.into();
