@@ -39,7 +39,7 @@ fn shim(scratch: &Scratch, flags: &[&str]) -> std::process::Command {
 #[tokio::test]
 async fn a_page_under_another_name_and_a_caller_behind_a_proxy_are_not_the_operator() {
     let fleet = quick_fleet(1).await;
-    let up = Proxy::up(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let status = async |path, (name, value): (&str, &str)| {
         let request = up.admin.client.request(Method::GET, path);
         Reply::to(request.header(name, value)).await.status

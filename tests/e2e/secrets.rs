@@ -57,7 +57,7 @@ async fn a_key_file_that_is_emptied_is_reported_and_never_sent() {
     const PROBLEM: &str = "warmpath_problems{part=\"secrets\"}";
     let (engines, scratch) = (FakeFleet::start(1), Scratch::new());
     let file = scratch.write("key", "first");
-    let up = Proxy::up(json!({"replicas": engines.urls(), "api_key": {"file": file}})).await;
+    let up = Proxy::start(json!({"replicas": engines.urls(), "api_key": {"file": file}})).await;
     for (content, sent) in [("\n", None), ("second", Some("Bearer second"))] {
         scratch.write("key", content);
         eventually("the next poll", async || {

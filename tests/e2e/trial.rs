@@ -78,11 +78,7 @@ async fn an_observed_request_meets_no_limit_and_chooses_no_destination() {
 #[tokio::test]
 async fn observing_an_empty_pool_holds_its_requests() {
     let fleet = quick_fleet(1).await;
-    let up = Proxy::up_with(
-        json!({"discovery": "api", "observe_only": true}),
-        |command| command,
-    );
-    let up = up.await;
+    let up = Proxy::start(json!({"discovery": "api", "observe_only": true})).await;
     let held = up.client.begin(&chat("hello"));
     up.admin.waiting_becomes(1).await;
     up.admin.set_targets(fleet.urls()).await;
@@ -92,7 +88,7 @@ async fn observing_an_empty_pool_holds_its_requests() {
 #[tokio::test]
 async fn a_recording_holds_no_prompt_and_keeps_what_prompts_share() {
     let fleet = quick_fleet(2).await;
-    let up = Proxy::up(json!({"replicas": fleet.urls()})).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
     let mut recorder = up.command(&["record", "--out", "trace.jsonl"]);
     let trace = || std::fs::read_to_string(up.scratch.path("trace.jsonl")).unwrap_or_default();
     // All workers are told at once, so by the first line each has the message.

@@ -112,7 +112,7 @@ async fn the_waiters_of_a_pool_that_is_renamed_keep_their_turn() {
 #[tokio::test]
 async fn draining_an_engine_counts_the_requests_of_all_its_ranks() {
     let mut engines = FakeFleet::start(1);
-    let up = Proxy::up(engines.one_at_a_time(json!({"data_parallel_size": 2}))).await;
+    let up = Proxy::start(engines.one_at_a_time(json!({"data_parallel_size": 2}))).await;
     let _running = [
         engines.run(up.client.named("first")).await,
         engines.run(up.client.named("second")).await,
