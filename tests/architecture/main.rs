@@ -26,7 +26,7 @@ fn order(directory: &str) -> &str {
         "host-shim" => {
             "system engine events discovery gates peers telemetry preflight shim envoy proxy commands"
         }
-        "host-shim/loadgen" => "error workload report replay cli",
+        "host-shim/loadgen" => "error workload report closed_loop replay cli",
         "examples/fleet" => "engine tokenizer config process api server replica fleet cli",
         _ => "",
     }

@@ -33,7 +33,7 @@ use cache::{BlockCache, Lease};
 pub use cache::{CacheEvent, PrefixCache};
 use config::Batch;
 pub(crate) use config::check_factor;
-pub use config::{EngineConfig, InvalidConfig};
+pub use config::{EngineConfig, InvalidConfig, Preset};
 pub use prompt::Prompt;
 
 /// The caller's name for a request, unique among those in one engine.
@@ -136,11 +136,21 @@ impl Running {
         } else {
             let chunk = (prompt.tokens() - self.prefilled).min(batch.budget_left());
             batch.prefill_tokens += chunk;
+            let middle = f64::from(self.prefilled) + f64::from(chunk) / 2.0;
+            batch.prefill_positions += f64::from(chunk) * middle;
             self.prefilled += chunk;
             // As in vLLM, a later request of the same step can already use these blocks.
             cache.publish(&mut self.lease, prompt, self.prefilled);
         }
         batch.context_tokens += u64::from(self.prefilled + self.generated);
+    }
+
+    /// Gives up this request's blocks. Those of its reply stay in the cache, as the prompt's do.
+    fn leave(mut self, cache: &mut BlockCache) {
+        // The last token of a reply is never fed back, so it has no place in the cache.
+        let computed = self.prefilled + self.generated.saturating_sub(1);
+        cache.publish(&mut self.lease, &self.request.prompt, computed);
+        cache.release(self.lease);
     }
 }
 
@@ -204,7 +214,7 @@ impl Engine {
         self.advance(now);
         let is_running = |running: &Running| running.request.id == id;
         if let Some(index) = self.running.iter().position(is_running) {
-            self.cache.release(self.running.remove(index).lease);
+            self.running.remove(index).leave(&mut self.cache);
         } else if let Some(index) = self.waiting.iter().position(|request| request.id == id) {
             self.waiting.remove(index);
         } else {
@@ -384,7 +394,7 @@ impl Engine {
         }
         let is_finished = |it: &mut Running| it.generated == it.request.output_tokens;
         for finished in self.running.extract_if(.., is_finished) {
-            self.cache.release(finished.lease);
+            finished.leave(&mut self.cache);
             self.cache_full = false;
             totals.completed += 1;
         }

@@ -1,6 +1,6 @@
 //! Errors that keep a run from starting. A request that fails is counted in the report instead.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Why a workload could not be made or replayed. Each message is one complete line.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +29,15 @@ pub enum Error {
     /// No model was given, and the server named none.
     #[error("{url} {cause}; check the URL, or name a model with --model")]
     NoModel { url: String, cause: String },
+}
+
+impl Error {
+    pub(crate) fn trace(path: &Path, cause: impl ToString) -> Self {
+        Self::Trace {
+            path: path.to_owned(),
+            cause: cause.to_string(),
+        }
+    }
 }
 
 /// Checks that a rate or factor is within bounds where no time computed from it overflows.

@@ -4,6 +4,9 @@
 //! text, so a simulation can use it as it is. [`replay`] writes the text, sends each request on
 //! time whatever the server does, and returns a [`Report`].
 //!
+//! In a [`ClosedLoop`], users replay [`Conversations`] instead, and each waits for an answer before
+//! sending the next turn.
+//!
 //! ```no_run
 //! use warmpath_loadgen::{Length, ReplayOptions, Shape, Table, Workload, replay};
 //!
@@ -15,12 +18,18 @@
 //! ```
 
 pub mod cli;
+mod closed_loop;
 mod error;
 mod replay;
 mod report;
 mod workload;
 
+pub use closed_loop::{AgentId, Attempt, ClosedLoop, HEADERS_TIMEOUT, Users};
 pub use error::Error;
-pub use replay::{ReplayOptions, replay, replay_among, replay_each};
-pub use report::{Failure, Failures, Latency, Report, Sample, Table, Tokens};
-pub use workload::{Length, MOONCAKE_BLOCK_SIZE, Message, Request, Role, Segment, Shape, Workload};
+pub use replay::{ReplayOptions, replay, replay_among, replay_each, replay_users};
+pub use report::{
+    Failure, Failures, Latency, PromptSize, Report, Retry, Sample, Table, Tokens, TurnSample, Turns,
+};
+pub use workload::{
+    Conversations, Length, MOONCAKE_BLOCK_SIZE, Message, Request, Role, Segment, Shape, Workload,
+};

@@ -4,6 +4,6 @@ mod sample;
 mod summary;
 mod table;
 
-pub use self::sample::{Failure, Sample, Tokens};
-pub use self::summary::{Failures, Latency, Report};
+pub use self::sample::{Failure, Retry, Sample, Tokens, TurnSample};
+pub use self::summary::{Failures, Latency, PromptSize, Report, Turns};
 pub use self::table::Table;

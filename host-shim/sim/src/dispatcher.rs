@@ -1,11 +1,24 @@
 //! What the event loop needs of a router.
 
+use std::rc::Rc;
 use std::time::Duration;
 
-use warmpath_loadgen::Failure;
+use warmpath_loadgen::{AgentId, Failure, Request, Tokens};
 
 use crate::fleet::Fleet;
 use crate::simulation::Run;
+
+/// A request as it reaches the router.
+#[derive(Clone)]
+pub struct Call {
+    pub request: Rc<Request>,
+    /// In a closed loop, the user on whose connection it comes.
+    pub user: Option<usize>,
+    /// In a closed loop, the agent whose turn it is.
+    pub agent: Option<AgentId>,
+    /// Its session headers, if the closed loop sends any.
+    pub headers: Vec<(&'static str, String)>,
+}
 
 /// The engines that serve a request.
 #[derive(Clone, Copy)]
@@ -18,14 +31,18 @@ pub struct Destination {
 /// A request's index, with its destination or its refusal.
 pub type Decision = (usize, Result<Destination, Failure>);
 
-/// A router as the event loop drives it. A request is named by its index in the workload.
+/// A router as the event loop drives it. A request is named by its index in the workload. Each try
+/// of a closed loop's turns has an index of its own after those.
 pub trait Dispatcher {
-    fn arrive(&mut self, now: Duration, index: usize, fleet: &Fleet);
+    fn arrive(&mut self, now: Duration, index: usize, call: &Call, fleet: &Fleet);
 
     fn first_token(&mut self, _now: Duration, _index: usize) {}
 
-    /// `output_tokens` is `None` if the engine rejected the request.
-    fn finish(&mut self, _now: Duration, _index: usize, _output_tokens: Option<u32>) {}
+    /// `tokens` is `None` if the engine rejected the request.
+    fn finish(&mut self, _now: Duration, _index: usize, _tokens: Option<Tokens>) {}
+
+    /// The client has given up on a request that the router holds. A later decision is ignored.
+    fn cancel(&mut self, _now: Duration, _index: usize) {}
 
     /// When to call [`Self::advance`], if nothing else happens first.
     fn next_deadline(&self) -> Duration;

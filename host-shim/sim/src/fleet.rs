@@ -95,20 +95,27 @@ impl Fleet {
         self.steps.first().map(|(end, _)| *end)
     }
 
+    /// `reply_id` is the segment that stands for the reply in prompts that quote it.
     pub fn submit(
         &mut self,
         now: Duration,
         replica: usize,
         index: usize,
         request: &Request,
+        reply_id: u64,
         stage: Stage,
     ) -> Result<(), Rejection> {
-        let mut prompt = Prompt::from_segments(request.runs(), self.engines[replica].1.block_size);
-        prompt.is_transferred = stage == Stage::Decode;
         let output_tokens = match stage {
             Stage::Prefill => 1,
             Stage::Whole | Stage::Decode => request.output_tokens,
         };
+        let (_, config) = &self.engines[replica];
+        // The engine rejects a longer reply, so its blocks are not worth hashing.
+        let reply_tokens = output_tokens.min(config.max_model_len);
+        let runs = request.runs().chain([(reply_id, reply_tokens)]);
+        let mut prompt =
+            Prompt::from_segments(runs, config.block_size).ending_with_reply(reply_tokens);
+        prompt.is_transferred = stage == Stage::Decode;
         self.with_engine(replica, now, |engine| {
             engine.submit(now, stage.request_id(index), prompt, output_tokens)
         })

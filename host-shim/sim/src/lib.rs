@@ -16,6 +16,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod clients;
 mod deployment;
 mod dispatcher;
 mod fleet;
@@ -27,4 +28,5 @@ mod simulation;
 mod warmpath;
 
 pub use self::deployment::fleet_size;
+pub use self::dispatcher::Call;
 pub use self::simulation::{Error, Router, Run, Simulation};

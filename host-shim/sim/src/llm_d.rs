@@ -12,9 +12,8 @@ use std::time::Duration;
 use rand::{RngExt, SeedableRng};
 use warmpath_core::Rng;
 use warmpath_fleet::engine::{EngineConfig, PrefixCache, Prompt};
-use warmpath_loadgen::Request;
 
-use crate::dispatcher::{Decision, Destination, Dispatcher};
+use crate::dispatcher::{Call, Decision, Destination, Dispatcher};
 use crate::fleet::Fleet;
 
 const PREFIX_WEIGHT: f64 = 3.0;
@@ -23,8 +22,7 @@ const CACHE_WEIGHT: f64 = 2.0;
 const BLOCK_TOKENS: NonZeroU32 = NonZeroU32::new(64).unwrap();
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(50);
 
-pub struct LlmD<'a> {
-    requests: &'a [Request],
+pub struct LlmD {
     pods: Vec<Pod>,
     next_scrape: Duration,
     rng: Rng,
@@ -38,15 +36,14 @@ struct Pod {
     cache_usage: f64,
 }
 
-impl<'a> LlmD<'a> {
-    pub fn new(engines: &[EngineConfig], requests: &'a [Request]) -> Self {
+impl LlmD {
+    pub fn new(engines: &[EngineConfig]) -> Self {
         let pod = |engine: &EngineConfig| Pod {
             sent: PrefixCache::new((engine.cache_tokens / BLOCK_TOKENS) as usize),
             waiting: 0.0,
             cache_usage: 0.0,
         };
         Self {
-            requests,
             pods: engines.iter().map(pod).collect(),
             next_scrape: Duration::ZERO,
             rng: Rng::seed_from_u64(1),
@@ -55,9 +52,9 @@ impl<'a> LlmD<'a> {
     }
 }
 
-impl Dispatcher for LlmD<'_> {
-    fn arrive(&mut self, _: Duration, index: usize, _: &Fleet) {
-        let prompt = Prompt::from_segments(self.requests[index].runs(), BLOCK_TOKENS);
+impl Dispatcher for LlmD {
+    fn arrive(&mut self, _: Duration, index: usize, call: &Call, _: &Fleet) {
+        let prompt = Prompt::from_segments(call.request.runs(), BLOCK_TOKENS);
         let queues = || self.pods.iter().map(|pod| pod.waiting);
         let (shortest, longest) = (
             queues().fold(f64::MAX, f64::min),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use warmpath_core::config::{Config, ConfigError};
 use warmpath_fleet::engine::{EngineConfig, InvalidConfig};
-use warmpath_loadgen::{Report, Sample};
+use warmpath_loadgen::{ClosedLoop, Report, Sample, TurnSample};
 
 /// A fleet, and how its clients call it.
 #[derive(Clone)]
@@ -16,13 +16,15 @@ pub struct Simulation<'a> {
     pub stream: bool,
     /// Envoy's worker threads in each proxy. Default 2.
     pub workers: usize,
-    /// The number of Warmpath proxies. Each request goes to a random one. Default 1.
+    /// The number of Warmpath proxies. Each request goes to a random one, and each user stays on
+    /// one. Default 1.
     pub proxies: usize,
     /// How long an update takes to reach the other proxies, if the document has `peers`. Default 2 ms.
     pub peer_delay: Duration,
     /// A request takes a random time up to this to reach its engine, as behind a busy tokenizer. Default 0.
     pub jitter: Duration,
-    /// Looks up a header of a request, by the request's index. By default there are no headers.
+    /// Looks up a header of a request, by the request's index. The users' tries are numbered after
+    /// the workload's requests. By default there are no headers.
     pub headers: &'a dyn Fn(usize, &str) -> Option<Vec<u8>>,
     /// The models that requests name, in turn. Prompts that start alike name the same model. By
     /// default requests name none.
@@ -80,13 +82,16 @@ pub enum Error {
     /// An engine's settings are invalid.
     #[error(transparent)]
     Engine(#[from] InvalidConfig),
+    /// The settings of a closed loop are invalid.
+    #[error(transparent)]
+    Users(#[from] warmpath_loadgen::Error),
     /// There are too few or too many of something.
     #[error("there must be from 1 to {1} {0}")]
     Count(&'static str, usize),
 }
 
 /// What became of each request, in the workload's order.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Run {
     /// What its client measured.
@@ -97,6 +102,8 @@ pub struct Run {
     pub prefillers: Vec<Option<usize>>,
     /// Seconds until its first token, which the client of an unstreamed reply cannot see.
     pub prefilled: Vec<f64>,
+    /// The turns of the closed loop, if there was one. The fields above leave them out.
+    pub turns: Vec<TurnSample>,
     /// The cached tokens that Warmpath predicted, over all requests.
     pub predicted_cached_tokens: u64,
     /// For the user: the parts of the document that the run did not exercise.
@@ -106,8 +113,17 @@ pub struct Run {
 impl Run {
     /// The same figures as `warmpath bench` reports.
     pub fn report(&self) -> Report {
-        let mut report = Report::of(&self.samples, 1.0);
-        report.lateness = None;
-        report
+        without_lateness(Report::of(&self.samples, 1.0))
     }
+
+    /// The same figures as `warmpath bench --users` reports, for the closed loop that was run.
+    pub fn report_users(&self, users: &ClosedLoop) -> Report {
+        without_lateness(users.report(&self.turns, 1.0))
+    }
+}
+
+/// On virtual time nothing is sent late.
+fn without_lateness(mut report: Report) -> Report {
+    report.lateness = None;
+    report
 }

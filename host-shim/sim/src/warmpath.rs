@@ -1,6 +1,7 @@
 //! Warmpath's proxies as a dispatcher. This stands in for Envoy's callbacks and for the shim's I/O.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::rc::Rc;
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng};
@@ -13,11 +14,11 @@ use warmpath_core::config::gate::RedisAddress;
 use warmpath_core::inspect::reply::Usage;
 use warmpath_core::model::messages::{Matches, SourceMatch, ToFilterKind};
 use warmpath_core::{Dialect, End, Outcome, Prefill, Rng, Router, TICK, Time};
-use warmpath_loadgen::{Failure, Request};
+use warmpath_loadgen::{Failure, Request, Tokens};
 use warmpath_rig::Rig;
 
 use crate::deployment::{Deployment, address, engine_at};
-use crate::dispatcher::{Decision, Destination, Dispatcher};
+use crate::dispatcher::{Call, Decision, Destination, Dispatcher};
 use crate::fleet::{Fleet, Load};
 use crate::gates::Sensor;
 use crate::request::RequestBuilder;
@@ -25,15 +26,18 @@ use crate::simulation::{Run, Simulation};
 
 /// About how long a message takes between a filter and the shim.
 const LINK_DELAY: Duration = Duration::from_micros(250);
+/// The filter reads the usage of one stream in this many, when it doubts a replica's cache.
+const USAGE_SAMPLING: usize = 8;
 
 pub struct Warmpath<'a> {
     simulation: &'a Simulation<'a>,
-    requests: &'a [Request],
     builder: RequestBuilder<'a>,
     deployment: Deployment,
     proxies: Vec<Proxy>,
-    /// By request.
-    proxy_of: Vec<usize>,
+    /// The requests that have not ended, by index.
+    open: HashMap<usize, OpenRequest>,
+    /// The engines that have been sent a request.
+    used: BTreeSet<usize>,
     rng: Rng,
     timers: BTreeSet<(Duration, Timer)>,
     /// The updates on their way to the other proxies: time of arrival, sender and pool.
@@ -41,6 +45,12 @@ pub struct Warmpath<'a> {
     /// The quotas on each Redis server, which all proxies share.
     redis: HashMap<RedisAddress, Accounts>,
     decisions: Vec<Decision>,
+}
+
+struct OpenRequest {
+    request: Rc<Request>,
+    proxy: usize,
+    worker: usize,
 }
 
 struct Proxy {
@@ -66,12 +76,7 @@ impl Proxy {
 }
 
 impl<'a> Warmpath<'a> {
-    pub fn new(
-        simulation: &'a Simulation<'a>,
-        document: &Config,
-        proxies: usize,
-        requests: &'a [Request],
-    ) -> Self {
+    pub fn new(simulation: &'a Simulation<'a>, document: &Config, proxies: usize) -> Self {
         let deployment = Deployment::new(document, simulation.engines.len());
         let config = &deployment.config;
         let proxy = |sender: u64| {
@@ -93,11 +98,11 @@ impl<'a> Warmpath<'a> {
         }
         Self {
             simulation,
-            requests,
             builder: RequestBuilder::new(simulation, config),
             proxies: (1..=proxies as u64).map(proxy).collect(),
             deployment,
-            proxy_of: Vec::new(),
+            open: HashMap::new(),
+            used: BTreeSet::new(),
             rng: Rng::seed_from_u64(1),
             timers: BTreeSet::from_iter(timers.into_iter().map(|timer| (Duration::ZERO, timer))),
             peer_updates: VecDeque::new(),
@@ -108,11 +113,20 @@ impl<'a> Warmpath<'a> {
 
     /// The worker that has a request.
     fn worker(&mut self, index: usize, now: Duration) -> &mut Router {
-        let rig = self.proxies[self.proxy_of[index]].at(now);
-        &mut rig.workers[index % self.simulation.workers]
+        let open = &self.open[&index];
+        &mut self.proxies[open.proxy].at(now).workers[open.worker]
+    }
+
+    fn close(&mut self, index: usize, end: End, now: Duration) {
+        let worker = self.worker(index, now);
+        worker.close(index as u64, end, Time::after_origin(now));
+        self.open.remove(&index);
     }
 
     fn decide(&mut self, index: usize, outcome: Outcome, now: Duration) {
+        if !self.open.contains_key(&index) {
+            return;
+        }
         let decision = match outcome {
             Outcome::Hold => return,
             Outcome::Forward(forward) => Ok(Destination {
@@ -124,13 +138,19 @@ impl<'a> Warmpath<'a> {
                 }),
             }),
             Outcome::Refuse(refusal) => {
-                self.finish(now, index, None);
-                Err(Failure {
-                    cause: format!("HTTP {}", refusal.status()),
-                    detail: refusal.body(Dialect::OpenAi),
-                })
+                self.close(index, End::Declined, now);
+                let mut headers = refusal.headers().into_iter();
+                let retry_after = headers.find(|(name, _)| *name == "retry-after");
+                let seconds = retry_after.and_then(|(_, seconds)| seconds.parse().ok());
+                let detail = refusal.body(Dialect::OpenAi);
+                Err(Failure::http(
+                    refusal.status(),
+                    detail,
+                    seconds.map(Duration::from_secs),
+                ))
             }
         };
+        self.used.extend(decision.as_ref().map(|it| it.replica));
         self.decisions.push((index, decision));
     }
 
@@ -219,7 +239,7 @@ impl<'a> Warmpath<'a> {
     fn look_up(&self, proxy: usize, pool: String, request: u64, fleet: &Fleet) -> Option<Matches> {
         let mut pools = self.deployment.config.pools.iter().enumerate();
         let (index, config) = pools.find(|(_, config)| config.name == pool)?;
-        let sent = &self.requests[request as usize];
+        let sent = &self.open.get(&(request as usize))?.request;
         let cached = replicas(&self.proxies[proxy].rig, &pool).map(|replica| {
             let engine = self.deployment.engine(index, &replica.config);
             (replica.id.slot.into(), fleet.cached_tokens(engine, sent))
@@ -240,12 +260,26 @@ impl<'a> Warmpath<'a> {
 }
 
 impl Dispatcher for Warmpath<'_> {
-    fn arrive(&mut self, now: Duration, index: usize, fleet: &Fleet) {
-        let proxy = self.rng.random_range(0..self.proxies.len());
-        self.proxy_of.push(proxy);
-        let mut request = self.builder.build(index, &self.requests[index], fleet);
+    fn arrive(&mut self, now: Duration, index: usize, call: &Call, fleet: &Fleet) {
+        let (proxies, workers) = (self.proxies.len(), self.simulation.workers);
+        let (proxy, worker) = match call.user {
+            // A user's keep-alive connection stays with one worker of one proxy.
+            Some(user) => (user % proxies, user / proxies % workers),
+            None => (self.rng.random_range(0..proxies), index % workers),
+        };
+        let open = OpenRequest {
+            request: call.request.clone(),
+            proxy,
+            worker,
+        };
+        self.open.insert(index, open);
+        let mut request = self.builder.build(index, &call.request, fleet);
         let header = self.simulation.headers;
-        let headers = |name: &str| header(index, name);
+        let headers = |name: &str| {
+            let own = call.headers.iter().find(|(own, _)| *own == name);
+            let own = own.map(|(_, value)| value.clone().into_bytes());
+            own.or_else(|| header(index, name))
+        };
         let worker = self.worker(index, now);
         // The simulated indexer finds the prompt by the request's id.
         request.body = worker.pools().needs_bodies().then(Vec::new);
@@ -259,21 +293,26 @@ impl Dispatcher for Warmpath<'_> {
         }
     }
 
-    fn finish(&mut self, now: Duration, index: usize, output_tokens: Option<u32>) {
-        let usage = Usage {
-            prompt_tokens: Some(self.requests[index].prompt_tokens()),
-            output_tokens,
-            ..Usage::default()
+    fn finish(&mut self, now: Duration, index: usize, tokens: Option<Tokens>) {
+        let Some(tokens) = tokens else {
+            return self.close(index, End::Declined, now);
         };
-        let (id, worker) = (index as u64, self.worker(index, now));
-        if let Some(mut request) = worker.in_flight(id)
-            && output_tokens.is_some()
-            && request.counts_tokens()
+        let output_tokens = Some(tokens.output);
+        let is_sampled = !self.simulation.stream || index.is_multiple_of(USAGE_SAMPLING);
+        if let Some(mut request) = self.worker(index, now).in_flight(index as u64)
+            && (request.counts_tokens() || is_sampled && request.doubts_cache())
         {
-            request.record_usage(usage);
+            request.record_usage(Usage {
+                prompt_tokens: Some(tokens.prompt),
+                cached_tokens: tokens.cached,
+                output_tokens,
+            });
         }
-        let end = output_tokens.map_or(End::Declined, |_| End::Answered { output_tokens });
-        worker.close(id, end, Time::after_origin(now));
+        self.close(index, End::Answered { output_tokens }, now);
+    }
+
+    fn cancel(&mut self, now: Duration, index: usize) {
+        self.close(index, End::Cancelled, now);
     }
 
     fn next_deadline(&self) -> Duration {
@@ -334,12 +373,11 @@ impl Dispatcher for Warmpath<'_> {
                 run.predicted_cached_tokens += predicted.sum::<u64>();
             }
         }
-        let used = BTreeSet::from_iter(run.replicas.iter().flatten().copied());
         let pools = &self.deployment.config.pools;
         for (index, pool) in pools.iter().enumerate() {
             let mut note = |text: String| run.notes.push(format!("pool {}: {text}", pool.name));
             let mut engines = self.deployment.engines(index);
-            if pools.len() > 1 && !engines.any(|engine| used.contains(&engine)) {
+            if pools.len() > 1 && !engines.any(|engine| self.used.contains(&engine)) {
                 note("no request was sent to it; requests pick a pool by model or route".into());
             }
             if pool.observe_only {

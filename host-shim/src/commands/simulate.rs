@@ -3,19 +3,25 @@
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use clap::ValueEnum;
+use anyhow::Result;
+use clap::builder::ArgPredicate;
+use clap::{Arg, ValueEnum};
 use serde_json::{Map, json};
 use warmpath_core::config::Config;
 use warmpath_fleet::engine::EngineConfig;
-use warmpath_loadgen::Table;
-use warmpath_loadgen::cli::{Source, check_json_path, parse_header, publish};
+use warmpath_loadgen::cli::{
+    Source, Traffic, check_answered, check_json_path, parse_header, publish,
+};
+use warmpath_loadgen::{ClosedLoop, Table, Workload};
 use warmpath_sim::{Router, Simulation, fleet_size};
 
 use super::flags::DocumentArgs;
 
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
+#[command(
+    allow_negative_numbers = true,
+    mut_arg("max_model_len", with_context_for_users)
+)]
 pub struct Args {
     /// A configuration file, in YAML or JSON. It need not list any replicas.
     #[arg(long, value_name = "FILE")]
@@ -34,7 +40,7 @@ pub struct Args {
         default_value = "1"
     )]
     replica_speed: Vec<f64>,
-    /// The number of proxies, up to 64. Each request goes to a random one. They share their state if the file has `peers`.
+    /// The number of proxies, up to 64. Each request goes to a random one, and each user stays on one. They share their state if the file has `peers`.
     #[arg(long, value_name = "N", default_value_t = 1)]
     proxies: usize,
     /// The baselines to compare with. Each ignores the file and uses the whole fleet. Without a value, only Warmpath runs.
@@ -44,7 +50,7 @@ pub struct Args {
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
     speed: f64,
     /// Ask for unstreamed replies. The report then has no first-token times.
-    #[arg(long)]
+    #[arg(long, conflicts_with = "users")]
     no_stream: bool,
     /// The model that requests name, which picks their pool. Several are used in turn; prompts that start alike get the same one.
     #[arg(long = "model", value_name = "NAMES", value_delimiter = ',')]
@@ -92,8 +98,8 @@ impl Baseline {
 pub fn run(args: Args) -> Result<()> {
     check_json_path(args.json.as_deref())?;
     let config = args.config()?;
-    let workload = args.source.load()?.at_speed(args.speed)?;
     let engine = args.engine;
+    let traffic = args.source.load(engine.max_model_len)?;
     let count = args
         .replicas
         .map_or_else(|| fleet_size(&config), |count| count.get().into());
@@ -122,9 +128,19 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (mut columns, mut by_key) = (Vec::new(), Map::new());
     for (key, heading, router) in routers {
-        let run = simulation.run(&router, &workload)?;
+        let (run, report) = match &traffic {
+            Traffic::Open(workload) => {
+                let run = simulation.run(&router, &workload.at_speed(args.speed)?)?;
+                let report = run.report();
+                (run, report)
+            }
+            Traffic::Closed(users) => {
+                let run = simulation.run_users(&router, users, &Workload::default())?;
+                let report = run.report_users(users);
+                (run, report)
+            }
+        };
         run.notes.iter().for_each(|note| eprintln!("note: {note}"));
-        let report = run.report();
         by_key.insert(key.into(), json!(report));
         columns.push((heading, report));
     }
@@ -134,8 +150,14 @@ pub fn run(args: Args) -> Result<()> {
     for (cause, failures) in &own.errors {
         eprintln!("{cause}, for example: {}", failures.example);
     }
-    ensure!(own.failed() < own.requests, "every request failed");
-    Ok(())
+    check_answered(own)
+}
+
+/// Agents need a longer context than the default engine has.
+fn with_context_for_users(flag: Arg) -> Arg {
+    let context: &str = ClosedLoop::DEFAULT_CONTEXT.to_string().leak();
+    flag.default_value_if("users", ArgPredicate::IsPresent, context)
+        .help("The most tokens in a prompt and its output together. With --users, the default is 262144")
 }
 
 impl Args {

@@ -98,16 +98,20 @@ fn submit(
             1,
         ),
     };
-    let ids = prompts.concat();
-    let mut prompt = Prompt::from_tokens(&ids, body.salt(), config.engine.block_size);
-    if config.kv_events {
-        prompt = prompt.published_as(ids.into(), body.cache_salt);
-    }
-    prompt.is_transferred = matches!(role, Role::Decode);
     let output = match role {
         Role::Prefill(_) => 1,
         Role::Whole | Role::Decode => output,
     };
+    // The engine rejects a longer reply, so its text is not worth making.
+    let reply_ids = body.reply_ids(&format::text(0..output.min(config.engine.max_model_len)));
+    let mut ids = prompts.concat();
+    ids.extend(&reply_ids);
+    let mut prompt = Prompt::from_tokens(&ids, body.salt(), config.engine.block_size)
+        .ending_with_reply(reply_ids.len() as u32);
+    if config.kv_events {
+        prompt = prompt.published_as(ids.into(), body.cache_salt);
+    }
+    prompt.is_transferred = matches!(role, Role::Decode);
     let prompt_tokens = prompt.tokens();
     match process.driver.submit(prompt, output) {
         Ok(generation) => Ok((generation, reply)),

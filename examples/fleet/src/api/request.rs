@@ -104,6 +104,13 @@ impl Body {
         }
     }
 
+    /// The token ids of a text that the engine generates.
+    pub fn reply_ids(&self, text: &str) -> Vec<u32> {
+        let mut tokens = self.tokens();
+        tokens.text(text);
+        tokens.ids
+    }
+
     fn conversation(&self, param: &'static str, turns: &Value) -> Result<Vec<Vec<u32>>, ApiError> {
         match turns.as_array() {
             Some(turns) if !turns.is_empty() && turns.iter().all(Value::is_object) => {

@@ -2,7 +2,7 @@
 //!
 //! A running request holds a [`Lease`] on all the blocks that it will need. Those that have a hash
 //! are *shared*: other requests can find them, and they outlive the lease. The rest (prompt not
-//! yet computed, its partial last block, the output) are *private*, and need only be counted.
+//! yet computed, its partial last block, the reply until it ends) are *private*, and need only be counted.
 //!
 //! Shared blocks that no lease pins form a ring, in the order that they will be evicted.
 

@@ -61,6 +61,13 @@ impl Prompt {
         Self::new(length, block_size, blocks.into())
     }
 
+    /// Says that the last `tokens` tokens are not the prompt's, but the reply that it will get. The
+    /// engine can then keep the reply's blocks for a prompt that quotes it.
+    pub fn ending_with_reply(self, tokens: u32) -> Self {
+        let tokens = self.tokens.saturating_sub(tokens);
+        Self { tokens, ..self }
+    }
+
     /// Adds the token ids and the salt that cache events show for this prompt.
     pub fn published_as(self, ids: Arc<[u32]>, salt: Option<String>) -> Self {
         Self { ids, salt, ..self }
@@ -71,7 +78,7 @@ impl Prompt {
         self.tokens
     }
 
-    /// The hash of each whole block.
+    /// The hash of each whole block, with those of the reply if that is known.
     pub fn blocks(&self) -> &[u64] {
         &self.blocks
     }
@@ -87,8 +94,9 @@ impl Prompt {
         }
     }
 
-    /// The whole blocks among the first `tokens` tokens.
+    /// The known whole blocks among the first `tokens` tokens.
     pub(super) fn blocks_within(&self, tokens: u32) -> &[u64] {
-        &self.blocks[..(tokens / self.block_size) as usize]
+        let count = (tokens / self.block_size) as usize;
+        &self.blocks[..count.min(self.blocks.len())]
     }
 }

@@ -2,13 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{StatusCode, Url};
+use reqwest::header::{
+    AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER,
+};
+use reqwest::{Response, StatusCode, Url};
 use serde_json::{Value, json};
 
+use super::body::Texts;
 use super::options::ReplayOptions;
-use super::reply::{Reader, Reply};
-use crate::{Error, Failure, Request, error::root_cause};
+use super::reply::{Reader, Reply, error_message};
+use crate::error::{check_factor, root_cause};
+use crate::{Error, Failure, Request};
 
 /// How long the first contact may take before the server counts as unreachable.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,8 +28,27 @@ pub(super) struct Client {
 }
 
 impl Client {
+    /// Checks the options, and connects to `options.url` and to each of `others`.
+    pub async fn connect_each(
+        options: &ReplayOptions,
+        others: &[String],
+    ) -> Result<Vec<Self>, Error> {
+        check_factor("speed", options.speed)?;
+        check_factor("time scale", options.time_scale)?;
+        if options.timeout.is_zero() {
+            return Err(Error::InvalidSetting(
+                "the timeout must be above zero".to_owned(),
+            ));
+        }
+        let mut clients = Vec::new();
+        for url in std::iter::once(&options.url).chain(others) {
+            clients.push(Self::connect(url, options).await?);
+        }
+        Ok(clients)
+    }
+
     /// Checks that the server at `base` answers, and chooses the model to ask for.
-    pub async fn connect(base: &str, options: &ReplayOptions) -> Result<Self, Error> {
+    async fn connect(base: &str, options: &ReplayOptions) -> Result<Self, Error> {
         let models = endpoint(base, "models")?;
         let completions = endpoint(base, "chat/completions")?;
         let mut shown = models.clone();
@@ -37,11 +60,7 @@ impl Client {
             cause: root_cause(&error),
         };
 
-        let http = reqwest::Client::builder()
-            .default_headers(headers(options)?)
-            // HTTP/2's limit on streams would queue requests here, and a proxy would be measured.
-            .http1_only()
-            .no_proxy()
+        let http = builder(&completions, options)?
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()
             .map_err(unreachable)?;
@@ -67,53 +86,106 @@ impl Client {
         })
     }
 
-    pub fn encode(&self, request: &Request) -> Vec<u8> {
-        let messages = request.messages.iter().map(|message| {
-            let mut content = String::new();
-            for segment in &message.segments {
-                segment.write_text(&mut content);
-            }
-            json!({"role": message.role, "content": content})
-        });
-        let mut body = json!({
+    /// A client of the same server that keeps one connection of its own open.
+    pub fn for_one_user(&self) -> Result<Self, Error> {
+        let builder = builder(&self.completions, &self.options)?;
+        let http = builder
+            .pool_idle_timeout(None)
+            .pool_max_idle_per_host(1)
+            .build();
+        Ok(Self {
+            http: http.map_err(|error| Error::InvalidSetting(root_cause(&error)))?,
+            completions: self.completions.clone(),
+            model: self.model.clone(),
+            options: self.options.clone(),
+        })
+    }
+
+    pub fn encode(&self, request: &Request, texts: &mut Texts) -> Vec<u8> {
+        let mut fields = json!({
             "model": self.model,
             "max_tokens": request.output_tokens,
             "stream": self.options.stream,
         });
-        body["messages"] = messages.collect();
         if self.options.stream {
-            body["stream_options"] = json!({"include_usage": true});
+            fields["stream_options"] = json!({"include_usage": true});
         }
         if self.options.ignore_eos {
-            body["ignore_eos"] = true.into();
+            fields["ignore_eos"] = true.into();
         }
-        body.to_string().into_bytes()
+        texts.body(&fields, request)
     }
 
     pub async fn complete(&self, body: Vec<u8>) -> Result<Reply, Failure> {
+        let exchange = async { self.read(self.send(body, &[]).await?, |_| ()).await };
+        self.in_time(exchange).await
+    }
+
+    /// Fails a reply that takes longer than the options allow.
+    pub async fn in_time(
+        &self,
+        reply: impl Future<Output = Result<Reply, Failure>>,
+    ) -> Result<Reply, Failure> {
         let timeout = self.options.timeout;
-        let result = tokio::time::timeout(timeout, self.exchange(body)).await;
+        let result = tokio::time::timeout(timeout, reply).await;
         result.map_err(|_| Failure::new("timeout", format!("unfinished after {timeout:?}")))?
     }
 
-    async fn exchange(&self, body: Vec<u8>) -> Result<Reply, Failure> {
-        let request = self.http.post(self.completions.clone());
-        let mut response = request.body(body).send().await?;
+    /// Sends a request, and waits for the headers of its reply.
+    pub async fn send(
+        &self,
+        body: Vec<u8>,
+        headers: &[(&str, String)],
+    ) -> Result<Response, Failure> {
+        let mut request = self.http.post(self.completions.clone());
+        for (name, value) in headers {
+            request = request.header(*name, value);
+        }
+        Ok(request.body(body).send().await?)
+    }
+
+    /// Reads a reply to its end. Calls `on_first_token` as soon as that has come.
+    pub async fn read(
+        &self,
+        mut response: Response,
+        on_first_token: impl FnOnce(Instant),
+    ) -> Result<Reply, Failure> {
         let status = response.status();
         if !status.is_success() {
-            let body = response.bytes().await.unwrap_or_default();
-            let cause = format!("HTTP {}", status.as_u16());
-            return Err(Failure::from_body(cause, &body));
+            let retry_after = retry_after(&response);
+            let message = error_message(&response.bytes().await.unwrap_or_default());
+            return Err(Failure::http(status.as_u16(), message, retry_after));
         }
         if !self.options.stream {
             return Reader::whole(&response.bytes().await?);
         }
-        let mut reader = Reader::default();
+        let (mut reader, mut on_first_token) = (Reader::default(), Some(on_first_token));
         while let Some(chunk) = response.chunk().await? {
             reader.feed(&chunk, Instant::now())?;
+            if let Some(at) = reader.first_token()
+                && let Some(notify) = on_first_token.take()
+            {
+                notify(at);
+            }
         }
         reader.finish(Instant::now())
     }
+}
+
+fn builder(url: &Url, options: &ReplayOptions) -> Result<reqwest::ClientBuilder, Error> {
+    Ok(reqwest::Client::builder()
+        .default_headers(headers(options)?)
+        // HTTP/2's limit on streams would queue requests here, and a proxy would be measured.
+        .http1_only()
+        .no_proxy()
+        // Loading the certificates is slow, and each user has a client.
+        .tls_built_in_root_certs(url.scheme() == "https"))
+}
+
+/// Agents read only whole seconds.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    seconds.parse().ok().map(Duration::from_secs)
 }
 
 fn endpoint(base: &str, route: &str) -> Result<Url, Error> {

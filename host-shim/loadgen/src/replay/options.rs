@@ -40,7 +40,8 @@ pub struct ReplayOptions {
     /// faster, and the report gives times on the fleet's clock.
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
     pub time_scale: f64,
-    /// Count a request as failed if it has not ended after this many seconds of real time.
+    /// Count a request as failed if it has not ended after this many seconds of real time. With
+    /// --users, the time counts from the reply's headers.
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, default_value = "600")]
     pub timeout: Duration,
     /// Whether to show progress on standard error.
@@ -67,9 +68,13 @@ impl ReplayOptions {
 }
 
 pub(crate) fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = Duration::try_from_secs_f64(text.parse().unwrap_or(f64::NAN)).ok();
-    let duration = duration.filter(|duration| !duration.is_zero());
+    let duration = parse_time(text).ok().filter(|duration| !duration.is_zero());
     duration.ok_or("expected a number of seconds above zero")
+}
+
+pub(crate) fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    Duration::try_from_secs_f64(text.parse().unwrap_or(f64::NAN))
+        .map_err(|_| "expected a number of seconds, 0 or more")
 }
 
 /// Parses `NAME: VALUE`.

@@ -6,15 +6,12 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, sleep_until};
 
-use crate::Sample;
-
 const BAR_PERIOD: Duration = Duration::from_millis(200);
 const LINE_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) struct Progress {
     /// `None` if standard error is no terminal.
     bar: Option<ProgressBar>,
-    total: usize,
     started: Instant,
     shown: Instant,
 }
@@ -29,7 +26,6 @@ impl Progress {
         });
         Self {
             bar,
-            total,
             started: Instant::now(),
             shown: Instant::now(),
         }
@@ -40,11 +36,8 @@ impl Progress {
         sleep_until(self.shown + self.bar.as_ref().map_or(LINE_PERIOD, |_| BAR_PERIOD)).await;
     }
 
-    pub fn show(&mut self, samples: &[Sample], in_flight: usize) {
+    pub fn show(&mut self, done: usize, status: String) {
         self.shown = Instant::now();
-        let (done, total) = (samples.len(), self.total);
-        let failed = samples.iter().filter(|it| it.result.is_err()).count();
-        let status = format!("{done}/{total} done, {in_flight} in flight, {failed} failed");
         if let Some(bar) = &self.bar {
             bar.set_position(done as u64);
             bar.set_message(status);

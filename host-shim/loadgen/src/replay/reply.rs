@@ -5,17 +5,18 @@ use std::{mem, time::Instant};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
-use crate::{Failure, Tokens, error::root_cause};
+use crate::{Failure, Retry, Tokens, error::root_cause};
 
 /// The most of one event that is buffered.
 const MAX_EVENT_BYTES: usize = 16 << 20;
-const MAX_DETAIL_CHARS: usize = 200;
 
 /// A reply that succeeded.
 #[derive(Debug, Default)]
 pub(super) struct Reply {
     pub first_token: Option<Instant>,
     pub tokens: Tokens,
+    /// The content that was streamed.
+    pub text: String,
 }
 
 #[derive(Deserialize)]
@@ -32,21 +33,17 @@ struct PromptDetails {
 }
 
 impl Failure {
-    pub(crate) fn new(cause: impl Into<String>, detail: impl AsRef<str>) -> Self {
-        let detail = String::from_iter(detail.as_ref().trim().chars().take(MAX_DETAIL_CHARS));
-        Self {
-            cause: cause.into(),
-            detail: detail.replace(char::is_control, " "),
-        }
+    fn from_body(cause: &str, body: &[u8]) -> Self {
+        Self::new(cause, error_message(body))
     }
+}
 
-    /// Takes the detail from an OpenAI error if `body` is one, or else from its text.
-    pub(crate) fn from_body(cause: impl Into<String>, body: &[u8]) -> Self {
-        let json: Value = serde_json::from_slice(body).unwrap_or_default();
-        match json["error"]["message"].as_str() {
-            Some(message) => Self::new(cause, message),
-            None => Self::new(cause, String::from_utf8_lossy(body)),
-        }
+/// The message of an OpenAI error if `body` is one, or else its text.
+pub(super) fn error_message(body: &[u8]) -> String {
+    let json: Value = serde_json::from_slice(body).unwrap_or_default();
+    match json["error"]["message"].as_str() {
+        Some(message) => message.to_owned(),
+        None => String::from_utf8_lossy(body).into_owned(),
     }
 }
 
@@ -57,7 +54,10 @@ impl From<reqwest::Error> for Failure {
         } else {
             "cut off"
         };
-        Self::new(cause, root_cause(&error))
+        Self {
+            retry: Retry::WithBackOff,
+            ..Self::new(cause, root_cause(&error))
+        }
     }
 }
 
@@ -125,6 +125,10 @@ impl Reader {
         Ok(())
     }
 
+    pub fn first_token(&self) -> Option<Instant> {
+        self.reply.first_token
+    }
+
     pub fn finish(mut self, now: Instant) -> Result<Reply, Failure> {
         let unterminated = self.feed(b"\n\n", now);
         if self.finished {
@@ -165,7 +169,8 @@ impl Reader {
             return Err(Failure::from_body("error in reply", json));
         }
         for choice in completion.choices.into_iter().flatten() {
-            if choice.delta.is_some_and(|delta| delta.has_tokens()) {
+            if let Some(delta) = choice.delta.filter(Delta::has_tokens) {
+                self.reply.text.extend(delta.content);
                 self.reply.first_token = self.reply.first_token.or(streamed_at);
             }
             match choice.finish_reason.as_deref() {

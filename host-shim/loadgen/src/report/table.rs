@@ -1,6 +1,9 @@
 //! Reports as text: a row for each figure, a column for each report.
 
-use std::{collections::BTreeSet, fmt, iter};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, iter,
+};
 
 use super::summary::{Latency, Report};
 
@@ -22,11 +25,24 @@ impl Table {
             rows.push(iter::once(label.to_owned()).chain(cells).collect());
         };
 
-        row("Requests", &|report| Some(report.requests.to_string()));
-        row("Errors", &|report| Some(report.failed().to_string()));
+        let is_closed = reports.iter().any(|report| report.turns.is_some());
+        let (unit, errors) = match is_closed {
+            true => ("Turns", "Failed turns"),
+            false => ("Requests", "Errors"),
+        };
+        row(unit, &|report| Some(report.requests.to_string()));
+        row(errors, &|report| Some(report.failed().to_string()));
         for cause in BTreeSet::from_iter(reports.iter().flat_map(|report| report.errors.keys())) {
             row(&format!("  {cause}"), &|report| {
                 Some(report.errors.get(cause)?.count.to_string())
+            });
+        }
+        if is_closed {
+            row("Retried refusals", &|report| {
+                Some(report.turns.as_ref()?.retries.to_string())
+            });
+            row("Unfinished at the end", &|report| {
+                Some(report.turns.as_ref()?.unfinished.to_string())
             });
         }
         row("Cache hit rate", &|report| {
@@ -37,12 +53,17 @@ impl Table {
                 Some(time(of(report.first_token?)))
             });
         }
+        if is_closed {
+            row("First token, max", &|report| {
+                Some(time(report.first_token?.max))
+            });
+        }
         for (name, of) in STATISTICS {
             row(&format!("End to end, {name}"), &|report| {
                 Some(time(of(report.end_to_end?)))
             });
         }
-        row("Requests/s", &|report| {
+        row(&format!("{unit}/s"), &|report| {
             Some(format!("{:.2}", report.requests_per_second))
         });
         row("Output tokens/s", &|report| {
@@ -52,6 +73,20 @@ impl Table {
             row("Sent late, mean", &|report| {
                 Some(time(report.lateness?.mean))
             });
+        }
+        for label in prompt_sizes(&reports) {
+            let size = |report: &Report| {
+                let mut sizes = report.turns.as_ref()?.first_token_by_prompt.iter();
+                sizes.find(|size| size.label() == label).cloned()
+            };
+            row(&format!("Prompts {label}"), &|report| {
+                Some(size(report)?.count.to_string())
+            });
+            for (name, of) in STATISTICS_BY_SIZE {
+                row(&format!("  First token, {name}"), &|report| {
+                    Some(time(of(size(report)?.first_token)))
+                });
+            }
         }
         Self { rows }
     }
@@ -65,6 +100,21 @@ const STATISTICS: [Statistic; 4] = [
     ("p90", |all| all.p90),
     ("p99", |all| all.p99),
 ];
+
+const STATISTICS_BY_SIZE: [Statistic; 4] = [
+    STATISTICS[0],
+    STATISTICS[1],
+    STATISTICS[3],
+    ("max", |all| all.max),
+];
+
+/// The labels of the prompt sizes that any report has, smallest first.
+fn prompt_sizes(reports: &[&Report]) -> Vec<String> {
+    let turns = reports.iter().filter_map(|report| report.turns.as_ref());
+    let sizes = turns.flat_map(|turns| &turns.first_token_by_prompt);
+    let labels = sizes.map(|size| (size.below.unwrap_or(u32::MAX), size.label()));
+    BTreeMap::from_iter(labels).into_values().collect()
+}
 
 fn time(seconds: f64) -> String {
     match seconds {

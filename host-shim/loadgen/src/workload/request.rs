@@ -8,9 +8,11 @@ use crate::{Error, error::check_factor};
 
 /// The most requests that a trace or a generator may yield.
 pub(crate) const MAX_REQUESTS: usize = 1_000_000;
+/// The most tokens in a trace's prompt, or in its reply.
+pub(super) const MAX_TOKENS: u32 = 2_000_000;
 
 /// Requests in order of arrival. Cloning is cheap.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Workload(Arc<[Request]>);
 
 impl Workload {
@@ -86,7 +88,7 @@ pub enum Role {
 }
 
 /// The first `tokens` tokens of the endless text that `id` stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Segment {
     /// Equal ids mean equal text. Texts of different ids differ from their first word.
     pub id: u64,

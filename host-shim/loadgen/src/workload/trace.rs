@@ -1,83 +1,51 @@
 //! Traces in Mooncake's format: one JSON object a line, with an id for each block of the prompt.
 
-use std::{fs::File, io::Read, num::NonZeroU32, path::Path, str::FromStr, time::Duration};
+use std::{num::NonZeroU32, path::Path, str::FromStr, time::Duration};
 
 use serde_json::{Map, Value};
 
-use super::request::{MAX_REQUESTS, Message, Request, Role, Segment, Workload};
+use super::request::{MAX_REQUESTS, MAX_TOKENS, Message, Request, Role, Segment};
 use crate::error::Error;
 
 /// Tokens for each id in the traces that Mooncake published.
 pub const MOONCAKE_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(512).unwrap();
 
-const MAX_FILE_MIB: u64 = 512;
-const MAX_TOKENS: u32 = 2_000_000;
 /// Well past any Unix time in milliseconds, and short of one in microseconds.
 const MAX_TIMESTAMP: f64 = 1e14;
 
-impl Workload {
-    /// Reads a Mooncake-format trace whose ids each stand for `block_size` tokens.
-    ///
-    /// The earliest request arrives at time zero. Each prompt is one user message.
-    pub fn read_trace(path: &Path, block_size: NonZeroU32) -> Result<Self, Error> {
-        let in_file = |cause| Error::Trace {
+/// Reads the text of the file at `path`. The earliest request arrives at time zero.
+pub(super) fn parse(
+    path: &Path,
+    text: &str,
+    block_size: NonZeroU32,
+) -> Result<Vec<Request>, Error> {
+    let mut requests = Vec::new();
+    let lines = text
+        .lines()
+        .flat_map(|line| line.trim_end_matches('\r').split('\r'));
+    for (line, record) in (1..).zip(lines) {
+        // Concatenated files have a byte-order mark at the start of each part.
+        let record = record.trim_start_matches('\u{feff}').trim();
+        if record.is_empty() {
+            continue;
+        }
+        if requests.len() == MAX_REQUESTS {
+            let cause = format!("more than {MAX_REQUESTS} requests; split the trace");
+            return Err(Error::trace(path, cause));
+        }
+        let in_line = |cause| Error::TraceLine {
             path: path.to_owned(),
+            line,
             cause,
         };
-        let text = read_text(path).map_err(in_file)?;
-        let mut requests = Vec::new();
-        let lines = text
-            .lines()
-            .flat_map(|line| line.trim_end_matches('\r').split('\r'));
-        for (line, record) in (1..).zip(lines) {
-            // Concatenated files have a byte-order mark at the start of each part.
-            let record = record.trim_start_matches('\u{feff}').trim();
-            if record.is_empty() {
-                continue;
-            }
-            if requests.len() == MAX_REQUESTS {
-                return Err(in_file(format!(
-                    "more than {MAX_REQUESTS} requests; split the trace"
-                )));
-            }
-            let in_line = |cause| Error::TraceLine {
-                path: path.to_owned(),
-                line,
-                cause,
-            };
-            requests.push(parse_request(record, line, block_size).map_err(in_line)?);
-        }
-        let start = requests.iter().map(|request| request.arrival).min();
-        let start = start.ok_or_else(|| in_file("the trace holds no requests".to_owned()))?;
-        for request in &mut requests {
-            request.arrival -= start;
-        }
-        Ok(Self::new(requests))
+        requests.push(parse_request(record, line, block_size).map_err(in_line)?);
     }
-}
-
-fn read_text(path: &Path) -> Result<String, String> {
-    let limit = MAX_FILE_MIB << 20;
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > limit {
-        return Err(format!("larger than {MAX_FILE_MIB} MiB; split the trace"));
+    let start = requests.iter().map(|request| request.arrival).min();
+    let start = start.ok_or_else(|| Error::trace(path, "the trace holds no requests"))?;
+    for request in &mut requests {
+        request.arrival -= start;
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units = char::decode_utf16(bytes.as_chunks().0.iter().map(|&pair| unit(pair)));
-        units
-            .map(|char| char.unwrap_or(char::REPLACEMENT_CHARACTER))
-            .collect()
-    };
-    // Only ASCII matters in a trace, so stray bytes in keys that we ignore do no harm.
-    Ok(match bytes[..] {
-        [0x1f, 0x8b, ..] => return Err("compressed with gzip; unpack it first".to_owned()),
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
-    })
+    Ok(requests)
 }
 
 fn parse_request(text: &str, line: usize, block_size: NonZeroU32) -> Result<Request, String> {
