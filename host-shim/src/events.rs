@@ -3,8 +3,10 @@
 //! The `subscriber` receives batches, `wire` decodes them, and a [`Feed`] mirrors the cache.
 //! Stored blocks arrive as token ids, but the filter hashes text. So the [`PromptHasher`] turns the
 //! tokens back into the request that they came from, using the [`VocabCache`] and the chat
-//! [`Template`]. Traffic that bypasses the proxy then counts like the proxy's own.
+//! [`Template`]. Traffic that bypasses the proxy then counts like the proxy's own. A prompt with
+//! tools cannot be rebuilt, so only its last texts are hashed, which `delimiters` finds.
 
+mod delimiters;
 mod prompt_hasher;
 mod subscriber;
 mod template;

@@ -12,6 +12,8 @@ use crate::harness::{
 };
 
 const PREDICTED: &str = "warmpath_predicted_cached_tokens_total";
+const MESSAGES: &str = "/v1/messages";
+const RESPONSES: &str = "/v1/responses";
 
 async fn publishing(replicas: usize) -> Fleet {
     let engine = EngineConfig {
@@ -31,28 +33,27 @@ async fn publishing(replicas: usize) -> Fleet {
     .unwrap()
 }
 
-/// Sends a request that must be predicted to find about `cached` tokens, and returns its replica.
-async fn is_predicted(up: &Proxy, body: &Value, cached: u64) -> usize {
+/// Sends a request, and returns its replica and the tokens that were predicted to be cached.
+async fn predict(up: &Proxy, route: &str, body: &Value) -> (usize, u64) {
     let before = (
         up.admin.metric(PREDICTED).await,
         up.admin.metric("warmpath_requests_total").await,
     );
-    let replica = up
-        .client
-        .post(
-            if body["prompt"].is_null() {
-                CHAT
-            } else {
-                "/v1/completions"
-            },
-            body,
-        )
-        .await
-        .replica();
+    let replica = up.client.post(route, body).await.replica();
     up.admin
         .metric_becomes("warmpath_requests_total", before.1 + 1)
         .await;
-    let predicted = up.admin.metric(PREDICTED).await - before.0;
+    (replica, up.admin.metric(PREDICTED).await - before.0)
+}
+
+/// Sends a request that must be predicted to find about `cached` tokens, and returns its replica.
+async fn is_predicted(up: &Proxy, body: &Value, cached: u64) -> usize {
+    let route = if body["prompt"].is_null() {
+        CHAT
+    } else {
+        "/v1/completions"
+    };
+    let (replica, predicted) = predict(up, route, body).await;
     assert!(
         predicted.abs_diff(cached) <= 64,
         "{predicted} were predicted, not {cached}"
@@ -119,6 +120,62 @@ async fn traffic_past_the_proxy_is_found_and_evicts() {
     .await;
     settled(&up, &fleet).await;
     is_predicted(&up, &chat(&text(12, 5090)), 0).await;
+}
+
+/// An agent's request to `route`, after so many `results` of 500 tokens each.
+fn agent(route: &str, tool: &str, results: usize) -> Value {
+    let task = format!("Mend {route}.");
+    let mut turns = vec![json!({"role": "user", "content": task})];
+    for call in 0..results {
+        let (id, result) = (format!("call_{call}"), text(route.len() * 100 + call, 500));
+        turns.extend(match route {
+            CHAT => [
+                json!({"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [
+                    {"id": id, "type": "function", "function": {"name": tool, "arguments": "{}"}},
+                ]}),
+                json!({"role": "tool", "tool_call_id": id, "content": result}),
+            ],
+            MESSAGES => [
+                json!({"role": "assistant", "content": [
+                    {"type": "thinking", "thinking": "Hm."},
+                    {"type": "tool_use", "id": id, "name": tool, "input": {}},
+                ]}),
+                json!({"role": "user", "content": [
+                    {"type": "tool_result", "tool_use_id": id, "content": result},
+                ]}),
+            ],
+            _ => [
+                json!({"type": "function_call", "call_id": id, "name": tool, "arguments": "{}"}),
+                json!({"type": "function_call_output", "call_id": id, "output": result}),
+            ],
+        });
+    }
+    let field = if route == RESPONSES {
+        "input"
+    } else {
+        "messages"
+    };
+    json!({"model": "sim", "max_tokens": 1, "tools": [{"name": tool}], field: turns})
+}
+
+#[tokio::test]
+async fn agents_past_the_proxy_are_found_on_each_api() {
+    let (fleet, routes) = (publishing(3).await, [CHAT, MESSAGES, RESPONSES]);
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
+    for (replica, route) in fleet.iter().zip(routes) {
+        Client::new(replica.addr())
+            .post(route, &agent(route, "read", 4))
+            .await;
+    }
+    settled(&up, &fleet).await;
+    for (replica, route) in routes.into_iter().enumerate() {
+        let (found, cached) = predict(&up, route, &agent(route, "read", 5)).await;
+        assert_eq!(found, replica, "{route}");
+        assert!((1800..2200).contains(&cached), "{cached} on {route}");
+    }
+    // The texts are the same, but the engines have them only after other tools.
+    settled(&up, &fleet).await;
+    assert_eq!(predict(&up, CHAT, &agent(CHAT, "write", 6)).await.1, 0);
 }
 
 #[tokio::test]

@@ -6,14 +6,22 @@ import sys
 
 import openai
 from openai.types import CompletionUsage
-from openai.types.chat import ChatCompletionMessageParam
+from openai.types.chat import ChatCompletionMessageParam, ChatCompletionToolParam
 
 Messages = list[ChatCompletionMessageParam]
 MAX_TOKENS = 8
 
 
-def ask(client: openai.OpenAI, model: str, messages: Messages, stream: bool) -> tuple[str, int]:
+def ask(
+    client: openai.OpenAI,
+    model: str,
+    messages: Messages,
+    stream: bool,
+    tools: list[ChatCompletionToolParam] | None = None,
+) -> tuple[str, int]:
     """Returns the answer, and the prompt tokens that the engine had cached."""
+    # The model sees the tools but may not call them, so the engine needs no parser for calls.
+    with_tools = {"tools": tools, "tool_choice": "none"} if tools else None
     usage: CompletionUsage | None = None
     if stream:
         answer = ""
@@ -23,12 +31,13 @@ def ask(client: openai.OpenAI, model: str, messages: Messages, stream: bool) -> 
             max_tokens=MAX_TOKENS,
             stream=True,
             stream_options={"include_usage": True},
+            extra_body=with_tools,
         ):
             answer += "".join(choice.delta.content or "" for choice in chunk.choices)
             usage = chunk.usage or usage
     else:
         reply = client.chat.completions.create(
-            model=model, messages=messages, max_tokens=MAX_TOKENS
+            model=model, messages=messages, max_tokens=MAX_TOKENS, extra_body=with_tools
         )
         answer, usage = reply.choices[0].message.content or "", reply.usage
     if usage is None or usage.prompt_tokens_details is None:

@@ -23,6 +23,17 @@ const IMAGE_TOKENS: u64 = 256;
 /// Starts a system block that Claude Code changes on every request, and that engines drop.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
+/// The fields that most chat templates leave out.
+const UNSEEN: [&str; 7] = [
+    "role",
+    "type",
+    "cache_control",
+    "id",
+    "call_id",
+    "tool_call_id",
+    "tool_use_id",
+];
+
 /// All replicas in a process share one vocabulary, as replicas of one model do.
 static PIECES: LazyLock<Mutex<Vocabulary>> = LazyLock::new(Mutex::default);
 
@@ -108,7 +119,7 @@ impl Tokens {
             Value::Object(fields) => {
                 let mut shown: Vec<_> = fields
                     .iter()
-                    .filter(|(key, _)| !matches!(key.as_str(), "role" | "type" | "cache_control"))
+                    .filter(|(key, _)| !UNSEEN.contains(&key.as_str()))
                     .collect();
                 // `serde_json` keeps the writer's order if any crate in the build asks it to.
                 shown.sort_by_key(|&(key, _)| key);

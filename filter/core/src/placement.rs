@@ -5,6 +5,7 @@
 //! explanations all use it.
 
 pub(crate) mod affinity;
+mod anchors;
 pub(crate) mod balancer;
 pub(crate) mod booking;
 mod cache;

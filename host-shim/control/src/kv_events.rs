@@ -9,5 +9,5 @@ mod feed;
 mod mirror;
 
 pub use self::batch::{Batch, Event, Namespace, Store, Tier};
-pub use self::feed::{CacheUpdate, Feed, Totals};
+pub use self::feed::{CacheUpdate, Feed, TextSize, Totals};
 pub use self::mirror::Chain;

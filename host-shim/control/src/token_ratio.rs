@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 
 use warmpath_core::model::messages::Traffic;
 
+use crate::kv_events::TextSize;
+
 const MIN_PROMPTS: f64 = 8.0;
 /// The counts may differ by this share, as the two sides are not read at the same moment.
 const TOLERANCE: f64 = 0.1;
@@ -23,27 +25,36 @@ const MIN_EVENT_TOKENS: f64 = 256.0;
 pub struct TokenRatios {
     /// By model, where it has been learned.
     pub learned: BTreeMap<String, f64>,
-    /// By model, the bytes of text that cache events were read back into, and their tokens.
-    from_events: BTreeMap<String, (f64, f64)>,
+    /// By model, the recent sums of each figure of a [`TextSize`].
+    from_events: BTreeMap<String, [f64; 3]>,
 }
 
 impl TokenRatios {
-    pub fn add_text(&mut self, model: String, (bytes, tokens): (u64, u64)) {
-        let kept = EVENT_MEMORY_TOKENS / (EVENT_MEMORY_TOKENS + tokens as f64);
+    pub fn add_text(&mut self, model: String, text: TextSize) {
+        let kept = EVENT_MEMORY_TOKENS / (EVENT_MEMORY_TOKENS + text.tokens as f64);
         let sums = self.from_events.entry(model).or_default();
-        *sums = (sums.0 * kept + bytes as f64, sums.1 * kept + tokens as f64);
+        for (sum, more) in sums
+            .iter_mut()
+            .zip([text.bytes, text.tokens, text.tokens_with_tools])
+        {
+            *sum = *sum * kept + more as f64;
+        }
     }
 
     /// Takes the counts of each model's replicas. Ratios are rounded, so that noise is not published.
     pub fn update(&mut self, counts: BTreeMap<&String, Vec<PromptCounts>>) {
         self.learned.retain(|model, _| counts.contains_key(model));
         for (model, counts) in counts {
-            let read = self
-                .from_events
-                .get(model)
-                .filter(|(_, tokens)| *tokens >= MIN_EVENT_TOKENS);
-            let read = read.map(|(bytes, tokens)| (bytes / tokens * 50.0).round() / 50.0);
-            if let Some(ratio) = read.or_else(|| bytes_per_token(counts.into_iter())) {
+            let [bytes, tokens, with_tools] =
+                self.from_events.get(model).copied().unwrap_or_default();
+            let read = (tokens >= MIN_EVENT_TOKENS).then(|| (bytes / tokens * 50.0).round() / 50.0);
+            let counted = bytes_per_token(counts.into_iter());
+            // With tools, a template adds and drops much, so only the counts fit the filter's bytes.
+            let ratio = match with_tools > tokens / 2.0 {
+                true => counted.or(read),
+                false => read.or(counted),
+            };
+            if let Some(ratio) = ratio {
                 self.learned.insert(model.clone(), ratio);
             }
         }
@@ -122,6 +133,21 @@ mod tests {
             bytes_per_token([counts(SENT, 20, 12_000)].into_iter()),
             Some(3.0)
         );
+    }
+
+    #[test]
+    fn events_overrule_the_counts_unless_their_prompts_have_tools() {
+        for (tokens_with_tools, expected) in [(0, 5.0), (1000, 3.0)] {
+            let (mut ratios, model) = (TokenRatios::default(), String::from("m"));
+            let text = TextSize {
+                bytes: 5000,
+                tokens: 1000,
+                tokens_with_tools,
+            };
+            ratios.add_text(model.clone(), text);
+            ratios.update([(&model, vec![counts(SENT, 20, 12_000)])].into());
+            assert_eq!(ratios.learned[&model], expected);
+        }
     }
 
     #[test]

@@ -4,15 +4,19 @@
 use std::sync::Arc;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 use warmpath_control::kv_events::{CacheUpdate, Chain};
-use warmpath_core::inspect::{BLOCK_WEIGHT, Inspector};
+use warmpath_core::inspect::{BLOCK_WEIGHT, Inspection, Inspector};
 use warmpath_core::model::messages::CachedPrefix;
 use warmpath_core::model::{Api, Prompt, TOKEN_ID_WEIGHT};
 
+use super::delimiters::Texts;
 use super::template::Message;
 use super::vocab_cache::VocabCache;
 
 const IDS_PER_BLOCK: usize = (BLOCK_WEIGHT / TOKEN_ID_WEIGHT) as usize;
+/// An anchor covers no more than a prompt's last few texts, unless they are very short.
+const ANCHORED_TEXTS: usize = 32;
 
 /// Hashes one engine's chains.
 pub struct PromptHasher {
@@ -32,6 +36,7 @@ struct Body<'a> {
     cache_salt: Option<&'a str>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     messages: &'a [Message<'a>],
+    tools: Option<&'a Value>,
     prompt: Option<Input<'a>>,
     input_ids: Option<&'a [u32]>,
 }
@@ -57,11 +62,12 @@ impl PromptHasher {
     }
 
     /// Adds `chain` to `update` twice: as a prompt of token ids, and as text as far as it is known.
+    /// For a prompt with tools, its last anchor stands for the text.
     pub fn read(&mut self, chain: &Chain, update: &mut CacheUpdate) {
         let mut inspect = |api, body: Body<'_>| {
             self.body.clear();
             serde_json::to_writer(&mut self.body, &body).ok()?;
-            Some(self.inspector.inspect(api, &self.body).ok()?.prompt)
+            self.inspector.inspect(api, &self.body).ok()
         };
         let named = Body {
             model: Some(chain.namespace.adapter.as_ref().unwrap_or(&self.model)),
@@ -76,32 +82,72 @@ impl PromptHasher {
         } else {
             body.prompt = Some(Input::Ids(ids));
         }
-        if let Some(prompt) = inspect(api, body) {
+        if let Some(Inspection { prompt, .. }) = inspect(api, body) {
             update
                 .stores
                 .extend(prefix(chain, &prompt, false, ids.len()));
         }
 
         self.text.clear();
-        let Some((template, known)) = self.vocab.detokenize(&chain.tokens, &mut self.text) else {
+        let Some((template, exact)) = self.vocab.detokenize(&chain.tokens, &mut self.text) else {
             return;
         };
         let text = str::from_utf8(&self.text).unwrap_or_default();
+        if template.with_tools.has_tools(text) {
+            let keys = anchor_keys(&template.with_tools.texts(text), named, inspect);
+            let entry = |key| CachedPrefix::of_anchor(key, chain.used.as_nanos());
+            update.stores.extend(keys.into_iter().map(entry));
+            update.text.bytes += exact.bytes as u64;
+            update.text.tokens += exact.tokens as u64;
+            update.text.tokens_with_tools += exact.tokens as u64;
+            return;
+        }
+        let text = text.get(..exact.bytes).unwrap_or_default();
         let conversation = template.parse(text);
         let (mut api, mut body) = (Api::Completions, named);
         match conversation.plain_prompt {
             Some(prompt) => body.prompt = Some(Input::Text(prompt)),
             None => (api, body.messages) = (Api::Chat, &conversation.messages[..]),
         }
-        if let Some(prompt) = inspect(api, body) {
-            let tokens = known * conversation.length / text.len().max(1);
+        if let Some(Inspection { prompt, .. }) = inspect(api, body) {
+            let tokens = exact.tokens * conversation.length / text.len().max(1);
             update
                 .stores
                 .extend(prefix(chain, &prompt, conversation.is_cut, tokens));
-            update.text.0 += u64::from(prompt.size.weight());
-            update.text.1 += tokens as u64;
+            update.text.bytes += u64::from(prompt.size.weight());
+            update.text.tokens += tokens as u64;
         }
     }
+}
+
+/// The keys that the last anchor of a prompt with these `texts` may have.
+fn anchor_keys(
+    texts: &Texts<'_>,
+    named: Body<'_>,
+    mut inspect: impl FnMut(Api, Body<'_>) -> Option<Inspection>,
+) -> Vec<u64> {
+    let whole = &texts.whole[texts.whole.len().saturating_sub(ANCHORED_TEXTS)..];
+    // Any tool will do, since anchors leave tools out.
+    let tools = json!([{"name": "any"}]);
+    let key_with = |last: Option<&str>| {
+        let contents = whole.iter().map(|text| &**text).chain(last);
+        let messages = Vec::from_iter(contents.map(|content| Message {
+            role: "user",
+            content,
+        }));
+        let body = Body {
+            messages: &messages,
+            tools: Some(&tools),
+            ..named
+        };
+        Some(inspect(Api::Chat, body)?.anchors.first()?.key)
+    };
+    // An anchor leaves out the end of a long text, so only the length of a cut one must be guessed.
+    let block = BLOCK_WEIGHT as usize;
+    let cut = texts.cut.filter(|cut| cut.len() >= block);
+    let longer = cut.map(|cut| cut.to_owned() + &".".repeat(block));
+    let guesses = cut.into_iter().chain(longer.as_deref()).map(Some);
+    guesses.chain([None]).filter_map(key_with).collect()
 }
 
 /// The blocks of a `prompt` of so many `tokens`. If the prompt `is_cut`, its last block is partial

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::delimiters::Delimiters;
+
 /// Placeholder messages. The text that an engine renders around them is the template.
 pub(super) const MARKS: [&str; 3] = ["WarmpathMarkA", "WarmpathMarkB", "WarmpathMarkC"];
 
@@ -15,6 +17,7 @@ pub struct Template {
     around_system: Option<(String, String)>,
     after_user: String,
     after_assistant: String,
+    pub(super) with_tools: Delimiters,
 }
 
 /// A prompt as the client sent it, as far as the engine has stored it.
@@ -31,8 +34,8 @@ pub(super) struct Conversation<'a> {
 
 #[derive(Serialize)]
 pub(super) struct Message<'a> {
-    role: &'static str,
-    content: &'a str,
+    pub role: &'static str,
+    pub content: &'a str,
 }
 
 impl Template {
@@ -48,6 +51,7 @@ impl Template {
             around_system: with_system.and_then(before_marks::<2>).map(Into::into),
             after_user,
             after_assistant,
+            with_tools: Delimiters::default(),
         }
     }
 

@@ -1,3 +1,5 @@
+mod agents;
+
 use std::time::Duration;
 
 use serde_json::{Value, json};

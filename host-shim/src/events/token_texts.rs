@@ -15,6 +15,13 @@ pub struct TokenTexts {
     long: HashMap<u32, Box<str>>,
 }
 
+/// What lies before the first token that has no text.
+#[derive(Debug, PartialEq)]
+pub struct Exact {
+    pub tokens: usize,
+    pub bytes: usize,
+}
+
 /// A token's text. Its size is fixed, so that copying it needs neither a call nor a branch.
 #[derive(Clone, Copy)]
 struct Piece {
@@ -45,12 +52,19 @@ impl TokenTexts {
         (token as usize) < MAX_TOKENS && self.get(token).length == UNKNOWN
     }
 
-    /// Appends the text of `tokens`, up to the first that has none, and returns how many had one.
-    pub fn detokenize(&self, tokens: &[u32], text: &mut Vec<u8>) -> usize {
+    /// Appends the text of `tokens`, with a replacement character for each that has none.
+    pub fn detokenize(&self, tokens: &[u32], text: &mut Vec<u8>) -> Exact {
+        let mut exact = None;
         for (count, token) in tokens.iter().enumerate() {
             let piece = self.get(*token);
             match piece.length {
-                0 | UNKNOWN => return count,
+                0 | UNKNOWN => {
+                    exact.get_or_insert(Exact {
+                        tokens: count,
+                        bytes: text.len(),
+                    });
+                    text.extend_from_slice("\u{fffd}".as_bytes());
+                }
                 LONG => text.extend_from_slice(self.long[token].as_bytes()),
                 length => {
                     let end = text.len() + usize::from(length);
@@ -59,7 +73,10 @@ impl TokenTexts {
                 }
             }
         }
-        tokens.len()
+        exact.unwrap_or(Exact {
+            tokens: tokens.len(),
+            bytes: text.len(),
+        })
     }
 
     fn get(&self, token: u32) -> &Piece {
@@ -79,7 +96,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn tokens_of_any_length_are_detokenized_up_to_the_first_without_text() {
+    fn tokens_of_any_length_are_detokenized_exactly_up_to_the_first_without_text() {
         let mut table = TokenTexts::default();
         let texts = ["é", &"a".repeat(15), &"b".repeat(16), ""];
         for (token, text) in [9, 2, 700, 3].into_iter().zip(texts) {
@@ -88,8 +105,9 @@ mod tests {
         table.insert(u32::MAX, "beyond");
         for stop in [3, 4, 701, u32::MAX] {
             let mut text = Vec::new();
-            assert_eq!(table.detokenize(&[9, 2, 700, stop, 9], &mut text), 3);
-            assert_eq!(text, texts.concat().as_bytes());
+            let exact = table.detokenize(&[9, 2, 700, stop, 9], &mut text);
+            assert_eq!((exact.tokens, exact.bytes), (3, texts.concat().len()));
+            assert_eq!(text, (texts.concat() + "\u{fffd}é").as_bytes());
             assert_eq!(table.lacks(stop), matches!(stop, 4 | 701));
         }
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use warmpath_control::kv_events::Chain;
 
 use super::template::Template;
-use super::token_texts::TokenTexts;
+use super::token_texts::{Exact, TokenTexts};
 use super::vocab_fetcher::{Separator, VocabFetcher};
 
 const TOKENS_PER_CALL: usize = 2048;
@@ -57,13 +57,12 @@ impl VocabCache {
         cache
     }
 
-    /// Appends the text of `tokens`, up to the first token that has none. Returns the template,
-    /// and how many tokens were appended.
+    /// Appends the text of `tokens`. Returns the template, and how far the text is exact.
     pub(super) fn detokenize(
         &self,
         tokens: &[u32],
         text: &mut Vec<u8>,
-    ) -> Option<(Arc<Template>, usize)> {
+    ) -> Option<(Arc<Template>, Exact)> {
         let vocab = self.vocab.read().unwrap_or_else(PoisonError::into_inner);
         let (template, texts) = vocab.as_ref()?;
         Some((template.clone(), texts.detokenize(tokens, text)))

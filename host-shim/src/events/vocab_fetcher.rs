@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::delimiters::Delimiters;
 use super::template::{MARKS, Template};
 use crate::engine::{Client, Rejection};
 
@@ -60,11 +61,21 @@ impl VocabFetcher<'_> {
         let plain = self.render(json!({"prompt": MARKS[0]})).await?;
         let dialogue = self.render_chat(&["user", "assistant", "user"]).await?;
         let with_system = self.render_chat(&["system", "user"]).await?;
-        Ok(Template::learn(
-            &plain,
-            dialogue.as_deref(),
-            with_system.as_deref(),
-        ))
+        let mut template = Template::learn(&plain, dialogue.as_deref(), with_system.as_deref());
+        template.with_tools = self.delimiters().await?;
+        Ok(template)
+    }
+
+    async fn delimiters(&self) -> Result<Delimiters> {
+        let mut renderings = Vec::new();
+        for sample in Delimiters::samples() {
+            renderings.push(match self.render(sample).await {
+                // Some engines answer 500 if the template refuses a conversation.
+                Err(error) if error.is::<Rejection>() => None,
+                rendered => Some(rendered?),
+            });
+        }
+        Ok(Delimiters::learn(&renderings))
     }
 
     /// `None` if the engine rejects the chat: the model has no chat template, or no system role.

@@ -125,12 +125,20 @@ impl Body {
 
     fn template(&self, turns: &[Value]) -> Vec<u32> {
         let mut tokens = self.tokens();
-        let preamble = [&self.tools, &self.system, &self.instructions];
+        if self.tools.as_array().is_some_and(|tools| !tools.is_empty()) {
+            tokens.turn("tools", [&self.tools]);
+        }
+        let preamble = [&self.system, &self.instructions];
         if preamble.iter().any(|part| !part.is_null()) {
             tokens.turn("system", preamble);
         }
         for turn in turns {
-            tokens.turn(turn["role"].as_str().unwrap_or("user"), [turn]);
+            let role = match turn["type"].as_str() {
+                Some("function_call" | "reasoning") => "assistant",
+                Some("function_call_output") => "tool",
+                _ => turn["role"].as_str().unwrap_or("user"),
+            };
+            tokens.turn(role, [turn]);
         }
         tokens.open_turn("assistant");
         tokens.ids

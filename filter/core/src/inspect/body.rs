@@ -8,6 +8,7 @@
 //! Start reading at `inspector.rs`. `fields.rs` reads the top-level keys, `content.rs` cuts the
 //! prompt into pieces, and `section.rs` chains them.
 
+mod anchors;
 mod content;
 mod digest;
 mod engines;

@@ -14,6 +14,15 @@ pub struct Block {
     pub end: u32,
 }
 
+/// A place in a prompt with tools, by which the prompt is recognised in an engine's cache events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Anchor {
+    /// A hash of the last few texts before this place that the model did not write.
+    pub key: u64,
+    /// How many blocks lie before this place.
+    pub blocks: usize,
+}
+
 /// How much a prompt holds, by kind of content.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Size {

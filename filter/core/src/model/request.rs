@@ -4,7 +4,7 @@ use super::api::{Api, Stage};
 use super::ids::Slot;
 use super::messages::{CachedPrefix, Matches};
 use super::outcome::WaitCause;
-use super::prompt::{Block, Prompt, Size};
+use super::prompt::{Anchor, Block, Prompt, Size};
 use super::time::Time;
 
 /// The name under which [`Headers`] gives the client's `ip:port`. No real header can have this
@@ -23,6 +23,8 @@ pub struct Request {
     pub model: Option<String>,
     /// What the engine must prefill.
     pub prompt: Prompt,
+    /// The prompt's last anchors, the very last first. Only a prompt with tools has any.
+    pub anchors: Vec<Anchor>,
     /// The length of a prompt that could not be cut into blocks.
     pub unread_bytes: u32,
     /// The API that the request calls.
@@ -126,6 +128,7 @@ impl Request {
     /// cache.
     pub(crate) fn multiplex(&mut self, adapter: u64) {
         self.adapter = Some(adapter);
+        self.anchors.clear();
         self.prompt
             .blocks
             .iter_mut()
@@ -183,6 +186,17 @@ impl CachedPrefix {
             tokens: request.tokens_in(blocks.len()),
             hashes: blocks.iter().map(|block| block.hash).collect(),
             ends: blocks.iter().map(|block| block.end).collect(),
+        }
+    }
+
+    /// The index's entry for an [`Anchor`] with this `key`: a prompt of one token.
+    pub fn of_anchor(key: u64, stamp: u64) -> Self {
+        Self {
+            slot: 0,
+            stamp,
+            tokens: 1,
+            hashes: vec![key],
+            ends: vec![1],
         }
     }
 

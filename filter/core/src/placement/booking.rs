@@ -94,6 +94,7 @@ impl Balancer {
     /// Lets later decisions, here and at peers, know what `booking` puts on its replica.
     pub(super) fn commit(&mut self, request: &Request, path: Path, booking: &Booking, now: Time) {
         let replica = booking.replica();
+        self.mark_anchors(request, &path, replica.slot, booking.stamp);
         self.index_prompt(request, path, replica.slot, booking.stamp);
         if let Some(adapter) = request.adapter {
             RecentAdapters::record(&*self.store, &self.config.name, adapter, replica, now);

@@ -1,6 +1,7 @@
 //! What each replica is believed to have cached: from the requests that were sent to it, from its
 //! cache events, and from the usage in its replies.
 
+use super::anchors;
 use super::balancer::Balancer;
 use crate::inspect::reply::Usage;
 use crate::model::messages::{CacheChanges, Watermarks};
@@ -21,9 +22,7 @@ impl Balancer {
         self.watermarks
             .extend(watermarks.map(|(slot, marks)| (slot as Slot, marks)));
         for stored in caches.stores.into_iter().filter(|_| self.uses_prefixes) {
-            let request = stored.request();
-            let path = self.index.look_up(&*self.store, &request);
-            self.index_prompt(&request, path, stored.slot as Slot, stored.stamp);
+            self.index_anew(&stored.request(), stored.slot as Slot, stored.stamp);
         }
     }
 
@@ -59,9 +58,20 @@ impl Balancer {
         let model = request.model.as_deref();
         request.adapter = request.adapter.or_else(|| self.fleet.adapter(model?));
         request.estimate_tokens(self.fleet.bytes_per_token(model));
-        match self.uses_prefixes {
-            true => self.index.look_up(&*self.store, request),
-            false => Path::default(),
+        if !self.uses_prefixes {
+            return Path::default();
+        }
+        let path = self.index.look_up(&*self.store, request);
+        let found = match self.watermarks.is_empty() {
+            true => Vec::new(),
+            false => anchors::find(self, request, &path),
+        };
+        for (slot, start, stamp) in &found {
+            self.index_anew(start, *slot, *stamp);
+        }
+        match found.is_empty() {
+            true => path,
+            false => self.index.look_up(&*self.store, request),
         }
     }
 
@@ -121,6 +131,18 @@ impl Balancer {
         let reuses = path.reuse(request, slot, recent);
         let fresh: u32 = reuses.iter().map(|reuse| reuse.tokens).sum();
         (fresh == 0 || fresh.saturating_add(PARTIAL_BLOCK_TOKENS) < request.tokens).then_some(path)
+    }
+
+    /// Notes that the anchors which a replica's events will show are this request's.
+    pub(super) fn mark_anchors(&self, request: &Request, path: &Path, slot: Slot, stamp: Stamp) {
+        if self.event_watermarks(slot).is_some() && self.is_indexed(request, slot) {
+            anchors::marks(request, path).for_each(|mark| self.index_anew(&mark, slot, stamp));
+        }
+    }
+
+    fn index_anew(&self, request: &Request, slot: Slot, stamp: Stamp) {
+        let path = self.index.look_up(&*self.store, request);
+        self.index_prompt(request, path, slot, stamp);
     }
 
     /// Records that a replica has the request's prompt.

@@ -125,9 +125,8 @@ impl Index {
         watermark: impl Fn(Slot) -> Stamp,
     ) {
         let known_runs = path.steps.len();
-        let frontier = path
-            .frontier
-            .map(|shard| (path.steps.last().map_or(0, |step| step.blocks.end), shard));
+        let known_blocks = path.blocks();
+        let frontier = path.frontier.map(|shard| (known_blocks, shard));
         let mut already_read = path
             .steps
             .into_iter()
@@ -202,6 +201,11 @@ impl Index {
 }
 
 impl Path {
+    /// How many of the prompt's blocks the index knows, whether or not a replica still holds them.
+    pub fn blocks(&self) -> usize {
+        self.steps.last().map_or(0, |step| step.blocks.end)
+    }
+
     /// The depths, in blocks, at which the prompt leaves a run.
     pub fn junctions(&self) -> impl Iterator<Item = usize> {
         self.steps.iter().map(|step| step.blocks.end)

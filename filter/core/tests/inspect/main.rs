@@ -1,5 +1,6 @@
 //! Tests of body inspection, run natively and as wasm.
 
+mod anchors;
 mod apis;
 mod bodies;
 mod examples;

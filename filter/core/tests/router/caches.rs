@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use serde_json::json;
 use warmpath_core::Request;
+use warmpath_core::inspect::Inspector;
 use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::Api;
 use warmpath_core::model::messages::{CacheChanges, CachedPrefix, ToFilterKind, Watermarks};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -45,6 +47,81 @@ fn store(rig: &mut Rig, slot: u32, request: &Request) -> u64 {
         }],
     );
     stamp
+}
+
+/// An agent's request after so many `results`, each of about 1,000 tokens.
+fn agent(tool: &str, results: usize) -> Request {
+    let mut messages = vec![json!({"role": "user", "content": "Mend the build."})];
+    for call in 0..results {
+        messages.push(json!({"role": "assistant", "tool_calls": [{"id": call}]}));
+        messages.push(json!({"role": "tool", "content": format!("{call:4}").repeat(1000)}));
+    }
+    let body = json!({"model": "m", "tools": [{"name": tool}], "messages": messages});
+    let inspection = Inspector::default().inspect(Api::Chat, body.to_string().as_bytes());
+    Request::new(Api::Chat, inspection.unwrap())
+}
+
+/// The same as [`store`], for a prompt with tools.
+fn store_anchor(rig: &mut Rig, slot: u32, request: &Request) -> u64 {
+    let stamp = rig.now.as_nanos();
+    let anchor = CachedPrefix::of_anchor(request.anchors[0].key, stamp);
+    change_caches(rig, slot, EXACT, vec![CachedPrefix { slot, ..anchor }]);
+    stamp
+}
+
+/// Serves `request` on the only replica, which stores it a little later. Returns that time stamp.
+fn serve_and_store(rig: &mut Rig, request: &Request) -> u64 {
+    change_caches(rig, 0, EXACT, Vec::new());
+    rig.serve(request.clone());
+    rig.now = rig.now + Duration::from_millis(1);
+    store_anchor(rig, 0, request)
+}
+
+#[test]
+fn an_agent_that_went_past_the_proxy_is_found_by_its_anchor_until_it_is_evicted() {
+    for slot in 0..4 {
+        let mut rig = Rig::with_policy("eta", 4);
+        store_anchor(&mut rig, slot, &agent("read", 5));
+        assert_eq!(u32::from(rig.serve(agent("read", 7))), slot);
+    }
+    for (kept, cached) in [(9000, 4900..5100), (3000, 3000..3001), (0, 0..1)] {
+        let mut rig = Rig::with_policy("eta", 1);
+        let gpu = store_anchor(&mut rig, 0, &agent("read", 5)) - kept;
+        change_caches(&mut rig, 0, Watermarks { gpu, ..EXACT }, Vec::new());
+        let predicted = rig.cached(agent("read", 6));
+        assert!(cached.contains(&predicted), "{predicted}");
+    }
+}
+
+#[test]
+fn a_routed_agent_is_not_taken_for_cached_once_its_tools_change() {
+    let mut rig = Rig::with_policy("eta", 1);
+    serve_and_store(&mut rig, &agent("read", 5));
+    assert_eq!(rig.cached(agent("write", 6)), 0);
+}
+
+#[test]
+fn a_routed_agent_is_evicted_from_its_tail_and_not_all_at_once() {
+    let mut rig = Rig::with_policy("eta", 1);
+    let gpu = serve_and_store(&mut rig, &agent("read", 5)) - 3000;
+    change_caches(&mut rig, 0, Watermarks { gpu, ..EXACT }, Vec::new());
+    assert_eq!(rig.cached(agent("read", 6)), 3000);
+}
+
+#[test]
+fn an_agent_whose_events_are_unreadable_stays_cached_while_its_older_turns_age() {
+    let mut rig = Rig::with_policy("eta", 1);
+    change_caches(&mut rig, 0, EXACT, Vec::new());
+    for results in 1..30 {
+        let gpu = rig.now.as_nanos() - 500_000;
+        let predicted = rig.cached(agent("read", results));
+        assert!(
+            predicted.abs_diff(1000 * (results as u64 - 1)) < 200,
+            "{predicted}"
+        );
+        // The engine evicts all that is older than this turn.
+        change_caches(&mut rig, 0, Watermarks { gpu, ..EXACT }, Vec::new());
+    }
 }
 
 #[test]

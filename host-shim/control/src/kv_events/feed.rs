@@ -42,6 +42,17 @@ pub struct Totals {
     pub resets: u64,
 }
 
+/// An amount of text that was read back from tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TextSize {
+    /// The bytes of text.
+    pub bytes: u64,
+    /// The tokens that they came from.
+    pub tokens: u64,
+    /// How many of those tokens were in prompts with tools.
+    pub tokens_with_tools: u64,
+}
+
 /// What a feed tells its pool.
 #[derive(Debug, Default)]
 pub struct CacheUpdate {
@@ -49,8 +60,8 @@ pub struct CacheUpdate {
     pub watermarks: Watermarks,
     /// The prompts that were stored. The pool fills in the slot.
     pub stores: Vec<CachedPrefix>,
-    /// The bytes of text that were read back, and their tokens.
-    pub text: (u64, u64),
+    /// How much text was read back.
+    pub text: TextSize,
     /// The counts since the last update.
     pub totals: Totals,
     /// The blocks that the engine is known to hold.

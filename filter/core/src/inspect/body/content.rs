@@ -6,6 +6,7 @@
 //! share their first blocks. The metadata is hashed whole, and put in front of the body when the
 //! item ends. A field is recognised by its key alone, since `type` may come last.
 
+use super::anchors::OpenText;
 use super::digest::Keys;
 use super::hash::{self, Digest};
 use super::json::{Kind, Reader, Result};
@@ -125,27 +126,46 @@ fn list(json: &mut Reader, element: Shape, section: &mut Section) -> Result<()> 
 }
 
 fn text(json: &mut Reader, section: &mut Section) -> Result<()> {
-    let tail = json.string(|page| push_text(section, page))?;
-    push_text(section, tail);
+    let mut text = OpenText::default();
+    let tail = json.string(|page| push_blocks(section, &mut text, page))?;
+    push_tail(section, text, tail);
     Ok(())
 }
 
 fn text_unless_billing_header(json: &mut Reader, section: &mut Section) -> Result<()> {
-    let mut is_header = None;
-    let mut push =
-        |text: &[u8]| match *is_header.get_or_insert_with(|| text.starts_with(BILLING_HEADER)) {
-            true => section.billing_block = section.billing_block.then(Digest::of_bytes(text)),
-            false => push_text(section, text),
-        };
-    let tail = json.string(&mut push)?;
-    push(tail);
+    let (mut text, mut verdict) = (OpenText::default(), None);
+    let mut is_header = |page: &[u8]| *verdict.get_or_insert(page.starts_with(BILLING_HEADER));
+    let set_aside = |section: &mut Section, page: &[u8]| {
+        section.billing_block = section.billing_block.then(Digest::of_bytes(page));
+    };
+    let tail = json.string(|page| match is_header(page) {
+        true => set_aside(section, page),
+        false => push_blocks(section, &mut text, page),
+    })?;
+    match is_header(tail) {
+        true => set_aside(section, tail),
+        false => push_tail(section, text, tail),
+    }
     Ok(())
 }
 
-fn push_text(section: &mut Section, text: &[u8]) {
-    for block in text.chunks(BLOCK_WEIGHT as usize).map(Digest::of_bytes) {
+fn push_blocks(section: &mut Section, text: &mut OpenText, blocks: &[u8]) {
+    for block in blocks.chunks(BLOCK_WEIGHT as usize).map(Digest::of_bytes) {
         section.push(block.hash, text_size(block));
+        text.push(block);
     }
+}
+
+fn push_tail(section: &mut Section, mut text: OpenText, tail: &[u8]) {
+    let (blocks, rest) = tail.as_chunks::<{ BLOCK_WEIGHT as usize }>();
+    push_blocks(section, &mut text, blocks.as_flattened());
+    let last = Digest::of_bytes(rest);
+    let trimmed = match rest.last().is_some_and(u8::is_ascii_whitespace) {
+        true => Digest::of_bytes(rest.trim_ascii_end()),
+        false => last,
+    };
+    section.close_text(text, trimmed);
+    section.push(last.hash, text_size(last));
 }
 
 fn text_size(text: Digest) -> Size {
@@ -232,6 +252,7 @@ enum Body {
 /// What one of an item's fields is.
 enum Field {
     Body(Body),
+    Role,
     Type,
     Media,
     /// One media item or a list of them, beside the item's text.
@@ -249,6 +270,7 @@ impl Field {
             b"content" => Self::Body(Body::Content),
             b"text" | b"prompt_string" => Self::Body(Body::Text),
             b"output" => Self::Body(Body::Output),
+            b"role" => Self::Role,
             b"type" => Self::Type,
             b"source" => Self::Source,
             b"image" | b"image_url" | b"image_embeds" | b"video" | b"video_url" | b"audio"
@@ -265,6 +287,7 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
     let start = section.mark();
     let mut metadata = Metadata::default();
     let mut body: Option<Body> = None;
+    let mut is_reply = false;
 
     json.enter()?;
     while let Some(key) = json.next_key()? {
@@ -287,8 +310,14 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
                     None => body = Some(new),
                 }
             }
+            (Field::Role, Kind::String) => {
+                let role = json.word()?;
+                is_reply |= role.name == b"assistant";
+                metadata.add_text(key, role.digest);
+            }
             (Field::Type, Kind::String) => {
                 let kind = json.word()?;
+                is_reply |= kind.name == b"reasoning";
                 // These types are equivalent to a bare string.
                 if !matches!(
                     kind.name,
@@ -310,11 +339,14 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
                     Ok(())
                 })?;
             }
-            (Field::Type | Field::Source, _) => {
+            (Field::Role | Field::Type | Field::Source, _) => {
                 metadata.add_text(key, Digest::of_field(json, Keys::Protocol)?);
             }
             (Field::Other(keys), _) => metadata.add_text(key, Digest::of_field(json, keys)?),
         }
+    }
+    if is_reply {
+        section.forget_texts(start);
     }
     metadata.put_at(start, section);
     Ok(())

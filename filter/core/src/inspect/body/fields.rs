@@ -264,7 +264,10 @@ impl Fields {
                 sections.keep_only(ids);
             }
         }
-        let prompt = sections.chain(self.seed());
+        let namespace = self.namespace();
+        let prompt = sections.chain(self.template.seed(namespace));
+        // Cache events do not show the template's settings.
+        let anchors = sections.anchors(namespace, &prompt.blocks);
         let unread_bytes = match prompt.blocks.is_empty() {
             true => sections.weight().saturating_add(self.batched_weight),
             false => 0,
@@ -286,6 +289,7 @@ impl Fields {
             .or(self.previous_response.map(|_| "previous_response_id"));
         Inspection {
             prompt,
+            anchors,
             unread_bytes,
             max_tokens: self.output.limit(api, engines),
             sequences: prompts.saturating_mul(self.output.samples()),
@@ -305,14 +309,13 @@ impl Fields {
         }
     }
 
-    /// A hash of every field that makes an engine cache equal texts separately.
-    fn seed(&self) -> u64 {
+    /// A hash of every field that makes an engine cache equal tokens separately.
+    fn namespace(&self) -> u64 {
         let model = hash::bytes(self.model.as_deref().unwrap_or_default().as_bytes());
-        let salted = [self.adapter, self.cache_salt, self.extra_key]
+        [self.adapter, self.cache_salt, self.extra_key]
             .iter()
             .map(|field| if field.is_blank() { 0 } else { field.hash })
-            .fold(model, hash::chain);
-        self.template.seed(salted)
+            .fold(model, hash::chain)
     }
 }
 

@@ -1,7 +1,7 @@
 //! What inspecting a body yields, and how that becomes a [`Request`].
 
 use super::steering::Steering;
-use crate::model::{Api, Delivery, Prompt, Request};
+use crate::model::{Anchor, Api, Delivery, Prompt, Request};
 
 /// What a request asks for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,6 +28,8 @@ pub struct Inspection {
     pub is_background: bool,
     /// The prompt. Empty if the field is absent or has an unexpected type.
     pub prompt: Prompt,
+    /// The prompt's last anchors, the very last first. Only a prompt with tools has any.
+    pub anchors: Vec<Anchor>,
     /// The length of a prompt that could not be cut into blocks.
     pub unread_bytes: u32,
     /// The fields that need `trust_hints`.
@@ -57,6 +59,7 @@ impl Request {
         self.unsplittable = inspection.unsplittable;
         self.model = inspection.model;
         self.prompt = inspection.prompt;
+        self.anchors = inspection.anchors;
         self.priority = inspection.priority;
         self.strict_priority = inspection.strict_priority;
         self.is_controllable = inspection.is_controllable;

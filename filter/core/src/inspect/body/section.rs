@@ -4,9 +4,13 @@
 //! heavier piece, such as an image or a tool definition, becomes several blocks that only match
 //! together.
 
+use super::anchors::{self, OpenText, Text};
 use super::hash::{self, Digest};
 use crate::inspect::limits::{BLOCK_WEIGHT, MAX_BLOCKS};
-use crate::model::{Block, Prompt, Size};
+use crate::model::{Anchor, Block, Prompt, Size};
+
+/// A section keeps at least this many of its last texts.
+const KEPT_TEXTS: usize = 64;
 
 /// The parts of a prompt. A part's number goes into its blocks' hashes, so add new parts at the
 /// end.
@@ -80,6 +84,8 @@ pub struct Mark {
 #[derive(Default)]
 pub struct Section {
     pieces: Vec<Piece>,
+    /// The last texts, which anchors are made of.
+    texts: Vec<Text>,
     size: Size,
     /// Whether some value in the field had an unexpected type.
     rejected: bool,
@@ -94,6 +100,7 @@ pub struct Section {
 impl Section {
     fn clear(&mut self) {
         self.pieces.clear();
+        self.texts.clear();
         self.size = Size::default();
         self.rejected = false;
         (self.written_bytes, self.prompts) = (0, 0);
@@ -122,6 +129,20 @@ impl Section {
         }
     }
 
+    /// Notes a text whose full blocks have just been pushed. `rest` is the remainder, trimmed.
+    pub fn close_text(&mut self, text: OpenText, rest: Digest) {
+        if self.texts.len() == 2 * KEPT_TEXTS {
+            self.texts.drain(..KEPT_TEXTS);
+        }
+        self.texts.extend(text.close(rest, self.size.weight()));
+    }
+
+    /// Keeps the texts after `mark` out of anchors.
+    pub fn forget_texts(&mut self, mark: Mark) {
+        let start = mark.size.weight();
+        while self.texts.pop_if(|text| text.end > start).is_some() {}
+    }
+
     /// Merges a hash and a size into the front of the first piece after `mark`.
     pub fn prepend(&mut self, mark: Mark, hash: u64, size: Size) {
         match self.pieces.get_mut(mark.pieces) {
@@ -143,6 +164,7 @@ impl Section {
         let hash = taken.fold(Piece::default(), Piece::then).hash;
         let size = combine(self.size, mark.size, u32::saturating_sub);
         self.size = mark.size;
+        self.forget_texts(mark);
         (hash, size)
     }
 }
@@ -203,6 +225,28 @@ impl Sections {
             false => section.size.weight(),
         });
         weights.fold(0, u32::saturating_add)
+    }
+
+    /// The anchors of the prompt that has these `blocks`.
+    pub fn anchors(&self, seed: u64, blocks: &[Block]) -> Vec<Anchor> {
+        // No two prompts that start with a billing block share a cache.
+        if blocks.is_empty() || !self.has(Part::Tools) || self.has(Part::BillingBlock) {
+            return Vec::new();
+        }
+        let texts = |part: Part| {
+            let earlier = ORDER.into_iter().take_while(|earlier| *earlier != part);
+            let sizes = earlier.map(|earlier| self.get(earlier).size);
+            let start = sizes.fold(Size::default(), sum).weight();
+            self.get(part).texts.iter().rev().map(move |&(mut text)| {
+                text.end = text.end.saturating_add(start);
+                text
+            })
+        };
+        anchors::of(
+            texts(Part::Messages).chain(texts(Part::System)),
+            seed,
+            blocks,
+        )
     }
 
     /// The prompt that the sections make up.
