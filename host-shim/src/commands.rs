@@ -52,7 +52,7 @@ enum Command {
     Drain(drain::Args),
     /// Send requests to a drained replica again.
     Resume(drain::Target),
-    /// Compare Warmpath with round robin on simulated replicas. It needs no GPU.
+    /// Show what routing and conversation admission gain, on simulated replicas. It needs no GPU.
     Demo(demo::Args),
     /// Send a trace or a generated workload to any OpenAI-style server, and report its latency.
     Bench(warmpath_loadgen::cli::Args),

@@ -104,6 +104,25 @@ async fn a_model_or_a_route_picks_the_pool_and_an_unused_pool_is_named() {
 }
 
 #[tokio::test]
+async fn users_replay_a_conversation_that_is_longer_than_the_default_context() {
+    let scratch = Scratch::new();
+    let request = r#"{"in": 200000, "out": 10, "hash_ids": [1], "think_time": 30}"#;
+    scratch.write(
+        "trace",
+        format!(r#"{{"block_size": 200000, "requests": [{request}]}}"#),
+    );
+    let report = &reports(&scratch, "--users 2 --duration 200 --against").await["warmpath"];
+    assert_eq!(report["errors"], serde_json::json!({}));
+    assert!(
+        report["turns"]["per_second"].as_f64() > Some(0.0),
+        "{report}"
+    );
+
+    let refused = scratch.run(&["simulate", "--trace", "trace"]).await;
+    assert!(refused.stderr.contains("only with --users"), "{refused:?}");
+}
+
+#[tokio::test]
 async fn bad_input_is_named() {
     let scratch = scratch_with_a_trace();
     scratch.write("misspelt", "polcy: eta");
@@ -111,6 +130,8 @@ async fn bad_input_is_named() {
     for (flags, cause) in [
         (["--config", "misspelt"], "policy"),
         (["--config", "list"], "map"),
+        (["--users", "0"], "users"),
+        (["--duration", "9"], "--users"),
         (["--speed", "0"], "speed"),
         (["--replica-speed", "-1"], "speed"),
         (["--replicas", "5000"], "4096"),

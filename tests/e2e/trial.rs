@@ -124,7 +124,13 @@ async fn a_recording_holds_no_prompt_and_keeps_what_prompts_share() {
     let keys = Vec::from_iter(first.as_object().unwrap().keys());
     assert_eq!(
         keys,
-        ["timestamp", "input_length", "output_length", "hash_ids"]
+        [
+            "timestamp",
+            "input_length",
+            "output_length",
+            "hash_ids",
+            "duration_ms"
+        ]
     );
     let ids = |line: &Value| line["hash_ids"].as_array().unwrap().clone();
     let shared = |line| {
@@ -141,6 +147,9 @@ async fn a_recording_holds_no_prompt_and_keeps_what_prompts_share() {
         .run(&["simulate", "--trace", "trace.jsonl", "--replicas", "2"])
         .await;
     assert_eq!(simulated.code, Some(0), "{simulated:?}");
+    let flags = "simulate --trace trace.jsonl --users 2 --duration 60 --against";
+    let closed_loop = up.scratch.run(&Vec::from_iter(flags.split(' '))).await;
+    assert!(closed_loop.stdout.contains("Turns/s"), "{closed_loop:?}");
     let again = up.command(&["record", "--out", "trace.jsonl"]).exit().await;
     again.assert_stops_with(&["cannot create trace.jsonl", "exists"]);
     assert_eq!(trace().lines().count(), lines.len());

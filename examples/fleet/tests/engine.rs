@@ -3,7 +3,7 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use proptest::{prelude::*, test_runner::RngSeed};
-use warmpath_fleet::engine::{Engine, EngineConfig, Event, EventKind, Prompt, Rejection};
+use warmpath_fleet::engine::{Engine, EngineConfig, Event, EventKind, Preset, Prompt, Rejection};
 
 const BLOCK: NonZeroU32 = NonZeroU32::new(16).unwrap();
 const START: Duration = Duration::ZERO;
@@ -104,6 +104,38 @@ fn only_whole_blocks_hit_and_never_the_last_token() {
         ),
         0
     );
+}
+
+#[test]
+fn a_reply_stays_in_the_cache_without_its_last_token() {
+    for (reply, expected) in [(28, 32), (29, 48)] {
+        let mut engine = Engine::new(small()).unwrap();
+        let answered = Prompt::from_segments([(1, 20), (2, reply)], BLOCK);
+        engine
+            .submit(START, 0, answered.ending_with_reply(reply), reply)
+            .unwrap();
+        drain(&mut engine);
+        let next = Prompt::from_segments([(1, 20), (2, reply), (3, 30)], BLOCK);
+        assert_eq!(hits(&mut engine, next), expected);
+    }
+}
+
+#[test]
+fn the_presets_prefill_as_their_hardware_was_measured_to() {
+    for (preset, measured) in [
+        (Preset::H200, [26_701.0, 22_763.0, 13_095.0]),
+        (Preset::B200, [37_217.0, 33_631.0, 22_794.0]),
+    ] {
+        for (tokens, rate) in [8_192, 32_768, 131_072].into_iter().zip(measured) {
+            let mut engine = Engine::new(EngineConfig::preset(preset)).unwrap();
+            engine.submit(START, 0, prompt(1, tokens), 1).unwrap();
+            let simulated = f64::from(tokens) / drain(&mut engine)[0].at.as_secs_f64();
+            assert!(
+                (simulated / rate - 1.0).abs() < 0.07,
+                "{preset:?}, {tokens} tokens: {simulated}"
+            );
+        }
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod conversation;
 mod files;
 mod generate;
 mod import;
+mod link;
 mod request;
 mod text;
 mod trace;

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use clap::Parser;
 use warmpath_fleet::{Fault, Replica, ReplicaConfig};
-use warmpath_loadgen::{Error, Length, ReplayOptions, Report, Shape, Table, Workload, cli, replay};
+use warmpath_loadgen::{
+    ClosedLoop, Conversations, Error, Length, MOONCAKE_BLOCK_SIZE, ReplayOptions, Report, Shape,
+    Table, TurnSample, Workload, cli, replay, replay_users,
+};
 
 const TIME_SCALE: f64 = 1000.0;
 
@@ -181,6 +184,63 @@ async fn a_table_lines_reports_up() {
         lines[3].split_whitespace().collect::<Vec<_>>(),
         ["HTTP", "429", "-", "2"]
     );
+}
+
+/// One user's turns, from a run that is long enough for `is_enough`, however slow the machine is.
+async fn turns(
+    options: &ReplayOptions,
+    is_enough: impl Fn(&[TurnSample]) -> bool,
+) -> Vec<TurnSample> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let requests =
+        r#"{"in": 1000, "out": 200, "hash_ids": [1]}, {"in": 1300, "out": 1, "hash_ids": [1]}"#;
+    std::fs::write(
+        &file,
+        format!(r#"{{"block_size": 1000, "requests": [{requests}]}}"#),
+    )
+    .unwrap();
+    let conversations = Conversations::read(file.path(), MOONCAKE_BLOCK_SIZE).unwrap();
+    let mut users = ClosedLoop::new(conversations, 1, Duration::from_secs(200));
+    users.warm_up = Duration::ZERO;
+    for seed in 0..8 {
+        (users.seed, users.duration) = (seed, users.duration * 2);
+        let turns = replay_users(&users, options, &[]).await.unwrap();
+        if is_enough(&turns) {
+            return turns;
+        }
+    }
+    panic!("no run was long enough");
+}
+
+#[tokio::test]
+async fn a_user_quotes_the_servers_reply_and_finds_it_cached() {
+    let (_replica, options) = start(None).await;
+    let second_turn = |turns: &[TurnSample]| {
+        let mut answered = turns.iter().filter_map(|turn| turn.result.clone()?.ok());
+        answered.find(|tokens| tokens.output == 200)?;
+        answered.find(|tokens| tokens.output == 1)
+    };
+    let turns = turns(&options, |turns| second_turn(turns).is_some()).await;
+    // The first prompt, its template, and the reply up to the last whole block.
+    assert_eq!(second_turn(&turns).unwrap().cached, Some(1200));
+}
+
+#[tokio::test]
+async fn a_user_retries_a_5xx_and_gives_up_on_a_server_without_headers() {
+    let (replica, options) = start(None).await;
+    for (fault, cause, retries) in [
+        (Fault::Status(503), "HTTP 503", 10),
+        (Fault::Status(429), "HTTP 429", 0),
+        (Fault::Hang, "timeout", 0),
+    ] {
+        replica.set_fault(fault);
+        let retries_of_failure = |turns: &[TurnSample]| {
+            let has_failed = |turn: &&TurnSample| matches!(&turn.result, Some(Err(failure)) if failure.cause == cause);
+            turns.iter().find(has_failed).map(|turn| turn.retries)
+        };
+        let turns = turns(&options, |turns| retries_of_failure(turns).is_some()).await;
+        assert_eq!(retries_of_failure(&turns), Some(retries));
+    }
 }
 
 #[derive(Parser)]

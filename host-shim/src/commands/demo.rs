@@ -5,10 +5,14 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use warmpath_fleet::{Fleet, ReplicaConfig};
-use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, replay};
+use warmpath_loadgen::cli::check_answered;
+use warmpath_loadgen::{
+    ClosedLoop, Conversations, Length, ReplayOptions, Report, Shape, Table, Workload, replay,
+    replay_users,
+};
 
 use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs};
 use super::up;
@@ -26,17 +30,36 @@ const TIME_SCALE: f64 = 8.0;
 /// Fewer chunks leave a laptop's cores to the proxy.
 const TOKENS_PER_CHUNK: NonZeroU32 = NonZeroU32::new(16).unwrap();
 
+/// About twice the users whose conversations fit in the caches of these replicas.
+const AGENT_USERS: usize = 48;
+const AGENT_REPLICAS: usize = 2;
+const AGENT_DURATION: Duration = Duration::from_secs(1600);
+const AGENT_TIME_SCALE: f64 = 50.0;
+/// The default of `conversation_timeout`, which the proxy would count in real time.
+const CONVERSATION_TIMEOUT: Duration = Duration::from_secs(480);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Instead of comparing, keep Warmpath running in front of the simulated replicas, so that you
     /// can try it with curl.
     #[arg(long)]
     serve: bool,
+    /// Run only this comparison [default: both]
+    #[arg(long, value_name = "NAME", conflicts_with = "serve")]
+    only: Option<Comparison>,
     /// With --serve, the address that clients send their requests to.
     #[arg(long, value_name = "HOST:PORT", requires = "serve", default_value = DEFAULT_LISTEN, value_parser = net::parse_address)]
     listen: SocketAddr,
     #[command(flatten)]
     admin: AdminArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Comparison {
+    /// Warmpath's choice of replicas against round robin
+    Routing,
+    /// More coding agents than the caches can hold, without conversation admission and with it
+    Admission,
 }
 
 pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
@@ -45,12 +68,22 @@ pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
         return serve(args, signals, module).await;
     }
     tokio::select! {
-        compared = compare(module) => compared,
+        compared = compare(args.only, module) => compared,
         () = signals.next() => Ok(()),
     }
 }
 
-async fn compare(module: &'static [u8]) -> Result<()> {
+async fn compare(only: Option<Comparison>, module: &'static [u8]) -> Result<()> {
+    if only != Some(Comparison::Admission) {
+        compare_routing(module).await?;
+    }
+    if only != Some(Comparison::Routing) {
+        compare_admission(module).await?;
+    }
+    Ok(())
+}
+
+async fn compare_routing(module: &'static [u8]) -> Result<()> {
     let length = Length::Requests(REQUESTS);
     let workload = Workload::generate(Shape::Agents, REQUESTS_PER_SECOND, length, 1)?;
     println!(
@@ -59,8 +92,8 @@ async fn compare(module: &'static [u8]) -> Result<()> {
     println!(
         "The fleet runs {TIME_SCALE} times faster than real time, and times are on its clock.\n"
     );
-    let round_robin = measure(&workload, "round-robin", module).await?;
-    let warmpath = measure(&workload, "eta", module).await?;
+    let round_robin = measure_routing(&workload, "round-robin", module).await?;
+    let warmpath = measure_routing(&workload, "eta", module).await?;
     let table = Table::new([("Round robin", &round_robin), ("Warmpath", &warmpath)]);
     println!("\n{table}");
     let failed = round_robin.failed() + warmpath.failed();
@@ -68,22 +101,73 @@ async fn compare(module: &'static [u8]) -> Result<()> {
     Ok(())
 }
 
-/// Replays the workload on a fresh fleet.
-async fn measure(workload: &Workload, policy: &str, module: &'static [u8]) -> Result<Report> {
+async fn measure_routing(
+    workload: &Workload,
+    policy: &str,
+    module: &'static [u8],
+) -> Result<Report> {
     eprintln!("Routing by {policy}");
-    let mut replica = ReplicaConfig::default();
-    (replica.time_scale, replica.engine.stream_interval) = (TIME_SCALE, TOKENS_PER_CHUNK);
-    let fleet = Fleet::start(REPLICAS, replica).await?;
+    let fleet = Fleet::start(REPLICAS, replica(TIME_SCALE)).await?;
     let document = json!({"replicas": fleet.urls(), "policy": policy});
+    let (proxy, options) = start_proxy(document, TIME_SCALE, module).await?;
+    let report = replay(workload, &options).await?;
+    proxy.envoy.stop().await;
+    Ok(report)
+}
+
+async fn compare_admission(module: &'static [u8]) -> Result<()> {
+    let users = ClosedLoop::new(Conversations::coding_agents(1), AGENT_USERS, AGENT_DURATION);
+    println!(
+        "{AGENT_USERS} coding agents, each resending about 100,000 tokens a turn, to {AGENT_REPLICAS} simulated replicas \
+         whose caches cannot hold them all.\n\
+         The fleet runs {AGENT_TIME_SCALE} times faster than real time, and times are on its clock.\n"
+    );
+    let without = measure_admission(&users, false, module).await?;
+    let with = measure_admission(&users, true, module).await?;
+    let table = Table::new([("Routing alone", &without), ("With admission", &with)]);
+    println!("\n{table}");
+    check_answered(&with)
+}
+
+async fn measure_admission(
+    users: &ClosedLoop,
+    admits: bool,
+    module: &'static [u8],
+) -> Result<Report> {
+    eprintln!("Routing with conversation_admission: {admits}");
+    let mut replica = replica(AGENT_TIME_SCALE);
+    replica.engine.max_model_len = users.context;
+    let fleet = Fleet::start(AGENT_REPLICAS, replica).await?;
+    let timeout = CONVERSATION_TIMEOUT.div_f64(AGENT_TIME_SCALE);
+    let document = json!({
+        "replicas": fleet.urls(),
+        "conversation_admission": admits,
+        "conversation_timeout": format!("{}ms", timeout.as_millis()),
+    });
+    let (proxy, options) = start_proxy(document, AGENT_TIME_SCALE, module).await?;
+    let turns = replay_users(users, &options, &[]).await?;
+    proxy.envoy.stop().await;
+    Ok(users.report(&turns, AGENT_TIME_SCALE))
+}
+
+fn replica(time_scale: f64) -> ReplicaConfig {
+    let mut replica = ReplicaConfig::default();
+    (replica.time_scale, replica.engine.stream_interval) = (time_scale, TOKENS_PER_CHUNK);
+    replica
+}
+
+/// Starts a proxy on free ports, and returns it with the options of a replay against it.
+async fn start_proxy(
+    document: Value,
+    time_scale: f64,
+    module: &'static [u8],
+) -> Result<(Proxy, ReplayOptions)> {
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
     let admin = net::listen(any_port, "--admin")?;
     let proxy = Proxy::start(document, launch(any_port, admin, module)).await?;
     let mut options = ReplayOptions::new(format!("http://{}", proxy.listen));
-    options.time_scale = TIME_SCALE;
-    options.progress = true;
-    let report = replay(workload, &options).await?;
-    proxy.envoy.stop().await;
-    Ok(report)
+    (options.time_scale, options.progress) = (time_scale, true);
+    Ok((proxy, options))
 }
 
 async fn serve(args: Args, signals: StopSignals, module: &'static [u8]) -> Result<()> {

@@ -20,6 +20,9 @@ pub struct Line {
     input_length: u32,
     output_length: u32,
     hash_ids: Vec<u64>,
+    /// From the arrival until the shim heard of the end. The pause before the next turn starts then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    duration_ms: Option<u64>,
 }
 
 pub struct Recording {
@@ -41,7 +44,7 @@ impl Recording {
 
     /// `None` for a request that arrived before the recording began. `learned` is the current
     /// estimate of its model's bytes per token.
-    pub fn line(&mut self, served: &ServedRequest, learned: f64) -> Option<Line> {
+    pub fn line(&mut self, served: &ServedRequest, learned: f64, now: Time) -> Option<Line> {
         let ServedRequest { prompt, weight, .. } = served;
         let elapsed = Duration::from_nanos(prompt.stamp.checked_sub(self.began.as_nanos())?);
         // Clients choose model names, so the names are hashed into a bounded number of entries.
@@ -67,6 +70,7 @@ impl Recording {
             input_length,
             output_length: served.output_tokens,
             hash_ids: (1..=blocks).map(id).collect(),
+            duration_ms: Some(now.since(self.began).saturating_sub(elapsed).as_millis() as u64),
         })
     }
 }
@@ -76,6 +80,10 @@ mod tests {
     use warmpath_core::model::messages::CachedPrefix;
 
     use super::*;
+
+    fn ended() -> Time {
+        Time::after_origin(Duration::from_secs(4))
+    }
 
     /// Blocks of 256 bytes, of which those from `fork` on belong to `branch`.
     fn served(blocks: u32, fork: u32, branch: u64) -> ServedRequest {
@@ -98,12 +106,13 @@ mod tests {
     fn prompts_share_the_ids_of_their_common_start_even_as_the_ratio_moves() {
         let mut recording = Recording::new(Time::after_origin(Duration::from_secs(1)));
         // At five bytes a token, an id stands for ten blocks.
-        let first = recording.line(&served(35, 25, 1), 5.0).unwrap();
-        let second = recording.line(&served(35, 25, 2), 3.0).unwrap();
+        let first = recording.line(&served(35, 25, 1), 5.0, ended()).unwrap();
+        let second = recording.line(&served(35, 25, 2), 3.0, ended()).unwrap();
         assert_eq!(
             (first.timestamp, first.input_length, first.output_length),
             (1500, 1812, 7)
         );
+        assert_eq!(first.duration_ms, Some(1500));
         let agree = first
             .hash_ids
             .iter()
@@ -116,7 +125,7 @@ mod tests {
     fn two_recordings_have_no_id_in_common() {
         let ids = || {
             Recording::new(Time::default())
-                .line(&served(20, 0, 0), 4.0)
+                .line(&served(20, 0, 0), 4.0, ended())
                 .unwrap()
                 .hash_ids
         };
@@ -127,6 +136,6 @@ mod tests {
     #[test]
     fn what_arrived_earlier_is_left_out() {
         let mut recording = Recording::new(Time::after_origin(Duration::from_secs(3)));
-        assert_eq!(recording.line(&served(1, 0, 0), 4.0), None);
+        assert_eq!(recording.line(&served(1, 0, 0), 4.0, ended()), None);
     }
 }

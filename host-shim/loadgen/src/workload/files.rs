@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::conversation::Conversations;
 use super::request::{MAX_REQUESTS, Workload};
-use super::{agent_trace, trace};
+use super::{agent_trace, link, trace};
 use crate::error::Error;
 
 const MAX_FILE_MIB: u64 = 512;
@@ -25,20 +25,27 @@ impl Workload {
         if is_conversation(&text) {
             return Err(needs_users());
         }
-        trace::parse(path, &text, block_size).map(Self::new)
+        let requests = trace::parse(path, &text, block_size, false)?.into_iter();
+        Ok(Self::new(requests.map(|traced| traced.request).collect()))
     }
 }
 
 impl Conversations {
-    /// Reads a conversation in the format of kv-cache-tester, or a directory's `.json` files.
-    pub fn read(path: &Path, _block_size: NonZeroU32) -> Result<Self, Error> {
+    /// Reads a conversation in the format of kv-cache-tester, or a directory's `.json` files. From a
+    /// Mooncake-format trace, whose ids each stand for `block_size` tokens, finds the conversations.
+    pub fn read(path: &Path, block_size: NonZeroU32) -> Result<Self, Error> {
         let files = match path.is_dir() {
             true => json_files(path).map_err(|error| Error::trace(path, error))?,
             false => vec![path.to_owned()],
         };
         let (mut conversations, mut requests) = (Vec::new(), 0);
         for file in &files {
-            let conversation = agent_trace::parse(&read_text(file)?);
+            let text = read_text(file)?;
+            if file == path && !is_conversation(&text) {
+                let requests = trace::parse(path, &text, block_size, true)?;
+                return Ok(Self(link::conversations(&requests, block_size).into()));
+            }
+            let conversation = agent_trace::parse(&text);
             let conversation = conversation.map_err(|cause| Error::trace(file, cause))?;
             requests += conversation.turns.len();
             if requests > MAX_REQUESTS {

@@ -13,12 +13,20 @@ pub const MOONCAKE_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(512).unwrap();
 /// Well past any Unix time in milliseconds, and short of one in microseconds.
 const MAX_TIMESTAMP: f64 = 1e14;
 
-/// Reads the text of the file at `path`. The earliest request arrives at time zero.
+/// One line of a trace.
+pub(super) struct TracedRequest {
+    pub request: Request,
+    /// From its arrival to the end of its reply. Zero if that is not known, or was not read.
+    pub duration: Duration,
+}
+
+/// Reads the text of the file at `path`, and sorts it. The earliest request arrives at time zero.
 pub(super) fn parse(
     path: &Path,
     text: &str,
     block_size: NonZeroU32,
-) -> Result<Vec<Request>, Error> {
+    reads_durations: bool,
+) -> Result<Vec<TracedRequest>, Error> {
     let mut requests = Vec::new();
     let lines = text
         .lines()
@@ -38,21 +46,27 @@ pub(super) fn parse(
             line,
             cause,
         };
-        requests.push(parse_request(record, line, block_size).map_err(in_line)?);
+        let record = Record::parse(record).map_err(in_line)?;
+        let duration = match record.0.get("duration_ms") {
+            Some(value) if reads_durations && !value.is_null() => record.time("duration_ms"),
+            _ => Ok(Duration::ZERO),
+        };
+        requests.push(TracedRequest {
+            request: parse_request(&record, line, block_size).map_err(in_line)?,
+            duration: duration.map_err(in_line)?,
+        });
     }
-    let start = requests.iter().map(|request| request.arrival).min();
+    requests.sort_by_key(|traced| traced.request.arrival);
+    let start = requests.first().map(|traced| traced.request.arrival);
     let start = start.ok_or_else(|| Error::trace(path, "the trace holds no requests"))?;
-    for request in &mut requests {
-        request.arrival -= start;
+    for traced in &mut requests {
+        traced.request.arrival -= start;
     }
     Ok(requests)
 }
 
-fn parse_request(text: &str, line: usize, block_size: NonZeroU32) -> Result<Request, String> {
-    let record = Record::parse(text)?;
-    let millis = record.number("timestamp", "milliseconds, from 0 to 1e14", |millis| {
-        (0.0..=MAX_TIMESTAMP).contains(&millis)
-    })?;
+fn parse_request(record: &Record, line: usize, block_size: NonZeroU32) -> Result<Request, String> {
+    let arrival = record.time("timestamp")?;
     let input_tokens = record.tokens("input_length", 1)?;
     // Servers reject a request for zero tokens.
     let output_tokens = record.tokens("output_length", 0)?.max(1);
@@ -76,7 +90,7 @@ fn parse_request(text: &str, line: usize, block_size: NonZeroU32) -> Result<Requ
         tokens: (input_tokens - start).min(block_size.get()),
     });
     Ok(Request {
-        arrival: Duration::from_secs_f64(millis / 1e3),
+        arrival,
         messages: vec![Message {
             role: Role::User,
             segments: segments.collect(),
@@ -107,6 +121,13 @@ impl Record {
             .or_else(|| quoted(value))
             .filter(|&number| valid(number))
             .ok_or_else(|| mismatch(key, value, wanted))
+    }
+
+    fn time(&self, key: &str) -> Result<Duration, String> {
+        let millis = self.number(key, "milliseconds, from 0 to 1e14", |millis| {
+            (0.0..=MAX_TIMESTAMP).contains(&millis)
+        })?;
+        Ok(Duration::from_secs_f64(millis / 1e3))
     }
 
     fn tokens(&self, key: &str, least: u32) -> Result<u32, String> {

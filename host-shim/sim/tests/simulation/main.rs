@@ -5,6 +5,7 @@ mod documents;
 mod late_binding;
 mod proxies;
 mod setup;
+mod users;
 
 use std::collections::HashMap;
 

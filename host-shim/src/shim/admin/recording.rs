@@ -74,9 +74,9 @@ impl Listener {
             let model = served.model.as_ref();
             let learned =
                 model.and_then(|model| self.shared.lock().pool(pool)?.bytes_per_token(model));
-            if let Some(line) = self
-                .recording
-                .line(served, learned.unwrap_or(DEFAULT_BYTES_PER_TOKEN))
+            if let Some(line) =
+                self.recording
+                    .line(served, learned.unwrap_or(DEFAULT_BYTES_PER_TOKEN), now())
             {
                 return serde_json::to_string(&line).ok();
             }
