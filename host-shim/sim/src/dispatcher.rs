@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use warmpath_fleet::engine::CacheEvent;
 use warmpath_loadgen::{AgentId, Failure, Request, Tokens};
 
 use crate::fleet::Fleet;
@@ -11,6 +12,7 @@ use crate::simulation::Run;
 /// A request as it reaches the router.
 #[derive(Clone)]
 pub struct Call {
+    /// Its prompt, and the length of its reply.
     pub request: Rc<Request>,
     /// In a closed loop, the user on whose connection it comes.
     pub user: Option<usize>,
@@ -23,6 +25,7 @@ pub struct Call {
 /// The engines that serve a request.
 #[derive(Clone, Copy)]
 pub struct Destination {
+    /// The replica that answers, by its index in the simulation's engines.
     pub replica: usize,
     /// The replica that computes the prompt first, if that is another one.
     pub prefiller: Option<usize>,
@@ -33,16 +36,28 @@ pub type Decision = (usize, Result<Destination, Failure>);
 
 /// A router as the event loop drives it. A request is named by its index in the workload. Each try
 /// of a closed loop's turns has an index of its own after those.
+///
+/// To compare a router of your own, implement this and call [`run_with`](crate::Simulation::run_with).
 pub trait Dispatcher {
+    /// A request has arrived. Return its decision from [`Self::advance`], at once or later.
     fn arrive(&mut self, now: Duration, index: usize, call: &Call, fleet: &Fleet);
 
+    /// A streamed reply has begun.
     fn first_token(&mut self, _now: Duration, _index: usize) {}
 
-    /// `tokens` is `None` if the engine rejected the request.
+    /// A reply has ended. `tokens` is `None` if the engine rejected the request.
     fn finish(&mut self, _now: Duration, _index: usize, _tokens: Option<Tokens>) {}
 
     /// The client has given up on a request that the router holds. A later decision is ignored.
     fn cancel(&mut self, _now: Duration, _index: usize) {}
+
+    /// Whether to call [`Self::cache_event`]. This is asked once, before the run.
+    fn wants_cache_events(&self) -> bool {
+        false
+    }
+
+    /// A replica's cache has changed. Events come in order, and before the next arrival.
+    fn cache_event(&mut self, _replica: usize, _event: CacheEvent) {}
 
     /// When to call [`Self::advance`], if nothing else happens first.
     fn next_deadline(&self) -> Duration;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use warmpath_fleet::engine::{
-    Engine, EngineConfig, EngineStats, Event, EventKind, InvalidConfig, PrefixCache, Prompt,
-    Rejection,
+    CacheEvent, Engine, EngineConfig, EngineStats, Event, EventKind, InvalidConfig, PrefixCache,
+    Prompt, Rejection,
 };
 use warmpath_loadgen::Request;
 
@@ -40,11 +40,14 @@ pub struct Load {
     pub cache_tokens: u32,
 }
 
+/// The simulated engines, as a dispatcher sees them.
 pub struct Fleet {
     engines: Vec<(Engine, EngineConfig)>,
     /// When each busy engine's step ends.
     steps: BTreeSet<(Duration, usize)>,
     events: Vec<Event>,
+    /// Each with its replica.
+    cache_events: Vec<(usize, CacheEvent)>,
     /// The cache that all engines share, if they have none of their own.
     pooled: Option<PrefixCache>,
     /// Idle engines whose requests wait for room in the shared cache.
@@ -52,7 +55,7 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(configs: &[EngineConfig], is_pooled: bool) -> Result<Self, InvalidConfig> {
+    pub(crate) fn new(configs: &[EngineConfig], is_pooled: bool) -> Result<Self, InvalidConfig> {
         let engines = configs
             .iter()
             .map(|config| Ok((Engine::new(*config)?, *config)));
@@ -62,12 +65,13 @@ impl Fleet {
             engines: engines.collect::<Result<_, _>>()?,
             steps: BTreeSet::new(),
             events: Vec::new(),
+            cache_events: Vec::new(),
             pooled,
             stalled: BTreeSet::new(),
         })
     }
 
-    pub fn load(&self, replica: usize) -> Load {
+    pub(crate) fn load(&self, replica: usize) -> Load {
         let (engine, config) = &self.engines[replica];
         let stats = engine.stats();
         Load {
@@ -85,18 +89,18 @@ impl Fleet {
     }
 
     /// The leading tokens of `request` that the shared cache holds, if there is such a cache.
-    pub fn pooled_tokens(&self, request: &Request) -> Option<u32> {
+    pub(crate) fn pooled_tokens(&self, request: &Request) -> Option<u32> {
         let (pooled, (_, config)) = self.pooled.as_ref().zip(self.engines.first())?;
         let blocks = pooled.held(&Prompt::from_segments(request.runs(), config.block_size));
         Some(blocks as u32 * config.block_size.get())
     }
 
-    pub fn next_deadline(&self) -> Option<Duration> {
+    pub(crate) fn next_deadline(&self) -> Option<Duration> {
         self.steps.first().map(|(end, _)| *end)
     }
 
     /// `reply_id` is the segment that stands for the reply in prompts that quote it.
-    pub fn submit(
+    pub(crate) fn submit(
         &mut self,
         now: Duration,
         replica: usize,
@@ -122,7 +126,7 @@ impl Fleet {
     }
 
     /// Runs the steps that end by `now`, and returns their first tokens and finished requests.
-    pub fn advance(&mut self, now: Duration) -> Vec<Event> {
+    pub(crate) fn advance(&mut self, now: Duration) -> Vec<Event> {
         while let Some(&(_, replica)) = self.steps.first().filter(|(end, _)| *end <= now) {
             self.with_engine(replica, now, |engine| engine.advance(now));
         }
@@ -132,6 +136,16 @@ impl Fleet {
             }
         }
         std::mem::take(&mut self.events)
+    }
+
+    pub(crate) fn record_cache_events(&mut self) {
+        for (engine, _) in &mut self.engines {
+            engine.record_cache_events();
+        }
+    }
+
+    pub(crate) fn take_cache_events(&mut self) -> Vec<(usize, CacheEvent)> {
+        std::mem::take(&mut self.cache_events)
     }
 
     fn with_engine<T>(
@@ -152,6 +166,8 @@ impl Fleet {
             Some(end) => self.steps.insert((end, replica)),
             None => engine.stats().waiting > 0 && self.stalled.insert(replica),
         };
+        let changes = engine.take_cache_events().into_iter();
+        self.cache_events.extend(changes.map(|it| (replica, it)));
         let events = std::iter::from_fn(|| engine.poll_event());
         self.events
             .extend(events.filter(|event| !matches!(event.kind, EventKind::Progress { .. })));

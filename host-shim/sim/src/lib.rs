@@ -28,5 +28,6 @@ mod simulation;
 mod warmpath;
 
 pub use self::deployment::fleet_size;
-pub use self::dispatcher::Call;
+pub use self::dispatcher::{Call, Decision, Destination, Dispatcher};
+pub use self::fleet::Fleet;
 pub use self::simulation::{Error, Router, Run, Simulation};

@@ -1,83 +1,123 @@
-//! A model of llm-d's default scoring. The highest sum wins, and ties are broken at random:
+//! A model of the profile that llm-d recommends, its "optimized baseline".
 //!
-//! ```text
-//! 3 × the share of the prompt that the replica was sent before
-//! 2 × its place between the longest queue and the shortest
-//! 2 × the share of its cache that is free
-//! ```
+//! A replica's load is the uncached tokens that it was sent and has not yet begun to answer. The
+//! affinity filter keeps the replicas that were sent most of the prompt before, unless they are far
+//! behind the others. Among those kept, the least load with this request's own wins.
 
+use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use rand::{RngExt, SeedableRng};
-use warmpath_core::Rng;
-use warmpath_fleet::engine::{EngineConfig, PrefixCache, Prompt};
+use warmpath_fleet::engine::{Engine, EngineConfig, PrefixCache, Prompt};
+use warmpath_loadgen::Tokens;
 
 use crate::dispatcher::{Call, Decision, Destination, Dispatcher};
 use crate::fleet::Fleet;
 
-const PREFIX_WEIGHT: f64 = 3.0;
-const QUEUE_WEIGHT: f64 = 2.0;
-const CACHE_WEIGHT: f64 = 2.0;
 const BLOCK_TOKENS: NonZeroU32 = NonZeroU32::new(64).unwrap();
-const SCRAPE_INTERVAL: Duration = Duration::from_millis(50);
+/// llm-d's `affinityThreshold`: the share of a prompt's blocks that makes a replica sticky.
+const AFFINITY_THRESHOLD: f64 = 0.8;
+/// llm-d's `maxTTFTPenaltyMs`: how far the sticky replicas may trail the others.
+const MAX_PENALTY: Duration = Duration::from_secs(18);
+/// llm-d's `queueThresholdTokens`: all loads above this score alike.
+const MAX_LOAD: u64 = 4 << 20;
 
 pub struct LlmD {
     pods: Vec<Pod>,
-    next_scrape: Duration,
-    rng: Rng,
+    /// [`MAX_PENALTY`] in tokens of load.
+    max_penalty: u64,
+    /// The replica and the uncached tokens of each request that counts as load.
+    prefilling: HashMap<usize, (usize, u64)>,
+    /// Counts the picks, so that replicas that tie take turns.
+    picks: usize,
     decisions: Vec<Decision>,
 }
 
 struct Pod {
     /// The prompts that it was sent, in an LRU cache as large as the engine's.
     sent: PrefixCache,
-    waiting: f64,
-    cache_usage: f64,
+    load: u64,
+}
+
+struct Candidate {
+    replica: usize,
+    load: u64,
+    uncached: u64,
+    is_sticky: bool,
 }
 
 impl LlmD {
     pub fn new(engines: &[EngineConfig]) -> Self {
         let pod = |engine: &EngineConfig| Pod {
             sent: PrefixCache::new((engine.cache_tokens / BLOCK_TOKENS) as usize),
-            waiting: 0.0,
-            cache_usage: 0.0,
+            load: 0,
         };
+        let throughputs = engines.iter().filter_map(peak_prefill_throughput);
+        let throughput = throughputs.sum::<f64>() / engines.len() as f64;
         Self {
             pods: engines.iter().map(pod).collect(),
-            next_scrape: Duration::ZERO,
-            rng: Rng::seed_from_u64(1),
+            max_penalty: (throughput * MAX_PENALTY.as_secs_f64()) as u64,
+            prefilling: HashMap::new(),
+            picks: 0,
             decisions: Vec::new(),
         }
     }
+
+    fn candidates(&self, prompt: &Prompt) -> Vec<Candidate> {
+        let candidate = |(replica, pod): (usize, &Pod)| {
+            let matched = pod.sent.held(prompt);
+            Candidate {
+                replica,
+                load: pod.load,
+                uncached: (prompt.tokens() - matched as u32 * BLOCK_TOKENS.get()).into(),
+                is_sticky: matched as f64 / prompt.blocks().len().max(1) as f64
+                    >= AFFINITY_THRESHOLD,
+            }
+        };
+        let mut candidates = Vec::from_iter(self.pods.iter().enumerate().map(candidate));
+        let least_load = |is_sticky| {
+            let group = candidates.iter().filter(|it| it.is_sticky == is_sticky);
+            group.map(|it| it.load).min()
+        };
+        if let Some((sticky, other)) = least_load(true).zip(least_load(false))
+            && sticky.saturating_sub(other) <= self.max_penalty
+        {
+            candidates.retain(|it| it.is_sticky);
+        }
+        candidates
+    }
+
+    fn release(&mut self, index: usize) {
+        if let Some((replica, uncached)) = self.prefilling.remove(&index) {
+            self.pods[replica].load -= uncached;
+        }
+    }
+}
+
+/// Tokens a second, calibrated as llm-d advises: from one full chunk on an idle engine.
+fn peak_prefill_throughput(config: &EngineConfig) -> Option<f64> {
+    let mut engine = Engine::new(*config).ok()?;
+    let tokens = config.max_num_batched_tokens.min(config.max_model_len - 1);
+    let prompt = Prompt::from_segments([(0, tokens)], config.block_size);
+    engine.submit(Duration::ZERO, 0, prompt, 1).ok()?;
+    Some(f64::from(tokens) / engine.next_deadline()?.as_secs_f64())
 }
 
 impl Dispatcher for LlmD {
     fn arrive(&mut self, _: Duration, index: usize, call: &Call, _: &Fleet) {
         let prompt = Prompt::from_segments(call.request.runs(), BLOCK_TOKENS);
-        let queues = || self.pods.iter().map(|pod| pod.waiting);
-        let (shortest, longest) = (
-            queues().fold(f64::MAX, f64::min),
-            queues().fold(0.0, f64::max),
-        );
-        let score = |pod: &Pod| {
-            let matched = pod.sent.held(&prompt) as f64 / prompt.blocks().len().max(1) as f64;
-            let queue = if longest > shortest {
-                (longest - pod.waiting) / (longest - shortest)
-            } else {
-                1.0
-            };
-            PREFIX_WEIGHT * matched + QUEUE_WEIGHT * queue + CACHE_WEIGHT * (1.0 - pod.cache_usage)
-        };
-        let scored = self
-            .pods
-            .iter()
-            .enumerate()
-            .map(|(replica, pod)| (score(pod), self.rng.random::<u32>(), replica));
-        let (.., replica) = scored
-            .max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))
-            .expect("a fleet has replicas");
+        let mut candidates = self.candidates(&prompt);
+        let cost = |it: &Candidate| (it.load + it.uncached).min(MAX_LOAD);
+        let least = candidates.iter().map(cost).min();
+        candidates.retain(|it| Some(cost(it)) == least);
+        let Candidate {
+            replica, uncached, ..
+        } = candidates[self.picks % candidates.len()];
+        self.picks += 1;
+
         self.pods[replica].sent.store(&prompt);
+        self.pods[replica].load += uncached;
+        self.prefilling.insert(index, (replica, uncached));
         let destination = Destination {
             replica,
             prefiller: None,
@@ -85,18 +125,19 @@ impl Dispatcher for LlmD {
         self.decisions.push((index, Ok(destination)));
     }
 
-    fn next_deadline(&self) -> Duration {
-        self.next_scrape
+    fn first_token(&mut self, _: Duration, index: usize) {
+        self.release(index);
     }
 
-    fn advance(&mut self, now: Duration, fleet: &Fleet) -> Vec<Decision> {
-        if self.next_scrape <= now {
-            self.next_scrape = now + SCRAPE_INTERVAL;
-            for (replica, pod) in self.pods.iter_mut().enumerate() {
-                let load = fleet.load(replica);
-                (pod.waiting, pod.cache_usage) = (load.stats.waiting as f64, load.cache_usage);
-            }
-        }
+    fn finish(&mut self, _: Duration, index: usize, _: Option<Tokens>) {
+        self.release(index);
+    }
+
+    fn next_deadline(&self) -> Duration {
+        Duration::MAX
+    }
+
+    fn advance(&mut self, _: Duration, _: &Fleet) -> Vec<Decision> {
         std::mem::take(&mut self.decisions)
     }
 }

@@ -34,7 +34,31 @@ impl Simulation<'_> {
         self.serve(router, Clients::new(beside, Some(users), self.stream)?)
     }
 
+    /// Runs `workload`, and a closed loop if there is one, with a router of your own.
+    pub fn run_with(
+        &self,
+        dispatcher: &mut dyn Dispatcher,
+        workload: &Workload,
+        users: Option<&ClosedLoop>,
+    ) -> Result<Run, Error> {
+        let clients = Clients::new(workload, users, self.stream)?;
+        Ok(self.drive(dispatcher, self.fleet(false)?, clients))
+    }
+
     fn serve(&self, router: &Router, clients: Clients) -> Result<Run, Error> {
+        let fleet = self.fleet(matches!(router, Router::Pooled))?;
+        let dispatcher: &mut dyn Dispatcher = match router {
+            Router::Warmpath(config) => &mut Warmpath::new(self, config, self.proxies),
+            Router::LlmD => &mut LlmD::new(&self.engines),
+            Router::Pooled => {
+                let config = parse_settings("queue_timeout: 20m").expect("the document is valid");
+                &mut Warmpath::new(self, &config, 1)
+            }
+        };
+        Ok(self.drive(dispatcher, fleet, clients))
+    }
+
+    fn fleet(&self, is_pooled: bool) -> Result<Fleet, Error> {
         for (what, count, limit) in [
             ("replicas", self.engines.len(), MAX_REPLICAS),
             ("workers", self.workers, 256),
@@ -44,15 +68,13 @@ impl Simulation<'_> {
                 return Err(Error::Count(what, limit));
             }
         }
-        let fleet = Fleet::new(&self.engines, matches!(router, Router::Pooled))?;
-        let dispatcher: &mut dyn Dispatcher = match router {
-            Router::Warmpath(config) => &mut Warmpath::new(self, config, self.proxies),
-            Router::LlmD => &mut LlmD::new(&self.engines),
-            Router::Pooled => {
-                let config = parse_settings("queue_timeout: 20m").expect("the document is valid");
-                &mut Warmpath::new(self, &config, 1)
-            }
-        };
+        Ok(Fleet::new(&self.engines, is_pooled)?)
+    }
+
+    fn drive(&self, dispatcher: &mut dyn Dispatcher, mut fleet: Fleet, clients: Clients) -> Run {
+        if dispatcher.wants_cache_events() {
+            fleet.record_cache_events();
+        }
         let event_loop = EventLoop {
             simulation: self,
             clients,
@@ -63,7 +85,7 @@ impl Simulation<'_> {
             in_transit: BTreeSet::new(),
             rng: Rng::seed_from_u64(1),
         };
-        Ok(event_loop.run())
+        event_loop.run()
     }
 }
 
@@ -198,6 +220,9 @@ impl EventLoop<'_> {
                     Err(Failure::http(400, rejection.to_string(), None)),
                 );
             }
+        }
+        for (replica, event) in self.fleet.take_cache_events() {
+            self.dispatcher.cache_event(replica, event);
         }
     }
 

@@ -58,7 +58,7 @@ pub enum Router {
     /// Warmpath with this document. The engines take the places of its replicas, pool by pool. If
     /// there are more engines than [places](crate::fleet_size), the replicas repeat.
     Warmpath(Box<Config>),
-    /// A model of llm-d's default scoring.
+    /// A model of the profile that llm-d recommends.
     LlmD,
     /// A limit that no router can reach: all replicas share one cache as large as theirs together.
     Pooled,

@@ -74,7 +74,7 @@ pub struct Args {
 enum Baseline {
     /// Warmpath with the policy round-robin
     RoundRobin,
-    /// A model of llm-d's default scoring
+    /// A model of the profile that llm-d recommends
     LlmD,
     /// The best case: one cache that the whole fleet shares
     Pooled,

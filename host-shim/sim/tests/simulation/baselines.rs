@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use warmpath_fleet::engine::EngineConfig;
+use warmpath_fleet::engine::{CacheEvent, EngineConfig};
 use warmpath_loadgen::{Length, Message, Request, Role, Segment, Shape, Workload};
-use warmpath_sim::{Router, Simulation};
+use warmpath_sim::{Call, Decision, Destination, Dispatcher, Fleet, Router, Simulation};
 
 fn fleet(replicas: usize, cache_tokens: u32) -> Simulation<'static> {
     Simulation::new(vec![
@@ -90,25 +90,95 @@ fn an_engine_that_waits_for_the_pooled_cache_starts_when_another_frees_it() {
     );
 }
 
-#[test]
-fn llm_d_follows_a_prefix_until_that_replica_has_the_longest_queue_and_a_full_cache() {
-    let calm = Vec::from_iter((0..10).map(|second| (second, 1, 3000)));
-    let run = fleet(4, 100_000)
-        .run(&Router::LlmD, &prompts(&calm))
-        .unwrap();
-    assert!(
-        run.replicas
-            .iter()
-            .all(|replica| *replica == run.replicas[0])
-    );
+/// The replicas that llm-d picks, of two, for prompts given as `(second, shared, own)` tokens.
+fn llm_d_picks(prompts: &[(u64, u32, u32)]) -> Vec<usize> {
+    let request = |(&(second, shared, own), id): (&(u64, u32, u32), u64)| Request {
+        arrival: Duration::from_secs(second),
+        messages: vec![Message {
+            role: Role::User,
+            segments: [(0, shared), (id, own)]
+                .map(|(id, tokens)| Segment { id, tokens })
+                .into(),
+        }],
+        output_tokens: 1,
+    };
+    let workload = Workload::new(prompts.iter().zip(1..).map(request).collect());
+    let run = fleet(2, 1_000_000).run(&Router::LlmD, &workload).unwrap();
+    run.replicas.into_iter().flatten().collect()
+}
 
-    let flood = Workload::generate(Shape::HotPrefix, 100.0, Length::Requests(500), 1).unwrap();
-    let run = fleet(4, 20_000).run(&Router::LlmD, &flood).unwrap();
-    assert!(
-        run.replicas
-            .iter()
-            .any(|replica| *replica != run.replicas[0])
-    );
+#[test]
+fn llm_d_sticks_to_a_replica_that_was_sent_four_fifths_of_the_prompt() {
+    assert_eq!(llm_d_picks(&[(0, 6400, 1), (0, 6400, 1600)]), [0, 0]);
+    assert_eq!(llm_d_picks(&[(0, 6400, 64), (0, 6400, 1664)]), [0, 1]);
+}
+
+#[test]
+fn llm_d_counts_a_prompt_as_load_until_its_first_token() {
+    assert_eq!(llm_d_picks(&[(0, 6400, 64), (10, 6400, 1664)]), [0, 0]);
+}
+
+#[test]
+fn llm_d_leaves_a_replica_that_trails_by_eighteen_seconds() {
+    // An engine prefills 10,536 tokens a second, or 189,650 in 18 s. The first request adds
+    // 48,000 to the load, and each of the others 8,000.
+    let picks = llm_d_picks(&[(0, 40_000, 8000); 20]);
+    assert_eq!(picks.iter().position(|replica| *replica == 1), Some(19));
+}
+
+#[test]
+fn llm_d_takes_equal_replicas_in_turn() {
+    let apart = [0, 10, 20, 30].map(|second| (second, 0, 640));
+    assert_eq!(llm_d_picks(&apart), [0, 1, 0, 1]);
+}
+
+/// Sends everything to the second replica, and notes how many blocks that holds at each arrival.
+#[derive(Default)]
+struct BlockCounter {
+    blocks: [usize; 2],
+    seen: Vec<[usize; 2]>,
+    decisions: Vec<Decision>,
+}
+
+impl Dispatcher for BlockCounter {
+    fn arrive(&mut self, _: Duration, index: usize, _: &Call, _: &Fleet) {
+        self.seen.push(self.blocks);
+        let destination = Destination {
+            replica: 1,
+            prefiller: None,
+        };
+        self.decisions.push((index, Ok(destination)));
+    }
+
+    fn wants_cache_events(&self) -> bool {
+        true
+    }
+
+    fn cache_event(&mut self, replica: usize, event: CacheEvent) {
+        match event {
+            CacheEvent::Stored { blocks, .. } => self.blocks[replica] += blocks.len(),
+            CacheEvent::Removed(_) => self.blocks[replica] -= 1,
+            CacheEvent::Cleared => self.blocks[replica] = 0,
+        }
+    }
+
+    fn next_deadline(&self) -> Duration {
+        Duration::MAX
+    }
+
+    fn advance(&mut self, _: Duration, _: &Fleet) -> Vec<Decision> {
+        std::mem::take(&mut self.decisions)
+    }
+}
+
+#[test]
+fn a_router_of_ones_own_picks_replicas_and_hears_of_their_caches() {
+    let mut counter = BlockCounter::default();
+    let workload = prompts(&[(0, 1, 960), (10, 2, 960), (20, 3, 5)]);
+    let run = fleet(2, 1600).run_with(&mut counter, &workload, None);
+    assert_eq!(run.unwrap().replicas, [Some(1); 3]);
+    // The cache has 100 blocks, of which the second reply took one.
+    assert_eq!(counter.seen, [[0, 0], [0, 60], [0, 99]]);
 }
 
 #[test]
