@@ -2,6 +2,7 @@
 
 mod envoy;
 mod peers;
+mod programs;
 
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -38,6 +39,8 @@ pub enum Router {
     AtOnce,
     Sglang,
     Vllm,
+    /// vllm-router with program scheduling, which needs session headers.
+    VllmPrograms,
     Smg,
     EnvoyRoundRobin,
     EnvoyLeastRequest,
@@ -51,7 +54,7 @@ pub enum Router {
 /// What a router is started with beyond its defaults.
 #[derive(Clone, Debug, Default)]
 pub struct Options<'a> {
-    /// Keys of Warmpath's document.
+    /// Keys of Warmpath's document, or of the configuration of program scheduling.
     pub settings: Value,
     pub flags: &'a str,
 }
@@ -64,6 +67,7 @@ impl Router {
             Self::AtOnce => "Bound at once",
             Self::Sglang => SGLANG.package,
             Self::Vllm => VLLM.package,
+            Self::VllmPrograms => "vllm-router, program scheduling",
             Self::Smg => SMG.package,
             Self::EnvoyRoundRobin => "Envoy, round robin",
             Self::EnvoyLeastRequest => "Envoy, least request",
@@ -76,7 +80,7 @@ impl Router {
     pub fn install(self) -> Result<()> {
         match self {
             Self::Sglang => SGLANG.install().map(drop),
-            Self::Vllm => VLLM.install().map(drop),
+            Self::Vllm | Self::VllmPrograms => VLLM.install().map(drop),
             Self::Smg => SMG.install().map(drop),
             _ => Ok(()),
         }
@@ -117,6 +121,10 @@ impl Router {
             }
             Self::Sglang => SGLANG.command(port, replicas, time_scale, flags)?,
             Self::Vllm => VLLM.command(port, replicas, time_scale, flags)?,
+            Self::VllmPrograms => {
+                let flags = format!("{} {flags}", programs::flags(settings, time_scale));
+                VLLM.command(port, replicas, time_scale, &flags)?
+            }
             Self::Smg => SMG.command(port, replicas, time_scale, flags)?,
             Self::EnvoyRoundRobin => {
                 envoy::command(&document, port, replicas, "ROUND_ROBIN", None)?

@@ -27,6 +27,9 @@ pub struct ClosedLoop {
     pub seed: u64,
     /// Whether to send Claude Code's session and agent headers. Default false.
     pub session_headers: bool,
+    /// A header in which each agent and subagent sends a session id of its own, as OpenCode does in
+    /// `x-session-id`. Default: none.
+    pub agent_header: Option<&'static str>,
 }
 
 impl ClosedLoop {
@@ -44,6 +47,7 @@ impl ClosedLoop {
             context: Self::DEFAULT_CONTEXT,
             seed: 1,
             session_headers: false,
+            agent_header: None,
         }
     }
 

@@ -125,6 +125,8 @@ impl Users {
             agent: turn.agent,
         };
         let headers = self.settings.session_headers.then(|| headers(agent));
+        let own_session = |name| (name, format!("{session:016x}-{}", agent.agent));
+        let own_session = self.settings.agent_header.map(own_session);
         Some(Attempt {
             turn: id,
             user,
@@ -135,7 +137,7 @@ impl Users {
                 output_tokens: reply.tokens,
             },
             reply,
-            headers: headers.unwrap_or_default(),
+            headers: headers.into_iter().flatten().chain(own_session).collect(),
         })
     }
 
