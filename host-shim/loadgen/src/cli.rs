@@ -20,6 +20,8 @@ use crate::{
 const DEFAULT_DURATION: Duration = Duration::from_secs(60);
 const DEFAULT_CLOSED_DURATION: Duration = Duration::from_secs(3600);
 const CODING_AGENTS: &str = "coding-agents";
+/// Each flag of a closed loop lists these, as clap waives `requires` when its target conflicts.
+const OPEN_LOOP_FLAGS: [&str; 3] = ["rate", "requests", "speed"];
 
 /// The flags of `warmpath bench`.
 #[derive(Clone, Debug, clap::Args)]
@@ -65,19 +67,19 @@ pub struct Source {
     seed: Option<u64>,
     /// Run a closed loop with this many users, up to 10,000. Each replays conversations, and sends a
     /// turn only after the previous answer and a pause.
-    #[arg(long, value_name = "N", conflicts_with_all = ["rate", "requests", "speed"])]
+    #[arg(long, value_name = "N", conflicts_with_all = OPEN_LOOP_FLAGS)]
     users: Option<usize>,
     /// With --users, leave this many seconds at the start out of the report [default: a quarter of the duration]
-    #[arg(long, value_name = "SECONDS", value_parser = parse_time, requires = "users")]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_time, requires = "users", conflicts_with_all = OPEN_LOOP_FLAGS)]
     warm_up: Option<Duration>,
     /// With --users, cut longer pauses between turns to this many seconds. `none` keeps them whole [default: 60]
-    #[arg(long, value_name = "SECONDS", value_parser = parse_max_pause, requires = "users")]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_max_pause, requires = "users", conflicts_with_all = OPEN_LOOP_FLAGS)]
     max_pause: Option<Duration>,
     /// With --users, end each conversation before its first turn that needs more tokens than this [default: 262144, or the simulation's --max-model-len]
-    #[arg(long, value_name = "TOKENS", requires = "users")]
+    #[arg(long, value_name = "TOKENS", requires = "users", conflicts_with_all = OPEN_LOOP_FLAGS)]
     context: Option<u32>,
     /// With --users, send Claude Code's headers that name the session and the subagent.
-    #[arg(long, requires = "users")]
+    #[arg(long, requires = "users", conflicts_with_all = OPEN_LOOP_FLAGS)]
     session_headers: bool,
 }
 
