@@ -165,7 +165,10 @@ fn warmpath(
     time_scale: f64,
 ) -> Result<Command> {
     settings["replicas"] = replicas.into();
-    settings["poll_interval"] = format!("{}ms", (1000.0 / time_scale).round()).into();
+    // Their defaults, on the fleet's clock.
+    for (key, seconds) in [("poll_interval", 1.0), ("conversation_timeout", 480.0)] {
+        settings[key] = format!("{}ms", (1000.0 * seconds / time_scale).round()).into();
+    }
     fs::write(document, settings.to_string())?;
     let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
     command
