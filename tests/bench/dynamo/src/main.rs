@@ -24,6 +24,9 @@ struct Args {
     /// The weight of prefill against active blocks in "Dynamo, tuned". Dynamo's default is 1.
     #[arg(long, default_value_t = 10.0)]
     prefill_load_scale: f64,
+    /// The credit for each cached block in "Dynamo, tuned". Dynamo's default is 1.
+    #[arg(long, default_value_t = 3.0)]
+    overlap_score_credit: f64,
     #[command(flatten)]
     setup: Setup,
 }
@@ -48,6 +51,7 @@ fn main() -> Result<()> {
         };
         let tuned = KvRouterConfig {
             prefill_load_scale: args.prefill_load_scale,
+            overlap_score_credit: args.overlap_score_credit,
             ..KvRouterConfig::default()
         };
         rounds.push(Round {
