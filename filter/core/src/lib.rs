@@ -43,7 +43,5 @@ pub use self::model::{
     Attempt, CLIENT_ADDRESS, Delivery, Dialect, End, Headers, Leg, MAX_ATTEMPTS, MAX_RUNS,
     Overload, PickReason, Purpose, Refusal, Request, RequestId, Rng, Time, response_key,
 };
-pub use self::placement::decide::{Decision, Turn, View, decide};
-pub use self::placement::eligibility::Threshold;
 pub use self::placement::hints::{SUBSET, subset};
 pub use self::telemetry::TRACE_HEADER;

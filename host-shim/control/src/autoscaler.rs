@@ -18,6 +18,8 @@ const ROUNDING_ERROR: f64 = 1e-9;
 #[derive(Debug, Default)]
 pub struct Autoscaler {
     pub load: Load,
+    /// How many replicas' caches the conversations would fill.
+    pub working_set: f64,
     pub recommended: Option<u32>,
     /// Whether a request waited on an empty pool at the last look.
     is_starved: bool,
@@ -91,16 +93,18 @@ impl Autoscaler {
         };
         let load = self.load.averages();
         let has_waiters = queued > 0 || self.load.waits_at_a_follower();
+        // A conversation between turns is no request, but needs its share of a replica all the same.
+        let conversations = self.working_set * config.target_ongoing_requests;
         self.step(
             &config,
-            load.queued + load.running,
+            conversations.max(load.queued + load.running),
             has_waiters,
             current,
             now,
         );
     }
 
-    /// `load` is the average of the queued and running requests.
+    /// `load` is in requests.
     fn step(
         &mut self,
         config: &Autoscaling,

@@ -337,7 +337,7 @@ impl Control {
         for pool in self.pools.values_mut() {
             is_urgent |= pool.flush(&mut self.link, now);
             is_eager |= pool.needs_fresh_loads();
-            if !pool.scheduler().is_idle() {
+            if pool.scheduler().is_urgent() {
                 self.busy_at = Some(now);
             }
         }

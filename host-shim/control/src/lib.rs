@@ -10,7 +10,7 @@
 //! |---|---|
 //! | `throttle`, `histogram`, [`problems`], [`spans`] | Small tools and buffers |
 //! | [`engine`], [`discovery`], [`kv_events`], `peer_messages` | What drivers find |
-//! | `mirror`, [`queue`], [`scheduler`] | What is booked, and the order in which waiters start |
+//! | `mirror`, `conversations`, [`queue`], [`scheduler`] | What is booked and cached, and the order in which waiters start |
 //! | [`quotas`] | Each request's use of its tenant's quotas |
 //! | `event`, `endpoints`, `output`, `link` | The inputs, and what Envoy and each filter are sent |
 //! | `token_ratio`, `caches`, `replica`, `replicas` | What is known of each replica |
@@ -23,6 +23,7 @@ mod autoscaler;
 mod board;
 mod caches;
 mod control;
+mod conversations;
 pub mod decision;
 mod deployment;
 pub mod discovery;

@@ -20,7 +20,8 @@ use crate::status::{self, ClassStatus, GateStatus, trial};
 pub const PREFIX: &str = "warmpath";
 
 /// These refusals are exported from zero, or `rate` would miss the first burst of each.
-const ALARMING_REFUSALS: [&str; 6] = [
+const ALARMING_REFUSALS: [&str; 7] = [
+    "cache_full",
     "fleet_unknown",
     "no_replica",
     "queue_bytes_full",
@@ -120,6 +121,12 @@ pub static METRICS: &[Metric] = &[
         "The number of replicas that the load calls for. Exported only with autoscaling."),
     metric("average_requests", Gauge, OfPool(|p, _| average_requests(p)),
         "Requests that are queued or running, averaged over the look-back window and summed over this proxy and its followers.").by(&["state"]),
+    metric("parked_requests", Gauge, OfPool(|p, _| p.scheduler.parked().into()),
+        "Long prompts that wait until a replica's cache has room for them."),
+    metric("conversation_ttl_seconds", Gauge, OfPool(|p, _| p.scheduler.conversations().ttl().map_or(0.0, |ttl| ttl.as_secs_f64()).into()),
+        "How long an idle conversation keeps its room in a cache, as learned from the pauses between turns."),
+    metric("working_set_replicas", Gauge, OfPool(|p, _| p.autoscaler.working_set.into()),
+        "How many replicas' caches the conversations that are running, expected back or parked would fill."),
     metric("observe_only", Gauge, OfPool(|p, _| p.config.observe_only.into()),
         "1 while the pool only observes, and leaves load balancing to Envoy."),
     metric("trial_requests", Counter, OfPool(|p, _| trial(p).map(|trial| trial.requests).into()),

@@ -42,7 +42,7 @@ pub struct PeerUpdate {
     #[prost(bool, tag = "5")]
     pub is_whole: bool,
     /// The prompts that engines have prefilled since the last update. With its peers' counts, a
-    /// proxy can learn the bytes in a token.
+    /// proxy can learn the bytes in a token, and how fast short requests fill each cache.
     #[prost(btree_map = "uint32, message", tag = "6")]
     pub prefilled: BTreeMap<u32, Traffic>,
     /// Identifies the key with which the sender encrypts its choices.
@@ -133,6 +133,7 @@ mod tests {
                     key: 6,
                     is_response: true,
                 }],
+                turns: Vec::new(),
             }),
             loads: [(2, load)].into(),
             is_whole: true,

@@ -7,8 +7,9 @@ use hashbrown::HashMap;
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::model::ReplicaId;
-use warmpath_core::model::messages::{PeerActivity, RoutingChoices, Task, Traffic};
+use warmpath_core::model::messages::{PeerActivity, RoutingChoices, Task, Traffic, TurnEvent};
 
+use crate::conversations::Conversations;
 use crate::link::Link;
 use crate::output::Output;
 pub use crate::peer_messages::{Batch, ENCRYPTED, Engine, PLAIN, PeerLoad, PeerUpdate};
@@ -129,14 +130,16 @@ impl Peers {
             is_ready,
             ..
         } = &mut self.outgoing;
-        if let Some(choices) =
-            choices.filter(|_| unsent.placed.len() + unsent.bindings.len() < MAX_UNSENT)
-        {
+        let unsent_count = unsent.placed.len() + unsent.bindings.len() + unsent.turns.len();
+        if let Some(choices) = choices.filter(|_| unsent_count < MAX_UNSENT) {
+            unsent.turns.extend(choices.turns);
             unsent.placed.extend(choices.placed);
             unsent.bindings.extend(choices.bindings);
         }
-        for (slot, new) in traffic.iter().filter(|(_, new)| new.prefilled_prompts > 0) {
+        let is_news = |new: &Traffic| new.prefilled_prompts > 0 || new.short_request_tokens > 0;
+        for (slot, new) in traffic.iter().filter(|(_, new)| is_news(new)) {
             let sum = prefilled.entry(*slot).or_default();
+            sum.short_request_tokens += new.short_request_tokens;
             sum.prefilled_prompts += new.prefilled_prompts;
             sum.prefilled_text_bytes += new.prefilled_text_bytes;
             sum.prefilled_known_tokens += new.prefilled_known_tokens;
@@ -175,12 +178,11 @@ impl Peers {
         let prefilled = std::mem::take(&mut outgoing.prefilled);
         let choices = choices.map(|choices| {
             let placed = choices.placed.iter().map(|placed| placed.prompt.slot);
+            let bound = choices.bindings.iter().map(|tie| tie.slot);
+            let turns = choices.turns.iter().map(|turn| turn.slot);
             PeerUpdate {
                 sender,
-                engines: engines(
-                    replicas,
-                    placed.chain(choices.bindings.iter().map(|tie| tie.slot)),
-                ),
+                engines: engines(replicas, placed.chain(bound).chain(turns)),
                 choices: Some(choices),
                 ..PeerUpdate::default()
             }
@@ -201,7 +203,7 @@ impl Peers {
         &mut self,
         pool: &str,
         batch: Batch,
-        replicas: &mut Replicas,
+        (replicas, conversations): (&mut Replicas, &mut Conversations),
         version: u64,
         now: Time,
     ) {
@@ -214,7 +216,8 @@ impl Peers {
         let (mut choices, mut changed) = (RoutingChoices::default(), BTreeSet::new());
         for update in batch.updates {
             if Some(update.sender) != self.sender {
-                self.receive_update(update, replicas, &mut choices, &mut changed, now);
+                let pool = (&mut *replicas, &mut *conversations);
+                self.receive_update(update, pool, &mut choices, &mut changed, now);
             }
         }
         let gone = self.others.extract_if(.., |_, peer| {
@@ -305,7 +308,7 @@ impl Peers {
     fn receive_update(
         &mut self,
         update: PeerUpdate,
-        replicas: &mut Replicas,
+        (replicas, conversations): (&mut Replicas, &mut Conversations),
         choices: &mut RoutingChoices,
         changed: &mut BTreeSet<u32>,
         now: Time,
@@ -319,6 +322,11 @@ impl Peers {
             }));
         let slot = |theirs: u32| own.get(&theirs).map(|(id, _)| u32::from(id.slot));
         if let Some(theirs) = update.choices {
+            for turn in theirs.turns {
+                if let Some(slot) = slot(turn.slot) {
+                    conversations.observe(&TurnEvent { slot, ..turn }, now);
+                }
+            }
             choices
                 .placed
                 .extend(theirs.placed.into_iter().filter_map(|mut placed| {
@@ -337,6 +345,11 @@ impl Peers {
         for (theirs, traffic) in &update.prefilled {
             if let Some(replica) = own.get(theirs).and_then(|(id, _)| replicas.get_mut(*id)) {
                 replica.stats.prompts.sent(traffic);
+                conversations.observe_short_requests(
+                    replica.id.slot,
+                    traffic.short_request_tokens,
+                    now,
+                );
             }
         }
         if self.others.len() < MAX_PEERS || self.others.contains_key(&update.sender) {

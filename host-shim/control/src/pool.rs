@@ -300,6 +300,13 @@ impl Pool {
 
     pub(crate) fn report(&mut self, stream: StreamId, table: u64, report: PoolReport, now: Time) {
         self.journal.report(&report);
+        let conversations = self.scheduler.conversations_mut();
+        for turn in report.choices.iter().flat_map(|choices| &choices.turns) {
+            conversations.observe(turn, now);
+        }
+        for (slot, traffic) in &report.traffic {
+            conversations.observe_short_requests(*slot as Slot, traffic.short_request_tokens, now);
+        }
         let changed = self.mirror.update(table, &report.pages);
         self.book(stream, changed, report.queue, now);
         for (slot, traffic) in &report.traffic {
@@ -389,6 +396,12 @@ impl Pool {
             self.unpublished.membership = false;
             self.update_membership(locality, now);
         }
+        let admits = self.config.admission.conversation_admission;
+        let caches = self.replicas.iter().filter(|_| admits);
+        let caches = caches.filter_map(|replica| Some((replica.id.slot, replica.cache_spec()?)));
+        self.scheduler
+            .set_caches(caches, self.peers.count() + 1, now);
+        self.autoscaler.working_set = self.scheduler.working_set_replicas();
         let queued = self.scheduler.queued();
         let running = self
             .autoscaler
@@ -398,9 +411,13 @@ impl Pool {
         self.request_saturation();
 
         let turns = self.peers.turns(&self.config);
-        let readings = self
-            .readings
-            .update(&self.config, &self.replicas, turns, now);
+        let readings = self.readings.update(
+            &self.config,
+            &self.replicas,
+            self.scheduler.conversations(),
+            turns,
+            now,
+        );
         let readings = readings.filter(|_| !self.is_scripted);
         if let Some(readings) = &readings {
             link.broadcast(&ToFilterKind::Readings(readings.clone()));
@@ -536,7 +553,7 @@ impl Pool {
         self.peers.receive(
             &self.config.name,
             batch,
-            &mut self.replicas,
+            (&mut self.replicas, self.scheduler.conversations_mut()),
             self.version,
             now,
         );

@@ -79,18 +79,18 @@ impl<K: Copy + Ord, L: Copy + Ord> Queue<K, L> {
 
     /// Takes the next waiter from the open lanes, and charges its class and its tenant.
     ///
-    /// `is_open` is asked once about each of [`Self::lanes`]. If none is open, nothing changes.
+    /// `is_open` is asked once about each of [`Self::lanes`], with the lane's head. If none is open, nothing changes.
     pub fn pop(
         &mut self,
         now: Time,
-        mut is_open: impl FnMut(u16, L) -> bool,
+        mut is_open: impl FnMut(u16, L, K) -> bool,
     ) -> Option<(K, Waiter<L>)> {
         let offers = self
             .classes
             .iter()
             .enumerate()
             .filter_map(|(class, queue)| {
-                let key = queue.candidate(now, |lane| is_open(class as u16, lane))?;
+                let key = queue.candidate(now, |lane, head| is_open(class as u16, lane, head))?;
                 let cost = self.waiters[&key].cost();
                 Some(Offer { class, cost, key })
             });

@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
-use warmpath_core::model::messages::{ForeignLoad, Readings};
+use warmpath_core::model::messages::{CacheReading, ForeignLoad, Readings};
 
+use crate::conversations::Conversations;
 use crate::replicas::Replicas;
 use crate::scheduler::Turns;
 use crate::token_ratio::TokenRatios;
+
+/// A cache's room is rounded down to one of so many steps, so that it changes seldom.
+const ROOM_STEPS: u64 = 64;
 
 #[derive(Debug, Default)]
 pub struct ReadingsPublisher {
@@ -25,6 +29,7 @@ impl ReadingsPublisher {
         &mut self,
         config: &PoolConfig,
         replicas: &Replicas,
+        conversations: &Conversations,
         turns: Option<Turns>,
         now: Time,
     ) -> Option<Readings> {
@@ -44,6 +49,16 @@ impl ReadingsPublisher {
             }
             if let Some(share) = replica.coldness(config.warm_up, now) {
                 readings.coldness.insert(slot, share);
+            }
+            if let Some(held) = conversations.occupancy(replica.id.slot) {
+                let step = (replica.cache_tokens() / ROOM_STEPS).max(1);
+                let room = held.room_tokens.max(0).cast_unsigned();
+                let cache = CacheReading {
+                    room_tokens: room - room % step,
+                    is_overfull: held.running_tokens > replica.cache_tokens(),
+                    evicted: conversations.evicted(replica.id.slot, now),
+                };
+                readings.caches.insert(slot, cache);
             }
             if let Some(adapters) = replica.adapters() {
                 readings.adapters.insert(slot, adapters);

@@ -26,6 +26,7 @@ pub(crate) use self::names::{is_unchecked, is_wildcard};
 pub(crate) use self::stats::CacheUse;
 use self::stats::EngineStats;
 use crate::caches::EventStatus;
+use crate::conversations::CacheSpec;
 use crate::engine::{Answer, EventSource, Metrics, Observation, ProbeTarget, Profile};
 
 /// The progress of a warm-up is published in this many steps.
@@ -239,10 +240,25 @@ impl Replica {
     }
 
     pub(crate) fn cache_tokens(&self) -> u64 {
+        self.known_cache_tokens().unwrap_or(DEFAULT_CACHE_TOKENS)
+    }
+
+    fn known_cache_tokens(&self) -> Option<u64> {
         let configured = self.config.cache_tokens.map(u64::from);
-        configured
-            .or(self.stats.cache_tokens)
-            .unwrap_or(DEFAULT_CACHE_TOKENS)
+        configured.or(self.stats.cache_tokens)
+    }
+
+    /// Its cache, for the admission of conversations. No request is parked on a guess of the size.
+    pub(crate) fn cache_spec(&self) -> Option<CacheSpec> {
+        let is_usable = self.is_routable() && self.is_reachable() && self.booked.prefill_rate > 0.0;
+        let events = self.events.as_ref().filter(|events| events.is_exact);
+        let marks = events.map(|events| events.watermarks);
+        Some(CacheSpec {
+            tokens: self.known_cache_tokens().filter(|_| is_usable)?,
+            prefill_rate: self.booked.prefill_rate,
+            evicted_until: marks.map(|marks| Time::from_nanos(marks.host.unwrap_or(marks.gpu))),
+            is_offloaded: marks.is_some_and(|marks| marks.host.is_some()),
+        })
     }
 
     /// The share of its warm-up that is left, if any is.

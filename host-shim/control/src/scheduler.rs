@@ -9,6 +9,7 @@
 mod budgets;
 mod capacity;
 mod openings;
+mod parking;
 mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,14 +21,15 @@ use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::Check;
 use warmpath_core::model::messages::{
-    Allowance, Grant, Membership, QueueDecisions, QueueReport, Readings, Rejection, ReplicaLoad,
-    Ticket,
+    Allowance, ClassLimit, Grant, Membership, QueueDecisions, QueueReport, Readings, Rejection,
+    ReplicaLoad, Ticket,
 };
-use warmpath_core::model::{CheckId, ClassId, RequestId, Slot};
+use warmpath_core::model::{CheckId, ClassId, RefusalCode, Slot};
 
 use self::capacity::Capacity;
-use self::openings::{Lane, Openings};
+use self::openings::{Lane, Openings, TicketId};
 pub use self::turns::Turns;
+use crate::conversations::{CacheSpec, Conversations};
 use crate::histogram::Histogram;
 use crate::queue::{Queue, Usage, Waiter};
 
@@ -36,9 +38,9 @@ use crate::queue::{Queue, Usage, Waiter};
 const DISAGREEMENT_PAUSE: Duration = Duration::from_millis(10);
 /// So many groups of replicas may outlast their waiters.
 const SPARE_GROUPS: usize = 64;
-
-/// A filter's stream, and its name for a request.
-type TicketId = (u64, RequestId);
+/// Parked requests keep their order, but let all others of their tenant go first: a long prefill
+/// would stall those.
+const PARKED_HANDICAP: Duration = Duration::from_secs(3600);
 
 /// Orders one pool's waiters. Changes take effect at the next [`Self::poll`].
 #[derive(Debug)]
@@ -70,6 +72,8 @@ struct Held {
     ticket: Ticket,
     class: ClassId,
     phase: Phase,
+    /// The request's arrival or, if it is parked, that of an earlier try which kept its place.
+    since: Time,
     warm_until: Time,
     was_returned: bool,
     /// The lane that is paused until this ticket's grant is answered.
@@ -137,6 +141,48 @@ impl Scheduler {
     /// Whether it holds no ticket, granted or not.
     pub fn is_idle(&self) -> bool {
         self.tickets.is_empty()
+    }
+
+    /// Whether any ticket needs the replicas' loads without delay. A parked one can wait a moment.
+    pub(crate) fn is_urgent(&self) -> bool {
+        self.tickets.len() > self.parked()
+    }
+
+    /// How many requests wait for room in a cache.
+    pub fn parked(&self) -> usize {
+        self.openings.parking.len()
+    }
+
+    /// How many replicas it takes to hold all conversations, the parked ones included.
+    pub(crate) fn working_set_replicas(&self) -> f64 {
+        let parked = self.openings.parking.tokens();
+        self.conversations().replicas_needed(parked)
+    }
+
+    pub(crate) fn conversations(&self) -> &Conversations {
+        &self.capacity().conversations
+    }
+
+    pub(crate) fn conversations_mut(&mut self) -> &mut Conversations {
+        &mut self.change().capacity.conversations
+    }
+
+    /// Takes the replicas' caches as they are now. So many `proxies` share the replicas.
+    pub(crate) fn set_caches(
+        &mut self,
+        caches: impl Iterator<Item = (Slot, CacheSpec)>,
+        proxies: usize,
+        now: Time,
+    ) {
+        let conversations = self.conversations_mut();
+        conversations.update(caches, now);
+        let rate = conversations.prefill_rate() / proxies as f64;
+        let refill = conversations.refill_time();
+        for id in self.openings.parking.update(rate, refill, now) {
+            if self.tickets[&id].phase == Phase::Queued {
+                self.enqueue(id, now);
+            }
+        }
     }
 
     /// How many requests wait in the queues.
@@ -303,8 +349,13 @@ impl Scheduler {
     }
 
     /// A ticket that comes twice replaces the first.
-    fn hold(&mut self, id: TicketId, ticket: Ticket, now: Time) {
+    fn hold(&mut self, id: TicketId, mut ticket: Ticket, now: Time) {
         self.end(id);
+        let class = self.openings.classify(&ticket);
+        let since = match self.openings.park(id, &mut ticket, now) {
+            Ok(since) => since,
+            Err(retry_after) => return self.reject(id, class, None, Some(retry_after)),
+        };
         let warm_until = now + Duration::from_micros(ticket.patience_micros);
         if ticket.patience_micros > 0 {
             self.warm_waits.insert((warm_until, id));
@@ -312,9 +363,10 @@ impl Scheduler {
         self.gated += usize::from(ticket.is_gated);
         let is_admitted = ticket.is_admitted;
         let held = Held {
-            class: self.openings.classify(&ticket),
+            class,
             ticket,
             phase: Phase::Arrived,
+            since,
             warm_until,
             was_returned: false,
             paused_lane: None,
@@ -337,10 +389,11 @@ impl Scheduler {
         };
         let (class, ticket) = (held.class, &held.ticket);
         let lane = self.openings.lane(ticket, held.warm_until, now);
-        let opening = self.openings.find(class, lane, now);
+        let opening = self.openings.find(class, lane, ticket, now);
         let rules = self.capacity().config.admission.classes.class(class);
         let has_threshold = rules.is_some_and(|rules| rules.has_threshold());
         let must_follow = (has_threshold && self.usage(class).requests > 0)
+            || (ticket.room.is_some() && self.parked() > 1)
             || self.paused.contains_key(&(class, lane));
         let replicas = self.capacity().fleet.slots(ticket.model.as_deref()).len();
         let limit =
@@ -365,13 +418,30 @@ impl Scheduler {
             }
         };
         self.end(id);
-        let reason = limit
-            .as_ref()
-            .map_or("queueing_declined", |limit| &limit.reason);
+        self.reject(id, class, limit, None);
+    }
+
+    /// With neither a `limit` nor a `retry_after`, the request has declined to wait.
+    fn reject(
+        &mut self,
+        (filter, request): TicketId,
+        class: ClassId,
+        limit: Option<ClassLimit>,
+        retry_after: Option<Duration>,
+    ) {
+        let reason = match (&limit, retry_after) {
+            (Some(limit), _) => limit.reason.as_str(),
+            (_, Some(_)) => RefusalCode::CacheFull.into(),
+            _ => RefusalCode::QueueingDeclined.into(),
+        };
         let stats = self.stats.entry(class).or_default();
         *stats.rejections.entry(reason.into()).or_default() += 1;
-        let (decisions, request) = (self.decisions.entry(id.0).or_default(), id.1);
-        decisions.rejections.push(Rejection { request, limit });
+        let decisions = self.decisions.entry(filter).or_default();
+        decisions.rejections.push(Rejection {
+            request,
+            limit,
+            retry_after_seconds: retry_after.map(|delay| delay.as_secs()),
+        });
     }
 
     /// Grants waiters until no lane has an opening.
@@ -380,16 +450,18 @@ impl Scheduler {
         while blocked < self.queues.len() && now >= self.start {
             self.next_queue = (self.next_queue + 1) % self.queues.len();
             let profile = self.next_queue as u16;
-            let opening = |class, lane| {
+            let opening = |class, lane, head| {
                 let class = ClassId { profile, class };
                 let is_paused = self.paused.contains_key(&(class, lane));
-                (!is_paused).then(|| self.openings.find(class, lane, now))?
+                let ticket = &self.tickets.get::<TicketId>(&head)?.ticket;
+                (!is_paused).then(|| self.openings.find(class, lane, ticket, now))?
             };
-            let next =
-                self.queues[self.next_queue].pop(now, |class, lane| opening(class, lane).is_some());
+            let next = self.queues[self.next_queue].pop(now, |class, lane, head| {
+                opening(class, lane, head).is_some()
+            });
             blocked += 1;
             if let Some((id, Waiter { class, lane, .. })) = next
-                && let Some(slot) = opening(class, lane)
+                && let Some(slot) = opening(class, lane, id)
             {
                 self.grant(id, slot, Some(lane), now);
                 blocked = 0;
@@ -413,8 +485,7 @@ impl Scheduler {
                 .map(|lane| (lane, now + DISAGREEMENT_PAUSE)),
         );
         let waited = now.since(held.ticket.arrived());
-        self.openings.capacity.grant(slot, &held.ticket, waited);
-        self.openings.budgets.grant(held.class, &held.ticket);
+        self.openings.grant(slot, held.class, &held.ticket, waited);
         let stats = self.stats.entry(held.class).or_default();
         stats.waits.observe(waited.as_secs_f64());
         let (request, slot) = (id.1, slot.into());
@@ -432,7 +503,7 @@ impl Scheduler {
         };
         self.openings.settle(slot, held.class, &held.ticket);
         (held.phase, held.paused_lane) = (Phase::Queued, None);
-        let waiter = held.waiter(&mut self.openings, now);
+        let waiter = held.waiter(id, &mut self.openings, now);
         if std::mem::replace(&mut held.was_returned, true) {
             self.paused
                 .insert((held.class, waiter.lane), now + DISAGREEMENT_PAUSE);
@@ -453,6 +524,8 @@ impl Scheduler {
         if let Some(lane) = held.paused_lane {
             self.paused.remove(&lane);
         }
+        let was_granted = matches!(held.phase, Phase::Granted { .. });
+        self.openings.parking.leave(id, held.since, !was_granted);
         match held.phase {
             Phase::Granted { slot, .. } => self.openings.settle(slot, held.class, &held.ticket),
             _ => _ = self.queues[usize::from(held.class.profile)].remove(id),
@@ -462,7 +535,7 @@ impl Scheduler {
     fn enqueue(&mut self, id: TicketId, now: Time) {
         if let Some(held) = self.tickets.get_mut(&id) {
             held.phase = Phase::Queued;
-            let waiter = held.waiter(&mut self.openings, now);
+            let waiter = held.waiter(id, &mut self.openings, now);
             self.queues[usize::from(held.class.profile)].push(id, waiter);
         }
     }
@@ -493,18 +566,23 @@ impl Scheduler {
 
 impl Held {
     /// The ticket as its queue should have it now.
-    fn waiter(&self, openings: &mut Openings, now: Time) -> Waiter<Lane> {
+    fn waiter(&self, id: TicketId, openings: &mut Openings, now: Time) -> Waiter<Lane> {
         let ticket = &self.ticket;
         Waiter {
             class: self.class.class,
             lane: openings.lane(ticket, self.warm_until, now),
             tenant: ticket.tenant,
-            arrived: ticket.arrived(),
+            arrived: self.since,
             raw: ticket.tokens,
             cached: ticket.cached_tokens,
             priority: ticket.priority,
-            strict_priority: ticket.strict_priority,
-            handicap: Duration::from_micros(ticket.handicap_micros),
+            // A tenant whose conversations are long would otherwise get its turn too late.
+            strict_priority: (ticket.strict_priority)
+                .saturating_add(openings.parking.is_due(id, self.since).into()),
+            handicap: match ticket.room {
+                Some(_) => PARKED_HANDICAP,
+                None => Duration::from_micros(ticket.handicap_micros),
+            },
         }
     }
 }

@@ -89,6 +89,13 @@ impl Serialize for View<&Pool> {
         map.serialize_entry("problems", &deployment.problems())?;
         map.serialize_entry("live_settings", &deployment.settings())?;
         map.serialize_entry("reservations", &pool.reservations())?;
+        let ttl = pool.scheduler.conversations().ttl();
+        let conversations = json!({
+            "parked": pool.scheduler.parked(),
+            "ttl_seconds": ttl.map(|ttl| ttl.as_secs_f64()),
+            "working_set_replicas": pool.autoscaler.working_set,
+        });
+        map.serialize_entry("conversations", &conversations)?;
         map.serialize_entry("average_load", &pool.autoscaler.load.averages())?;
         map.serialize_entry("recommended_replicas", &pool.autoscaler.recommended)?;
         map.serialize_entry("models", &Vec::from_iter(pool.models.names()))?;
@@ -133,6 +140,9 @@ impl Serialize for View<(&Pool, &Replica)> {
         map.serialize_entry("models", &replica.models())?;
         map.serialize_entry("cache_tokens", &replica.cache_tokens())?;
         map.serialize_entry("indexed_tokens", &booked.indexed_tokens)?;
+        if let Some(held) = pool.scheduler.conversations().occupancy(replica.id.slot) {
+            map.serialize_entry("conversations", &held)?;
+        }
         map.serialize_entry("prefill_tokens_per_second", &booked.prefill_rate.round())?;
         let load = BTreeMap::from([
             ("requests", booked.requests),

@@ -122,6 +122,7 @@ mod tests {
         cached_tokens: 0,
         reentries: 0,
         failures: 0,
+        short_request_tokens: 0,
         prefilled_prompts: 20,
         prefilled_text_bytes: 30_000,
         prefilled_known_tokens: 2_000,

@@ -81,7 +81,15 @@ impl Pool {
         if !gate.is_some_and(GateRefusal::is_final) {
             status = self.config().admission.refusal_status;
         }
-        let retry_after = match gate.and_then(|closed| closed.room_in) {
+        // Codex retries a 5xx, but not a 429.
+        if status == 429 && wait.is_some_and(|wait| wait.cause == WaitCause::CacheFull) {
+            status = 503;
+        }
+        let room_in = match cause {
+            Overload::CacheFull { retry_after } => Some(retry_after),
+            _ => gate.and_then(|closed| closed.room_in),
+        };
+        let retry_after = match room_in {
             Some(delay) => Duration::from_secs(delay.as_secs_f64().ceil().max(1.0) as u64),
             None => self.queue.depth.time_to_clear(&*self.balancer.store, now),
         };

@@ -8,12 +8,13 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
 use crate::config::Admission;
-use crate::model::messages::{Lookup, QueueReport, Ticket};
+use crate::model::messages::{Lookup, QueueReport, RoomRequest, Ticket};
 use crate::model::{
     ClassId, Overload, Refusal, Request, RequestId, Slot, Time, WaitCause, WorkerId,
 };
 use crate::placement::balancer::Balancer;
 use crate::placement::context::Wait;
+use crate::placement::conversations::fingerprint;
 use crate::placement::hints::{QueueHints, RoutingHints};
 use crate::shared::queue_depth::QueueDepth;
 
@@ -23,6 +24,10 @@ pub const FLEET_WAIT: Duration = Duration::from_secs(10);
 const VERDICT_WAIT: Duration = Duration::from_secs(1);
 /// Short prompts go first, but a prompt can be overtaken only for this many times its own prefill.
 const AGEING: f64 = 10.0;
+/// A request is parked for at most this share of its client's time-out. The rest is for its prefill.
+const CLIENT_TIMEOUT_SHARE: f64 = 0.8;
+/// A parked request that reaches its deadline keeps its place, so it should come back at once.
+const PARKED_RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Puts a deferred request below every strict priority that a hint can give.
 const DEFERRAL: i64 = 1 << 40;
 
@@ -66,6 +71,14 @@ impl Waiter {
         self.wait.cause != WaitCause::FleetUnknown && !self.wait.cause.only_asks()
     }
 
+    pub fn is_parked(&self) -> bool {
+        self.wait.cause == WaitCause::CacheFull
+    }
+
+    pub fn is_overdue(&self, now: Time) -> bool {
+        self.deadline <= now
+    }
+
     pub fn lane(&self, request: &Request) -> Lane {
         Lane {
             model: request.model.clone(),
@@ -79,13 +92,15 @@ impl Waiter {
     pub fn keeps_ticket_for(&self, wait: &Wait) -> bool {
         let is_gated = |wait: &Wait| wait.cause == WaitCause::Gate;
         self.has_ticket()
+            && (self.is_parked() || wait.cause != WaitCause::CacheFull)
             && (wait.pin, &wait.subset, is_gated(wait))
                 == (self.wait.pin, &self.wait.subset, is_gated(&self.wait))
     }
 
-    /// Changes what it waits for. A new ticket keeps the token counts of the first.
+    /// Changes what it waits for. A new ticket keeps the token counts of the first, unless its
+    /// prompt has been evicted since.
     pub fn set_wait(&mut self, request: &Request, mut wait: Wait, admission: &Admission) {
-        if self.has_ticket() {
+        if self.has_ticket() && wait.cause != WaitCause::CacheFull {
             (wait.cached_tokens, wait.prefill_rate) =
                 (self.wait.cached_tokens, self.wait.prefill_rate);
         }
@@ -102,7 +117,7 @@ impl Waiter {
         admission.sends_overdue
             && self.hints.timeout.is_none()
             && self.has_ticket()
-            && self.wait.cause != WaitCause::Gate
+            && !matches!(self.wait.cause, WaitCause::Gate | WaitCause::CacheFull)
     }
 
     /// The answer when it can wait no longer.
@@ -114,6 +129,9 @@ impl Waiter {
             (_, Some(closed)) => Overload::ExpiredAtGate(closed.gate),
             _ if self.wait.cause == WaitCause::FleetUnknown => return Refusal::FleetUnknown,
             _ if self.hints.declines() => Overload::Declined,
+            _ if self.is_parked() => Overload::CacheFull {
+                retry_after: PARKED_RETRY_AFTER,
+            },
             _ => Overload::Expired,
         };
         overload.into()
@@ -154,6 +172,13 @@ impl Waiter {
             is_admitted: self.is_admitted,
             declines_to_wait: hints.declines(),
             subset: wait.subset.iter().copied().map(u32::from).collect(),
+            room: self.is_parked().then(|| {
+                Box::new(RoomRequest {
+                    prompt: fingerprint(request),
+                    tokens: request.tokens.saturating_sub(request.popular_tokens),
+                    deadline_nanos: self.deadline.as_nanos(),
+                })
+            }),
         };
         self.is_admitted = true;
         ticket
@@ -162,9 +187,10 @@ impl Waiter {
     /// A request may shorten its class's deadline, but not extend it.
     fn set_deadline(&mut self, admission: &Admission) {
         let class = admission.classes.class(self.class);
-        let mut timeout = class
-            .and_then(|class| class.deadline)
-            .unwrap_or(admission.queue_timeout);
+        let mut timeout = admission.timeout(class, self.is_parked());
+        if let Some(limit) = self.hints.client_timeout.filter(|_| self.is_parked()) {
+            timeout = timeout.min(limit.min(2 * timeout).mul_f64(CLIENT_TIMEOUT_SHARE));
+        }
         if let Some(asked) = self.hints.timeout {
             timeout = timeout.min(if asked.is_zero() { VERDICT_WAIT } else { asked });
         }

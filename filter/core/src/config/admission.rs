@@ -19,6 +19,8 @@ use crate::policy::PolicyChoice;
 /// The most waiters in a pool, whatever is configured.
 pub const MAX_QUEUED_REQUESTS: u64 = 100_000;
 const DEFAULT_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Agents' SDKs give up after ten minutes without a first token, which includes the prefill.
+const DEFAULT_CONVERSATION_TIMEOUT: Duration = Duration::from_secs(8 * 60);
 /// This is below the idle time-out in the Envoy configuration that Warmpath ships.
 const MAX_QUEUE_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 const REFUSAL_STATUSES: [u16; 3] = [429, 503, 529];
@@ -33,6 +35,10 @@ pub struct Admission {
     pub gates: Gates,
     /// False turns late binding off, also for the classes that ask for it.
     pub late_binding: bool,
+    /// Whether a long prompt waits for room in a cache, in the classes that bind late.
+    pub conversation_admission: bool,
+    /// The longest that it waits for that, in a class without a deadline of its own.
+    pub conversation_timeout: Duration,
     /// The most requests that wait, over all workers.
     pub max_queued_requests: u64,
     /// The most bytes in request bodies, which Envoy holds in memory.
@@ -73,9 +79,23 @@ impl Admission {
 
     /// The longest that any request of the pool waits.
     pub fn longest_wait(&self) -> Duration {
-        let classes = self.classes.all();
-        let deadlines = classes.map(|class| class.deadline.unwrap_or(self.queue_timeout));
-        deadlines.max().unwrap_or(self.queue_timeout)
+        let longest = |class| {
+            let may_park = self.conversation_admission && self.binds_late(class);
+            let class = Some(class);
+            self.timeout(class, false)
+                .max(self.timeout(class, may_park))
+        };
+        let timeouts = self.classes.all().map(longest);
+        timeouts.max().unwrap_or(self.queue_timeout)
+    }
+
+    /// How long a request of `class` may wait.
+    pub(crate) fn timeout(&self, class: Option<&Class>, is_parked: bool) -> Duration {
+        let default = match is_parked {
+            true => self.conversation_timeout,
+            false => self.queue_timeout,
+        };
+        class.and_then(|class| class.deadline).unwrap_or(default)
     }
 
     pub(crate) fn max_queued(&self) -> MaxQueued {
@@ -103,6 +123,15 @@ pub(super) struct RawAdmission {
     /// Whether requests wait in the proxy until a replica is about to run out of prefill. `false`
     /// sends each request at once. By default `true` under the policy `eta`, or if a class sets it.
     late_binding: Option<bool>,
+    /// Whether a long prompt waits until a replica can take it without evicting conversations that
+    /// are about to return. It applies wherever late binding does.
+    #[default(true)]
+    conversation_admission: bool,
+    /// How long such a prompt may wait before it is refused, up to `20m`. A class may have its own
+    /// `deadline`. By default `queue_timeout` if that is set, and otherwise `8m`.
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<schema::Duration>"))]
+    conversation_timeout: Option<Duration>,
     /// The most requests that may wait, from 0 to 100,000. -1 means 100,000.
     #[default(-1)]
     max_queued_requests: i64,
@@ -144,8 +173,15 @@ impl RawAdmission {
             "must be from 0 to 100000, or -1 for the most",
         )?;
         let queue_timeout = self.queue_timeout.unwrap_or(DEFAULT_QUEUE_TIMEOUT);
-        let is_valid = !queue_timeout.is_zero() && queue_timeout <= MAX_QUEUE_TIMEOUT;
-        require(is_valid, "queue_timeout", "must be above 0 and at most 20m")?;
+        let conversation_timeout = (self.conversation_timeout.or(self.queue_timeout))
+            .unwrap_or(DEFAULT_CONVERSATION_TIMEOUT);
+        for (key, timeout) in [
+            ("queue_timeout", queue_timeout),
+            ("conversation_timeout", conversation_timeout),
+        ] {
+            let is_valid = !timeout.is_zero() && timeout <= MAX_QUEUE_TIMEOUT;
+            require(is_valid, key, "must be above 0 and at most 20m")?;
+        }
         let is_valid = REFUSAL_STATUSES.contains(&self.refusal_status);
         require(is_valid, "refusal_status", "must be 429, 503 or 529")?;
         require_range("initial_backoff_s", self.initial_backoff_s, 0.0..=60.0)?;
@@ -156,11 +192,14 @@ impl RawAdmission {
         let classes = self.policy_config.unwrap_or_default();
         let gates = all_gates(&self.gate, &classes)?;
         let binds_late_by_default = policy.name() == "eta" || classes.declares_late_binding();
+        let late_binding = self.late_binding.unwrap_or(binds_late_by_default);
         Ok(Admission {
             is_classless: !has_policy_file && gates.checks().is_empty(),
             gates,
             classes,
-            late_binding: self.late_binding.unwrap_or(binds_late_by_default),
+            late_binding,
+            conversation_admission: self.conversation_admission && late_binding,
+            conversation_timeout,
             max_queued_requests: (self.max_queued_requests.try_into())
                 .unwrap_or(MAX_QUEUED_REQUESTS),
             max_queued_bytes: self.max_queued_bytes.as_u64(),

@@ -190,7 +190,7 @@ impl InFlight<'_> {
                 let mistaken = std::mem::replace(&mut booked.booking, booking);
                 balancer.settle(&open.request, mistaken, End::Declined, now);
             }
-            None => _ = open.release_booking(balancer, End::Declined, now),
+            None => open.release_booking(balancer, End::Declined, now),
         }
     }
 

@@ -107,6 +107,9 @@ impl Open {
                 .request_quotas(pass, has_room && !waiter.hints.declines());
         }
         self.request.waited_for = Some(waiter.wait.cause);
+        if waiter.is_parked() {
+            pool.queue.depth.set_parked(&*pool.balancer.store, true);
+        }
         pool.queue.insert(self.id, &mut self.request, &waiter);
         self.phase = Phase::Waiting(waiter);
     }
@@ -116,6 +119,9 @@ impl Open {
         match std::mem::take(&mut self.phase) {
             Phase::Waiting(waiter) => {
                 pool.queue.remove(self.id, &self.request, &waiter);
+                if waiter.is_parked() {
+                    pool.queue.depth.set_parked(&*pool.balancer.store, false);
+                }
                 Some(waiter)
             }
             phase => {
@@ -128,6 +134,7 @@ impl Open {
     /// Ends the request's wait, if it waits. `started` is when it got a booking, if it did.
     pub fn stop_waiting(&mut self, pool: &mut Pool, started: Option<Time>) -> Option<Box<Waiter>> {
         let waiter = self.take_waiter(pool)?;
+        let started = started.filter(|_| !waiter.is_parked());
         pool.queue
             .depth
             .leave(&*pool.balancer.store, self.request.body_bytes, started);
@@ -193,18 +200,29 @@ impl Open {
         forward
     }
 
-    /// Ends the booking on the replica that answers. Returns whether there was one.
-    pub fn release_booking(&mut self, balancer: &mut Balancer, end: End, now: Time) -> bool {
+    /// Gives back the request's place in the queue, its pass and its booking, and returns the
+    /// reservation that it was spending. All that it still holds is its body and its prefill leg.
+    pub fn release(&mut self, pool: &mut Pool, end: End, now: Time) -> Option<BookingHolder> {
+        self.stop_waiting(pool, None);
+        self.release_pass(pool, end);
+        self.release_booking(&mut pool.balancer, end, now);
+        match std::mem::take(&mut self.phase) {
+            Phase::Reserved(_, reservation) => Some(reservation),
+            _ => None,
+        }
+    }
+
+    /// Ends the booking on the replica that answers.
+    pub fn release_booking(&mut self, balancer: &mut Balancer, end: End, now: Time) {
         // If anything went wrong, it may have been the fault of either replica.
         let prefill_end = match end {
             End::Answered { .. } => End::Relayed,
             _ => End::Declined,
         };
         self.release_sidecar_prefill(balancer, prefill_end, now);
-        let booked = self.booked.take();
-        booked
-            .map(|booked| balancer.settle(&self.request, booked.booking, end, now))
-            .is_some()
+        if let Some(booked) = self.booked.take() {
+            balancer.settle(&self.request, booked.booking, end, now);
+        }
     }
 
     pub fn release_prefill(&mut self, balancer: &mut Balancer, end: End, now: Time) {

@@ -295,12 +295,9 @@ impl Router {
         }
         self.bodies
             .release(&*self.store, &mut std::mem::take(&mut open.body));
-        open.stop_waiting(pool, None);
-        open.release_pass(pool, end);
-        let frees_room = open.release_booking(&mut pool.balancer, end, now);
-        if let Phase::Reserved(_, reservation) = std::mem::replace(&mut open.phase, Phase::Closed) {
-            self.outbox.push(reservation);
-        }
+        let frees_room = open.booked.is_some();
+        self.outbox.extend(open.release(pool, end, now));
+        open.phase = Phase::Closed;
         if let Some(command) = open.command.take() {
             self.commands.open -= 1;
             if let CommandState::Reserved { token, expires } = command {

@@ -1,5 +1,7 @@
 //! A request's way from its arrival to a booking: at once if it may go, and otherwise through a wait.
 
+use std::time::Duration;
+
 use super::open::Phase;
 use super::outcome::Outcome;
 use super::router::Router;
@@ -115,14 +117,9 @@ impl Router {
     ) -> Outcome {
         if let Some(open) = self.requests.get_mut(&id) {
             let pool = &mut self.pools[open.pool];
-            let waiter = open.stop_waiting(pool, None);
-            let wait = wait.or(waiter.as_ref().map(|waiter| &waiter.wait));
+            let wait = wait.or(open.waiter().map(|waiter| &waiter.wait));
             refusal = pool.complete_refusal(refusal, &open.request, wait, now);
-            open.release_pass(pool, End::Declined);
-            open.release_booking(&mut pool.balancer, End::Declined, now);
-            if let Phase::Reserved(_, reservation) = std::mem::take(&mut open.phase) {
-                self.outbox.push(reservation);
-            }
+            self.outbox.extend(open.release(pool, End::Declined, now));
         }
         self.refuse(refusal)
     }
@@ -137,13 +134,13 @@ impl Router {
     }
 
     /// Places a waiter again. Returns whether its wait is over.
-    fn retry_waiter(&mut self, id: RequestId, granted: Option<Slot>, now: Time) -> bool {
+    fn retry_waiter(&mut self, id: RequestId, trigger: Trigger, now: Time) -> bool {
         let Some(waiter) = self.waiter(id) else {
             return true;
         };
         let declines = waiter.hints.declines();
         let trigger = if waiter.has_ticket() {
-            Trigger::Grant(granted)
+            trigger
         } else {
             Trigger::FleetKnown
         };
@@ -184,18 +181,17 @@ impl Router {
     /// Carries out the scheduler's grants and rejections.
     pub(super) fn apply_verdicts(&mut self, pool: PoolId, verdicts: QueueDecisions, now: Time) {
         for grant in verdicts.grants {
-            if self.is_in(pool, grant.request)
-                && !self.retry_waiter(grant.request, Some(grant.slot as Slot), now)
-            {
+            let trigger = Trigger::Grant(Some(grant.slot as Slot));
+            if self.is_in(pool, grant.request) && !self.retry_waiter(grant.request, trigger, now) {
                 self.pools[pool].queue.return_grant(grant.request);
             }
         }
         for rejection in verdicts.rejections {
             if self.is_in(pool, rejection.request) {
-                let refusal = rejection
-                    .limit
-                    .map(|limit| Overload::ClassLimit(limit).into());
-                self.reject_waiter(rejection.request, refusal, now);
+                let retry_after = rejection.retry_after_seconds.map(Duration::from_secs);
+                let cache_full = retry_after.map(|retry_after| Overload::CacheFull { retry_after });
+                let overload = rejection.limit.map(Overload::ClassLimit).or(cache_full);
+                self.reject_waiter(rejection.request, overload.map(Refusal::from), now);
             }
         }
     }
@@ -271,9 +267,12 @@ impl Router {
                     .waiter(id)
                     .is_some_and(|waiter| waiter.goes_when_overdue(admission))
                 {
-                    self.retry_waiter(id, None, now);
+                    self.retry_waiter(id, Trigger::Overdue, now);
                 }
-                self.reject_waiter(id, None, now);
+                // If that has parked it, it has a later deadline.
+                if self.waiter(id).is_some_and(|waiter| waiter.is_overdue(now)) {
+                    self.reject_waiter(id, None, now);
+                }
             }
             if !self.link.is_linked {
                 self.abandon_lookups(pool, true, now);
@@ -306,7 +305,7 @@ impl Router {
                         .lane(&open.request),
                 )
             });
-            self.retry_waiter(id, None, now);
+            self.retry_waiter(id, Trigger::Grant(None), now);
             // A lane whose first waiter is still there is blocked.
             let next = lane.and_then(|lane| self.pools[pool].queue.head_of(&lane));
             heads.extend(next.filter(|(_, next)| *next != id));
@@ -346,12 +345,10 @@ impl Router {
             open.release_pass(&mut self.pools[open.pool], End::Declined);
         }
         (open.pool, waiter.wait) = (pool, Wait::new(WaitCause::FleetUnknown, now));
-        let queue = &mut self.pools[pool].queue;
-        let _ = queue
-            .depth
-            .enter(&*self.store, open.request.body_bytes, None, now);
-        queue.insert(id, &mut open.request, &waiter);
-        open.phase = Phase::Waiting(waiter);
+        let pool = &mut self.pools[pool];
+        let depth = &mut pool.queue.depth;
+        let _ = depth.enter(&*self.store, open.request.body_bytes, None, now);
+        open.start_waiting(pool, waiter);
         Some(())
     }
 

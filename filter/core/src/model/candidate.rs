@@ -41,6 +41,11 @@ pub struct Candidate {
     pub pinned_tokens: u64,
     /// The size of the KV cache, in tokens.
     pub cache_tokens: u64,
+    /// The tokens that the cache can take without evicting a conversation that is expected back.
+    /// `None` if it holds no such conversation.
+    pub room_tokens: Option<i64>,
+    /// Whether the turns in flight there do not all fit in the cache at once.
+    pub is_overfull: bool,
     /// When the replica was last given a request. No two bookings on a ledger page share a time.
     pub last_booked: Time,
     /// The tokens estimated to be in the replica's cache.
@@ -91,9 +96,13 @@ impl Candidate {
 
     /// The estimated time from sending `request` to this replica until its first token.
     pub fn first_token_seconds(&self, request: &Request) -> f64 {
-        let uncached = request.tokens.saturating_sub(self.cached_tokens);
+        let uncached = self.uncached_tokens(request);
         self.delay_seconds
             + (self.backlog_tokens + f64::from(uncached)) / self.prefill_rate.max(1.0)
+    }
+
+    pub(crate) fn uncached_tokens(&self, request: &Request) -> u32 {
+        request.tokens.saturating_sub(self.cached_tokens)
     }
 
     /// The tokens that `request` would pin here. Running requests already pin a popular prefix.

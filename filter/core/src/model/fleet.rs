@@ -7,7 +7,8 @@ use hashbrown::{HashMap, HashSet};
 
 use super::ids::{Slot, adapter_id};
 use super::messages::{
-    Adapters, Engine, ForeignLoad, LoadReport, Member, Membership, ModelCard, Nearness, Readings,
+    Adapters, CacheReading, Engine, ForeignLoad, LoadReport, Member, Membership, ModelCard,
+    Nearness, Readings,
 };
 use super::time::Time;
 
@@ -131,6 +132,7 @@ impl Fleet {
     pub fn forget_stale_readings(&mut self) {
         self.readings.foreign.clear();
         self.readings.coldness.clear();
+        self.readings.caches.clear();
         self.readings.round_micros = 0;
         self.set_shim_silent(true);
     }
@@ -279,6 +281,10 @@ impl Fleet {
     /// The time between this proxy's turns to grant, if it takes turns with others.
     pub fn round(&self) -> Option<Duration> {
         Some(Duration::from_micros(self.readings.round_micros)).filter(|round| !round.is_zero())
+    }
+
+    pub(crate) fn cache(&self, slot: Slot) -> Option<&CacheReading> {
+        self.readings.caches.get(&slot.into())
     }
 
     /// The load in `slot` that did not come through this proxy.

@@ -5,6 +5,7 @@
 
 mod caches;
 mod commands;
+mod conversations;
 mod decisions;
 mod fleet;
 mod gates;
@@ -19,6 +20,9 @@ use prost::{Message, Oneof};
 pub use self::caches::{CacheChanges, CachedPrefix, Lookup, Matches, SourceMatch, Watermarks};
 pub use self::commands::{
     Command, CommandResult, PickRequest, RefusalReply, Reservation, ShimCall, Task,
+};
+pub use self::conversations::{
+    CacheReading, Eviction, Fingerprint, RoomRequest, TurnEnd, TurnEvent, TurnKind,
 };
 pub use self::decisions::{
     Action, Annotation, Estimate, Explanation, GroupDecision, ServedRequest, Span, Trial,
@@ -201,7 +205,7 @@ pub struct PoolReport {
     /// The comparison with Envoy's balancer, while the pool only observes.
     #[prost(message, optional, tag = "12")]
     pub trial: Option<Trial>,
-    /// The choices to pass on to other proxies, if the pool has peers.
+    /// The turns of conversations and, if the pool has peers, the other choices that they must know.
     #[prost(message, optional, tag = "13")]
     pub choices: Option<RoutingChoices>,
 }
@@ -310,4 +314,7 @@ pub struct Traffic {
     /// Requests that the replica failed, with a 5xx or a reset.
     #[prost(uint64, tag = "8")]
     pub failures: u64,
+    /// The tokens that requests too short to count as conversations have added to the replica's cache.
+    #[prost(uint64, tag = "9")]
+    pub short_request_tokens: u64,
 }

@@ -53,6 +53,8 @@ pub enum WaitCause {
     Full,
     /// Every replica is too busy for the request's class.
     Busy,
+    /// The prompt would evict conversations that are expected back, so the request is parked.
+    CacheFull,
     /// Other requests are waiting, here or in another proxy, so the scheduler must order them.
     Behind,
     /// The replica that has the prefix cached is busy, but worth waiting for.

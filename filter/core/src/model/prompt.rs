@@ -56,3 +56,10 @@ pub struct Prompt {
     /// The whole prompt's size, including any part beyond the last block.
     pub size: Size,
 }
+
+impl Prompt {
+    /// The hash of all blocks.
+    pub(crate) fn hash(&self) -> u64 {
+        self.blocks.last().map_or(0, |block| block.hash)
+    }
+}

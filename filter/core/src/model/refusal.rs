@@ -164,6 +164,14 @@ pub enum Overload {
     /// A gate stopped the request.
     #[error("The gate `{}` {}.", .0.gate, .0.complaint())]
     Gate(GateRefusal),
+    /// No cache has room for the request's conversation before its deadline.
+    #[error(
+        "The replicas' caches are full of other conversations. Retry the request, and it keeps its place."
+    )]
+    CacheFull {
+        /// When a retry is likely to be accepted.
+        retry_after: Duration,
+    },
     /// The request asked not to wait.
     #[error("No replica can take the request now, and it may not wait.")]
     Declined,
@@ -235,6 +243,7 @@ impl Overload {
             Self::ClassLimit(limit) => limit.reason.parse().unwrap_or(RefusalCode::RequestLimit),
             Self::Expired | Self::ExpiredAtGate(_) => RefusalCode::QueueTimeout,
             Self::Gate(gate) => gate.code(),
+            Self::CacheFull { .. } => RefusalCode::CacheFull,
             Self::Declined => RefusalCode::QueueingDeclined,
             Self::Backpressure => RefusalCode::ReplicaBackpressure,
             Self::Reservations => RefusalCode::ReservationLimit,

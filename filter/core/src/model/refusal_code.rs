@@ -74,6 +74,9 @@ pub enum RefusalCode {
     PrefillFailed,
     /// All eligible engines are at their `admission` caps, and the request's class does not queue.
     SelectionFailed,
+    /// The replicas' caches are full of other conversations, and none has room for this long prompt
+    /// within `conversation_timeout`. A retry of the same prompt keeps its place.
+    CacheFull,
     /// No replica of the model or stage is in service, and the request cannot wait for one. Or no
     /// replica answered the check of the API key.
     NoReplica,
@@ -106,7 +109,7 @@ impl RefusalCode {
             ReplicaBackpressure | ReservationLimit => 429,
             IndexerFailed => 500,
             PrefillFailed => 502,
-            SelectionFailed | NoReplica | PoolUnavailable => 503,
+            SelectionFailed | CacheFull | NoReplica | PoolUnavailable => 503,
             ReservedReplicaGone | FleetUnknown => 503,
         }
     }

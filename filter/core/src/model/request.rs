@@ -53,6 +53,8 @@ pub struct Request {
     pub subset: Option<String>,
     /// The [id](super::adapter_id) of the adapter that the request needs. The router fills it in.
     pub adapter: Option<u64>,
+    /// The hash of the names that a coding agent gives its session and itself. The router fills it in.
+    pub(crate) session: Option<u64>,
     /// The priority that the body asks for.
     pub priority: Option<i32>,
     /// The strict priority that the body asks for.

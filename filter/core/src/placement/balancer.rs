@@ -10,8 +10,8 @@ use super::shortlist::Shortlist;
 use crate::config::PoolConfig;
 use crate::config::buckets::{Buckets, Group};
 use crate::inspect::Engines;
-use crate::model::messages::{Member, Membership, Watermarks};
-use crate::model::{Fleet, ModelFit, Refusal, ReplicaId, Slot, Time, WorkerId};
+use crate::model::messages::{Member, Membership, SourceMatch, Watermarks};
+use crate::model::{Fleet, ModelFit, Refusal, ReplicaId, Request, Slot, Time, WorkerId};
 use crate::policy::{Policy, Sessions};
 use crate::shared::index::{Index, Popularity};
 use crate::shared::ledger::Ledger;
@@ -52,6 +52,12 @@ pub(super) struct ReplicaGroup {
 }
 
 impl ReplicaGroup {
+    /// What the group's remote indexer, if it has one, has found of the request's prompt.
+    pub fn matches<'a>(&self, request: &'a Request) -> Option<&'a SourceMatch> {
+        let indexer = self.policy.indexer()?;
+        request.matches.as_ref()?.sources.get(&indexer.id())
+    }
+
     fn all_of(buckets: &Buckets) -> Vec<Rc<Self>> {
         let groups = buckets
             .all()
@@ -104,6 +110,12 @@ impl Balancer {
     /// Whether its replicas differ by bucket or by stage.
     pub fn is_divided(&self) -> bool {
         self.config.buckets.is_declared() || self.fleet.has_stages()
+    }
+
+    /// Whether long prompts wait for room in a cache. With separate stages, one request passes
+    /// through two caches, which the shim does not model.
+    pub fn admits_conversations(&self) -> bool {
+        self.config.admission.conversation_admission && !self.fleet.has_stages()
     }
 
     pub fn has_indexer(&self) -> bool {

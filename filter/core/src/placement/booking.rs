@@ -1,8 +1,8 @@
 //! Enters a pick in the ledger and the prefix index, and takes it out again when the request ends.
 
 use super::balancer::Balancer;
-use super::{candidates, decide};
-use crate::model::messages::{CachedPrefix, PlacedRequest};
+use super::{candidates, conversations, decide};
+use crate::model::messages::{CachedPrefix, PlacedRequest, TurnEnd, TurnKind};
 use crate::model::{Delivery, End, Leg, PickReason, Purpose, ReplicaId, Request, Slot, Time};
 use crate::shared::adapters::RecentAdapters;
 use crate::shared::eviction::Reuse;
@@ -133,6 +133,7 @@ impl Balancer {
             }
             _ => {}
         }
+        self.report_end(request, &booking, end, now);
         let (mut restamped, mut reused) = (None, Vec::new());
         // How many tokens the end of the request has put through the replica's cache.
         let tokens = match end {
@@ -214,8 +215,17 @@ impl Balancer {
             prefills,
         };
         let mut booking = self.ledger.book(&*self.store, &order, now)?;
+        let is_indexed = order.touch.is_some();
         if prefills {
             booking.reused = reused;
+        }
+        let is_turn = |member| conversations::is_turn(request, member);
+        if self.fleet.member(slot).is_some_and(is_turn) && self.admits_conversations() && is_indexed
+        {
+            let started = TurnKind::Started(conversations::fingerprint(request));
+            self.report
+                .turn(slot, request.arrived.unwrap_or(now), started);
+            booking.is_turn = true;
         }
         if request.purpose != Purpose::Reserve {
             let traffic = self.report.traffic(slot);
@@ -224,6 +234,29 @@ impl Balancer {
             traffic.cached_tokens += u64::from(leg.cached_tokens);
         }
         Ok(booking)
+    }
+
+    /// Tells the shim what the request leaves in its replica's cache.
+    fn report_end(&mut self, request: &Request, booking: &Booking, end: End, now: Time) {
+        let slot = booking.replica().slot;
+        let output_tokens = match end {
+            End::Answered { output_tokens } => Some(output_tokens.unwrap_or(0)),
+            End::Relayed | End::Cancelled => Some(0),
+            End::Failed | End::Declined => None,
+        };
+        if booking.is_turn {
+            let hash = request.prompt.hash();
+            let ended = TurnKind::Ended(TurnEnd {
+                hash,
+                output_tokens,
+            });
+            self.report.turn(slot, now, ended);
+        } else if let Some(output_tokens) = output_tokens
+            && self.fleet.cache(slot).is_some()
+        {
+            self.report.traffic(slot).short_request_tokens +=
+                u64::from(booking.leg.uncached_tokens) + u64::from(output_tokens);
+        }
     }
 
     /// From these counts and the engines' own, the shim learns how many bytes make a token.

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use super::balancer::{Balancer, ReplicaGroup};
 use super::context::{DecisionContext, Trigger};
-use super::{affinity, shortlist};
+use super::{affinity, conversations, shortlist};
 use crate::config::ReplicaUrl;
 use crate::model::messages::{Member, Nearness};
 use crate::model::{Request, Slot, Stage, Time};
@@ -98,13 +98,11 @@ impl Scope {
         };
         let slots = self.shortlist(balancer, request, group, session.or(granted), context.now);
         let mut candidates = describe(balancer, request, &self.path, &slots, context.now);
-        let indexer = group.policy.indexer();
-        let matches =
-            indexer.and_then(|indexer| request.matches.as_ref()?.sources.get(&indexer.id()));
+        let matches = group.matches(request);
         for candidate in &mut candidates {
             let caps = &group.config.caps;
             candidate.is_capped = caps.is_reached(candidate.report.as_ref(), candidate.in_flight);
-            if indexer.is_some() {
+            if group.policy.indexer().is_some() {
                 let cached =
                     matches.and_then(|matches| matches.tokens.get(&candidate.id.slot.into()));
                 candidate.cached_tokens = cached.copied().unwrap_or(0);
@@ -188,7 +186,9 @@ pub(super) fn describe(
         let mut candidate = ledger.candidate(member, now);
         let slot = candidate.id.slot;
         let cached_above = |watermark| path.held(request, slot, watermark);
-        let on_gpu = cached_above(balancer.watermark(slot));
+        let cache = fleet.cache(slot);
+        let kept = cache.and_then(|cache| conversations::kept_tokens(cache, request));
+        let on_gpu = cached_above(balancer.watermark(slot)).min(kept.unwrap_or(u32::MAX));
         let [on_host, on_disk] = balancer.event_watermarks(slot).map_or([0; 2], |marks| {
             [marks.host, marks.disk].map(|tier| tier.map_or(0, cached_above))
         });
@@ -207,6 +207,8 @@ pub(super) fn describe(
         candidate.report = fleet.report(slot, now);
         candidate.reachable |= !balancer.trusts_shim;
         candidate.coldness = fleet.coldness(slot);
+        candidate.is_overfull = cache.is_some_and(|cache| cache.is_overfull);
+        candidate.room_tokens = cache.map(|cache| cache.room_tokens.cast_signed());
         if let Some((adapter, recent)) = &adapter {
             recent.describe(&mut candidate, *adapter, fleet.adapters(slot), now);
         }

@@ -19,8 +19,10 @@ pub(crate) enum Trigger {
     ShimAnswered,
     /// It waited for the fleet to be known, and comes to the queue only now.
     FleetKnown,
-    /// Its turn has come. The shim names a replica that has room.
+    /// Its turn has come. The shim, if there is one, names a replica that can take it.
     Grant(Option<Slot>),
+    /// It has waited until its deadline, and only late binding holds it.
+    Overdue,
     /// It goes wherever Envoy sends it, and the pick is only recorded.
     Observe,
     /// It is not sent at all, and is treated as if it had just arrived or had waited for its turn.

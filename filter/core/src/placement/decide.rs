@@ -4,6 +4,7 @@
 //! among the rest. A replica's hard limits say where a request may go, and the request's class
 //! says when: as soon as one of those replicas is not busy, the policy may pick a busy one too.
 
+use super::conversations::RoomCheck;
 use super::eligibility::{Eligibility, Threshold};
 use super::preferences::{self, Finalists, prefer};
 use crate::model::{
@@ -17,7 +18,7 @@ const NEGLIGIBLE_FRACTION: u32 = 32;
 
 /// The inputs of a decision.
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub(super) struct View<'a> {
     /// The group's replicas that serve the model, or a shortlist of them if there are many.
     pub candidates: &'a [Candidate],
     /// The group's policy.
@@ -26,11 +27,13 @@ pub struct View<'a> {
     pub threshold: Threshold<'a>,
     /// Where the request stands among those that wait.
     pub turn: Turn,
+    /// What it must find in a replica's cache.
+    pub room: RoomCheck,
 }
 
 /// Where a request stands among those that wait.
 #[derive(Clone, Copy, Debug)]
-pub enum Turn {
+pub(super) enum Turn {
     /// It has just arrived.
     Arriving {
         /// Whether requests are waiting that it may have to follow.
@@ -42,7 +45,7 @@ pub enum Turn {
 
 /// What one group does with a request.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Decision {
+pub(super) enum Decision {
     /// Book and send it.
     Go(Leg),
     /// The engines are at their caps. Another bucket may take the request.
@@ -51,14 +54,6 @@ pub enum Decision {
     Wait(WaitCause),
     /// Answer it with an error.
     Refuse(Refusal),
-}
-
-/// Decides where `request` goes.
-pub fn decide(request: &Request, view: &View<'_>, now: Time, rng: &mut Rng) -> Decision {
-    match finalists(request, view, now) {
-        Ok(narrowed) => pick(request, view, &narrowed, rng),
-        Err(decision) => decision,
-    }
 }
 
 /// The candidates that the policy may pick from.
@@ -108,6 +103,11 @@ pub(super) fn finalists<'a>(
     }
     prefer(&mut finalists, |candidate| eligibility(candidate) == best);
     prefer(&mut finalists, is_untried);
+    if !prefer(&mut finalists, |candidate| {
+        view.room.passes(candidate, request)
+    }) {
+        return Err(Decision::Wait(WaitCause::CacheFull));
+    }
 
     let threshold = view.threshold;
     let all_are_busy = finalists
@@ -139,6 +139,9 @@ pub(super) fn pick(
     if chosen.is_capped && request.purpose != Purpose::Query {
         return Decision::Capped;
     }
+    if view.room.stops_at(chosen, request) {
+        return Decision::Wait(WaitCause::CacheFull);
+    }
     if let Turn::Arriving { is_behind } = view.turn {
         if view.threshold.binds_late
             && (is_behind || view.threshold.is_reached(chosen))
@@ -161,7 +164,7 @@ pub(super) fn leg_on(candidate: &Candidate, request: &Request, reason: PickReaso
     Leg {
         replica: candidate.id,
         cached_tokens: candidate.cached_tokens,
-        uncached_tokens: request.tokens.saturating_sub(candidate.cached_tokens),
+        uncached_tokens: candidate.uncached_tokens(request),
         pinned_tokens: candidate.pins(request),
         last_booked: candidate.last_booked,
         first_token_seconds: candidate.first_token_seconds(request),

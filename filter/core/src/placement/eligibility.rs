@@ -69,20 +69,25 @@ impl<'a> Threshold<'a> {
     }
 }
 
-/// The candidate with the most headroom among those that could take a waiting request now.
+/// A candidate that could take a waiting request now: the one with the most headroom or, if the
+/// request needs `room_tokens` in the cache, the one with the most room.
 pub fn find_opening(
     candidates: impl Iterator<Item = Candidate>,
     threshold: Threshold<'_>,
+    room_tokens: Option<i64>,
     now: Time,
 ) -> Option<Slot> {
     let ranked = candidates.map(|candidate| {
+        let room = candidate.room_tokens.unwrap_or(i64::MAX);
+        let fits = room_tokens.is_none_or(|needed| needed <= room);
         let rank = (
             Eligibility::of(&candidate, now),
-            !threshold.is_reached(&candidate),
+            fits && !threshold.is_reached(&candidate),
+            room_tokens.and(Some(room)),
         );
         (rank, candidate.headroom_tokens, candidate.id.slot)
     });
-    let ((best, is_open), _, slot) =
+    let ((best, is_open, _), _, slot) =
         ranked.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
     (best.has_room && best.is_below_caps && is_open).then_some(slot)
 }

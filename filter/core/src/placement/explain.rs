@@ -151,6 +151,7 @@ fn obstacle(
         (!Eligibility::of(candidate, now).has_room, "backed off"),
         (candidate.is_capped, "at a cap"),
         (request.tried.contains(&candidate.id.slot), "tried before"),
+        (!view.room.passes(candidate, request), "cache full"),
         (lacks_adapter, "lacks the adapter"),
         (is_further, "further away"),
         (view.threshold.is_reached(candidate), "busy"),

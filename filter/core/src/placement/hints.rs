@@ -8,6 +8,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use xxhash_rust::xxh64::xxh64;
+
 use super::balancer::Balancer;
 use crate::config::Admission;
 use crate::config::buckets::Slo;
@@ -17,6 +19,22 @@ use crate::model::{CLIENT_ADDRESS, ClassId, Headers, Refusal, Request, adapter_i
 const MAX_HINT_BYTES: usize = 512;
 /// A subset travels upstream in a header.
 const MAX_SUBSET_BYTES: usize = 32 << 10;
+
+/// The headers in which coding agents name a conversation, most specific first.
+const SESSION_HEADERS: [&str; 6] = [
+    "x-claude-code-session-id",
+    // Codex.
+    "thread-id",
+    "session-id",
+    "session_id",
+    // OpenCode.
+    "x-session-id",
+    "x-dynamo-session-id",
+];
+/// Claude Code's subagents share their parent's session, and add this header.
+const AGENT_HEADER: &str = "x-claude-code-agent-id";
+/// The headers in which OpenAI's and Anthropic's SDKs give their time-out, in seconds.
+const CLIENT_TIMEOUT_HEADERS: [&str; 2] = ["x-stainless-read-timeout", "x-stainless-timeout"];
 
 /// The header, and the key in Envoy's metadata, that limits a request to some endpoints.
 pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
@@ -41,6 +59,8 @@ pub(crate) struct QueueHints {
     pub strict_priority: i64,
     /// Zero declines to wait.
     pub timeout: Option<Duration>,
+    /// When the client says that it gives up.
+    pub client_timeout: Option<Duration>,
 }
 
 impl RoutingHints {
@@ -58,6 +78,7 @@ impl RoutingHints {
         {
             request.multiplex(adapter_id(&model));
         }
+        request.session = session(headers);
         let mut hints = Self {
             slo: balancer.config.buckets.slo(headers)?,
             ..Self::default()
@@ -98,7 +119,7 @@ impl RoutingHints {
                 Some(Ok(text)) if text.len() <= MAX_HINT_BYTES => text,
                 Some(odd) => {
                     let bytes = odd.map_or_else(|error| error.into_bytes(), String::into_bytes);
-                    format!("{:016x}", xxhash_rust::xxh64::xxh64(&bytes, 0))
+                    format!("{:016x}", xxh64(&bytes, 0))
                 }
             };
             self.labels.insert(name.clone(), label);
@@ -132,11 +153,12 @@ impl QueueHints {
             false => tenant_of_client(headers, request),
         };
         let mut hints = Self {
-            tenant: xxhash_rust::xxh64::xxh64(
-                tenant.as_deref().unwrap_or("default-flow").as_bytes(),
-                0,
-            ),
+            tenant: xxh64(tenant.as_deref().unwrap_or("default-flow").as_bytes(), 0),
             timeout: hint(headers, "x-warmpath-queue-timeout-ms").map(Duration::from_millis),
+            client_timeout: CLIENT_TIMEOUT_HEADERS
+                .into_iter()
+                .find_map(|name| Duration::try_from_secs_f64(hint(headers, name)?).ok())
+                .filter(|timeout| !timeout.is_zero()),
             ..Self::default()
         };
         let mut declines = matches!(
@@ -193,6 +215,12 @@ pub fn subset(mut written: &[u8]) -> String {
         }
     }
     subset
+}
+
+fn session(headers: Headers<'_>) -> Option<u64> {
+    let session = SESSION_HEADERS.into_iter().find_map(headers)?;
+    let agent = headers(AGENT_HEADER).unwrap_or_default();
+    Some(xxh64(&agent, xxh64(&session, 0)))
 }
 
 /// Without `trust_hints`, a request's tenant is the address that it came from. A client can invent

@@ -8,6 +8,7 @@ use super::balancer::{Balancer, ReplicaGroup};
 use super::booking::{Conditions, Legs};
 use super::candidates::Scope;
 use super::context::{DecisionContext, PlacementError, Trigger, Wait};
+use super::conversations::{self, RoomCheck};
 use super::decide::{self, Decision, Turn, View};
 use super::eligibility::Threshold;
 use super::explain::{self, DecisionRecorder};
@@ -174,7 +175,7 @@ impl<'a> Planner<'a> {
     /// Whether requests are waiting that this one must not overtake.
     pub fn others_wait(&self) -> bool {
         match self.context.trigger {
-            Trigger::Grant(_) => false,
+            Trigger::Grant(_) | Trigger::Overdue => false,
             trigger => self
                 .queue_depth
                 .others_wait(&*self.balancer.store, trigger == Trigger::FleetKnown),
@@ -333,15 +334,16 @@ impl<'a> Planner<'a> {
         waits_if_busy: bool,
         rng: &mut Rng,
     ) -> Decision {
-        let indexer = group.policy.indexer();
-        let matches =
-            indexer.and_then(|indexer| self.request.matches.as_ref()?.sources.get(&indexer.id()));
+        let matches = group.matches(self.request);
         if let Some(status) = matches.and_then(|matches| matches.failure.clone()) {
             return Decision::Refuse(Refusal::IndexerFailed(status));
         }
         self.request.stage = group.config.stage;
         let (threshold, turn) = match waits_if_busy {
-            true => (self.threshold(), self.turn(self.threshold())),
+            true => {
+                let threshold = self.threshold();
+                (threshold, self.turn(threshold))
+            }
             false => (Threshold::default(), Turn::Granted),
         };
         let view = View {
@@ -349,6 +351,7 @@ impl<'a> Planner<'a> {
             policy: &*group.policy,
             threshold,
             turn,
+            room: self.room_check(threshold, candidates),
         };
         let (request, now) = (&*self.request, self.context.now);
         let narrowed = decide::finalists(request, &view, now);
@@ -393,7 +396,10 @@ impl<'a> Planner<'a> {
     fn turn(&self, threshold: Threshold<'_>) -> Turn {
         let has_turn = matches!(
             self.context.trigger,
-            Trigger::Grant(_) | Trigger::Observe | Trigger::Explain { has_waited: true }
+            Trigger::Grant(_)
+                | Trigger::Overdue
+                | Trigger::Observe
+                | Trigger::Explain { has_waited: true }
         );
         if has_turn || !self.request.purpose.needs_room() {
             return Turn::Granted;
@@ -408,6 +414,31 @@ impl<'a> Planner<'a> {
         Turn::Arriving {
             is_behind: (competes && self.others_wait())
                 || (threshold.binds_late && awaits_proxys_turn),
+        }
+    }
+
+    fn room_check(&self, threshold: Threshold<'_>, candidates: &[Candidate]) -> RoomCheck {
+        let request = &*self.request;
+        let was_parked = request.waited_for == Some(WaitCause::CacheFull);
+        let could_evict = |candidate| conversations::could_evict(candidate, request);
+        // A retry was admitted on its first attempt.
+        let may_park = || {
+            threshold.binds_late
+                && request.purpose == Purpose::Work
+                && request.tried.is_empty()
+                && self.balancer.admits_conversations()
+                && candidates.iter().any(could_evict)
+        };
+        match self.context.trigger {
+            Trigger::Grant(Some(slot)) if was_parked => RoomCheck::Granted(slot),
+            Trigger::Grant(None) | Trigger::Observe | Trigger::Explain { has_waited: true } => {
+                RoomCheck::None
+            }
+            _ if !may_park() => RoomCheck::None,
+            // Overdue requests leave in a burst, which the published room does not count yet.
+            Trigger::Overdue => RoomCheck::Warm,
+            _ if self.queue_depth.any_is_parked(&*self.balancer.store) => RoomCheck::Warm,
+            _ => RoomCheck::WarmOrRoom,
         }
     }
 

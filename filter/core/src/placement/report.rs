@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::model::Slot;
 use crate::model::messages::{
     AffinityBinding, CachedPrefix, Explanation, PlacedRequest, PoolReport, ServedRequest, Traffic,
-    Trial,
+    Trial, TurnEvent, TurnKind,
 };
+use crate::model::{Slot, Time};
 
 /// The most items of one kind.
 const MAX_ITEMS: usize = 10_000;
@@ -75,6 +75,18 @@ impl PendingReport {
         push(
             &mut self.report.choices.get_or_insert_default().bindings,
             binding,
+        );
+    }
+
+    pub fn turn(&mut self, slot: Slot, at: Time, kind: TurnKind) {
+        let event = TurnEvent {
+            slot: slot.into(),
+            at_nanos: at.as_nanos(),
+            kind: Some(kind),
+        };
+        push(
+            &mut self.report.choices.get_or_insert_default().turns,
+            event,
         );
     }
 

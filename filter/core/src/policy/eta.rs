@@ -3,9 +3,9 @@
 //!
 //! A replica's cost is a time. It is the prefill ahead of the request plus the request's own, at
 //! that replica's speed. Charges are added for the decoding that the prefill stalls, for pinned
-//! cache, and for prefill that another replica would not have to repeat. The estimate is no finer
-//! than an engine's step, so replicas within a step of the best take turns, which spreads both work
-//! and cache evenly.
+//! cache, for the conversations that the prompt evicts, and for prefill that another replica would
+//! not have to repeat. The estimate is no finer than an engine's step, so replicas within a step of
+//! the best take turns, which spreads both work and cache evenly.
 
 use std::time::Duration;
 
@@ -30,6 +30,11 @@ const PINNED_CHARGE: f64 = 0.005;
 const CROWDED: f64 = 0.8;
 /// The charge for each pinned token beyond `CROWDED`.
 const CROWDING_CHARGE: f64 = 0.3;
+/// The charge for each token that evicts a conversation which is expected back. That conversation
+/// must be prefilled again, and evicts another when it is.
+const EVICTION_CHARGE: f64 = 2.0;
+/// Conversations grow, so the charge sets in gradually once less than this share of a cache is free.
+const ROOM_TO_GROW: f64 = 0.5;
 /// About an engine's step, in tokens of prefill.
 const STEP_TOKENS: f64 = 128.0;
 /// A prefill of up to this many tokens delays no other request for long.
@@ -143,11 +148,16 @@ impl<'a> Estimate<'a> {
         let pinned = candidate.pinned_tokens as f64;
         let crowding =
             (pinned + f64::from(tokens) - CROWDED * candidate.cache_tokens as f64).max(0.0);
+        let eviction_risk = candidate.room_tokens.map_or(0.0, |room| {
+            let left = (room as f64 - uncached) / candidate.cache_tokens as f64;
+            (1.0 - left / ROOM_TO_GROW).clamp(0.0, 1.0)
+        });
         let work = candidate.backlog_tokens
             + uncached * (1.0 + STALL_CHARGE * stalled)
             + REQUEST_CHARGE * requests
             + PINNED_CHARGE * pinned
             + CROWDING_CHARGE * crowding
+            + EVICTION_CHARGE * eviction_risk * uncached
             + tie_break;
         work / candidate.prefill_rate + self.repeat_seconds * uncached
     }

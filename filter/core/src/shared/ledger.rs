@@ -45,6 +45,8 @@ pub(crate) struct Booking {
     pub stamp: Stamp,
     /// The parts of the prompt that the replica was estimated to have cached.
     pub reused: Vec<Reuse>,
+    /// Whether the shim was told of it as a turn of a conversation.
+    pub is_turn: bool,
 }
 
 impl Booking {
@@ -231,6 +233,7 @@ impl Ledger {
                 prefills: booking.prefills,
                 stamp,
                 reused: Vec::new(),
+                is_turn: false,
             })
         })?;
         self.keep_share(replica, share);

@@ -2,6 +2,7 @@
 //!
 //! A worker counts a waiter before it tells the shim, and stops counting it only after booking it.
 //! So whenever a waiter could use freed capacity, the fast path sees that someone is ahead.
+//! Parked requests wait for room in a cache, and are ahead only of others that need such room.
 
 use std::time::Duration;
 
@@ -41,6 +42,14 @@ impl DrainRate {
 struct Waiting {
     requests: u64,
     bytes: u64,
+    /// How many of the requests are parked.
+    parked: u64,
+}
+
+impl Waiting {
+    fn unparked(self) -> u64 {
+        self.requests.saturating_sub(self.parked)
+    }
 }
 
 type Table = ShareTable<DrainRate, Waiting>;
@@ -49,6 +58,7 @@ fn total(table: &Table) -> Waiting {
     Waiting {
         requests: table.sum(|_, share| share.requests),
         bytes: table.sum(|_, share| share.bytes),
+        parked: table.sum(|_, share| share.parked),
     }
 }
 
@@ -69,12 +79,23 @@ impl QueueDepth {
         }
     }
 
-    /// Whether any request waits. For a waiter, only those of other workers count, since its own
-    /// worker serves its waiters in order.
+    /// Whether any request waits that is not parked. For a waiter, only those of other workers
+    /// count, since its own worker serves its waiters in order.
     pub fn others_wait(&self, store: &dyn Store, is_waiter: bool) -> bool {
         let table = Table::read(store, &self.key);
         let mut shares = table.iter();
-        shares.any(|(worker, _)| !is_waiter || worker != self.worker)
+        shares.any(|(worker, share)| share.unparked() > 0 && (!is_waiter || worker != self.worker))
+    }
+
+    pub fn any_is_parked(&self, store: &dyn Store) -> bool {
+        total(&Table::read(store, &self.key)).parked > 0
+    }
+
+    /// Counts one of this worker's waiters as parked, or no longer as parked.
+    pub fn set_parked(&mut self, store: &dyn Store, is_parked: bool) {
+        let change = if is_parked { 1 } else { -1 };
+        self.mine.parked = self.mine.parked.saturating_add_signed(change);
+        self.write(store, |_| ());
     }
 
     pub fn count(&self, store: &dyn Store) -> u64 {
@@ -97,11 +118,12 @@ impl QueueDepth {
         let mine = Waiting {
             requests: self.mine.requests + 1,
             bytes: self.mine.bytes + bytes,
+            ..self.mine
         };
         Table::update(store, &self.key, |table| -> Result<(), Overload> {
             let total = total(table);
             limits.map_or(Ok(()), |limits| check_room(total, bytes, limits))?;
-            if total.requests == 0 {
+            if total.unparked() == 0 {
                 table.header.moved_at = now;
             }
             table.set(self.worker, [mine]);
@@ -122,12 +144,12 @@ impl QueueDepth {
         });
     }
 
-    /// About how long it will take until all present waiters have started.
+    /// About how long it will take until the present waiters that are not parked have started.
     pub fn time_to_clear(&self, store: &dyn Store, now: Time) -> Duration {
         let table = Table::read(store, &self.key);
         // A queue that has stopped moving is slower than its average says.
         let gap = table.header.after_start(now).mean_gap_seconds;
-        let seconds = total(&table).requests as f64 * gap.max(table.header.mean_gap_seconds);
+        let seconds = total(&table).unparked() as f64 * gap.max(table.header.mean_gap_seconds);
         Duration::from_secs(seconds.ceil().clamp(1.0, MAX_RETRY_AFTER_SECONDS) as u64)
     }
 

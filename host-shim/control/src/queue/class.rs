@@ -64,9 +64,12 @@ impl<K: Copy + Ord, L: Copy + Ord> ClassQueue<K, L> {
     }
 
     /// The best head among the open lanes.
-    pub fn candidate(&self, now: Time, mut is_open: impl FnMut(L) -> bool) -> Option<K> {
-        let open = self.lanes.iter().filter(|(name, _)| is_open(**name));
-        let best = open.filter_map(|(_, lane)| lane.head(now)).min()?;
+    pub fn candidate(&self, now: Time, mut is_open: impl FnMut(L, K) -> bool) -> Option<K> {
+        let open = self
+            .lanes
+            .iter()
+            .filter_map(|(name, lane)| lane.head(now).filter(|head| is_open(*name, head.key())));
+        let best = open.min()?;
         Some(best.key())
     }
 

@@ -12,6 +12,9 @@ use warmpath_core::model::{ClassId, Fleet, Slot};
 use warmpath_core::placement::eligibility::{Threshold, find_opening, is_capped};
 use warmpath_core::policy::Candidate;
 
+use super::parking::Need;
+use crate::conversations::Conversations;
+
 /// Windows can cause long waits themselves: delays on the way to an engine leave it idle, and then
 /// look like a slow engine. So the windows widen once the typical wait exceeds this many seconds.
 const TOLERATED_WAIT: f64 = 0.3;
@@ -25,6 +28,7 @@ const WAIT_WEIGHT: f64 = 0.05;
 pub struct Capacity {
     pub config: Arc<PoolConfig>,
     pub fleet: Fleet,
+    pub conversations: Conversations,
     /// The time between this proxy's turns, if it has peers. Each window must last that long too.
     pub round: Duration,
     replicas: HashMap<Slot, Replica>,
@@ -45,6 +49,7 @@ impl Capacity {
         Self {
             config,
             fleet: Fleet::default(),
+            conversations: Conversations::default(),
             round: Duration::ZERO,
             replicas: HashMap::new(),
             typical_wait: 0.0,
@@ -65,7 +70,10 @@ impl Capacity {
             // Batch work waits long by design, and must not widen the windows ahead of other classes.
             false => 0.0,
         };
-        self.typical_wait += WAIT_WEIGHT * (waited - self.typical_wait);
+        // A parked request has waited for room in a cache, and not for a window.
+        if ticket.room.is_none() {
+            self.typical_wait += WAIT_WEIGHT * (waited - self.typical_wait);
+        }
         let replica = self.replicas.entry(slot).or_default();
         replica.granted_requests += 1;
         replica.granted_tokens += u64::from(ticket.uncached_tokens());
@@ -77,12 +85,23 @@ impl Capacity {
         replica.granted_tokens -= u64::from(ticket.uncached_tokens());
     }
 
-    /// The replica of `slots` with the most room for a request of `class`, by the filters' own rules.
-    pub fn opening(&self, slots: &[Slot], class: ClassId, now: Time) -> Option<Slot> {
-        let candidates = slots.iter().filter_map(|slot| self.candidate(*slot, now));
+    /// The best replica of `slots` for a request of `class`, by the filters' own rules.
+    pub fn opening(
+        &self,
+        slots: &[Slot],
+        class: ClassId,
+        need: Option<Need>,
+        now: Time,
+    ) -> Option<Slot> {
+        let candidates = slots.iter().filter_map(|slot| {
+            let mut candidate = self.candidate(*slot, now)?;
+            candidate.room_tokens = need.and_then(|need| self.room(&candidate, need));
+            Some(candidate)
+        });
         find_opening(
             candidates,
             Threshold::of(&self.config.admission, class),
+            need.map(|need| need.tokens.into()),
             now,
         )
     }
@@ -115,6 +134,13 @@ impl Capacity {
                 .map(|delay| replica.as_of + delay)
         });
         changes.filter(|change| *change > now).min()
+    }
+
+    fn room(&self, candidate: &Candidate, need: Need) -> Option<i64> {
+        let slot = candidate.id.slot;
+        let room = need.room_in(self.conversations.occupancy(slot)?, candidate.cache_tokens);
+        let granted = self.replicas.get(&slot).map_or(0, |it| it.granted_tokens);
+        Some(room.saturating_sub_unsigned(granted))
     }
 
     /// The tokens by which a window is widened.

@@ -2,14 +2,19 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::model::messages::Ticket;
-use warmpath_core::model::{ClassId, Slot};
+use warmpath_core::model::{ClassId, RequestId, Slot};
 
 use super::budgets::Budgets;
 use super::capacity::Capacity;
+use super::parking::Parking;
+
+/// A filter's stream, and its name for a request.
+pub type TicketId = (u64, RequestId);
 
 /// Waiters with the same needs share a lane. Only its head is examined, and a lane that is blocked
 /// holds up no other.
@@ -18,6 +23,8 @@ pub struct Lane {
     replicas: Replicas,
     /// Whether the waiters also need their class's gates to open.
     is_gated: bool,
+    /// Whether they also need room in the replica's cache.
+    is_parked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +38,7 @@ enum Replicas {
 pub struct Openings {
     pub capacity: Capacity,
     pub budgets: Budgets,
+    pub parking: Parking<TicketId>,
     /// The distinct sets of replicas that serve the waiters' models.
     pub groups: Vec<Vec<Slot>>,
 }
@@ -40,6 +48,7 @@ impl Openings {
         Self {
             capacity: Capacity::new(config),
             budgets: Budgets::default(),
+            parking: Parking::new(),
             groups: Vec::new(),
         }
     }
@@ -72,12 +81,15 @@ impl Openings {
             self.groups.push(serving.into_owned());
             Replicas::Group(self.groups.len() - 1)
         });
-        let is_gated = ticket.is_gated;
-        Lane { replicas, is_gated }
+        Lane {
+            replicas,
+            is_gated: ticket.is_gated,
+            is_parked: ticket.room.is_some(),
+        }
     }
 
-    /// A replica on which a waiter of this class and lane could start.
-    pub fn find(&self, class: ClassId, lane: Lane, now: Time) -> Option<Slot> {
+    /// A replica on which the ticket at the head of this lane could start.
+    pub fn find(&self, class: ClassId, lane: Lane, ticket: &Ticket, now: Time) -> Option<Slot> {
         let Capacity { config, fleet, .. } = &self.capacity;
         let is_shut = |check| self.budgets.room(check, fleet.size()) == Some(0);
         if lane.is_gated && config.admission.gates.of_class(class).any(is_shut) {
@@ -87,7 +99,35 @@ impl Openings {
             Replicas::Group(group) => &self.groups[*group],
             Replicas::One(slot) => std::slice::from_ref(slot),
         };
-        self.capacity.opening(slots, class, now)
+        let room = ticket.room.as_ref();
+        let need = room.map(|room| self.parking.need(room.tokens));
+        self.capacity.opening(slots, class, need, now)
+    }
+
+    /// A grant counts as load until it is settled.
+    pub fn grant(&mut self, slot: Slot, class: ClassId, ticket: &Ticket, waited: Duration) {
+        self.capacity.grant(slot, ticket, waited);
+        self.budgets.grant(class, ticket);
+        if let Some(room) = &ticket.room {
+            self.parking.charge(room.tokens);
+        }
+    }
+
+    /// Parks a ticket that asks for room, unless its conversation has room already. Returns the
+    /// time from which the ticket has waited. The error is a `Retry-After`.
+    pub fn park(&mut self, id: TicketId, ticket: &mut Ticket, now: Time) -> Result<Time, Duration> {
+        let arrived = ticket.arrived();
+        let Some(room) = &ticket.room else {
+            return Ok(arrived);
+        };
+        let conversations = &mut self.capacity.conversations;
+        match conversations.arrive(&room.prompt, ticket.cached_tokens, arrived) {
+            Some(slot) => {
+                (ticket.room, ticket.slot) = (None, ticket.slot.or(Some(slot.into())));
+                Ok(arrived)
+            }
+            None => self.parking.enter(id, ticket, room, now),
+        }
     }
 
     /// A grant was booked, and so is in its filter's report, or came to nothing.

@@ -67,7 +67,7 @@ fn example_13_limits_follow_the_fleet() {
     assert_eq!(refusal(&queue, 0, 0), Some(("requests", 5, 0)));
     for expected in [Some(("requests", 5, 4)), Some(("requests", 4, 4)), None] {
         assert_eq!(refusal(&queue, 0, 2), expected);
-        queue.pop(at(0), |_, _| true).unwrap();
+        queue.pop(at(0), |_, _, _| true).unwrap();
     }
     assert_eq!(refusal(&root_queue(), PROBE, 3), Some(("requests", 0, 0)));
 }

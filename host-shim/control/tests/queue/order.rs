@@ -76,7 +76,7 @@ fn example_10_a_blocked_head_holds_up_only_its_lane() {
             },
         );
     }
-    let mut pop = || queue.pop(at(0), |_, lane| lane != 1).map(|(key, _)| key);
+    let mut pop = || queue.pop(at(0), |_, lane, _| lane != 1).map(|(key, _)| key);
     assert_eq!([pop(), pop(), pop()], [Some('y'), Some('z'), None]);
     assert!(queue.lanes().eq([(0, 1)]));
 }
@@ -137,7 +137,7 @@ fn a_waiter_keeps_its_place_when_moved_or_pushed_again() {
     for (key, second) in [('c', 0), ('b', 1), ('a', 2)] {
         queue.push(key, arrival(second, 1));
     }
-    let (key, first) = queue.pop(at(9), |_, _| true).unwrap();
+    let (key, first) = queue.pop(at(9), |_, _, _| true).unwrap();
     queue.push(key, first);
     queue.move_to_lane('b', 7);
     assert_eq!(drain(&mut queue, at(9)), "cba");

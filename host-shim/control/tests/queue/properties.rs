@@ -73,7 +73,7 @@ proptest! {
                     let is_open = |class, lane| open >> (class * 3 + u16::from(lane)) & 1 == 1;
                     let mut ready = waiting.clone();
                     ready.retain(|_, waiter| is_open(waiter.class, waiter.lane));
-                    let popped = queue.pop(at(second), is_open);
+                    let popped = queue.pop(at(second), |class, lane, _| is_open(class, lane));
                     prop_assert_eq!(popped.is_none(), ready.is_empty());
                     if let Some((key, waiter)) = popped {
                         prop_assert_eq!(ready.get(&key), Some(&waiter));
@@ -98,7 +98,7 @@ proptest! {
             let usages = (0..3).map(|class| queue.usage(class));
             prop_assert_eq!(usages.map(|usage| usage.cached + usage.uncached).sum::<u64>(), raw);
         }
-        let rest: BTreeMap<_, _> = std::iter::from_fn(|| queue.pop(at(0), |_, _| true)).collect();
+        let rest: BTreeMap<_, _> = std::iter::from_fn(|| queue.pop(at(0), |_, _, _| true)).collect();
         prop_assert_eq!(rest, waiting);
         prop_assert!(queue.is_empty());
     }
@@ -116,8 +116,8 @@ proptest! {
         }
         let mut served = vec![0.0; quanta.len()];
         for (key, cost) in arrivals {
-            let (_, popped) = queue.pop(at(0), |_, _| true).unwrap();
-            prop_assert_eq!(queue.pop(at(0), |_, _| false), None);
+            let (_, popped) = queue.pop(at(0), |_, _, _| true).unwrap();
+            prop_assert_eq!(queue.pop(at(0), |_, _, _| false), None);
             queue.push(key, waiter(popped.class, cost, 0));
             served[usize::from(popped.class)] += f64::from(popped.raw);
 

@@ -65,7 +65,7 @@ pub fn waiter(class: u16, raw: u32, cached: u32) -> Waiter {
 
 /// The keys of all waiters, as they are popped at `now`.
 pub fn drain(queue: &mut Queue, now: Time) -> String {
-    std::iter::from_fn(|| queue.pop(now, |_, _| true))
+    std::iter::from_fn(|| queue.pop(now, |_, _, _| true))
         .map(|(key, _)| key)
         .collect()
 }

@@ -39,7 +39,7 @@ fn comparisons(waiters: u64, tenants: u64) -> u64 {
         let key = waiters / 2 + step;
         queue.remove(Counted(key)).unwrap();
         queue.push(Counted(key), sent(key));
-        queue.pop(at(0), |_, _| true).unwrap();
+        queue.pop(at(0), |_, _, _| true).unwrap();
     }
     COMPARISONS.get()
 }

@@ -65,7 +65,7 @@ fn a_blocked_tenant_banks_no_credit() {
         },
     );
     for _ in 0..5 {
-        queue.pop(at(0), |_, lane| lane == 0).unwrap();
+        queue.pop(at(0), |_, lane, _| lane == 0).unwrap();
     }
     assert_eq!(drain(&mut queue, at(0)), "aFbGc");
 }
@@ -78,7 +78,7 @@ fn a_tenant_that_returns_after_each_dispatch_gets_just_its_share() {
         queue.push(0, sent_by(0, cost));
         let mut served = [0u32; 2];
         for _ in 0..500 {
-            let (key, waiter) = queue.pop(at(0), |_, _| true).unwrap();
+            let (key, waiter) = queue.pop(at(0), |_, _, _| true).unwrap();
             served[waiter.tenant as usize] += waiter.raw;
             if key == 0 {
                 queue.push(key, waiter);
@@ -95,7 +95,7 @@ fn a_stream_of_new_tenants_does_not_starve_a_known_one() {
     let mut served = 0;
     for key in 10..40 {
         queue.push(key, sent_by(key, 100));
-        served += u32::from(queue.pop(at(0), |_, _| true).unwrap().1.tenant == 0);
+        served += u32::from(queue.pop(at(0), |_, _, _| true).unwrap().1.tenant == 0);
     }
     assert!(served >= 5, "{served}");
 }
@@ -106,9 +106,9 @@ fn a_refund_restores_the_tenants_standing() {
     push_all(&mut queue, "A", sent_by(1, 100));
     push_all(&mut queue, "ab", sent_by(2, 100));
     for expected in "Aab".chars() {
-        let (key, waiter) = queue.pop(at(0), |_, _| true).unwrap();
+        let (key, waiter) = queue.pop(at(0), |_, _, _| true).unwrap();
         queue.refund(key, waiter);
-        assert_eq!(queue.pop(at(0), |_, _| true), Some((expected, waiter)));
+        assert_eq!(queue.pop(at(0), |_, _, _| true), Some((expected, waiter)));
     }
 }
 
@@ -117,7 +117,7 @@ fn only_so_many_idle_tenants_are_remembered() {
     let mut queue: Queue = queue(&["quantum: 1"]);
     for tenant in 0..2 * MAX_IDLE_TENANTS as u64 {
         queue.push('a', sent_by(tenant, 100));
-        queue.pop(at(0), |_, _| true).unwrap();
+        queue.pop(at(0), |_, _, _| true).unwrap();
     }
     let accounts = format!("{queue:?}").matches("Account").count();
     assert_eq!(accounts, MAX_IDLE_TENANTS);

@@ -29,10 +29,10 @@ fn example_7_classes_share_by_their_quanta() {
 fn example_7_weights_survive_blocked_selections_and_refunds() {
     let mut queue = three_to_one();
     for expected in "ABCxDEyz".chars() {
-        let (key, waiter) = queue.pop(at(0), |_, _| true).unwrap();
+        let (key, waiter) = queue.pop(at(0), |_, _, _| true).unwrap();
         queue.refund(key, waiter);
-        assert_eq!(queue.pop(at(0), |_, _| true), Some((expected, waiter)));
-        assert_eq!(queue.pop(at(0), |_, _| false), None);
+        assert_eq!(queue.pop(at(0), |_, _, _| true), Some((expected, waiter)));
+        assert_eq!(queue.pop(at(0), |_, _, _| false), None);
     }
 }
 
@@ -53,7 +53,7 @@ fn example_8_idle_rounds_are_credited_in_bulk() {
         ('A', [100, 0]),
         ('B', [0, 0]),
     ] {
-        let (key, _) = queue.pop(at(0), |_, _| true).unwrap();
+        let (key, _) = queue.pop(at(0), |_, _, _| true).unwrap();
         assert_eq!((key, deficits(&queue)), expected);
     }
 }
@@ -63,7 +63,7 @@ fn with_credit_left() -> Queue {
     let mut queue = queue(&["quantum: 100"; 2]);
     queue.push('A', waiter(0, 60, 0));
     queue.push('B', waiter(0, 10, 0));
-    queue.pop(at(0), |_, _| true).unwrap();
+    queue.pop(at(0), |_, _, _| true).unwrap();
     queue
 }
 
@@ -72,7 +72,7 @@ fn example_9_a_blocked_class_keeps_its_deficit_and_gains_nothing() {
     let mut queue = with_credit_left();
     queue.push('x', waiter(1, 250, 0));
     for expected in [Some('x'), None, None] {
-        let popped = queue.pop(at(0), |class, _| class == 1);
+        let popped = queue.pop(at(0), |class, _, _| class == 1);
         assert_eq!(popped.map(|(key, _)| key), expected);
         assert_eq!(deficits(&queue), [40, 0]);
     }
@@ -82,7 +82,7 @@ fn example_9_a_blocked_class_keeps_its_deficit_and_gains_nothing() {
 fn a_deficit_survives_a_move_and_a_refund_but_not_an_empty_class() {
     let mut queue = with_credit_left();
     queue.move_to_lane('B', 1);
-    let (key, waiter) = queue.pop(at(0), |_, _| true).unwrap();
+    let (key, waiter) = queue.pop(at(0), |_, _, _| true).unwrap();
     queue.refund(key, waiter);
     assert_eq!(queue.deficit(0), 40);
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::{Enumeration, Message};
 
+use super::CacheReading;
 use crate::model::api::Stage;
 use crate::model::ids::{ReplicaId, Slot};
 
@@ -196,6 +197,9 @@ pub struct Readings {
     /// The time between this proxy's turns to grant, or 0 if the proxies take no turns.
     #[prost(uint64, tag = "7")]
     pub round_micros: u64,
+    /// By slot, for the caches that hold conversations.
+    #[prost(btree_map = "uint32, message", tag = "8")]
+    pub caches: BTreeMap<u32, CacheReading>,
 }
 
 /// A replica's load, as its engine reports it.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
-use super::CachedPrefix;
+use super::{CachedPrefix, TurnEvent};
 
 /// The choices that a filter made, or that other proxies made.
 #[derive(Clone, PartialEq, Message)]
@@ -15,6 +15,9 @@ pub struct RoutingChoices {
     /// The sessions and stored responses that were bound to a replica, in order.
     #[prost(message, repeated, tag = "2")]
     pub bindings: Vec<AffinityBinding>,
+    /// The turns of conversations that started or ended, in order. Only shims read these.
+    #[prost(message, repeated, tag = "3")]
+    pub turns: Vec<TurnEvent>,
 }
 
 /// A request that was sent to a replica.

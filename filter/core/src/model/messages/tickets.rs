@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
-use super::Debit;
+use super::{Debit, RoomRequest};
 use crate::model::ids::CheckId;
 use crate::model::time::Time;
 
@@ -77,6 +77,9 @@ pub struct Ticket {
     /// Whether the request has yet to pass the budgets of its pool and class.
     #[prost(bool, tag = "16")]
     pub is_gated: bool,
+    /// Set if the request is parked until a replica's cache has room for it.
+    #[prost(message, optional, boxed, tag = "17")]
+    pub room: Option<Box<RoomRequest>>,
 }
 
 impl Ticket {
@@ -111,20 +114,23 @@ pub struct Grant {
     /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// A replica that has room for the request. The policy may pick another.
+    /// A replica that can take the request. The policy may pick another, unless the request was parked.
     #[prost(uint32, tag = "2")]
     pub slot: u32,
 }
 
-/// A request that may not wait.
+/// A request that may not wait. If no reason is given, it declined to.
 #[derive(Clone, PartialEq, Message)]
 pub struct Rejection {
     /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// The limit that was reached, or `None` if the request declined to wait.
+    /// The class's limit, if one was reached.
     #[prost(message, optional, tag = "2")]
     pub limit: Option<ClassLimit>,
+    /// When to try again, if no cache would have room before the request's deadline.
+    #[prost(uint64, optional, tag = "3")]
+    pub retry_after_seconds: Option<u64>,
 }
 
 /// A policy class's queue limit that a request found reached.

@@ -1,0 +1,216 @@
+//! The requests that are parked until a cache has room, and how fast they are let in without it.
+//!
+//! Room comes by itself when conversations end or pause for long. If that is too slow for the
+//! parked requests' deadlines, conversations take turns: a parked one is let in anyway, the engine
+//! evicts the one that has been idle longest, and that one is parked when it returns. Each such
+//! swap costs a prefill, so swaps come at the lowest steady rate that meets all deadlines. A request
+//! that even the highest rate would not reach in time is refused at once, and keeps its place.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use warmpath_core::Time;
+use warmpath_core::model::messages::{RoomRequest, Ticket};
+
+use crate::conversations::Occupancy;
+
+/// While any request is parked, swaps may take between these shares of the replicas' time. Up to
+/// the lower one they cost no throughput, and shorten the longest waits.
+const MIN_SWAP_SHARE: f64 = 0.15;
+const MAX_SWAP_SHARE: f64 = 0.6;
+/// A swap goes to a replica only if the running turns then pin at most this share of its cache.
+/// Beyond that, it would evict turns that have been sent and wait in the engine.
+const MAX_RUNNING_SHARE: f64 = 0.7;
+/// A request is due after this share of the time until its deadline. Then it goes ahead of others.
+const DUE_SHARE: f64 = 0.9;
+/// However distant the deadlines, swaps keep the wait to about this many refill times.
+const MAX_WAIT_REFILLS: f64 = 4.5;
+/// Claude Code gives up if it is asked to wait longer.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// For how long a refused request keeps its place, and how many do.
+const PLACE_KEPT: Duration = Duration::from_secs(120);
+const MAX_KEPT_PLACES: usize = 4096;
+
+/// What a parked request needs of a cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub tokens: u32,
+    /// Whether it may evict idle conversations that are expected back.
+    may_swap: bool,
+}
+
+impl Need {
+    /// The room that the request finds in a cache of `cache_tokens`.
+    pub fn room_in(self, held: Occupancy, cache_tokens: u64) -> i64 {
+        if !self.may_swap {
+            return held.room_tokens;
+        }
+        let limit = MAX_RUNNING_SHARE * cache_tokens as f64;
+        // A prompt that is most of a cache would otherwise never find a replica idle enough.
+        let excess = u64::from(self.tokens).saturating_sub(cache_tokens / 4);
+        let idle = limit - held.running_tokens as f64 + excess as f64;
+        held.room_tokens.max(idle as i64)
+    }
+}
+
+/// The parked requests, named by keys `K`.
+#[derive(Debug)]
+pub struct Parking<K> {
+    /// By the first arrival of each request's prompt.
+    line: BTreeMap<(Time, K), Parked>,
+    /// The requests that left without room, by their prompts' hashes.
+    kept_places: HashMap<u64, KeptPlace>,
+    /// The tokens that may be let in without room.
+    credit: f64,
+    /// The most that `credit` grows by in a second.
+    max_rate: f64,
+    as_of: Time,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Parked {
+    prompt: u64,
+    tenant: u64,
+    tokens: u32,
+    due: Time,
+}
+
+#[derive(Debug)]
+struct KeptPlace {
+    request: Parked,
+    since: Time,
+    left_at: Time,
+}
+
+impl<K: Copy + Ord> Parking<K> {
+    pub fn new() -> Self {
+        Self {
+            line: BTreeMap::new(),
+            kept_places: HashMap::new(),
+            credit: 0.0,
+            max_rate: f64::MAX,
+            as_of: Time::default(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.line.len()
+    }
+
+    pub fn tokens(&self) -> u64 {
+        let tokens = self.line.values().map(|parked| u64::from(parked.tokens));
+        tokens.sum()
+    }
+
+    /// Parks a request, and returns the time from which it has waited. The error is a `Retry-After`.
+    pub fn enter(
+        &mut self,
+        key: K,
+        ticket: &Ticket,
+        room: &RoomRequest,
+        now: Time,
+    ) -> Result<Time, Duration> {
+        let (arrived, deadline) = (ticket.arrived(), Time::from_nanos(room.deadline_nanos));
+        let request = Parked {
+            prompt: room.prompt.hash,
+            tenant: ticket.tenant,
+            tokens: room.tokens,
+            due: arrived + deadline.since(arrived).mul_f64(DUE_SHARE),
+        };
+        let kept = self.kept_places.remove(&request.prompt);
+        let since = kept.map_or(arrived, |kept| kept.since.min(arrived));
+
+        let present = self.line.iter().map(|((since, _), it)| (*since, it));
+        let absent = self.kept_places.values().map(|it| (it.since, &it.request));
+        let seconds_for = |tokens: u64| tokens as f64 / self.max_rate;
+        let time_left = deadline.seconds_since(now);
+        let wait = seconds_for(tokens_ahead(&request, since, present.clone().chain(absent)));
+        // Refused clients may never come back, so their places alone refuse nobody.
+        if wait > time_left && seconds_for(tokens_ahead(&request, since, present)) > time_left / 2.0
+        {
+            self.keep_place(request, since, now);
+            let excess = (wait - time_left).min(MAX_RETRY_AFTER.as_secs_f64());
+            return Err(Duration::from_secs_f64(excess.ceil()));
+        }
+        self.line.insert((since, key), request);
+        Ok(since)
+    }
+
+    /// A request has been sent or, if it `keeps_place`, has ended in another way.
+    pub fn leave(&mut self, key: K, since: Time, keeps_place: bool) {
+        if let Some(request) = self.line.remove(&(since, key)).filter(|_| keeps_place) {
+            self.keep_place(request, since, self.as_of);
+        }
+    }
+
+    pub fn is_due(&self, key: K, since: Time) -> bool {
+        let request = self.line.get(&(since, key));
+        request.is_some_and(|request| request.due <= self.as_of)
+    }
+
+    /// What a request of `tokens` needs of a cache now.
+    pub fn need(&self, tokens: u32) -> Need {
+        let may_swap = self.credit >= tokens.into();
+        Need { tokens, may_swap }
+    }
+
+    /// A request of `tokens` was let in, by a swap or not.
+    pub fn charge(&mut self, tokens: u32) {
+        self.credit = (self.credit - f64::from(tokens)).max(0.0);
+    }
+
+    /// Lets time pass, and returns the requests that have become due. `prefill_rate` is this
+    /// proxy's share of the replicas' speed.
+    pub fn update(&mut self, prefill_rate: f64, refill: Duration, now: Time) -> Vec<K> {
+        let before = std::mem::replace(&mut self.as_of, now);
+        self.kept_places
+            .retain(|_, kept| now.since(kept.left_at) < PLACE_KEPT);
+        self.max_rate = MAX_SWAP_SHARE * prefill_rate;
+        let (mut tokens, mut largest, mut rate) = (0.0, 0.0_f64, 0.0_f64);
+        for request in self.line.values() {
+            tokens += f64::from(request.tokens);
+            largest = largest.max(request.tokens.into());
+            rate = rate.max(tokens / request.due.seconds_since(now));
+        }
+        rate = rate.max(tokens / (MAX_WAIT_REFILLS * refill.as_secs_f64()));
+        let earned =
+            rate.max(MIN_SWAP_SHARE * prefill_rate).min(self.max_rate) * now.seconds_since(before);
+        // Credit that could not be spent must not add up to a burst.
+        self.credit = match self.line.is_empty() {
+            true => 0.0,
+            false => self.credit.min(largest) + earned,
+        };
+
+        let line = self.line.iter();
+        let due = line.filter(|(_, request)| before < request.due && request.due <= now);
+        due.map(|((_, key), _)| *key).collect()
+    }
+
+    fn keep_place(&mut self, request: Parked, since: Time, left_at: Time) {
+        if self.kept_places.len() < MAX_KEPT_PLACES {
+            let kept = KeptPlace {
+                request,
+                since,
+                left_at,
+            };
+            self.kept_places.insert(request.prompt, kept);
+        }
+    }
+}
+
+/// The tokens that are let in before `request`, which has waited `since` some time. Tenants take
+/// turns, so no other tenant gets more in first than the request's own does.
+fn tokens_ahead<'a>(
+    request: &Parked,
+    since: Time,
+    others: impl Iterator<Item = (Time, &'a Parked)>,
+) -> u64 {
+    let mut by_tenant = HashMap::<u64, u64>::new();
+    for (_, other) in others.filter(|(other_since, _)| *other_since <= since) {
+        *by_tenant.entry(other.tenant).or_default() += u64::from(other.tokens);
+    }
+    let own = by_tenant.get(&request.tenant).copied().unwrap_or(0);
+    let share = own + u64::from(request.tokens);
+    by_tenant.values().map(|tokens| share.min(*tokens)).sum()
+}
