@@ -115,7 +115,7 @@ static_resources:
                             cluster: warmpath
                             # Just over the longest wait in a queue. It ends the requests that a
                             # crashed filter was holding.
-                            idle_timeout: 62s
+                            idle_timeout: 482s
                             # For an older module, which leaves requests on this route.
                             timeout: 0s
                             auto_host_rewrite: true

@@ -89,7 +89,7 @@ async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
         ("timeout: 0s", "", "answers are cut off after 15 s"),
         ("timeout: 0s", "timeout: 599s", "answers are cut off after 599 s"),
         (" idle_timeout: 1800s", " idle_timeout: 300s", "unstreamed answers are cut off after 300 s; set idle_timeout"),
-        ("idle_timeout: 62s", "idle_timeout: 60s", "waiting requests are cut off after 60 s"),
+        ("idle_timeout: 482s", "idle_timeout: 62s", "waiting requests are cut off after 62 s"),
         ("name: warmpath-waiting", "name: other", "end its name with -waiting"),
         (" idle_timeout: 1800s", " idle_timeout: 0s", "nothing ends a stuck request"),
         ("request_body_buffer_limit: 35651584", "", "refuses bodies over 1048576 bytes"),

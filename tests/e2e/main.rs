@@ -12,6 +12,7 @@ mod cache_aware;
 mod cache_events;
 mod check;
 mod controller;
+mod conversations;
 mod crashes;
 mod discovery;
 mod eds;

@@ -186,6 +186,17 @@ mod tests {
     }
 
     #[test]
+    fn conversations_between_turns_count_although_no_request_runs() {
+        let mut autoscaler = Autoscaler {
+            working_set: 5.5,
+            ..Autoscaler::default()
+        };
+        let config = config(json!({"max_replicas": 20, "upscale_delay_s": 0}));
+        autoscaler.recommend(Some(config), 0, 2, Time::default());
+        assert_eq!(autoscaler.recommended, Some(6));
+    }
+
+    #[test]
     fn a_direction_must_last_for_its_delay() {
         let steps = [
             (0, 8.0, 2),

@@ -60,6 +60,15 @@ fn describe_pool(pool: &Value, page: &mut Page) {
             trial["forgone_cached_tokens"],
         ));
     }
+    let conversations = &pool["conversations"];
+    let working_set = number(&conversations["working_set_replicas"]);
+    if working_set > 0.0 {
+        page.line(format!(
+            "Conversations need the caches of {working_set:.1} replicas, and keep their room for {:.0} s. Parked requests: {}.",
+            number(&conversations["ttl_seconds"]),
+            conversations["parked"],
+        ));
+    }
     let peers_problem = Some(&peers["problem"]).filter(|it| it.is_string());
     for problem in items(&pool["problems"]).chain(peers_problem) {
         page.line(format!("Problem: {}", text(problem)));

@@ -31,6 +31,8 @@ const SESSION_HEADERS: [&str; 6] = [
     "x-session-id",
     "x-dynamo-session-id",
 ];
+/// No agent's prompt is shorter, so the search for those headers is skipped.
+const MIN_SESSION_BLOCKS: usize = 16;
 /// Claude Code's subagents share their parent's session, and add this header.
 const AGENT_HEADER: &str = "x-claude-code-agent-id";
 /// The headers in which OpenAI's and Anthropic's SDKs give their time-out, in seconds.
@@ -78,7 +80,9 @@ impl RoutingHints {
         {
             request.multiplex(adapter_id(&model));
         }
-        request.session = session(headers);
+        if request.prompt.blocks.len() >= MIN_SESSION_BLOCKS {
+            request.session = session(headers);
+        }
         let mut hints = Self {
             slo: balancer.config.buckets.slo(headers)?,
             ..Self::default()

@@ -8,6 +8,7 @@ mod cache_aware;
 mod caches;
 mod classes;
 mod config;
+mod conversations;
 mod corruption;
 mod explanations;
 mod exposure;

@@ -214,3 +214,100 @@ fn tokens_ahead<'a>(
     let share = own + u64::from(request.tokens);
     by_tenant.values().map(|tokens| share.min(*tokens)).sum()
 }
+
+#[cfg(test)]
+mod tests {
+    use warmpath_core::model::messages::Fingerprint;
+    #[cfg(target_arch = "wasm32")]
+    use wasm_bindgen_test::wasm_bindgen_test as test;
+
+    use super::*;
+
+    /// Swaps can let this in every 10 s at most.
+    const TOKENS: u32 = 60_000;
+
+    fn at(seconds: u64) -> Time {
+        Time::after_origin(Duration::from_secs(seconds))
+    }
+
+    fn update(parking: &mut Parking<u64>, seconds: u64) -> Vec<u64> {
+        parking.update(10_000.0, Duration::from_secs(100), at(seconds))
+    }
+
+    /// The request may wait for 100 s.
+    fn enter(parking: &mut Parking<u64>, key: u64, tenant: u64, now: u64) -> Result<Time, u64> {
+        let ticket = Ticket {
+            tenant,
+            arrived_nanos: at(now).as_nanos(),
+            ..Ticket::default()
+        };
+        let room = RoomRequest {
+            prompt: Fingerprint {
+                hash: key,
+                ..Fingerprint::default()
+            },
+            tokens: TOKENS,
+            deadline_nanos: at(now + 100).as_nanos(),
+        };
+        update(parking, now);
+        let entered = parking.enter(key, &ticket, &room, at(now));
+        entered.map_err(|retry_after| retry_after.as_secs())
+    }
+
+    fn parked(count: u64) -> Parking<u64> {
+        let mut parking = Parking::new();
+        for key in 0..count {
+            enter(&mut parking, key, 0, 0).unwrap();
+        }
+        parking
+    }
+
+    #[test]
+    fn swaps_are_spread_out_and_meet_every_deadline() {
+        let mut parking = parked(6);
+        let mut swaps = Vec::new();
+        for second in 1..=100 {
+            update(&mut parking, second);
+            if parking.need(TOKENS).may_swap {
+                parking.charge(TOKENS);
+                parking.leave(swaps.len() as u64, at(0), false);
+                swaps.push(second);
+            }
+        }
+        assert_eq!(swaps.len(), 6);
+        let mut gaps = swaps.windows(2).map(|pair| pair[1] - pair[0]);
+        assert!(gaps.all(|gap| gap >= 10), "{swaps:?}");
+    }
+
+    #[test]
+    fn a_request_that_cannot_be_reached_in_time_is_refused_and_keeps_its_place() {
+        let mut parking = parked(11);
+        assert_eq!(enter(&mut parking, 11, 0, 0), Err(10));
+        assert_eq!(enter(&mut parking, 12, 0, 1), Err(20));
+        parking.leave(0, at(0), false);
+        assert_eq!(enter(&mut parking, 13, 0, 10), Err(20));
+        assert_eq!(enter(&mut parking, 11, 0, 10), Ok(at(0)));
+    }
+
+    #[test]
+    fn one_tenants_flood_refuses_no_other_tenant() {
+        let mut parking = parked(11);
+        assert!(enter(&mut parking, 11, 0, 0).is_err());
+        assert!(enter(&mut parking, 12, 1, 0).is_ok());
+    }
+
+    #[test]
+    fn clients_that_never_retry_do_not_keep_an_empty_line_shut() {
+        let mut parking = parked(11);
+        (0..11).for_each(|key| parking.leave(key, at(0), true));
+        assert_eq!(enter(&mut parking, 11, 0, 1), Ok(at(1)));
+    }
+
+    #[test]
+    fn a_request_becomes_due_once_shortly_before_its_deadline() {
+        let mut parking = parked(1);
+        let due = [89, 91, 92].map(|second| update(&mut parking, second));
+        assert_eq!(due, [vec![], vec![0], vec![]]);
+        assert!(parking.is_due(0, at(0)));
+    }
+}

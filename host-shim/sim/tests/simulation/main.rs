@@ -1,5 +1,6 @@
 //! Whole workloads against simulated engines. This file has what the policy `eta` must achieve.
 
+mod admission;
 mod baselines;
 mod documents;
 mod late_binding;
