@@ -116,10 +116,9 @@ impl Conversations {
     pub fn arrive(&mut self, prompt: &Fingerprint, cached_tokens: u32, at: Time) -> Option<Slot> {
         self.pauses.end(prompt, at);
         let ttl = self.ttl?;
-        let mut caches = self.caches.iter();
-        let (slot, _) =
-            caches.find(|(_, cache)| cache.has_admitted(prompt, cached_tokens, ttl, at))?;
-        Some(*slot)
+        let mut caches = self.caches.iter_mut();
+        caches
+            .find_map(|(slot, cache)| cache.claim(prompt, cached_tokens, ttl, at).then_some(*slot))
     }
 
     /// Takes the caches as they are now, and lets time pass. A replica that is not listed has

@@ -197,7 +197,7 @@ impl Scheduler {
 
     /// How many waiters need nothing but a replica.
     pub(crate) fn past_the_gates(&self) -> usize {
-        self.tickets.len() - self.gated
+        (self.tickets.len() - self.gated).saturating_sub(self.parked())
     }
 
     /// How many more requests a check admits now. `None` for a quota.

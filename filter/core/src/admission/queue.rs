@@ -40,6 +40,8 @@ pub(crate) struct Waiter {
     class: ClassId,
     arrived: Time,
     deadline: Time,
+    /// The longest wait of its class, whatever the client has asked for.
+    timeout: Duration,
     /// It has passed the queue's limits before, and keeps its place whatever they say now.
     is_admitted: bool,
     /// The limit that leaves it no room to wait. It stays only for the shim's yes or no.
@@ -58,6 +60,7 @@ impl Waiter {
             class: routing.classify(request, wait.cached_tokens, admission),
             arrived: request.arrived.unwrap_or(wait.since),
             deadline: wait.since,
+            timeout: Duration::ZERO,
             is_admitted: !request.tried.is_empty(),
             overflow: None,
             routing,
@@ -177,6 +180,7 @@ impl Waiter {
                     prompt: fingerprint(request),
                     tokens: request.tokens.saturating_sub(request.popular_tokens),
                     deadline_nanos: self.deadline.as_nanos(),
+                    timeout_micros: self.timeout.as_micros() as u64,
                 })
             }),
         };
@@ -187,7 +191,8 @@ impl Waiter {
     /// A request may shorten its class's deadline, but not extend it.
     fn set_deadline(&mut self, admission: &Admission) {
         let class = admission.classes.class(self.class);
-        let mut timeout = admission.timeout(class, self.is_parked());
+        self.timeout = admission.timeout(class, self.is_parked());
+        let mut timeout = self.timeout;
         if let Some(limit) = self.hints.client_timeout.filter(|_| self.is_parked()) {
             timeout = timeout.min(limit.min(2 * timeout).mul_f64(CLIENT_TIMEOUT_SHARE));
         }

@@ -117,7 +117,8 @@ impl Router {
     ) -> Outcome {
         if let Some(open) = self.requests.get_mut(&id) {
             let pool = &mut self.pools[open.pool];
-            let wait = wait.or(open.waiter().map(|waiter| &waiter.wait));
+            let waiter = open.stop_waiting(pool, None);
+            let wait = wait.or(waiter.as_ref().map(|waiter| &waiter.wait));
             refusal = pool.complete_refusal(refusal, &open.request, wait, now);
             self.outbox.extend(open.release(pool, End::Declined, now));
         }

@@ -241,6 +241,7 @@ impl Balancer {
         let slot = booking.replica().slot;
         let output_tokens = match end {
             End::Answered { output_tokens } => Some(output_tokens.unwrap_or(0)),
+            End::Cancelled if booking.is_prefilling() => None,
             End::Relayed | End::Cancelled => Some(0),
             End::Failed | End::Declined => None,
         };

@@ -7,7 +7,7 @@ use crate::model::{Candidate, Purpose, Request, Slot};
 /// A prompt counts as a conversation from this many tokens. A shorter one is never parked.
 const LONG_TOKENS: u64 = 16_000;
 /// In a small cache, it counts from this fraction of the cache.
-const LONG_FRACTION: u64 = 16;
+const LONG_FRACTION: u64 = 32;
 /// A prompt is warm if this many times as much of it is cached as must be prefilled.
 const WARM_RATIO: u32 = 4;
 

@@ -10,7 +10,7 @@ use wasm_bindgen_test::wasm_bindgen_test as test;
 use crate::proxy::Proxy;
 use crate::rig::{Rig, RigExt, prompt};
 
-/// A prompt is long from a sixteenth of the rig's caches, which is 6,250 tokens.
+/// A prompt is long from 1/32 of the rig's caches, which is 3,125 tokens.
 const LONG: u32 = 12_800;
 
 fn with_room(room_tokens: u64) -> CacheReading {
@@ -59,7 +59,7 @@ fn a_cold_prompt_is_parked_while_short_prompts_and_warm_turns_keep_the_fast_path
     let mut proxy = full(json!({}));
     let cold = proxy.send(LONG, &[]);
     let warm = proxy.route(turn(256), &[]);
-    let short = proxy.send(6000, &[]);
+    let short = proxy.send(3000, &[]);
     assert_eq!(proxy.waiters(), [cold]);
     assert_eq!([warm, short].map(|id| proxy.slot(id)), [0, 1]);
 }

@@ -99,27 +99,29 @@ impl Resident {
 }
 
 impl Cache {
-    /// Whether `prompt` belongs to a conversation that still has its room here, and the engine could
-    /// start it beside the running turns. `cached` is the most that any replica has of it.
-    pub fn has_admitted(
-        &self,
-        prompt: &Fingerprint,
-        cached: u32,
-        ttl: Duration,
-        now: Time,
-    ) -> bool {
+    /// Whether `prompt` may take over the room of a conversation here, and the engine could start it
+    /// beside the running turns. `cached` is the most that any replica has of it.
+    pub fn claim(&mut self, prompt: &Fingerprint, cached: u32, ttl: Duration, now: Time) -> bool {
         let is_its_own = |resident: &Resident| {
+            // A turn has most of the conversation cached, and a fork most of its own prompt.
+            let whole = match prompt.continues(&resident.prompt) {
+                true => resident.prompt.tokens,
+                false => prompt.tokens,
+            };
             let kept = cached.min(resident.prompt.common_tokens(prompt));
-            kept >= resident.prompt.tokens / 4 * 3 || resident.is_compacted_to(prompt)
+            resident.is_live(ttl, now)
+                && (kept >= whole / 4 * 3 || resident.is_compacted_to(prompt))
         };
-        let fits = || {
-            let common = self.running().map(|it| it.prompt.common_tokens(prompt));
-            let own_tokens = prompt.tokens.saturating_sub(common.max().unwrap_or(0));
-            let running_tokens = self.running().map(Resident::own_tokens).sum::<u64>();
-            running_tokens + u64::from(own_tokens) <= self.spec.tokens
+        let Some(index) = self.residents.iter().position(is_its_own) else {
+            return false;
         };
-        let mut live = self.residents.iter().filter(|it| it.is_live(ttl, now));
-        live.any(is_its_own) && fits()
+        let common = self.running().map(|it| it.prompt.common_tokens(prompt));
+        let own_tokens = prompt.tokens.saturating_sub(common.max().unwrap_or(0));
+        let running_tokens = self.running().map(Resident::own_tokens).sum::<u64>();
+        if self.residents[index].is_compacted_to(prompt) {
+            self.residents[index].phase = Phase::Compacted;
+        }
+        running_tokens + u64::from(own_tokens) <= self.spec.tokens
     }
 
     /// Returns whether the conversation's last turn was still running.

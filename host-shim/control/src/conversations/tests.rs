@@ -209,6 +209,7 @@ fn a_large_addition_is_admitted_only_while_its_conversation_is_cached_and_fits()
     assert!(pool.is_admitted(&next, 50_000));
     assert!(!pool.is_admitted(&next, 10_000));
     assert!(!pool.is_admitted(&prompt(&[(2, 130_000)]), 0));
+    assert!(!pool.is_admitted(&prompt(&[(1, 42_000), (2, 88_000)]), 42_000));
     pool.start(&prompt(&[(3, 900_000)]));
     assert!(!pool.is_admitted(&next, 50_000));
 }
@@ -224,6 +225,7 @@ fn a_session_header_carries_admission_over_a_compaction_and_no_further() {
     assert!(!pool.is_admitted(&in_session(8, 2, 40_000), 0));
     assert!(!pool.is_admitted(&in_session(7, 2, 150_000), 0));
     assert!(pool.is_admitted(&in_session(7, 2, 40_000), 0));
+    assert!(!pool.is_admitted(&in_session(7, 3, 40_000), 0));
     pool.wait(1.0);
     pool.serve(&in_session(7, 2, 40_000));
     assert_eq!(pool.room(), Some(960_000));

@@ -106,6 +106,11 @@ impl Capacity {
         )
     }
 
+    pub fn is_healthy(&self, slot: Slot, now: Time) -> bool {
+        let candidate = self.candidate(slot, now);
+        candidate.is_some_and(|candidate| candidate.reachable && !candidate.is_ailing)
+    }
+
     /// Whether an engine is at a cap by the published readings, and would not be by `report`.
     pub fn lifts_cap(&self, slot: Slot, report: Option<&LoadReport>, now: Time) -> bool {
         let found = self.fleet.member(slot).zip(self.candidate(slot, now));

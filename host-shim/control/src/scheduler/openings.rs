@@ -121,13 +121,19 @@ impl Openings {
             return Ok(arrived);
         };
         let conversations = &mut self.capacity.conversations;
-        match conversations.arrive(&room.prompt, ticket.cached_tokens, arrived) {
-            Some(slot) => {
-                (ticket.room, ticket.slot) = (None, ticket.slot.or(Some(slot.into())));
-                Ok(arrived)
-            }
-            None => self.parking.enter(id, ticket, room, now),
+        let home = conversations.arrive(&room.prompt, ticket.cached_tokens, arrived);
+        let ttl = conversations.ttl();
+        let Some((home, ttl)) = home
+            .filter(|it| self.capacity.is_healthy(*it, now))
+            .zip(ttl)
+        else {
+            return self.parking.enter(id, ticket, room, now);
+        };
+        ticket.room = None;
+        if ticket.slot.is_none() {
+            (ticket.slot, ticket.patience_micros) = (Some(home.into()), ttl.as_micros() as u64);
         }
+        Ok(arrived)
     }
 
     /// A grant was booked, and so is in its filter's report, or came to nothing.

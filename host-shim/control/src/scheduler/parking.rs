@@ -22,7 +22,9 @@ const MAX_SWAP_SHARE: f64 = 0.6;
 /// A swap goes to a replica only if the running turns then pin at most this share of its cache.
 /// Beyond that, it would evict turns that have been sent and wait in the engine.
 const MAX_RUNNING_SHARE: f64 = 0.7;
-/// A request is due after this share of the time until its deadline. Then it goes ahead of others.
+/// A swap is forced when a request is due, and so many swaps have found no replica idle enough.
+const FORCED_AFTER_SWAPS: f64 = 4.0;
+/// A request is due after this share of its time-out. Then it goes ahead of others.
 const DUE_SHARE: f64 = 0.9;
 /// However distant the deadlines, swaps keep the wait to about this many refill times.
 const MAX_WAIT_REFILLS: f64 = 4.5;
@@ -36,21 +38,34 @@ const MAX_KEPT_PLACES: usize = 4096;
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
     pub tokens: u32,
-    /// Whether it may evict idle conversations that are expected back.
-    may_swap: bool,
+    swap: Swap,
+}
+
+/// Whether a request may evict conversations that are expected back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Swap {
+    No,
+    /// Only those that are idle.
+    IfIdle,
+    /// Conversations that never pause must take turns too. The request waits in the engine, and the
+    /// next turn that arrives there is parked.
+    Forced,
 }
 
 impl Need {
     /// The room that the request finds in a cache of `cache_tokens`.
     pub fn room_in(self, held: Occupancy, cache_tokens: u64) -> i64 {
-        if !self.may_swap {
-            return held.room_tokens;
-        }
         let limit = MAX_RUNNING_SHARE * cache_tokens as f64;
         // A prompt that is most of a cache would otherwise never find a replica idle enough.
         let excess = u64::from(self.tokens).saturating_sub(cache_tokens / 4);
         let idle = limit - held.running_tokens as f64 + excess as f64;
-        held.room_tokens.max(idle as i64)
+        match self.swap {
+            Swap::IfIdle => held.room_tokens.max(idle as i64),
+            Swap::Forced if held.running_tokens <= cache_tokens => {
+                (idle as i64).max(self.tokens.into())
+            }
+            Swap::Forced | Swap::No => held.room_tokens,
+        }
     }
 }
 
@@ -63,6 +78,10 @@ pub struct Parking<K> {
     kept_places: HashMap<u64, KeptPlace>,
     /// The tokens that may be let in without room.
     credit: f64,
+    /// All credit that was earned since a request was last let in.
+    earned: f64,
+    /// The tokens of the first request that is due.
+    first_due: Option<u32>,
     /// The most that `credit` grows by in a second.
     max_rate: f64,
     as_of: Time,
@@ -89,6 +108,8 @@ impl<K: Copy + Ord> Parking<K> {
             line: BTreeMap::new(),
             kept_places: HashMap::new(),
             credit: 0.0,
+            earned: 0.0,
+            first_due: None,
             max_rate: f64::MAX,
             as_of: Time::default(),
         }
@@ -112,14 +133,14 @@ impl<K: Copy + Ord> Parking<K> {
         now: Time,
     ) -> Result<Time, Duration> {
         let (arrived, deadline) = (ticket.arrived(), Time::from_nanos(room.deadline_nanos));
+        let kept = self.kept_places.remove(&room.prompt.hash);
+        let since = kept.map_or(arrived, |kept| kept.since.min(arrived));
         let request = Parked {
             prompt: room.prompt.hash,
             tenant: ticket.tenant,
             tokens: room.tokens,
-            due: arrived + deadline.since(arrived).mul_f64(DUE_SHARE),
+            due: since + Duration::from_micros(room.timeout_micros).mul_f64(DUE_SHARE),
         };
-        let kept = self.kept_places.remove(&request.prompt);
-        let since = kept.map_or(arrived, |kept| kept.since.min(arrived));
 
         let present = self.line.iter().map(|((since, _), it)| (*since, it));
         let absent = self.kept_places.values().map(|it| (it.since, &it.request));
@@ -151,13 +172,20 @@ impl<K: Copy + Ord> Parking<K> {
 
     /// What a request of `tokens` needs of a cache now.
     pub fn need(&self, tokens: u32) -> Need {
-        let may_swap = self.credit >= tokens.into();
-        Need { tokens, may_swap }
+        // Short prompts in another lane must not spend what a long one that is due is saving up.
+        let price = f64::from(tokens.max(self.first_due.unwrap_or(0)));
+        let swap = match self.first_due {
+            _ if self.credit < price => Swap::No,
+            Some(_) if self.earned >= FORCED_AFTER_SWAPS * price => Swap::Forced,
+            _ => Swap::IfIdle,
+        };
+        Need { tokens, swap }
     }
 
     /// A request of `tokens` was let in, by a swap or not.
     pub fn charge(&mut self, tokens: u32) {
         self.credit = (self.credit - f64::from(tokens)).max(0.0);
+        self.earned = 0.0;
     }
 
     /// Lets time pass, and returns the requests that have become due. `prefill_rate` is this
@@ -177,10 +205,12 @@ impl<K: Copy + Ord> Parking<K> {
         let earned =
             rate.max(MIN_SWAP_SHARE * prefill_rate).min(self.max_rate) * now.seconds_since(before);
         // Credit that could not be spent must not add up to a burst.
-        self.credit = match self.line.is_empty() {
-            true => 0.0,
-            false => self.credit.min(largest) + earned,
+        (self.credit, self.earned) = match self.line.is_empty() {
+            true => (0.0, 0.0),
+            false => (self.credit.min(largest) + earned, self.earned + earned),
         };
+        let first_due = self.line.values().find(|request| request.due <= now);
+        self.first_due = first_due.map(|request| request.tokens);
 
         let line = self.line.iter();
         let due = line.filter(|(_, request)| before < request.due && request.due <= now);
@@ -248,6 +278,7 @@ mod tests {
             },
             tokens: TOKENS,
             deadline_nanos: at(now + 100).as_nanos(),
+            timeout_micros: 100_000_000,
         };
         update(parking, now);
         let entered = parking.enter(key, &ticket, &room, at(now));
@@ -268,7 +299,7 @@ mod tests {
         let mut swaps = Vec::new();
         for second in 1..=100 {
             update(&mut parking, second);
-            if parking.need(TOKENS).may_swap {
+            if parking.need(TOKENS).swap != Swap::No {
                 parking.charge(TOKENS);
                 parking.leave(swaps.len() as u64, at(0), false);
                 swaps.push(second);
@@ -301,6 +332,22 @@ mod tests {
         let mut parking = parked(11);
         (0..11).for_each(|key| parking.leave(key, at(0), true));
         assert_eq!(enter(&mut parking, 11, 0, 1), Ok(at(1)));
+    }
+
+    #[test]
+    fn conversations_that_never_pause_make_way_for_a_request_that_is_due() {
+        let all_running = Occupancy {
+            count: 10,
+            tokens: 990_000,
+            running_tokens: 990_000,
+            room_tokens: 10_000,
+        };
+        let mut parking = parked(1);
+        let let_in = (1..200).find(|second| {
+            update(&mut parking, *second);
+            parking.need(TOKENS).room_in(all_running, 1_000_000) >= TOKENS.into()
+        });
+        assert!(matches!(let_in, Some(90..100)), "{let_in:?}");
     }
 
     #[test]

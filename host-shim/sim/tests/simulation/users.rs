@@ -9,7 +9,7 @@ use warmpath_sim::{Router, Simulation};
 use crate::workload;
 
 /// Two replicas and their agents, with a sixteenth of the usual tokens at sixteen times the cost.
-pub fn small(users: usize) -> (Simulation<'static>, ClosedLoop) {
+fn small(users: usize) -> (Simulation<'static>, ClosedLoop) {
     let engine = EngineConfig {
         cache_tokens: 1 << 16,
         max_model_len: 1 << 14,

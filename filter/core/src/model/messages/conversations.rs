@@ -76,7 +76,8 @@ pub struct TurnEnd {
     /// The [hash](Fingerprint::hash) of its prompt.
     #[prost(fixed64, tag = "1")]
     pub hash: u64,
-    /// The tokens of its reply, which the engine has cached too. `None` if the engine turned it down.
+    /// The tokens of its reply, which the engine has cached too. `None` if its prompt was not
+    /// prefilled.
     #[prost(uint32, optional, tag = "2")]
     pub output_tokens: Option<u32>,
 }
@@ -122,4 +123,8 @@ pub struct RoomRequest {
     /// When the filter will refuse the request.
     #[prost(fixed64, tag = "3")]
     pub deadline_nanos: u64,
+    /// How long the operator lets the request wait. Its client may have set an earlier deadline,
+    /// which must not get it served sooner.
+    #[prost(uint64, tag = "4")]
+    pub timeout_micros: u64,
 }
