@@ -59,8 +59,13 @@ impl Poller {
             Observation::Absent { .. } | Observation::Loading { .. } => self.is_up = false,
             _ => {}
         }
-        (self.polls, self.is_profile_current, self.reported) = (0, false, None);
+        self.fail();
         observation
+    }
+
+    /// The last poll does not count, so the next one reads and reports everything.
+    pub fn fail(&mut self) {
+        (self.polls, self.is_profile_current, self.reported) = (0, false, None);
     }
 
     async fn observe(&mut self, client: &Client, wants_loads: bool, is_busy: bool) -> Observation {

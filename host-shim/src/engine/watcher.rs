@@ -115,12 +115,19 @@ impl Watcher {
                 report(Observation::Silent { address, waited });
             }
         };
+        let started = Instant::now();
         let mut observation = tokio::select! {
             observation = self.poller.poll(client, self.polling.wants_loads, is_busy) => observation,
             never = count_silence(client, &mut self.waited, report_silence) => never,
         };
         match &mut observation {
             Observation::Silent { waited, .. } => *waited = self.waited,
+            // The engine answered the poll's first call, and has been silent since.
+            Observation::Answered { .. } if self.waited.min(started.elapsed()) >= limit => {
+                self.poller.fail();
+                let waited = self.waited;
+                observation = Observation::Silent { address, waited };
+            }
             _ => self.waited = Duration::ZERO,
         }
         if !matches!(observation, Observation::Answered { .. }) {

@@ -85,6 +85,17 @@ async fn a_stopped_process_is_frozen_until_it_answers() {
 }
 
 #[tokio::test]
+async fn an_answer_from_before_the_silence_does_not_bring_an_engine_back() {
+    let (stopped, other) = (vllm(), vllm());
+    let up = in_front_of(&[&stopped, &other], impatient()).await;
+    stopped.await_shim_calls("/metrics", 2).await;
+    stopped.set_health(Health::StopsInEachPoll);
+    first_becomes(&up, "frozen").await;
+    stopped.await_shim_calls("/v1/models", 1).await;
+    assert_eq!(up.admin.column("state").await[0], "frozen");
+}
+
+#[tokio::test]
 async fn an_embedding_model_is_tested_with_an_embedding() {
     let (hung, other) = (vllm(), vllm());
     hung.set_status(PROBED, 404);

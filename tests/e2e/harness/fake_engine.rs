@@ -47,6 +47,8 @@ pub enum Health {
     Hung,
     /// The engine accepts connections and sends nothing, like a stopped process.
     Stopped,
+    /// Each poll finds the engine stopping: it lists its models, and answers nothing else.
+    StopsInEachPoll,
     /// The engine takes requests, and leaves the shim's polls and probes unanswered.
     IgnoresShim,
     /// The engine takes requests and polls, and leaves the shim's probes unanswered.
@@ -282,6 +284,7 @@ impl Server {
             Health::Working | Health::HangsUpOnPolls => true,
             Health::Hung => is_get || page(script).is_some(),
             Health::Stopped => false,
+            Health::StopsInEachPoll => path == "/v1/models",
             Health::IgnoresShim => kind == Kind::Request,
             Health::IgnoresProbes => kind != Kind::Probe,
         };
