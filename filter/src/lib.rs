@@ -18,10 +18,6 @@ mod host;
 
 pub use self::host::SharedData;
 
-/// Quicker than the default allocator of this target, which a request calls dozens of times.
-#[global_allocator]
-static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();
-
 /// Installs the filter. A module's entry point calls this, after it has registered its policies.
 pub fn start() {
     proxy_wasm::set_log_level(proxy_wasm::types::LogLevel::Info);
