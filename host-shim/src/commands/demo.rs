@@ -126,6 +126,10 @@ async fn compare_admission(module: &'static [u8]) -> Result<()> {
     let with = measure_admission(&users, true, module).await?;
     let table = Table::new([("Routing alone", &without), ("With admission", &with)]);
     println!("\n{table}");
+    println!(
+        "With admission, the same fleet answers {:.1} times the turns. The price is that some turns wait for minutes.",
+        with.requests_per_second / without.requests_per_second
+    );
     check_answered(&with)
 }
 

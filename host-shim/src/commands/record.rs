@@ -61,6 +61,7 @@ pub async fn run(args: &Args) -> Result<()> {
     rewrite_in_order(&args.out, lines).with_context(|| format!("cannot sort {name}"))?;
     ended.with_context(|| format!("{name} holds the first {count} requests"))?;
     println!("Recorded requests: {count}. Try: warmpath simulate --trace {name}");
+    println!("If the clients are agents that wait for each answer, add --users with their number.");
     Ok(())
 }
 
