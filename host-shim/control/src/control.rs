@@ -82,6 +82,8 @@ pub struct Control {
     is_revised: bool,
     /// Whether the first memberships have gone out: all of them, or all that came in time.
     has_published: bool,
+    /// Whether the filters have said that those arrived. Before, a request could find some pools unknown.
+    is_confirmed: bool,
     publish_at: Time,
     /// When a scheduler last held a ticket.
     busy_at: Option<Time>,
@@ -169,7 +171,7 @@ impl Control {
 
     /// Whether requests should come here.
     pub fn is_ready(&self) -> bool {
-        self.is_in_service && self.is_routing()
+        self.is_in_service && self.is_confirmed && self.is_routing()
     }
 
     /// A filter has connected, with a configuration that [`read_hello`](crate::read_hello) accepted.
@@ -222,6 +224,7 @@ impl Control {
             return;
         };
         (filter.reports, filter.waiting) = (filter.reports + 1, report.waiting);
+        filter.known_pools = report.known_pools as usize;
         let table = filter.table;
         for (name, mut report) in report.pools {
             let served = report
@@ -323,6 +326,11 @@ impl Control {
         if self.publish_at <= now || self.publish_at > now + PUBLISH_INTERVAL {
             self.publish_at = now + PUBLISH_INTERVAL;
             self.publish_pools(now);
+        }
+        if self.has_published && !self.is_confirmed {
+            let mut filters = self.link.filters.values();
+            self.is_confirmed = filters.all(|it| it.known_pools >= it.config.pools.len())
+                || self.pools().any(|pool| pool.has_waited_enough(now));
         }
         self.quotas.poll(now);
         for (stream, response) in self.quotas.responses.drain(..) {

@@ -59,6 +59,8 @@ pub struct Filter {
     pub config: Arc<Config>,
     /// The requests that it holds.
     pub waiting: u32,
+    /// How many pools' memberships it says it has.
+    pub known_pools: usize,
     /// How many reports it has sent, and how many of them were acknowledged.
     pub reports: u64,
     acknowledged: u64,
@@ -81,6 +83,7 @@ impl Link {
             table: hello.table,
             config: Arc::new(config),
             waiting: 0,
+            known_pools: hello.memberships.len(),
             reports: 0,
             acknowledged: 0,
             configured_at: hello.configured_at,

@@ -11,7 +11,7 @@ use crate::model::messages::{
     ToFilterKind,
 };
 use crate::model::{
-    Delivery, End, Overload, PickReason, Purpose, Refusal, Request, RequestId, Slot, Time,
+    Delivery, End, Fleet, Overload, PickReason, Purpose, Refusal, Request, RequestId, Slot, Time,
 };
 use crate::placement::context::{DecisionContext, Trigger};
 use crate::placement::hints::RoutingHints;
@@ -94,6 +94,7 @@ impl Router {
     pub fn adopt(&mut self, membership: Membership, now: Time) {
         if let Some(pool) = self.pool(&membership.pool) {
             pool.balancer.adopt(membership);
+            self.link.has_new_membership = true;
             self.review_waiters(now);
             self.wake(now);
         }
@@ -102,6 +103,7 @@ impl Router {
     /// Whether a report would tell the shim anything.
     pub fn has_report(&self) -> bool {
         self.waiting() != self.link.reported_waiting
+            || self.link.has_new_membership
             || !self.link.refusals.is_empty()
             || !self.tracer.ended.is_empty()
             || !self.commands.results.is_empty()
@@ -120,7 +122,9 @@ impl Router {
 
     /// What has happened since the last report.
     pub fn take_report(&mut self, now: Time) -> Report {
-        self.link.reported_waiting = self.waiting();
+        (self.link.reported_waiting, self.link.has_new_membership) = (self.waiting(), false);
+        let fleets = self.pools.iter().map(|pool| &pool.balancer.fleet);
+        let known_pools = fleets.filter_map(Fleet::membership).count() as u32;
         let requests = &mut self.requests;
         let pools = self
             .pools
@@ -157,6 +161,7 @@ impl Router {
             retries: self.conflicts.take(),
             spans: std::mem::take(&mut self.tracer.ended),
             dropped_spans: std::mem::take(&mut self.tracer.dropped),
+            known_pools,
         }
     }
 

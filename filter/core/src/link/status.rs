@@ -14,6 +14,8 @@ pub(crate) struct LinkStatus {
     /// Whether the shim wants every served request, for a recording.
     pub is_recording: bool,
     pub reported_waiting: u32,
+    /// Whether a membership has arrived since the last report.
+    pub has_new_membership: bool,
     /// The refusals since the last report, by code.
     pub refusals: BTreeMap<String, u64>,
 }

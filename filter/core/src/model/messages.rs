@@ -163,6 +163,9 @@ pub struct Report {
     /// The spans that were dropped because the buffer was full.
     #[prost(uint64, tag = "7")]
     pub dropped_spans: u64,
+    /// How many pools' memberships the filter has.
+    #[prost(uint32, tag = "8")]
+    pub known_pools: u32,
 }
 
 /// The part of a [`Report`] for one pool.

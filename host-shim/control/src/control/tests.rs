@@ -412,6 +412,28 @@ fn a_new_proxy_is_ready_once_every_pool_has_its_members() {
 }
 
 #[test]
+fn a_new_proxy_is_not_ready_while_a_membership_is_on_its_way_to_a_filter() {
+    let mut rig = Rig::new();
+    rig.control.is_in_service = true;
+    let streams = [(); 2].map(|()| rig.connect(1, &[1], &[]));
+    rig.members_after(&Metrics::default());
+    let is_ready_before = streams.map(|stream| {
+        let is_ready = rig.control.is_ready();
+        let report = Report {
+            known_pools: 1,
+            ..Report::default()
+        };
+        rig.control.report(stream, report, rig.now);
+        rig.control.poll(rig.now);
+        is_ready
+    });
+    assert_eq!(
+        (is_ready_before, rig.control.is_ready()),
+        ([false; 2], true)
+    );
+}
+
+#[test]
 fn a_silent_source_delays_readiness_only_briefly() {
     let mut rig = beside_an_empty_pool(json!({"discovery": {"file": "unread"}}));
     rig.publish_at(4);
