@@ -18,6 +18,8 @@ use crate::scheduler::Turns;
 pub enum PoolEvent {
     /// The pool's source has sent an update.
     Discovered(Update),
+    /// The pool's `InferenceModelRewrite` resources have these rules, the one with precedence first.
+    Rewrites(Vec<Rewrite>),
     /// A replica was polled.
     Polled(ReplicaId, Observation),
     /// A replica was probed.
@@ -43,6 +45,15 @@ pub enum PoolEvent {
     PeersLost(Option<String>),
     /// A test dictates what the pool would otherwise work out.
     Scripted(Script),
+}
+
+/// One rule of an `InferenceModelRewrite`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rewrite {
+    /// The names that it matches. Without any, it matches every name.
+    pub models: Vec<String>,
+    /// The models that serve those names, each with its weight.
+    pub targets: Vec<(String, u32)>,
 }
 
 /// After the first of these, a pool publishes no membership, readings or allowances of its own.

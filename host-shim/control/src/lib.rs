@@ -58,7 +58,7 @@ mod token_ratio;
 pub use self::control::{Control, Options};
 pub use self::deployment::{Deployment, Drain};
 pub use self::endpoints::Assignment;
-pub use self::event::{PoolEvent, Script};
+pub use self::event::{PoolEvent, Rewrite, Script};
 pub use self::histogram::Histogram;
 pub use self::link::{Mismatch, read_hello};
 pub use self::membership::Locality;

@@ -232,6 +232,7 @@ impl Pool {
             PoolEvent::Discovered(update) => {
                 self.deploy(now, |deployment| deployment.update(update))
             }
+            PoolEvent::Rewrites(_) => {}
             PoolEvent::Polled(id, observation) => self.observe(id, observation, now),
             PoolEvent::Probed(id, outcome) => self.replicas.probed(id, outcome, now),
             PoolEvent::Called { url, cleared_cache } => {
