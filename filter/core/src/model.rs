@@ -2,6 +2,7 @@
 
 mod api;
 mod attempt;
+mod batch_mark;
 mod candidate;
 mod fleet;
 mod ids;
@@ -13,11 +14,13 @@ mod refusal;
 mod refusal_code;
 mod request;
 pub(crate) mod settings;
+mod signature;
 mod time;
 mod unreadable;
 
 pub use self::api::*;
 pub use self::attempt::*;
+pub use self::batch_mark::*;
 pub use self::candidate::*;
 pub use self::fleet::*;
 pub use self::ids::*;

@@ -268,6 +268,11 @@ impl Control {
         }
     }
 
+    /// Has the filters accept the [marks](warmpath_core::model::BatchMark) that `key` has signed.
+    pub fn set_batch_key(&mut self, key: [u8; 16]) {
+        self.link.set_batch_key(key);
+    }
+
     /// Sends a command to the newest filter, and returns its id. `None` while no filter is connected.
     pub fn send_command(&mut self, task: Task, now: Time) -> Option<u64> {
         self.link.send_command(task, now)

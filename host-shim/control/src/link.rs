@@ -50,6 +50,7 @@ pub struct Link {
     commands: BTreeMap<u64, StreamId>,
     last_stream: StreamId,
     last_command: u64,
+    batch_key: Option<[u8; 16]>,
 }
 
 #[derive(Debug)]
@@ -92,7 +93,15 @@ impl Link {
         };
         let stream = self.open();
         self.filters.insert(stream, filter);
+        if let Some(key) = self.batch_key {
+            self.send(stream, ToFilterKind::BatchKey(key.into()));
+        }
         stream
+    }
+
+    pub fn set_batch_key(&mut self, key: [u8; 16]) {
+        self.batch_key = Some(key);
+        self.broadcast(&ToFilterKind::BatchKey(key.into()));
     }
 
     pub fn disconnect(&mut self, stream: StreamId) -> Option<Filter> {

@@ -1,5 +1,6 @@
 //! The whole document: the keys that belong to no pool, and the list of pools.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use bytesize::ByteSize;
@@ -15,6 +16,7 @@ use crate::inspect::route::{AllowedControlRoutes, Path, WAITING_SUFFIX};
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
 use crate::model::settings::{self, ConfigError, Settings, require, within};
+use crate::model::{CLIENT_ADDRESS, FAIRNESS_HEADERS, Headers};
 
 /// The name of the pool whose keys are at the top level of the document.
 pub const DEFAULT_POOL: &str = "default";
@@ -143,6 +145,18 @@ impl Config {
             .iter()
             .find(|pool| pool.routes.iter().any(matches))?;
         Some(&pool.name)
+    }
+
+    /// Those of a request's `headers` that say whose quotas and fair share it counts against.
+    pub fn tenant_headers(&self, headers: Headers<'_>) -> BTreeMap<String, String> {
+        let of_gates = self.pools.iter().map(|pool| pool.admission.gates.headers());
+        let names = of_gates.flatten().map(String::as_str);
+        let header = |name: &str| Some((name.into(), String::from_utf8(headers(name)?).ok()?));
+        names
+            .chain(FAIRNESS_HEADERS)
+            .chain([CLIENT_ADDRESS])
+            .filter_map(header)
+            .collect()
     }
 
     /// One line for each setting that is valid but has no effect, or a surprising one.

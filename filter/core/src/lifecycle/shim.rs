@@ -62,6 +62,7 @@ impl Router {
             ToFilterKind::Acknowledged(_) => {}
             ToFilterKind::Eager(is_eager) => self.link.is_eager = is_eager,
             ToFilterKind::Recording(is_recording) => self.link.is_recording = is_recording,
+            ToFilterKind::BatchKey(key) => self.link.batch_key = key.try_into().ok(),
             ToFilterKind::Command(command) => self.run(command, now),
             ToFilterKind::Membership(membership) => self.adopt(membership, now),
             ToFilterKind::Readings(readings) => self

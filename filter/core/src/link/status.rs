@@ -13,6 +13,8 @@ pub(crate) struct LinkStatus {
     pub is_eager: bool,
     /// Whether the shim wants every served request, for a recording.
     pub is_recording: bool,
+    /// The key with which the shim signs the lines of batch jobs.
+    pub batch_key: Option<[u8; 16]>,
     pub reported_waiting: u32,
     /// Whether a membership has arrived since the last report.
     pub has_new_membership: bool,

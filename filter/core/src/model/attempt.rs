@@ -3,11 +3,11 @@
 use std::fmt::{self, Write};
 
 use bytemuck::{Pod, Zeroable};
-use siphasher::sip::SipHasher13;
 
 use super::ids::{RequestId, Slot, WorkerId};
 use super::outcome::{MAX_ATTEMPTS, MAX_RUNS};
 use super::request::Request;
+use super::signature;
 use super::time::Time;
 
 /// Identifies a booking, so that another worker can ask its holder to end it.
@@ -92,16 +92,12 @@ impl Attempt {
     pub fn sign(&self, key: &[u8; 16]) -> String {
         let mut text = String::with_capacity(96);
         let _ = write!(text, "{self}");
-        let signature = SipHasher13::new_with_key(key).hash(text.as_bytes());
-        let _ = write!(text, "/{signature}");
-        text
+        signature::sign(text, key)
     }
 
     /// Reads a header's value, if it was signed with `key`.
     pub fn verify(value: &[u8], key: &[u8; 16]) -> Option<Self> {
-        let (text, signature) = str::from_utf8(value).ok()?.rsplit_once('/')?;
-        let expected = SipHasher13::new_with_key(key).hash(text.as_bytes());
-        Self::parse(text.as_bytes()).filter(|_| signature.parse() == Ok(expected))
+        Self::parse(signature::verify(value, key)?.as_bytes())
     }
 
     /// Reads the format that `Display` writes.

@@ -78,7 +78,7 @@ pub enum ToShimKind {
 #[derive(Clone, PartialEq, Message)]
 pub struct ToFilter {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "ToFilterKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    #[prost(oneof = "ToFilterKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 20")]
     pub kind: Option<ToFilterKind>,
 }
 
@@ -118,6 +118,9 @@ pub enum ToFilterKind {
     /// Whether to report every [`ServedRequest`].
     #[prost(bool, tag = "11")]
     Recording(bool),
+    /// The key that signs each [`BatchMark`](super::BatchMark).
+    #[prost(bytes, tag = "20")]
+    BatchKey(Vec<u8>),
 }
 
 /// Introduces a filter, with everything that a restarted shim needs to carry on.

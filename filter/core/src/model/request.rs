@@ -11,6 +11,12 @@ use super::time::Time;
 /// name.
 pub const CLIENT_ADDRESS: &str = ":client-address";
 
+/// The headers that name a request's tenant for fair shares: llm-d's, and its older one.
+pub(crate) const FAIRNESS_HEADERS: [&str; 2] = [
+    "x-llm-d-inference-fairness-id",
+    "x-gateway-inference-fairness-id",
+];
+
 /// Looks up a request header. Each call costs a microsecond, so the fast path makes few.
 pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 
