@@ -10,6 +10,9 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [inference.networking.k8s.io], resources: [inferencepools], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
+    resources: [inferenceobjectives, inferencemodelrewrites]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -9,6 +9,7 @@ mod kubernetes;
 use std::time::Duration;
 
 use anyhow::Result;
+use warmpath_control::PoolEvent;
 use warmpath_control::discovery::Update;
 use warmpath_core::config::Discovery;
 
@@ -25,12 +26,13 @@ pub struct Source {
 }
 
 impl Source {
-    pub async fn follow(&self, report: &(dyn Fn(Update) + Sync)) {
+    pub async fn follow(&self, handle: &(dyn Fn(PoolEvent) + Sync)) {
+        let report = &|update| handle(PoolEvent::Discovered(update));
         let until_failure = async || match (&self.discovery, self.controller()) {
             (_, Some(controller)) => controller?.follow(report).await,
             (Discovery::File(path), _) => file::follow(path.as_ref(), report).await,
             (Discovery::Dns(dns), _) => dns::follow(dns, report).await,
-            (Discovery::Kubernetes(object), _) => kubernetes::follow(object, report).await,
+            (Discovery::Kubernetes(object), _) => kubernetes::follow(object, handle).await,
             _ => Ok(()),
         };
         while let Err(error) = until_failure().await {

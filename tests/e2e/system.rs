@@ -5,6 +5,7 @@ mod faults;
 mod kubernetes;
 mod manifests;
 mod monitoring;
+mod objectives;
 mod page;
 mod peers;
 mod prometheus;

@@ -23,6 +23,8 @@ pub struct Deployment {
     /// The last good targets. Until there are any, the document's replicas stand.
     targets: Option<Targets>,
     settings: Option<Value>,
+    /// The source's objectives, once it has said. They reach the filters in `settings`.
+    objectives: Option<BTreeMap<String, i32>>,
     /// The URLs of the replicas that an operator has drained.
     pub(crate) drained: BTreeSet<String>,
     /// When the requests of some of those replicas move, in nanoseconds.
@@ -71,6 +73,7 @@ impl Deployment {
                 .targets
                 .and_then(|targets| Some(Targets::read(&targets).ok()?.0)),
             settings: serde_json::from_str(&membership.settings).ok(),
+            objectives: None,
             drained: saved.drained,
             deadlines: saved.deadlines,
             errors: 0,
@@ -162,7 +165,7 @@ impl Deployment {
     pub(crate) fn set_document(&mut self, document: PoolConfig) {
         let is_new_source = document.discovery != self.document.discovery;
         if is_new_source {
-            (self.settings, self.problems) = Default::default();
+            (self.settings, self.objectives, self.problems) = Default::default();
         }
         if document.discovery.is_none()
             && (is_new_source || document.replicas != self.document.replicas)
@@ -170,6 +173,7 @@ impl Deployment {
             self.targets = None;
         }
         self.document = document;
+        self.merge_objectives();
         self.changed();
     }
 
@@ -187,6 +191,10 @@ impl Deployment {
         let (part, error) = match update {
             Update::Trouble(cause) => {
                 return self.set_problems(Part::Source, Vec::from_iter(cause));
+            }
+            Update::Objectives(objectives) => {
+                self.objectives = Some(objectives);
+                return self.merge_objectives();
             }
             Update::Targets(targets) => (Part::Targets, self.set_targets(&targets).err()),
             Update::Settings(settings) => (Part::Settings, self.set_settings(settings).err()),
@@ -218,6 +226,29 @@ impl Deployment {
         self.is_changed |= self.settings.as_ref() != Some(&settings);
         self.settings = Some(settings);
         Ok(())
+    }
+
+    /// Makes live settings of the source's objectives and the document's, which win. A source that
+    /// has objectives has no other settings.
+    fn merge_objectives(&mut self) {
+        let Some(mut priorities) = self.objectives.clone() else {
+            return;
+        };
+        let admission = &self.document.admission;
+        let settings = (!priorities.is_empty()).then(|| {
+            let own = admission.objectives.iter();
+            priorities.extend(own.map(|(name, objective)| (name.clone(), objective.priority)));
+            let entry = |(name, priority)| (name, json!({"priority": priority}));
+            json!({"objectives": BTreeMap::from_iter(priorities.into_iter().map(entry))})
+        });
+        if settings.is_some() && self.settings.is_none() && !admission.trust_objectives {
+            tracing::warn!(
+                "pool {}: its InferenceObjectives are ignored; set trust_objectives: true if clients may choose them",
+                self.document.name
+            );
+        }
+        self.is_changed |= self.settings != settings;
+        self.settings = settings;
     }
 
     pub(crate) fn set_drained(&mut self, url: &ReplicaUrl, drain: Drain) {

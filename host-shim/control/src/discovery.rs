@@ -23,6 +23,8 @@ pub enum Update {
     Targets(Value),
     /// The settings that override the document's.
     Settings(Value),
+    /// The priority of each objective that the source defines, by name.
+    Objectives(BTreeMap<String, i32>),
     /// Why the source cannot be read, or `None` once it can.
     Trouble(Option<String>),
 }

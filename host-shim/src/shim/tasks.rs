@@ -279,8 +279,8 @@ async fn work(job: Job, pool: PoolHandle, alarm: Arc<Notify>, clients: Arc<Clien
         }
         Job::Peers(channel, table) => peering::run(&pool, &channel, table, &alarm).await,
         Job::Source(source) => {
-            let report = |update| pool.handle(PoolEvent::Discovered(update));
-            tokio::join!(source.follow(&report), push_load(&pool, &source, &alarm));
+            let handle = |event| pool.handle(event);
+            tokio::join!(source.follow(&handle), push_load(&pool, &source, &alarm));
         }
         Job::Spans(settings, ca_file) => {
             spans::export(&pool.shared, &settings, ca_file.as_deref()).await

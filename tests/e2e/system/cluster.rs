@@ -10,6 +10,7 @@ use warmpath_core::config::parse_document;
 use crate::harness::{Client, Port, Process, Scratch, eventually};
 
 const RBAC: &str = include_str!("../../../examples/kubernetes/rbac.yaml");
+pub const POOL_API: &str = "inference.networking.k8s.io/v1";
 
 pub struct Cluster {
     api_server: Option<Process>,
@@ -24,6 +25,16 @@ pub fn own_address() -> Ipv4Addr {
     let listed = String::from_utf8(listed).unwrap();
     let found = listed.split_whitespace().find_map(|ip| ip.parse().ok());
     found.expect("this test needs an IPv4 address beside loopback")
+}
+
+/// The API's path for the objects of a kind, in the namespace `default`.
+pub fn path_of(api: &str, kind: &str) -> String {
+    let root = if api == "v1" { "api" } else { "apis" };
+    format!("/{root}/{api}/namespaces/default/{}", plural(kind))
+}
+
+fn plural(kind: &str) -> String {
+    (kind.to_lowercase() + "s").replace("policys", "policies")
 }
 
 impl Cluster {
@@ -56,16 +67,8 @@ impl Cluster {
         };
         cluster.start_api_server().await;
         for object in RBAC.split("---") {
-            let object = parse_document(object.as_bytes()).unwrap();
-            let version = object["apiVersion"].as_str().unwrap();
-            let root = if version == "v1" { "api" } else { "apis" };
-            let kind = object["kind"].as_str().unwrap().to_lowercase();
             cluster
-                .call(
-                    Method::POST,
-                    &format!("/{root}/{version}/namespaces/default/{kind}s"),
-                    &object,
-                )
+                .create(&parse_document(object.as_bytes()).unwrap())
                 .await;
         }
         cluster
@@ -122,6 +125,53 @@ impl Cluster {
             (200..300).contains(&status)
         })
         .await;
+    }
+
+    /// Creates an object in the namespace `default`.
+    pub async fn create(&self, object: &Value) {
+        let [api, kind] = ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap());
+        self.call(Method::POST, &path_of(api, kind), object).await;
+    }
+
+    /// Defines a kind that takes any fields.
+    pub async fn define(&self, api: &str, kind: &str) {
+        let ((group, version), plural) = (api.split_once('/').unwrap(), plural(kind));
+        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let version = json!({"name": version, "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}});
+        let definition = json!({
+            "metadata": {"name": format!("{plural}.{group}"), "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+            "spec": {"group": group, "scope": "Namespaced", "names": {"plural": plural, "kind": kind}, "versions": [version]},
+        });
+        let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        self.call(Method::POST, path, &definition).await;
+        self.call(Method::GET, &path_of(api, kind), &Value::Null)
+            .await;
+    }
+
+    /// Adds a ready pod at 127.0.0.1, with the label `app: llm`.
+    pub async fn add_local_pod(&self) {
+        let pod = json!({
+            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a", "labels": {"app": "llm"}},
+            "spec": {"containers": [{"name": "engine", "image": "engine"}]},
+        });
+        self.create(&pod).await;
+        let status =
+            json!({"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]});
+        let path = path_of("v1", "Pod") + "/a/status";
+        self.call(Method::PATCH, &path, &json!({"status": status}))
+            .await;
+    }
+
+    /// Adds the InferencePool `llm`, whose replicas are these ports of a local pod.
+    pub async fn add_local_pool(&self, ports: &[u16]) {
+        self.define(POOL_API, "InferencePool").await;
+        let ports = Vec::from_iter(ports.iter().map(|port| json!({"number": port})));
+        let pool = json!({
+            "apiVersion": POOL_API, "kind": "InferencePool", "metadata": {"name": "llm"},
+            "spec": {"selector": {"matchLabels": {"app": "llm"}}, "targetPorts": ports},
+        });
+        self.create(&pool).await;
+        self.add_local_pod().await;
     }
 
     pub fn kill_api_server(&mut self) {

@@ -6,7 +6,7 @@ use http::Method;
 use serde_json::{Value, json};
 use warmpath_fleet::{Fleet, Replica, ReplicaConfig};
 
-use super::cluster::{Cluster, own_address};
+use super::cluster::{Cluster, POOL_API, own_address};
 use crate::harness::{Guide, Proxy, quick, quick_fleet};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
@@ -17,20 +17,6 @@ impl Cluster {
     async fn follow(&self, mut object: Value) -> Proxy {
         object["kubeconfig"] = self.kubeconfig("shim").into();
         Proxy::start(json!({"discovery": {"kubernetes": object}, "policy": "round-robin"})).await
-    }
-
-    async fn define_inference_pools(&self) {
-        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
-        let definition = json!({
-            "metadata": {"name": "inferencepools.inference.networking.k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
-            "spec": {"group": "inference.networking.k8s.io", "scope": "Namespaced", "names": {"plural": "inferencepools", "kind": "InferencePool"}, "versions": [version]},
-        });
-        self.call(
-            Method::POST,
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            &definition,
-        )
-        .await;
     }
 
     /// A slice of the Service `vllm` with one endpoint, for the pod of the same name.
@@ -105,7 +91,7 @@ async fn a_services_ready_endpoints_are_followed_across_a_broken_watch() {
 #[tokio::test]
 async fn an_inference_pools_ready_pods_are_followed_with_their_labels() {
     let cluster = Cluster::start().await;
-    cluster.define_inference_pools().await;
+    cluster.define(POOL_API, "InferencePool").await;
     // Each pod has its own loopback address, with the same port.
     let first = Replica::start(ReplicaConfig {
         name: "pod-0".into(),
@@ -148,7 +134,7 @@ async fn an_inference_pools_ready_pods_are_followed_with_their_labels() {
     }
     let selecting = |app: &str| {
         json!({
-            "apiVersion": "inference.networking.k8s.io/v1", "kind": "InferencePool", "metadata": {"name": "llm"},
+            "apiVersion": POOL_API, "kind": "InferencePool", "metadata": {"name": "llm"},
             "spec": {"selector": {"matchLabels": {"app": app}}, "targetPorts": [{"number": port}]},
         })
     };
@@ -248,20 +234,8 @@ async fn a_services_pods_have_their_roles_if_the_shim_may_read_pods() {
 async fn a_pod_of_an_inference_pool_is_a_replica_only_on_its_active_ports() {
     let (cluster, fleet) = (Cluster::start().await, quick_fleet(3).await);
     let ports = [0, 1, 2].map(|replica| fleet[replica].addr().port());
-    cluster.define_inference_pools().await;
-    let pool = json!({
-        "apiVersion": "inference.networking.k8s.io/v1", "kind": "InferencePool", "metadata": {"name": "llm"},
-        "spec": {"selector": {"matchLabels": {"app": "llm"}}, "targetPorts": ports.map(|port| json!({"number": port}))},
-    });
-    cluster.call(Method::POST, POOLS, &pool).await;
-    cluster
-        .add_pod(json!({"name": "a", "labels": {"app": "llm"}}))
-        .await;
-    let status = json!({"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]});
-    let (pod, status) = (format!("{PODS}/a"), json!({"status": status}));
-    cluster
-        .call(Method::PATCH, &format!("{pod}/status"), &status)
-        .await;
+    cluster.add_local_pool(&ports).await;
+    let pod = format!("{PODS}/a");
     let up = cluster.follow(json!({"inference_pool": "llm"})).await;
     let urls = fleet.urls();
     up.admin.serves(&urls).await;

@@ -54,6 +54,8 @@ pub struct Admission {
     pub refusal_status: u16,
     /// Whether requests may name their class, priority, replica, tier and quota.
     pub trust_hints: bool,
+    /// Whether requests may name their objective. `trust_hints` implies it.
+    pub trust_objectives: bool,
     /// llm-d's objectives, by name.
     pub objectives: BTreeMap<String, Objective>,
     /// How long a replica that refuses work is avoided.
@@ -152,7 +154,11 @@ pub(super) struct RawAdmission {
     /// Whether clients may choose their class, priority, replica, tier and tenant, and may send
     /// headers and fields that steer an engine. Set it only behind a gateway that controls those.
     trust_hints: bool,
+    /// Whether clients may name an objective, and so choose its priority. `trust_hints` allows that
+    /// too, and much more.
+    trust_objectives: bool,
     /// The objectives that `x-llm-d-inference-objective` may name, as in `{premium: {priority: 2}}`.
+    /// An InferencePool's InferenceObjectives are added to them.
     objectives: BTreeMap<String, Objective>,
     /// How long a replica is avoided after it refuses twice in a row, from 0 to 60 seconds.
     #[default(0.025)]
@@ -207,6 +213,7 @@ impl RawAdmission {
             sends_overdue: self.queue_timeout.is_none() && !has_policy_file,
             refusal_status: self.refusal_status,
             trust_hints: self.trust_hints,
+            trust_objectives: self.trust_objectives || self.trust_hints,
             objectives: self.objectives,
             backoff: Backoff {
                 initial_seconds: self.initial_backoff_s,

@@ -27,12 +27,13 @@ use crate::policy::PolicyChoice;
 /// The keys that listed pools do not inherit from the top level.
 const OWN_KEYS: [&str; 5] = ["replicas", "discovery", "models", "routes", "buckets"];
 /// The keys that live settings may not change, because they determine whom the proxy trusts.
-const FIXED_KEYS: [&str; 8] = [
+const FIXED_KEYS: [&str; 9] = [
     "replicas",
     "discovery",
     "routes",
     "api_key",
     "trust_hints",
+    "trust_objectives",
     "prometheus",
     "redis",
     "peers",

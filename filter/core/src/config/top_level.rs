@@ -164,10 +164,14 @@ impl Config {
         let mut warnings = Vec::new();
         for PoolConfig { admission, .. } in &self.pools {
             warnings.extend(admission.classes.warnings());
-            if !admission.trust_hints
-                && (admission.classes != Classes::default() || !admission.objectives.is_empty())
-            {
-                warnings.push("class, priority and objective hints are ignored; set trust_hints: true if clients may choose them".into());
+            if !admission.trust_hints && admission.classes != Classes::default() {
+                warnings.push("class and priority hints are ignored; set trust_hints: true if clients may choose them".into());
+            }
+            if !admission.trust_objectives && !admission.objectives.is_empty() {
+                warnings.push(
+                    "objectives are ignored; set trust_objectives: true if clients may choose them"
+                        .into(),
+                );
             }
             if !admission.trust_hints && !admission.gates.headers().is_empty() {
                 warnings.push("gates ignore the headers of tenants and tiers, so each client address has its own quota; set trust_hints: true if a gateway sets them".into());

@@ -169,7 +169,7 @@ impl QueueHints {
             hint::<String>(headers, "x-warmpath-no-queue").as_deref(),
             Some("true" | "1")
         );
-        if admission.trust_hints {
+        if admission.trust_objectives {
             let objective = llm_d(
                 "x-llm-d-inference-objective",
                 "x-gateway-inference-objective",
@@ -177,16 +177,16 @@ impl QueueHints {
             let objective = objective
                 .and_then(|name| admission.objectives.get(&name))
                 .map(|objective| objective.priority);
+            hints.strict_priority = objective.map_or(0, i64::from);
+            declines |= objective.is_some_and(|priority| priority < 0);
+        }
+        if admission.trust_hints {
             let strict = hint::<u32>(headers, "x-dynamo-request-strict-priority")
                 .or(request.strict_priority);
             hints.priority = hint(headers, "x-dynamo-request-priority")
                 .or(request.priority)
                 .unwrap_or(0);
-            hints.strict_priority = strict
-                .map(i64::from)
-                .or(objective.map(i64::from))
-                .unwrap_or(0);
-            declines |= objective.is_some_and(|priority| priority < 0);
+            hints.strict_priority = strict.map_or(hints.strict_priority, i64::from);
         }
         if declines {
             hints.timeout = Some(Duration::ZERO);

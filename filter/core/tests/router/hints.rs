@@ -16,7 +16,11 @@ fn objectives(trust_hints: bool) -> Value {
 }
 
 fn overtakes(trust_hints: bool, hints: Hints<'_>) -> bool {
-    let mut proxy = Proxy::full(objectives(trust_hints));
+    overtakes_under(objectives(trust_hints), hints)
+}
+
+fn overtakes_under(settings: Value, hints: Hints<'_>) -> bool {
+    let mut proxy = Proxy::full(settings);
     proxy.send(8, &[]);
     let hinted = proxy.send(8, hints);
     proxy.wait_millis(100);
@@ -39,6 +43,15 @@ fn priorities_count_only_where_they_are_trusted() {
             "{hint:?}"
         );
     }
+}
+
+#[test]
+fn trusting_objectives_trusts_no_other_priority() {
+    let mut settings = objectives(false);
+    settings["trust_objectives"] = true.into();
+    let hints = [(OBJECTIVE, "urgent"), (PRIORITY, "5"), (STRICT, "1")];
+    let overtook = hints.map(|hint| overtakes_under(settings.clone(), &[hint]));
+    assert_eq!(overtook, [true, false, false]);
 }
 
 #[test]

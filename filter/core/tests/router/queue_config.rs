@@ -73,7 +73,7 @@ fn settings_without_effect_draw_a_warning() {
     assert_eq!(warnings("policy: eta"), "");
     assert_eq!(warnings(&format!("{POLICY}, trust_hints: true")), "");
     assert!(warnings(POLICY).contains("set trust_hints"));
-    assert!(warnings("objectives: {a: {priority: 1}}").contains("set trust_hints"));
+    assert!(warnings("objectives: {a: {priority: 1}}").contains("set trust_objectives"));
     assert!(warnings("worker_selection: {}").contains("worker_selection is ignored"));
 }
 

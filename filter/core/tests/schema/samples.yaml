@@ -18,7 +18,7 @@
    host_cache_tokens: 1, p2p_port: 1}
 - {discovery: {file: targets.yaml}, late_binding: false, max_ongoing_requests: 1, max_num_batched_tokens: 1,
    max_queued_requests: 1, max_queued_bytes: 1024, queue_timeout: 1m, refusal_status: 529, trust_hints: true,
-   objectives: {o: {priority: -1}}, initial_backoff_s: 1, backoff_multiplier: 1, max_backoff_s: 1,
+   trust_objectives: true, objectives: {o: {priority: -1}}, initial_backoff_s: 1, backoff_multiplier: 1, max_backoff_s: 1,
    conversation_admission: false, conversation_timeout: 5m}
 - discovery: {controller: {url: "http://c", pool: p, token: {env: T}}}
   autoscaling: {min_replicas: 0, max_replicas: 2, target_ongoing_requests: 1, upscaling_factor: 1,

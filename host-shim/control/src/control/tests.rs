@@ -237,6 +237,34 @@ fn the_newest_configuration_wins_in_whatever_order_filters_connect() {
 }
 
 #[test]
+fn a_sources_objectives_reach_the_filters_beneath_the_documents_own() {
+    use crate::discovery::Update;
+
+    let document = |own: i32| json!({"replicas": ["http://127.0.0.1:1"], "objectives": {"both": {"priority": own}}});
+    let mut rig = Rig::serving(document(1));
+    let published = |rig: &mut Rig| {
+        rig.publish();
+        rig.memberships[POOL].settings.clone()
+    };
+    let merged =
+        |own: i32| json!({"objectives": {"both": {"priority": own}, "new": {"priority": -3}}});
+    let discovered = [("both".into(), 9), ("new".into(), -3)].into();
+    rig.handle(PoolEvent::Discovered(Update::Objectives(discovered)));
+    assert_eq!(published(&mut rig), merged(1).to_string());
+
+    let hello = Hello {
+        configured_at: 2,
+        ..Hello::default()
+    };
+    let edited = Config::from_document(&document(2)).unwrap();
+    rig.control.connect(&hello, edited, rig.now);
+    assert_eq!(published(&mut rig), merged(2).to_string());
+
+    rig.handle(PoolEvent::Discovered(Update::Objectives(BTreeMap::new())));
+    assert_eq!(published(&mut rig), "");
+}
+
+#[test]
 fn a_withdrawn_configuration_gives_way_to_the_one_that_remains() {
     let mut rig = Rig::new();
     let old = rig.connect(10, &[1], &[]);

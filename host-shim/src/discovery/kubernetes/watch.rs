@@ -19,6 +19,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
+use tracing::Dispatch;
+use tracing::instrument::WithSubscriber;
 
 /// A watch whose connection died silently is noticed after this many seconds.
 const WATCH_SECONDS: u32 = 60;
@@ -46,10 +48,22 @@ pub struct Status {
     pub is_listed: bool,
     /// Why the objects may be out of date.
     pub problem: Option<String>,
-    /// Whether the problem is a missing permission.
-    pub is_forbidden: bool,
+    /// The problem's HTTP status.
+    code: Option<u16>,
     /// Failures since the last complete list.
     pub failures: u32,
+}
+
+impl Status {
+    /// Whether the problem is a missing permission.
+    pub fn is_forbidden(&self) -> bool {
+        self.code == Some(403)
+    }
+
+    /// Whether the problem is that the cluster has no such kind.
+    pub fn is_undefined(&self) -> bool {
+        self.code == Some(404)
+    }
 }
 
 impl<K> Watch<K>
@@ -60,10 +74,13 @@ where
     pub fn start(api: Api<K>, kind: K::DynamicType, filter: watcher::Config) -> Self {
         let (sender, status) = watch::channel(Status::default());
         let writer = Writer::new(kind);
+        let store = writer.as_reader();
+        // `kube` would log every failed attempt. The status says it once.
+        let task = Self::run(api, filter, writer, sender).with_subscriber(Dispatch::none());
         Self {
-            store: writer.as_reader(),
+            store,
             status,
-            _task: JoinSet::from_iter([Self::run(api, filter, writer, sender)]),
+            _task: JoinSet::from_iter([task]),
         }
     }
 
@@ -114,7 +131,7 @@ where
             // 410 is routine: the server has only forgotten where the watch stood.
             if code != Some(410) {
                 status.send_modify(|status| {
-                    (status.problem, status.is_forbidden) = (Some(problem), code == Some(403));
+                    (status.problem, status.code) = (Some(problem), code);
                     status.failures += 1;
                 });
             }
