@@ -7,6 +7,7 @@ mod drain;
 mod envoy_config;
 mod explain;
 mod flags;
+mod picker;
 mod record;
 mod shim;
 mod simulate;
@@ -20,7 +21,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
-pub use self::up::default_workers;
+pub use self::flags::default_workers;
 
 /// An LLM request router that runs inside Envoy.
 #[derive(Parser)]
@@ -30,6 +31,8 @@ enum Command {
     Up(up::Args),
     /// Run only the shim, beside an Envoy that you run yourself.
     Shim(shim::Args),
+    /// Run as the endpoint picker of a gateway, which calls it over Envoy's ext_proc protocol.
+    Picker(picker::Args),
     /// Print an Envoy configuration that loads Warmpath's filter.
     EnvoyConfig(envoy_config::Args),
     /// Write the filter's wasm module to a file, for your own Envoy to load.
@@ -91,6 +94,7 @@ pub async fn run(module: &'static [u8]) -> Result<()> {
     match parse()? {
         Command::Up(args) => up::run(args, module).await,
         Command::Shim(args) => shim::run(args).await,
+        Command::Picker(args) => picker::run(args).await,
         Command::EnvoyConfig(args) => envoy_config::run(args),
         Command::Wasm { out } => {
             std::fs::write(&out, module).with_context(|| format!("cannot write {}", out.display()))

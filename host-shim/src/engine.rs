@@ -14,5 +14,5 @@ pub mod probe;
 pub mod profile;
 mod watcher;
 
-pub use self::client::{Access, Client, Rejection};
+pub use self::client::{Access, Client, Rejection, client_builder};
 pub use self::watcher::{Polling, watch};

@@ -15,6 +15,7 @@
 //! | `shim` | Connects the modules above to `warmpath-control`, and serves Envoy and the admin API |
 //! | `envoy` | Finds, configures, checks and runs Envoy |
 //! | `proxy` | Runs Envoy and the shim together |
+//! | `picker` | Runs the core's workers beside the shim, as a gateway's endpoint picker |
 //! | `commands` | The command line |
 
 mod commands;
@@ -24,6 +25,7 @@ mod envoy;
 pub mod events;
 mod gates;
 mod peers;
+mod picker;
 mod preflight;
 mod proxy;
 mod shim;

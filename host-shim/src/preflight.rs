@@ -18,6 +18,11 @@ pub fn check(config: &Config) -> Result<()> {
         config.envoy.eds,
         "envoy.eds: `up` has no other control plane; remove the key"
     );
+    check_services(config)
+}
+
+/// Checks what the shim needs in order to reach the replicas and the other services.
+pub fn check_services(config: &Config) -> Result<()> {
     check_secrets(config)?;
     let ca_file = config.ca_file.as_deref();
     ca_file.map(net::read_ca_file).transpose()?;

@@ -78,7 +78,7 @@ impl Proxy {
             launch.admin.local_addr()?,
             LinkSocket::bind(&bootstrap.link)?,
         );
-        let shim = Shim::start(link, launch.admin, launch.locality);
+        let shim = Shim::start(Some(link), launch.admin, launch.locality);
         let mut envoy = Process::spawn(&binary, &yaml, &admin_socket, launch.workers)?;
         envoy.started().await?;
         // Each worker and the main thread has a filter. Until it is attached, its gates act as in

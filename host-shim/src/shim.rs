@@ -2,12 +2,13 @@
 //! the filters what it has learned. They route on without it.
 //!
 //! All decisions are in [`warmpath_control`]. These modules only drive it. `shared` holds the
-//! control and passes its outputs on. `link`, `eds` and `admin` serve callers. `tasks` runs what
+//! control and passes its outputs on. `link`, `handle`, `eds` and `admin` serve callers. `tasks` runs what
 //! calls out: polls, probes and subscriptions, `peering`, `spans` and `lookups`.
 
 mod admin;
 mod eds;
 mod grpc;
+mod handle;
 mod link;
 mod lookups;
 mod metrics;
@@ -31,7 +32,9 @@ use warmpath_core::model::messages::SILENCE;
 pub use self::admin::{
     MAX_BODY_BYTES as MAX_ADMIN_BODY_BYTES, TOKEN_VARIABLE as ADMIN_TOKEN_VARIABLE,
 };
-use self::shared::{Shared, random};
+pub use self::handle::ShimHandle;
+use self::shared::Shared;
+pub use self::shared::{now, random};
 pub use self::socket::{LINK_TOKEN_VARIABLE, LinkAddress, LinkSocket};
 
 /// Where this proxy runs.
@@ -53,14 +56,20 @@ pub struct Shim {
 
 impl Shim {
     /// Serves filters and EDS on `link`, and operators on `admin`. The shim starts out of service.
-    pub fn start(link: LinkSocket, admin: TcpListener, Locality { node, zone }: Locality) -> Self {
+    pub fn start(
+        link: Option<LinkSocket>,
+        admin: TcpListener,
+        Locality { node, zone }: Locality,
+    ) -> Self {
         let (shared, work) = Shared::new(Control::new(Options {
             locality: warmpath_control::Locality { node, zone },
             run_id: random() as u64,
             ..Options::default()
         }));
         let mut tasks = JoinSet::new();
-        tasks.spawn(link.serve(link::routes(&shared).merge(eds::routes(&shared))));
+        if let Some(link) = link {
+            tasks.spawn(link.serve(link::routes(&shared).merge(eds::routes(&shared))));
+        }
         tasks.spawn(admin::serve(admin, shared.clone()));
         tasks.spawn(tasks::run(shared.clone(), work));
         tasks.spawn(secrets::watch(shared.clone()));
@@ -68,6 +77,14 @@ impl Shim {
         Self {
             shared,
             _tasks: tasks,
+        }
+    }
+
+    /// For workers in this process.
+    pub fn handle(&self) -> ShimHandle {
+        ShimHandle {
+            shared: self.shared.clone(),
+            runtime: tokio::runtime::Handle::current(),
         }
     }
 

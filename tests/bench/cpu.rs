@@ -22,7 +22,10 @@ pub struct Args {
     /// The prompts' sizes. With 0, the cost of a streamed chunk is measured.
     #[arg(long, value_delimiter = ',', default_value = "2,48,512,0")]
     kilobytes: Vec<usize>,
-    /// Flags for `warmpath up`, such as `--workers 2`.
+    /// How Warmpath runs: `warmpath` for the filter, or `picker`.
+    #[arg(long, default_value = "warmpath")]
+    router: Router,
+    /// Flags for Warmpath's command, such as `--workers 2`.
     #[arg(long, default_value = "", allow_hyphen_values = true)]
     flags: String,
     /// Warmpath is compared with these.
@@ -36,7 +39,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let replicas = instant::fleet().await?;
-    let routers = [&args.peers[..], &[Router::Warmpath]].concat();
+    let routers = [&args.peers[..], &[args.router]].concat();
     let names = Vec::from_iter(routers.iter().map(|router| router.name()));
     println!(
         "| CPU, µs (Warmpath's ratio) | {} |\n|---{}|",
@@ -59,7 +62,7 @@ pub async fn run(args: Args) -> Result<()> {
             ),
         };
         let start = |router: &Router| {
-            let flags = if *router == Router::Warmpath {
+            let flags = if *router == args.router {
                 &args.flags
             } else {
                 ""

@@ -38,7 +38,8 @@ pub async fn run() -> Result<()> {
             .await?;
         let before = (proxy.own_cpu_time()?, proxy.cpu_time()?);
         tokio::time::sleep(IDLE_TIME).await;
-        let cores = |after: Duration, before| (after - before).div_duration_f64(IDLE_TIME);
+        let cores =
+            |after: Duration, before: Duration| (after - before).div_duration_f64(IDLE_TIME);
         println!(
             "{replicas} idle replicas: the shim takes {:.3} of a core, and {:.3} with Envoy",
             cores(proxy.own_cpu_time()?, before.0),

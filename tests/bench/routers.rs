@@ -37,6 +37,8 @@ pub enum Router {
     RoundRobin,
     /// Warmpath with `late_binding: false`.
     AtOnce,
+    /// `warmpath picker` behind Envoy's ext_proc filter, over TLS.
+    Picker,
     Sglang,
     Vllm,
     /// vllm-router with program scheduling, which needs session headers.
@@ -65,6 +67,7 @@ impl Router {
             Self::Warmpath => "Warmpath",
             Self::RoundRobin => "Round robin",
             Self::AtOnce => "Bound at once",
+            Self::Picker => "Warmpath as a picker",
             Self::Sglang => SGLANG.package,
             Self::Vllm => VLLM.package,
             Self::VllmPrograms => "vllm-router, program scheduling",
@@ -112,11 +115,26 @@ impl Router {
             Self::AtOnce => settings["late_binding"] = false.into(),
             _ => {}
         }
+        let mut gateway = None;
         let mut command = match self {
-            Self::Warmpath | Self::RoundRobin | Self::AtOnce => {
-                let mut command =
-                    warmpath(settings, &document, port, &admin, replicas, time_scale)?;
-                command.args(flags.split_whitespace());
+            Self::Warmpath | Self::RoundRobin | Self::AtOnce | Self::Picker => {
+                write_document(settings, &document, replicas, time_scale)?;
+                let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
+                let mut own_port = port;
+                if self == Self::Picker {
+                    own_port = free_port()?;
+                    gateway = Some(envoy::gateway(
+                        &files.path().join("envoy.yaml"),
+                        port,
+                        own_port,
+                    )?);
+                    command.args(["picker", "--health-listen", "127.0.0.1:0"]);
+                } else {
+                    command.arg("up");
+                }
+                let listen = format!("127.0.0.1:{own_port}");
+                command.args(["--admin", &admin, "--listen", &listen, "--config"]);
+                command.arg(&document).args(flags.split_whitespace());
                 command
             }
             Self::Sglang => SGLANG.command(port, replicas, time_scale, flags)?,
@@ -141,9 +159,15 @@ impl Router {
         };
         let log_path = files.path().join("log");
         let log = File::create(&log_path)?;
-        let child = command.stdout(log.try_clone()?).stderr(log).spawn()?;
+        let spawn = |command: &mut Command| {
+            command
+                .stdout(log.try_clone()?)
+                .stderr(log.try_clone()?)
+                .spawn()
+        };
         let mut running = Running {
-            child,
+            child: spawn(&mut command)?,
+            gateway: gateway.as_mut().map(spawn).transpose()?,
             url: format!("http://127.0.0.1:{port}"),
             admin: format!("http://{admin}"),
             _files: files,
@@ -156,14 +180,12 @@ impl Router {
     }
 }
 
-fn warmpath(
+fn write_document(
     mut settings: Value,
     document: &Path,
-    port: u16,
-    admin: &str,
     replicas: &[String],
     time_scale: f64,
-) -> Result<Command> {
+) -> Result<()> {
     if settings["replicas"].is_null() {
         settings["replicas"] = replicas.into();
     }
@@ -171,23 +193,13 @@ fn warmpath(
     for (key, seconds) in [("poll_interval", 1.0), ("conversation_timeout", 480.0)] {
         settings[key] = format!("{}ms", (1000.0 * seconds / time_scale).round()).into();
     }
-    fs::write(document, settings.to_string())?;
-    let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
-    command
-        .args([
-            "up",
-            "--admin",
-            admin,
-            "--listen",
-            &format!("127.0.0.1:{port}"),
-            "--config",
-        ])
-        .arg(document);
-    Ok(command)
+    Ok(fs::write(document, settings.to_string())?)
 }
 
 pub struct Running {
     child: Child,
+    /// The Envoy that calls a picker. It counts as a child.
+    gateway: Option<Child>,
     pub url: String,
     /// Only Warmpath listens there.
     pub admin: String,
@@ -211,6 +223,7 @@ impl Running {
 
     fn sum_of(&self, fields: &[usize], with_children: bool) -> Result<u64> {
         let own = self.child.id().to_string();
+        let gateway = self.gateway.as_ref().map(|envoy| envoy.id().to_string());
         let mut sum = 0;
         for process in fs::read_dir("/proc")?.flatten() {
             let Ok(stat) = fs::read_to_string(process.path().join("stat")) else {
@@ -218,7 +231,9 @@ impl Running {
             };
             let after_name = stat.rsplit_once(") ").context("a malformed stat file")?.1;
             let values: Vec<&str> = after_name.split(' ').collect();
-            if process.file_name() == *own || (with_children && values[PARENT] == own) {
+            let is_child =
+                values[PARENT] == own || process.file_name().to_str() == gateway.as_deref();
+            if process.file_name() == *own || (with_children && is_child) {
                 for field in fields {
                     sum += values[*field].parse::<u64>()?;
                 }
@@ -258,8 +273,10 @@ impl Drop for Running {
         {
             std::thread::sleep(Duration::from_millis(20));
         }
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        for process in [&mut self.child].into_iter().chain(&mut self.gateway) {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
     }
 }
 

@@ -33,6 +33,7 @@ mod manual;
 mod objects;
 mod own_envoy;
 mod pass_through;
+mod picker;
 mod policy_classes;
 mod pools;
 mod queue_limits;

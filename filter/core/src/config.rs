@@ -34,5 +34,5 @@ pub use self::schema::schema;
 pub use self::services::{Peers, Prometheus, Redis};
 pub use self::targets::Targets;
 pub use self::telemetry::{Annotations, OtlpProtocol, Tracing};
-pub use self::top_level::{Config, DEFAULT_POOL, MAX_POOLS, Wiring};
+pub use self::top_level::{Config, DEFAULT_POOL, MAX_POOLS, Picker, Wiring};
 pub use crate::model::settings::{ConfigError, Settings};

@@ -39,6 +39,7 @@ mod usage;
 mod worker;
 
 pub use self::host::{
-    Action, Call, Event, Headers, Host, MAX_CALL_REPLY_BYTES, Property, Side, StreamId,
+    Action, Call, DESTINATION_HEADER, Event, Headers, Host, MAX_CALL_REPLY_BYTES, Property, Side,
+    StreamId, Visibility,
 };
 pub use self::worker::Worker;

@@ -1,6 +1,7 @@
 //! One pool in the shim. It owns the components, and passes each event to those that it concerns.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -132,6 +133,12 @@ impl Pool {
     /// The latest membership, once there has been one.
     pub fn membership(&self) -> Option<&Membership> {
         self.membership.as_ref()
+    }
+
+    /// The URL by which the member at `address` knows itself.
+    pub fn origin_at(&self, address: SocketAddr) -> Option<&ReplicaUrl> {
+        let (_, origin) = self.hosts.iter().find(|(other, _)| *other == address)?;
+        Some(origin)
     }
 
     /// What the filters have booked on a replica.

@@ -14,7 +14,7 @@ use warmpath_loadgen::{
     replay_users,
 };
 
-use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs};
+use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, ServingArgs};
 use super::up;
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
@@ -191,7 +191,11 @@ The live page is at http://{admin}/. To give it something to show:
 "#
     );
     let (no_flags, no_files) = (DocumentArgs::default(), Watch::default());
-    up::serve(proxy, &no_flags, no_files, signals, Duration::from_secs(10)).await
+    let serving = ServingArgs {
+        workers: None,
+        drain_timeout: Duration::from_secs(10),
+    };
+    up::serve(proxy, &no_flags, no_files, signals, &serving).await
 }
 
 fn launch(listen: SocketAddr, admin: TcpListener, module: &'static [u8]) -> Launch {

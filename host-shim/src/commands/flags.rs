@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -10,9 +11,13 @@ use tokio::net::TcpListener;
 use crate::envoy;
 use crate::system::files::read_document;
 use crate::system::net;
+use crate::system::signals::StopSignals;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 pub const DEFAULT_ADMIN_PORT: u16 = 9190;
+/// One worker handles thousands of requests a second, and each one needs its own wasm VM. Fewer,
+/// busier workers also keep their CPU caches warm, and so spend less on each request.
+const MAX_DEFAULT_WORKERS: u32 = 4;
 const CONTROLLER_TOKEN_VARIABLE: &str = "WARMPATH_CONTROLLER_TOKEN";
 
 /// The configuration: a file, and flags that add to it or override it.
@@ -139,4 +144,39 @@ impl AdminArgs {
             None => on_loopback(DEFAULT_ADMIN_PORT).or_else(|_| on_loopback(0)),
         }
     }
+}
+
+/// The flags of the commands that serve requests.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct ServingArgs {
+    /// The number of worker threads, from 1 to 256 [default: one for every two cores, up to 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
+    pub workers: Option<u32>,
+    /// After SIGTERM or Ctrl-C, how long to wait for the requests in flight. A second signal stops
+    /// at once.
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+    pub drain_timeout: Duration,
+}
+
+impl ServingArgs {
+    pub fn workers(&self) -> u32 {
+        self.workers.unwrap_or_else(default_workers)
+    }
+
+    /// Waits until the requests in flight have `ended`, for as long as the flags and the operator allow.
+    pub async fn drain(&self, ended: impl Future<Output = ()>, signals: &mut StopSignals) {
+        tracing::info!("draining; signal again to stop at once");
+        tokio::select! {
+            () = ended => {}
+            () = tokio::time::sleep(self.drain_timeout) => tracing::warn!("cutting off the requests that outlasted --drain-timeout"),
+            () = signals.next() => {}
+        }
+    }
+}
+
+/// How many worker threads run on this machine by default.
+pub fn default_workers() -> u32 {
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    (cores / 2).clamp(1, MAX_DEFAULT_WORKERS)
 }

@@ -29,7 +29,7 @@ pub async fn run(args: Args) -> Result<()> {
         (_, LinkAddress::Unix(path)) => LinkAddress::Unix(std::path::absolute(path)?),
         (_, link) => link,
     };
-    let shim = Shim::start(socket, admin, args.locality);
+    let shim = Shim::start(Some(socket), admin, args.locality);
     shim.set_in_service(true);
     tracing::info!("waiting for Envoy on {link}; admin on http://{admin_address}");
     signals.next().await;

@@ -1,23 +1,16 @@
 //! `warmpath up`
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::time::sleep;
 
-use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs};
+use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, ServingArgs};
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
-use crate::system::files::Watch;
+use crate::system::files::{WATCH_INTERVAL, Watch};
 use crate::system::net;
 use crate::system::signals::StopSignals;
-
-/// One worker handles thousands of requests a second, and each one needs its own wasm VM. Fewer,
-/// busier workers also keep their CPU caches warm, and so spend less on each request.
-const MAX_DEFAULT_WORKERS: u32 = 4;
-/// How often the configuration files are checked for changes.
-const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,25 +24,13 @@ pub struct Args {
     admin: AdminArgs,
     #[command(flatten)]
     locality: Locality,
-    /// The number of Envoy's worker threads, from 1 to 256 [default: one for every two cores, up to
-    /// 4]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
-    workers: Option<u32>,
-    /// After SIGTERM or Ctrl-C, how long to wait for the requests in flight. A second signal stops
-    /// at once.
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
-    drain_timeout: Duration,
-}
-
-/// How many threads `warmpath up` gives Envoy on this machine.
-pub fn default_workers() -> u32 {
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-    (cores / 2).clamp(1, MAX_DEFAULT_WORKERS)
+    #[command(flatten)]
+    serving: ServingArgs,
 }
 
 pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
     let mut signals = StopSignals::new()?;
-    let workers = args.workers.unwrap_or_else(default_workers);
+    let workers = args.serving.workers();
     let watch = Watch::from_now(args.document.files());
     let document = args.document.load()?;
     let launch = Launch {
@@ -66,7 +47,7 @@ pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
     };
     let (listen, admin) = (proxy.listen, proxy.admin);
     tracing::info!("listening on http://{listen}; admin on http://{admin}");
-    serve(proxy, &args.document, watch, signals, args.drain_timeout).await
+    serve(proxy, &args.document, watch, signals, &args.serving).await
 }
 
 /// Runs until a signal, then drains. A second signal stops at once.
@@ -75,7 +56,7 @@ pub(super) async fn serve(
     document: &DocumentArgs,
     mut watch: Watch,
     mut signals: StopSignals,
-    drain_timeout: Duration,
+    serving: &ServingArgs,
 ) -> Result<()> {
     loop {
         tokio::select! {
@@ -88,13 +69,8 @@ pub(super) async fn serve(
             }
         }
     }
-    tracing::info!("draining; signal again to stop at once");
     proxy.shim.set_in_service(false);
-    tokio::select! {
-        () = proxy.envoy.drain() => {}
-        () = sleep(drain_timeout) => tracing::warn!("cutting off the requests that outlasted --drain-timeout"),
-        () = signals.next() => {}
-    }
+    serving.drain(proxy.envoy.drain(), &mut signals).await;
     proxy.envoy.stop().await;
     Ok(())
 }

@@ -138,6 +138,19 @@ impl Reply {
     }
 }
 
+/// A client that reaches `origin` at `address`.
+pub fn client_builder(
+    origin: &ReplicaUrl,
+    address: SocketAddr,
+    ca_file: Option<&str>,
+) -> Result<reqwest::ClientBuilder> {
+    Ok(net::http_client(&origin.to_string(), ca_file)?
+        .resolve(origin.host(), address)
+        .http1_only()
+        .connect_timeout(net::CONNECT_TIMEOUT)
+        .pool_idle_timeout(IDLE_TIMEOUT))
+}
+
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
@@ -151,13 +164,9 @@ impl Client {
             [first] if first.origin() == attempt.url().origin() => attempt.follow(),
             _ => attempt.stop(),
         };
-        let builder = net::http_client(&access.origin.to_string(), access.ca_file.as_deref())?
-            .resolve(access.origin.host(), address)
-            .http1_only()
+        let builder = client_builder(&access.origin, address, access.ca_file.as_deref())?
             .redirect(redirect::Policy::custom(same_origin))
-            .connect_timeout(net::CONNECT_TIMEOUT)
-            .timeout(REPLY_TIMEOUT)
-            .pool_idle_timeout(IDLE_TIMEOUT);
+            .timeout(REPLY_TIMEOUT);
         Ok(Self {
             http: builder.build()?,
             access: access.clone(),

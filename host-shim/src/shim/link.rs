@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use axum::Router;
+use futures::{Stream, StreamExt};
 use tokio::time::{Instant, sleep_until, timeout};
-use tonic::{Status, Streaming};
+use tonic::Status;
 use warmpath_control::{StreamId, read_hello};
 use warmpath_core::model::messages::{
     METHOD, SERVICE, SILENCE, ToFilter, ToFilterKind, ToShim, ToShimKind,
@@ -17,9 +18,13 @@ pub fn routes(shared: &Arc<Shared>) -> Router {
     grpc::route(&format!("/{SERVICE}/{METHOD}"), shared, serve)
 }
 
-async fn serve(shared: Arc<Shared>, mut inbox: Streaming<ToShim>, outbox: Outbox<ToFilter>) {
-    let first = timeout(SILENCE, inbox.message()).await;
-    let Ok(Ok(Some(ToShim {
+pub async fn serve(
+    shared: Arc<Shared>,
+    mut inbox: impl Stream<Item = Result<ToShim, Status>> + Unpin,
+    outbox: Outbox<ToFilter>,
+) {
+    let first = timeout(SILENCE, inbox.next()).await;
+    let Ok(Some(Ok(ToShim {
         kind: Some(ToShimKind::Hello(hello)),
     }))) = first
     else {
@@ -58,7 +63,7 @@ async fn reject(cause: String, mailbox: &mut Mailbox, outbox: &Outbox<ToFilter>)
 async fn exchange(
     shared: &Shared,
     stream: StreamId,
-    inbox: &mut Streaming<ToShim>,
+    inbox: &mut (impl Stream<Item = Result<ToShim, Status>> + Unpin),
     mailbox: &mut Mailbox,
     outbox: &Outbox<ToFilter>,
 ) -> Option<()> {
@@ -67,9 +72,9 @@ async fn exchange(
         tokio::select! {
             // After a stall of its own, the shim must read before it judges the filter's silence.
             biased;
-            message = inbox.message() => {
+            message = inbox.next() => {
                 heard_at = Instant::now();
-                if let Some(ToShimKind::Report(report)) = message.ok()??.kind {
+                if let Some(ToShimKind::Report(report)) = message?.ok()?.kind {
                     shared.update(|control, now| control.report(stream, report, now));
                 }
             }

@@ -4,11 +4,15 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tokio::task::block_in_place;
-use warmpath_core::config::{MAX_DOCUMENT_BYTES, parse_document};
+use warmpath_core::config::{MAX_DOCUMENT_BYTES, decode_text, parse_document};
+
+/// How often the configuration files are checked for changes.
+pub const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Reads at most one byte more than `limit`, so that the caller can tell a source that is too long.
 pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
@@ -19,9 +23,22 @@ pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
 
 /// Reads a YAML or JSON file.
 pub fn read_document(path: &Path) -> Result<Value> {
+    parse_document(&read_settings(path)?).with_context(|| path.display().to_string())
+}
+
+/// Reads a text file, however it was saved.
+pub fn read_text(path: &Path) -> Result<String> {
+    let (bytes, path) = (read_settings(path)?, path.display());
+    ensure!(
+        bytes.len() <= MAX_DOCUMENT_BYTES,
+        "{path} is larger than the limit of 4 MiB"
+    );
+    decode_text(&bytes).with_context(|| path.to_string())
+}
+
+fn read_settings(path: &Path) -> Result<Vec<u8>> {
     let bytes = File::open(path).and_then(|file| read_limited(file, MAX_DOCUMENT_BYTES));
-    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
-    parse_document(&bytes).with_context(|| path.display().to_string())
+    bytes.with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Writes a file under another name and moves it to `path`, so that no reader sees a part of it.

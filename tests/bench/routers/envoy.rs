@@ -57,6 +57,19 @@ pub fn command(
         bootstrap,
         json!({"static_resources": {"listeners": [listener], "clusters": [cluster]}}).to_string(),
     )?;
+    run(bootstrap)
+}
+
+/// The shipped configuration of an Envoy that calls a picker.
+pub fn gateway(bootstrap: &Path, port: u16, picker: u16) -> Result<Command> {
+    let yaml = include_str!("../../../envoy/gateways/picker.yaml")
+        .replace("port_value: 8080", &format!("port_value: {port}"))
+        .replace("port_value: 9002", &format!("port_value: {picker}"));
+    fs::write(bootstrap, yaml)?;
+    run(bootstrap)
+}
+
+fn run(bootstrap: &Path) -> Result<Command> {
     let mut command = Command::new(warmpath::locate_envoy()?);
     command
         .args([

@@ -16,12 +16,13 @@ pub(super) const POLICY_KEYS: [&str; 4] = [
 ];
 
 /// The keys that must hold maps. Serde would also fill their structs from a list, by position.
-const MAP_KEYS: [&str; 8] = [
+const MAP_KEYS: [&str; 9] = [
     "admission",
     "annotations",
     "autoscaling",
     "envoy",
     "peers",
+    "picker",
     "prometheus",
     "redis",
     "tracing",

@@ -13,6 +13,7 @@ use super::pool::PoolConfig;
 use super::telemetry::{Annotations, Tracing};
 use super::{document, protobuf_struct};
 use crate::inspect::route::{AllowedControlRoutes, Path, WAITING_SUFFIX};
+use crate::model::MAX_FALLBACKS;
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
 use crate::model::settings::{self, ConfigError, Settings, require, within};
@@ -58,6 +59,19 @@ pub struct Config {
     pub tracing: Option<Tracing>,
     /// The names and addresses that Envoy's configuration and the filter must agree on.
     pub envoy: Wiring,
+    /// What `warmpath picker` tells its gateway.
+    pub picker: Picker,
+}
+
+/// What `warmpath picker` tells its gateway.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Picker {
+    /// How many more endpoints to list after the chosen one, up to 2, for the gateway's retries.
+    /// Envoy AI Gateway, agentgateway and NGINX Gateway Fabric fail on a list.
+    pub fallbacks: usize,
 }
 
 /// The names and addresses that Envoy's configuration and the filter must agree on.
@@ -122,6 +136,11 @@ impl Config {
             reentry.ip().is_loopback() && reentry.port() != 0,
             "envoy.reentry_address",
             "must be a loopback address with a port, such as 127.0.0.1:9191",
+        )?;
+        require(
+            config.picker.fallbacks <= MAX_FALLBACKS,
+            "picker.fallbacks",
+            "must be at most 2",
         )?;
         within(
             "tracing",

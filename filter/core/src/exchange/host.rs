@@ -11,7 +11,7 @@ use crate::shared::store::Store;
 pub const MAX_CALL_REPLY_BYTES: usize = 16 << 20;
 
 /// The hosts that Envoy tries, in order and separated by commas.
-pub(super) const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 pub(super) const RANK_HEADER: &str = "x-data-parallel-rank";
 pub(super) const DECODE_URL_HEADER: &str = "x-sgl-decode-url";
 /// At 0, Envoy's router sends a request only once.
@@ -50,6 +50,18 @@ pub enum Action {
     Continue,
     /// Buffer the message. The next body event shows the whole buffer, and not only the new chunk.
     Pause,
+}
+
+/// How much of a reply the host shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Visibility {
+    /// Each chunk as it comes.
+    #[default]
+    Chunks,
+    /// The body only once it is complete, so its time says nothing of the first token.
+    Whole,
+    /// Nothing. The stream's end comes while the replica may still be working.
+    Hidden,
 }
 
 /// A fact about a stream.
@@ -147,6 +159,10 @@ pub trait Host: 'static {
     fn reset(&self, stream: StreamId);
     /// Reads a property, if the stream has it.
     fn property(&self, stream: StreamId, property: Property) -> Option<Vec<u8>>;
+    /// How much of the stream's reply the worker will see.
+    fn reply_visibility(&self, _: StreamId) -> Visibility {
+        Visibility::Chunks
+    }
     /// Stores a value that the access log can print.
     fn set_log_field(&self, stream: StreamId, key: &str, value: &str);
     /// Stores a request's body outside the worker's memory, until its stream ends.
@@ -231,16 +247,16 @@ impl Headers {
     }
 }
 
-impl<'a> FromIterator<(&'a str, &'a str)> for Headers {
-    fn from_iter<I: IntoIterator<Item = (&'a str, &'a str)>>(pairs: I) -> Self {
+impl<'a, V: AsRef<[u8]>> FromIterator<(&'a str, V)> for Headers {
+    fn from_iter<I: IntoIterator<Item = (&'a str, V)>>(pairs: I) -> Self {
         let mut bytes = Vec::new();
-        let mut push = |text: &str| {
-            bytes.extend(text.as_bytes());
+        let mut push = |text: &[u8]| {
+            bytes.extend(text);
             bytes.len() - text.len()..bytes.len()
         };
         let spans = pairs
             .into_iter()
-            .map(|(name, value)| (push(name), push(value)));
+            .map(|(name, value)| (push(name.as_bytes()), push(value.as_ref())));
         let spans = spans.collect();
         Self { bytes, spans }
     }

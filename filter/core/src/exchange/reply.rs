@@ -4,7 +4,7 @@ use std::mem;
 
 use super::context::Context;
 use super::downstream::MAX_HOLD;
-use super::host::{Action, DECODE_URL_HEADER, Headers, Property, Side};
+use super::host::{Action, DECODE_URL_HEADER, Headers, Property, Side, Visibility};
 use super::reader::{Expected, ReplyReader};
 use super::state::{Exchange, JSON, RetryState, State};
 use super::{annotations, forward, prefill};
@@ -307,13 +307,17 @@ impl Exchange {
             self.state = State::Settled(reader.end(self.is_reply_complete, || false));
             if is_final {
                 self.retry = RetryState::Impossible;
-            } else if !self.mark_reply(cx, fault) && is_holding && looks_complete {
+            } else {
+                self.mark_reply(cx, fault);
+            }
+            // Even a marked reply reaches the client where nothing restarts the stream.
+            if is_holding && looks_complete {
                 cx.reply().set_header(":status", "502");
             }
         } else {
             (reader.has_succeeded, self.retry) = (true, RetryState::Impossible);
             self.held_blocks = None;
-            if reader.is_stream {
+            if reader.is_stream && cx.host.reply_visibility(cx.stream) == Visibility::Chunks {
                 let now = cx.host.now();
                 match self
                     .relay

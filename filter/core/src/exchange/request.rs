@@ -7,7 +7,7 @@ use super::annotations;
 use super::context::{Context, WHOLE_BODY};
 use super::draft::{Draft, Needs};
 use super::forward::{self, Departure};
-use super::host::{Action, Headers, Property};
+use super::host::{Action, Headers, Property, Visibility};
 use super::objects::ObjectReader;
 use super::reader::Expected;
 use super::relay::{NextLeg, Relay};
@@ -20,7 +20,7 @@ use crate::admission::keys::{KeyCheck, KeyVerdict};
 use crate::inspect::reply::{Fault, Prefilled};
 use crate::inspect::route::Path;
 use crate::lifecycle::{Forward, Outcome, RESERVATION_HEADER};
-use crate::model::{Attempt, CLIENT_ADDRESS, Dialect, End, Refusal};
+use crate::model::{Attempt, CLIENT_ADDRESS, Delivery, Dialect, End, Refusal};
 use crate::telemetry::TRACE_HEADER;
 
 impl Exchange {
@@ -326,8 +326,11 @@ impl Exchange {
         Action::Pause
     }
 
-    fn route(&mut self, cx: &mut Context, draft: Draft) -> Action {
+    fn route(&mut self, cx: &mut Context, mut draft: Draft) -> Action {
         (self.api, self.expected) = (draft.request.api, Expected::of(&draft.request));
+        if cx.host.reply_visibility(cx.stream) != Visibility::Chunks {
+            draft.request.delivery = Delivery::Whole;
+        }
         self.objects = ObjectReader::new(&draft);
         self.may_relay = cx.config.continue_streams
             && self.expected.is_stream()

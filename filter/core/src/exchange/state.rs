@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::annotations;
 use super::context::{CallKind, Context};
 use super::draft::Draft;
-use super::host::Property;
+use super::host::{Property, Visibility};
 use super::objects::ObjectReader;
 use super::prefill::PrefillLeg;
 use super::reader::{Expected, ReplyReader};
@@ -153,7 +153,10 @@ impl Exchange {
 
     /// Releases all that the request holds. Every exchange ends here.
     pub fn close(&mut self, cx: &mut Context) {
+        let is_unseen = matches!(self.state, State::Sent)
+            && cx.host.reply_visibility(cx.stream) == Visibility::Hidden;
         let end = match &self.state {
+            _ if is_unseen => End::Relayed,
             State::Settled(end) => *end,
             State::Replying(reader) => reader.end(self.is_reply_complete, || {
                 let details = cx.property(Property::ReplyDetails);
@@ -175,7 +178,7 @@ impl Exchange {
         // An engine that keeps generating uses more than was seen, so the quota keeps its estimate.
         let keeps_generating =
             self.objects.is_resumable() && !self.is_reply_complete && end != End::Failed;
-        if !keeps_generating {
+        if !keeps_generating && !is_unseen {
             self.usage.record(cx);
         }
         // A decode engine whose client leaves frees the blocks itself, once it has stopped reading them.

@@ -9,7 +9,8 @@ use crate::inspect::Engines;
 use crate::inspect::reply::Fault;
 use crate::model::messages::Member;
 use crate::model::{
-    Attempt, Fleet, MAX_ATTEMPTS, MAX_RUNS, PickReason, Purpose, ReplicaId, Request, Slot, Time,
+    Attempt, Fleet, MAX_ATTEMPTS, MAX_FALLBACKS, MAX_RUNS, PickReason, Purpose, ReplicaId, Request,
+    Slot, Time,
 };
 use crate::placement::balancer::Balancer;
 use crate::shared::ledger::Booking;
@@ -24,8 +25,6 @@ const FROZEN_SILENCE: Duration = Duration::from_secs(1);
 const SUSPICIOUS_REJECTIONS: u64 = 3;
 /// The most replicas that are checked for that.
 const MAX_COMPARED: usize = 32;
-/// How many other hosts are named to an Envoy that cannot ask the filter again.
-const FALLBACKS: usize = 2;
 /// How many replicas may be asked to count the tokens of a broken stream.
 const ADVISERS: usize = 3;
 
@@ -215,7 +214,7 @@ impl InFlight<'_> {
                         .is_none_or(|subset| !fleet.within(&[other.id().slot], subset).is_empty())
             };
             let alike = alternatives(fleet, &self.open.request, &booked.booking).filter(is_alike);
-            hosts.extend(alike.take(FALLBACKS).map(|other| other.address.clone()));
+            hosts.extend(alike.take(MAX_FALLBACKS).map(|other| other.address.clone()));
         }
         hosts.push(forward.address.clone());
         hosts

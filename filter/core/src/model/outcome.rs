@@ -13,6 +13,9 @@ pub const MAX_ATTEMPTS: usize = 8;
 /// The most attempts of one request that an engine may have started work on.
 pub const MAX_RUNS: u8 = 4;
 
+/// The most other hosts that are named to a proxy whose retry cannot ask for a new decision.
+pub const MAX_FALLBACKS: usize = 2;
+
 /// The replica that was picked for one stage of a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

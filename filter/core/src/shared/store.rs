@@ -83,15 +83,38 @@ impl<S: Store> Store for Contended<S> {
     }
 }
 
+/// The contents of a store that is kept in this process.
+#[derive(Debug, Default)]
+pub struct Entries(HashMap<String, Entry>);
+
+impl Entries {
+    /// As [`Store::get`].
+    pub fn get(&self, key: &str) -> Entry {
+        self.0.get(key).cloned().unwrap_or_default()
+    }
+
+    /// As [`Store::swap`].
+    pub fn swap(&mut self, key: &str, bytes: &[u8], seen: Option<u32>) -> Result<(), Conflict> {
+        let entry = self.0.entry_ref(key).or_default();
+        if entry.version != seen {
+            return Err(Conflict);
+        }
+        entry.bytes = bytes.to_vec();
+        entry.version = Some(seen.map_or(1, |version| version.wrapping_add(1)));
+        Ok(())
+    }
+}
+
 /// A store for simulations and tests. Its clones share their contents, as Envoy's workers do.
 #[derive(Clone, Debug, Default)]
-pub struct MemoryStore(Rc<RefCell<HashMap<String, Entry>>>);
+pub struct MemoryStore(Rc<RefCell<Entries>>);
 
 impl MemoryStore {
     /// The total size of the values.
     pub fn bytes(&self) -> usize {
         self.0
             .borrow()
+            .0
             .values()
             .map(|entry| entry.bytes.len())
             .sum()
@@ -100,17 +123,10 @@ impl MemoryStore {
 
 impl Store for MemoryStore {
     fn get(&self, key: &str) -> Entry {
-        self.0.borrow().get(key).cloned().unwrap_or_default()
+        self.0.borrow().get(key)
     }
 
     fn swap(&self, key: &str, bytes: &[u8], seen: Option<u32>) -> Result<(), Conflict> {
-        let mut entries = self.0.borrow_mut();
-        let entry = entries.entry_ref(key).or_default();
-        if entry.version != seen {
-            return Err(Conflict);
-        }
-        entry.bytes = bytes.to_vec();
-        entry.version = Some(seen.map_or(1, |version| version.wrapping_add(1)));
-        Ok(())
+        self.0.borrow_mut().swap(key, bytes, seen)
     }
 }

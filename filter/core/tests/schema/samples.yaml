@@ -4,6 +4,7 @@
   allow_control_routes: [/reset_prefix_cache]
   ca_file: ca.pem
   annotations: {response_headers: true, access_log: true}
+  picker: {fallbacks: 2}
   tracing: {endpoint: "http://c:4317", protocol: grpc, sample_ratio: 0.5, service_name: s, headers: {key: {env: K}}}
   envoy: {shim_cluster: s, reentry_address: "127.0.0.1:1", eds: false, subset_hint: false}
 - replicas:
