@@ -13,6 +13,8 @@ use warmpath_fleet::{Fault as EngineFault, Fleet, ReplicaConfig};
 const REPLICAS: usize = 4;
 /// How long an engine that has had SIGTERM keeps its port open, and aborts all that it gets.
 const SHUTDOWN: Duration = Duration::from_millis(200);
+/// How long after a replica has stopped a request that was on its way there may go on, or end.
+const IN_TRANSIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -30,6 +32,8 @@ pub struct Replicas {
     logs: Vec<mpsc::Receiver<(String, Instant)>>,
     /// By replica.
     faults: RefCell<[Vec<Strike>; REPLICAS]>,
+    /// When a replica stopped, and which.
+    stops: RefCell<Vec<(Instant, usize)>>,
 }
 
 /// For each request's id, when it reached a replica and which, in order.
@@ -53,6 +57,7 @@ impl Replicas {
             fleet: Fleet::start_each(configs).await.unwrap(),
             logs,
             faults: RefCell::default(),
+            stops: RefCell::default(),
         }
     }
 
@@ -69,7 +74,10 @@ impl Replicas {
         }
         match fault {
             Fault::Freeze => replica.set_fault(EngineFault::Freeze),
-            Fault::Abort | Fault::Kill => replica.stop().await,
+            Fault::Abort | Fault::Kill => {
+                self.stops.borrow_mut().push((Instant::now(), index));
+                replica.stop().await;
+            }
         }
         sleep(length).await;
         match fault {
@@ -89,6 +97,13 @@ impl Replicas {
         }
         arrivals.values_mut().for_each(|list| list.sort_unstable());
         arrivals
+    }
+
+    /// The replicas that stopped just before `time`. One that stops as a request arrives does not log it.
+    pub fn stopped_just_before(&self, time: Instant) -> Vec<usize> {
+        let stops = self.stops.borrow();
+        let recent = (stops.iter()).filter(|(at, _)| (*at..*at + IN_TRANSIT).contains(&time));
+        recent.map(|(_, index)| *index).collect()
     }
 
     /// The worst fault that the replica had at some time in `span`.

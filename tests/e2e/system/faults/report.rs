@@ -63,7 +63,13 @@ impl Report {
             if faults.iter().rev().skip(1).any(Option::is_none) {
                 report.repeated.push(format!("{}: {faults:?}", record.id));
             }
-            let faults = Vec::from_iter(faults.into_iter().flatten());
+            let moves = runs.iter().map(|(at, _)| *at).chain([record.open.end]);
+            let unlogged = moves
+                .flat_map(|at| replicas.stopped_just_before(at))
+                .filter(|stopped| runs.iter().all(|(_, index)| index != stopped));
+            let unlogged = BTreeSet::from_iter(unlogged).into_iter();
+            let faults = faults.into_iter().flatten();
+            let faults = Vec::from_iter(faults.chain(unlogged.map(|_| Fault::Kill)));
             report.survivors += usize::from(runs.len() > 1 && record.end == End::Whole);
             let cause = cause_of(&record, &faults, crashes);
             report.records.push((record, cause));
