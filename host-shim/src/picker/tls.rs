@@ -41,6 +41,10 @@ impl Tls {
             .with_context(|| format!("--tls-key {key_path} does not fit --tls-cert {chain_path}"))
     }
 
+    #[expect(
+        deprecated,
+        reason = "ring is the one provider, as for every other connection"
+    )]
     fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<Self> {
         let mut config = ServerConfig::builder()
             .with_no_client_auth()

@@ -35,6 +35,7 @@ async fn health(address: SocketAddr, service: &str) -> Result<i32, Code> {
         .map_err(|status| status.code())
 }
 
+#[expect(deprecated, reason = "ring is the one provider")]
 async fn is_trusted_by(authority: &Authority, address: SocketAddr) -> bool {
     let mut roots = RootCertStore::empty();
     roots.add(authority.0.der().clone()).unwrap();
