@@ -63,7 +63,8 @@ impl Server {
             // A check of the port only connects and leaves.
             if error.kind() == io::ErrorKind::InvalidData {
                 tracing::warn!(
-                    "a gateway's TLS handshake failed ({error}); have it use TLS, or pass --no-tls"
+                    "a gateway's TLS handshake failed ({error}); it must use TLS unless you pass --no-tls, \
+                     and Envoy takes only RSA and ECDSA P-256 certificates"
                 );
             }
         })?;

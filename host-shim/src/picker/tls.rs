@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use rcgen::{CertificateParams, KeyPair, PKCS_ECDSA_P256_SHA256};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -17,9 +18,11 @@ pub struct Tls(pub(super) TlsAcceptor);
 impl Tls {
     /// Gateways do not verify a picker's certificate by default.
     pub fn self_signed() -> Result<Self> {
-        let made = rcgen::generate_simple_self_signed(["warmpath".to_owned()])?;
-        let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-        Self::new(vec![made.cert.into()], key)
+        // Envoy takes no other curve by default.
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
+        let certificate = CertificateParams::new(["warmpath".to_owned()])?.self_signed(&key)?;
+        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+        Self::new(vec![certificate.into()], key)
     }
 
     /// Reads PEM files.
