@@ -91,7 +91,7 @@ async fn the_engine_gets_a_long_body_whole_and_only_what_a_client_may_send() {
         assert!(*arrived.body() == plain.to_string(), "{mode}");
 
         let mut steering = chat("hello");
-        steering["priority"] = (-5).into();
+        steering["rid"] = "warmpath".into();
         let request = client.labelled_json(CHAT, steering.to_string());
         let request = request
             .header(DESTINATION, elsewhere[0].address.to_string())
