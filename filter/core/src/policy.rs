@@ -15,6 +15,7 @@ mod pressure;
 pub(crate) mod schema;
 mod session_aware;
 mod sessions;
+mod two_tier;
 
 pub use self::cache_aware::{CacheAware, Ground};
 pub use self::catalog::{PolicyChoice, register};

@@ -38,8 +38,8 @@ pub struct DocumentArgs {
     /// The configuration file, in YAML or JSON. Other flags override what it says.
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// The routing policy: eta (the default), kv-cost, prefix-aware, cache-aware, session-aware,
-    /// power-of-two, least-request or round-robin.
+    /// The routing policy: eta (the default), kv-cost, two-tier, prefix-aware, cache-aware,
+    /// session-aware, power-of-two, least-request, round-robin or random.
     #[arg(long, value_name = "NAME")]
     pub policy: Option<String>,
     /// A file of policy classes in Dynamo's format, which give kinds of request their own queues.

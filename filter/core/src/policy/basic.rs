@@ -1,5 +1,6 @@
 //! The policies that balance load without looking at the prompt.
 
+use rand::RngExt;
 use serde::Deserialize;
 
 use super::interface::{Pick, Policy, cheapest};
@@ -15,6 +16,22 @@ pub(super) struct RoundRobin {}
 impl Policy for RoundRobin {
     fn pick(&self, _: &Request, candidates: &[Candidate], _: &mut Rng) -> Pick {
         cheapest(candidates, |_| 0.0)
+    }
+
+    fn uses_prefixes(&self) -> bool {
+        false
+    }
+}
+
+/// Picks a replica at random, whatever its load.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub(super) struct Random {}
+
+impl Policy for Random {
+    fn pick(&self, _: &Request, candidates: &[Candidate], rng: &mut Rng) -> Pick {
+        Pick(rng.random_range(0..candidates.len().max(1)))
     }
 
     fn uses_prefixes(&self) -> bool {

@@ -5,9 +5,10 @@ use std::sync::{PoisonError, RwLock};
 
 use serde::de::DeserializeOwned;
 
-use super::basic::{LeastRequest, PowerOfTwo, RoundRobin};
+use super::basic::{LeastRequest, PowerOfTwo, Random, RoundRobin};
 use super::eta::Eta;
 use super::prefix_aware::PrefixAware;
+use super::two_tier::TwoTier;
 use super::{CacheAware, KvCost, Policy, Sessions};
 use crate::model::settings::{self, ConfigError, Settings};
 
@@ -35,7 +36,9 @@ built_in! {
     "power-of-two" => PowerOfTwo,
     "least-request" => LeastRequest,
     "round-robin" => RoundRobin,
+    "random" => Random,
     "kv-cost" => KvCost,
+    "two-tier" => TwoTier,
     "prefix-aware" => PrefixAware,
     "cache-aware" => CacheAware,
     "session-aware" => Sessions,

@@ -25,7 +25,7 @@ pub(super) struct PrefixAware {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema, serde::Serialize))]
 #[serde(try_from = "f64")]
 #[cfg_attr(feature = "schema", schemars(inline, extend("minimum" = 0, "maximum" = 1)))]
-struct Share(f64);
+pub(super) struct Share(pub f64);
 
 impl TryFrom<f64> for Share {
     type Error = &'static str;

@@ -25,6 +25,17 @@ pub struct Sessions {
     /// About how many sessions are remembered, up to a million. The longest idle are dropped first.
     #[default(NonZeroU32::MIN.saturating_add(249_999))]
     pub max_bindings: NonZeroU32,
+    /// The policy that picks the replica of a new session.
+    pub(super) new_session_policy: NewSessionPolicy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema, serde::Serialize))]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum NewSessionPolicy {
+    #[default]
+    PowerOfTwo,
+    LeastRequest,
 }
 
 impl Sessions {

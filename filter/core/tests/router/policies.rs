@@ -47,6 +47,48 @@ fn power_of_two_never_picks_the_busiest() {
 }
 
 #[test]
+fn random_spreads_evenly_whatever_the_load_and_the_cache() {
+    let mut rig = Rig::with_policy("random", 3);
+    let load = ForeignLoad {
+        requests: 100,
+        ..ForeignLoad::default()
+    };
+    rig.broadcast(&foreign(1, load));
+    let picks = Vec::from_iter((0..600).map(|_| rig.serve(prompt(&[(1, 640)]))));
+    for slot in 0..3 {
+        let count = picks.iter().filter(|pick| **pick == slot).count();
+        assert!((150..250).contains(&count), "{count}");
+    }
+    assert!(picks.windows(2).any(|pair| pair[0] == pair[1]));
+}
+
+#[test]
+fn two_tier_follows_a_long_prefix_until_both_thresholds_are_passed() {
+    // The other replica's requests, then those of the one that has 1,024 tokens of the prompt.
+    for (others, own, tail, follows) in [
+        (0, 32, 960, true),
+        (0, 33, 960, false),
+        (400, 440, 960, true),
+        (400, 441, 960, false),
+        (0, 1, 1024, false),
+    ] {
+        let mut rig = Rig::with_policy("two-tier", 2);
+        let home = rig.serve(prompt(&[(1, 1024)]));
+        let load = |requests| ForeignLoad {
+            requests,
+            ..ForeignLoad::default()
+        };
+        rig.broadcast(&ToFilterKind::Readings(Readings {
+            pool: "default".into(),
+            foreign: [(home.into(), load(own)), ((1 - home).into(), load(others))].into(),
+            ..Readings::default()
+        }));
+        let pick = rig.serve(prompt(&[(1, 1024), (2, tail)]));
+        assert_eq!(pick == home, follows, "{others}, {own}, {tail}");
+    }
+}
+
+#[test]
 fn eta_counts_decoding_waiting_and_pinned_cache() {
     let idle = ForeignLoad::default();
     for load in [

@@ -43,7 +43,9 @@
 # Policies.
 - {discovery: api, policy_params: {}}
 - {discovery: api, policy: prefix-aware, policy_params: {imbalanced_threshold: 1, match_rate_threshold: 0.5}}
-- {discovery: api, policy: session-aware, policy_params: {session_id_header: s, session_idle_secs: 1, max_bindings: 1}}
+- {discovery: api, policy: session-aware, policy_params: {session_id_header: s, session_idle_secs: 1, max_bindings: 1,
+   new_session_policy: least-request}}
+- {discovery: api, policy: two-tier, policy_params: {cache_threshold: 0.5, balance_abs_threshold: 1, balance_rel_threshold: 2}}
 - discovery: api
   policy: kv-cost
   policy_params: {block_size: 1, overlap_score_credit: 1, overlap_score_credit_decay: 1, host_cache_hit_weight: 1,
