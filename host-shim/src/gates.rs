@@ -3,6 +3,7 @@
 //! Metrics are read in the background, so no request waits for them. Only a quota that is kept in
 //! Redis makes a request wait for I/O.
 
+mod leased_rate;
 mod prometheus;
 mod quotas;
 mod redis;
@@ -28,7 +29,8 @@ const FAST_INTERVAL: Duration = Duration::from_millis(100);
 pub type Reading = Result<f64, String>;
 
 impl Services {
-    /// Reports a limit's readings for ever. A quota reads 1 while its Redis server takes writes.
+    /// Reports a limit's readings for ever. A quota reads 1 while its Redis server takes writes, and
+    /// a leased rate while it is above 0.
     pub async fn watch(&self, limit: &Limit, servers: &Servers, report: impl Fn(Reading)) {
         while let Err(error) = self.try_watch(limit, servers, &report).await {
             report(Err(format!("{error:#}")));
@@ -48,7 +50,12 @@ impl Services {
             Limit::Meter(meter) => &meter.source,
             Limit::Quota(quota) if let Some(address) = &quota.address => {
                 let (server, key) = (servers.get(address, self), quota.key(""));
-                let probe = || async { server.check_writable(&key).await.map(|()| 1.0) };
+                let probe = || async {
+                    match &quota.leased_rate {
+                        Some(rate) => leased_rate::budget(&server, rate).await,
+                        None => server.check_writable(&key).await.map(|()| 1.0),
+                    }
+                };
                 poll(FAST_INTERVAL, probe, report).await
             }
             _ => return Ok(()),
@@ -70,12 +77,17 @@ impl Services {
             Source::Scrape {
                 load,
                 reduce,
+                is_budget,
                 max_count_per_pod,
                 pods,
             } => {
                 let load = Scraper::new(self, load)?;
                 let pods = pods.as_ref().map(|it| Scraper::new(self, it)).transpose()?;
-                let read = || scrape::spare(&load, *reduce, *max_count_per_pod, pods.as_ref());
+                let read = || async {
+                    let share =
+                        scrape::share(&load, *reduce, *max_count_per_pod, pods.as_ref()).await?;
+                    Ok(if *is_budget { share } else { 1.0 - share })
+                };
                 poll(interval, read, report).await
             }
             Source::Redis { address, key } => {

@@ -273,6 +273,9 @@ fn gate<'a>(pool: &'a Pool, check: &'a Check) -> GateStatus<'a> {
         budget: match &check.limit {
             Limit::Meter(meter) => meter.budget(reading.and_then(Result::ok).copied()),
             Limit::Concurrency(limit) => room.unwrap_or(0) as f64 / *limit as f64,
+            Limit::Quota(quota) if quota.leased_rate.is_some() => {
+                reading.and_then(Result::ok).copied().unwrap_or(0.0)
+            }
             Limit::Quota(_) => 1.0,
         },
         room,

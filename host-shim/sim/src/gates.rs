@@ -38,6 +38,12 @@ pub enum Sensor {
 impl Sensor {
     /// The source of `check` and how often it is read. `None` if the shim reads nothing for it.
     pub fn of(check: &Check, pool: &PoolConfig) -> Option<(Self, Duration)> {
+        if check
+            .quota()
+            .is_some_and(|quota| quota.leased_rate.is_some())
+        {
+            return Some((Self::Unsimulated, UNCACHED_INTERVAL));
+        }
         let meter = check.meter()?;
         let cached = pool.prometheus.cache_ttl.max(UNCACHED_INTERVAL);
         Some(match &meter.source {
@@ -51,6 +57,7 @@ impl Sensor {
             Source::Scrape {
                 load,
                 reduce,
+                is_budget: false,
                 max_count_per_pod,
                 pods,
             } if let Some(read) = gauge(&load.metric) => {

@@ -220,7 +220,9 @@ impl<'a> Warmpath<'a> {
             Output::QuotaCall(call) => {
                 let accounts = self.redis.entry(call.address).or_default();
                 let mut result = Ok(None);
-                for (entry, action) in call.operations {
+                // No controller is simulated, so a leased rate limits nothing.
+                let operations = call.operations.into_iter();
+                for (entry, action) in operations.filter(|(entry, _)| entry.leased_rate.is_none()) {
                     result = accounts.apply(&entry, action, time);
                 }
                 let control = self.proxies[proxy].at(now).control_mut()?;

@@ -3,9 +3,11 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use anyhow::Result;
 use redis::Script;
 use warmpath_control::quotas::{Action, Call, CallError, CallResult, Entry, MAX_WINDOWS};
 
+use super::leased_rate;
 use super::redis::{Server, Unanswered};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("quotas.lua")));
@@ -29,6 +31,21 @@ pub async fn count(server: &Server, call: &Call) -> CallResult {
 }
 
 async fn apply(server: &Server, entry: &Entry, action: Action) -> CallResult {
+    let result = match &entry.leased_rate {
+        Some(rate) => leased_rate::apply(server, rate, entry, action).await,
+        None => apply_to_account(server, entry, action).await,
+    };
+    result.map_err(|error| CallError {
+        cause: format!("{error:#}"),
+        is_unanswered: error.is::<Unanswered>(),
+    })
+}
+
+async fn apply_to_account(
+    server: &Server,
+    entry: &Entry,
+    action: Action,
+) -> Result<Option<Duration>> {
     let (name, used) = match action {
         Action::Take => ("take", 0),
         Action::Renew => ("renew", 0),
@@ -48,15 +65,8 @@ async fn apply(server: &Server, entry: &Entry, action: Action) -> CallResult {
         used,
         MAX_WINDOWS,
     ));
-    match server
+    let millis: u64 = server
         .call(|mut connection| async move { script.invoke_async(&mut connection).await })
-        .await
-    {
-        Ok(0) => Ok(None),
-        Ok(millis) => Ok(Some(Duration::from_millis(millis))),
-        Err(error) => Err(CallError {
-            cause: format!("{error:#}"),
-            is_unanswered: error.is::<Unanswered>(),
-        }),
-    }
+        .await?;
+    Ok((millis > 0).then(|| Duration::from_millis(millis)))
 }

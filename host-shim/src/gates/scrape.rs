@@ -13,8 +13,8 @@ pub struct Scraper<'a> {
     http: reqwest::Client,
 }
 
-/// The share of the capacity that `load` leaves free. `pods` counts the pods, if there are several.
-pub async fn spare(
+/// The share of the capacity that `load` amounts to. `pods` counts the pods, if there are several.
+pub async fn share(
     load: &Scraper<'_>,
     rule: Reduce,
     max_count_per_pod: f64,
@@ -29,7 +29,7 @@ pub async fn spare(
     }
     // Without a capacity, the metric is itself a share.
     let capacity = if capacity > 0.0 { capacity } else { 1.0 };
-    Ok(1.0 - (load / capacity).clamp(0.0, 1.0))
+    Ok((load / capacity).clamp(0.0, 1.0))
 }
 
 impl<'a> Scraper<'a> {

@@ -141,6 +141,40 @@ async fn examples_10_and_11_a_scrape() {
     }
 }
 
+#[tokio::test]
+async fn a_scraped_budget_is_the_least_of_its_series() {
+    let params = json!({"url": "URL/metrics", "metric": "free", "value_type": "budget", "max_count_per_pod": 8, "baseline": 0.25});
+    for (page, expected) in [
+        ("free{pod=\"a\"} 8\nfree{pod=\"b\"} 4", (0.25, true)),
+        ("free 99", (0.75, true)),
+        ("free -1", (0.0, true)),
+        ("free NaN", (0.0, false)),
+        ("<html>", (0.0, false)),
+    ] {
+        assert_eq!(
+            budget("endpoint-scrape", params.clone(), &[page.into()]).await,
+            expected
+        );
+    }
+}
+
+#[tokio::test]
+async fn readiness_follows_fail_open_only_without_an_answer() {
+    for (answer, fail_open, expected) in [
+        (vector(&["1"]), false, (1.0, true)),
+        (vector(&["0"]), true, (0.0, true)),
+        (vector(&[]), false, (0.0, false)),
+        (vector(&["NaN"]), false, (0.0, false)),
+        (error(), true, (1.0, false)),
+    ] {
+        let params = json!({"pool": "p", "fail_open": fail_open});
+        assert_eq!(
+            budget("inference-pool-ready", params, &[answer]).await,
+            expected
+        );
+    }
+}
+
 #[test]
 fn a_page_may_be_in_any_of_the_formats_dialects() {
     let labels = [

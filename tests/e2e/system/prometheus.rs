@@ -158,6 +158,45 @@ async fn the_pickers_metrics_are_read_under_their_present_names_and_their_older_
 }
 
 #[tokio::test]
+async fn a_pool_is_ready_only_by_the_endpoints_of_one_namespace() {
+    let page = "llm_d_epp_ready_endpoints{name=\"new\"} 2\n\
+                inference_pool_ready_pods{name=\"old\",namespace=\"a\"} 1\n\
+                llm_d_epp_ready_endpoints{name=\"twice\",namespace=\"a\"} 0\n\
+                llm_d_epp_ready_endpoints{name=\"twice\",namespace=\"b\"} 5\n";
+    let picker = serve(axum::Router::new().route("/metrics", get(page))).await;
+    let prometheus = scrape(json!([{"targets": [picker]}]), json!({})).await;
+    let (params, expected): (Vec<_>, Vec<_>) = [
+        (json!({"pool": "new", "min_ready_endpoints": 2}), Some(1.0)),
+        (json!({"pool": "new", "min_ready_endpoints": 3}), Some(0.0)),
+        (json!({"pool": "old"}), Some(1.0)),
+        (json!({"pool": "twice", "namespace": "a"}), Some(0.0)),
+        (json!({"pool": "twice"}), None),
+        (json!({"pool": POOL}), None),
+    ]
+    .into_iter()
+    .unzip();
+    let gates = Vec::from_iter(
+        params
+            .into_iter()
+            .map(|params| gate("inference-pool-ready", params)),
+    );
+    let fleet = quick_fleet(1).await;
+    let up = Proxy::start(json!({
+        "replicas": fleet.urls(),
+        "prometheus": {"url": format!("http://{}", prometheus.address), "cache_ttl": "200ms"},
+        "gate": gate("composite", json!({"gates": gates})),
+    }))
+    .await;
+    let has_readings = |state: &Value| {
+        let gates = state["pools"][0]["gates"].as_array().unwrap();
+        Vec::from_iter(gates.iter().map(|gate| gate["value"].as_f64())) == expected
+    };
+    up.admin
+        .state_shows("each gate's reading", has_readings)
+        .await;
+}
+
+#[tokio::test]
 async fn traffic_outlives_a_prometheus_that_dies_or_hangs() {
     let fleet = quick_fleet(1).await;
     let mut prometheus = start(&fleet, json!({})).await;

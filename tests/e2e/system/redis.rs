@@ -112,6 +112,89 @@ async fn two_shims_share_one_quota_exactly() {
     assert_eq!(call(&redis, &["ZSCORE", key, "total"]), "-25");
 }
 
+/// Leases `rate` to the pool until the year 2100. `changes` are further fields and their values.
+fn lease(redis: &Service, rate: &str, changes: &str) {
+    let command = format!(
+        "HSET lease api_version llm-d.ai/v1alpha1 pool_id default decision_id 1 \
+         valid_until_unix_ms 4102444800000 max_admission_rps {rate} {changes}"
+    );
+    call(redis, &Vec::from_iter(command.split_whitespace()));
+}
+
+#[tokio::test]
+async fn two_shims_share_one_leased_bucket_exactly() {
+    let (redis, fleet) = (start().await, quick_fleet(1).await);
+    // The bucket holds ten tokens, and gains no other during the test.
+    lease(&redis, "0.0001", "");
+    let params = json!({"control_key": "lease", "burst_seconds": 105_000});
+    let mut document = document(fleet.urls(), &redis, "redis-leased-rate", params);
+    document["redis"]["timeout"] = "20s".into();
+    let proxies = [
+        Proxy::start(document.clone()).await,
+        Proxy::start(document).await,
+    ];
+    let ask = |index: usize| Reply::to(proxies[index % 2].client.named("hi"));
+    let replies = join_all((0..30).map(ask)).await;
+    let refused = Vec::from_iter(replies.iter().filter(|reply| reply.status != 200));
+    assert_eq!(refused.len(), 20);
+    for reply in refused {
+        reply.assert_openai_error(429, "gate_closed");
+    }
+    assert_eq!(call(&redis, &["HKEYS", "lease:state"]), "tokens\nlast_ms");
+}
+
+#[tokio::test]
+async fn requests_wait_until_a_valid_rate_is_leased() {
+    let (mut redis, fleet) = (start().await, quick_fleet(1).await);
+    let document = document(
+        fleet.urls(),
+        &redis,
+        "redis-leased-rate",
+        json!({"control_key": "lease"}),
+    );
+    let up = Proxy::start(wait_on_refuse(document)).await;
+    let problem_is = async |problem: &str| {
+        let problem = format!("the lease in lease {problem}");
+        up.admin.gate_shows("problem", problem).await;
+    };
+    problem_is("is missing").await;
+    let line = up
+        .admin
+        .enqueue([(); 3].map(|()| up.client.named("held")))
+        .await;
+    for (rate, changes, problem) in [
+        ("nan", "", "has an invalid max_admission_rps"),
+        ("50", "pool_id other", "is not for the pool_id default"),
+        ("-1", "", "has an invalid max_admission_rps"),
+        ("50", "valid_until_unix_ms 1000", "has expired"),
+        (
+            "50",
+            "valid_until_unix_ms soon",
+            "has an invalid valid_until_unix_ms",
+        ),
+    ] {
+        lease(&redis, rate, changes);
+        problem_is(problem).await;
+    }
+    lease(&redis, "0", "");
+    up.admin.gate_shows("source_available", true).await;
+    up.admin.gate_shows("budget", 0.0).await;
+    up.admin.waiting_becomes(3).await;
+
+    redis.kill();
+    up.admin.gate_shows("source_available", false).await;
+    redis.restart().await;
+    call(
+        &redis,
+        &["HSET", "lease:state", "tokens", "nan", "last_ms", "never"],
+    );
+    lease(&redis, "2", "");
+    for request in line {
+        assert_eq!(request.reply().await.status, 200);
+    }
+    up.admin.gate_shows("budget", 1.0).await;
+}
+
 #[tokio::test]
 async fn a_window_slides_and_unused_tokens_come_back() {
     let (redis, fleet) = (start().await, quick_fleet(1).await);

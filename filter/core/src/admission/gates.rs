@@ -336,6 +336,12 @@ impl GateState {
             }
         }
         let quotas = pass.quotas.as_mut().filter(|_| !response.is_waiting)?;
+        // A leased rate says nothing of the request's tenant.
+        let mut checks = quotas
+            .charges
+            .iter()
+            .filter_map(|charge| gates.check(charge.check));
+        let has_tenant = checks.any(|check| check.tenant_header().is_some());
         quotas.charges.retain(|charge| {
             response
                 .failures
@@ -343,7 +349,8 @@ impl GateState {
                 .all(|failure| failure.check != charge.check)
         });
         quotas.is_held = true;
-        (pass.step, pass.classification) = (Step::NeedsBudgets, Some(classification));
+        (pass.step, pass.classification) =
+            (Step::NeedsBudgets, has_tenant.then_some(classification));
         Some(QuotaAnswer::Granted)
     }
 

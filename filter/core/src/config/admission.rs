@@ -172,7 +172,7 @@ pub(super) struct RawAdmission {
 }
 
 impl RawAdmission {
-    pub fn validate(self, policy: &PolicyChoice) -> Result<Admission, ConfigError> {
+    pub fn validate(self, pool: &str, policy: &PolicyChoice) -> Result<Admission, ConfigError> {
         require(
             (-1..=MAX_QUEUED_REQUESTS as i64).contains(&self.max_queued_requests),
             "max_queued_requests",
@@ -196,7 +196,7 @@ impl RawAdmission {
 
         let has_policy_file = self.policy_config.is_some();
         let classes = self.policy_config.unwrap_or_default();
-        let gates = all_gates(&self.gate, &classes)?;
+        let gates = all_gates(pool, &self.gate, &classes)?;
         let binds_late_by_default = policy.name() == "eta" || classes.declares_late_binding();
         let late_binding = self.late_binding.unwrap_or(binds_late_by_default);
         Ok(Admission {
@@ -225,14 +225,19 @@ impl RawAdmission {
 }
 
 /// The pool's own checks, followed by those of its classes.
-fn all_gates(pool: &Gate, classes: &Classes) -> Result<Gates, ConfigError> {
+fn all_gates(pool: &str, own: &Gate, classes: &Classes) -> Result<Gates, ConfigError> {
     let mut gates = Gates::default();
-    gates.attach(pool, None, "");
+    gates.attach(own, None, "", pool);
     for (rules, profile) in classes.profiles().iter().zip(0..) {
         let model = rules.model.as_deref().unwrap_or_default();
         for (rules, class) in rules.classes.iter().zip(0..) {
             let place = format!("{model}/{}", rules.name);
-            gates.attach(&rules.gate, Some(ClassId { profile, class }), &place);
+            gates.attach(
+                &rules.gate,
+                Some(ClassId { profile, class }),
+                &place,
+                &rules.name,
+            );
         }
         gates.cover_unclassed(profile, |class| rules.is_default(class));
     }

@@ -8,6 +8,7 @@
 
 mod check;
 mod keys;
+mod leased_rate;
 mod meter;
 mod params;
 mod pool_gates;
@@ -18,6 +19,7 @@ mod schema;
 mod types;
 
 pub use self::check::{Check, Classification, Limit, MAX_CHECKS, Verdict};
+pub use self::leased_rate::LeasedRate;
 pub use self::meter::{Meter, Reduce, Scrape, Source};
 pub use self::pool_gates::Gates;
 pub use self::quota::{Quota, RedisAddress, Unit};

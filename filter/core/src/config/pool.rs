@@ -224,7 +224,7 @@ impl PoolConfig {
         let (policy, buckets) = placement.validate()?;
         let pool = Self {
             name: name.into(),
-            admission: admission.validate(&policy)?,
+            admission: admission.validate(name, &policy)?,
             policy,
             buckets,
             settings,

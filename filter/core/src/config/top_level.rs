@@ -9,6 +9,7 @@ use serde_json::Value;
 use smart_default::SmartDefault;
 
 use super::classes::Classes;
+use super::gate::Check;
 use super::pool::PoolConfig;
 use super::telemetry::{Annotations, Tracing};
 use super::{document, protobuf_struct};
@@ -183,6 +184,7 @@ impl Config {
         let mut warnings = Vec::new();
         for PoolConfig { admission, .. } in &self.pools {
             warnings.extend(admission.classes.warnings());
+            warnings.extend(admission.gates.checks().iter().filter_map(Check::warning));
             if !admission.trust_hints && admission.classes != Classes::default() {
                 warnings.push("class and priority hints are ignored; set trust_hints: true if clients may choose them".into());
             }

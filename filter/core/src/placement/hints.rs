@@ -101,9 +101,10 @@ impl RoutingHints {
 
     /// The tenant that is charged for `quota`. All requests that name none share the empty name.
     pub fn tenant(&self, quota: &Quota, admission: &Admission) -> String {
-        let tenant = match admission.trust_hints {
-            true => self.labels.get(&quota.attribute).cloned(),
-            false => self
+        let tenant = match (&quota.attribute, admission.trust_hints) {
+            (None, _) => None,
+            (Some(header), true) => self.labels.get(header).cloned(),
+            (_, false) => self
                 .labels
                 .get(CLIENT_ADDRESS)
                 .and_then(|peer| tenant_of_peer(peer)),
@@ -147,13 +148,17 @@ impl QueueHints {
     pub fn read(headers: Headers<'_>, request: &Request, admission: &Admission) -> Self {
         let llm_d =
             |name, older_name| hint::<String>(headers, name).or_else(|| hint(headers, older_name));
-        let mut quotas = admission.gates.checks().iter().filter_map(Check::quota);
+        let mut of_quotas = admission
+            .gates
+            .checks()
+            .iter()
+            .filter_map(Check::tenant_header);
         let tenant = match admission.trust_hints {
             true => llm_d(
                 "x-llm-d-inference-fairness-id",
                 "x-gateway-inference-fairness-id",
             )
-            .or_else(|| quotas.find_map(|quota| hint(headers, &quota.attribute))),
+            .or_else(|| of_quotas.find_map(|name| hint(headers, name))),
             false => tenant_of_client(headers, request),
         };
         let mut hints = Self {

@@ -113,6 +113,70 @@ fn the_queries_take_llm_ds_present_names_or_its_older_ones() {
 }
 
 #[test]
+fn the_readiness_gate_is_closed_in_an_outage_unless_it_fails_open() {
+    let params = json!({"pool": "P", "namespace": "n", "min_ready_endpoints": "2"});
+    assert_eq!(
+        check("inference-pool-ready", params).to_string(),
+        r#"gate inference-pool-ready closes at fewer than 2 ready endpoints; in an outage: closed; reads (max(llm_d_epp_ready_endpoints{name="P",namespace="n"}) or max(inference_pool_ready_pods{name="P",namespace="n"})) >= bool 2"#
+    );
+    for (fail_open, budget) in [
+        (json!(true), 1.0),
+        (json!("true"), 1.0),
+        (json!("False"), 0.0),
+    ] {
+        let gate = meter(
+            "inference-pool-ready",
+            json!({"pool": "P", "fail_open": fail_open}),
+        );
+        assert_eq!(
+            [None, Some(0.0), Some(1.0)].map(|reading| gate.budget(reading)),
+            [budget, 0.0, 1.0]
+        );
+    }
+    let vague = gate(
+        "inference-pool-ready",
+        json!({"pool": "P", "fail_open": "maybe"}),
+    );
+    assert!(
+        read(vague)
+            .unwrap_err()
+            .ends_with("fail_open: must be true or false")
+    );
+}
+
+#[test]
+fn a_leased_rate_and_a_scraped_budget_say_when_they_close() {
+    assert_eq!(
+        check(
+            "redis-leased-rate",
+            json!({"address": "r:1", "control_key": "k"})
+        )
+        .to_string(),
+        r#"gate redis-leased-rate closes at the rate that is leased to pool_id "default", with bursts of 1 s; in an outage: closed; reads k and k:state at r:1"#
+    );
+    let scrape = json!({"url": "http://e", "metric": "free", "value_type": "budget", "max_count_per_pod": 8, "baseline": 0.25});
+    assert_eq!(
+        check("endpoint-scrape", scrape).closes_at(),
+        "a value of 2 for each pod"
+    );
+}
+
+#[test]
+fn an_sql_quota_warns_unless_redis_shares_its_counts() {
+    for (address, count) in [(None, 1), (Some("r:1"), 0)] {
+        let gate = gate("sql-quota", json!({"limit": 1, "address": address}));
+        let document = json!({"discovery": "api", "trust_hints": true, "gate": gate});
+        let warnings = Config::from_document(&document).unwrap().warnings();
+        assert_eq!(warnings.len(), count);
+        assert!(
+            warnings
+                .iter()
+                .all(|warning| warning.contains("not in Postgres"))
+        );
+    }
+}
+
+#[test]
 fn example_12_label_values_are_quoted() {
     let matchers = [("namespace", "prod"), ("name", r#"a"b\c"#)];
     assert_eq!(

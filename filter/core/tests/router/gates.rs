@@ -1,5 +1,6 @@
 //! Requests at gates. Numbers are those of llm-d's worked examples.
 
+mod leased_rate;
 mod quotas;
 mod usage;
 

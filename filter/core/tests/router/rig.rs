@@ -29,6 +29,8 @@ pub struct Tap {
     pub reported: Reported,
     /// How many grants the shim has sent.
     pub grants: usize,
+    /// Whether the shim answers quota requests itself.
+    pub passes_gates: bool,
 }
 
 /// The sum of the reports that the running shim has been sent.
@@ -36,7 +38,7 @@ pub struct Tap {
 pub struct Reported {
     pub predicted_cached_tokens: u64,
     pub command_results: HashMap<u64, CommandResult>,
-    /// The shim never sees these, so that the test can give any answer to a quota request.
+    /// By default the shim never sees these, so that the test can give any answer to a quota request.
     pub gates: GateReport,
     pub lookups: usize,
 }
@@ -48,7 +50,8 @@ impl warmpath_rig::Tap for Tap {
         sum.command_results
             .extend(results.map(|result| (result.id, result)));
         for pool in report.pools.values_mut() {
-            let gates = pool.gates.take().unwrap_or_default();
+            let gates = pool.gates.take_if(|_| !self.passes_gates);
+            let gates = gates.unwrap_or_default();
             sum.gates.quota_requests.extend(gates.quota_requests);
             sum.gates.settlements.extend(gates.settlements);
             sum.gates.decisions.extend(gates.decisions);

@@ -90,10 +90,14 @@
         - {gate_type: prometheus-budget, gate_params: {pool: p, baseline: 0.5}}
         - {gate_type: prometheus-query, gate_params: {query: q, pool: p, reduce: sum}}
         - {gate_type: prometheus-binary, gate_params: {model_name: m}}
+        - {gate_type: inference-pool-ready, gate_params: {pool: p, min_ready_endpoints: 2, fail_open: "true"}}
 - discovery: api
   gate: {gate_type: endpoint-scrape, gate_params: {url: "http://e", metric: m, labels: {l: 1}, max_count_per_pod: 1,
     pods_url: "http://e", pods_metric: m, pods_labels: '{"l": "v"}'}}
-- {discovery: api, gate: {gate_type: endpoint-scrape, gate_params: {url: "http://e", metric: m}}}
+- {discovery: api, gate: {gate_type: endpoint-scrape, gate_params: {url: "http://e", metric: m, value_type: budget}}}
+- discovery: api
+  gate: {gate_type: redis-leased-rate, gate_params: {address: "r:1", control_key: c, state_key: s, pool_id: p, burst_seconds: 1}}
+- {discovery: api, gate: {gate_type: sql-quota, gate_params: {limit: 1}}}
 - {discovery: api, gate: {gate_type: redis, gate_params: {address: "r:1", budget_key: k}}}
 - {discovery: api, gate: {gate_type: redis-quota, gate_params: {address: "r:1", limit: "1e3"}}}
 - discovery: api

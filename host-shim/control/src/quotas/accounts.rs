@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use warmpath_core::Time;
+use warmpath_core::config::gate::LeasedRate;
 
 use crate::throttle::Throttle;
 
@@ -30,6 +31,9 @@ pub struct Entry {
     pub limit: u64,
     /// How long the entry counts.
     pub lifetime: Duration,
+    /// If set, the account is this rate's token bucket, and `limit` is above 1 only by the token
+    /// that the request's reservation is about to give back.
+    pub leased_rate: Option<Box<LeasedRate>>,
 }
 
 /// What to do with an entry.
@@ -75,7 +79,7 @@ struct Account {
 }
 
 impl Accounts {
-    /// Only windows are kept in memory, and no call is lost, so nothing is renewed or cancelled.
+    /// No call is lost in memory, so nothing is cancelled.
     pub fn apply(&mut self, entry: &Entry, action: Action, now: Time) -> CallResult {
         if self.sweep.try_run(now) {
             self.by_name
@@ -93,6 +97,12 @@ impl Accounts {
             .entry_ref(&entry.account)
             .or_default()
             .expire(now);
+        if matches!(action, Action::Renew)
+            && let Some(place) = entries.iter().rposition(|(_, id, _)| *id == entry.id)
+            && let Some((.., cost)) = entries.remove(place)
+        {
+            *total -= u128::from(cost);
+        }
         let mut needed = *total + u128::from(entry.cost);
         match action {
             Action::Settle(used) => {
@@ -108,7 +118,7 @@ impl Accounts {
                 let wait = enough.map_or(entry.lifetime, |(expiry, ..)| expiry.since(now));
                 return Ok(Some(wait));
             }
-            Action::Take | Action::Charge => {
+            Action::Take | Action::Charge | Action::Renew => {
                 *total = needed;
                 let windows =
                     (needed as f64 / entry.limit.max(1) as f64).clamp(1.0, MAX_WINDOWS.into());
@@ -116,7 +126,7 @@ impl Accounts {
                 let place = entries.partition_point(|(other, ..)| *other <= expiry);
                 entries.insert(place, (expiry, entry.id.clone(), entry.cost));
             }
-            Action::Renew | Action::Cancel => {}
+            Action::Cancel => {}
         }
         Ok(None)
     }

@@ -52,6 +52,7 @@ impl Debit {
             cost: charge.cost,
             limit: quota.limit,
             lifetime: quota.window,
+            leased_rate: quota.leased_rate.clone(),
         };
         let mut debit = Self {
             check: charge.check,
@@ -111,6 +112,9 @@ impl Debit {
     pub fn record(&mut self, action: Action, result: &CallResult) {
         match (action, result) {
             (Action::Take, Ok(None)) => self.entry.limit = self.quota.limit,
+            (Action::Take, Ok(room_in)) if self.entry.leased_rate.is_some() => {
+                self.set_failure(GateReason::GateClosed, *room_in);
+            }
             // A lease is renewed, so its expiry says nothing.
             (Action::Take, Ok(room_in)) => {
                 self.set_failure(

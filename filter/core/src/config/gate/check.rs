@@ -39,7 +39,7 @@ pub enum Limit {
     Meter(Box<Meter>),
     /// The requests in flight.
     Concurrency(u64),
-    /// What each tenant uses.
+    /// What each tenant uses, or the rate of all requests.
     Quota(Quota),
 }
 
@@ -101,13 +101,30 @@ impl Check {
         }
     }
 
+    /// The header that names a request's tenant, if the check is a quota for each tenant.
+    pub(crate) fn tenant_header(&self) -> Option<&String> {
+        self.quota()?.attribute.as_ref()
+    }
+
+    /// For operators: where the check does something other than its type suggests.
+    pub(crate) fn warning(&self) -> Option<String> {
+        let is_local = self.kind == "sql-quota" && self.quota()?.address.is_none();
+        is_local.then(|| {
+            format!("gate {}: each shim counts by itself, not in Postgres; to share the counts, give the gate the `address` of a Redis server", self.name)
+        })
+    }
+
     /// For operators: what the check reads.
     pub fn queries(&self) -> Vec<String> {
         match &self.limit {
             Limit::Meter(meter) => meter.source.queries(),
             Limit::Concurrency(_) => Vec::new(),
             Limit::Quota(quota) => {
-                let keys = |address| format!("{} at {address}", quota.key("TENANT"));
+                let key = match &quota.leased_rate {
+                    Some(rate) => format!("{} and {}", rate.control_key, rate.state_key),
+                    None => quota.key("TENANT"),
+                };
+                let keys = |address| format!("{key} at {address}");
                 quota.address.iter().map(keys).collect()
             }
         }
@@ -128,6 +145,7 @@ impl Check {
             Limit::Meter(meter) if meter.budget(None) == 0.0 => "closed".into(),
             Limit::Meter(meter) => format!("open, with a budget of {}", meter.budget(None)),
             Limit::Concurrency(_) => "unchanged".into(),
+            Limit::Quota(quota) if quota.leased_rate.is_some() => "closed".into(),
             Limit::Quota(quota) if quota.fails_open => "all count as within quota".into(),
             Limit::Quota(_) => "all count as over quota".into(),
         }

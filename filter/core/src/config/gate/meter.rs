@@ -42,6 +42,8 @@ pub enum Source {
         load: Scrape,
         /// Combines the series of `load`.
         reduce: Reduce,
+        /// Whether `load` measures the spare capacity instead.
+        is_budget: bool,
         /// The load that fills one pod, or 0 if the load is a share already.
         max_count_per_pod: f64,
         /// The series that gives the number of pods. Without it there is one pod.

@@ -104,6 +104,11 @@ fn normalise(key: &str, value: Value, format: Format) -> Result<Value> {
             |count| count.fract() == 0.0 && (1.0..=MAX_COUNT).contains(&count),
             "must be a whole number from 1 to 10^15",
         ),
+        Format::Flag => match &*text()?.to_lowercase() {
+            "true" | "1" => Ok(true.into()),
+            "false" | "0" => Ok(false.into()),
+            _ => Err(error("must be true or false")),
+        },
         Format::Duration => match parse_duration(&text()?) {
             Ok(_) => Ok(text()?.into()),
             Err(_) => Err(error("must be a duration, such as 30s or 1h30m")),

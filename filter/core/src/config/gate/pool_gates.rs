@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::check::Check;
+use super::check::{Check, Limit};
 use super::types::Gate;
 use crate::model::{CLIENT_ADDRESS, CheckId, ClassId};
 
@@ -63,7 +63,7 @@ impl Gates {
     pub(crate) fn cover_unclassed(&mut self, profile: u16, is_default: impl Fn(u16) -> bool) {
         let quotas = self.checks.iter_mut().filter_map(|check| {
             let class = check.class.filter(|class| class.profile == profile)?;
-            let blocks = check.quota()?.is_blocking;
+            let blocks = check.quota()?.is_blocking && check.tenant_header().is_some();
             blocks.then(|| (is_default(class.class), check))
         });
         let quotas = Vec::from_iter(quotas);
@@ -74,19 +74,33 @@ impl Gates {
         }
     }
 
-    pub(crate) fn attach(&mut self, Gate(checks): &Gate, class: Option<ClassId>, place: &str) {
+    /// `owner` is the name of the class that has the gate, or else of the pool.
+    pub(crate) fn attach(
+        &mut self,
+        Gate(checks): &Gate,
+        class: Option<ClassId>,
+        place: &str,
+        owner: &str,
+    ) {
         for check in checks {
-            let attribute = check.quota().map(|quota| &quota.attribute);
+            let attribute = check.tenant_header();
             let headers = attribute.into_iter().chain(&check.tier_header);
             self.headers.extend(headers.cloned());
             self.untrusted
                 .extend(attribute.map(|_| CLIENT_ADDRESS.into()));
             let name = format!("{place}/{}", check.name);
-            self.checks.push(Check {
+            let mut check = Check {
                 id: xxhash_rust::xxh64::xxh64(name.as_bytes(), 0),
                 class,
                 ..check.clone()
-            });
+            };
+            if let Limit::Quota(quota) = &mut check.limit
+                && let Some(rate) = &mut quota.leased_rate
+                && rate.pool_id.is_empty()
+            {
+                rate.pool_id = owner.into();
+            }
+            self.checks.push(check);
         }
     }
 }

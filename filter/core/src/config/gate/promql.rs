@@ -82,6 +82,18 @@ impl InferencePool {
         ]
     }
 
+    /// 1 if at least `least` endpoints are ready, or else 0.
+    pub fn is_ready(&self, least: f64) -> String {
+        let ready = self.either(READY_PODS, |series| format!("max({series})"));
+        let is_ready = format!("({ready}) >= bool {}", number(least));
+        if self.namespace.is_some() {
+            return is_ready;
+        }
+        // A ready pool of the same name in another namespace must not open the gate.
+        let series = self.either(READY_PODS, |series| series);
+        format!("{is_ready} and on() count(count by(namespace) ({series})) == 1")
+    }
+
     pub fn average_queue(&self) -> String {
         self.either(AVERAGE_QUEUE, |series| series)
     }

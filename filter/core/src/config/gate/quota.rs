@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::leased_rate::LeasedRate;
 use crate::model::Request;
 use crate::model::messages::GateReason;
 
@@ -16,12 +17,14 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.')
     .remove(b'@');
 
-/// A limit for each tenant, where a header names the tenant.
+/// A limit that the shim checks for each request: one for each tenant, or a leased rate for all.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Quota {
-    /// The header that names the tenant.
-    pub attribute: String,
+    /// The header that names the tenant. `None` for a leased rate, which has no tenants.
+    pub attribute: Option<String>,
+    /// The rate that takes the place of `limit` and `window`, if there is one.
+    pub leased_rate: Option<Box<LeasedRate>>,
     /// What is counted.
     pub unit: Unit,
     /// How many units a tenant may use.
@@ -54,6 +57,9 @@ pub enum Unit {
 impl Quota {
     /// The key of a tenant's count. Its suffix names the format and the unit.
     pub fn key(&self, tenant: &str) -> String {
+        if let Some(rate) = &self.leased_rate {
+            return rate.state_key.clone();
+        }
         let millis = self.window.as_millis();
         let counted = match self.unit {
             Unit::Requests => format!("requests-{millis}ms"),
@@ -61,7 +67,8 @@ impl Quota {
             Unit::Tokens { .. } => format!("tokens-{millis}ms"),
         };
         let tenant = utf8_percent_encode(tenant, ESCAPED);
-        format!("{}{}:{tenant}:v1-{counted}", self.prefix, self.attribute)
+        let attribute = self.attribute.as_deref().unwrap_or_default();
+        format!("{}{attribute}:{tenant}:v1-{counted}", self.prefix)
     }
 
     /// Whether a request that was not charged, for this `reason`, counts as over quota.
@@ -94,13 +101,24 @@ impl Quota {
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(rate) = &self.leased_rate {
+            let (pool, burst) = (&rate.pool_id, rate.burst_seconds);
+            return write!(
+                f,
+                "the rate that is leased to pool_id {pool:?}, with bursts of {burst} s"
+            );
+        }
         let window = humantime_serde::re::humantime::format_duration(self.window);
         match self.unit {
             Unit::Requests => write!(f, "{} requests in {window}", self.limit),
             Unit::Concurrency => write!(f, "{} requests in flight", self.limit),
             Unit::Tokens { .. } => write!(f, "{} tokens in {window}", self.limit),
         }?;
-        write!(f, " for each {}", self.attribute)
+        write!(
+            f,
+            " for each {}",
+            self.attribute.as_deref().unwrap_or_default()
+        )
     }
 }
 

@@ -86,6 +86,7 @@ fn value_of(format: Format, is_optional: bool) -> Schema {
         Format::Count => {
             json_schema!({"type": typed(&["integer", "string"]), "minimum": 1, "pattern": NUMBER_TEXT})
         }
+        Format::Flag => json_schema!({"type": typed(&["boolean", "string", "integer"])}),
         // Only 0 needs no unit.
         Format::Duration => json_schema!({"anyOf": [
             {"type": typed(&["string"]), "pattern": format!("{}|^$", Duration::PATTERN)},

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::check::{Check, Limit, MAX_CHECKS};
+use super::leased_rate::LeasedRate;
 use super::meter::{Meter, Reduce, Scrape, Source};
 use super::params::{Params, Result, missing};
 use super::promql::InferencePool;
@@ -20,11 +21,13 @@ const LEASE: Duration = Duration::from_secs(15);
 const MIN_LEASE: Duration = Duration::from_secs(1);
 
 pub(super) const GATE_KEYS: &[&str] = &["gate_type", "gate_params", "name"];
+#[rustfmt::skip]
+const REQUEST_QUOTA_KEYS: &[&str] = &["address", "limit", "attribute", "mode", "window", "prefix", "gating_mode", "fallback"];
 
 #[derive(Clone, Copy)]
 pub(super) enum Reader {
     Meter(fn(&Params) -> Result<Meter>),
-    Quota,
+    Quota(fn(&Params) -> Result<Quota>),
     Concurrency,
     /// A gate that is made of other gates. The second argument is their depth of nesting.
     Tree(fn(&Params, usize) -> Result<Vec<Check>>),
@@ -39,10 +42,13 @@ pub(super) const TYPES: &[(&str, Reader, &[&str])] = &[
     ("prometheus-budget", Reader::Meter(prometheus_budget), &["pool", "namespace", "baseline", "fallback", "max_concurrency"]),
     ("prometheus-query", Reader::Meter(prometheus_query), &["query", "pool", "reduce", "fallback", "max_concurrency"]),
     ("prometheus-binary", Reader::Meter(prometheus_binary), &["model_name", "namespace", "fallback", "max_concurrency"]),
-    ("endpoint-scrape", Reader::Meter(endpoint_scrape), &["url", "metric", "labels", "reduce", "max_count_per_pod", "baseline", "pods_url", "pods_metric", "pods_labels", "fallback", "max_concurrency"]),
+    ("inference-pool-ready", Reader::Meter(inference_pool_ready), &["pool", "namespace", "min_ready_endpoints", "fail_open", "max_concurrency"]),
+    ("endpoint-scrape", Reader::Meter(endpoint_scrape), &["url", "metric", "value_type", "labels", "reduce", "max_count_per_pod", "baseline", "pods_url", "pods_metric", "pods_labels", "fallback", "max_concurrency"]),
     ("redis", Reader::Meter(redis), &["address", "budget_key", "fallback", "max_concurrency"]),
-    ("redis-quota", Reader::Quota, &["address", "limit", "attribute", "mode", "window", "prefix", "gating_mode", "fallback"]),
-    ("token-quota", Reader::Quota, &["address", "limit", "attribute", "default_max_tokens", "window", "prefix", "gating_mode", "fallback"]),
+    ("redis-leased-rate", Reader::Quota(leased_rate), &["address", "control_key", "state_key", "pool_id", "burst_seconds"]),
+    ("redis-quota", Reader::Quota(quota), REQUEST_QUOTA_KEYS),
+    ("sql-quota", Reader::Quota(quota), REQUEST_QUOTA_KEYS),
+    ("token-quota", Reader::Quota(quota), &["address", "limit", "attribute", "default_max_tokens", "window", "prefix", "gating_mode", "fallback"]),
     ("local-max-concurrency", Reader::Concurrency, &["limit", "gating_mode"]),
     ("composite", Reader::Tree(composite), &["gates"]),
     ("wait-on-refuse", Reader::Tree(wait_on_refuse), &["gate"]),
@@ -95,7 +101,7 @@ fn read_typed(gate: &Params, type_key: &str, params_key: &str, depth: usize) -> 
         let limit = match reader {
             Reader::Tree(read) => return read(&params, depth + 1),
             Reader::Meter(read) => Limit::Meter(read(&params)?.into()),
-            Reader::Quota => Limit::Quota(quota(&params)?),
+            Reader::Quota(read) => Limit::Quota(read(&params)?),
             Reader::Concurrency => Limit::Concurrency(params.number("limit") as u64),
         };
         Ok(vec![Check {
@@ -192,6 +198,19 @@ fn prometheus_binary(params: &Params) -> Result<Meter> {
     Ok(meter(params, source, "any queue".into()))
 }
 
+fn inference_pool_ready(params: &Params) -> Result<Meter> {
+    let least = params.number("min_ready_endpoints");
+    let source = prometheus(params, vec![inference_pool(params, "pool").is_ready(least)]);
+    let closes_at = match least {
+        1.0 => "no ready endpoint".into(),
+        _ => format!("fewer than {least} ready endpoints"),
+    };
+    Ok(Meter {
+        fallback: u8::from(params.get("fail_open") == true).into(),
+        ..meter(params, source, closes_at)
+    })
+}
+
 fn endpoint_scrape(params: &Params) -> Result<Meter> {
     let scrape = |url, metric, labels| -> Result<Scrape> {
         Ok(Scrape {
@@ -205,13 +224,19 @@ fn endpoint_scrape(params: &Params) -> Result<Meter> {
         .or(params.optional("pods_metric"));
     let pods = pods.map(|_| scrape("pods_url", "pods_metric", "pods_labels"));
     let max_count_per_pod = params.number("max_count_per_pod");
+    let is_budget = params.get("value_type") == "budget";
+    let closing_value = |full| match is_budget {
+        true => rounded(full * params.number("baseline")),
+        false => at_baseline(params, full),
+    };
     let closes_at = match max_count_per_pod {
-        0.0 => format!("a value of {}", at_baseline(params, 1.0)),
-        full => format!("a value of {} for each pod", at_baseline(params, full)),
+        0.0 => format!("a value of {}", closing_value(1.0)),
+        full => format!("a value of {} for each pod", closing_value(full)),
     };
     let source = Source::Scrape {
         load: scrape("url", "metric", "labels")?,
-        reduce: reduce(params),
+        reduce: reduce(params, if is_budget { Reduce::Min } else { Reduce::Max }),
+        is_budget,
         max_count_per_pod,
         pods: pods.transpose()?,
     };
@@ -243,7 +268,8 @@ fn quota(params: &Params) -> Result<Quota> {
     let is_valid = (Duration::from_millis(1)..=MAX_WINDOW).contains(&window);
     require(is_valid, "window", "must be from 1ms to 366 days")?;
     Ok(Quota {
-        attribute: params.text("attribute"),
+        attribute: params.optional("attribute"),
+        leased_rate: None,
         unit,
         limit: params.number("limit") as u64,
         window,
@@ -254,13 +280,42 @@ fn quota(params: &Params) -> Result<Quota> {
     })
 }
 
+fn leased_rate(params: &Params) -> Result<Quota> {
+    let control_key = params.text("control_key");
+    let state_key = params.optional("state_key");
+    let state_key = state_key.unwrap_or_else(|| format!("{control_key}:state"));
+    require(
+        state_key != control_key,
+        "state_key",
+        "must differ from control_key",
+    )?;
+    let rate = LeasedRate {
+        control_key,
+        state_key,
+        pool_id: params.text("pool_id"),
+        burst_seconds: params.number("burst_seconds"),
+    };
+    Ok(Quota {
+        attribute: None,
+        leased_rate: Some(rate.into()),
+        // A request takes one token, which never expires.
+        unit: Unit::Requests,
+        limit: 1,
+        window: MAX_WINDOW,
+        address: Some(address(params.text("address"))?),
+        is_blocking: true,
+        fails_open: false,
+        prefix: String::new(),
+    })
+}
+
 fn prometheus(params: &Params, queries: Vec<String>) -> Source {
-    let reduce = reduce(params);
+    let reduce = reduce(params, Reduce::Min);
     Source::Prometheus { queries, reduce }
 }
 
-fn reduce(params: &Params) -> Reduce {
-    params.text("reduce").parse().unwrap_or(Reduce::Min)
+fn reduce(params: &Params, default: Reduce) -> Reduce {
+    params.text("reduce").parse().unwrap_or(default)
 }
 
 fn inference_pool(params: &Params, key: &str) -> InferencePool {
@@ -276,5 +331,9 @@ fn address(text: String) -> Result<RedisAddress> {
 
 /// The load that leaves only the `baseline` of `full` spare, rounded for display.
 fn at_baseline(params: &Params, full: f64) -> f64 {
-    (full * (1.0 - params.number("baseline")) * 1e6).round() / 1e6
+    rounded(full * (1.0 - params.number("baseline")))
+}
+
+fn rounded(number: f64) -> f64 {
+    (number * 1e6).round() / 1e6
 }

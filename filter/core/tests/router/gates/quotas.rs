@@ -200,3 +200,19 @@ fn a_reserved_request_claims_its_own_quota_and_leaves_nothing_behind() {
         assert_eq!(started.count(), usize::from(case == 0));
     }
 }
+
+#[test]
+fn a_slot_in_the_shim_is_held_for_as_long_as_its_request_runs() {
+    let params = json!({"mode": "concurrency", "limit": 1, "window": "3s"});
+    let mut proxy = Proxy::new(json!({"gate": gate("sql-quota", params)}), 1);
+    proxy.rig.tap.passes_gates = true;
+    let long = proxy.send(8, &[]);
+    for _ in 0..20 {
+        proxy.wait_millis(500);
+        let refused = proxy.send(8, &[]);
+        assert_eq!(proxy.code(refused), "quota_exhausted");
+    }
+    proxy.finish(long);
+    let next = proxy.send(8, &[]);
+    assert!(proxy.running.contains_key(&next));
+}
