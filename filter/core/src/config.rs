@@ -11,6 +11,7 @@ mod checks;
 pub mod classes;
 mod discovery;
 mod document;
+mod dynamo;
 pub mod gate;
 mod pool;
 mod protobuf_struct;

@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
 use crate::config::Admission;
+use crate::config::classes::Order;
 use crate::model::messages::{Lookup, QueueReport, RoomRequest, Ticket};
 use crate::model::{
     ClassId, Overload, Refusal, Request, RequestId, Slot, Time, WaitCause, WorkerId,
@@ -52,12 +53,16 @@ impl Waiter {
     pub fn new(
         request: &Request,
         routing: RoutingHints,
-        hints: QueueHints,
+        mut hints: QueueHints,
         wait: Wait,
         admission: &Admission,
     ) -> Self {
+        let class = routing.classify(request, wait.cached_tokens, admission);
+        if let Some(Order::Edf { .. }) = admission.classes.class(class).map(|class| class.order) {
+            hints.strict_priority = hints.objective_priority.into();
+        }
         Self {
-            class: routing.classify(request, wait.cached_tokens, admission),
+            class,
             arrived: request.arrived.unwrap_or(wait.since),
             deadline: wait.since,
             timeout: Duration::ZERO,

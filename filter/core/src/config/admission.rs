@@ -9,6 +9,7 @@ use smart_default::SmartDefault;
 
 use super::checks::require_range;
 use super::classes::{Class, Classes};
+use super::dynamo::Sections;
 use super::gate::{Gate, Gates, MAX_CHECKS};
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
@@ -172,6 +173,11 @@ pub(super) struct RawAdmission {
 }
 
 impl RawAdmission {
+    /// The parts of the policy file that are not about queues.
+    pub fn sections(&self) -> Option<&Sections> {
+        self.policy_config.as_ref().map(|classes| &classes.sections)
+    }
+
     pub fn validate(self, pool: &str, policy: &PolicyChoice) -> Result<Admission, ConfigError> {
         require(
             (-1..=MAX_QUEUED_REQUESTS as i64).contains(&self.max_queued_requests),

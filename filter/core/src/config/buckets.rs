@@ -9,10 +9,11 @@ use serde::Deserialize;
 use smart_default::SmartDefault;
 
 use super::checks::require_name;
+use super::dynamo::{BusyThreshold, StageSettings};
 use super::replica::ReplicaUrl;
 use crate::model::messages::{FullLoad, LoadReport, Member};
 use crate::model::settings::{ConfigError, Settings, require, within};
-use crate::model::{Headers, Refusal, Request, Stage};
+use crate::model::{Candidate, Headers, Refusal, Request, Stage};
 use crate::policy::PolicyChoice;
 
 /// The most buckets in a pool.
@@ -63,7 +64,7 @@ pub struct Group {
 }
 
 /// Caps on an engine's load. A cap on a figure that the engine does not report has no effect.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Caps {
@@ -79,6 +80,9 @@ pub struct Caps {
     max_pending_prefill_tokens: Option<NonZeroU64>,
     /// An engine with this many of this proxy's requests in flight gets no more.
     max_inflight_requests: Option<NonZeroU64>,
+    /// From the policy file.
+    #[serde(skip)]
+    busy: BusyThreshold,
 }
 
 /// How the target in a request's header changes the order in which buckets are tried.
@@ -198,8 +202,8 @@ impl Group {
 }
 
 impl Caps {
-    /// Whether an engine with this `report`, and `in_flight` requests from this proxy, is at a cap.
-    pub fn is_reached(&self, report: Option<&LoadReport>, in_flight: u32) -> bool {
+    /// Whether `candidate`, whose engine has made this `report`, is at a cap.
+    pub fn is_reached(&self, report: Option<&LoadReport>, candidate: &Candidate) -> bool {
         let at = |cap: Option<NonZeroU64>, load: u64| cap.is_some_and(|cap| load >= cap.get());
         let by_full = |full: FullLoad| {
             at(self.max_kv_tokens, full.total_tokens)
@@ -208,7 +212,8 @@ impl Caps {
                     full.waiting_uncached_tokens,
                 )
         };
-        at(self.max_inflight_requests, in_flight.into())
+        at(self.max_inflight_requests, candidate.in_flight.into())
+            || self.busy.is_exceeded(candidate)
             || report.is_some_and(|report| {
                 at(self.max_running_requests, report.running)
                     || at(self.max_waiting_requests, report.waiting)
@@ -247,9 +252,24 @@ pub(super) struct RawPlacement {
 }
 
 impl RawPlacement {
-    pub fn validate(self) -> Result<(PolicyChoice, Buckets), ConfigError> {
-        let policy = PolicyChoice::new(&self.policy, self.policy_params)?;
-        let pool = (&policy, self.admission);
+    /// `stages` has what the policy file says of some stages. The plain stage's policy is the pool's.
+    pub fn validate(
+        self,
+        stages: &[StageSettings],
+    ) -> Result<(PolicyChoice, Buckets), ConfigError> {
+        let written = PolicyChoice::new(&self.policy, self.policy_params)?;
+        let pool: Inherited<'_> = &|stage| {
+            let own = stages.iter().find(|own| own.stage == stage);
+            let policy = own.and_then(|own| own.policy.as_ref()).unwrap_or(&written);
+            let busy = own.map(|own| own.busy).unwrap_or_default();
+            (
+                policy.clone(),
+                Caps {
+                    busy,
+                    ..self.admission
+                },
+            )
+        };
         let is_valid = self.buckets.len() <= MAX_BUCKETS;
         require(is_valid, "buckets", "must be at most 64")?;
         let mut buckets = Vec::new();
@@ -271,9 +291,12 @@ impl RawPlacement {
             ttft: self.ttft_slo,
             tps: self.tps_slo,
         };
-        Ok((policy, buckets))
+        Ok((pool(Stage::Plain).0, buckets))
     }
 }
+
+/// The policy and the caps of a stage's groups that do not have their own.
+type Inherited<'a> = &'a dyn Fn(Stage) -> (PolicyChoice, Caps);
 
 /// The engines for one size of request.
 #[derive(Default, Deserialize)]
@@ -308,11 +331,7 @@ struct RawBucket {
 }
 
 impl RawBucket {
-    fn validate(
-        &self,
-        pool: (&PolicyChoice, Caps),
-        earlier: &[Bucket],
-    ) -> Result<Bucket, ConfigError> {
+    fn validate(&self, pool: Inherited<'_>, earlier: &[Bucket]) -> Result<Bucket, ConfigError> {
         require_name("id", &self.id)?;
         let is_unique = earlier.iter().all(|other| other.id != self.id);
         require(is_unique, "id", "another bucket has this id")?;
@@ -380,15 +399,12 @@ struct RawGroup {
 
 impl RawGroup {
     /// Settings that the group leaves out come from the pool.
-    fn read(
-        &self,
-        stage: Stage,
-        (pool_policy, caps): (&PolicyChoice, Caps),
-    ) -> Result<Group, ConfigError> {
+    fn read(&self, stage: Stage, pool: Inherited<'_>) -> Result<Group, ConfigError> {
+        let (pool_policy, caps) = pool(stage);
         let suits =
             |policy: &PolicyChoice| stage != Stage::Decode || policy.build().serves_decode();
         let policy = match (self.policy.as_deref(), self.policy_params.clone()) {
-            (None, None) if suits(pool_policy) => pool_policy.clone(),
+            (None, None) if suits(&pool_policy) => pool_policy,
             (None, None) => PolicyChoice::new("power-of-two", Settings::new())?,
             (name, params) => PolicyChoice::new(
                 name.unwrap_or(pool_policy.name()),
@@ -407,7 +423,10 @@ impl RawGroup {
         Ok(Group {
             stage,
             policy,
-            caps: self.admission.unwrap_or(caps),
+            caps: Caps {
+                busy: caps.busy,
+                ..self.admission.unwrap_or(caps)
+            },
             engines: self
                 .engines
                 .as_ref()

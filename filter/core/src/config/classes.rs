@@ -10,10 +10,10 @@ mod profile;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 pub use self::class::{Class, Order, QueueLimits};
 pub use self::profile::{MAX_CLASSES, Profile};
+use super::dynamo::{RequestClassifier, Router, Sections, WorkerSelection};
 use crate::model::ClassId;
 
 /// The most models that may have a profile of their own.
@@ -29,14 +29,15 @@ pub const MAX_MODEL_PROFILES: usize = 256;
 )]
 pub struct Classes {
     profiles: Vec<Profile>,
-    has_worker_selection: bool,
+    /// The parts of the file that are not about queues.
+    pub(super) sections: Sections,
 }
 
 impl Default for Classes {
     fn default() -> Self {
         Self {
             profiles: vec![Profile::built_in()],
-            has_worker_selection: false,
+            sections: Sections::default(),
         }
     }
 }
@@ -63,10 +64,7 @@ impl Classes {
 
     /// The class of a request that has `uncached` tokens to prefill. An unknown hint is ignored.
     pub fn classify(&self, model: Option<&str>, hint: Option<&str>, uncached: u32) -> ClassId {
-        let index = self
-            .profiles
-            .binary_search_by_key(&model, |profile| profile.model.as_deref())
-            .unwrap_or(0);
+        let index = self.profile_of(model);
         let profile = self.profiles.get(index);
         ClassId {
             profile: index as u16,
@@ -80,10 +78,16 @@ impl Classes {
         profile.classes.get(usize::from(id.class))
     }
 
-    /// One line for each setting that was accepted but has no effect.
-    pub fn warnings(&self) -> Vec<String> {
-        let ignored = "worker_selection is ignored; for Dynamo's formula, set `policy: kv-cost`";
-        Vec::from_iter(self.has_worker_selection.then(|| ignored.into()))
+    /// Whether the profile of `model` refuses a request that gives `hint`, instead of ignoring it.
+    pub(crate) fn rejects(&self, model: Option<&str>, hint: &str) -> bool {
+        let profile = self.profiles.get(self.profile_of(model));
+        profile.is_some_and(|profile| profile.rejects(hint))
+    }
+
+    fn profile_of(&self, model: Option<&str>) -> usize {
+        self.profiles
+            .binary_search_by_key(&model, |profile| profile.model.as_deref())
+            .unwrap_or(0)
     }
 }
 
@@ -92,6 +96,9 @@ impl Classes {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a map of policy settings")]
 struct RawPolicyFile {
+    /// In a profile without families, the class of a request that names none. A single class needs
+    /// no default.
+    default_policy_class: Option<String>,
     /// The family of a request that names no valid class or family.
     default_policy_family: Option<String>,
     /// 1 to 64 named ranges of uncached prompt tokens, which select a class within a family.
@@ -100,21 +107,24 @@ struct RawPolicyFile {
     policy_classes: Option<Vec<Class>>,
     /// Up to 256 model names, each with its own profile of classes.
     models: Option<BTreeMap<String, Profile>>,
-    /// Ignored, with a warning. For Dynamo's formula, set `policy: kv-cost`.
-    #[cfg_attr(
-        feature = "schema",
-        schemars(with = "Option<crate::model::settings::Settings>")
-    )]
-    worker_selection: Option<BTreeMap<String, IgnoredAny>>,
+    /// Dynamo's choice of a policy for each stage. It applies unless the pool sets `policy`.
+    worker_selection: Option<WorkerSelection>,
+    /// Dynamo's settings for tracking caches and load.
+    router: Option<Router>,
+    /// Dynamo's plugin that holds and classifies requests.
+    request_classifier: Option<RequestClassifier>,
 }
 
 impl TryFrom<RawPolicyFile> for Classes {
     type Error = String;
 
     fn try_from(raw: RawPolicyFile) -> Result<Self, String> {
-        const ROOT_KEYS: &str = "default_policy_family, uncached_isl_buckets and policy_classes";
         let models = raw.models.unwrap_or_default();
-        let has_worker_selection = raw.worker_selection.is_some();
+        let sections = Sections {
+            router: raw.router,
+            worker_selection: raw.worker_selection,
+            request_classifier: raw.request_classifier,
+        };
         if models.len() > MAX_MODEL_PROFILES {
             let count = models.len();
             return Err(format!(
@@ -125,32 +135,29 @@ impl TryFrom<RawPolicyFile> for Classes {
             return Err("models: a name is empty; use the name that requests give".into());
         }
 
-        let root = match (
-            raw.default_policy_family,
-            raw.uncached_isl_buckets,
-            raw.policy_classes,
-        ) {
-            (Some(default_policy_family), Some(uncached_isl_buckets), Some(policy_classes)) => {
-                Profile::try_from(profile::RawProfile {
-                    default_policy_family,
-                    uncached_isl_buckets,
-                    policy_classes,
-                })?
+        let root = match raw.policy_classes {
+            Some(policy_classes) => Profile::try_from(profile::RawProfile {
+                default_policy_class: raw.default_policy_class,
+                default_policy_family: raw.default_policy_family,
+                uncached_isl_buckets: raw.uncached_isl_buckets,
+                policy_classes,
+            })?,
+            None if raw.default_policy_family.is_some() || raw.uncached_isl_buckets.is_some() => {
+                return Err(profile::FAMILY_KEYS_GO_TOGETHER.into());
             }
-            (None, None, None) if models.is_empty() && !has_worker_selection => {
-                return Err(format!("no profile given; set {ROOT_KEYS}, or models"));
+            None if raw.default_policy_class.is_some() => {
+                return Err("default_policy_class: needs policy_classes".into());
             }
-            (None, None, None) => Profile::built_in(),
-            _ => return Err(format!("{ROOT_KEYS} go together; set all three or none")),
+            None if models.is_empty() && sections == Sections::default() => {
+                return Err("no profile given; set policy_classes, or models".into());
+            }
+            None => Profile::built_in(),
         };
         let mut profiles = vec![root];
         for (model, mut profile) in models {
             profile.model = Some(model);
             profiles.push(profile);
         }
-        Ok(Self {
-            profiles,
-            has_worker_selection,
-        })
+        Ok(Self { profiles, sections })
     }
 }

@@ -8,11 +8,14 @@ use crate::model::settings::{ConfigError, Settings, require};
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 
 /// The keys of a policy file, apart from `models`.
-pub(super) const POLICY_KEYS: [&str; 4] = [
+pub(super) const POLICY_KEYS: [&str; 7] = [
+    "default_policy_class",
     "default_policy_family",
     "uncached_isl_buckets",
     "policy_classes",
     "worker_selection",
+    "router",
+    "request_classifier",
 ];
 
 /// The keys that must hold maps. Serde would also fill their structs from a list, by position.

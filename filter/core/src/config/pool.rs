@@ -60,6 +60,9 @@ pub struct PoolConfig {
     /// The settings as written, without the replicas.
     #[serde(skip)]
     settings: Settings,
+    /// One line for each part of its policy file that has no effect, or another than in Dynamo.
+    #[serde(skip)]
+    pub(super) warnings: Vec<String>,
 
     /// Up to 4,096 engines, each a URL or a map. With `discovery`, they are used until that source
     /// names others.
@@ -214,6 +217,10 @@ impl PoolConfig {
         let mut own = settings.clone();
         settings.remove("replicas");
         let admission: RawAdmission = settings::take(&mut own)?;
+        let imported = admission
+            .sections()
+            .map(|sections| sections.apply(&mut own));
+        let imported = within("policy_config", imported.transpose())?.unwrap_or_default();
         let placement: RawPlacement = settings::take(&mut own)?;
         let other_keys = [
             keys_of::<RawAdmission>(),
@@ -221,13 +228,14 @@ impl PoolConfig {
             other_keys,
         ];
         let own = settings::deserialize(&own, &other_keys.concat())?;
-        let (policy, buckets) = placement.validate()?;
+        let (policy, buckets) = placement.validate(&imported.stages)?;
         let pool = Self {
             name: name.into(),
             admission: admission.validate(name, &policy)?,
             policy,
             buckets,
             settings,
+            warnings: imported.warnings,
             ..own
         };
         pool.validate().map(|()| pool)

@@ -182,10 +182,12 @@ impl Config {
     /// One line for each setting that is valid but has no effect, or a surprising one.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for PoolConfig { admission, .. } in &self.pools {
-            warnings.extend(admission.classes.warnings());
+        for pool in &self.pools {
+            let admission = &pool.admission;
+            warnings.extend_from_slice(&pool.warnings);
             warnings.extend(admission.gates.checks().iter().filter_map(Check::warning));
-            if !admission.trust_hints && admission.classes != Classes::default() {
+            let has_classes = admission.classes.profiles() != Classes::default().profiles();
+            if !admission.trust_hints && has_classes {
                 warnings.push("class and priority hints are ignored; set trust_hints: true if clients may choose them".into());
             }
             if !admission.trust_objectives && !admission.objectives.is_empty() {
@@ -205,7 +207,9 @@ impl Config {
         {
             warnings.push("with observe_only, Envoy balances over the replicas of all pools; give each pool a cluster of your own, and set envoy.eds: false".into());
         }
-        warnings.dedup();
+        // Pools that inherit a setting give the same warning.
+        let mut seen = std::collections::BTreeSet::new();
+        warnings.retain(|warning| seen.insert(warning.clone()));
         warnings
     }
 }

@@ -133,6 +133,11 @@ impl Candidate {
         request.tokens.saturating_sub(self.reused_tokens())
     }
 
+    /// Whether running requests occupy more than this share of the KV cache.
+    pub(crate) fn pins_more_than(&self, share: f64) -> bool {
+        self.pinned_tokens as f64 > share * self.cache_tokens as f64
+    }
+
     /// The tokens that `request` would pin here. Running requests already pin a popular prefix.
     pub(crate) fn pins(&self, request: &Request) -> u32 {
         request

@@ -66,6 +66,11 @@ pub enum Refusal {
     /// No pool declares the model or has served it.
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
+    /// The request names this class, which its profile does not have.
+    #[error(
+        "The policy class `{0}` does not exist. Correct x-dynamo-meta-policy-class, or leave it out."
+    )]
+    UnknownClass(String),
     /// Warmpath cannot read the body, but an engine might.
     #[error("The request cannot be read: {0}.")]
     UnreadableBody(Unreadable),
@@ -295,6 +300,7 @@ impl Refusal {
             Self::InvalidKey => RefusalCode::InvalidApiKey,
             Self::ControlRoute => RefusalCode::ControlRouteClosed,
             Self::UnknownModel(_) => RefusalCode::ModelNotFound,
+            Self::UnknownClass(_) => RefusalCode::UnknownPolicyClass,
             Self::UnreadableBody(_) => RefusalCode::UnreadableBody,
             Self::UntrustedField(_) => RefusalCode::UntrustedField,
             Self::UnsplittableField(_) | Self::UnsplittableRoute => {

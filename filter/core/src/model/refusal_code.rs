@@ -20,6 +20,8 @@ pub enum RefusalCode {
     NoBucket,
     /// The header `x-sgl-ttft-slo-ms` or `x-sgl-tps-slo` is not a number above zero.
     InvalidSlo,
+    /// The header `x-dynamo-meta-policy-class` names no class of a profile without families.
+    UnknownPolicyClass,
     /// The body is not compressed as its `Content-Encoding` says.
     InvalidEncoding,
     /// The engines reject the API key, on a route where vLLM would not check the key itself.
@@ -95,7 +97,7 @@ impl RefusalCode {
         use RefusalCode::*;
         match self {
             UntrustedField | UnreadableBody | UnsupportedWhenSplit => 400,
-            NoBucket | InvalidSlo | InvalidEncoding => 400,
+            NoBucket | InvalidSlo | UnknownPolicyClass | InvalidEncoding => 400,
             InvalidApiKey => 401,
             ControlRouteClosed => 403,
             ModelNotFound | NoPool => 404,

@@ -101,7 +101,7 @@ impl Scope {
         let matches = group.matches(request);
         for candidate in &mut candidates {
             let caps = &group.config.caps;
-            candidate.is_capped = caps.is_reached(candidate.report.as_ref(), candidate.in_flight);
+            candidate.is_capped = caps.is_reached(candidate.report.as_ref(), candidate);
             if group.policy.indexer().is_some() {
                 let cached =
                     matches.and_then(|matches| matches.tokens.get(&candidate.id.slot.into()));

@@ -2,10 +2,10 @@
 //! so the scheduler does not grant a turn that a filter must hand back.
 
 use crate::config::Admission;
-use crate::config::buckets::Buckets;
+use crate::config::buckets::{Buckets, Group};
 use crate::config::classes::Class;
 use crate::model::messages::{LoadReport, Member};
-use crate::model::{ClassId, Slot, Time};
+use crate::model::{ClassId, Fleet, Slot, Stage, Time};
 use crate::policy::Candidate;
 
 /// How fit a replica is to take a request. A request goes only to the replicas that rank highest,
@@ -38,7 +38,7 @@ impl Eligibility {
 /// The load at which a replica is too busy for the requests of one class.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Threshold<'a> {
-    /// The class, which may limit a replica's active prefill tokens.
+    /// The class, which may limit a replica's active prefill tokens and the cache that is in use.
     pub class: Option<&'a Class>,
     /// Whether a replica with a full late-binding window is busy too.
     pub binds_late: bool,
@@ -59,7 +59,7 @@ impl<'a> Threshold<'a> {
             class.is_busy(
                 candidate.active_prefill_tokens,
                 candidate.max_num_batched_tokens,
-            )
+            ) || class.is_cache_busy(candidate)
         };
         self.class.is_some_and(is_busy) || (self.binds_late && candidate.headroom_tokens <= 0.0)
     }
@@ -92,14 +92,21 @@ pub fn find_opening(
     (best.has_room && best.is_below_caps && is_open).then_some(slot)
 }
 
-/// Whether `member` is at the caps of every group that it belongs to.
+/// Whether `member` is at the caps of every group through which a request can reach it.
 pub fn is_capped(
     buckets: &Buckets,
+    fleet: &Fleet,
     member: &Member,
     report: Option<&LoadReport>,
-    in_flight: u32,
+    candidate: &Candidate,
 ) -> bool {
-    let groups = buckets.groups().filter(|group| group.has(member));
-    let reached = groups.map(|group| group.caps.is_reached(report, in_flight));
-    reached.min() == Some(true)
+    let groups = || buckets.groups().filter(|group| group.has(member));
+    let is_reached = |group: &Group| group.caps.is_reached(report, candidate);
+    // Without declared buckets, a model uses either the plain group or the other two.
+    let is_unused = |group: &Group| {
+        let model = member.models.first().map(String::as_str);
+        !buckets.is_declared()
+            && (group.stage == Stage::Plain) == fleet.any_stage(model, Member::is_staged)
+    };
+    groups().any(is_reached) && groups().all(|group| is_reached(group) || is_unused(group))
 }

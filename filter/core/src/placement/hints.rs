@@ -59,6 +59,8 @@ pub(crate) struct QueueHints {
     pub tenant: u64,
     pub priority: i32,
     pub strict_priority: i64,
+    /// The priority of its llm-d objective, which is the only one that counts under `edf`.
+    pub objective_priority: i32,
     /// Zero declines to wait.
     pub timeout: Option<Duration>,
     /// When the client says that it gives up.
@@ -95,6 +97,10 @@ impl RoutingHints {
                 .or_else(|| headers(SUBSET).as_deref().map(subset));
             hints.class = hint(headers, "x-dynamo-meta-policy-class");
             hints.replica = hint(headers, "x-warmpath-replica");
+            let (classes, model) = (&balancer.config.admission.classes, request.model.as_deref());
+            if let Some(class) = hints.class.take_if(|class| classes.rejects(model, class)) {
+                return Err(Refusal::UnknownClass(class));
+            }
         }
         Ok(hints)
     }
@@ -182,7 +188,8 @@ impl QueueHints {
             let objective = objective
                 .and_then(|name| admission.objectives.get(&name))
                 .map(|objective| objective.priority);
-            hints.strict_priority = objective.map_or(0, i64::from);
+            hints.objective_priority = objective.unwrap_or(0);
+            hints.strict_priority = hints.objective_priority.into();
             declines |= objective.is_some_and(|priority| priority < 0);
         }
         if admission.trust_hints {

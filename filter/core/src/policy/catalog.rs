@@ -82,6 +82,15 @@ impl PolicyChoice {
         Ok(Self { entry, params })
     }
 
+    /// Whether a configuration can say `policy: name`.
+    pub(crate) fn exists(name: &str) -> bool {
+        let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
+        BUILT_IN
+            .iter()
+            .chain(&*registered)
+            .any(|(other, _)| *other == name)
+    }
+
     /// The policy's name in a configuration.
     pub fn name(&self) -> &'static str {
         self.entry.0

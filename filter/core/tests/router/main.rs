@@ -10,6 +10,7 @@ mod classes;
 mod config;
 mod conversations;
 mod corruption;
+mod dynamo;
 mod explanations;
 mod exposure;
 mod faults;

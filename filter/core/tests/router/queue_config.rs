@@ -98,23 +98,3 @@ fn a_fractional_threshold_without_a_batch_size_draws_a_warning() {
     assert!(!warns("0", "replicas: [http://a]"));
     assert!(!warns("null", "replicas: [http://a]"));
 }
-
-#[test]
-fn newer_settings_of_dynamo_are_errors_as_the_docs_say() {
-    let page = include_str!("../../../../docs/reference/queues.md");
-    assert!(page.contains("(../how-to/migrate-from-dynamo.md)"));
-    for (name, policy) in [
-        (
-            "`default_policy_class`",
-            format!("{POLICY}, default_policy_class: c"),
-        ),
-        (
-            "`edf`",
-            POLICY.replace("quantum", "queue_policy: edf, quantum"),
-        ),
-    ] {
-        let error = parse(&format!("policy_config: {{{policy}}}")).unwrap_err();
-        assert!(error.to_string().contains(name), "{error}");
-        assert!(page.contains(name), "{name}");
-    }
-}

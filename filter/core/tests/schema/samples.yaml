@@ -61,7 +61,6 @@
 
 # Policy files.
 - discovery: api
-  worker_selection: {any: 1}
   default_policy_family: f
   uncached_isl_buckets: [{min_tokens: 0, bucket: b}]
   policy_classes:
@@ -74,6 +73,25 @@
     m: {default_policy_family: f, uncached_isl_buckets: [{min_tokens: 0, bucket: b}],
         policy_classes: [{name: c, policy_family: f, cache_bucket: b, quantum: 1}]}
 - {discovery: api, policy_config: {models: *models}}
+- discovery: api
+  default_policy_class: c
+  policy_classes: [{name: c, quantum: 1, queue_policy: edf, slo_ttft_ms: 1, controlled_delay: true, decode_busy_threshold_frac: 1}]
+- discovery: api
+  request_classifier: {type: thunderagent, parameters: {any: 1}}
+  worker_selection:
+    aggregated: {type: plugin, parameters: {any: 1}, busy_threshold: {active_decode_blocks: 1, active_prefill_tokens_frac: 1}}
+    prefill: i
+    decode: default
+    encode: i
+    default: i
+    instances: [{name: i, type: plugin, parameters: {any: 1}}]
+- discovery: api
+  router: {host_cache_hit_weight: 1, disk_cache_hit_weight: 1, router_track_prefill_tokens: true, use_kv_events: true,
+    router_replica_sync: true, router_track_active_blocks: true, router_track_output_blocks: true,
+    router_assume_kv_reuse: true, router_prefill_load_model: none, router_ttl_secs: 1, router_predicted_ttl_secs: 1,
+    router_approximate_cache_policy: ttl, router_event_threads: 1, use_remote_indexer: true, serve_indexer: true,
+    enable_session_prefix_index: true, shared_cache_type: none, router_tracking_hash: h, router_tracking_key_file: f,
+    router_tracking_key_id: k}
 - pools: [{name: p, discovery: api, models: *models}]
 
 # Gates.

@@ -33,6 +33,10 @@ impl<K> Rank<K> {
         let score = match order {
             Order::Fcfs => earliness(waiter.arrived),
             Order::Eta => earliness(waiter.arrived + waiter.handicap),
+            Order::Edf { slo } => {
+                let due = slo.map(|slo| waiter.arrived + slo);
+                due.map_or(i128::MIN, |due| -i128::from(due.as_nanos()))
+            }
             Order::Wspt { .. } => {
                 let weight_per_token = (1.0 + f64::from(priority)) / waiter.cost() as f64;
                 // Positive floats sort as their bits do.
@@ -103,7 +107,7 @@ impl<K: Copy + Ord> Lane<K> {
         Self {
             max_starvation: match order {
                 Order::Wspt { max_starvation } => Some(max_starvation),
-                Order::Fcfs | Order::Eta => None,
+                Order::Fcfs | Order::Eta | Order::Edf { .. } => None,
             },
             lines: BTreeMap::new(),
             fronts: BTreeSet::new(),

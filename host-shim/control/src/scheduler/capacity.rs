@@ -42,6 +42,8 @@ struct Replica {
     as_of: Time,
     granted_requests: u64,
     granted_tokens: u64,
+    /// Whole prompts, since a cached prefix occupies the cache too.
+    granted_pins: u64,
 }
 
 impl Capacity {
@@ -76,12 +78,14 @@ impl Capacity {
         }
         let replica = self.replicas.entry(slot).or_default();
         replica.granted_requests += 1;
+        replica.granted_pins += u64::from(ticket.tokens);
         replica.granted_tokens += u64::from(ticket.uncached_tokens());
     }
 
     pub fn settle(&mut self, slot: Slot, ticket: &Ticket) {
         let replica = self.replicas.entry(slot).or_default();
         replica.granted_requests -= 1;
+        replica.granted_pins -= u64::from(ticket.tokens);
         replica.granted_tokens -= u64::from(ticket.uncached_tokens());
     }
 
@@ -116,7 +120,13 @@ impl Capacity {
         let found = self.fleet.member(slot).zip(self.candidate(slot, now));
         found.is_some_and(|(member, candidate)| {
             candidate.is_capped
-                && !is_capped(&self.config.buckets, member, report, candidate.in_flight)
+                && !is_capped(
+                    &self.config.buckets,
+                    &self.fleet,
+                    member,
+                    report,
+                    &candidate,
+                )
         })
     }
 
@@ -175,11 +185,14 @@ impl Capacity {
         candidate.active_prefill_tokens = load
             .active_prefill_tokens
             .saturating_add(replica.granted_tokens);
+        candidate.pinned_tokens = (load.pinned_tokens)
+            .saturating_add(self.fleet.foreign_load(slot).pinned_tokens)
+            .saturating_add(replica.granted_pins);
         candidate.headroom_tokens = drained.min(load.max_headroom_tokens) + self.slack(&load)
             - replica.granted_tokens as f64;
         candidate.backoff_until = replica.as_of + Duration::from_micros(load.backoff_micros);
         let (buckets, report) = (&self.config.buckets, self.fleet.report(slot, now));
-        candidate.is_capped = is_capped(buckets, member, report.as_ref(), candidate.in_flight);
+        candidate.is_capped = is_capped(buckets, &self.fleet, member, report.as_ref(), &candidate);
         Some(candidate)
     }
 }

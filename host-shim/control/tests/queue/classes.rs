@@ -118,8 +118,6 @@ fn example_4_either_threshold_makes_a_worker_busy() {
 fn without_a_root_profile_requests_bind_late_in_one_class() {
     let classes: Classes = parse("worker_selection: {default: custom}").unwrap();
     assert_eq!(classes.profiles(), Classes::default().profiles());
-    assert!(classes.warnings()[0].starts_with("worker_selection is ignored"));
-    assert!(Classes::default().warnings().is_empty());
 
     assert_eq!(
         classes.classify(Some("m"), Some("probe"), 9),

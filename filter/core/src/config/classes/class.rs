@@ -1,19 +1,19 @@
 //! One class: when its requests wait, in which order, and how many may.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use serde::Deserialize;
 
 use crate::config::checks::check_name;
+use crate::config::dynamo::tokens_in_batches;
 use crate::config::gate::Gate;
+use crate::model::Candidate;
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
 
 const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
 const DEFAULT_MAX_STARVATION: Duration = Duration::from_secs(30);
-/// A typical step of vLLM and SGLang on a large GPU.
-const UNKNOWN_BATCH_TOKENS: u64 = 8192;
 
 /// A queue for one kind of request, with its own order, weight and limits.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -38,8 +38,11 @@ pub struct Class {
     pub limits: QueueLimits,
     /// `None` for an explicit class, which only its own name selects.
     pub(super) cell: Option<Cell>,
+    /// Whether `order` is only the default, which a profile without families replaces.
+    pub(super) has_default_order: bool,
     busy_tokens: Option<u64>,
     busy_batches: Option<f64>,
+    busy_cache_share: Option<f64>,
 }
 
 /// How much may wait in a class, for each replica.
@@ -67,6 +70,11 @@ pub enum Order {
     },
     /// By arrival plus handicap.
     Eta,
+    /// The earliest due time first, and those without one last. Dynamo's priority hints do not count.
+    Edf {
+        /// How long after its arrival a request is due.
+        slo: Option<Duration>,
+    },
 }
 
 /// A class's place in the matrix of families and buckets.
@@ -88,14 +96,16 @@ impl Class {
             quantum: NonZeroU64::MIN,
             limits: QueueLimits::default(),
             cell: None,
+            has_default_order: false,
             busy_tokens: None,
             busy_batches: None,
+            busy_cache_share: None,
         }
     }
 
-    /// Whether a replica can ever be [busy](Self::is_busy) for this class.
+    /// Whether a replica can ever be busy for this class, by its prefill or by its cache.
     pub fn has_threshold(&self) -> bool {
-        self.busy_tokens.is_some() || self.busy_batches.is_some()
+        self.busy_tokens.is_some() || self.busy_batches.is_some() || self.busy_cache_share.is_some()
     }
 
     /// Whether the threshold depends on an engine's `max_num_batched_tokens`.
@@ -105,8 +115,9 @@ impl Class {
 
     /// The most active prefill at which a replica is not busy: the lower of the two thresholds.
     pub fn threshold(&self, max_num_batched_tokens: Option<u64>) -> Option<u64> {
-        let batch = max_num_batched_tokens.unwrap_or(UNKNOWN_BATCH_TOKENS) as f64;
-        let relative = self.busy_batches.map(|batches| (batches * batch) as u64);
+        let relative = self
+            .busy_batches
+            .map(|batches| tokens_in_batches(batches, max_num_batched_tokens));
         self.busy_tokens.into_iter().chain(relative).min()
     }
 
@@ -114,6 +125,12 @@ impl Class {
     pub fn is_busy(&self, active_prefill: u64, max_num_batched_tokens: Option<u64>) -> bool {
         self.threshold(max_num_batched_tokens)
             .is_some_and(|threshold| active_prefill > threshold)
+    }
+
+    /// Whether too much of `candidate`'s cache is in use for this class.
+    pub(crate) fn is_cache_busy(&self, candidate: &Candidate) -> bool {
+        self.busy_cache_share
+            .is_some_and(|share| candidate.pins_more_than(share))
     }
 }
 
@@ -128,8 +145,14 @@ struct RawClass {
     policy_family: Option<String>,
     /// The range in `uncached_isl_buckets` that this class serves within its family.
     cache_bucket: Option<String>,
-    /// The order of the class's queue. By default `fcfs`, or `eta` with `late_binding`.
+    /// The order of the class's queue. By default `edf` with `slo_ttft_ms` or `controlled_delay`,
+    /// else `eta` with `late_binding`, else `fcfs` in a profile with families, and else `edf`.
     queue_policy: Option<QueuePolicy>,
+    /// Under `edf`, how many milliseconds after its arrival a request is due.
+    slo_ttft_ms: Option<NonZeroU32>,
+    /// Whether a request that still waits after `slo_ttft_ms` is refused. It needs `edf`.
+    #[serde(default)]
+    controlled_delay: bool,
     /// The class's weight: the uncached tokens that it may start in each round of the scheduler.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     quantum: u64,
@@ -138,6 +161,8 @@ struct RawClass {
     /// A busy threshold as a multiple of `max_num_batched_tokens`. If `prefill_busy_threshold` is
     /// also set, the lower one applies.
     prefill_busy_threshold_frac: Option<f64>,
+    /// A replica is also busy while its running requests occupy more than this share of its KV cache.
+    decode_busy_threshold_frac: Option<f64>,
     /// The most requests that may wait in the class, multiplied by the number of replicas.
     request_queue_limit_per_worker: Option<u64>,
     /// The most prompt tokens that may wait in the class, multiplied by the number of replicas.
@@ -176,19 +201,49 @@ enum QueuePolicy {
     /// Short prompts first, but a long prompt can be overtaken only for a time that grows with its
     /// length.
     Eta,
+    /// Earliest deadline first, whatever Dynamo's priority hints say.
+    Edf,
 }
 
 impl RawClass {
-    fn order(&self) -> Order {
-        match self.queue_policy {
+    /// `None` if the class leaves the order to its profile.
+    fn order(&self) -> Option<Order> {
+        let slo = self.slo();
+        Some(match self.queue_policy {
             Some(QueuePolicy::Fcfs) => Order::Fcfs,
             Some(QueuePolicy::Wspt) => Order::Wspt {
                 max_starvation: self.max_starvation.unwrap_or(DEFAULT_MAX_STARVATION),
             },
             Some(QueuePolicy::Eta) => Order::Eta,
+            Some(QueuePolicy::Edf) => Order::Edf { slo },
+            None if slo.is_some() || self.controlled_delay => Order::Edf { slo },
             None if self.late_binding => Order::Eta,
-            None => Order::Fcfs,
+            None => return None,
+        })
+    }
+
+    fn slo(&self) -> Option<Duration> {
+        let millis = self.slo_ttft_ms?;
+        Some(Duration::from_millis(millis.get().into()))
+    }
+
+    /// The earlier of the class's own `deadline` and the due time that `controlled_delay` enforces.
+    fn deadline(&self) -> Result<Option<Duration>, String> {
+        if self
+            .deadline
+            .is_some_and(|deadline| deadline.is_zero() || deadline > MAX_DEADLINE)
+        {
+            return Err("deadline: must be above 0 and at most 20m".into());
         }
+        if self.controlled_delay && !matches!(self.order(), Some(Order::Edf { .. })) {
+            return Err("controlled_delay: needs `queue_policy: edf`".into());
+        }
+        let due = self.slo().filter(|_| self.controlled_delay);
+        let deadline = self.deadline.into_iter().chain(due).min();
+        if deadline > Some(MAX_DEADLINE) {
+            return Err("slo_ttft_ms: no request waits for over 20m, so with controlled_delay it must be at most 1200000".into());
+        }
+        Ok(deadline)
     }
 
     fn cell(&self) -> Result<Option<Cell>, String> {
@@ -208,18 +263,21 @@ impl TryFrom<RawClass> for Class {
 
     fn try_from(raw: RawClass) -> Result<Self, String> {
         check_name("name", &raw.name)?;
-        let busy_batches = raw.prefill_busy_threshold_frac;
-        if busy_batches.is_some_and(|batches| !batches.is_finite() || batches < 0.0) {
-            return Err("prefill_busy_threshold_frac: must be a finite number, 0 or more".into());
-        }
-        let deadline = raw.deadline;
-        if deadline.is_some_and(|deadline| deadline.is_zero() || deadline > MAX_DEADLINE) {
-            return Err("deadline: must be above 0 and at most 20m".into());
+        for (stage, fraction) in [
+            ("prefill", raw.prefill_busy_threshold_frac),
+            ("decode", raw.decode_busy_threshold_frac),
+        ] {
+            if fraction.is_some_and(|fraction| !fraction.is_finite() || fraction < 0.0) {
+                return Err(format!(
+                    "{stage}_busy_threshold_frac: must be a finite number, 0 or more"
+                ));
+            }
         }
         Ok(Self {
             late_binding: raw.late_binding,
-            deadline,
-            order: raw.order(),
+            deadline: raw.deadline()?,
+            order: raw.order().unwrap_or(Order::Fcfs),
+            has_default_order: raw.order().is_none(),
             quantum: NonZeroU64::new(raw.quantum).ok_or("quantum: must be 1 or more")?,
             limits: QueueLimits {
                 requests: raw.request_queue_limit_per_worker,
@@ -229,7 +287,8 @@ impl TryFrom<RawClass> for Class {
             },
             cell: raw.cell()?,
             busy_tokens: raw.prefill_busy_threshold,
-            busy_batches,
+            busy_batches: raw.prefill_busy_threshold_frac,
+            busy_cache_share: raw.decode_busy_threshold_frac,
             is_deferrable: raw.deferrable,
             gate: raw.gate.unwrap_or_default(),
             name: raw.name,

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::class::Class;
+use super::class::{Class, Order};
 use crate::config::checks::check_name;
 
 /// The most classes in a profile. Every dispatch looks at each of them.
 pub const MAX_CLASSES: usize = 64;
+
+pub(super) const FAMILY_KEYS_GO_TOGETHER: &str = "default_policy_family, uncached_isl_buckets and policy_classes go together; set all three or none, or use default_policy_class";
 
 /// The classes of one model, or of all models that have none of their own.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -23,6 +25,8 @@ pub struct Profile {
     /// The classes for each valid hint. A hint is the name of a family or of an explicit class.
     hinted: BTreeMap<String, Family>,
     default: Family,
+    /// Whether a hint that it does not know is refused, as in Dynamo's profiles without families.
+    is_strict: bool,
 }
 
 /// A family's classes, sorted by `min_tokens`, which starts at 0.
@@ -49,12 +53,18 @@ impl Profile {
             classes: vec![Class::built_in()],
             hinted: BTreeMap::new(),
             default: only(0),
+            is_strict: false,
         }
     }
 
     /// Whether `hint` names one of the profile's classes or families.
     pub(crate) fn knows(&self, hint: &str) -> bool {
         self.hinted.contains_key(hint)
+    }
+
+    /// Whether a request that gives `hint` is refused.
+    pub(super) fn rejects(&self, hint: &str) -> bool {
+        self.is_strict && !self.knows(hint)
     }
 
     /// Whether `class` belongs to the default family.
@@ -74,10 +84,13 @@ impl Profile {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a map of a profile's settings")]
 pub(super) struct RawProfile {
+    /// In a profile without families, the class of a request that names none. A single class needs
+    /// no default.
+    pub default_policy_class: Option<String>,
     /// The family of a request that names no valid class or family.
-    pub default_policy_family: String,
+    pub default_policy_family: Option<String>,
     /// 1 to 64 named ranges of uncached prompt tokens, which select a class within a family.
-    pub uncached_isl_buckets: Vec<UncachedBucket>,
+    pub uncached_isl_buckets: Option<Vec<UncachedBucket>>,
     /// 1 to 64 classes, in the order in which the scheduler visits them.
     pub policy_classes: Vec<Class>,
 }
@@ -96,8 +109,22 @@ pub(super) struct UncachedBucket {
 impl TryFrom<RawProfile> for Profile {
     type Error = String;
 
-    fn try_from(raw: RawProfile) -> Result<Self, String> {
-        raw.check_buckets()?;
+    fn try_from(mut raw: RawProfile) -> Result<Self, String> {
+        let has_families = raw.default_policy_family.is_some();
+        if has_families != raw.uncached_isl_buckets.is_some() {
+            return Err(FAMILY_KEYS_GO_TOGETHER.into());
+        }
+        if has_families {
+            if raw.default_policy_class.is_some() {
+                return Err("default_policy_class: is for a profile without families; remove it, or default_policy_family".into());
+            }
+            raw.check_buckets()?;
+        } else {
+            let classes = raw.policy_classes.iter_mut();
+            for class in classes.filter(|class| class.has_default_order) {
+                class.order = Order::Edf { slo: None };
+            }
+        }
         raw.check_classes()?;
 
         let mut hinted = BTreeMap::new();
@@ -106,10 +133,14 @@ impl TryFrom<RawProfile> for Profile {
                 hinted.insert(cell.family.clone(), raw.family_ranges(&cell.family)?);
             }
         }
-        let family = &raw.default_policy_family;
-        let default = hinted.get(family).cloned().ok_or_else(|| {
-            format!("default_policy_family: {family:?} is unknown; name some class's policy_family")
-        })?;
+        let default = match &raw.default_policy_family {
+            Some(family) => hinted.get(family).cloned().ok_or_else(|| {
+                format!(
+                    "default_policy_family: {family:?} is unknown; name some class's policy_family"
+                )
+            })?,
+            None => only(raw.default_class()?),
+        };
         for (index, class) in raw.numbered_classes() {
             let name = &class.name;
             if class.cell.is_none() && hinted.insert(name.clone(), only(index)).is_some() {
@@ -123,25 +154,43 @@ impl TryFrom<RawProfile> for Profile {
             classes: raw.policy_classes,
             hinted,
             default,
+            is_strict: !has_families,
         })
     }
 }
 
 impl RawProfile {
+    fn buckets(&self) -> &[UncachedBucket] {
+        self.uncached_isl_buckets.as_deref().unwrap_or_default()
+    }
+
+    fn default_class(&self) -> Result<u16, String> {
+        let Some(name) = &self.default_policy_class else {
+            let error = "default_policy_class: is required with more than one class";
+            return (self.policy_classes.len() == 1)
+                .then_some(0)
+                .ok_or_else(|| error.into());
+        };
+        let class = self
+            .numbered_classes()
+            .find(|(_, class)| class.name == *name);
+        class.map(|(index, _)| index).ok_or_else(|| {
+            format!("default_policy_class: {name:?} is unknown; name one of policy_classes")
+        })
+    }
+
     fn numbered_classes(&self) -> impl Iterator<Item = (u16, &Class)> {
         (0..=u16::MAX).zip(&self.policy_classes)
     }
 
     fn check_buckets(&self) -> Result<(), String> {
-        check_count("uncached_isl_buckets", self.uncached_isl_buckets.len())?;
+        check_count("uncached_isl_buckets", self.buckets().len())?;
         let mut previous = None;
-        for (index, UncachedBucket { min_tokens, name }) in
-            self.uncached_isl_buckets.iter().enumerate()
-        {
+        for (index, UncachedBucket { min_tokens, name }) in self.buckets().iter().enumerate() {
             let place = format!("uncached_isl_buckets[{index}]");
             check_name(&format!("{place}.bucket"), name)?;
             if self
-                .uncached_isl_buckets
+                .buckets()
                 .iter()
                 .take(index)
                 .any(|other| other.name == *name)
@@ -163,7 +212,7 @@ impl RawProfile {
 
     fn check_classes(&self) -> Result<(), String> {
         check_count("policy_classes", self.policy_classes.len())?;
-        let buckets = &self.uncached_isl_buckets;
+        let buckets = self.buckets();
         for (index, Class { name, cell, .. }) in self.numbered_classes() {
             let place = format!("policy_classes[{index}]");
             if self
@@ -207,7 +256,7 @@ impl RawProfile {
                 )),
             }
         };
-        self.uncached_isl_buckets.iter().map(range).collect()
+        self.buckets().iter().map(range).collect()
     }
 }
 
