@@ -1,10 +1,10 @@
-# One image for `warmpath up`, for the shim as a sidecar, and for Envoy itself. From the root:
+# One image for `warmpath up`, the picker, the shim as a sidecar, and Envoy itself. From the root:
 #
 #   docker build --file packaging/Dockerfile --tag warmpath:0.1.0 .
 #
-# Untested: no test builds or runs it.
+# No test builds it. docs/how-to/install.md says what has been checked.
 
-# Not a distroless one: the binary needs libgcc, and envoy/kubernetes/drain needs bash.
+# Not a distroless one: the binary needs libgcc, and the pods' preStop hooks need bash and sleep.
 ARG ENVOY_IMAGE=envoyproxy/envoy:v1.40.2
 
 # The builder's glibc must be no newer than the runtime's. Bullseye has 2.31, and Envoy's
@@ -24,7 +24,7 @@ ENV ENVOY_BIN=/usr/local/bin/envoy
 USER 65532:65532
 # Fails the build if the binary cannot run here.
 RUN ["warmpath", "--version"]
-EXPOSE 8080 9190
+EXPOSE 8080 9002 9003 9190
 # In place of Envoy's script, which is there to give up root.
 ENTRYPOINT ["warmpath"]
 CMD ["--help"]

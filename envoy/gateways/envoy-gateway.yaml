@@ -1,5 +1,5 @@
-# Warmpath in a Gateway of its own under Envoy Gateway 1.10, in front of the Service `vllm` in the
-# namespace `default`. Untested with Envoy Gateway itself; see docs/how-to/gateways.md.
+# Warmpath in a Gateway of its own under Envoy Gateway 1.9, in front of the Service `vllm` in the
+# namespace `default`. docs/how-to/gateways.md says how far it is tested.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata: {name: llm, namespace: default}
@@ -115,8 +115,6 @@ spec:
     type: RoundRobin
     endpointOverride:
       extractFrom: [{header: x-gateway-destination-endpoint}]
-  # Above max_body_bytes, so that the filter is the one to refuse.
-  requestBuffer: {limit: 34Mi, mode: LimitOnly}
   timeout:
     tcp: {connectTimeout: 2s}
     http:
@@ -193,6 +191,11 @@ spec:
                   discovery:
                     kubernetes: {service: vllm, namespace: default}
                   envoy: {eds: false}
+
+    - type: type.googleapis.com/envoy.config.route.v3.RouteConfiguration
+      name: default/llm/http
+      # Above max_body_bytes, so that the filter is the one to refuse.
+      operation: {op: add, jsonPath: ".virtual_hosts[*].routes[*]", path: /request_body_buffer_limit, value: 35651584}
 
     # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
     - type: type.googleapis.com/envoy.config.listener.v3.Listener
