@@ -49,7 +49,11 @@ impl Picker {
         for flag in ["--listen", "--health-listen", "--admin"] {
             command.args([flag, ANY_PORT]);
         }
-        let mut process = Process::spawn(command.args(flags));
+        Self::listening(Process::spawn(command.args(flags)), scratch).await
+    }
+
+    /// Waits for the line that names the process's addresses, and until it is ready.
+    pub async fn listening(mut process: Process, scratch: Scratch) -> Self {
         let picker = Self {
             admin: Admin::new(process.logged_address("admin on http://").await),
             address: process.logged_address("picker on ").await,

@@ -57,7 +57,9 @@ impl Cluster {
         scratch.write("key.pem", key.serialize_pem() + &key.public_key_pem());
         scratch.write(
             "tokens.csv",
-            "admin,admin,1,system:masters\nshim,system:serviceaccount:default:warmpath,2\n",
+            "admin,admin,1,system:masters\n\
+             shim,system:serviceaccount:default:warmpath,2\n\
+             chart,system:serviceaccount:default:llm-warmpath,3\n",
         );
         let mut cluster = Self {
             api_server: None,
@@ -95,7 +97,8 @@ impl Cluster {
     }
 
     /// Repeats the call until it succeeds, since a new server or kind takes a while.
-    pub async fn call(&self, method: Method, path: &str, body: &Value) {
+    pub async fn call(&self, method: Method, path: &str, body: &Value) -> Value {
+        let mut answer = Value::Null;
         let client = Client::builder()
             .danger_accept_invalid_certs(true)
             .build()
@@ -122,15 +125,36 @@ impl Cluster {
                 "{}",
                 reply.unwrap().text().await.unwrap()
             );
+            if let Ok(reply) = reply {
+                let body = reply.bytes().await.unwrap_or_default();
+                answer = serde_json::from_slice(&body).unwrap_or_default();
+            }
             (200..300).contains(&status)
         })
         .await;
+        answer
     }
 
     /// Creates an object in the namespace `default`.
     pub async fn create(&self, object: &Value) {
         let [api, kind] = ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap());
         self.call(Method::POST, &path_of(api, kind), object).await;
+    }
+
+    pub async fn get(&self, api: &str, kind: &str, name: &str) -> Value {
+        let path = format!("{}/{name}", path_of(api, kind));
+        self.call(Method::GET, &path, &Value::Null).await
+    }
+
+    pub async fn change(&self, api: &str, kind: &str, name: &str, spec: Value) {
+        let path = format!("{}/{name}", path_of(api, kind));
+        self.call(Method::PATCH, &path, &json!({"spec": spec}))
+            .await;
+    }
+
+    pub async fn delete(&self, api: &str, kind: &str, name: &str) {
+        let path = format!("{}/{name}", path_of(api, kind));
+        self.call(Method::DELETE, &path, &json!({})).await;
     }
 
     /// Defines a kind that takes any fields.
@@ -178,7 +202,7 @@ impl Cluster {
         self.api_server = None;
     }
 
-    /// The path of a kubeconfig for `admin` or `shim`.
+    /// The path of a kubeconfig for `admin`, `shim`, or `chart`, the account of the release `llm`.
     pub fn kubeconfig(&self, user: &str) -> String {
         let server = json!({"server": format!("https://{}", self.ports[0].address), "insecure-skip-tls-verify": true});
         let kubeconfig = json!({

@@ -35,7 +35,7 @@ impl Cluster {
         self.call(Method::POST, PODS, &pod).await;
     }
 
-    async fn add_slice(&self, service: &str, replica: &Replica) {
+    pub async fn add_slice(&self, service: &str, replica: &Replica) {
         let name = replica.name();
         let slice = json!({
             "metadata": {"name": name, "labels": {"kubernetes.io/service-name": service}},

@@ -83,7 +83,7 @@ async fn assert_valid(bootstrap: &Value) {
 
 impl Cluster {
     /// A pod template that the level would refuse draws a warning there.
-    async fn restricted() -> Self {
+    pub async fn restricted() -> Self {
         let cluster = Self::start().await;
         let labels = json!({"pod-security.kubernetes.io/warn": "restricted"});
         let patch = json!({"metadata": {"labels": labels}});
@@ -110,7 +110,7 @@ impl Cluster {
         Process::spawn(&mut kubectl).exit().await
     }
 
-    async fn apply_object(&self, object: &Value) -> Outcome {
+    pub async fn apply_object(&self, object: &Value) -> Outcome {
         let scratch = Scratch::new();
         let path = scratch.write("object.json", object.to_string());
         self.apply(["--filename", &path]).await
@@ -118,7 +118,7 @@ impl Cluster {
 }
 
 #[track_caller]
-fn assert_accepted(applied: &Outcome) {
+pub fn assert_accepted(applied: &Outcome) {
     assert_eq!((applied.code, &*applied.stderr), (Some(0), ""));
 }
 

@@ -14,26 +14,13 @@ const OBJECTIVE: &str = "InferenceObjective";
 const REWRITE: &str = "InferenceModelRewrite";
 const HEADER: &str = "x-llm-d-inference-objective";
 
-impl Cluster {
-    /// A proxy for the InferencePool `llm`, whose only replica is at `url`.
-    async fn proxy_for(&self, url: &str, mut settings: Value) -> Proxy {
-        let port = url.rsplit(':').next().unwrap().parse().unwrap();
-        self.add_local_pool(&[port]).await;
-        let pool = json!({"inference_pool": "llm", "kubeconfig": self.kubeconfig("shim")});
-        settings["discovery"] = json!({"kubernetes": pool});
-        Proxy::start(settings).await
-    }
-
-    async fn change(&self, api: &str, kind: &str, name: &str, spec: Value) {
-        let path = format!("{}/{name}", path_of(api, kind));
-        self.call(Method::PATCH, &path, &json!({"spec": spec}))
-            .await;
-    }
-
-    async fn delete(&self, api: &str, kind: &str, name: &str) {
-        let path = format!("{}/{name}", path_of(api, kind));
-        self.call(Method::DELETE, &path, &json!({})).await;
-    }
+/// A proxy for the InferencePool `llm`, whose only replica is at `url`.
+async fn proxy_for(cluster: &Cluster, url: &str, mut settings: Value) -> Proxy {
+    let port = url.rsplit(':').next().unwrap().parse().unwrap();
+    cluster.add_local_pool(&[port]).await;
+    let pool = json!({"inference_pool": "llm", "kubeconfig": cluster.kubeconfig("shim")});
+    settings["discovery"] = json!({"kubernetes": pool});
+    Proxy::start(settings).await
 }
 
 fn objective(api: &str, name: &str, pool: &str, priority: i32) -> Value {
@@ -84,7 +71,7 @@ async fn the_objectives_of_both_groups_order_the_waiters_and_are_followed() {
         cluster.create(&object).await;
     }
     let settings = json!({"trust_objectives": true, "max_ongoing_requests": 1});
-    let Proxy { client, admin, .. } = &cluster.proxy_for(&engines.urls()[0], settings).await;
+    let Proxy { client, admin, .. } = &proxy_for(&cluster, &engines.urls()[0], settings).await;
 
     let running = engines.run(client.named("first")).await;
     let requests = [
@@ -115,7 +102,7 @@ async fn the_objectives_of_both_groups_order_the_waiters_and_are_followed() {
 #[tokio::test]
 async fn a_rewrite_is_followed_from_the_moment_that_its_kind_is_defined() {
     let (cluster, fleet) = (Cluster::start().await, quick_fleet(1).await);
-    let Proxy { client, admin, .. } = &cluster.proxy_for(&fleet.urls()[0], json!({})).await;
+    let Proxy { client, admin, .. } = &proxy_for(&cluster, &fleet.urls()[0], json!({})).await;
     answers(client, "coder", 404).await;
     admin.problem_becomes(None).await;
 
@@ -151,7 +138,7 @@ async fn a_role_without_these_kinds_still_finds_the_replicas_and_is_told_once() 
         .call(Method::PATCH, &role, &json!({"rules": [older]}))
         .await;
 
-    let mut up = cluster.proxy_for(&fleet.urls()[0], json!({})).await;
+    let mut up = proxy_for(&cluster, &fleet.urls()[0], json!({})).await;
     up.client.reaches(&[0]).await;
     up.admin.problem_becomes(None).await;
 
