@@ -4,6 +4,24 @@ export interface State {
   ready: boolean;
   problems?: Record<string, string>;
   pools: Pool[];
+  aliases?: Alias[];
+}
+
+export interface Alias {
+  name: string;
+  targets: AliasTarget[];
+}
+
+export interface AliasTarget {
+  target: string;
+  weight: number | null;
+  requests: { answered: number; failed: number; declined: number; refused: number; cancelled: number };
+  fallbacks: Record<string, number>;
+  first_token_seconds: number | null;
+  request_seconds: number | null;
+  prompt_tokens: number;
+  predicted_cached_tokens: number;
+  output_tokens: number;
 }
 
 export interface Pool {

@@ -3,7 +3,7 @@
 /** @import { Decision, Pool, State, Step } from "./api.js" */
 import { charts } from "./charts.js";
 import { byId, count, element, percent } from "./dom.js";
-import { candidates, decisions, gates, queues, replicas } from "./tables.js";
+import { aliases, candidates, decisions, gates, queues, replicas } from "./tables.js";
 
 const INTERVAL_MS = 1000;
 const TIMEOUT_MS = 5000;
@@ -44,6 +44,8 @@ async function update() {
     read(`v1/pools/${pool.name}/decisions`).catch(() => undefined),
   ]);
   byId("charts").replaceChildren(...charts(history));
+  byId("rollout").hidden = !state.aliases;
+  byId("aliases").replaceChildren(aliases(state.aliases ?? []));
   byId("replicas").replaceChildren(...replicas(pool));
   byId("queues").replaceChildren(queues(pool));
   byId("gates").replaceChildren(gates(pool));

@@ -1,6 +1,6 @@
-// Replicas, queues, gates and decisions.
+// Aliases, replicas, queues, gates and decisions.
 
-/** @import { Decision, Pool } from "./api.js" */
+/** @import { Alias, Decision, Pool } from "./api.js" */
 import { bar, count, duration, element, percent, table } from "./dom.js";
 
 /** @type {Record<string, string>} */
@@ -16,14 +16,49 @@ const MOODS = {
   dead: "bad",
 };
 /** Beyond so many rows, a browser would spend the second between updates on drawing them. */
-const MAX_REPLICAS = 256;
+const MAX_ROWS = 256;
+
+/** @param {number[]} numbers */
+const sum = (numbers) => numbers.reduce((total, one) => total + one, 0);
+
+/** @param {Alias[]} all */
+export function aliases(all) {
+  const mean = (/** @type {number | null} */ seconds) => (seconds === null ? "–" : duration(seconds));
+  // Splits go first, so that they are never among the rest.
+  const rows = all
+    .toSorted((a, b) => Number(b.targets.length > 1) - Number(a.targets.length > 1))
+    .flatMap(({ name, targets }) => {
+      const weights = sum(targets.map(({ weight }) => weight ?? 0));
+      return targets.map((one) => ({ ...one, name, weights, ended: sum(Object.values(one.requests)) }));
+    });
+  return table(
+    rows.slice(0, MAX_ROWS),
+    [
+      { title: "Alias", cell: ({ name }) => name },
+      { title: "Target", cell: ({ target }) => target },
+      {
+        title: "Weight",
+        cell: ({ weight, weights }) =>
+          weight === null ? element("span", "badge cool", "fallback") : bar([[weight / weights, "warm"]], percent(weight / weights)),
+      },
+      { title: "Requests", isNumber: true, cell: ({ ended }) => count(ended) },
+      { title: "Errors", isNumber: true, cell: ({ requests }) => count(requests.failed + requests.declined + requests.refused) },
+      { title: "Fell back", isNumber: true, cell: ({ fallbacks }) => count(sum(Object.values(fallbacks))) },
+      { title: "First token", isNumber: true, cell: (one) => mean(one.first_token_seconds) },
+      { title: "Whole reply", isNumber: true, cell: (one) => mean(one.request_seconds) },
+      { title: "Output tokens", isNumber: true, cell: (one) => count(one.output_tokens / Math.max(1, one.requests.answered)) },
+      { title: "Cached", isNumber: true, cell: (one) => percent(one.predicted_cached_tokens / one.prompt_tokens) },
+    ],
+    "",
+  );
+}
 
 /** @param {Pool} pool */
 export function replicas(pool) {
   const busiest = Math.max(4, ...pool.replicas.map(({ load }) => load.requests + load.foreign_requests));
   // Those in trouble go first, so that they are never among the rest.
   const all = pool.replicas.toSorted((a, b) => Number(a.state === "serving") - Number(b.state === "serving"));
-  const rest = all.splice(MAX_REPLICAS).length;
+  const rest = all.splice(MAX_ROWS).length;
   const shown = table(
     all,
     [
@@ -79,7 +114,7 @@ export function gates(pool) {
       {
         title: "Stopped",
         isNumber: true,
-        cell: ({ decisions }) => count(Object.values(decisions).reduce((sum, one) => sum + one, 0)),
+        cell: ({ decisions }) => count(sum(Object.values(decisions))),
       },
     ],
     "The pool has no gates.",

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod admin;
+mod aliases;
 mod backpressure;
 mod bodies;
 mod broken_replicas;

@@ -20,7 +20,9 @@ const NAMED_TYPES: [(&str, &str); 5] = [
 
 /// What is said above the tables of some definitions.
 #[rustfmt::skip]
-const INTRODUCTIONS: [(&str, &str); 9] = [
+const INTRODUCTIONS: [(&str, &str); 11] = [
+    ("Alias", "Each [alias](aliases.md) maps to the name of a model, or to these keys."),
+    ("AliasTarget", "Each entry of `targets` and `fallbacks` is the name of a model, or a map with these keys."),
     ("Bucket", "Each entry is one [bucket](buckets.md#buckets)."),
     ("Class", "Each entry is one [policy class](queues.md#policy-classes)."),
     ("Discovery", "Give exactly one of these [sources](discovery.md#sources)."),

@@ -5,6 +5,7 @@
 //! validation.
 
 mod admission;
+mod aliases;
 mod autoscaling;
 pub mod buckets;
 mod checks;
@@ -24,6 +25,7 @@ mod telemetry;
 mod top_level;
 
 pub use self::admission::{Admission, MAX_QUEUED_REQUESTS, Objective};
+pub use self::aliases::{Alias, AliasTarget, LiveAliases, MAX_ALIASES, Rewrites, WILDCARD};
 pub use self::autoscaling::Autoscaling;
 pub use self::checks::is_pool_name;
 pub use self::discovery::{Controller, Discovery, Dns, Kubernetes, Port};

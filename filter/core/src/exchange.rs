@@ -9,6 +9,7 @@
 //! | `state` | The record of an exchange, its states, and the only way to end it |
 //! | `request`, `reply` | The state changes before and after the request is sent |
 //! | `draft` | Reads and checks the request |
+//! | `alias` | Gives a request for an alias its target's model, and its reply the alias again |
 //! | `forward` | Addresses the request to its replica |
 //! | `prefill`, `transfer`, `release` | Have a second replica prefill it, on SGLang and on vLLM |
 //! | `relay`, `leg` | Send a streamed request apart from the client's stream, and again if it breaks |
@@ -17,6 +18,7 @@
 //! | `annotations` | Writes the routing decision to reply headers and the access log |
 //! | `shim` | Keeps the link to the shim |
 
+mod alias;
 mod annotations;
 mod context;
 mod downstream;

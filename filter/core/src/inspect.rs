@@ -11,6 +11,6 @@ pub mod reply;
 pub mod route;
 pub mod tokens;
 
-pub use self::body::{Bootstrap, Engines, Inspection, Inspector, Spliced, Steering};
+pub use self::body::{Bootstrap, Engines, Inspection, Inspector, Opening, Spliced, Steering};
 pub use self::limits::{BLOCK_WEIGHT, MAX_BLOCKS, MAX_MODEL_BYTES};
 pub use self::multipart::FormSteering;

@@ -11,6 +11,7 @@ use warmpath_core::model::messages::{
     EAGER_LINGER, Hello, Membership, Report, SILENCE, Task, ToFilterKind,
 };
 
+use crate::aliases::Aliases;
 use crate::board::Board;
 use crate::discovery::{Changes, Poll};
 use crate::endpoints::Endpoints;
@@ -63,6 +64,8 @@ pub struct Control {
     pub problems: Problems,
     /// The spans that wait for the collector.
     pub spans: Spans,
+    /// The other names that clients may ask for.
+    pub aliases: Aliases,
     pub(crate) link: Link,
     pub(crate) board: Board,
     /// Totals by refusal code.
@@ -179,6 +182,7 @@ impl Control {
         let stream = self.link.connect(hello, config);
         self.pools.values_mut().for_each(Pool::connect);
         self.follow_newest_config(&hello.memberships, now);
+        self.aliases.inherit(&hello.aliases, now);
         if hello.memberships.is_empty() && self.cold_table.replace(hello.table) != Some(hello.table)
         {
             self.is_revised = true;
@@ -250,6 +254,7 @@ impl Control {
         for result in report.commands {
             self.link.end_command(result);
         }
+        self.aliases.report(report.aliases.unwrap_or_default());
         self.spans.add(report.spans, report.dropped_spans);
         self.shared_data_retries = self.shared_data_retries.saturating_add(report.retries);
         for (code, count) in report.refusals {
@@ -261,8 +266,13 @@ impl Control {
     /// Takes what a driver has found. An unknown pool or replica is ignored.
     pub fn handle(&mut self, pool: &str, event: PoolEvent, now: Time) {
         if let Some(pool) = self.pools.get_mut(pool) {
-            if matches!(event, PoolEvent::Scripted(_)) {
-                self.publish_at = now;
+            match &event {
+                PoolEvent::Scripted(_) => self.publish_at = now,
+                PoolEvent::Rewrites(rules) => {
+                    let problems = self.aliases.set_rewrites(&pool.config, rules, now);
+                    pool.deployment.set_rewrite_problems(problems);
+                }
+                _ => {}
             }
             pool.handle(event, now);
         }
@@ -327,6 +337,8 @@ impl Control {
 
     /// Does whatever is due, and returns the work for the driver.
     pub fn poll(&mut self, now: Time) -> Vec<Output> {
+        // These go ahead of the first memberships, which let requests through.
+        self.link.send_aliases(&self.aliases.update);
         // The second case is a clock that has stepped back.
         if self.publish_at <= now || self.publish_at > now + PUBLISH_INTERVAL {
             self.publish_at = now + PUBLISH_INTERVAL;
@@ -475,6 +487,7 @@ impl Control {
             }
             self.pools.insert(name, pool);
         }
+        self.aliases.configure(config.clone(), now);
         (self.config, self.is_revised) = (Some(config), true);
         self.drop_unused_pools();
     }

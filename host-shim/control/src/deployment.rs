@@ -34,7 +34,7 @@ pub struct Deployment {
     /// Whether the pool has yet to follow a change.
     pub(crate) is_changed: bool,
     /// What is wrong now, by [`Part`].
-    problems: [Vec<String>; 3],
+    problems: [Vec<String>; 4],
 }
 
 /// Whether a replica is out of service by an operator's wish.
@@ -53,6 +53,7 @@ enum Part {
     Source,
     Targets,
     Settings,
+    Rewrites,
 }
 
 /// What the filters keep for a shim that restarts.
@@ -249,6 +250,10 @@ impl Deployment {
         }
         self.is_changed |= self.settings != settings;
         self.settings = settings;
+    }
+
+    pub(crate) fn set_rewrite_problems(&mut self, problems: Vec<String>) {
+        self.set_problems(Part::Rewrites, problems);
     }
 
     pub(crate) fn set_drained(&mut self, url: &ReplicaUrl, drain: Drain) {

@@ -1,5 +1,10 @@
 //! A histogram that the shim exports in Prometheus's format.
 
+const LATENCY_SECONDS: [f64; 19] = [
+    0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0,
+    120.0, 240.0,
+];
+
 /// Counts of observed values, by range.
 #[derive(Clone, Debug)]
 pub struct Histogram {
@@ -19,6 +24,10 @@ impl Histogram {
             count: 0,
             buckets: bounds.map(|bound| (bound, 0)).collect(),
         }
+    }
+
+    pub(crate) fn of_latencies() -> Self {
+        Self::new(LATENCY_SECONDS)
     }
 
     pub(crate) fn exponential(start: f64, factor: f64, length: u16) -> Self {

@@ -15,10 +15,6 @@ use crate::replica::CacheUse;
 const STEP: Duration = Duration::from_secs(2);
 const MAX_STEPS: usize = 300;
 const MAX_DECISIONS: usize = 50;
-const FIRST_TOKEN_BUCKETS: [f64; 19] = [
-    0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0,
-    120.0, 240.0,
-];
 
 #[derive(Debug)]
 pub struct Journal {
@@ -78,8 +74,8 @@ impl Journal {
             history: VecDeque::new(),
             decisions: VecDeque::new(),
             routing_times: Histogram::exponential(1.0, 3.8, 11),
-            first_tokens: Histogram::new(FIRST_TOKEN_BUCKETS),
-            predictions: Histogram::new(FIRST_TOKEN_BUCKETS),
+            first_tokens: Histogram::of_latencies(),
+            predictions: Histogram::of_latencies(),
             trial: Trial::default(),
             current: Step::default(),
             began: now,

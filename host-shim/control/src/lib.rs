@@ -16,9 +16,11 @@
 //! | `token_ratio`, `caches`, `replica`, `replicas` | What is known of each replica |
 //! | `board`, `deployment`, `models`, `membership`, `readings` | From a pool's targets to what the filters know of its members |
 //! | `gates`, [`peers`], `autoscaler`, [`decision`], `journal` | A pool's other components |
+//! | `aliases` | The aliases of the whole proxy, and their use |
 //! | `pool`, `control` | Pass each event to the components |
 //! | [`status`], [`metrics`] | Show the state |
 
+mod aliases;
 mod autoscaler;
 mod board;
 mod caches;
@@ -55,6 +57,7 @@ pub mod status;
 mod throttle;
 mod token_ratio;
 
+pub use self::aliases::Aliases;
 pub use self::control::{Control, Options};
 pub use self::deployment::{Deployment, Drain};
 pub use self::endpoints::Assignment;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use warmpath_core::Time;
 use warmpath_core::config::Config;
 use warmpath_core::model::messages::{
-    CacheChanges, Command, CommandResult, Hello, Membership, Task, ToFilterKind, VERSION,
+    AliasUpdate, CacheChanges, Command, CommandResult, Hello, Membership, Task, ToFilterKind,
+    VERSION,
 };
 
 use crate::output::{Output, StreamId};
@@ -66,6 +67,8 @@ pub struct Filter {
     pub reports: u64,
     acknowledged: u64,
     configured_at: u64,
+    /// The version of the live aliases that it has.
+    aliases: u64,
     /// Whether it has been asked to report every change at once, and every request that is served.
     is_eager: bool,
     is_recording: bool,
@@ -88,6 +91,7 @@ impl Link {
             reports: 0,
             acknowledged: 0,
             configured_at: hello.configured_at,
+            aliases: hello.aliases.version,
             is_eager: false,
             is_recording: false,
         };
@@ -148,6 +152,17 @@ impl Link {
             if sent.get(&membership.pool) != Some(&membership.version) {
                 sent.insert(membership.pool.clone(), membership.version);
                 let message = ToFilterKind::Membership(membership.clone());
+                self.outputs.push(Output::Send(*stream, message));
+            }
+        }
+    }
+
+    /// Sends the live aliases to the filters that have an older version.
+    pub fn send_aliases(&mut self, update: &AliasUpdate) {
+        for (stream, filter) in &mut self.filters {
+            if filter.aliases < update.version {
+                filter.aliases = update.version;
+                let message = ToFilterKind::Aliases(update.clone());
                 self.outputs.push(Output::Send(*stream, message));
             }
         }

@@ -103,6 +103,7 @@ pub fn build(
         models: models.names().cloned().collect(),
         is_unavailable: !deployment.is_available(),
         adapters: models.adapters(),
+        context_lengths: models.context_lengths(),
         accepts_unloaded_adapters: config.accept_unloaded_adapters,
         settings: deployment
             .settings()

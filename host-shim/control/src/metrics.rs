@@ -8,7 +8,8 @@ use warmpath_core::Time;
 use warmpath_core::model::messages::VERSION;
 
 use self::Kind::{Counter, Gauge};
-use self::Read::{OfClass, OfGate, OfPool, OfProxy, OfReplica};
+use self::Read::{OfClass, OfGate, OfPool, OfProxy, OfReplica, OfTarget};
+use crate::aliases::Totals;
 use crate::control::Control;
 use crate::histogram::Histogram;
 use crate::pool::Pool;
@@ -193,6 +194,21 @@ pub static METRICS: &[Metric] = &[
         "0 while the gate cannot read its source and uses its fallback. /state gives the cause.").by(&["inference_pool"]),
     metric("gate_decisions", Counter, OfGate(|g| each(g.decisions.clone())),
         "Requests that the gate held or refused, each counted once. The reason is gate_closed, quota_exhausted, dropped or error.").by(&["reason"]),
+
+    metric("alias_requests", Counter, OfTarget(|t| each(t.outcomes.clone())),
+        "Requests for the alias that ended at the target. The outcome is answered, failed (by the engine), declined (by the engine, as with a 400), refused (by Warmpath) or cancelled.").by(&["outcome"]),
+    metric("alias_fallbacks", Counter, OfTarget(|t| each(t.fallbacks.clone())),
+        "Requests that left the target for another. The reason is no_replica, wait or too_long.").by(&["reason"]),
+    metric("alias_first_token_seconds", Kind::Histogram, OfTarget(|t| Value::Histogram(t.first_tokens.clone())),
+        "Seconds from a streamed request's arrival to its first token from the target."),
+    metric("alias_request_seconds", Kind::Histogram, OfTarget(|t| Value::Histogram(t.durations.clone())),
+        "Seconds from the arrival to the end of each request that the target answered."),
+    metric("alias_prompt_tokens", Counter, OfTarget(|t| t.prompt_tokens.into()),
+        "Estimated prompt tokens of the requests that the target answered."),
+    metric("alias_predicted_cached_tokens", Counter, OfTarget(|t| t.cached_tokens.into()),
+        "Prompt tokens of the target's answered requests that Warmpath predicted to be cached."),
+    metric("alias_output_tokens", Counter, OfTarget(|t| t.output_tokens.into()),
+        "About how many tokens the target generated: a stream's events, or else the reply's usage."),
 ];
 
 /// One family of series.
@@ -237,6 +253,7 @@ enum Read {
     OfReplica(fn(&Replica, State) -> Value),
     OfClass(fn(&Pool, &ClassStatus<'_>) -> Value),
     OfGate(fn(&GateStatus<'_>) -> Value),
+    OfTarget(fn(&Totals) -> Value),
 }
 
 /// A metric's current series, as a tree with one level for each label.
@@ -273,7 +290,7 @@ impl Metric {
         format!("{PREFIX}_{}{suffix}", self.name)
     }
 
-    /// What it describes: `proxy`, `pool`, `replica`, `class` or `gate`.
+    /// What it describes: `proxy`, `pool`, `replica`, `class`, `gate` or `target of an alias`.
     pub fn scope(&self) -> &'static str {
         self.scope_and_labels().0
     }
@@ -290,6 +307,7 @@ impl Metric {
             OfReplica(_) => ("replica", &["pool", "replica"]),
             OfClass(_) => ("class", &["pool", "profile", "policy_class"]),
             OfGate(_) => ("gate", &["pool", "profile", "policy_class", "gate"]),
+            OfTarget(_) => ("target of an alias", &["alias", "target"]),
         }
     }
 }
@@ -302,12 +320,15 @@ pub fn collect(control: &Control, now: Time) -> Vec<Value> {
         (pool, replicas, Vec::from_iter(status::gates(pool)))
     }));
     let values = METRICS.iter().map(|metric| {
-        if let OfProxy(read) = metric.read {
-            return read(control);
+        match metric.read {
+            OfProxy(read) => return read(control),
+            OfTarget(read) => return of_targets(control, read),
+            _ => {}
         }
         each(pools.iter().map(|(pool, replicas, gates)| {
             let value = match metric.read {
                 OfProxy(read) => read(control),
+                OfTarget(read) => of_targets(control, read),
                 OfPool(read) => read(pool, now),
                 OfReplica(read) => each(
                     replicas
@@ -345,6 +366,11 @@ fn each(series: impl IntoIterator<Item = (impl ToString, impl Into<Value>)>) -> 
 
 fn by(label: impl ToString, value: impl Into<Value>) -> Value {
     each([(label, value)])
+}
+
+fn of_targets(control: &Control, read: fn(&Totals) -> Value) -> Value {
+    let targets = control.aliases.totals.iter();
+    each(targets.map(|(id, totals)| (&id.alias, by(&id.target, read(totals)))))
 }
 
 fn refusals(control: &Control) -> Value {

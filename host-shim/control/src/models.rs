@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use warmpath_core::config::PoolConfig;
 use warmpath_core::model::ANY_NAME;
 use warmpath_core::model::messages::{Membership, ModelCard};
@@ -202,6 +202,19 @@ impl Models {
             .iter()
             .filter(move |(_, entry)| is_dropped(entry));
         dropped.map(|(name, _)| name)
+    }
+
+    /// The `max_model_len` of each base model that lists one, as those of vLLM and SGLang do.
+    pub fn context_lengths(&self) -> BTreeMap<String, u32> {
+        let bases = self.existing().filter(|(_, entry)| entry.base.is_none());
+        let lengths = bases.filter_map(|(name, entry)| {
+            let card: Value = serde_json::from_str(entry.card.as_ref()?).ok()?;
+            Some((
+                name.clone(),
+                card["max_model_len"].as_u64()?.try_into().ok()?,
+            ))
+        });
+        lengths.filter(|(_, length)| *length > 0).collect()
     }
 
     pub fn card(&self, id: &str) -> ModelCard {

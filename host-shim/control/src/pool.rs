@@ -239,6 +239,7 @@ impl Pool {
             PoolEvent::Discovered(update) => {
                 self.deploy(now, |deployment| deployment.update(update))
             }
+            // The control keeps the aliases of all pools.
             PoolEvent::Rewrites(_) => {}
             PoolEvent::Polled(id, observation) => self.observe(id, observation, now),
             PoolEvent::Probed(id, outcome) => self.replicas.probed(id, outcome, now),

@@ -48,6 +48,9 @@ impl Serialize for View<&Control> {
             "pools",
             &Vec::from_iter(control.pools().map(|pool| View(pool, now))),
         )?;
+        if let Some(aliases) = Some(control.aliases.status()).filter(|all| !all.is_empty()) {
+            map.serialize_entry("aliases", &aliases)?;
+        }
         if !control.problems.0.is_empty() {
             map.serialize_entry("problems", &control.problems.0)?;
         }

@@ -112,6 +112,7 @@ impl<T: Tap + Default> Rig<T> {
             version: VERSION,
             table: router.table(),
             memberships: router.greet(self.now),
+            aliases: router.live_aliases(),
             ..Hello::default()
         };
         router.set_linked(true);

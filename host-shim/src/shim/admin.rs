@@ -1,6 +1,7 @@
 //! The admin API. Routes that only read are open. `guard` protects those that change anything, or
 //! from which prompts could be guessed.
 
+mod aliases;
 mod api;
 mod broadcast;
 mod controller;
@@ -38,6 +39,10 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         .route("/v1/pools/{pool}/config", put(controller::set_settings))
         .route("/v1/pools/{pool}/broadcast/{*path}", any(broadcast::send))
         .route(LOAD_PATH, post(controller::accept_load))
+        .route(
+            "/v1/aliases/{*name}",
+            put(aliases::set).delete(aliases::remove),
+        )
         .route("/v1/drain", post(drain::drain))
         .route("/v1/resume", post(drain::resume))
         .route("/v1/pick", post(selection::pick))
@@ -52,6 +57,7 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
     let reading = Router::new()
         .route("/state", get(state))
+        .route("/v1/aliases", get(aliases::list))
         .route(POLL_PATH, post(controller::poll))
         .route("/v1/pools/{pool}/targets", get(controller::targets))
         .route("/v1/pools/{pool}/config", get(controller::settings))

@@ -103,6 +103,7 @@ async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
     let urls = fleet.urls();
     let up = Proxy::start(json!({
         "replicas": [{"url": urls[0], "id": "gpu-0"}, {"url": urls[1], "id": HOSTILE}],
+        "aliases": {HOSTILE: {"targets": [{"model": "sim", "weight": 3}, "new"], "fallbacks": ["old"]}},
         "gate": gate("local-max-concurrency", json!({"limit": 4})),
         "pools": [{"name": "other", "replicas": [{"url": urls[2], "id": "gpu-2"}], "routes": ["/v1/embeddings"]}],
     }))
@@ -111,6 +112,12 @@ async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
     browser.shows("#readiness", &["Ready"]).await;
     browser
         .shows("#replicas td:first-child", &["gpu-0", HOSTILE])
+        .await;
+    browser
+        .shows("#aliases td:first-child", &[HOSTILE; 3])
+        .await;
+    browser
+        .shows("#aliases td:nth-child(3)", &["75%", "25%", "fallback"])
         .await;
     browser.shows("#queues td:nth-child(2)", &["0"]).await;
     browser.shows("#gates td:nth-child(3)", &["100%"]).await;

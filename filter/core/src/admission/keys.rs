@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
+use serde_json::{Map, Value};
 use xxhash_rust::xxh64::xxh64;
 
 use super::pools::{PoolId, Pools};
@@ -178,6 +179,7 @@ fn check_for_models(pools: &Pools, request: &Request, now: Time) -> Option<KeyCh
     let reachable = || pools.reachable(request.pool.as_deref());
     reachable().find_map(|(_, pool)| pool.fleet.membership())?;
     let replica_can_answer = match request.model.as_deref() {
+        Some(model) if pools.alias(model, request.pool.as_deref()).is_some() => false,
         Some(model) => reachable().any(|(_, pool)| !pool.fleet.slots(Some(model)).is_empty()),
         None => !pools.needs_model(request.pool.as_deref()),
     };
@@ -204,6 +206,7 @@ fn check_for_models(pools: &Pools, request: &Request, now: Time) -> Option<KeyCh
 
 fn list_models(pools: &Pools, probes: &[Probe], request: &mut Request) -> KeyVerdict {
     let reachable = || pools.reachable(request.pool.as_deref());
+    let asked = request.model.take();
     let mut listed = HashSet::new();
     let cards = reachable().flat_map(|(index, pool)| {
         let catalog = pool.fleet.membership().into_iter().flat_map(|m| &m.catalog);
@@ -212,18 +215,55 @@ fn list_models(pools: &Pools, probes: &[Probe], request: &mut Request) -> KeyVer
     let cards: Vec<&ModelCard> = cards.filter(|card| listed.insert(&card.id)).collect();
     let is_admitted =
         !cards.is_empty() || reachable().any(|(index, _)| admits(pools, probes, index, &[]));
-    match request.model.take() {
+    let route_pool = request.pool.as_deref();
+    let names = pools.aliases.names(route_pool).chain(&asked);
+    let aliases = names.filter(|name| listed.insert(*name));
+    let aliases =
+        Vec::from_iter(aliases.filter_map(|it| alias_card(pools, probes, it, route_pool)));
+    let cards = Vec::from_iter(cards.into_iter().chain(&aliases));
+    match &asked {
         // An engine says why, in its own words, and the same for every name.
         _ if !is_admitted => KeyVerdict::Route,
-        Some(model) => match cards.iter().find(|card| card.id == model) {
+        Some(model) => match cards.iter().find(|card| card.id == *model) {
             Some(card) => KeyVerdict::Answer(card.json.clone()),
-            None => KeyVerdict::Refuse(Refusal::UnknownModel(model)),
+            None => KeyVerdict::Refuse(Refusal::UnknownModel(model.clone())),
         },
         None => {
             let cards = Vec::from_iter(cards.iter().map(|card| &*card.json)).join(",");
             KeyVerdict::Answer(format!(r#"{{"object":"list","data":[{cards}]}}"#))
         }
     }
+}
+
+/// The entry of the first of an alias's targets that the key is good for, under the alias's `name`.
+fn alias_card(
+    pools: &Pools,
+    probes: &[Probe],
+    name: &str,
+    route_pool: Option<&str>,
+) -> Option<ModelCard> {
+    let card = pools
+        .alias(name, route_pool)?
+        .alias
+        .all()
+        .find_map(|target| {
+            let model = target.model.as_deref().unwrap_or(name);
+            let mut reachable = pools.reachable(target.pool.as_deref().or(route_pool));
+            reachable.find_map(|(index, Balancer { fleet, .. })| {
+                let card = fleet
+                    .membership()?
+                    .catalog
+                    .iter()
+                    .find(|card| card.id == model)?;
+                admits(pools, probes, index, fleet.slots(Some(model))).then_some(card)
+            })
+        })?;
+    let mut fields: Map<String, Value> = serde_json::from_str(&card.json).ok()?;
+    fields.insert("id".into(), name.into());
+    Some(ModelCard {
+        id: name.into(),
+        json: Value::Object(fields).to_string(),
+    })
 }
 
 /// Whether the key is good for the replicas in `slots`: by their own answers, or else by those of

@@ -127,6 +127,18 @@ impl Pool {
         (!can_serve).then_some(Refusal::NoReplica)
     }
 
+    /// Why a request that could fall back should do so at once, and not begin to `wait`.
+    pub fn reason_not_to_wait(&self, request: &Request, wait: &Wait) -> Option<Refusal> {
+        let is_too_slow = |deadline: Time| {
+            let queue = (self.queue.depth).seconds_to_clear(&*self.balancer.store, wait.since);
+            matches!(wait.cause, WaitCause::Full | WaitCause::Busy)
+                && queue >= deadline.seconds_since(wait.since)
+        };
+        let deadline = request.fallback.filter(|_| !wait.is_for_quota())?.deadline;
+        let too_slow = deadline.is_some_and(is_too_slow);
+        (self.outage(request, Some(wait))).or(too_slow.then(|| Overload::Expired.into()))
+    }
+
     /// Drops what dead workers have left in shared data, and restores this worker's shares.
     pub fn audit(&mut self, leases: &LeaseTable) {
         let store = &*self.balancer.store;

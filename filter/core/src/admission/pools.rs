@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 
+use super::aliases::{Aliases, Rule};
 use super::pool::Pool;
 use crate::config::Config;
 use crate::inspect::Engines;
 use crate::model::messages::Member;
-use crate::model::{Request, Time, WorkerId};
+use crate::model::{ModelFit, Request, Time, WorkerId};
 use crate::placement::affinity;
 use crate::placement::balancer::Balancer;
 use crate::shared::store::Store;
@@ -19,6 +20,7 @@ pub struct Pools {
     pools: Vec<Pool>,
     /// Whether Envoy gets its hosts from the shim.
     uses_eds: bool,
+    pub(crate) aliases: Aliases,
 }
 
 /// Stands for one of a worker's [`Pools`]. The default is the first.
@@ -56,6 +58,7 @@ impl Pools {
         Self {
             pools: pools.collect(),
             uses_eds: config.envoy.eds,
+            aliases: Aliases::new(&config.aliases, &**store),
         }
     }
 
@@ -66,6 +69,7 @@ impl Pools {
             .next()
             .is_some_and(|(_, first)| !first.fleet.is_uniform())
             || reachable.next().is_some()
+            || !self.aliases.is_empty()
     }
 
     /// Whether a request must bring its [body](Request::body), for a remote indexer.
@@ -142,6 +146,19 @@ impl Pools {
         let (id, _) =
             with_object.or_else(|| reachable().min_by_key(|(_, pool)| Reverse(pool.fit(model))))?;
         Some(id)
+    }
+
+    /// The rule for `name`, if that is an alias. A model's own name escapes a pattern.
+    pub(super) fn alias(&self, name: &str, route_pool: Option<&str>) -> Option<&Rc<Rule>> {
+        self.aliases.find(name, route_pool, |except| {
+            self.reachable(route_pool).any(|(_, pool)| {
+                Some(&*pool.config.name) != except && pool.fit(Some(name)) >= ModelFit::Known
+            })
+        })
+    }
+
+    pub(super) fn store(&self) -> &dyn Store {
+        &*self[PoolId::default()].balancer.store
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<PoolId> {

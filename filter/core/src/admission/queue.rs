@@ -47,6 +47,8 @@ pub(crate) struct Waiter {
     is_admitted: bool,
     /// The limit that leaves it no room to wait. It stays only for the shim's yes or no.
     overflow: Option<Overload>,
+    /// When it leaves for another of its alias's targets.
+    falls_back_at: Option<Time>,
 }
 
 impl Waiter {
@@ -68,6 +70,7 @@ impl Waiter {
             timeout: Duration::ZERO,
             is_admitted: !request.tried.is_empty(),
             overflow: None,
+            falls_back_at: request.fallback.and_then(|fallback| fallback.deadline),
             routing,
             hints,
             wait,
@@ -124,6 +127,7 @@ impl Waiter {
     pub fn goes_when_overdue(&self, admission: &Admission) -> bool {
         admission.sends_overdue
             && self.hints.timeout.is_none()
+            && self.falls_back_at.is_none()
             && self.has_ticket()
             && !matches!(self.wait.cause, WaitCause::Gate | WaitCause::CacheFull)
     }
@@ -208,6 +212,9 @@ impl Waiter {
             timeout = timeout.min(FLEET_WAIT);
         }
         self.deadline = self.arrived + timeout;
+        if let Some(at) = self.falls_back_at.filter(|_| !self.wait.is_for_quota()) {
+            self.deadline = self.deadline.min(at);
+        }
     }
 }
 

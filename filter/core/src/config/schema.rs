@@ -9,6 +9,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use super::admission::RawAdmission;
+use super::aliases::{Alias, AliasTarget, ModelOrMap};
 use super::buckets::RawPlacement;
 use super::classes::Classes;
 use super::document::POLICY_KEYS;
@@ -54,6 +55,14 @@ define!(ReplicaUrl as "ReplicaUrl", |_| json_schema!({
 
 define!(UrlOrMap as "Replica", |generator| json_schema!({
     "anyOf": [generator.subschema_for::<ReplicaUrl>(), generator.subschema_for::<ReplicaConfig>()],
+}));
+
+define!(ModelOrMap<Alias> as "ModelOrAlias", |generator| json_schema!({
+    "anyOf": [{"type": "string"}, generator.subschema_for::<Alias>()],
+}));
+
+define!(ModelOrMap<AliasTarget> as "ModelOrTarget", |generator| json_schema!({
+    "anyOf": [{"type": "string"}, generator.subschema_for::<AliasTarget>()],
 }));
 
 define!(AllowedControlRoutes as "AllowedControlRoutes", |_| json_schema!({

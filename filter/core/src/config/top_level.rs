@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 use smart_default::SmartDefault;
 
+use super::aliases::{self, Alias, MAX_ALIASES};
 use super::classes::Classes;
 use super::gate::Check;
 use super::pool::PoolConfig;
@@ -38,6 +39,14 @@ pub struct Config {
     /// level's keys, except `replicas`, `discovery`, `models`, `routes` and `buckets`.
     #[serde(rename = "pools")]
     raw_pools: Vec<Value>,
+    /// Up to 1,024 other names for models, as in `{coder: my-model}`. A name may end in `*`. An alias
+    /// can also split its requests between models or pools, and fall back on others.
+    #[serde(deserialize_with = "aliases::by_name")]
+    #[cfg_attr(
+        feature = "schema",
+        schemars(with = "BTreeMap<String, aliases::ModelOrMap<Alias>>")
+    )]
+    pub aliases: BTreeMap<String, Alias>,
     /// The largest request body, also after decompression, up to `1GiB`. A larger body gets 413.
     #[default(32 << 20)]
     #[serde(deserialize_with = "body_limit")]
@@ -148,6 +157,12 @@ impl Config {
             config.tracing.iter().try_for_each(Tracing::validate),
         )?;
         config.pools = read_pools(settings, &std::mem::take(&mut config.raw_pools))?;
+        let is_valid = config.aliases.len() <= MAX_ALIASES;
+        require(is_valid, "aliases", "must be at most 1024")?;
+        for (name, alias) in &config.aliases {
+            let place = format!("aliases.{}", name.escape_debug());
+            within(&place, alias.validate(name, &config.pools))?;
+        }
         Ok(config)
     }
 

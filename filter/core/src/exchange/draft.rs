@@ -30,6 +30,8 @@ pub struct Draft {
     /// The booking of the attempt that failed, if Envoy's retry has brought the request back.
     pub failed_attempt: Option<BookingHolder>,
     pub needs: Needs,
+    /// False if the request may fall back on a pool without `trust_hints`.
+    pub may_be_trusted: bool,
     /// The model in the path or the query. A model in the body wins.
     url_model: Option<String>,
 }
@@ -96,6 +98,7 @@ impl Draft {
             route,
             failed_attempt,
             needs: Needs::Nothing,
+            may_be_trusted: true,
         })
     }
 
@@ -243,7 +246,7 @@ impl Draft {
 
     fn is_trusted(&self, cx: &Context) -> bool {
         let pools = cx.router.pools();
-        pools.trusts_hints(&self.request, cx.host.now())
+        self.may_be_trusted && pools.trusts_hints(&self.request, cx.host.now())
     }
 
     /// The encoding that a header names. Removes the header, so that no engine inflates the body again.

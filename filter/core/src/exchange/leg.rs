@@ -94,10 +94,15 @@ pub fn adopt(
     if next.forward.is_some() {
         return Some(Action::Pause);
     }
+    let has_headers = relay.downstream.has_headers();
     // It is a new decision, as on the re-entry listener.
     let earlier = mem::replace(exchange, *Exchange::new(leg));
     (exchange.relay, exchange.usage) = (earlier.relay, earlier.usage);
-    (exchange.rejection, cx.id) = (earlier.rejection, leg);
+    (exchange.rejection, exchange.alias, cx.id) = (earlier.rejection, earlier.alias, leg);
+    // One reply never comes from two models.
+    if let Some(alias) = exchange.alias.as_mut().filter(|_| has_headers) {
+        alias.settle();
+    }
     Some(exchange.on_request_headers(cx, headers, Some(attempt), true))
 }
 
@@ -141,7 +146,8 @@ pub fn on_event(exchange: &mut Exchange, cx: &mut Context, event: Event) -> Acti
             if length > 0 {
                 cx.reply().splice_body(0..length, &[]);
             }
-            on_chunk(exchange, cx, &chunk, is_last);
+            let renamed = exchange.alias.as_mut().and_then(|it| it.rename(&chunk));
+            on_chunk(exchange, cx, &renamed.unwrap_or(chunk), is_last);
         }
         Event::RequestHeaders { .. } | Event::RequestTrailers => {}
     }

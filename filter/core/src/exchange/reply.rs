@@ -44,6 +44,7 @@ impl Exchange {
             || status == 503
             || self.prefill.as_ref().is_some_and(|leg| leg.is_running)
             || self.held_blocks.is_some()
+            || self.may_be_too_long()
             || cx.in_flight(|request| request.can_move());
         self.retry = match self.retry {
             RetryState::AwaitingReply if may_retry => RetryState::HoldingHeaders {
@@ -69,6 +70,10 @@ impl Exchange {
             _ => self.usage.wanted_bytes(),
         };
         let seen = if was_holding { held_bytes } else { 0 };
+        let mut length = match &mut self.alias {
+            Some(alias) => alias.rename_buffer(cx, seen, length),
+            None => length,
+        };
         let start = length.saturating_sub(wanted).max(seen);
         let chunk = cx.reply().body(start..length);
         self.objects.read(cx, &chunk);
@@ -78,7 +83,6 @@ impl Exchange {
         };
         let had_fault = reader.progress.fault().is_some();
         reader.read(&chunk);
-        let mut length = length;
         if reader.has_succeeded
             && !had_fault
             && let Some(marked) = reader.progress.mark_abort(&chunk).filter(|_| start == 0)
@@ -209,11 +213,18 @@ impl Exchange {
             }
         };
         forward::to_next_host(cx, headers, &attempt, &failed_host);
+        if let Some(alias) = &self.alias {
+            alias.annotate_request(cx);
+        }
         action
     }
 
     pub fn is_streaming(&self) -> bool {
         matches!(&self.state, State::Replying(reader) if reader.has_succeeded)
+    }
+
+    fn may_be_too_long(&self) -> bool {
+        self.alias.as_ref().is_some_and(|it| it.may_be_too_long())
     }
 
     fn holds_headers(&self) -> bool {
@@ -230,6 +241,9 @@ impl Exchange {
             cx.in_flight(|request| request.served_by(&address, now));
         }
         annotations::annotate_reply(cx, headers);
+        if let Some(alias) = &mut self.alias {
+            alias.begin_reply(cx, headers, status);
+        }
         // SGLang's own router sets this header too.
         if let Some(leg) = &self.prefill
             && cx.config.annotations.response_headers
@@ -319,6 +333,9 @@ impl Exchange {
             self.held_blocks = None;
             if reader.is_stream && cx.host.reply_visibility(cx.stream) == Visibility::Chunks {
                 let now = cx.host.now();
+                if let Some(alias) = &mut self.alias {
+                    alias.first_token(now);
+                }
                 match self
                     .relay
                     .as_ref()
@@ -423,13 +440,25 @@ impl Exchange {
         let may_be_transfer = fault == Fault::Failed
             && self.held_blocks.is_some()
             && cx.property(Property::ReplyDetails) == "via_upstream";
+        // Only a retry that is decided anew can go to another model.
+        let is_too_long = fault == Fault::Rejected
+            && self.may_be_too_long()
+            && (is_relayed || cx.config.envoy.eds);
         let decide = |request: &mut InFlight| match may_be_transfer {
             true => request.transfer_failed(),
+            false if is_too_long => request.fall_back(now),
             false => request.retry(fault, now),
         };
         let retry = (!is_decided).then(|| cx.in_flight(decide));
         let retry = retry.flatten().filter(|_| is_possible);
         self.retry = retry.map_or(RetryState::Impossible, RetryState::Marked);
+        if let Some(alias) = self
+            .alias
+            .as_mut()
+            .filter(|_| is_too_long && retry.is_some())
+        {
+            alias.note_too_long();
+        }
         retry.is_some()
     }
 }

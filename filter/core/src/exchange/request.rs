@@ -3,6 +3,7 @@
 use std::mem;
 use std::ops::Range;
 
+use super::alias::Aliased;
 use super::annotations;
 use super::context::{Context, WHOLE_BODY};
 use super::draft::{Draft, Needs};
@@ -94,7 +95,8 @@ impl Exchange {
     /// The router has decided on a queued request.
     pub fn on_released(&mut self, cx: &mut Context, outcome: Outcome) {
         if let State::Queued = self.state {
-            let action = self.apply(cx, outcome);
+            let action = self.fall_back(cx, &outcome);
+            let action = action.unwrap_or_else(|| self.apply(cx, outcome));
             self.resume_if(cx, action);
         } else {
             // Envoy has answered the request meanwhile, so no prefill call will be made or end.
@@ -255,10 +257,19 @@ impl Exchange {
             Needs::Nothing => return Ok(true),
             Needs::FormModel(form) => {
                 self.upload.search_form(|| cx.request().body(chunk))?;
-                draft.request.model = form.find_model(&cx.request().body(form.position()..length));
-                let is_ready = draft.request.model.is_some() || self.upload.is_complete;
+                if draft.request.model.is_none() {
+                    let rest = cx.request().body(form.position()..length);
+                    draft.request.model = form.find_model(&rest);
+                    self.alias = Aliased::of(cx, draft, draft.request.model.as_deref());
+                }
+                // A form for an alias is edited, for which all of it must be here.
+                let is_ready = self.upload.is_complete
+                    || (draft.request.model.is_some() && self.alias.is_none());
                 if !is_ready {
                     check_size(cx, length as u64)?;
+                } else if let Some(alias) = &mut self.alias {
+                    check_size(cx, length as u64)?;
+                    alias.accept(cx, draft, None, cx.request().body(0..length))?;
                 }
                 return Ok(is_ready);
             }
@@ -280,11 +291,19 @@ impl Exchange {
             let inspection = draft.inspect(cx, &body)?;
             if self.relay.is_none() {
                 self.usage = UsageReader::new(cx.id, draft.route.api, &inspection, body.len());
+                self.alias = Aliased::of(cx, draft, inspection.model.as_deref());
             }
-            draft.accept_json(cx, inspection, body)?;
+            match &mut self.alias {
+                Some(alias) => alias.accept(cx, draft, Some(inspection), body)?,
+                None => draft.accept_json(cx, inspection, body)?,
+            }
         } else {
             self.upload.search_form(|| &body)?;
             draft.request.model = draft.form(cx).and_then(|mut form| form.find_model(&body));
+            self.alias = Aliased::of(cx, draft, draft.request.model.as_deref());
+            if let Some(alias) = &mut self.alias {
+                alias.accept(cx, draft, None, body)?;
+            }
         }
         Ok(true)
     }
@@ -337,36 +356,59 @@ impl Exchange {
             && draft.failed_attempt.is_none()
             // The client may come back to these by their names.
             && !(self.objects.is_resumable() || draft.request.is_background || draft.request.is_controllable);
+        let request = match &mut self.alias {
+            Some(alias) => alias.take_request(cx, &mut draft),
+            None => mem::take(&mut draft.request),
+        };
         let (id, now) = (cx.id, cx.host.now());
         let header = |name: &str| match name {
             CLIENT_ADDRESS => cx.host.property(cx.client, Property::ClientAddress),
             _ => draft.headers.copy(name),
         };
-        if let Some(parent) = cx.router.open_span(id, &draft.request, &header, now) {
+        if let Some(parent) = cx.router.open_span(id, &request, &header, now) {
             cx.request().set_header(TRACE_HEADER, &parent);
         }
         // A request re-enters when Envoy has no other host, so Envoy would only send it there again.
-        if cx.router.pools().only_observes(&draft.request, now)
+        if cx.router.pools().only_observes(&request, now)
             && cx.property(Property::RouteName) != Attempt::ROUTE
             && draft.headers.get(RESERVATION_HEADER).is_none()
         {
             let header = |name: &str| draft.headers.copy(name);
-            cx.router.observe(id, draft.request, &header, now);
+            cx.router.observe(id, request, &header, now);
             forward::to_any_host(cx);
             self.state = State::Sent;
             return Action::Continue;
         }
-        let (pool, subset) = (draft.request.pool.clone(), draft.request.subset.clone());
-        let outcome = cx.router.route(id, draft.request, &header, now);
+        let (pool, subset) = (request.pool.clone(), request.subset.clone());
+        let outcome = cx.router.route(id, request, &header, now);
+        let (failed_attempt, is_post) = (
+            draft.failed_attempt,
+            draft.headers.text(":method") == "POST",
+        );
+        if let Some(alias) = &mut self.alias {
+            alias.keep(draft);
+        }
+        if let Some(action) = self.fall_back(cx, &outcome) {
+            return action;
+        }
         let action = self.apply(cx, outcome);
         let is_queued = matches!(self.state, State::Queued);
-        if let Some(failed) = draft.failed_attempt {
+        if let Some(failed) = failed_attempt {
             cx.shim.cancel_booking(failed, is_queued);
-        } else if is_queued && draft.headers.text(":method") == "POST" {
+        } else if is_queued && is_post {
             let signed = Attempt::unsent(pool, subset, now).sign(&cx.signing_key);
             cx.request().set_header(Attempt::HEADER, &signed);
         }
         action
+    }
+
+    /// Routes the request again if the router has given it back for another of its alias's targets.
+    fn fall_back(&mut self, cx: &mut Context, outcome: &Outcome) -> Option<Action> {
+        let alias = self.alias.as_mut().filter(|_| *outcome != Outcome::Hold)?;
+        Some(match alias.fall_back(cx)? {
+            Ok(draft) => self.route(cx, draft),
+            Err(refusal) => self.refuse(cx, refusal),
+        })
     }
 
     /// Refuses a request whose pool is not known.

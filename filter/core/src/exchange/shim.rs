@@ -146,6 +146,7 @@ impl ShimLink {
             configuration: self.document.clone(),
             configured_at: self.configured_at.as_nanos(),
             memberships: router.greet(self.host.now()),
+            aliases: router.live_aliases(),
         };
         self.send(link, ToShimKind::Hello(hello));
         // The acknowledgement of this report shows that the shim is there.

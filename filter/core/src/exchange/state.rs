@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::alias::Aliased;
 use super::annotations;
 use super::context::{CallKind, Context};
 use super::draft::Draft;
@@ -39,6 +40,7 @@ pub struct Exchange {
     /// Whether the request is a stream that should be relayed once it has a replica.
     pub may_relay: bool,
     pub relay: Option<Box<Relay>>,
+    pub alias: Option<Box<Aliased>>,
     pub expected: Expected,
     pub usage: UsageReader,
     pub objects: ObjectReader,
@@ -184,6 +186,9 @@ impl Exchange {
         // A decode engine whose client leaves frees the blocks itself, once it has stopped reading them.
         if matches!(end, End::Failed | End::Declined) {
             self.abort_prefill(cx);
+        }
+        if let Some(alias) = self.alias.take() {
+            alias.close(cx, end, matches!(self.state, State::Answered));
         }
         cx.router.close(cx.id, end, cx.host.now());
         if let Some(relay) = &mut self.relay {

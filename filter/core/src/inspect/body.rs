@@ -29,5 +29,6 @@ mod values;
 pub use self::engines::Engines;
 pub use self::inspection::Inspection;
 pub use self::inspector::Inspector;
+pub use self::section::Opening;
 pub use self::splice::{Bootstrap, Spliced};
 pub use self::steering::Steering;

@@ -7,6 +7,9 @@ use http::uri::Authority;
 /// Marks a request whose `kv_transfer_params` are Warmpath's own, and not a trusted client's.
 pub const TRANSFER_HEADER: &str = "x-warmpath-transfer";
 
+/// Tells the filter that gets a retry which alias the request was for.
+pub const ALIAS_HEADER: &str = "x-warmpath-alias";
+
 /// Whether a request header is removed even for a trusted client. Some could override the request's
 /// method or path in a server. The others set the retries and the prefiller, which Warmpath
 /// chooses.
@@ -16,6 +19,7 @@ pub fn is_always_removed(name: &str) -> bool {
         "x-envoy-max-retries"
             | "x-prefiller-host-port"
             | TRANSFER_HEADER
+            | ALIAS_HEADER
             | "x-http-method"
             | "x-http-method-override"
             | "x-method-override"

@@ -39,7 +39,19 @@ impl Form {
     }
 
     /// Searches `rest`, which is what has arrived from [`Self::position`] on.
-    pub fn find_model(&mut self, mut rest: &[u8]) -> Option<String> {
+    pub fn find_model(&mut self, rest: &[u8]) -> Option<String> {
+        self.find(rest).map(|(model, _)| model)
+    }
+
+    /// The whole form, `body`, with `model` in place of the one that it names.
+    pub fn with_model(mut self, body: &[u8], model: &str) -> Option<Vec<u8>> {
+        let (old, after) = self.find(body)?;
+        let before = body.get(..body.len().checked_sub(after.len() + old.len())?)?;
+        Some([before, model.as_bytes(), after].concat())
+    }
+
+    /// The model, and all that follows it.
+    fn find<'a>(&mut self, mut rest: &'a [u8]) -> Option<(String, &'a [u8])> {
         loop {
             let Some((start, part)) = self.next_part(rest) else {
                 // The next delimiter may have begun.
@@ -56,7 +68,7 @@ impl Form {
                 return None;
             }
             if is_short && let Some(model) = model_in(seen) {
-                return Some(model);
+                return Some((model, part.get(seen.len()..)?));
             }
             self.position += rest.len() - part.len();
             rest = part;

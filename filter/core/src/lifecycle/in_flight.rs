@@ -7,7 +7,7 @@ use crate::admission::pool::Pool;
 use crate::inspect::objects::stream_keys;
 use crate::inspect::reply::{Fault, Usage};
 use crate::model::messages::Annotation;
-use crate::model::{End, PickReason, Purpose, Time, response_key};
+use crate::model::{End, FallbackCause, PickReason, Purpose, Time, response_key};
 use crate::placement::affinity;
 use crate::placement::split::Transfer;
 
@@ -58,6 +58,11 @@ impl InFlight<'_> {
             waited_micros: waited.as_micros() as u64,
             waited_for: request.waited_for.map(|cause| cause.name().into()),
         })
+    }
+
+    /// Why the request should go to another of its alias's targets, in place of getting its refusal.
+    pub fn take_fallback_cause(&mut self) -> Option<FallbackCause> {
+        self.open.fallback_cause.take()
     }
 
     /// vLLM's prefill has ended with this `usage`, and the request goes on to fetch its blocks.

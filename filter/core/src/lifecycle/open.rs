@@ -11,7 +11,8 @@ use crate::admission::queue::Waiter;
 use crate::link::commands::CommandState;
 use crate::model::messages::{CachedPrefix, ServedRequest, Span};
 use crate::model::{
-    Attempt, BookingHolder, End, Leg, Purpose, Request, RequestId, Rng, Time, WaitCause,
+    Attempt, BookingHolder, End, FallbackCause, Leg, Purpose, Request, RequestId, Rng, Time,
+    WaitCause,
 };
 use crate::placement::balancer::Balancer;
 use crate::placement::booking::Legs;
@@ -35,6 +36,8 @@ pub(super) struct Open {
     pub span: Option<Box<Span>>,
     /// Set if the shim asked for it, and no client.
     pub command: Option<CommandState>,
+    /// Set if its refusal is not for the client, because another of its alias's targets takes it.
+    pub fallback_cause: Option<FallbackCause>,
 }
 
 #[derive(Default)]

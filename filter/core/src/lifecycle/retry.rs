@@ -118,6 +118,12 @@ impl InFlight<'_> {
         goes_again.then_some(retry)
     }
 
+    /// Says that the request is too long for its engine, and goes to another of its alias's targets.
+    pub fn fall_back(&self, now: Time) -> Option<Retry> {
+        // The replica has done no work, and nothing wrong.
+        self.next_attempt(self.open.request.runs, Fault::Refused, now)
+    }
+
     /// Returns whether another replica should carry on a stream that has met `fault` after `outputs`.
     pub fn carry_on(&self, fault: Fault, outputs: u32, now: Time) -> Option<Retry> {
         let request = &self.open.request;

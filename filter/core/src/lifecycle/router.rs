@@ -120,6 +120,11 @@ impl Router {
         &self.pools
     }
 
+    /// The pools, and the generator with which a side of a split is drawn.
+    pub(crate) fn pools_and_rng(&mut self) -> (&Pools, &mut Rng) {
+        (&self.pools, &mut self.rng)
+    }
+
     /// How many requests are open, the shim's commands included.
     pub fn open_requests(&self) -> usize {
         self.requests.len()

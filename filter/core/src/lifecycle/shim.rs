@@ -3,20 +3,25 @@
 use super::open::Phase;
 use super::outcome::{Forward, Outcome};
 use super::router::Router;
+use crate::admission::itinerary::Itinerary;
 use crate::admission::pool::Pool;
 use crate::admission::pools::PoolId;
+use crate::inspect::Inspector;
 use crate::link::commands::{CommandState, MAX_OPEN_COMMANDS, request_of};
 use crate::model::messages::{
-    Command, Membership, PickRequest, PoolReport, QueueReport, Report, SILENCE, ShimCall, Task,
-    ToFilterKind,
+    AliasReport, AliasUpdate, Command, Membership, PickRequest, PoolReport, QueueReport, Report,
+    SILENCE, ShimCall, Task, ToFilterKind,
 };
 use crate::model::{
     Delivery, End, Fleet, Overload, PickReason, Purpose, Refusal, Request, RequestId, Slot, Time,
 };
 use crate::placement::context::{DecisionContext, Trigger};
-use crate::placement::hints::RoutingHints;
+use crate::placement::hints::{self, RoutingHints};
 use crate::placement::{peers, planner};
 use crate::shared::reservations::{Reservation, Token};
+
+/// The most entries of one kind that are kept for the report on aliases, as the shim may be away.
+const MAX_ALIAS_ENTRIES: usize = 10_000;
 
 impl Router {
     /// Says whether a shim is answering.
@@ -47,6 +52,20 @@ impl Router {
             .collect()
     }
 
+    /// The aliases that are not in the document, which a new shim may lack.
+    pub fn live_aliases(&self) -> AliasUpdate {
+        self.pools.aliases.live().clone()
+    }
+
+    /// Adds to the next report.
+    pub(crate) fn report_aliases(&mut self, more: AliasReport) {
+        let report = self.link.aliases.get_or_insert_default();
+        report.requests.extend(more.requests);
+        report.requests.truncate(MAX_ALIAS_ENTRIES);
+        report.fallbacks.extend(more.fallbacks);
+        report.fallbacks.truncate(MAX_ALIAS_ENTRIES);
+    }
+
     /// Takes a message from the shim.
     pub fn receive(&mut self, message: ToFilterKind, now: Time) {
         self.link.heard_at = now;
@@ -63,6 +82,7 @@ impl Router {
             ToFilterKind::Eager(is_eager) => self.link.is_eager = is_eager,
             ToFilterKind::Recording(is_recording) => self.link.is_recording = is_recording,
             ToFilterKind::BatchKey(key) => self.link.batch_key = key.try_into().ok(),
+            ToFilterKind::Aliases(update) => self.pools.aliases.adopt(&update, &*self.store),
             ToFilterKind::Command(command) => self.run(command, now),
             ToFilterKind::Membership(membership) => self.adopt(membership, now),
             ToFilterKind::Readings(readings) => self
@@ -106,6 +126,7 @@ impl Router {
         self.waiting() != self.link.reported_waiting
             || self.link.has_new_membership
             || !self.link.refusals.is_empty()
+            || self.link.aliases.is_some()
             || !self.tracer.ended.is_empty()
             || !self.commands.results.is_empty()
             || self.pools.iter().any(Pool::has_report)
@@ -163,6 +184,7 @@ impl Router {
             spans: std::mem::take(&mut self.tracer.ended),
             dropped_spans: std::mem::take(&mut self.tracer.dropped),
             known_pools,
+            aliases: self.link.aliases.take(),
         }
     }
 
@@ -170,6 +192,7 @@ impl Router {
     pub(super) fn check_shim_is_alive(&mut self, now: Time) {
         if now.since(self.link.heard_at) >= SILENCE {
             self.abandon_commands(now);
+            self.pools.aliases.load(&*self.store);
             for Pool { balancer, .. } in self.pools.iter_mut() {
                 balancer.trusts_shim = false;
                 balancer.fleet.forget_stale_readings();
@@ -307,6 +330,7 @@ impl Router {
 
     fn explain(&mut self, id: RequestId, choice: &PickRequest, now: Time) -> Result<(), Refusal> {
         let mut request = request_of(choice);
+        request = self.for_target(&request, choice, now).unwrap_or(request);
         let pool = self.pools.pool_for(&request, now).ok_or(Refusal::NoPool)?;
         let Pool {
             balancer, queue, ..
@@ -328,6 +352,29 @@ impl Router {
         let result = self.commands.answer(id, refusal.as_ref());
         (result.pool, result.explanation) = (balancer.config.name.clone(), Some(explanation));
         Ok(())
+    }
+
+    /// The request as it would be routed, if it is for an alias.
+    fn for_target(&self, request: &Request, choice: &PickRequest, now: Time) -> Option<Request> {
+        let (asked, pool) = (request.model.as_deref()?, request.pool.as_deref());
+        let mut itinerary = Itinerary::new(&self.pools, asked, pool)?;
+        let (mut inspector, rng) = (Inspector::default(), &mut self.rng.clone());
+        inspector.inspect(request.api, &choice.body).ok()?;
+        let session = hints::session(&|name| choice.headers.get(name).cloned());
+        itinerary.choose(
+            &self.pools,
+            request,
+            (session, inspector.opening()),
+            true,
+            rng,
+            now,
+        );
+        Some(request_of(&PickRequest {
+            pool: itinerary.pool(),
+            path: choice.path.clone(),
+            body: inspector.with_model(&choice.body, itinerary.model()).ok()?,
+            ..PickRequest::default()
+        }))
     }
 
     fn occupy(&mut self, id: RequestId, occupation: &ShimCall, now: Time) -> Option<()> {

@@ -88,6 +88,9 @@ impl Router {
             return Outcome::Hold;
         };
         let pool = &mut self.pools[open.pool];
+        if let Some(refusal) = pool.reason_not_to_wait(&open.request, &wait) {
+            return self.reject(id, refusal, Some(&wait), now);
+        }
         let mut waiter = Waiter::new(
             &open.request,
             routing,
@@ -120,7 +123,13 @@ impl Router {
             let waiter = open.stop_waiting(pool, None);
             let wait = wait.or(waiter.as_ref().map(|waiter| &waiter.wait));
             refusal = pool.complete_refusal(refusal, &open.request, wait, now);
+            let fallback =
+                (open.request.fallback).filter(|_| !wait.is_some_and(Wait::is_for_quota));
+            open.fallback_cause = fallback.and_then(|fallback| fallback.cause(&refusal));
             self.outbox.extend(open.release(pool, End::Declined, now));
+            if open.fallback_cause.is_some() {
+                return Outcome::Refuse(refusal);
+            }
         }
         self.refuse(refusal)
     }
@@ -324,12 +333,17 @@ impl Router {
                 &self.pools[open.pool].balancer,
                 open.request.model.as_deref(),
             );
+            let outage = || {
+                let wait = &open.waiter()?.wait;
+                open.request.fallback.filter(|_| !wait.is_for_quota())?;
+                self.pools[open.pool].outage(&open.request, Some(wait))
+            };
             let best = self.pools.pool_for(&open.request, now);
             if let Some(better) =
                 best.filter(|best| self.pools[*best].balancer.fit(model) > balancer.fit(model))
             {
                 self.requeue(id, better, now);
-            } else if let Some(refusal) = balancer.refusal_for(model) {
+            } else if let Some(refusal) = balancer.refusal_for(model).or_else(outage) {
                 self.reject_waiter(id, Some(refusal), now);
             } else if balancer.is_divided() && open.waiter().is_some_and(Waiter::has_ticket) {
                 // Its ticket lists the replicas that its groups had before.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::model::Time;
+use crate::model::messages::AliasReport;
 
 #[derive(Default)]
 pub(crate) struct LinkStatus {
@@ -20,4 +21,5 @@ pub(crate) struct LinkStatus {
     pub has_new_membership: bool,
     /// The refusals since the last report, by code.
     pub refusals: BTreeMap<String, u64>,
+    pub aliases: Option<AliasReport>,
 }

@@ -272,6 +272,16 @@ impl Fleet {
         }
     }
 
+    /// The most tokens in a prompt and its output. An adapter has the context of its base.
+    pub(crate) fn context_length(&self, model: &str) -> Option<u32> {
+        let base = self
+            .membership
+            .adapters
+            .get(model)
+            .map_or(model, |base| base);
+        self.membership.context_lengths.get(base).copied()
+    }
+
     pub(crate) fn adapters(&self, slot: Slot) -> Option<&Adapters> {
         self.readings.adapters.get(&slot.into())
     }

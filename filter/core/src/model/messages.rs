@@ -3,6 +3,7 @@
 //! They are protocol buffers, so adding a field needs no new [`VERSION`]. Loads are absolute and
 //! versioned, so reports may be skipped, or arrive in any order across streams.
 
+mod aliases;
 mod caches;
 mod commands;
 mod conversations;
@@ -17,6 +18,9 @@ use std::time::Duration;
 
 use prost::{Message, Oneof};
 
+pub use self::aliases::{
+    AliasFallback, AliasOutcome, AliasReport, AliasUpdate, AliasedRequest, TargetId,
+};
 pub use self::caches::{
     CacheChanges, CachedPrefix, Lookup, Matches, SourceMatch, TierCosts, Watermarks,
 };
@@ -78,7 +82,10 @@ pub enum ToShimKind {
 #[derive(Clone, PartialEq, Message)]
 pub struct ToFilter {
     /// `None` for a kind that this version does not know.
-    #[prost(oneof = "ToFilterKind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 20")]
+    #[prost(
+        oneof = "ToFilterKind",
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 20, 30"
+    )]
     pub kind: Option<ToFilterKind>,
 }
 
@@ -121,6 +128,9 @@ pub enum ToFilterKind {
     /// The key that signs each [`BatchMark`](super::BatchMark).
     #[prost(bytes, tag = "20")]
     BatchKey(Vec<u8>),
+    /// The live aliases changed.
+    #[prost(message, tag = "30")]
+    Aliases(AliasUpdate),
 }
 
 /// Introduces a filter, with everything that a restarted shim needs to carry on.
@@ -142,6 +152,9 @@ pub struct Hello {
     /// The memberships that the filter routes on.
     #[prost(message, repeated, tag = "5")]
     pub memberships: Vec<Membership>,
+    /// The live aliases that the filter routes on.
+    #[prost(message, required, tag = "30")]
+    pub aliases: AliasUpdate,
 }
 
 /// What happened since a filter's last report.
@@ -171,6 +184,9 @@ pub struct Report {
     /// How many pools' memberships the filter has.
     #[prost(uint32, tag = "8")]
     pub known_pools: u32,
+    /// The use of aliases.
+    #[prost(message, optional, tag = "30")]
+    pub aliases: Option<AliasReport>,
 }
 
 /// The part of a [`Report`] for one pool.

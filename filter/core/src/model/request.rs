@@ -1,6 +1,7 @@
 //! A request as routing sees it.
 
 use super::api::{Api, Stage};
+use super::fallback::Fallback;
 use super::ids::Slot;
 use super::messages::{CachedPrefix, Matches};
 use super::outcome::WaitCause;
@@ -89,6 +90,8 @@ pub struct Request {
     pub stage: Stage,
     /// What the request last waited for. The router fills it in.
     pub waited_for: Option<WaitCause>,
+    /// Set while another of its alias's targets could take the request.
+    pub(crate) fallback: Option<Fallback>,
 }
 
 /// Why a request is routed.

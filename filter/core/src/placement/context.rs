@@ -1,6 +1,7 @@
 //! What goes into a placement besides the request, and what comes out if it fails.
 
 use super::hints::RoutingHints;
+use crate::model::messages::GateReason;
 use crate::model::{GateRefusal, Refusal, Slot, Time, WaitCause};
 
 /// What stays the same while one request is placed.
@@ -69,6 +70,12 @@ pub(crate) struct Wait {
 }
 
 impl Wait {
+    /// Whether it waits for its tenant's own quota, and not for the pool.
+    pub fn is_for_quota(&self) -> bool {
+        let reason = self.gate.as_ref().map(|closed| closed.reason);
+        self.cause == WaitCause::Quota || reason.is_some_and(|it| it != GateReason::GateClosed)
+    }
+
     /// A wait that began before any replica was looked at.
     pub fn new(cause: WaitCause, now: Time) -> Self {
         Self {

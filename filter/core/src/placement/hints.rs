@@ -233,7 +233,8 @@ pub fn subset(mut written: &[u8]) -> String {
     subset
 }
 
-fn session(headers: Headers<'_>) -> Option<u64> {
+/// The hash of the names that a coding agent gives its session and itself.
+pub(crate) fn session(headers: Headers<'_>) -> Option<u64> {
     let session = SESSION_HEADERS.into_iter().find_map(headers)?;
     let agent = headers(AGENT_HEADER).unwrap_or_default();
     Some(xxh64(&agent, xxh64(&session, 0)))

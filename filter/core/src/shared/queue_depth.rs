@@ -146,11 +146,16 @@ impl QueueDepth {
 
     /// About how long it will take until the present waiters that are not parked have started.
     pub fn time_to_clear(&self, store: &dyn Store, now: Time) -> Duration {
+        let seconds = self.seconds_to_clear(store, now);
+        Duration::from_secs(seconds.ceil().clamp(1.0, MAX_RETRY_AFTER_SECONDS) as u64)
+    }
+
+    /// The same, neither rounded nor limited.
+    pub fn seconds_to_clear(&self, store: &dyn Store, now: Time) -> f64 {
         let table = Table::read(store, &self.key);
         // A queue that has stopped moving is slower than its average says.
         let gap = table.header.after_start(now).mean_gap_seconds;
-        let seconds = total(&table).unparked() as f64 * gap.max(table.header.mean_gap_seconds);
-        Duration::from_secs(seconds.ceil().clamp(1.0, MAX_RETRY_AFTER_SECONDS) as u64)
+        total(&table).unparked() as f64 * gap.max(table.header.mean_gap_seconds)
     }
 
     /// Removes the dead workers' waiters, and restores this worker's.

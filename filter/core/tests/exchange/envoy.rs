@@ -11,8 +11,8 @@ use warmpath_core::TICK;
 use warmpath_core::config::Config;
 use warmpath_core::exchange::{Action, Call, Event, Property, Side, StreamId, Worker};
 use warmpath_core::model::messages::{
-    Grant, Member, Membership, ModelCard, PoolReport, QueueDecisions, ToFilter, ToFilterKind,
-    ToShimKind,
+    AliasReport, Grant, Member, Membership, ModelCard, PoolReport, QueueDecisions, ToFilter,
+    ToFilterKind, ToShimKind,
 };
 use warmpath_core::model::{Attempt, Time};
 
@@ -36,6 +36,9 @@ pub struct Envoy {
     membership: Membership,
     /// All that the shim has heard of the pool.
     pub reports: Vec<PoolReport>,
+    /// All that it has heard of aliases, and how many refusals it has been told of.
+    pub aliases: AliasReport,
+    pub refusals: u64,
     reports_read: u64,
     /// A frozen shim reads nothing.
     pub is_shim_frozen: bool,
@@ -80,6 +83,8 @@ impl Envoy {
                 ..Membership::default()
             },
             reports: Vec::new(),
+            aliases: AliasReport::default(),
+            refusals: 0,
             reports_read: 0,
             is_shim_frozen: false,
             drops_restarts: false,
@@ -493,6 +498,10 @@ impl Envoy {
             ToShimKind::Hello(_) => self.reports_read = 0,
             ToShimKind::Report(report) => {
                 self.reports.extend(report.pools.into_values());
+                let aliases = report.aliases.unwrap_or_default();
+                self.aliases.requests.extend(aliases.requests);
+                self.aliases.fallbacks.extend(aliases.fallbacks);
+                self.refusals += report.refusals.values().sum::<u64>();
                 self.reports_read += 1;
                 self.tell(ToFilterKind::Acknowledged(self.reports_read));
             }

@@ -1,7 +1,9 @@
 //! The HTTP exchange against a fake Envoy, on virtual time. It runs natively and as wasm.
 
+mod aliases;
 mod cancellation;
 mod envoy;
+mod fallbacks;
 mod host;
 mod host_calls;
 mod prefill;
@@ -10,5 +12,6 @@ mod relay;
 mod replies;
 mod requests;
 mod retries;
+mod splits;
 mod transfers;
 mod uploads;

@@ -1,6 +1,7 @@
 //! The router's behaviour on virtual time, run natively and as wasm.
 
 mod admission;
+mod aliases;
 mod backpressure;
 mod bookings;
 mod buckets;

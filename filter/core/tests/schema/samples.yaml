@@ -2,6 +2,9 @@
 - replicas: [http://a]
   max_body_bytes: 1.5 MB
   allow_control_routes: [/reset_prefix_cache]
+  aliases:
+    "claude-*": m
+    coder: {targets: [m, {model: v2, pool: default, weight: 2, max_model_len: 8}], fallbacks: [big], max_wait: 2s}
   ca_file: ca.pem
   annotations: {response_headers: true, access_log: true}
   picker: {fallbacks: 2}

@@ -182,6 +182,7 @@ fn user_message(json: &mut Reader, section: &mut Section) -> Result<()> {
     let mut metadata = Metadata::default();
     metadata.add_text(hash::bytes(b"role"), Digest::of_bytes(b"user"));
     metadata.put_at(start, section);
+    section.note_user();
     Ok(())
 }
 
@@ -287,7 +288,7 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
     let start = section.mark();
     let mut metadata = Metadata::default();
     let mut body: Option<Body> = None;
-    let mut is_reply = false;
+    let (mut is_reply, mut is_user) = (false, false);
 
     json.enter()?;
     while let Some(key) = json.next_key()? {
@@ -313,6 +314,7 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
             (Field::Role, Kind::String) => {
                 let role = json.word()?;
                 is_reply |= role.name == b"assistant";
+                is_user |= role.name == b"user";
                 metadata.add_text(key, role.digest);
             }
             (Field::Type, Kind::String) => {
@@ -347,8 +349,12 @@ fn item(json: &mut Reader, text_shape: Shape, section: &mut Section) -> Result<(
     }
     if is_reply {
         section.forget_texts(start);
+        section.note_reply();
     }
     metadata.put_at(start, section);
+    if is_user {
+        section.note_user();
+    }
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use super::engines::Engines;
 use super::fields::{Case, Fields};
 use super::inspection::Inspection;
 use super::json::{BYTE_ORDER_MARK, Kind, Reader, Result};
-use super::section::Sections;
+use super::section::{Opening, Sections};
 use super::string::Page;
 use crate::model::messages::Engine;
 use crate::model::{Api, Unreadable};
@@ -44,6 +44,11 @@ impl Inspector {
             }
         }
         Ok(fields.finish(api, engines, &mut self.sections))
+    }
+
+    /// How the body that was last inspected opens, if it is a chat.
+    pub fn opening(&self) -> Option<Opening> {
+        self.sections.opening()
     }
 
     fn read(&mut self, api: Api, body: &[u8], case: Case) -> Result<Fields> {

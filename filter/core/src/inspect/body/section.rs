@@ -73,6 +73,15 @@ impl Piece {
     }
 }
 
+/// How a chat began, which is the same in each of its turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opening {
+    /// The hash of the system prompt, and of the messages up to the first reply to the user.
+    pub hash: u64,
+    /// How many replies have followed.
+    pub replies: u32,
+}
+
 /// A position in a section.
 #[derive(Clone, Copy)]
 pub struct Mark {
@@ -95,6 +104,9 @@ pub struct Section {
     pub prompts: u32,
     /// Claude Code's billing block, set aside until the engine is known.
     pub billing_block: Digest,
+    /// How many pieces lie before the first reply to the user, and how many replies follow.
+    opening: usize,
+    replies: u32,
 }
 
 impl Section {
@@ -105,6 +117,19 @@ impl Section {
         self.rejected = false;
         (self.written_bytes, self.prompts) = (0, 0);
         self.billing_block = Digest::default();
+        (self.opening, self.replies) = (0, 0);
+    }
+
+    /// Notes that a message of the user's has ended.
+    pub fn note_user(&mut self) {
+        if self.replies == 0 {
+            self.opening = self.pieces.len();
+        }
+    }
+
+    /// Notes a reply. One that comes before the user has spoken is the same greeting for everyone.
+    pub fn note_reply(&mut self) {
+        self.replies = self.replies.saturating_add((self.opening > 0).into());
     }
 
     /// Makes the whole prompt count as not understood.
@@ -247,6 +272,17 @@ impl Sections {
             seed,
             blocks,
         )
+    }
+
+    /// `None` unless the prompt has a message of the user's.
+    pub fn opening(&self) -> Option<Opening> {
+        let messages = self.get(Part::Messages);
+        let first = messages.pieces.iter().take(messages.opening);
+        let pieces = self.get(Part::System).pieces.iter().chain(first);
+        (messages.opening > 0).then(|| Opening {
+            hash: pieces.copied().fold(Piece::default(), Piece::then).hash,
+            replies: messages.replies,
+        })
     }
 
     /// The prompt that the sections make up.

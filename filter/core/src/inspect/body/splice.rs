@@ -94,6 +94,11 @@ impl Inspector {
         self.edit(body, &DROPPED, &[])
     }
 
+    /// `body` with `model` as its only model.
+    pub fn with_model(&mut self, body: &[u8], model: &str) -> Result<Vec<u8>> {
+        self.edit(body, &["model"], &[("model", json!(model))])
+    }
+
     /// `body` for SGLang's `/generate`, naming `rank` or no rank.
     pub fn with_rank(&mut self, body: &[u8], rank: Option<u32>) -> Result<Vec<u8>> {
         let field = rank.map(|rank| (RANK, json!(rank)));

@@ -50,6 +50,9 @@ pub struct Membership {
     /// The slots of drained or dead replicas, each with the time in nanoseconds at which its requests move.
     #[prost(btree_map = "uint32, uint64", tag = "15")]
     pub drain_deadlines: BTreeMap<u32, u64>,
+    /// By base model, the most tokens in a prompt and its output, where engines list that.
+    #[prost(btree_map = "string, uint32", tag = "30")]
+    pub context_lengths: BTreeMap<String, u32>,
 }
 
 /// An entry of `/v1/models`.
