@@ -60,6 +60,8 @@ groups:
             Spans cannot be exported, which does not affect requests. Check the collector and its address.
             {{- else if eq $labels.part "secrets" -}}
             A secret that the document names is empty or cannot be read. Put it back; no restart is needed.
+            {{- else if eq $labels.part "batch" -}}
+            Batch jobs are held up, and lose nothing meanwhile. Check that their store is reachable and has room.
             {{- end }}
 
       # The second half finds a proxy that has Redis, but not the server or the keys that the others use.

@@ -18,7 +18,7 @@ use warmpath_core::config::gate::{Limit, Source};
 
 use self::prometheus::Prometheus;
 pub use self::quotas::count;
-pub use self::redis::Servers;
+pub use self::redis::{Server, Servers};
 use self::scrape::Scraper;
 pub use self::services::Services;
 

@@ -13,11 +13,13 @@
 //! | `telemetry` | Exports spans and recorded traces |
 //! | `preflight` | Checks that a configuration can run on this machine |
 //! | `shim` | Connects the modules above to `warmpath-control`, and serves Envoy and the admin API |
+//! | `batch` | Runs batch jobs beside the shim, and serves their API |
 //! | `envoy` | Finds, configures, checks and runs Envoy |
 //! | `proxy` | Runs Envoy and the shim together |
 //! | `picker` | Runs the core's workers beside the shim, as a gateway's endpoint picker |
 //! | `commands` | The command line |
 
+mod batch;
 mod commands;
 mod discovery;
 mod engine;

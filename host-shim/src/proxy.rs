@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 use warmpath_core::config::Config;
 
 use crate::envoy::{self, Bootstrap, Process};
@@ -26,6 +26,8 @@ pub struct Proxy {
     pub admin: SocketAddr,
     pub envoy: Process,
     pub shim: Shim,
+    /// Where Envoy sends calls to the Files and Batch APIs, for the caller to serve.
+    pub batch_listener: Option<UnixListener>,
     bootstrap: Bootstrap,
     /// The configuration that Envoy's clusters were made for.
     first_config: Config,
@@ -40,6 +42,7 @@ pub struct Launch {
     pub workers: u32,
     pub locality: Locality,
     pub access_log: Option<PathBuf>,
+    pub has_batch_api: bool,
     pub module: &'static [u8],
 }
 
@@ -59,6 +62,10 @@ impl Proxy {
             ["warmpath.wasm", "envoy.json", "link.sock", "admin.sock"]
                 .map(|name| directory.path().join(name));
         fs::write(&module, launch.module)?;
+        let batch_socket = launch
+            .has_batch_api
+            .then(|| directory.path().join("batch.sock"));
+        let batch_listener = batch_socket.as_ref().map(UnixListener::bind).transpose()?;
         let bootstrap = Bootstrap {
             document,
             config: config.clone(),
@@ -67,6 +74,7 @@ impl Proxy {
             module,
             admin_socket: Some(admin_socket.clone()),
             access_log: launch.access_log,
+            batch_socket,
             live_wait: Duration::ZERO,
         };
         fs::write(
@@ -90,6 +98,7 @@ impl Proxy {
             admin,
             envoy,
             shim,
+            batch_listener,
             bootstrap,
             first_config: config,
             directory,

@@ -112,6 +112,7 @@ impl Shim {
 
     /// Sets whether `/ready` may succeed.
     pub fn set_in_service(&self, in_service: bool) {
-        self.shared.lock().is_in_service = in_service;
+        self.shared
+            .update(|control, _| control.is_in_service = in_service);
     }
 }

@@ -3,6 +3,7 @@
 //! `docs/benchmarks.md` has the method and the figures.
 
 mod agents;
+mod batch;
 mod bypass;
 mod cpu;
 mod events;
@@ -56,6 +57,8 @@ enum Benchmark {
     Flood,
     /// Batch traffic that a gate lets onto a half-idle fleet.
     Gate,
+    /// A shuffled batch over shared documents, as a job and in file order through the peers.
+    Batch(batch::Args),
     /// What a grant costs the scheduler as the queue grows.
     Grants,
     /// The memory that waiting requests take.
@@ -83,6 +86,7 @@ async fn main() -> Result<()> {
         Benchmark::Cpu(args) => cpu::run(args).await,
         Benchmark::Flood => flood::classes().await,
         Benchmark::Gate => flood::gated().await,
+        Benchmark::Batch(args) => batch::run(args).await,
         Benchmark::Membership => membership::run().await,
         Benchmark::Bypass(load) => bypass::run(load).await,
         Benchmark::Events => events::run(),

@@ -7,6 +7,7 @@ mod addresses;
 mod admin;
 mod aliases;
 mod backpressure;
+mod batches;
 mod bodies;
 mod broken_replicas;
 mod cache_aware;

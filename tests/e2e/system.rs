@@ -1,5 +1,6 @@
 //! Tests that need system programs on `PATH`. `.ci/run` installs them.
 
+mod batches;
 mod chart;
 mod cluster;
 mod faults;

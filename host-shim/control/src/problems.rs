@@ -13,10 +13,12 @@ pub enum Part {
     Tracing,
     /// A secret that the document names cannot be read.
     Secrets,
+    /// Batch jobs cannot go on.
+    Batch,
 }
 
 /// The parts' names, in the order of [`Part`].
-pub(crate) const PARTS: [&str; 4] = ["link", "config", "tracing", "secrets"];
+pub(crate) const PARTS: [&str; 5] = ["link", "config", "tracing", "secrets", "batch"];
 
 /// The current problems, by the name of their part.
 #[derive(Debug, Default)]

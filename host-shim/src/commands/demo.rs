@@ -205,6 +205,7 @@ fn launch(listen: SocketAddr, admin: TcpListener, module: &'static [u8]) -> Laun
         workers: WORKERS,
         locality: Locality::default(),
         access_log: None,
+        has_batch_api: false,
         module,
     }
 }

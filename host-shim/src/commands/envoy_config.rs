@@ -47,6 +47,7 @@ pub fn run(args: Args) -> Result<()> {
         module: args.wasm,
         admin_socket: None,
         access_log: args.document.access_log,
+        batch_socket: None,
         live_wait: Duration::ZERO,
     };
     let yaml = match &args.watched {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
 
 use super::flags::{AdminArgs, DocumentArgs, ServingArgs};
+use crate::batch::{Batches, StandaloneBatchArgs};
 use crate::picker::{Launch, Picker, Tls};
 use crate::shim::Locality;
 use crate::system::files::{WATCH_INTERVAL, Watch};
@@ -39,6 +40,8 @@ pub struct Args {
     locality: Locality,
     #[command(flatten)]
     serving: ServingArgs,
+    #[command(flatten)]
+    batch: StandaloneBatchArgs,
 }
 
 impl Args {
@@ -71,6 +74,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (listen, health) = (launch.listener.local_addr()?, launch.health.local_addr()?);
     let admin = launch.admin.local_addr()?;
     let mut picker = Picker::start(document, launch).await?;
+    let _batches = Batches::start_standalone(&args.batch, picker.shim.handle()).await?;
     tracing::info!("picker on {listen}; health on {health}; admin on http://{admin}");
     loop {
         tokio::select! {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::flags::AdminArgs;
+use crate::batch::{Batches, StandaloneBatchArgs};
 use crate::shim::{LinkAddress, LinkSocket, Locality, Shim};
 use crate::system::signals::StopSignals;
 
@@ -16,6 +17,8 @@ pub struct Args {
     admin: AdminArgs,
     #[command(flatten)]
     locality: Locality,
+    #[command(flatten)]
+    batch: StandaloneBatchArgs,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -31,6 +34,7 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let shim = Shim::start(Some(socket), admin, args.locality);
     shim.set_in_service(true);
+    let _batches = Batches::start_standalone(&args.batch, shim.handle()).await?;
     tracing::info!("waiting for Envoy on {link}; admin on http://{admin_address}");
     signals.next().await;
     Ok(())

@@ -1,11 +1,12 @@
 //! `warmpath up`
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 use tokio::time::sleep;
 
 use super::flags::{AdminArgs, DEFAULT_LISTEN, DocumentArgs, ServingArgs};
+use crate::batch::{ApiListener, BatchArgs, Batches};
 use crate::proxy::{Launch, Proxy};
 use crate::shim::Locality;
 use crate::system::files::{WATCH_INTERVAL, Watch};
@@ -26,6 +27,8 @@ pub struct Args {
     locality: Locality,
     #[command(flatten)]
     serving: ServingArgs,
+    #[command(flatten)]
+    batch: BatchArgs,
 }
 
 pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
@@ -39,15 +42,28 @@ pub async fn run(args: Args, module: &'static [u8]) -> Result<()> {
         workers,
         locality: args.locality,
         access_log: args.document.access_log.clone(),
+        has_batch_api: args.batch.has_store(),
         module,
     };
-    let proxy = tokio::select! {
+    let mut proxy = tokio::select! {
         proxy = Proxy::start(document, launch) => proxy?,
         () = signals.next() => return Ok(()),
     };
     let (listen, admin) = (proxy.listen, proxy.admin);
+    let api = proxy.batch_listener.take().map(ApiListener::Unix);
+    let _batches = Batches::start(&args.batch, proxy.shim.handle(), &own_url(listen), api).await?;
     tracing::info!("listening on http://{listen}; admin on http://{admin}");
     serve(proxy, &args.document, watch, signals, &args.serving).await
+}
+
+/// The URL at which this process reaches a listener of its own.
+fn own_url(mut address: SocketAddr) -> String {
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    format!("http://{address}")
 }
 
 /// Runs until a signal, then drains. A second signal stops at once.

@@ -12,6 +12,7 @@ use warmpath_core::Attempt;
 use warmpath_core::admission::bodies::BUFFER_MARGIN;
 use warmpath_core::config::{Config, DEFAULT_POOL, parse_document};
 
+use crate::batch::CLIENT_ADDRESS_HEADER;
 use crate::shim::{LINK_TOKEN_VARIABLE, LinkAddress};
 
 const TEMPLATE: &str = include_str!("bootstrap.yaml.jinja");
@@ -40,6 +41,8 @@ pub struct Bootstrap {
     /// Set for an Envoy that runs on this machine under `warmpath up`.
     pub admin_socket: Option<PathBuf>,
     pub access_log: Option<PathBuf>,
+    /// Where the shim serves the Files and Batch APIs.
+    pub batch_socket: Option<PathBuf>,
     /// The longest wait that live settings allow, which the document does not show.
     pub live_wait: Duration,
 }
@@ -83,6 +86,9 @@ impl Bootstrap {
             link,
             module => self.module,
             admin_socket => self.admin_socket,
+            batch_socket => self.batch_socket,
+            batch_paths => warmpath_batch::PATHS,
+            client_address_header => CLIENT_ADDRESS_HEADER,
             access_log => self.access_log,
             waiting_seconds => self.waiting_timeout().as_secs_f64().ceil() as u64,
             ca_file => self.ca_file(),

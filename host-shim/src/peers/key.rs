@@ -30,10 +30,15 @@ pub struct Key {
 
 impl Key {
     pub fn read(named: &Secret) -> Result<Self> {
-        let text = secret::read(named, "peers.key")?;
+        Self::read_as(named, "peers.key")
+    }
+
+    /// `label` is what errors call the key.
+    pub fn read_as(named: &Secret, label: &str) -> Result<Self> {
+        let text = secret::read(named, label)?;
         ensure!(
             text.len() >= MIN_KEY_BYTES,
-            "peers.key is shorter than {MIN_KEY_BYTES} bytes; make one with `openssl rand -hex 32`"
+            "{label} is shorter than {MIN_KEY_BYTES} bytes; make one with `openssl rand -hex 32`"
         );
         Ok(Self::of(text.as_bytes()))
     }
@@ -44,10 +49,15 @@ impl Key {
             return Self::read(named);
         }
         let directory = files::user_directory("XDG_STATE_HOME", ".local/state");
-        match directory.and_then(|directory| key_file(&directory)) {
+        match directory.and_then(|directory| key_file(&directory.join("peers.key"))) {
             Ok(file) => Self::read(&file),
             Err(_) => Ok(OWN.clone()),
         }
+    }
+
+    /// The key in a file, which is created if it does not exist.
+    pub fn in_file(path: &Path) -> Result<Self> {
+        Self::read_as(&key_file(path)?, "key")
     }
 
     fn of(secret: &[u8]) -> Self {
@@ -75,6 +85,17 @@ impl Key {
         Some(cipher.open_in_place(nonce, Aad::from(stream), bytes).ok()?)
     }
 
+    /// A hash that only those with the key can compute.
+    pub fn hash(&self, input: &[u8]) -> [u8; 16] {
+        // The label is longer than a salt, so no hash is part of a cipher's key.
+        let (info, mut hash) = ([b"warmpath keyed hash of the input", input], [0; 32]);
+        let expanded = self.secret.expand(&info, HKDF_SHA256);
+        expanded
+            .and_then(|it| it.fill(&mut hash))
+            .expect("a hash is far below HKDF's limit");
+        std::array::from_fn(|index| hash[index])
+    }
+
     /// Derives a key for each entry, so that no nonce repeats however long the shared key is used.
     fn cipher(&self, salt: &[u8]) -> (LessSafeKey, Nonce) {
         let info = [salt];
@@ -85,18 +106,17 @@ impl Key {
     }
 }
 
-/// The user's key file, which is created if it does not exist.
-fn key_file(directory: &Path) -> Result<Secret> {
-    let path = directory.join("peers.key");
-    if !fs::exists(&path)? {
-        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+/// A key file, which is created if it does not exist.
+fn key_file(path: &Path) -> Result<Secret> {
+    if !fs::exists(path)? {
+        let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name("."))?;
         let text = String::from_iter(random::<32>().map(|byte| format!("{byte:02x}")));
         writeln!(draft, "{text}")?;
         draft.as_file().sync_all()?;
         // If several proxies start together, all use the first one's file.
-        let _ = draft.persist_noclobber(&path);
+        let _ = draft.persist_noclobber(path);
     }
-    TrustedUsers::of_this_process().require_control_of(&path)?;
+    TrustedUsers::of_this_process().require_control_of(path)?;
     let path = path.to_str().context("the path is not UTF-8")?;
     Ok(Secret::File(path.into()))
 }
@@ -115,6 +135,14 @@ mod tests {
     #[test]
     fn a_keys_id_never_changes() {
         assert_eq!(Key::of(b"one").id, 0x1354_daa0_f56a_53c3);
+    }
+
+    /// Stored batch jobs are found by these hashes.
+    #[test]
+    fn a_hash_depends_on_the_key_and_never_changes() {
+        let hash = |key: &[u8]| u128::from_be_bytes(Key::of(key).hash(b"owner"));
+        assert_eq!(hash(b"one"), 0x4891_ed61_13e5_d828_b93d_9462_893b_3678);
+        assert_ne!(hash(b"two"), hash(b"one"));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The shim, as the workers that run in its own process see it.
+//! The shim, as the workers and batch jobs in its own process see it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
+use warmpath_control::Control;
 use warmpath_core::config::ReplicaUrl;
 use warmpath_core::model::messages::{ToFilter, ToShim};
 
@@ -38,6 +39,18 @@ impl ShimHandle {
         self.runtime
             .spawn(link::serve(self.shared.clone(), inbox, outbox));
         (sender, receiver)
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Control) -> T) -> T {
+        read(&self.shared.lock())
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Control)) {
+        self.shared.update(|control, _| change(control));
+    }
+
+    pub async fn wait_until(&self, condition: impl Fn(&Control) -> bool) {
+        self.shared.wait_until(condition).await;
     }
 
     pub fn is_ready(&self) -> bool {

@@ -56,6 +56,7 @@ impl Scratch {
         for name in [
             "LINK_TOKEN",
             "ADMIN_TOKEN",
+            "BATCH_KEY",
             "CONTROLLER_TOKEN",
             "NODE",
             "ZONE",

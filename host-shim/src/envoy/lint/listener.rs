@@ -113,6 +113,10 @@ impl<'a> Listener<'a> {
             let Some(cluster) = cluster.filter(|cluster| *cluster != Attempt::RELAY) else {
                 continue;
             };
+            // A route that goes past the filter, as to the Batch API, leads to no replica.
+            if route.get("typed_per_filter_config/warmpath/disabled").0 == true {
+                continue;
+            }
             clusters.push(cluster);
             let name = route.get("name").text().unwrap_or(cluster);
             let mut warn = |message| warn(format!("route {name}: {message}"));
