@@ -9,8 +9,8 @@ use warmpath_loadgen::{Length, ReplayOptions, Report, Shape, Table, Workload, re
 use crate::first_token::fresh_fleet;
 use crate::routers::{MODEL, Options, Router};
 
-const UNGATED: &str = include_str!("../../examples/configs/interactive-and-batch.yaml");
-const GATED: &str = include_str!("../../examples/configs/spare-capacity.yaml");
+const WEIGHTED: &str = include_str!("../../examples/configs/interactive-and-batch.yaml");
+const SPARE: &str = include_str!("../../examples/configs/spare-capacity.yaml");
 const TIME_SCALE: f64 = 4.0;
 const LENGTH: Duration = Duration::from_secs(120);
 /// Left out of the throughput, while the engines' batches fill.
@@ -21,14 +21,17 @@ const CAPACITY: f64 = 33.0;
 struct Run {
     interactive: Report,
     p95: f64,
+    /// The mean times to the first token, and from there to the end.
+    first_token: f64,
+    rest: f64,
     /// Of all traffic.
     prompt_tokens_per_second: f64,
 }
 
 /// A class without a threshold beside one that binds late.
 pub async fn classes() -> Result<()> {
-    let alone = measure(UNGATED, 4.0, false).await?;
-    let flooded = measure(UNGATED, 4.0, true).await?;
+    let alone = measure(WEIGHTED, 4.0, false).await?;
+    let flooded = measure(WEIGHTED, 4.0, true).await?;
     println!(
         "{}",
         Table::new([
@@ -44,15 +47,15 @@ pub async fn classes() -> Result<()> {
     Ok(())
 }
 
-/// A half-idle fleet, whose rest is filled through a gate. The flood without one shows what is full.
-pub async fn gated() -> Result<()> {
+/// A half-idle fleet, whose rest goes to batch work. A class with only a weight shows what is full.
+pub async fn half_idle() -> Result<()> {
     let runs = [
-        ("Alone", measure(GATED, CAPACITY / 2.0, false).await?),
-        ("Gated batch", measure(GATED, CAPACITY / 2.0, true).await?),
+        ("Alone", measure(SPARE, CAPACITY / 2.0, false).await?),
         (
-            "Ungated batch",
-            measure(UNGATED, CAPACITY / 2.0, true).await?,
+            "On spare capacity",
+            measure(SPARE, CAPACITY / 2.0, true).await?,
         ),
+        ("By weight", measure(WEIGHTED, CAPACITY / 2.0, true).await?),
     ];
     println!(
         "{}",
@@ -61,10 +64,10 @@ pub async fn gated() -> Result<()> {
     let [(_, alone), _, (_, full)] = &runs;
     for (name, run) in &runs {
         println!(
-            "{name}: utilisation {:.1}%, p95 first token {:.3} s, ratio {:.2}",
+            "{name}: utilisation {:.1}%, mean first token {:.2} and rest of the reply {:.2} of alone",
             100.0 * run.prompt_tokens_per_second / full.prompt_tokens_per_second,
-            run.p95,
-            run.p95 / alone.p95
+            run.first_token / alone.first_token,
+            run.rest / alone.rest
         );
     }
     Ok(())
@@ -118,8 +121,12 @@ async fn measure(document: &str, interactive_rate: f64, with_batch: bool) -> Res
         failure = flood => return failure,
     };
     let interactive = interactive?;
+    let latencies = interactive.first_token.zip(interactive.end_to_end);
+    let (first_token, end_to_end) = latencies.context("no request succeeded")?;
     Ok(Run {
-        p95: interactive.first_token.context("no request succeeded")?.p95,
+        p95: first_token.p95,
+        first_token: first_token.mean,
+        rest: end_to_end.mean - first_token.mean,
         interactive,
         prompt_tokens_per_second: (after - before) as f64 / (LENGTH - WARM_UP).as_secs_f64(),
     })

@@ -15,6 +15,7 @@ mod membership;
 mod memory;
 mod micro;
 mod routers;
+mod spare;
 mod suite;
 mod waiters;
 
@@ -55,8 +56,10 @@ enum Benchmark {
     Retries,
     /// An interactive class beside a flood of batch traffic.
     Flood,
-    /// Batch traffic that a gate lets onto a half-idle fleet.
-    Gate,
+    /// Batch traffic on the spare capacity of a half-idle fleet.
+    HalfIdle,
+    /// Batch work on spare capacity beside the best fixed concurrency limit, on virtual time.
+    Spare(spare::Args),
     /// A shuffled batch over shared documents, as a job and in file order through the peers.
     Batch(batch::Args),
     /// What a grant costs the scheduler as the queue grows.
@@ -85,7 +88,8 @@ async fn main() -> Result<()> {
         Benchmark::FirstToken(args) => first_token::run(args).await,
         Benchmark::Cpu(args) => cpu::run(args).await,
         Benchmark::Flood => flood::classes().await,
-        Benchmark::Gate => flood::gated().await,
+        Benchmark::HalfIdle => flood::half_idle().await,
+        Benchmark::Spare(args) => spare::run(&args),
         Benchmark::Batch(args) => batch::run(args).await,
         Benchmark::Membership => membership::run().await,
         Benchmark::Bypass(load) => bypass::run(load).await,

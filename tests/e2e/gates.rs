@@ -3,10 +3,9 @@
 mod quotas;
 
 use serde_json::{Value, json};
-use warmpath_core::config::parse_document;
 
 use crate::harness::{
-    CHAT, Client, Deployment, FakeFleet, Guide, Pending, Proxy, Reply, Scratch, chat, endless_chat,
+    CHAT, Client, Deployment, FakeFleet, Pending, Proxy, Reply, Scratch, chat, endless_chat,
     eventually, gate, quick_fleet, slow_fleet, token_prompt,
 };
 
@@ -100,13 +99,20 @@ async fn a_token_quota_refunds_what_a_reply_did_not_use() {
 }
 
 #[tokio::test]
-async fn the_example_defers_batch_work_while_the_fleet_is_saturated() {
-    let mut guide = Guide::read("how-to/batch-jobs.md");
-    let example = parse_document(include_bytes!("../../examples/configs/spare-capacity.yaml"));
-    assert_eq!(guide.configuration("warmpath.yaml"), example.unwrap());
-    guide.settings["max_ongoing_requests"] = 5.into();
-    guide.follow().await;
-    let up = &guide.proxies[0];
+async fn a_deferrable_class_waits_while_the_fleet_is_saturated() {
+    let fleet = slow_fleet(2).await;
+    let saturation = gate("saturation", json!({"threshold": 0.75}));
+    let up = Proxy::start(json!({
+        "replicas": fleet.urls(),
+        "max_ongoing_requests": 5,
+        "trust_hints": true,
+        "default_policy_class": "live",
+        "policy_classes": [
+            {"name": "live", "quantum": 8000},
+            {"name": "batch", "quantum": 1000, "deferrable": true, "gate": saturation},
+        ],
+    }))
+    .await;
     let batch = || {
         up.client
             .named("batch")

@@ -49,6 +49,7 @@ mod selection;
 mod shim_outage;
 mod simulate;
 mod spans;
+mod spare_capacity;
 mod stages;
 mod start_up;
 mod steering;

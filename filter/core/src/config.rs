@@ -7,6 +7,7 @@
 mod admission;
 mod aliases;
 mod autoscaling;
+mod batch;
 pub mod buckets;
 mod checks;
 pub mod classes;
@@ -27,6 +28,7 @@ mod top_level;
 pub use self::admission::{Admission, MAX_QUEUED_REQUESTS, Objective};
 pub use self::aliases::{Alias, AliasTarget, LiveAliases, MAX_ALIASES, Rewrites, WILDCARD};
 pub use self::autoscaling::Autoscaling;
+pub use self::batch::BatchSlowdown;
 pub use self::checks::is_pool_name;
 pub use self::discovery::{Controller, Discovery, Dns, Kubernetes, Port};
 pub use self::document::{MAX_DOCUMENT_BYTES, NotText, decode_text, parse_document};

@@ -7,6 +7,7 @@
 pub(crate) mod affinity;
 mod anchors;
 pub(crate) mod balancer;
+pub(crate) mod batch;
 pub(crate) mod booking;
 mod cache;
 mod candidates;

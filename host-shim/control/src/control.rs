@@ -317,7 +317,8 @@ impl Control {
         now: Time,
     ) -> Option<(Option<PeerUpdate>, PeerUpdate)> {
         let pool = self.pools.get_mut(pool)?;
-        pool.peers.take_updates(&pool.replicas, now)
+        pool.peers
+            .take_updates(&pool.replicas, pool.scheduler.spare(), now)
     }
 
     /// Names this run of the shim to controllers and followers.

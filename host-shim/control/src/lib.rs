@@ -10,7 +10,7 @@
 //! |---|---|
 //! | `throttle`, `histogram`, [`problems`], [`spans`] | Small tools and buffers |
 //! | [`engine`], [`discovery`], [`kv_events`], `peer_messages` | What drivers find |
-//! | `mirror`, `conversations`, [`queue`], [`scheduler`] | What is booked and cached, and the order in which waiters start |
+//! | `mirror`, `conversations`, `spare_capacity`, [`queue`], [`scheduler`] | What is booked, cached and spare, and the order in which waiters start |
 //! | [`quotas`] | Each request's use of its tenant's quotas |
 //! | `event`, `endpoints`, `output`, `link` | The inputs, and what Envoy and each filter are sent |
 //! | `token_ratio`, `caches`, `replica`, `replicas` | What is known of each replica |
@@ -53,6 +53,7 @@ mod replica;
 mod replicas;
 pub mod scheduler;
 pub mod spans;
+mod spare_capacity;
 pub mod status;
 mod throttle;
 mod token_ratio;

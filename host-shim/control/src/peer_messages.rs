@@ -73,6 +73,37 @@ pub struct PeerLoad {
     /// The cache that the requests pin.
     #[prost(uint64, tag = "3")]
     pub pinned_tokens: u64,
+    /// The part of the load that is batch work. Set while the pool has any.
+    #[prost(message, optional, tag = "4")]
+    pub batch: Option<PeerBatchLoad>,
+}
+
+/// The batch work that proxies have on one replica.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct PeerBatchLoad {
+    /// Requests in flight.
+    #[prost(uint32, tag = "1")]
+    pub requests: u32,
+    /// The cache that they pin.
+    #[prost(uint64, tag = "2")]
+    pub pinned_tokens: u64,
+    /// How many of the proxies have set the replica aside for batch work.
+    #[prost(uint32, tag = "3")]
+    pub dedications: u32,
+    /// How many of them have batch work in the pool.
+    #[prost(uint32, tag = "4")]
+    pub proxies: u32,
+}
+
+impl PeerBatchLoad {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            requests: self.requests.saturating_add(other.requests),
+            pinned_tokens: self.pinned_tokens.saturating_add(other.pinned_tokens),
+            dedications: self.dedications.saturating_add(other.dedications),
+            proxies: self.proxies.saturating_add(other.proxies),
+        }
+    }
 }
 
 impl PeerLoad {
@@ -80,6 +111,7 @@ impl PeerLoad {
     pub fn plus(self, other: &Self) -> Self {
         Self {
             requests: self.requests.saturating_add(other.requests),
+            batch: (self.batch.into_iter().chain(other.batch)).reduce(PeerBatchLoad::plus),
             prefill_tokens: self.prefill_tokens.saturating_add(other.prefill_tokens),
             pinned_tokens: self.pinned_tokens.saturating_add(other.pinned_tokens),
         }
@@ -119,6 +151,7 @@ mod tests {
             requests: 1,
             prefill_tokens: 48,
             pinned_tokens: 64,
+            batch: None,
         };
         let expected = PeerUpdate {
             sender: 7,

@@ -16,6 +16,7 @@ pub use crate::peer_messages::{Batch, ENCRYPTED, Engine, PLAIN, PeerLoad, PeerUp
 use crate::replica::Replica;
 use crate::replicas::Replicas;
 use crate::scheduler::Turns;
+use crate::spare_capacity::SpareCapacity;
 use crate::throttle::Throttle;
 
 /// A proxy that is silent for this long has no load.
@@ -151,6 +152,7 @@ impl Peers {
     pub fn take_updates(
         &mut self,
         replicas: &Replicas,
+        spare: &SpareCapacity,
         now: Time,
     ) -> Option<(Option<PeerUpdate>, PeerUpdate)> {
         let (sender, outgoing) = (self.sender?, &mut self.outgoing);
@@ -163,6 +165,7 @@ impl Peers {
                     requests: booked.requests.try_into().unwrap_or(u32::MAX),
                     prefill_tokens: booked.active_prefill_tokens,
                     pinned_tokens: booked.pinned_tokens,
+                    batch: spare.load(id.slot),
                 };
                 let sent = outgoing
                     .sent_loads

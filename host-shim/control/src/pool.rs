@@ -33,6 +33,7 @@ use crate::readings::ReadingsPublisher;
 use crate::replica::Replica;
 use crate::replicas::{Changes, Replicas};
 use crate::scheduler::Scheduler;
+use crate::spare_capacity;
 
 /// How long the first membership waits for the first poll of each replica and gate.
 const FIRST_POLL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -316,6 +317,8 @@ impl Pool {
         for (slot, traffic) in &report.traffic {
             conversations.observe_short_requests(*slot as Slot, traffic.short_request_tokens, now);
         }
+        let spare = self.scheduler.spare_mut();
+        spare.report(stream, &report.traffic, report.batch, now);
         let changed = self.mirror.update(table, &report.pages);
         self.book(stream, changed, report.queue, now);
         for (slot, traffic) in &report.traffic {
@@ -355,7 +358,7 @@ impl Pool {
             link.outputs.push(Output::PushLoad(name.clone()));
             self.recommend(now);
         }
-        let has_changes = self.take_changes();
+        let has_changes = self.take_changes() | self.scheduler.spare_mut().take_urgency();
         has_changes | self.peers.publication.poll(now) | std::mem::take(&mut self.is_urgent)
     }
 
@@ -406,6 +409,7 @@ impl Pool {
             self.update_membership(locality, now);
         }
         self.update_caches(now);
+        self.review_batch_work(now);
         self.autoscaler.working_set = self.scheduler.working_set_replicas();
         let queued = self.scheduler.queued();
         let running = self
@@ -416,13 +420,9 @@ impl Pool {
         self.request_saturation();
 
         let turns = self.peers.turns(&self.config);
-        let readings = self.readings.update(
-            &self.config,
-            &self.replicas,
-            self.scheduler.conversations(),
-            turns,
-            now,
-        );
+        let readings =
+            self.readings
+                .update(&self.config, &self.replicas, &self.scheduler, turns, now);
         let readings = readings.filter(|_| !self.is_scripted);
         if let Some(readings) = &readings {
             link.broadcast(&ToFilterKind::Readings(readings.clone()));
@@ -437,6 +437,18 @@ impl Pool {
         let caches = caches.filter_map(|replica| Some((replica.id.slot, replica.cache_spec()?)));
         self.scheduler
             .set_caches(caches, self.peers.count() + 1, now);
+    }
+
+    fn review_batch_work(&mut self, now: Time) {
+        let (replicas, spare) = (&self.replicas, self.scheduler.spare());
+        if spare.reading().is_none() && replicas.iter().all(|it| it.outside.peers.batch.is_none()) {
+            return;
+        }
+        let observe = |slot: Slot| {
+            let replica = replicas.get(slot.into());
+            replica.map(observe_load).unwrap_or_default()
+        };
+        self.scheduler.review_batch_work(observe, now);
     }
 
     fn take_changes(&mut self) -> bool {
@@ -585,5 +597,23 @@ impl Pool {
             .filter(|_| self.membership.is_some());
         self.autoscaler
             .recommend(config, self.scheduler.queued(), self.in_service as u32, now);
+    }
+}
+
+fn observe_load(replica: &Replica) -> spare_capacity::Observation {
+    let (booked, outside, peers) = (
+        replica.booked,
+        replica.outside.total(),
+        replica.outside.peers,
+    );
+    spare_capacity::Observation {
+        prefill_rate: booked.prefill_rate,
+        requests: booked.requests,
+        peer_requests: peers.requests.into(),
+        bypassing_requests: outside.requests.saturating_sub(peers.requests).into(),
+        pinned_tokens: booked.pinned_tokens.saturating_add(outside.pinned_tokens),
+        peers: peers.batch.unwrap_or_default(),
+        report: replica.stats.report,
+        ..Default::default()
     }
 }

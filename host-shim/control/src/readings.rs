@@ -6,9 +6,8 @@ use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::model::messages::{CacheReading, ForeignLoad, Readings};
 
-use crate::conversations::Conversations;
 use crate::replicas::Replicas;
-use crate::scheduler::Turns;
+use crate::scheduler::{Scheduler, Turns};
 use crate::token_ratio::TokenRatios;
 
 /// A cache's room is rounded down to one of so many steps, so that it changes seldom.
@@ -29,14 +28,16 @@ impl ReadingsPublisher {
         &mut self,
         config: &PoolConfig,
         replicas: &Replicas,
-        conversations: &Conversations,
+        scheduler: &Scheduler,
         turns: Option<Turns>,
         now: Time,
     ) -> Option<Readings> {
+        let conversations = scheduler.conversations();
         let mut counts = BTreeMap::<_, Vec<_>>::new();
         let mut readings = Readings {
             pool: config.name.clone(),
             round_micros: turns.map_or(0, |turns| turns.round().as_micros() as u64),
+            batch: scheduler.spare().reading(),
             ..Readings::default()
         };
         for replica in replicas.iter() {

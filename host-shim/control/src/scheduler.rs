@@ -16,22 +16,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::Check;
 use warmpath_core::model::messages::{
-    Allowance, ClassLimit, Grant, Membership, QueueDecisions, QueueReport, Readings, Rejection,
-    ReplicaLoad, Ticket,
+    Allowance, ClassLimit, Grant, Member, Membership, QueueDecisions, QueueReport, Readings,
+    Rejection, ReplicaLoad, Ticket,
 };
 use warmpath_core::model::{CheckId, ClassId, RefusalCode, Slot};
 
 use self::capacity::Capacity;
-use self::openings::{Lane, Openings, TicketId};
+use self::openings::{Lane, Openings};
 pub use self::turns::Turns;
 use crate::conversations::{CacheSpec, Conversations};
 use crate::histogram::Histogram;
 use crate::queue::{Queue, Usage, Waiter};
+use crate::spare_capacity::{Conditions, Observation, SpareCapacity, TicketId};
 
 /// A grant that comes back twice shows that a filter sees the pool differently. Its lane is paused
 /// for this long, while the filter catches up.
@@ -41,6 +42,8 @@ const SPARE_GROUPS: usize = 64;
 /// Parked requests keep their order, but let all others of their tenant go first: a long prefill
 /// would stall those.
 const PARKED_HANDICAP: Duration = Duration::from_secs(3600);
+/// An interactive request that waits this long for a replica shows that there is no capacity to spare.
+const PRESSING_WAIT: Duration = Duration::from_secs(1);
 
 /// Orders one pool's waiters. Changes take effect at the next [`Self::poll`].
 #[derive(Debug)]
@@ -49,6 +52,8 @@ pub struct Scheduler {
     tickets: HashMap<TicketId, Held>,
     /// How many of the tickets have yet to pass their gates.
     gated: usize,
+    /// How many of the others are for batch work.
+    batch: usize,
     arrivals: Vec<TicketId>,
     /// One queue for each profile. They are served in turn.
     queues: Vec<Queue<TicketId, Lane>>,
@@ -124,6 +129,7 @@ impl Scheduler {
             openings: Openings::new(config),
             tickets: HashMap::new(),
             gated: 0,
+            batch: 0,
             arrivals: Vec::new(),
             next_queue: 0,
             warm_waits: BTreeSet::new(),
@@ -143,9 +149,10 @@ impl Scheduler {
         self.tickets.is_empty()
     }
 
-    /// Whether any ticket needs the replicas' loads without delay. A parked one can wait a moment.
+    /// Whether any ticket needs the replicas' loads without delay. A parked one can wait a moment,
+    /// and so can batch work.
     pub(crate) fn is_urgent(&self) -> bool {
-        self.tickets.len() > self.parked()
+        self.tickets.len() > self.parked() + self.batch
     }
 
     /// How many requests wait for room in a cache.
@@ -165,6 +172,57 @@ impl Scheduler {
 
     pub(crate) fn conversations_mut(&mut self) -> &mut Conversations {
         &mut self.change().capacity.conversations
+    }
+
+    pub(crate) fn spare(&self) -> &SpareCapacity {
+        &self.openings.spare
+    }
+
+    pub(crate) fn spare_mut(&mut self) -> &mut SpareCapacity {
+        &mut self.openings.spare
+    }
+
+    /// Has the replicas divided anew between interactive and batch work, by what `observe` says of each.
+    pub(crate) fn review_batch_work(&mut self, observe: impl Fn(Slot) -> Observation, now: Time) {
+        let working_set = self.working_set_replicas();
+        self.is_changed = true;
+        let Openings {
+            capacity, spare, ..
+        } = &mut self.openings;
+        let (mut awaited, mut pressed) = (HashSet::new(), HashSet::new());
+        for Held { ticket, since, .. } in self.tickets.values() {
+            let is_stuck = !ticket.is_gated && ticket.patience_micros == 0;
+            if ticket.is_batch {
+                awaited.insert(ticket.model.as_deref());
+            } else if is_stuck && now.since(*since) >= PRESSING_WAIT {
+                pressed.insert(ticket.model.as_deref());
+            }
+        }
+        let Capacity { fleet, config, .. } = &*capacity;
+        let [awaited, pressed] = [awaited, pressed].map(|models| {
+            HashSet::<&Slot>::from_iter(models.iter().flat_map(|it| fleet.slots(*it)))
+        });
+        let conditions = |slots: &[Slot]| Conditions {
+            batch_waits: slots.iter().any(|slot| awaited.contains(slot)),
+            is_pressed: slots.iter().any(|slot| pressed.contains(slot)),
+            working_set: working_set * slots.len() as f64 / fleet.size().max(1) as f64,
+            is_divided: config.buckets.is_declared() || fleet.any_stage(None, Member::is_staged),
+        };
+        let observe = |slot| {
+            let (seen, member) = (observe(slot), fleet.member(slot));
+            let limit = member.and_then(|member| member.max_ongoing_requests);
+            Observation {
+                is_healthy: capacity.is_healthy(slot, now)
+                    && member.is_some_and(Member::is_in_service),
+                is_full: limit.is_some_and(|limit| seen.requests >= limit.into()),
+                ..seen
+            }
+        };
+        let bound = config.admission.batch_slowdown;
+        for (filter, request) in spare.review(bound, observe, conditions, now) {
+            let decisions = self.decisions.entry(filter).or_default();
+            decisions.evictions.push(request);
+        }
     }
 
     /// Takes the replicas' caches as they are now. So many `proxies` share the replicas.
@@ -195,9 +253,9 @@ impl Scheduler {
         self.tickets.len() - self.queued() as usize
     }
 
-    /// How many waiters need nothing but a replica.
+    /// How many interactive waiters need nothing but a replica.
     pub(crate) fn past_the_gates(&self) -> usize {
-        (self.tickets.len() - self.gated).saturating_sub(self.parked())
+        (self.tickets.len() - self.gated).saturating_sub(self.parked() + self.batch)
     }
 
     /// How many more requests a check admits now. `None` for a quota.
@@ -247,11 +305,16 @@ impl Scheduler {
         let gone = Vec::from_iter(self.tickets.keys().copied().filter(|id| id.0 == filter));
         gone.into_iter().for_each(|id| self.end(id));
         self.change().budgets.debits.remove(&filter);
+        self.openings.spare.disconnect(filter);
     }
 
     /// Takes the replicas that the filters route to.
     pub fn set_membership(&mut self, membership: Membership, now: Time) {
-        if self.change().capacity.fleet.adopt(membership) {
+        let Openings {
+            capacity, spare, ..
+        } = self.change();
+        if capacity.fleet.adopt(membership) {
+            (capacity.fleet.membership().into_iter()).for_each(|it| spare.set_membership(it));
             self.regroup(now);
         }
     }
@@ -360,7 +423,12 @@ impl Scheduler {
         if ticket.patience_micros > 0 {
             self.warm_waits.insert((warm_until, id));
         }
-        self.gated += usize::from(ticket.is_gated);
+        self.count(&ticket, 1);
+        if ticket.is_batch {
+            let slots = self.capacity().fleet.slots(ticket.model.as_deref());
+            let slot = slots.first().copied();
+            self.openings.spare.expect(slot, now);
+        }
         let is_admitted = ticket.is_admitted;
         let held = Held {
             class,
@@ -378,6 +446,21 @@ impl Scheduler {
         }
     }
 
+    /// Counts a ticket in, or out again.
+    fn count(&mut self, ticket: &Ticket, change: isize) {
+        let is_ready_batch = ticket.is_batch && !ticket.is_gated;
+        for (count, applies) in [
+            (&mut self.gated, ticket.is_gated),
+            (&mut self.batch, is_ready_batch),
+            (
+                &mut self.openings.cold_batch,
+                is_ready_batch && ticket.slot.is_none(),
+            ),
+        ] {
+            *count = count.saturating_add_signed(change * isize::from(applies));
+        }
+    }
+
     /// A request that can start at once passes its class's limits and is not charged to the class.
     fn arrive(&mut self, id: TicketId, has_turn: bool, now: Time) {
         let Some(held) = self
@@ -392,7 +475,7 @@ impl Scheduler {
         let opening = self.openings.find(class, lane, ticket, now);
         let rules = self.capacity().config.admission.classes.class(class);
         let has_threshold = rules.is_some_and(|rules| rules.has_threshold());
-        let must_follow = (has_threshold && self.usage(class).requests > 0)
+        let must_follow = ((has_threshold || ticket.is_batch) && self.usage(class).requests > 0)
             || (ticket.room.is_some() && self.parked() > 1)
             || self.paused.contains_key(&(class, lane));
         let replicas = self.capacity().fleet.slots(ticket.model.as_deref()).len();
@@ -520,7 +603,7 @@ impl Scheduler {
             return;
         };
         self.warm_waits.remove(&(held.warm_until, id));
-        self.gated -= usize::from(held.ticket.is_gated);
+        self.count(&held.ticket, -1);
         if let Some(lane) = held.paused_lane {
             self.paused.remove(&lane);
         }
@@ -576,6 +659,7 @@ impl Held {
             raw: ticket.tokens,
             cached: ticket.cached_tokens,
             priority: ticket.priority,
+            due: ticket.due_nanos.map(Time::from_nanos),
             // A tenant whose conversations are long would otherwise get its turn too late.
             strict_priority: (ticket.strict_priority)
                 .saturating_add(openings.parking.is_due(id, self.since).into()),

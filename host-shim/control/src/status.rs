@@ -203,21 +203,28 @@ pub(crate) struct ClassStatus<'a> {
 pub(crate) fn classes(pool: &Pool) -> impl Iterator<Item = ClassStatus<'_>> {
     let profiles = pool.config.admission.classes.profiles().iter().zip(0..);
     profiles.flat_map(move |(model, profile)| {
-        model.classes.iter().zip(0..).map(move |(rules, class)| {
-            let id = ClassId { profile, class };
-            let (name, profile, usage) = (
-                &rules.name,
-                model.model.as_deref(),
-                pool.scheduler.usage(id),
-            );
-            ClassStatus {
-                name,
-                profile,
-                usage,
-                id,
-                rules,
-            }
-        })
+        let is_shown =
+            |(rules, _): &(&Class, _)| !rules.is_added || pool.scheduler.spare().was_used;
+        model
+            .classes
+            .iter()
+            .zip(0..)
+            .filter(is_shown)
+            .map(move |(rules, class)| {
+                let id = ClassId { profile, class };
+                let (name, profile, usage) = (
+                    &rules.name,
+                    model.model.as_deref(),
+                    pool.scheduler.usage(id),
+                );
+                ClassStatus {
+                    name,
+                    profile,
+                    usage,
+                    id,
+                    rules,
+                }
+            })
     })
 }
 

@@ -117,6 +117,8 @@ mod tests {
     }
 
     const SENT: Traffic = Traffic {
+        interactive_requests: 0,
+        interactive_tokens: 0,
         requests: 20,
         prompt_tokens: 0,
         cached_tokens: 0,

@@ -271,6 +271,12 @@ impl<T: Tap + Default> Rig<T> {
         workers.flat_map(Router::take_released).collect()
     }
 
+    /// The running batch requests that must make room.
+    pub fn take_evicted(&mut self) -> Vec<RequestId> {
+        let workers = self.workers.iter_mut();
+        workers.flat_map(Router::take_evicted).collect()
+    }
+
     /// What the control has asked of its drivers, other than to send messages to workers.
     pub fn take_outputs(&mut self) -> Vec<Output> {
         std::mem::take(&mut self.outputs)

@@ -1,12 +1,15 @@
-//! The clients of a simulation: a workload's requests, and beside them the users of a closed loop.
+//! The clients of a simulation: a workload's requests, and beside them the users of a closed loop
+//! or a batch job.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use warmpath_core::model::BatchMark;
 use warmpath_loadgen::{ClosedLoop, Failure, Request, Sample, Tokens, Users, Workload};
 
 use crate::dispatcher::{Call, Destination};
+use crate::job::JobClient;
 use crate::simulation::{Error, Run};
 
 /// The router runs for this long before the first request, to learn its fleet and its peers. Of a
@@ -27,6 +30,7 @@ pub struct Clients<'a> {
     unfinished: usize,
     stream: bool,
     users: Option<Users>,
+    pub job: Option<JobClient<'a>>,
     /// When the users stop.
     end: Duration,
     /// The turn of each try that is under way, by the try's index.
@@ -56,6 +60,7 @@ impl<'a> Clients<'a> {
             stream,
             users: users.map(Users::new).transpose()?,
             end: users.map_or(Duration::ZERO, |users| users.duration + LEAD_TIME),
+            job: None,
             turns: HashMap::new(),
             tries: 0,
             run: Run {
@@ -76,7 +81,11 @@ impl<'a> Clients<'a> {
     pub fn next_deadline(&self, now: Duration) -> Option<Duration> {
         let request = self.requests.get(self.sent).map(|request| request.arrival);
         let turn = self.users.as_ref().and_then(Users::next_deadline);
-        let arrivals = request.into_iter().chain(turn).map(|time| time + LEAD_TIME);
+        let line = self.job.as_ref().and_then(|job| Some(job.next()?.0));
+        let arrivals = [request, turn, line]
+            .into_iter()
+            .flatten()
+            .map(|time| time + LEAD_TIME);
         arrivals.chain((now < self.end).then_some(self.end)).min()
     }
 
@@ -91,6 +100,7 @@ impl<'a> Clients<'a> {
                 user: None,
                 agent: None,
                 headers: Vec::new(),
+                is_streamed: self.stream,
             };
             // An open loop's prompts are written before any reply, so none quotes this one.
             let reply_id = u64::MAX - index as u64;
@@ -100,8 +110,30 @@ impl<'a> Clients<'a> {
                 reply_id,
             });
         }
-        let attempt = self.users.as_mut()?.poll(now)?;
         let index = self.requests.len() + self.tries;
+        if let Some(client) = &mut self.job
+            && let Some(line) = client.poll(index, now)
+        {
+            self.tries += 1;
+            let mark = client
+                .job
+                .is_marked
+                .then(|| (BatchMark::HEADER, "true".into()));
+            let call = Call {
+                request: Rc::new(line.clone()),
+                user: None,
+                agent: None,
+                headers: Vec::from_iter(mark),
+                is_streamed: false,
+            };
+            let reply_id = u64::MAX - index as u64;
+            return Some(Sent {
+                index,
+                call,
+                reply_id,
+            });
+        }
+        let attempt = self.users.as_mut()?.poll(now)?;
         self.tries += 1;
         self.turns.insert(index, attempt.turn);
         let call = Call {
@@ -109,6 +141,7 @@ impl<'a> Clients<'a> {
             user: Some(attempt.user),
             agent: Some(attempt.agent),
             headers: attempt.headers,
+            is_streamed: self.stream,
         };
         let reply_id = attempt.reply.id;
         Some(Sent {
@@ -125,9 +158,15 @@ impl<'a> Clients<'a> {
         }
     }
 
+    pub fn evicted(&mut self) {
+        self.run.evictions += 1;
+    }
+
     pub fn first_token(&mut self, index: usize, at: Duration) {
         if let Some((users, turn)) = self.users.as_mut().zip(self.turns.get(&index)) {
             return users.first_token(*turn, at - LEAD_TIME);
+        } else if self.job.as_ref().is_some_and(|job| job.has(index)) {
+            return;
         }
         let elapsed = self.elapsed(index, at);
         self.run.prefilled[index] = elapsed;
@@ -137,6 +176,8 @@ impl<'a> Clients<'a> {
     pub fn end(&mut self, index: usize, at: Duration, result: Result<Tokens, Failure>) {
         if let Some((users, turn)) = self.users.as_mut().zip(self.turns.remove(&index)) {
             return users.end(turn, at - LEAD_TIME, result);
+        } else if let Some(job) = self.job.as_mut().filter(|job| job.has(index)) {
+            return job.end(index, at - LEAD_TIME, &result);
         }
         self.run.samples[index].end_to_end = self.elapsed(index, at);
         self.run.samples[index].result = result;
@@ -146,6 +187,7 @@ impl<'a> Clients<'a> {
     pub fn finish(self) -> Run {
         Run {
             turns: self.users.map(Users::finish).unwrap_or_default(),
+            lines_answered: self.job.map(|job| job.answered).unwrap_or_default(),
             ..self.run
         }
     }

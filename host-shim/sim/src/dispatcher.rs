@@ -18,8 +18,10 @@ pub struct Call {
     pub user: Option<usize>,
     /// In a closed loop, the agent whose turn it is.
     pub agent: Option<AgentId>,
-    /// Its session headers, if the closed loop sends any.
+    /// Its session headers, if the closed loop sends any, or its mark as batch work.
     pub headers: Vec<(&'static str, String)>,
+    /// Whether it asks for a streamed reply.
+    pub is_streamed: bool,
 }
 
 /// The engines that serve a request.
@@ -68,7 +70,8 @@ pub trait Dispatcher {
     /// When to call [`Self::advance`], if nothing else happens first.
     fn next_deadline(&self) -> Duration;
 
-    /// Does whatever is due, and returns the decisions since the last call.
+    /// Does whatever is due, and returns the decisions since the last call. A refusal of a request that
+    /// is running evicts it.
     fn advance(&mut self, now: Duration, fleet: &Fleet) -> Vec<Decision>;
 
     /// Adds what only the router knows to the results.

@@ -159,6 +159,15 @@ impl Fleet {
         })
     }
 
+    /// Withdraws whichever stage of a request a replica has.
+    pub(crate) fn abort(&mut self, now: Duration, replica: usize, index: usize) {
+        for stage in Stage::ALL {
+            self.with_engine(replica, now, |engine| {
+                engine.abort(now, stage.request_id(index))
+            });
+        }
+    }
+
     /// Runs the steps that end by `now`, and returns their first tokens and finished requests.
     pub(crate) fn advance(&mut self, now: Duration) -> Vec<Event> {
         while let Some(&(_, replica)) = self.steps.first().filter(|(end, _)| *end <= now) {

@@ -16,17 +16,20 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod batch;
 mod clients;
 mod deployment;
 mod dispatcher;
 mod fleet;
 mod gates;
+mod job;
 mod llm_d;
 mod request;
 mod run;
 mod simulation;
 mod warmpath;
 
+pub use self::batch::{BatchTrial, Sharing};
 pub use self::deployment::fleet_size;
 pub use self::dispatcher::{Call, Decision, Destination, Dispatcher};
 pub use self::fleet::{Fleet, Load};

@@ -9,8 +9,8 @@ use warmpath_core::inspect::route::Path;
 use warmpath_core::model::{Api, Block, Prompt, Size, TOKEN_ID_WEIGHT};
 use warmpath_core::{Delivery, Request};
 use warmpath_fleet::engine;
-use warmpath_loadgen as loadgen;
 
+use crate::dispatcher::Call;
 use crate::fleet::Fleet;
 use crate::simulation::Simulation;
 
@@ -37,7 +37,8 @@ impl<'a> RequestBuilder<'a> {
         }
     }
 
-    pub fn build(&mut self, index: usize, sent: &loadgen::Request, fleet: &Fleet) -> Request {
+    pub fn build(&mut self, index: usize, call: &Call, fleet: &Fleet) -> Request {
+        let sent = &call.request;
         let first_segment = sent.runs().next().map(|(id, _)| id);
         let seen = self.first_segments.len();
         let turn = *self.first_segments.entry(first_segment).or_insert(seen);
@@ -53,7 +54,7 @@ impl<'a> RequestBuilder<'a> {
         };
         request.body_bytes = request.prompt.size.weight().into();
         request.max_tokens = Some(sent.output_tokens);
-        request.delivery = match self.simulation.stream {
+        request.delivery = match call.is_streamed {
             true => Delivery::Stream,
             false => Delivery::Whole,
         };

@@ -14,6 +14,7 @@ use warmpath_loadgen::{ClosedLoop, Failure, HEADERS_TIMEOUT, Request, Tokens, Wo
 use crate::clients::{Clients, LEAD_TIME, Sent};
 use crate::dispatcher::{Destination, Dispatcher};
 use crate::fleet::{Fleet, Stage, Submission};
+use crate::job::{Job, JobClient};
 use crate::llm_d::LlmD;
 use crate::simulation::{Error, Router, Run, Simulation, parse_settings};
 use crate::warmpath::Warmpath;
@@ -43,6 +44,18 @@ impl Simulation<'_> {
     ) -> Result<Run, Error> {
         let clients = Clients::new(workload, users, self.stream)?;
         Ok(self.drive(dispatcher, self.fleet(false)?, clients))
+    }
+
+    /// Runs `workload` with a batch job beside it, which stops when the workload has ended.
+    pub(crate) fn run_job(
+        &self,
+        router: &Router,
+        workload: &Workload,
+        job: Job<'_>,
+    ) -> Result<Run, Error> {
+        let mut clients = Clients::new(workload, None, self.stream)?;
+        clients.job = Some(JobClient::new(job));
+        self.serve(router, clients)
     }
 
     fn serve(&self, router: &Router, clients: Clients) -> Result<Run, Error> {
@@ -106,6 +119,7 @@ struct EventLoop<'a> {
 struct OpenRequest {
     request: Rc<Request>,
     reply_id: u64,
+    is_streamed: bool,
     destination: Option<Destination>,
     donor: Option<usize>,
     cached_tokens: u32,
@@ -155,6 +169,7 @@ impl EventLoop<'_> {
         let open = OpenRequest {
             request: call.request.clone(),
             reply_id,
+            is_streamed: call.is_streamed,
             destination: None,
             donor: None,
             cached_tokens: 0,
@@ -191,6 +206,9 @@ impl EventLoop<'_> {
             let destination = match decision {
                 Ok(destination) => destination,
                 Err(failure) => {
+                    if let Some(destination) = open.destination {
+                        self.evict(index, destination, now);
+                    }
                     self.end(index, now, Err(failure));
                     continue;
                 }
@@ -230,6 +248,18 @@ impl EventLoop<'_> {
         }
     }
 
+    fn evict(&mut self, index: usize, destination: Destination, now: Duration) {
+        self.clients.evicted();
+        self.in_transit.retain(|(_, other, ..)| *other != index);
+        for replica in destination
+            .prefiller
+            .into_iter()
+            .chain([destination.replica])
+        {
+            self.fleet.abort(now, replica, index);
+        }
+    }
+
     fn observe(&mut self, Event { at, request, kind }: Event) {
         let (index, stage) = Stage::of_request(request);
         let open = self.open.get_mut(&index).expect("the request is open");
@@ -255,7 +285,7 @@ impl EventLoop<'_> {
             }
             (EventKind::FirstToken { .. }, Stage::Whole | Stage::Decode) => {
                 self.clients.first_token(index, at);
-                if self.simulation.stream {
+                if open.is_streamed {
                     self.dispatcher.first_token(at, index);
                 }
             }

@@ -92,6 +92,9 @@ pub enum Error {
     /// There are too few or too many of something.
     #[error("there must be from 1 to {1} {0}")]
     Count(&'static str, usize),
+    /// There is no interactive reply whose speed could be measured.
+    #[error("no interactive request got a streamed reply of several tokens while the job ran")]
+    NoStreams,
 }
 
 /// What became of each request, in the workload's order.
@@ -108,6 +111,10 @@ pub struct Run {
     pub prefilled: Vec<f64>,
     /// The turns of the closed loop, if there was one. The fields above leave them out.
     pub turns: Vec<TurnSample>,
+    /// When each line of a batch job was answered, in seconds.
+    pub(crate) lines_answered: Vec<f64>,
+    /// How many running requests were evicted.
+    pub(crate) evictions: usize,
     /// The cached tokens that Warmpath predicted, over all requests.
     pub predicted_cached_tokens: u64,
     /// For the user: the parts of the document that the run did not exercise.

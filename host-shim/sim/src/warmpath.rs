@@ -12,6 +12,7 @@ use warmpath_control::{Output, PoolEvent, Replica};
 use warmpath_core::config::Config;
 use warmpath_core::config::gate::RedisAddress;
 use warmpath_core::inspect::reply::Usage;
+use warmpath_core::model::Overload;
 use warmpath_core::model::messages::{Matches, SourceMatch, ToFilterKind};
 use warmpath_core::{Dialect, End, Outcome, Prefill, Rng, Router, TICK, Time};
 use warmpath_fleet::engine::{HostStats, KV_BYTES_PER_TOKEN};
@@ -50,6 +51,7 @@ pub struct Warmpath<'a> {
 
 struct OpenRequest {
     request: Rc<Request>,
+    is_streamed: bool,
     proxy: usize,
     worker: usize,
     donor: Option<usize>,
@@ -276,12 +278,13 @@ impl Dispatcher for Warmpath<'_> {
         };
         let open = OpenRequest {
             request: call.request.clone(),
+            is_streamed: call.is_streamed,
             proxy,
             worker,
             donor: None,
         };
         self.open.insert(index, open);
-        let mut request = self.builder.build(index, &call.request, fleet);
+        let mut request = self.builder.build(index, call, fleet);
         let header = self.simulation.headers;
         let headers = |name: &str| {
             let own = call.headers.iter().find(|(own, _)| *own == name);
@@ -310,7 +313,7 @@ impl Dispatcher for Warmpath<'_> {
             return self.close(index, End::Declined, now);
         };
         let output_tokens = Some(tokens.output);
-        let is_sampled = !self.simulation.stream || index.is_multiple_of(USAGE_SAMPLING);
+        let is_sampled = !self.open[&index].is_streamed || index.is_multiple_of(USAGE_SAMPLING);
         if let Some(mut request) = self.worker(index, now).in_flight(index as u64)
             && (request.counts_tokens() || is_sampled && request.doubts_cache())
         {
@@ -363,7 +366,9 @@ impl Dispatcher for Warmpath<'_> {
                 let deadline = proxy.rig.next_deadline();
                 proxy.due = deadline.map_or(Duration::MAX, |due| due.since(Time::default()));
                 let (released, outputs) = (proxy.rig.take_released(), proxy.rig.take_outputs());
-                for (id, outcome) in released {
+                let evicted = proxy.rig.take_evicted().into_iter();
+                let evicted = evicted.map(|id| (id, Outcome::Refuse(Overload::Evicted.into())));
+                for (id, outcome) in released.into_iter().chain(evicted) {
                     self.decide(id as usize, outcome, now);
                 }
                 for output in outputs {

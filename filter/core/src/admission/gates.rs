@@ -77,6 +77,8 @@ struct GatedRequest<'a> {
     hints: &'a RoutingHints,
     admission: &'a Admission,
     class: ClassId,
+    /// Its class if it were not batch work.
+    unmarked_class: ClassId,
     /// Whether its class goes to the back of the queue where a gate would refuse it.
     is_deferrable: bool,
 }
@@ -98,6 +100,11 @@ impl<'a> GatedRequest<'a> {
             hints,
             admission,
             class,
+            unmarked_class: admission.classes.classify(
+                request.model.as_deref(),
+                hints.class.as_deref(),
+                request.tokens.saturating_sub(cached_tokens),
+            ),
             is_deferrable,
         }
     }
@@ -110,7 +117,9 @@ impl<'a> GatedRequest<'a> {
             .get(usize::from(self.class.profile));
         let hinted = profile.zip(self.hints.class.as_ref());
         let names_class = hinted.is_some_and(|(profile, hint)| profile.knows(hint));
-        self.admission.gates.of_request(self.class, names_class)
+        self.admission
+            .gates
+            .of_request([self.class, self.unmarked_class], names_class)
     }
 
     /// What `check` does with the request when it has no room.

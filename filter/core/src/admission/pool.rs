@@ -144,6 +144,7 @@ impl Pool {
         let store = &*self.balancer.store;
         self.balancer.ledger.audit(store, leases);
         self.queue.depth.audit(store, leases);
+        self.queue.batch_depth.audit(store, leases);
         self.gates.debits.audit(store, leases);
     }
 

@@ -95,6 +95,7 @@ impl Waiter {
             model: request.model.clone(),
             pin: self.wait.pin,
             subset: self.wait.subset.clone(),
+            is_batch: request.is_batch,
             gates_of: (self.wait.cause == WaitCause::Gate).then_some(self.class),
         }
     }
@@ -103,15 +104,16 @@ impl Waiter {
     pub fn keeps_ticket_for(&self, wait: &Wait) -> bool {
         let is_gated = |wait: &Wait| wait.cause == WaitCause::Gate;
         self.has_ticket()
+            && !is_warm(wait)
             && (self.is_parked() || wait.cause != WaitCause::CacheFull)
             && (wait.pin, &wait.subset, is_gated(wait))
                 == (self.wait.pin, &self.wait.subset, is_gated(&self.wait))
     }
 
     /// Changes what it waits for. A new ticket keeps the token counts of the first, unless its
-    /// prompt has been evicted since.
+    /// prompt has been evicted or cached since.
     pub fn set_wait(&mut self, request: &Request, mut wait: Wait, admission: &Admission) {
-        if self.has_ticket() && wait.cause != WaitCause::CacheFull {
+        if self.has_ticket() && wait.cause != WaitCause::CacheFull && !is_warm(&wait) {
             (wait.cached_tokens, wait.prefill_rate) =
                 (self.wait.cached_tokens, self.wait.prefill_rate);
         }
@@ -126,6 +128,7 @@ impl Waiter {
     /// it fails none.
     pub fn goes_when_overdue(&self, admission: &Admission) -> bool {
         admission.sends_overdue
+            && !admission.classes.is_batch(self.class)
             && self.hints.timeout.is_none()
             && self.falls_back_at.is_none()
             && self.has_ticket()
@@ -154,7 +157,9 @@ impl Waiter {
         let Self { hints, wait, .. } = &*self;
         let (slot, patience) = match wait.cause {
             WaitCause::Warm { slot, patience }
-                if wait.pin.is_none() && !hints.declines() && now < wait.since + patience =>
+                if wait.pin.is_none()
+                    && !hints.declines()
+                    && (request.is_batch || now < wait.since + patience) =>
             {
                 (
                     Some(slot),
@@ -167,7 +172,14 @@ impl Waiter {
         };
         let prefill_seconds =
             f64::from(request.tokens.saturating_sub(wait.cached_tokens)) / wait.prefill_rate;
+        let target = request.targets.first_token_millis;
+        let target = target.map(|millis| Duration::from_millis(millis.into()));
+        let due = (request.job_deadline).or(target.map(|target| self.arrived + target));
+        // A request with a target can be overtaken only for as long as it could still meet that.
+        let leeway = target.map_or(f64::MAX, |target| target.as_secs_f64() - prefill_seconds);
         let ticket = Ticket {
+            due_nanos: due.map(Time::as_nanos),
+            is_batch: request.is_batch,
             request: id,
             model: request.model.clone(),
             class_hint: self.routing.class.clone(),
@@ -178,7 +190,7 @@ impl Waiter {
             strict_priority: hints.strict_priority - i64::from(wait.is_deferred) * DEFERRAL,
             is_gated: wait.cause == WaitCause::Gate,
             arrived_nanos: self.arrived.as_nanos(),
-            handicap_micros: (AGEING * prefill_seconds * 1e6) as u64,
+            handicap_micros: ((AGEING * prefill_seconds).min(leeway) * 1e6) as u64,
             slot: slot.map(u32::from),
             patience_micros: patience.as_micros() as u64,
             is_admitted: self.is_admitted,
@@ -218,12 +230,18 @@ impl Waiter {
     }
 }
 
+/// Of the requests that have a ticket, only batch work is told to wait for a warm replica.
+fn is_warm(wait: &Wait) -> bool {
+    matches!(wait.cause, WaitCause::Warm { .. })
+}
+
 /// The waiters that need the same replicas and gates. If the first finds no room, neither will the rest.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lane {
     model: Option<String>,
     pin: Option<Slot>,
     subset: Vec<Slot>,
+    is_batch: bool,
     gates_of: Option<ClassId>,
 }
 
@@ -235,6 +253,8 @@ pub(crate) type Ordered = BTreeSet<(Time, RequestId)>;
 pub(crate) struct Queue {
     /// The count over all workers.
     pub depth: QueueDepth,
+    /// Batch work is counted apart, so that no other request takes it to be ahead.
+    pub batch_depth: QueueDepth,
     by_deadline: Ordered,
     /// Those with a ticket.
     lanes: HashMap<Lane, Ordered>,
@@ -249,7 +269,8 @@ pub(crate) struct Queue {
 impl Queue {
     pub fn new(pool: &str, worker: WorkerId) -> Self {
         Self {
-            depth: QueueDepth::new(pool, worker),
+            depth: QueueDepth::new(pool, "waiting", worker),
+            batch_depth: QueueDepth::new(pool, "waiting-batch", worker),
             by_deadline: Ordered::new(),
             lanes: HashMap::new(),
             awaiting_fleet: Ordered::new(),
@@ -258,6 +279,14 @@ impl Queue {
             unsent_lookups: BTreeMap::new(),
             ended: Vec::new(),
             returned: Vec::new(),
+        }
+    }
+
+    /// The count that `request` is in while it waits.
+    pub fn depth_of(&mut self, request: &Request) -> &mut QueueDepth {
+        match request.is_batch {
+            true => &mut self.batch_depth,
+            false => &mut self.depth,
         }
     }
 
@@ -285,13 +314,14 @@ impl Queue {
         let mut may_wait = round.is_none_or(|round| waiter.arrived + round <= waiter.deadline);
 
         let mut enter = |limits| {
-            self.depth
+            self.depth_of(request)
                 .enter(&*balancer.store, request.body_bytes, limits, now)
         };
         let has_limits = !waiter.is_admitted && !cause.only_asks();
-        if let Err(overload) = enter(has_limits.then(|| admission.max_queued())) {
+        if let Err(overload) = enter(has_limits.then(|| admission.max_queued(request.is_batch))) {
             // A queue that is full of another model's or class's waiters must not bar free capacity.
             let has_room = match cause {
+                _ if request.is_batch => false,
                 WaitCause::Gate => waiter.wait.gate.is_none(),
                 _ => matches!(cause, WaitCause::Behind | WaitCause::Warm { .. }),
             };

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use smart_default::SmartDefault;
 
+use super::batch::BatchSlowdown;
 use super::checks::require_range;
 use super::classes::{Class, Classes};
 use super::dynamo::Sections;
@@ -61,6 +62,8 @@ pub struct Admission {
     pub objectives: BTreeMap<String, Objective>,
     /// How long a replica that refuses work is avoided.
     pub backoff: Backoff,
+    /// How much batch work may slow interactive replies.
+    pub batch_slowdown: BatchSlowdown,
 }
 
 /// What an `x-llm-d-inference-objective` stands for.
@@ -101,10 +104,12 @@ impl Admission {
         class.and_then(|class| class.deadline).unwrap_or(default)
     }
 
-    pub(crate) fn max_queued(&self) -> MaxQueued {
+    /// Batch work has a count of its own, and must leave memory for the bodies of other requests.
+    pub(crate) fn max_queued(&self, is_batch: bool) -> MaxQueued {
+        let divisor = if is_batch { 2 } else { 1 };
         MaxQueued {
-            requests: self.max_queued_requests,
-            bytes: self.max_queued_bytes,
+            requests: self.max_queued_requests.div_ceil(divisor),
+            bytes: self.max_queued_bytes / divisor,
         }
     }
 
@@ -170,6 +175,8 @@ pub(super) struct RawAdmission {
     /// The longest backoff of a replica that keeps refusing work, from 0 to 60 seconds.
     #[default(0.5)]
     max_backoff_s: f64,
+    /// How much slower batch work may make the mean interactive reply.
+    batch_slowdown: BatchSlowdown,
 }
 
 impl RawAdmission {
@@ -205,7 +212,8 @@ impl RawAdmission {
         let gates = all_gates(pool, &self.gate, &classes)?;
         let binds_late_by_default = policy.name() == "eta" || classes.declares_late_binding();
         let late_binding = self.late_binding.unwrap_or(binds_late_by_default);
-        Ok(Admission {
+        let mut admission = Admission {
+            batch_slowdown: self.batch_slowdown.validate()?,
             is_classless: !has_policy_file && gates.checks().is_empty(),
             gates,
             classes,
@@ -226,7 +234,10 @@ impl RawAdmission {
                 multiplier: self.backoff_multiplier,
                 max_seconds: self.max_backoff_s,
             },
-        })
+        };
+        let longest_wait = admission.longest_wait();
+        admission.classes.add_batch_classes(longest_wait);
+        Ok(admission)
     }
 }
 

@@ -13,7 +13,7 @@ use super::dynamo::{BusyThreshold, StageSettings};
 use super::replica::ReplicaUrl;
 use crate::model::messages::{FullLoad, LoadReport, Member};
 use crate::model::settings::{ConfigError, Settings, require, within};
-use crate::model::{Candidate, Headers, Refusal, Request, Stage};
+use crate::model::{Candidate, Headers, LatencyTargets, Refusal, Request, Stage};
 use crate::policy::PolicyChoice;
 
 /// The most buckets in a pool.
@@ -108,6 +108,17 @@ enum SloMode {
 pub struct Slo {
     ttft_ms: Option<u64>,
     tokens_per_second: Option<f64>,
+}
+
+impl Slo {
+    /// Takes llm-d's `targets` where SGLang's headers have set none.
+    pub(crate) fn or(self, targets: LatencyTargets) -> Self {
+        let rate = |millis| 1000.0 / f64::from(millis);
+        Self {
+            ttft_ms: self.ttft_ms.or(targets.first_token_millis.map(u64::from)),
+            tokens_per_second: (self.tokens_per_second).or(targets.per_token_millis.map(rate)),
+        }
+    }
 }
 
 impl Buckets {

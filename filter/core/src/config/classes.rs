@@ -8,6 +8,7 @@ mod class;
 mod profile;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -53,6 +54,13 @@ impl Classes {
         self.profiles.iter().flat_map(|profile| &profile.classes)
     }
 
+    /// Whether any class comes from a policy file.
+    pub(super) fn are_declared(&self) -> bool {
+        let built_in = Class::built_in();
+        self.all()
+            .any(|class| !class.is_added && *class != built_in)
+    }
+
     /// Whether a class from a policy file sets `late_binding`.
     pub(super) fn declares_late_binding(&self) -> bool {
         let mut profiles = self.profiles.iter();
@@ -69,6 +77,38 @@ impl Classes {
         ClassId {
             profile: index as u16,
             class: profile.map_or(0, |profile| profile.classify(hint, uncached)),
+        }
+    }
+
+    /// The class of batch work: the one that `hint` names if that is for batch work, or else the first that is.
+    pub fn classify_batch(&self, model: Option<&str>, hint: Option<&str>) -> ClassId {
+        let named = self.classify(model, hint, 0);
+        let profile = self.profiles.get(usize::from(named.profile));
+        let first = profile.and_then(|profile| profile.classes.iter().position(|it| it.is_batch));
+        match first.filter(|_| !self.is_batch(named)) {
+            Some(class) => ClassId {
+                class: class as u16,
+                ..named
+            },
+            None => named,
+        }
+    }
+
+    /// Whether the class that `id` names runs on spare capacity.
+    pub(crate) fn is_batch(&self, id: ClassId) -> bool {
+        self.class(id).is_some_and(|class| class.is_batch)
+    }
+
+    /// Gives each profile a class for batch work, with this `deadline`, unless it has one.
+    pub(super) fn add_batch_classes(&mut self, deadline: Duration) {
+        for Profile { classes, .. } in &mut self.profiles {
+            if !classes.iter().any(|class| class.is_batch) {
+                let mut name = String::from("batch");
+                while classes.iter().any(|class| class.name == name) {
+                    name.insert_str(0, "spare-");
+                }
+                classes.push(Class::for_batch_work(name, deadline));
+            }
         }
     }
 

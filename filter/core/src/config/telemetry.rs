@@ -18,6 +18,8 @@ pub struct Annotations {
     pub response_headers: bool,
     /// Whether to put the annotations in Envoy's filter state, for its access log.
     pub access_log: bool,
+    /// Whether to add llm-d's `x-llm-d-flow-queue-duration-ms` to the reply, which clients see.
+    pub queue_duration_header: bool,
 }
 
 /// The export of OpenTelemetry spans.

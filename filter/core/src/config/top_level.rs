@@ -9,7 +9,6 @@ use serde_json::Value;
 use smart_default::SmartDefault;
 
 use super::aliases::{self, Alias, MAX_ALIASES};
-use super::classes::Classes;
 use super::gate::Check;
 use super::pool::PoolConfig;
 use super::telemetry::{Annotations, Tracing};
@@ -19,7 +18,7 @@ use crate::model::MAX_FALLBACKS;
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
 use crate::model::settings::{self, ConfigError, Settings, require, within};
-use crate::model::{CLIENT_ADDRESS, FAIRNESS_HEADERS, Headers};
+use crate::model::{CLASS_HEADER, CLIENT_ADDRESS, FAIRNESS_HEADERS, Headers};
 
 /// The name of the pool whose keys are at the top level of the document.
 pub const DEFAULT_POOL: &str = "default";
@@ -189,7 +188,7 @@ impl Config {
         let header = |name: &str| Some((name.into(), String::from_utf8(headers(name)?).ok()?));
         names
             .chain(FAIRNESS_HEADERS)
-            .chain([CLIENT_ADDRESS])
+            .chain([CLASS_HEADER, CLIENT_ADDRESS])
             .filter_map(header)
             .collect()
     }
@@ -201,8 +200,7 @@ impl Config {
             let admission = &pool.admission;
             warnings.extend_from_slice(&pool.warnings);
             warnings.extend(admission.gates.checks().iter().filter_map(Check::warning));
-            let has_classes = admission.classes.profiles() != Classes::default().profiles();
-            if !admission.trust_hints && has_classes {
+            if !admission.trust_hints && admission.classes.are_declared() {
                 warnings.push("class and priority hints are ignored; set trust_hints: true if clients may choose them".into());
             }
             if !admission.trust_objectives && !admission.objectives.is_empty() {

@@ -12,7 +12,7 @@ use crate::inspect::route::Kind;
 use crate::inspect::{FormSteering, Inspection};
 use crate::lifecycle::RESERVATION_HEADER;
 use crate::model::messages::{AliasOutcome, AliasReport, AliasedRequest};
-use crate::model::{Api, BatchMark, End, FallbackCause, Purpose, Refusal, Request, Slot, Time};
+use crate::model::{Api, Attempt, BatchMark, End, FallbackCause, Purpose, Refusal, Request, Time};
 use crate::placement::hints;
 
 /// The reply's headers: the model and the pool that have served it, and why no earlier target has.
@@ -21,8 +21,6 @@ const POOL_HEADER: &str = "x-warmpath-pool";
 const FALLBACK_HEADER: &str = "x-warmpath-fallback";
 /// llm-d's header, and its older name.
 const REWRITE_HEADERS: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
-/// No replica has this slot.
-const ELSEWHERE: Slot = Slot::MAX;
 
 pub struct Aliased {
     itinerary: Itinerary,
@@ -248,7 +246,7 @@ impl Aliased {
         let has_moved = self.itinerary.leave(cause, pools, request, now);
         // It is still a retry, which has passed its gates. But its attempts were on other replicas.
         if has_moved && !request.tried.is_empty() {
-            (request.tried, request.runs) = (vec![ELSEWHERE], 0);
+            (request.tried, request.runs) = (vec![Attempt::ELSEWHERE], 0);
         }
         has_moved
     }

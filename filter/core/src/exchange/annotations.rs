@@ -4,6 +4,7 @@ use super::context::Context;
 use super::host::{Headers, Property};
 use crate::model::{Attempt, Refusal};
 
+const QUEUE_DURATION: &str = "x-llm-d-flow-queue-duration-ms";
 const REASON: (&str, &str) = ("x-warmpath-reason", "warmpath_reason");
 /// Each header, with its key in the access log.
 const FIELDS: [(&str, &str); 4] = [
@@ -32,6 +33,14 @@ pub fn annotate_leg(cx: &Context, address: &str) {
 
 pub fn annotate_reply(cx: &mut Context, headers: &Headers) {
     let wanted = cx.config.annotations;
+    // The filter on the re-entry listener sets the header itself.
+    if wanted.queue_duration_header
+        && !cx.went_to_reentry()
+        && let Some(waited) = cx.in_flight(|request| request.waited())
+    {
+        let millis = waited.as_millis().to_string();
+        cx.reply().set_header(QUEUE_DURATION, &millis);
+    }
     if !wanted.are_wanted() {
         return;
     }

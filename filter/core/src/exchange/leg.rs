@@ -195,6 +195,19 @@ pub fn check_for_stall(exchange: &mut Exchange, cx: &mut Context) {
     }
 }
 
+/// Queues a batch request again. One that has shown output is continued from there, if it can be.
+pub fn evict(exchange: &mut Exchange, cx: &mut Context) {
+    let outputs = match &exchange.state {
+        State::Replying(reader) if reader.has_succeeded => reader.progress.outputs(),
+        _ => return exchange.evict(cx),
+    };
+    let now = cx.host.now();
+    let retry = cx.in_flight(|request| request.carry_on(Fault::Evicted, outputs, now));
+    if let Some(retry) = retry.filter(|_| !exchange.is_reply_complete) {
+        restart(exchange, cx, retry);
+    }
+}
+
 fn on_request_body(
     exchange: &mut Exchange,
     cx: &mut Context,

@@ -11,7 +11,7 @@ use super::{annotations, forward, prefill};
 use crate::inspect::headers::{reveals_replica, strip_replica_urls};
 use crate::inspect::reply::Fault;
 use crate::lifecycle::InFlight;
-use crate::model::{Attempt, Delivery, End, Refusal};
+use crate::model::{Attempt, Delivery, End, Overload, Refusal};
 
 /// The most of a reply that is held. It is well under Envoy's buffer limit.
 const MAX_HELD_BYTES: usize = 256 << 10;
@@ -121,7 +121,7 @@ impl Exchange {
             return true;
         };
         cx.in_flight(|request| request.prefill_failed());
-        if fault != Fault::Rejected && self.retry_now(cx, fault) {
+        if fault != Fault::Rejected && self.retry_now(cx, fault, &Refusal::NoReplica) {
             return true;
         }
         if fault == Fault::Failed {
@@ -164,7 +164,7 @@ impl Exchange {
             self.retry = RetryState::Impossible;
             return cx.host.reset(cx.stream);
         }
-        if is_stuck && self.retry_now(cx, Fault::Hung) {
+        if is_stuck && self.retry_now(cx, Fault::Hung, &Refusal::NoReplica) {
             return;
         }
         if until.is_some_and(|until| is_stuck || until <= cx.ticked_at) {
@@ -172,6 +172,22 @@ impl Exchange {
             if self.relay.is_none() {
                 cx.reply().resume();
             }
+        }
+    }
+
+    /// Takes a batch request off its replica, unless its client has had a part of the reply.
+    pub fn evict(&mut self, cx: &mut Context) {
+        let is_unanswered = match self.state {
+            State::Sent => true,
+            State::Replying(_) => self.holds_headers(),
+            _ => false,
+        };
+        let refusal = Overload::Evicted.into();
+        // Only the re-entry listener and a relay lead back to the queue. Otherwise the client resends.
+        let can_queue = cx.config.envoy.eds || self.relay.is_some();
+        if is_unanswered && !(can_queue && self.retry_now(cx, Fault::Evicted, &refusal)) {
+            cx.router.refuse(refusal.clone());
+            self.send_refusal(cx, &refusal);
         }
     }
 
@@ -390,7 +406,7 @@ impl Exchange {
     }
 
     /// Starts a retry from an event that is not the reply's own. Returns false if there is none.
-    fn retry_now(&mut self, cx: &mut Context, fault: Fault) -> bool {
+    fn retry_now(&mut self, cx: &mut Context, fault: Fault, refusal: &Refusal) -> bool {
         let before = self.retry;
         match before {
             RetryState::Marked(_) => {}
@@ -398,7 +414,6 @@ impl Exchange {
             RetryState::HoldingHeaders { .. } if self.mark_reply(cx, fault) => cx.reply().resume(),
             RetryState::AwaitingReply if self.decide_retry(cx, fault) => {
                 // Without the `custom_response` filter, this reply tells the client to try again.
-                let refusal = Refusal::NoReplica;
                 let (headers, body) = (refusal.headers(), refusal.body(self.dialect));
                 let headers = headers.iter().map(|(name, value)| (*name, &**value));
                 let headers = Vec::from_iter(headers.chain([(Attempt::RETRY_HEADER, "true")]));

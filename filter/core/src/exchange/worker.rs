@@ -34,6 +34,7 @@ enum Task {
     Release(RequestId, Outcome),
     RefuseUpload(RequestId, Outcome),
     CheckForStall(StreamId),
+    Evict(RequestId),
 }
 
 /// Handles all HTTP exchanges of one of the proxy's threads.
@@ -354,6 +355,10 @@ impl Worker {
                     self.visit_request(id, |exchange, cx| exchange.apply(cx, outcome));
                 }
                 Task::CheckForStall(stream) => self.check_for_stall(stream),
+                Task::Evict(id) => self.visit_request(id, |exchange, cx| match exchange.relay {
+                    Some(_) => leg::evict(exchange, cx),
+                    None => exchange.evict(cx),
+                }),
             }
         }
     }
@@ -432,7 +437,8 @@ impl Worker {
             self.cx.shim.cancel_booking(holder, false);
         }
         let released = self.cx.router.take_released();
-        if !released.is_empty() {
+        let evicted = self.cx.router.take_evicted();
+        if !released.is_empty() || !evicted.is_empty() {
             // This event may itself come from a batch, so it must not start on the next one.
             let is_first = self.backlog.is_empty();
             self.backlog.extend(
@@ -440,6 +446,7 @@ impl Worker {
                     .into_iter()
                     .map(|(id, outcome)| Task::Release(id, outcome)),
             );
+            self.backlog.extend(evicted.into_iter().map(Task::Evict));
             if is_first {
                 self.work_off_backlog();
             }

@@ -65,6 +65,11 @@ impl InFlight<'_> {
         self.open.fallback_cause.take()
     }
 
+    /// How long the request waited for its replica, if it has one.
+    pub fn waited(&self) -> Option<Duration> {
+        self.open.booked.as_ref().map(|booked| booked.waited)
+    }
+
     /// vLLM's prefill has ended with this `usage`, and the request goes on to fetch its blocks.
     pub fn start_transfer(&mut self, usage: Usage, now: Time) {
         let (open, balancer) = (&mut *self.open, &mut self.pool.balancer);

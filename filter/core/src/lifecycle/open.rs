@@ -128,10 +128,9 @@ impl Open {
             .filter(|_| waiter.wait.cause == WaitCause::Quota)
         {
             // Tenants over their quotas must leave room in the queue for those within theirs.
-            let has_room = pool
-                .queue
-                .depth
-                .is_at_most_half(&*pool.balancer.store, pool.config().admission.max_queued());
+            let limits = pool.config().admission.max_queued(self.request.is_batch);
+            let depth = pool.queue.depth_of(&self.request);
+            let has_room = depth.is_at_most_half(&*pool.balancer.store, limits);
             pool.gates
                 .request_quotas(pass, has_room && !waiter.hints.declines());
         }
@@ -164,9 +163,11 @@ impl Open {
     pub fn stop_waiting(&mut self, pool: &mut Pool, started: Option<Time>) -> Option<Box<Waiter>> {
         let waiter = self.take_waiter(pool)?;
         let started = started.filter(|_| !waiter.is_parked());
-        pool.queue
-            .depth
-            .leave(&*pool.balancer.store, self.request.body_bytes, started);
+        pool.queue.depth_of(&self.request).leave(
+            &*pool.balancer.store,
+            self.request.body_bytes,
+            started,
+        );
         Some(waiter)
     }
 

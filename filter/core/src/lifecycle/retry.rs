@@ -47,7 +47,9 @@ impl Retry {
     pub fn note_in(&self, attempt: &mut Attempt) {
         (attempt.runs, attempt.arrived) = (self.runs, attempt.arrived + self.credit);
         attempt.deaths += u8::from(self.fault == Fault::Died);
-        if let Some(last) = attempt.tried.last_mut() {
+        if self.fault == Fault::Evicted {
+            attempt.tried = vec![Attempt::ELSEWHERE];
+        } else if let Some(last) = attempt.tried.last_mut() {
             *last = self.replica.slot;
         }
     }
@@ -101,14 +103,14 @@ impl InFlight<'_> {
         let is_long =
             self.lasted(now)? >= LONG_RUN && matches!(fault, Fault::Unavailable | Fault::Failed);
         let runs = match fault {
-            Fault::Refused => request.runs,
+            Fault::Refused | Fault::Evicted => request.runs,
             _ if is_long => (request.runs + 1).max(MAX_RUNS - 1),
             _ => request.runs + 1,
         };
         let retry = self.next_attempt(runs, fault, now)?;
         let goes_again = match fault {
             // Past the limits, the next decision refuses the request as an overload.
-            Fault::Refused => true,
+            Fault::Refused | Fault::Evicted => true,
             Fault::Unavailable => !is_long || runs < MAX_RUNS,
             Fault::Rejected => self.doubts_rejection() && self.can_move(),
             Fault::Failed | Fault::Hung => self.can_move(),

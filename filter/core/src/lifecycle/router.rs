@@ -20,11 +20,12 @@ use crate::link::commands::{CommandState, Commands};
 use crate::link::status::LinkStatus;
 use crate::model::messages::{HEARTBEAT, Span};
 use crate::model::{
-    BookingHolder, End, Headers, PickReason, Refusal, Request, RequestId, Rng, Time, WorkerId,
+    BatchMark, BookingHolder, End, Headers, PickReason, Refusal, Request, RequestId, Rng, Time,
+    WorkerId,
 };
 use crate::placement::booking::Legs;
 use crate::placement::context::{DecisionContext, Trigger};
-use crate::placement::hints::RoutingHints;
+use crate::placement::hints::{self, RoutingHints};
 use crate::placement::planner::Planner;
 use crate::shared::leases::LeaseTable;
 use crate::shared::reservations::{Reservation, Token};
@@ -39,8 +40,8 @@ pub const RESERVATION_HEADER: &str = "x-warmpath-reservation";
 /// Routes one worker's requests.
 ///
 /// Envoy runs one for each worker thread, all over the same [`Store`], and a simulation does the
-/// same on virtual time. After any call, the driver collects [`Self::take_released`] and
-/// [`Self::take_outbox`], and sends a report if [`Self::has_urgent_report`]. It calls
+/// same on virtual time. After any call, the driver collects [`Self::take_released`],
+/// [`Self::take_evicted`] and [`Self::take_outbox`], and sends a report if [`Self::has_urgent_report`]. It calls
 /// [`Self::close`] for every id that it has shown the router.
 pub struct Router {
     pub(super) requests: HashMap<RequestId, Box<Open>>,
@@ -52,6 +53,8 @@ pub struct Router {
     pub(super) rng: Rng,
     /// The held requests whose wait is over.
     pub(super) released: Vec<(RequestId, Outcome)>,
+    /// The running requests that must make room.
+    pub(super) evicted: Vec<RequestId>,
     /// The bookings that their workers must cancel.
     pub(super) outbox: Vec<BookingHolder>,
     /// The failed compare-and-swaps since the last report.
@@ -88,6 +91,7 @@ impl Router {
             },
             rng: Rng::seed_from_u64(seed ^ worker.0.rotate_left(32)),
             released: Vec::new(),
+            evicted: Vec::new(),
             outbox: Vec::new(),
             conflicts,
             bodies: BodyLimiter::new(config, worker, now),
@@ -213,10 +217,17 @@ impl Router {
     pub fn route(
         &mut self,
         id: RequestId,
-        request: Request,
+        mut request: Request,
         headers: Headers<'_>,
         now: Time,
     ) -> Outcome {
+        let mark = (self.link.batch_key)
+            .and_then(|key| BatchMark::verify(&headers(BatchMark::HEADER)?, &key, now));
+        let headers = &|name: &str| match &mark {
+            Some(mark) => hints::job_header(mark, headers, name),
+            None => headers(name),
+        };
+        (request.id, request.job_deadline) = (id, mark.as_ref().map(|mark| mark.deadline));
         // A reservation is spent by the first attempt.
         if request.tried.is_empty()
             && let Some(token) = headers(RESERVATION_HEADER)
@@ -252,6 +263,7 @@ impl Router {
         } = &mut self.pools[pool];
         (request.arrived, request.body) = (Some(now), None);
         let hints = &RoutingHints::read(headers, &mut request, balancer).unwrap_or_default();
+        request.is_batch = false;
         let context = DecisionContext {
             hints,
             trigger: Trigger::Observe,
@@ -347,6 +359,11 @@ impl Router {
     /// The held requests whose wait is over.
     pub fn take_released(&mut self) -> Vec<(RequestId, Outcome)> {
         std::mem::take(&mut self.released)
+    }
+
+    /// The running batch requests that the driver should stop, and have sent again.
+    pub fn take_evicted(&mut self) -> Vec<RequestId> {
+        std::mem::take(&mut self.evicted)
     }
 
     /// Does the periodic work.

@@ -17,7 +17,7 @@ use crate::model::{
 };
 use crate::placement::context::{DecisionContext, Trigger};
 use crate::placement::hints::{self, RoutingHints};
-use crate::placement::{peers, planner};
+use crate::placement::{batch, peers, planner};
 use crate::shared::reservations::{Reservation, Token};
 
 /// The most entries of one kind that are kept for the report on aliases, as the shim may be away.
@@ -42,7 +42,16 @@ impl Router {
                 ..
             } = &mut self.pools[id];
             let requests = self.requests.values().filter(|open| open.pool == id);
-            gates.restart_reports(requests.filter_map(|open| open.pass.as_deref()));
+            gates.restart_reports(requests.clone().filter_map(|open| open.pass.as_deref()));
+            balancer.report.forget_batch_work();
+            for open in requests.filter(|open| open.request.is_batch) {
+                if let Some(booked) = &open.booked {
+                    // Its prefill has been paid for, and is probably over.
+                    let mut leg = booked.booking.leg;
+                    leg.uncached_tokens = 0;
+                    batch::report_start(balancer, &open.request, &leg);
+                }
+            }
             queue.restart_reports();
             balancer.ledger.forget_reports();
         }
@@ -137,6 +146,7 @@ impl Router {
         let is_urgent = |pool: &Pool| {
             pool.queue.has_report()
                 || pool.gates.has_urgent_report()
+                || pool.balancer.report.is_urgent
                 || (self.link.is_eager && pool.has_report())
         };
         !self.commands.results.is_empty() || self.pools.iter().any(is_urgent)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::open::Phase;
+use super::open::{Open, Phase};
 use super::outcome::Outcome;
 use super::router::Router;
 use crate::admission::gates::{QuotaAnswer, Step};
@@ -188,12 +188,18 @@ impl Router {
         }
     }
 
-    /// Carries out the scheduler's grants and rejections.
+    /// Carries out the scheduler's grants, evictions and rejections.
     pub(super) fn apply_verdicts(&mut self, pool: PoolId, verdicts: QueueDecisions, now: Time) {
         for grant in verdicts.grants {
             let trigger = Trigger::Grant(Some(grant.slot as Slot));
             if self.is_in(pool, grant.request) && !self.retry_waiter(grant.request, trigger, now) {
                 self.pools[pool].queue.return_grant(grant.request);
+            }
+        }
+        for id in verdicts.evictions {
+            let is_running = |open: &Open| open.request.is_batch && open.booked.is_some();
+            if self.is_in(pool, id) && self.requests.get(&id).is_some_and(|open| is_running(open)) {
+                self.evicted.push(id);
             }
         }
         for rejection in verdicts.rejections {
@@ -361,7 +367,7 @@ impl Router {
         }
         (open.pool, waiter.wait) = (pool, Wait::new(WaitCause::FleetUnknown, now));
         let pool = &mut self.pools[pool];
-        let depth = &mut pool.queue.depth;
+        let depth = pool.queue.depth_of(&open.request);
         let _ = depth.enter(&*self.store, open.request.body_bytes, None, now);
         open.start_waiting(pool, waiter);
         Some(())

@@ -74,6 +74,9 @@ impl Attempt {
     /// The host that a restarted stream is addressed to.
     pub const RETRY_HOST: &str = "warmpath.retry";
 
+    /// Stands in [`Self::tried`] for attempts that count against no replica. None has this slot.
+    pub(crate) const ELSEWHERE: Slot = Slot::MAX;
+
     /// What a waiting request carries, so that Envoy can restart it if its filter crashes. It has
     /// tried no replica, and so lets the request skip nothing.
     pub fn unsent(pool: Option<String>, subset: Option<String>, arrived: Time) -> Self {

@@ -34,6 +34,8 @@ pub struct Candidate {
     pub report: Option<LoadReport>,
     /// Whether the replica has reached one of its group's caps.
     pub is_capped: bool,
+    /// Whether the request is interactive, and batch work has the replica to itself.
+    pub is_dedicated: bool,
     /// Whether the request's session is bound to the replica.
     pub is_bound: bool,
     /// The tokens that the replica must prefill before it gets to a new request.

@@ -135,7 +135,7 @@ impl Fleet {
         self.readings.foreign.clear();
         self.readings.coldness.clear();
         self.readings.caches.clear();
-        self.readings.round_micros = 0;
+        (self.readings.round_micros, self.readings.batch) = (0, None);
         self.set_shim_silent(true);
     }
 
@@ -306,6 +306,17 @@ impl Fleet {
     pub(crate) fn tier_costs(&self, slot: Slot) -> TierCosts {
         let learned = self.readings.tier_costs.get(&slot.into());
         learned.copied().unwrap_or_default()
+    }
+
+    /// Whether the pool has batch work, so that the shim needs to know how fast replies come.
+    pub(crate) fn has_batch_work(&self) -> bool {
+        self.readings.batch.is_some()
+    }
+
+    /// Whether batch work has the replica in `slot` to itself.
+    pub fn is_dedicated(&self, slot: Slot) -> bool {
+        let batch = self.readings.batch.as_ref();
+        batch.is_some_and(|batch| batch.dedicated.binary_search(&slot.into()).is_ok())
     }
 
     /// The load in `slot` that did not come through this proxy.

@@ -4,6 +4,7 @@
 //! versioned, so reports may be skipped, or arrive in any order across streams.
 
 mod aliases;
+mod batch;
 mod caches;
 mod commands;
 mod conversations;
@@ -21,6 +22,7 @@ use prost::{Message, Oneof};
 pub use self::aliases::{
     AliasFallback, AliasOutcome, AliasReport, AliasUpdate, AliasedRequest, TargetId,
 };
+pub use self::batch::{BatchReading, BatchReport, BatchRequest, ReplySample};
 pub use self::caches::{
     CacheChanges, CachedPrefix, Lookup, Matches, SourceMatch, TierCosts, Watermarks,
 };
@@ -232,6 +234,9 @@ pub struct PoolReport {
     /// The turns of conversations and, if the pool has peers, the other choices that they must know.
     #[prost(message, optional, tag = "13")]
     pub choices: Option<RoutingChoices>,
+    /// The batch work, and how fast the replies beside it came.
+    #[prost(message, optional, tag = "30")]
+    pub batch: Option<BatchReport>,
 }
 
 /// One page of the ledger, summed over all workers.
@@ -350,4 +355,10 @@ pub struct Traffic {
     /// The tokens that the replica was told to pull from its peers.
     #[prost(uint64, tag = "20")]
     pub pulled_tokens: u64,
+    /// The requests that the engine was to run, other than batch work.
+    #[prost(uint64, tag = "30")]
+    pub interactive_requests: u64,
+    /// The tokens that it had to prefill for those.
+    #[prost(uint64, tag = "31")]
+    pub interactive_tokens: u64,
 }

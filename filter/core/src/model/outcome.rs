@@ -74,6 +74,8 @@ pub enum WaitCause {
     Busy,
     /// The prompt would evict conversations that are expected back, so the request is parked.
     CacheFull,
+    /// The request is batch work, which starts only where the scheduler finds capacity to spare.
+    SpareCapacity,
     /// Other requests are waiting, here or in another proxy, so the scheduler must order them.
     Behind,
     /// The replica that has the prefix cached is busy, but worth waiting for.

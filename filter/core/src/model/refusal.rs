@@ -183,6 +183,9 @@ pub enum Overload {
     /// Replicas refused the request until its attempts ran out.
     #[error("The replicas keep refusing this request.")]
     Backpressure,
+    /// The request is batch work, and was stopped to make room.
+    #[error("The batch request was stopped to make room for interactive work. Send it again.")]
+    Evicted,
     /// Too many reservations are open.
     #[error("Too many reservations are open. Spend or release some.")]
     Reservations,
@@ -251,6 +254,7 @@ impl Overload {
             Self::CacheFull { .. } => RefusalCode::CacheFull,
             Self::Declined => RefusalCode::QueueingDeclined,
             Self::Backpressure => RefusalCode::ReplicaBackpressure,
+            Self::Evicted => RefusalCode::Evicted,
             Self::Reservations => RefusalCode::ReservationLimit,
         }
     }
@@ -349,6 +353,11 @@ impl Refusal {
                 retry_after,
                 ..
             } => (retry_after.as_secs(), "rejected-ttl-expired"),
+            Self::Overloaded {
+                cause: Overload::Evicted,
+                retry_after,
+                ..
+            } => (retry_after.as_secs(), "evicted"),
             Self::Overloaded { retry_after, .. } => (retry_after.as_secs(), "rejected-saturated"),
             _ => return headers,
         };

@@ -68,6 +68,8 @@ pub enum RefusalCode {
     QuotaTooSmall,
     /// Replicas refused the request until its attempts ran out.
     ReplicaBackpressure,
+    /// The request is batch work, and was stopped to make room for interactive work. Send it again.
+    Evicted,
     /// Too many reservations are open. Only the admin API returns this code.
     ReservationLimit,
     /// The remote indexer of the policy `cache-aware` rejected the query.
@@ -108,7 +110,7 @@ impl RefusalCode {
             QueueFull | QueueBytesFull | QueueTimeout | QueueingDeclined => 429,
             RequestLimit | RawIslTokenLimit | CachedTokenLimit | UncachedTokenLimit => 429,
             GateClosed | QuotaExhausted | GateError | GateDropped | QuotaTooSmall => 429,
-            ReplicaBackpressure | ReservationLimit => 429,
+            ReplicaBackpressure | Evicted | ReservationLimit => 429,
             IndexerFailed => 500,
             PrefillFailed => 502,
             SelectionFailed | CacheFull | NoReplica | PoolUnavailable => 503,

@@ -2,7 +2,7 @@
 
 use super::api::{Api, Stage};
 use super::fallback::Fallback;
-use super::ids::Slot;
+use super::ids::{RequestId, Slot};
 use super::messages::{CachedPrefix, Matches};
 use super::outcome::WaitCause;
 use super::prompt::{Anchor, Block, Prompt, Size};
@@ -11,6 +11,9 @@ use super::time::Time;
 /// The name under which [`Headers`] gives the client's `ip:port`. No real header can have this
 /// name.
 pub const CLIENT_ADDRESS: &str = ":client-address";
+
+/// The header that names a request's policy class.
+pub(crate) const CLASS_HEADER: &str = "x-dynamo-meta-policy-class";
 
 /// The headers that name a request's tenant for fair shares: llm-d's, and its older one.
 pub(crate) const FAIRNESS_HEADERS: [&str; 2] = [
@@ -92,6 +95,23 @@ pub struct Request {
     pub waited_for: Option<WaitCause>,
     /// Set while another of its alias's targets could take the request.
     pub(crate) fallback: Option<Fallback>,
+    /// The request's id in its worker. The router fills it in.
+    pub(crate) id: RequestId,
+    /// Whether the request is batch work, which runs on spare capacity. The router fills it in.
+    pub is_batch: bool,
+    /// The deadline of the request's job, from a signed mark. The router fills it in.
+    pub(crate) job_deadline: Option<Time>,
+    /// The router fills these in.
+    pub(crate) targets: LatencyTargets,
+    /// The tokens that it must prefill again because batch work has their replica. The router fills it in.
+    pub(crate) forgone_tokens: u32,
+}
+
+/// The latency that a request asks for in llm-d's headers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LatencyTargets {
+    pub first_token_millis: Option<u32>,
+    pub per_token_millis: Option<u32>,
 }
 
 /// Why a request is routed.

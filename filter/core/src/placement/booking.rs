@@ -2,7 +2,7 @@
 
 use super::balancer::Balancer;
 use super::split::{self, Protocol};
-use super::{candidates, conversations, decide};
+use super::{batch, candidates, conversations, decide};
 use crate::model::messages::{CachedPrefix, PlacedRequest, TurnEnd, TurnKind};
 use crate::model::{Delivery, End, Leg, PickReason, Purpose, ReplicaId, Request, Slot, Time};
 use crate::shared::adapters::RecentAdapters;
@@ -154,6 +154,7 @@ impl Balancer {
             _ => {}
         }
         self.report_end(request, &booking, end, now);
+        batch::report_end(self, request, &booking, end, now);
         let (mut restamped, mut reused) = (None, Vec::new());
         // How many tokens the end of the request has put through the replica's cache.
         let tokens = match end {
@@ -247,6 +248,7 @@ impl Balancer {
                 .turn(slot, request.arrived.unwrap_or(now), started);
             booking.is_turn = true;
         }
+        batch::report_start(self, request, leg);
         if request.purpose != Purpose::Reserve {
             let traffic = self.report.traffic(slot);
             traffic.requests += 1;

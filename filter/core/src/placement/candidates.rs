@@ -135,7 +135,9 @@ impl Scope {
         let holders = |beyond, first| self.path.holders(request, beyond, first);
         let is_promising = |slot| {
             let is_up = |member: &Member| member.reachable || !balancer.trusts_shim;
-            !request.tried.contains(&slot) && fleet.member(slot).is_some_and(is_up)
+            !request.tried.contains(&slot)
+                && fleet.member(slot).is_some_and(is_up)
+                && (request.is_batch || !fleet.is_dedicated(slot))
         };
         let draw = |preferred: &[&dyn Fn(Slot) -> bool]| {
             balancer.shortlist.draw(
@@ -206,6 +208,7 @@ pub(super) fn describe(
 
         candidate.report = fleet.report(slot, now);
         candidate.reachable |= !balancer.trusts_shim;
+        candidate.is_dedicated = !request.is_batch && fleet.is_dedicated(slot);
         candidate.coldness = fleet.coldness(slot);
         candidate.is_overfull = cache.is_some_and(|cache| cache.is_overfull);
         candidate.room_tokens = cache.map(|cache| cache.room_tokens.cast_signed());

@@ -93,7 +93,9 @@ pub(super) fn kept_tokens(cache: &CacheReading, request: &Request) -> Option<u32
 /// Whether `request` counts as a turn of a conversation on `member`.
 pub(super) fn is_turn(request: &Request, member: &Member) -> bool {
     let own_tokens = request.tokens.saturating_sub(request.popular_tokens);
-    request.purpose == Purpose::Work && is_long(own_tokens, member.cache_tokens)
+    request.purpose == Purpose::Work
+        && !request.is_batch
+        && is_long(own_tokens, member.cache_tokens)
 }
 
 pub(crate) fn fingerprint(request: &Request) -> Fingerprint {

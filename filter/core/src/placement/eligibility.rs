@@ -15,6 +15,8 @@ use crate::policy::Candidate;
 pub(super) struct Eligibility {
     is_reachable: bool,
     is_healthy: bool,
+    /// Batch work does not have it to itself.
+    is_shared: bool,
     has_session: bool,
     /// It is below `max_ongoing_requests`, and is not backed off.
     pub has_room: bool,
@@ -28,6 +30,7 @@ impl Eligibility {
         Self {
             is_reachable: candidate.reachable,
             is_healthy: !candidate.is_ailing,
+            is_shared: !candidate.is_dedicated,
             has_session: candidate.is_bound,
             has_room: !candidate.is_full && !is_backed_off,
             is_below_caps: !candidate.is_capped,

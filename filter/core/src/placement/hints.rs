@@ -5,16 +5,21 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroU32;
 use std::str::FromStr;
 use std::time::Duration;
 
+use humantime_serde::re::humantime;
 use xxhash_rust::xxh64::xxh64;
 
 use super::balancer::Balancer;
 use crate::config::Admission;
 use crate::config::buckets::Slo;
 use crate::config::gate::{Check, Quota};
-use crate::model::{CLIENT_ADDRESS, ClassId, Headers, Refusal, Request, adapter_id};
+use crate::model::{
+    BatchMark, CLASS_HEADER, CLIENT_ADDRESS, ClassId, Headers, LatencyTargets, Purpose, Refusal,
+    Request, adapter_id,
+};
 
 const MAX_HINT_BYTES: usize = 512;
 /// A subset travels upstream in a header.
@@ -37,6 +42,9 @@ const MIN_SESSION_BLOCKS: usize = 16;
 const AGENT_HEADER: &str = "x-claude-code-agent-id";
 /// The headers in which OpenAI's and Anthropic's SDKs give their time-out, in seconds.
 const CLIENT_TIMEOUT_HEADERS: [&str; 2] = ["x-stainless-read-timeout", "x-stainless-timeout"];
+
+/// Envoy's note of the client's IP address, which a retry carries.
+const EXTERNAL_ADDRESS: &str = "x-envoy-external-address";
 
 /// The header, and the key in Envoy's metadata, that limits a request to some endpoints.
 pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
@@ -68,7 +76,8 @@ pub(crate) struct QueueHints {
 }
 
 impl RoutingHints {
-    /// Also notes in `request` the adapter that it needs, and which endpoints may serve it.
+    /// Also notes in `request` the adapter that it needs, which endpoints may serve it, its targets
+    /// and whether it is batch work.
     pub fn read(
         headers: Headers<'_>,
         request: &mut Request,
@@ -95,13 +104,19 @@ impl RoutingHints {
                 .subset
                 .take()
                 .or_else(|| headers(SUBSET).as_deref().map(subset));
-            hints.class = hint(headers, "x-dynamo-meta-policy-class");
+            hints.class = hint(headers, CLASS_HEADER);
             hints.replica = hint(headers, "x-warmpath-replica");
+            request.targets = targets(headers);
+            hints.slo = hints.slo.or(request.targets);
             let (classes, model) = (&balancer.config.admission.classes, request.model.as_deref());
             if let Some(class) = hints.class.take_if(|class| classes.rejects(model, class)) {
                 return Err(Refusal::UnknownClass(class));
             }
         }
+        let (classes, model) = (&balancer.config.admission.classes, request.model.as_deref());
+        request.is_batch = request.purpose == Purpose::Work
+            && (headers(BatchMark::HEADER).is_some()
+                || classes.is_batch(classes.classify(model, hints.class.as_deref(), 0)));
         Ok(hints)
     }
 
@@ -144,9 +159,11 @@ impl RoutingHints {
         admission: &Admission,
     ) -> ClassId {
         let uncached = request.tokens.saturating_sub(cached_tokens);
-        admission
-            .classes
-            .classify(request.model.as_deref(), self.class.as_deref(), uncached)
+        let (model, hint) = (request.model.as_deref(), self.class.as_deref());
+        match request.is_batch {
+            true => admission.classes.classify_batch(model, hint),
+            false => admission.classes.classify(model, hint, uncached),
+        }
     }
 }
 
@@ -169,7 +186,7 @@ impl QueueHints {
         };
         let mut hints = Self {
             tenant: xxh64(tenant.as_deref().unwrap_or("default-flow").as_bytes(), 0),
-            timeout: hint(headers, "x-warmpath-queue-timeout-ms").map(Duration::from_millis),
+            timeout: queue_timeout(headers),
             client_timeout: CLIENT_TIMEOUT_HEADERS
                 .into_iter()
                 .find_map(|name| Duration::try_from_secs_f64(hint(headers, name)?).ok())
@@ -233,6 +250,37 @@ pub fn subset(mut written: &[u8]) -> String {
     subset
 }
 
+/// The header `name` of a line of the job that `mark` names. The line's tenant is that of the job.
+pub(crate) fn job_header(mark: &BatchMark, headers: Headers<'_>, name: &str) -> Option<Vec<u8>> {
+    let value = match name {
+        EXTERNAL_ADDRESS => (mark.tenant.get(CLIENT_ADDRESS))
+            .and_then(|peer| peer.parse().ok())
+            .map(|peer: SocketAddr| peer.ip().to_string()),
+        _ => mark.tenant.get(name).cloned(),
+    };
+    value.map(String::into_bytes).or_else(|| headers(name))
+}
+
+/// The shorter of Warmpath's limit and llm-d's, which ignores a time to live of zero.
+fn queue_timeout(headers: Headers<'_>) -> Option<Duration> {
+    let own = hint(headers, "x-warmpath-queue-timeout-ms").map(Duration::from_millis);
+    let ttl = hint::<humantime::Duration>(headers, "x-llm-d-inference-ttl").map(Duration::from);
+    own.into_iter()
+        .chain(ttl.filter(|ttl| !ttl.is_zero()))
+        .min()
+}
+
+fn targets(headers: Headers<'_>) -> LatencyTargets {
+    let millis = |name, older_name| {
+        let millis = hint::<NonZeroU32>(headers, name).or_else(|| hint(headers, older_name));
+        millis.map(NonZeroU32::get)
+    };
+    LatencyTargets {
+        first_token_millis: millis("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"),
+        per_token_millis: millis("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"),
+    }
+}
+
 /// The hash of the names that a coding agent gives its session and itself.
 pub(crate) fn session(headers: Headers<'_>) -> Option<u64> {
     let session = SESSION_HEADERS.into_iter().find_map(headers)?;
@@ -246,7 +294,7 @@ fn tenant_of_client(headers: Headers<'_>, request: &Request) -> Option<String> {
     match request.tried.is_empty() {
         true => tenant_of_peer(&hint::<String>(headers, CLIENT_ADDRESS)?),
         // A retry comes from Envoy itself, which notes the client's address in this header.
-        false => hint(headers, "x-envoy-external-address").map(tenant_at),
+        false => hint(headers, EXTERNAL_ADDRESS).map(tenant_at),
     }
 }
 

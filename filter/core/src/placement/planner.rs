@@ -3,7 +3,6 @@
 
 use std::rc::Rc;
 
-use super::affinity;
 use super::balancer::{Balancer, ReplicaGroup};
 use super::booking::{Conditions, Legs};
 use super::candidates::Scope;
@@ -13,6 +12,7 @@ use super::decide::{self, Decision, Turn, View};
 use super::eligibility::Threshold;
 use super::explain::{self, DecisionRecorder};
 use super::split::{self, Split};
+use super::{affinity, batch};
 use crate::model::messages::{Action, Explanation, Member};
 use crate::model::{
     Api, Leg, PickReason, Purpose, Refusal, ReplicaId, Request, Rng, Slot, Stage, WaitCause,
@@ -57,7 +57,12 @@ impl Miss {
     fn is_busy(&self) -> bool {
         matches!(
             self.decision,
-            Decision::Wait(WaitCause::Busy | WaitCause::Behind | WaitCause::Warm { .. })
+            Decision::Wait(
+                WaitCause::Busy
+                    | WaitCause::Behind
+                    | WaitCause::SpareCapacity
+                    | WaitCause::Warm { .. }
+            )
         )
     }
 
@@ -174,6 +179,8 @@ impl<'a> Planner<'a> {
     pub fn others_wait(&self) -> bool {
         match self.context.trigger {
             Trigger::Grant(_) | Trigger::Overdue => false,
+            // Batch work must not hold a gate's budget while it waits for spare capacity.
+            _ if self.request.is_batch => true,
             trigger => self
                 .queue_depth
                 .others_wait(&*self.balancer.store, trigger == Trigger::FleetKnown),
@@ -272,7 +279,12 @@ impl<'a> Planner<'a> {
         };
         for _ in 0..MAX_DECISIONS {
             let session = self.session(group);
-            let candidates = self.candidates(group, session.and_then(|(_, replica)| replica));
+            let mut candidates = self.candidates(group, session.and_then(|(_, replica)| replica));
+            if self.request.is_batch
+                && let Err(cause) = batch::narrow(&mut candidates, self.request, trigger)
+            {
+                return Err(miss(Decision::Wait(cause), None));
+            }
             let mut leg = match self.decide(group, &candidates, waits_if_busy, rng) {
                 Decision::Go(leg) => leg,
                 decision => {
@@ -282,6 +294,9 @@ impl<'a> Planner<'a> {
                     return Err(miss(decision, bound.map(|candidate| candidate.id.slot)));
                 }
             };
+            if self.balancer.fleet.has_batch_work() {
+                self.request.forgone_tokens = batch::forgone_tokens(&candidates, &leg);
+            }
             if self.scope.pin == Some(leg.replica.slot) {
                 leg.reason = PickReason::Pinned;
             }
@@ -445,6 +460,7 @@ impl<'a> Planner<'a> {
             threshold.binds_late
                 && request.purpose == Purpose::Work
                 && request.tried.is_empty()
+                && !request.is_batch
                 && self.balancer.admits_conversations()
                 && candidates.iter().any(could_evict)
         };

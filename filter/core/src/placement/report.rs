@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::model::messages::{
-    AffinityBinding, CachedPrefix, Explanation, PlacedRequest, PoolReport, ServedRequest, Traffic,
-    Trial, TurnEvent, TurnKind,
+    AffinityBinding, BatchRequest, CachedPrefix, Explanation, PlacedRequest, PoolReport,
+    ReplySample, ServedRequest, Traffic, Trial, TurnEvent, TurnKind,
 };
 use crate::model::{Slot, Time};
 
@@ -18,12 +18,16 @@ const MAX_BLOCKS: usize = 1 << 20;
 pub(crate) struct PendingReport {
     report: PoolReport,
     blocks: usize,
+    /// Whether the shim must hear at once, since batch work may start or must stop.
+    pub is_urgent: bool,
 }
 
 impl PendingReport {
     /// Everything else in a report comes together with traffic, or with a change in the ledger.
     pub fn is_empty(&self) -> bool {
-        self.report.traffic.is_empty() && self.report.choices.is_none()
+        self.report.traffic.is_empty()
+            && self.report.choices.is_none()
+            && self.report.batch.is_none()
     }
 
     pub fn take(&mut self) -> PoolReport {
@@ -48,6 +52,26 @@ impl PendingReport {
         if let Some(predicted) = predicted {
             push(&mut self.report.predicted_micros, micros(predicted));
         }
+    }
+
+    pub fn batch_request(&mut self, request: BatchRequest) {
+        self.is_urgent = true;
+        push(
+            &mut self.report.batch.get_or_insert_default().requests,
+            request,
+        );
+    }
+
+    /// Forgets the batch requests, for a shim that will be told of all that run.
+    pub fn forget_batch_work(&mut self) {
+        self.report.batch = None;
+    }
+
+    pub fn replied(&mut self, sample: ReplySample) {
+        push(
+            &mut self.report.batch.get_or_insert_default().replies,
+            sample,
+        );
     }
 
     pub fn explained(&mut self, explanation: Explanation) {

@@ -51,6 +51,13 @@ impl EvictionModel {
         self.watermark
     }
 
+    /// How many of the `reused` tokens were in the older half of a cache that has begun to evict.
+    pub fn old_tokens(&self, reused: &[Reuse]) -> u32 {
+        let middle = self.watermark.midpoint(self.clock());
+        let is_old = |reuse: &&Reuse| self.watermark > 0 && reuse.stamp < middle;
+        reused.iter().filter(is_old).map(|reuse| reuse.tokens).sum()
+    }
+
     pub fn clock(&self) -> Stamp {
         self.ends[SPANS - 1]
     }

@@ -25,7 +25,7 @@ use self::prefill::{Place, PoolRate};
 use self::row::Row;
 use super::eviction::{Reuse, Stamp};
 use super::leases::LeaseTable;
-use crate::model::messages::{Member, PageLoad, ReplicaLoad};
+use crate::model::messages::{Member, PageLoad, ReplicaLoad, ReplySample};
 use crate::model::{
     Backoff, Candidate, Delivery, End, Fleet, Leg, Purpose, ReplicaId, Request, Slot, Time,
     WorkerId,
@@ -49,6 +49,21 @@ pub(crate) struct Booking {
     pub reused: Vec<Reuse>,
     /// Whether the shim was told of it as a turn of a conversation.
     pub is_turn: bool,
+    start: Start,
+}
+
+/// How a booking began, for a [sample](Ledger::sample) of its reply.
+#[derive(Debug)]
+struct Start {
+    /// The end of its prompt in the prefill queue.
+    position: f64,
+    /// Its cached tokens that were in the older half of the cache.
+    old_tokens: u32,
+    /// The replica's load, with this booking.
+    requests: u64,
+    pinned_tokens: u64,
+    /// When its first token came or, until one is seen, when that is expected.
+    first_token_at: Time,
 }
 
 impl Booking {
@@ -223,7 +238,8 @@ impl Ledger {
                 return Err(StaleDecision);
             }
             page.set_share(worker, replica, share);
-            let assumed = page.total(replica).assumed_tokens as f64;
+            let total = page.total(replica);
+            let assumed = total.assumed_tokens as f64;
             let row = page.mark_booked(replica.slot, now);
             let place = row.prefill.join(leg.uncached_tokens, pool_rate, now);
             let place = place.after_transfer(leg.transfer_tokens);
@@ -236,8 +252,19 @@ impl Ledger {
                     .map(|tokens| hang_timeout.due(prefill_seconds, tokens, now));
                 row.health.booked(due, now);
             }
+            let old_tokens = booking
+                .touch
+                .map_or(0, |it| row.cache.old_tokens(it.reused));
             let stamp = booking.touch.map_or(0, |access| access.apply(row));
+            let first_token = Duration::try_from_secs_f64(leg.first_token_seconds);
             Ok(Booking {
+                start: Start {
+                    position: place.position(),
+                    old_tokens,
+                    requests: total.requests,
+                    pinned_tokens: total.pinned_tokens,
+                    first_token_at: now + first_token.unwrap_or_default(),
+                },
                 leg: *leg,
                 load,
                 place: Some(place),
@@ -261,7 +288,7 @@ impl Ledger {
             pinned_tokens: 0,
             ..booking.load
         };
-        booking.load = booking.load.minus(ended);
+        (booking.load, booking.start.first_token_at) = (booking.load.minus(ended), now);
         let (pool_rate, hang_timeout) = (self.pool_rate, self.hang_timeout);
         self.release(store, booking.replica(), ended, |row, left| {
             row.answered(left, hang_timeout, pool_rate, now);
@@ -271,6 +298,24 @@ impl Ledger {
                     .first_token(&place, left.awaited_tokens, assumed, pool_rate, now);
             }
         });
+    }
+
+    /// How long the reply of a `booking` that is about to end has decoded, and beside what other work.
+    pub fn sample(&mut self, store: &dyn Store, booking: &Booking, now: Time) -> ReplySample {
+        let (replica, start, pool_rate) = (booking.replica(), &booking.start, self.pool_rate);
+        let page = self.page(replica.slot);
+        page.read(store);
+        let total = page.total(replica);
+        let prefilled = page.row(replica.slot).prefill.done(pool_rate, now) - start.position;
+        ReplySample {
+            slot: replica.slot.into(),
+            decode_micros: now.since(start.first_token_at).as_micros() as u64,
+            prefilled_tokens: prefilled as u64,
+            old_cached_tokens: start.old_tokens,
+            requests_twice: total.requests.saturating_add(start.requests),
+            pinned_tokens_twice: total.pinned_tokens.saturating_add(start.pinned_tokens),
+            ..ReplySample::default()
+        }
     }
 
     /// Ends a booking. Returns the stamp of the first token of `access`.

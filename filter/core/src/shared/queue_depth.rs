@@ -71,9 +71,10 @@ pub(crate) struct QueueDepth {
 }
 
 impl QueueDepth {
-    pub fn new(pool: &str, worker: WorkerId) -> Self {
+    /// The count of this `name` in `pool`.
+    pub fn new(pool: &str, name: &str, worker: WorkerId) -> Self {
         Self {
-            key: store::key(pool, "waiting"),
+            key: store::key(pool, name),
             worker,
             mine: Waiting::default(),
         }

@@ -3,6 +3,7 @@
 mod aliases;
 mod cancellation;
 mod envoy;
+mod evictions;
 mod fallbacks;
 mod host;
 mod host_calls;

@@ -3,6 +3,7 @@
 mod admission;
 mod aliases;
 mod backpressure;
+mod batch_work;
 mod bookings;
 mod buckets;
 mod cache_aware;

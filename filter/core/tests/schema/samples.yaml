@@ -6,7 +6,7 @@
     "claude-*": m
     coder: {targets: [m, {model: v2, pool: default, weight: 2, max_model_len: 8}], fallbacks: [big], max_wait: 2s}
   ca_file: ca.pem
-  annotations: {response_headers: true, access_log: true}
+  annotations: {response_headers: true, access_log: true, queue_duration_header: true}
   picker: {fallbacks: 2}
   tracing: {endpoint: "http://c:4317", protocol: grpc, sample_ratio: 0.5, service_name: s, headers: {key: {env: K}}}
   envoy: {shim_cluster: s, reentry_address: "127.0.0.1:1", eds: false, subset_hint: false}
@@ -23,7 +23,7 @@
 - {discovery: {file: targets.yaml}, late_binding: false, max_ongoing_requests: 1, max_num_batched_tokens: 1,
    max_queued_requests: 1, max_queued_bytes: 1024, queue_timeout: 1m, refusal_status: 529, trust_hints: true,
    trust_objectives: true, objectives: {o: {priority: -1}}, initial_backoff_s: 1, backoff_multiplier: 1, max_backoff_s: 1,
-   conversation_admission: false, conversation_timeout: 5m}
+   conversation_admission: false, conversation_timeout: 5m, batch_slowdown: {first_token: 0.5, per_token: 0.1}}
 - discovery: {controller: {url: "http://c", pool: p, token: {env: T}}}
   autoscaling: {min_replicas: 0, max_replicas: 2, target_ongoing_requests: 1, upscaling_factor: 1,
     downscaling_factor: 1, upscale_delay_s: 1, downscale_delay_s: 1, downscale_to_zero_delay_s: 1,
@@ -63,6 +63,7 @@
     indexer: {endpoint: "unix:i", timeout: 1s, max_concurrent: 1}}
 
 # Policy files.
+- {discovery: api, policy_classes: [{name: c, quantum: 1, spare_capacity: true}]}
 - discovery: api
   default_policy_family: f
   uncached_isl_buckets: [{min_tokens: 0, bucket: b}]

@@ -622,7 +622,7 @@ fn a_new_proxy_is_ready_once_a_filter_has_entered_its_peers_history() {
     let load = PeerLoad {
         requests: 3,
         prefill_tokens: 500,
-        pinned_tokens: 0,
+        ..PeerLoad::default()
     };
     let update = PeerUpdate {
         sender: 2,

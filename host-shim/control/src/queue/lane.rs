@@ -34,7 +34,7 @@ impl<K> Rank<K> {
             Order::Fcfs => earliness(waiter.arrived),
             Order::Eta => earliness(waiter.arrived + waiter.handicap),
             Order::Edf { slo } => {
-                let due = slo.map(|slo| waiter.arrived + slo);
+                let due = waiter.due.or(slo.map(|slo| waiter.arrived + slo));
                 due.map_or(i128::MIN, |due| -i128::from(due.as_nanos()))
             }
             Order::Wspt { .. } => {

@@ -26,6 +26,8 @@ pub struct Waiter<L> {
     pub strict_priority: i64,
     /// Under the order `eta`, it counts as having arrived this much later.
     pub handicap: Duration,
+    /// Under the order `edf`, when it is due, if it says so itself.
+    pub due: Option<Time>,
 }
 
 impl<L> Waiter<L> {

@@ -14,6 +14,7 @@ use warmpath_core::policy::Candidate;
 
 use super::parking::Need;
 use crate::conversations::Conversations;
+use crate::spare_capacity::Room;
 
 /// Windows can cause long waits themselves: delays on the way to an engine leave it idle, and then
 /// look like a slow engine. So the windows widen once the typical wait exceeds this many seconds.
@@ -23,6 +24,8 @@ const SLACK_SHARE: f64 = 0.5;
 const MAX_SLACK: f64 = 1.0;
 /// The weight of the latest wait in the typical one.
 const WAIT_WEIGHT: f64 = 0.05;
+/// Batch work starts on a shared replica only below this share of its cache and of its request limit.
+const SHARED_FILL: f64 = 0.8;
 
 #[derive(Debug)]
 pub struct Capacity {
@@ -72,8 +75,8 @@ impl Capacity {
             // Batch work waits long by design, and must not widen the windows ahead of other classes.
             false => 0.0,
         };
-        // A parked request has waited for room in a cache, and not for a window.
-        if ticket.room.is_none() {
+        // A parked request has waited for room in a cache, and batch work for spare capacity.
+        if ticket.room.is_none() && !ticket.is_batch {
             self.typical_wait += WAIT_WEIGHT * (waited - self.typical_wait);
         }
         let replica = self.replicas.entry(slot).or_default();
@@ -100,6 +103,7 @@ impl Capacity {
         let candidates = slots.iter().filter_map(|slot| {
             let mut candidate = self.candidate(*slot, now)?;
             candidate.room_tokens = need.and_then(|need| self.room(&candidate, need));
+            candidate.is_dedicated = self.fleet.is_dedicated(*slot);
             Some(candidate)
         });
         find_opening(
@@ -108,6 +112,48 @@ impl Capacity {
             need.map(|need| need.tokens.into()),
             now,
         )
+    }
+
+    /// The replica that should take a batch request of `class`, of those that have spare `rooms`.
+    pub fn batch_opening(
+        &self,
+        rooms: impl Iterator<Item = (Slot, Room)>,
+        class: ClassId,
+        ticket: &Ticket,
+        now: Time,
+    ) -> Option<Slot> {
+        let threshold = Threshold::of(&self.config.admission, class);
+        let open = rooms.filter_map(|(slot, room)| {
+            let candidate = self.candidate(slot, now)?;
+            let has_room = match room {
+                Room::Dedicated { max_requests } => u64::from(candidate.requests) < max_requests,
+                Room::Shared => self.can_share(&candidate, ticket),
+            };
+            let is_healthy = candidate.reachable && !candidate.is_ailing;
+            if !(has_room && is_healthy && candidate.headroom_tokens > 0.0) {
+                return None;
+            }
+            find_opening([candidate].into_iter(), threshold, None, now)?;
+            Some((room == Room::Shared, candidate.requests, slot))
+        });
+        open.min().map(|(.., slot)| slot)
+    }
+
+    /// Whether no interactive request awaits its first token there, and the next would still find room.
+    fn can_share(&self, candidate: &Candidate, ticket: &Ticket) -> bool {
+        let slot = candidate.id.slot;
+        let load = self.replicas.get(&slot).and_then(|replica| replica.load);
+        let limit = self
+            .fleet
+            .member(slot)
+            .and_then(|it| it.max_ongoing_requests);
+        let pinned = candidate.pinned_tokens.saturating_add(ticket.tokens.into());
+        let occupancy = self.conversations.occupancy(slot);
+        load.is_none_or(|load| load.prefill_tokens == 0)
+            && limit
+                .is_none_or(|it| f64::from(candidate.requests) + 1.0 <= SHARED_FILL * f64::from(it))
+            && pinned as f64 <= SHARED_FILL * candidate.cache_tokens as f64
+            && occupancy.is_none_or(|it| it.room_tokens >= ticket.uncached_tokens().into())
     }
 
     pub fn is_healthy(&self, slot: Slot, now: Time) -> bool {

@@ -5,16 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warmpath_core::Time;
-use warmpath_core::config::PoolConfig;
+use warmpath_core::config::{Admission, PoolConfig};
 use warmpath_core::model::messages::Ticket;
-use warmpath_core::model::{ClassId, RequestId, Slot};
+use warmpath_core::model::{ClassId, Slot};
 
 use super::budgets::Budgets;
 use super::capacity::Capacity;
 use super::parking::Parking;
-
-/// A filter's stream, and its name for a request.
-pub type TicketId = (u64, RequestId);
+use crate::spare_capacity::{Room, SpareCapacity, TicketId};
 
 /// Waiters with the same needs share a lane. Only its head is examined, and a lane that is blocked
 /// holds up no other.
@@ -25,6 +23,8 @@ pub struct Lane {
     is_gated: bool,
     /// Whether they also need room in the replica's cache.
     is_parked: bool,
+    /// Whether they are batch work that has waited for its warm replica long enough to take an idle one.
+    may_move: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,6 +39,9 @@ pub struct Openings {
     pub capacity: Capacity,
     pub budgets: Budgets,
     pub parking: Parking<TicketId>,
+    pub spare: SpareCapacity,
+    /// How many batch requests wait for no replica in particular.
+    pub cold_batch: usize,
     /// The distinct sets of replicas that serve the waiters' models.
     pub groups: Vec<Vec<Slot>>,
 }
@@ -49,6 +52,8 @@ impl Openings {
             capacity: Capacity::new(config),
             budgets: Budgets::default(),
             parking: Parking::new(),
+            spare: SpareCapacity::default(),
+            cold_batch: 0,
             groups: Vec::new(),
         }
     }
@@ -56,7 +61,10 @@ impl Openings {
     pub fn classify(&self, ticket: &Ticket) -> ClassId {
         let (model, hint) = (ticket.model.as_deref(), ticket.class_hint.as_deref());
         let classes = &self.capacity.config.admission.classes;
-        classes.classify(model, hint, ticket.uncached_tokens())
+        match ticket.is_batch {
+            true => classes.classify_batch(model, hint),
+            false => classes.classify(model, hint, ticket.uncached_tokens()),
+        }
     }
 
     /// The lane of a ticket that waits for its warm replica, if it has one, until `warm_until`.
@@ -67,8 +75,11 @@ impl Openings {
             let is_named = |slot: &Slot| ticket.subset.binary_search(&u32::from(*slot)).is_ok();
             serving.to_mut().retain(is_named);
         }
-        let is_worth_waiting =
-            |slot| now < warm_until && fleet.member(slot).is_some_and(|member| member.reachable);
+        let is_patient = now < warm_until;
+        let is_worth_waiting = |slot| match ticket.is_batch {
+            true => self.capacity.is_healthy(slot, now),
+            false => is_patient && fleet.member(slot).is_some_and(|member| member.reachable),
+        };
         let is_kept = |slot: &Slot| {
             serving.contains(slot) && (ticket.patience_micros == 0 || is_worth_waiting(*slot))
         };
@@ -85,6 +96,7 @@ impl Openings {
             replicas,
             is_gated: ticket.is_gated,
             is_parked: ticket.room.is_some(),
+            may_move: ticket.is_batch && ticket.patience_micros > 0 && !is_patient,
         }
     }
 
@@ -92,22 +104,45 @@ impl Openings {
     pub fn find(&self, class: ClassId, lane: Lane, ticket: &Ticket, now: Time) -> Option<Slot> {
         let Capacity { config, fleet, .. } = &self.capacity;
         let is_shut = |check| self.budgets.room(check, fleet.size()) == Some(0);
-        if lane.is_gated && config.admission.gates.of_class(class).any(is_shut) {
-            return None;
+        if lane.is_gated {
+            let (model, hint) = (ticket.model.as_deref(), ticket.class_hint.as_deref());
+            let Admission { classes, gates, .. } = &config.admission;
+            let unmarked = classes.classify(model, hint, ticket.uncached_tokens());
+            if gates.of_request([class, unmarked], true).any(is_shut) {
+                return None;
+            }
         }
         let slots = match &lane.replicas {
             Replicas::Group(group) => &self.groups[*group],
             Replicas::One(slot) => std::slice::from_ref(slot),
         };
+        if ticket.is_batch {
+            let rooms = self.spare.rooms(slots, ticket.uncached_tokens(), now);
+            let own = self.capacity.batch_opening(rooms, class, ticket, now);
+            let may_move = lane.may_move && self.cold_batch == 0;
+            return own.or_else(|| may_move.then(|| self.idle_replica(class, ticket, now))?);
+        }
         let room = ticket.room.as_ref();
         let need = room.map(|room| self.parking.need(room.tokens));
         self.capacity.opening(slots, class, need, now)
+    }
+
+    /// A dedicated replica with room. Nothing else waits for it, so a prefill there takes from no other work.
+    fn idle_replica(&self, class: ClassId, ticket: &Ticket, now: Time) -> Option<Slot> {
+        let slots = self.capacity.fleet.slots(ticket.model.as_deref());
+        let rooms = self.spare.rooms(slots, ticket.tokens, now);
+        let idle = rooms.filter(|(slot, room)| {
+            *room != Room::Shared
+                && (ticket.subset.is_empty() || ticket.subset.contains(&u32::from(*slot)))
+        });
+        self.capacity.batch_opening(idle, class, ticket, now)
     }
 
     /// A grant counts as load until it is settled.
     pub fn grant(&mut self, slot: Slot, class: ClassId, ticket: &Ticket, waited: Duration) {
         self.capacity.grant(slot, ticket, waited);
         self.budgets.grant(class, ticket);
+        self.spare.count_grant(slot, ticket.is_batch.into());
         if let Some(room) = &ticket.room {
             self.parking.charge(room.tokens);
         }
@@ -140,5 +175,6 @@ impl Openings {
     pub fn settle(&mut self, slot: Slot, class: ClassId, ticket: &Ticket) {
         self.capacity.settle(slot, ticket);
         self.budgets.settle(class, ticket);
+        self.spare.count_grant(slot, -i32::from(ticket.is_batch));
     }
 }

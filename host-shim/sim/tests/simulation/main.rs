@@ -6,6 +6,7 @@ mod documents;
 mod late_binding;
 mod proxies;
 mod setup;
+mod spare_capacity;
 mod tiers;
 mod users;
 

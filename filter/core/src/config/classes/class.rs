@@ -13,6 +13,8 @@ use crate::model::Candidate;
 use crate::model::settings::schema;
 
 const MAX_DEADLINE: Duration = Duration::from_secs(20 * 60);
+/// Batch work without a deadline is due after the one completion window of OpenAI's Batch API.
+const BATCH_WINDOW: Duration = Duration::from_secs(24 * 3600);
 const DEFAULT_MAX_STARVATION: Duration = Duration::from_secs(30);
 
 /// A queue for one kind of request, with its own order, weight and limits.
@@ -29,6 +31,10 @@ pub struct Class {
     pub deadline: Option<Duration>,
     /// Whether a request that a gate refuses goes to the back of the queue instead.
     pub is_deferrable: bool,
+    /// Whether requests are batch work, which runs on spare capacity and may be evicted.
+    pub is_batch: bool,
+    /// Whether Warmpath has added the class for batch work, because the profile had none.
+    pub is_added: bool,
     pub(crate) gate: Gate,
     /// The order of the queue.
     pub order: Order,
@@ -91,6 +97,8 @@ impl Class {
             late_binding: true,
             deadline: None,
             is_deferrable: false,
+            is_batch: false,
+            is_added: false,
             gate: Gate::default(),
             order: Order::Eta,
             quantum: NonZeroU64::MIN,
@@ -100,6 +108,21 @@ impl Class {
             busy_tokens: None,
             busy_batches: None,
             busy_cache_share: None,
+        }
+    }
+
+    pub(super) fn for_batch_work(name: String, deadline: Duration) -> Self {
+        Self {
+            name,
+            late_binding: false,
+            deadline: Some(deadline),
+            is_deferrable: true,
+            is_batch: true,
+            is_added: true,
+            order: Order::Edf {
+                slo: Some(BATCH_WINDOW),
+            },
+            ..Self::built_in()
         }
     }
 
@@ -188,6 +211,10 @@ struct RawClass {
     /// Whether a request that a gate refuses waits instead.
     #[serde(default)]
     deferrable: bool,
+    /// Whether the class's requests are batch work, which runs only on spare capacity and may be
+    /// evicted. Such a class has no family, and by default the order `edf`.
+    #[serde(default)]
+    spare_capacity: bool,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -216,6 +243,9 @@ impl RawClass {
             },
             Some(QueuePolicy::Eta) => Order::Eta,
             Some(QueuePolicy::Edf) => Order::Edf { slo },
+            None if self.spare_capacity => Order::Edf {
+                slo: slo.or(Some(BATCH_WINDOW)),
+            },
             None if slo.is_some() || self.controlled_delay => Order::Edf { slo },
             None if self.late_binding => Order::Eta,
             None => return None,
@@ -263,6 +293,9 @@ impl TryFrom<RawClass> for Class {
 
     fn try_from(raw: RawClass) -> Result<Self, String> {
         check_name("name", &raw.name)?;
+        if raw.spare_capacity && raw.policy_family.is_some() {
+            return Err("spare_capacity: is for a class without a family; remove policy_family and cache_bucket".into());
+        }
         for (stage, fraction) in [
             ("prefill", raw.prefill_busy_threshold_frac),
             ("decode", raw.decode_busy_threshold_frac),
@@ -290,6 +323,8 @@ impl TryFrom<RawClass> for Class {
             busy_batches: raw.prefill_busy_threshold_frac,
             busy_cache_share: raw.decode_busy_threshold_frac,
             is_deferrable: raw.deferrable,
+            is_batch: raw.spare_capacity,
+            is_added: false,
             gate: raw.gate.unwrap_or_default(),
             name: raw.name,
         })

@@ -26,21 +26,20 @@ impl Gates {
         self.checks.iter().find(|check| check.id == id)
     }
 
-    /// The checks that a request of `class` must pass, in order.
-    pub fn of_class(&self, class: ClassId) -> impl Iterator<Item = &Check> + Clone {
-        self.of_request(class, true)
-    }
-
-    /// Like [`Self::of_class`]. `names_class` is false for a request that got its class by default.
-    pub(crate) fn of_request(
+    /// The checks that a request must pass, in order. `names_class` is false if it got its class by default.
+    ///
+    /// `classes` are the one in which it waits, and the one that it would have if it were not marked as
+    /// batch work. Any client can add that mark, so it must not lead past a gate.
+    pub fn of_request(
         &self,
-        class: ClassId,
+        classes: [ClassId; 2],
         names_class: bool,
     ) -> impl Iterator<Item = &Check> + Clone {
+        let [ClassId { profile, .. }, _] = classes;
         self.checks.iter().filter(move |check| {
             check.class.is_none_or(|own| {
-                own == class
-                    || (!names_class && check.takes_unclassed && own.profile == class.profile)
+                classes.contains(&own)
+                    || (!names_class && check.takes_unclassed && own.profile == profile)
             })
         })
     }

@@ -21,6 +21,8 @@ pub enum Fault {
     Died,
     /// The replica is frozen, or must be left for another reason than a failure.
     Hung,
+    /// The request is batch work, and must make room. Neither it nor the replica is at fault.
+    Evicted,
 }
 
 /// An event without one of these is not an error, and need not be parsed. In generated text the

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::{Enumeration, Message};
 
-use super::{CacheReading, TierCosts};
+use super::{BatchReading, CacheReading, TierCosts};
 use crate::model::api::Stage;
 use crate::model::ids::{ReplicaId, Slot};
 
@@ -218,6 +218,9 @@ pub struct Readings {
     /// By slot, for the replicas whose metrics show slower tiers.
     #[prost(btree_map = "uint32, message", tag = "9")]
     pub tier_costs: BTreeMap<u32, TierCosts>,
+    /// Set while the pool has batch work.
+    #[prost(message, optional, tag = "30")]
+    pub batch: Option<BatchReading>,
 }
 
 /// A replica's load, as its engine reports it.

@@ -80,6 +80,12 @@ pub struct Ticket {
     /// Set if the request is parked until a replica's cache has room for it.
     #[prost(message, optional, boxed, tag = "17")]
     pub room: Option<Box<RoomRequest>>,
+    /// When the request is due in the order `edf`, if it says so itself.
+    #[prost(fixed64, optional, tag = "20")]
+    pub due_nanos: Option<u64>,
+    /// Whether the request is batch work.
+    #[prost(bool, tag = "21")]
+    pub is_batch: bool,
 }
 
 impl Ticket {
@@ -106,6 +112,9 @@ pub struct QueueDecisions {
     /// Requests that may not wait.
     #[prost(message, repeated, tag = "3")]
     pub rejections: Vec<Rejection>,
+    /// The running batch requests that must make room for interactive ones.
+    #[prost(uint64, repeated, tag = "4")]
+    pub evictions: Vec<u64>,
 }
 
 /// Lets a waiting request start. The filter answers by ending the ticket or returning it.
@@ -114,7 +123,7 @@ pub struct Grant {
     /// The request's id in its filter.
     #[prost(uint64, tag = "1")]
     pub request: u64,
-    /// A replica that can take the request. The policy may pick another, unless the request was parked.
+    /// A replica that can take the request. The policy may pick another, unless the request was parked or is batch work.
     #[prost(uint32, tag = "2")]
     pub slot: u32,
 }

@@ -100,6 +100,10 @@ pub(super) struct Place {
 }
 
 impl Place {
+    pub fn position(&self) -> f64 {
+        self.position
+    }
+
     /// The same place, for a request whose prefix takes the time of `tokens` to reach the GPU.
     pub fn after_transfer(self, tokens: u32) -> Self {
         Self {
@@ -185,6 +189,12 @@ impl PrefillEstimator {
     pub fn backlog(&self, rate: f64, awaited: u64, now: Time) -> f64 {
         let drained = self.booked - self.done - rate * now.seconds_since(self.as_of);
         drained.max(awaited as f64 * OVERDUE_SHARE)
+    }
+
+    /// The position that the queue has reached.
+    pub fn done(&self, pool: PoolRate, now: Time) -> f64 {
+        let worked = self.rate(pool, now) * now.seconds_since(self.as_of);
+        (self.done + worked).min(self.booked)
     }
 
     /// The time that the quickest request spent outside prefill, in seconds.
@@ -354,9 +364,7 @@ impl PrefillEstimator {
     }
 
     fn advance(&mut self, pool: PoolRate, now: Time) {
-        let worked = self.rate(pool, now) * now.seconds_since(self.as_of);
-        self.done = (self.done + worked).min(self.booked);
-        self.as_of = now;
+        (self.done, self.as_of) = (self.done(pool, now), now);
     }
 }
 
