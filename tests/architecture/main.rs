@@ -24,7 +24,7 @@ fn order(directory: &str) -> &str {
             "model shared inspect policy config placement admission link telemetry lifecycle exchange"
         }
         "host-shim" => {
-            "system engine events discovery gates peers telemetry preflight shim batch envoy proxy commands"
+            "system engine events discovery gates peers telemetry preflight shim batch envoy proxy picker commands"
         }
         "host-shim/batch" => {
             "host store records catalog lines order input delivery results window job runner queue api service"

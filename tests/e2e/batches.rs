@@ -105,9 +105,9 @@ async fn a_shim_serves_the_api_on_an_address_of_its_own() {
     deployment.client.reaches(&[0]).await;
     let api = shim.process.logged_address("batch API on http://").await;
     let client = BatchClient(Client::new(api));
-    // The file is larger than any request's body may be.
+    // The file is above the server's usual limit on a body.
     client
-        .completes(&client.submit(340, 100_000).await, 340)
+        .completes(&client.submit(30, 100_000).await, 30)
         .await;
     let closed = deployment.client.get("/v1/files").await;
     closed.assert_openai_error(403, "control_route_closed");

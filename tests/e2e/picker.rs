@@ -56,7 +56,7 @@ fn follow_metadata(parts: &mut Parts, hosts: &[std::net::SocketAddr]) {
 #[tokio::test]
 async fn a_prompt_returns_to_its_replica_in_every_body_mode() {
     let fleet = quick_fleet(4).await;
-    let picker = Picker::start(json!({"replicas": fleet.urls()})).await;
+    let picker = Picker::start(json!({"replicas": fleet.urls(), "policy": "prefix-aware"})).await;
     let modes = [
         (MODES[0], MODES[0]),
         (MODES[1], MODES[1]),
@@ -99,8 +99,13 @@ async fn the_engine_gets_a_long_body_whole_and_only_what_a_client_may_send() {
         let (_, arrived) = fleet.relay(request).await;
         let body: Value = serde_json::from_slice(arrived.body()).unwrap();
         assert_eq!(body, chat("hello"), "{mode}");
-        let length = arrived.body().len().to_string();
-        assert_eq!(arrived.headers()["content-length"], length, "{mode}");
+        // Envoy sends a streamed body in chunks.
+        let length = (mode == "BUFFERED").then(|| arrived.body().len().into());
+        assert_eq!(
+            arrived.headers().get("content-length"),
+            length.as_ref(),
+            "{mode}"
+        );
         for name in ["x-vllm-priority", "x-warmpath-attempt"] {
             assert!(!arrived.headers().contains_key(name), "{mode}: {name}");
         }

@@ -158,10 +158,7 @@ async fn requests_wait_until_a_valid_rate_is_leased() {
         up.admin.gate_shows("problem", problem).await;
     };
     problem_is("is missing").await;
-    let line = up
-        .admin
-        .enqueue([(); 3].map(|()| up.client.named("held")))
-        .await;
+    let line = [(); 3].map(|()| Pending::send(up.client.named("held")));
     for (rate, changes, problem) in [
         ("nan", "", "has an invalid max_admission_rps"),
         ("50", "pool_id other", "is not for the pool_id default"),
@@ -179,7 +176,9 @@ async fn requests_wait_until_a_valid_rate_is_leased() {
     lease(&redis, "0", "");
     up.admin.gate_shows("source_available", true).await;
     up.admin.gate_shows("budget", 0.0).await;
-    up.admin.waiting_becomes(3).await;
+    up.admin
+        .state_shows("three waiters", |state| state["waiting"] == 3)
+        .await;
 
     redis.kill();
     up.admin.gate_shows("source_available", false).await;

@@ -29,6 +29,12 @@ const CELL_BLOCKS: usize = 16;
 /// The earlier prompt is looked for in this many cells from the end, which is 128 KiB of text.
 const MAX_CELLS: usize = 32;
 
+/// Short chats after one system prompt all end in the same cell, and would push each other out of its
+/// shard. So once a cell has this many, further prompts are stored under their last block's hash.
+const FULL_CELL: usize = 64;
+/// Such prompts are looked for from this many on, since the cell's own may have expired since.
+const BUSY_CELL: usize = 8;
+
 /// The sides of the conversations on one alias.
 pub(crate) struct Conversations<'a> {
     pub store: &'a dyn Store,
@@ -76,12 +82,18 @@ impl Conversations<'_> {
             (followers < MAX_FOLLOWERS).then_some(side)
         });
         let own = blocks.chunks(CELL_BLOCKS).next_back();
-        let own = own.and_then(|cell| Some(prompt_key(cell.first()?, cell.last()?)));
+        let own = own.and_then(|cell| {
+            let (first, last) = (cell.first()?, cell.last()?);
+            let keys = [prompt_key(first, last), last.hash];
+            let is_full = self.table().neighbours(first.hash, self.now).len() >= FULL_CELL;
+            let is_new = earlier.is_none_or(|(key, _)| !keys.contains(&key));
+            keys.get(usize::from(is_full)).copied().filter(|_| is_new)
+        });
         let draw = opening.and_then(|opening| self.key_of_opening(opening));
         Conversation {
             side,
             draw: draw.unwrap_or_else(|| rng.random()),
-            key: own.filter(|own| earlier.is_none_or(|(key, _)| key != *own)),
+            key: own,
         }
     }
 
@@ -97,8 +109,11 @@ impl Conversations<'_> {
         cells.find_map(|cell| {
             let first = cell.first()?;
             let known = self.table().neighbours(first.hash, self.now);
-            let mut keys = cell.iter().rev().map(|last| prompt_key(first, last));
-            keys.find_map(|key| known.iter().copied().find(|(own, _)| *own == key))
+            cell.iter().rev().find_map(|last| {
+                let in_cell = known.iter().find(|it| it.0 == prompt_key(first, last));
+                let apart = || Some((last.hash, self.table().value(last.hash, self.now)?));
+                (in_cell.copied()).or_else(|| (known.len() >= BUSY_CELL).then(apart)?)
+            })
         })
     }
 

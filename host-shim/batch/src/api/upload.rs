@@ -28,6 +28,8 @@ const MAX_FILE_BYTES: u64 = 200 << 20;
 const MAX_FIELD_BYTES: usize = 1024;
 /// The most that may arrive outside the file, which the parser would hold in memory.
 const MAX_UNPARSED_BYTES: usize = 2 << 20;
+/// The parser reads a piece ahead at each step, and a form's other fields take a dozen steps.
+const PIECE_BYTES: usize = 64 << 10;
 const WRITE_BYTES: usize = 1 << 20;
 const MAX_UPLOADS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -136,17 +138,19 @@ fn paced<'a>(
     body: &'a mut BodyDataStream,
     unparsed: &'a AtomicUsize,
 ) -> impl Stream<Item = std::result::Result<Bytes, Broken>> + Send + 'a {
-    stream::try_unfold(body, move |body| async move {
+    stream::try_unfold((body, Bytes::new()), move |(body, mut rest)| async move {
         tokio::task::yield_now().await;
-        let chunk = timeout(IDLE_TIMEOUT, body.next())
-            .await
-            .or(Err(Broken::Idle))?;
-        let Some(chunk) = chunk.transpose().or(Err(Broken::Malformed))? else {
-            return Ok(None);
-        };
-        match unparsed.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES {
+        if rest.is_empty() {
+            let chunk = timeout(IDLE_TIMEOUT, body.next()).await;
+            let Some(chunk) = chunk.or(Err(Broken::Idle))? else {
+                return Ok(None);
+            };
+            rest = chunk.or(Err(Broken::Malformed))?;
+        }
+        let piece = rest.split_to(rest.len().min(PIECE_BYTES));
+        match unparsed.fetch_add(piece.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES {
             true => Err(Broken::Malformed),
-            false => Ok(Some((chunk, body))),
+            false => Ok(Some((piece, (body, rest)))),
         }
     })
 }

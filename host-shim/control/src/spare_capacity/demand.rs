@@ -214,7 +214,8 @@ impl Demand {
         }
     }
 
-    fn see(&mut self, now: Time) {
+    /// There is interactive traffic, even if none has been sent.
+    pub fn see(&mut self, now: Time) {
         if self.is_absent(now) {
             (self.recent, self.usual, self.as_of) = (Sums::default(), Sums::default(), now);
         }

@@ -142,6 +142,9 @@ impl Group {
             backlog => backlog.filter(|(_, until)| now.since(*until) < LINGER),
         };
         self.targets.expire(now);
+        if conditions.is_pressed {
+            self.demand.see(now);
+        }
         self.measure(seconds, now);
         let mut returned = self.return_unusable(now);
         if self.demand.is_absent(now) {

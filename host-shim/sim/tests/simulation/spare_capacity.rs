@@ -80,11 +80,33 @@ fn chat_that_returns_to_a_fleet_full_of_batch_work_evicts_it() {
     with_trial(("", &[1.0; 2]), &Workload::new(requests), |trial| {
         let (alone, own) = (trial.with_limit(0), trial.on_spare_capacity());
         let (alone, own) = (alone.unwrap(), own.unwrap());
-        assert!(own.evictions > 0 && own.lines_per_second > 4.0, "{own:?}");
+        let (_, best) = trial.best_limit(BatchSlowdown::default(), &alone).unwrap();
+        assert!(
+            own.evictions > 0 && own.lines_per_second > best.lines_per_second,
+            "{own:?} {best:?}"
+        );
         assert!(
             own.is_within(BatchSlowdown::default(), &alone),
             "{:?}",
             own.slowdown(&alone)
         );
     });
+}
+
+#[test]
+fn batch_work_that_holds_every_slot_gives_one_up() {
+    let mut lines = workload(Shape::NoSharing, 1.0, 100).requests().to_vec();
+    lines.iter_mut().for_each(|line| line.output_tokens = 5000);
+    let mut requests = workload(Shape::NoSharing, 0.1, 3).requests().to_vec();
+    for (request, start) in requests.iter_mut().zip([100, 500, 900]) {
+        request.arrival = Duration::from_secs(start);
+    }
+    let trial = BatchTrial {
+        simulation: &Simulation::new(fleet("").engines),
+        router: &Router::warmpath("max_ongoing_requests: 2").unwrap(),
+        interactive: &Workload::new(requests),
+        lines: &Workload::new(lines),
+    };
+    let own = trial.on_spare_capacity().unwrap();
+    assert!(own.failed == 0 && own.first_token.p99 < 3.0, "{own:?}");
 }
