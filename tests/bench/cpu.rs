@@ -22,7 +22,7 @@ pub struct Args {
     /// The prompts' sizes. With 0, the cost of a streamed chunk is measured.
     #[arg(long, value_delimiter = ',', default_value = "2,48,512,0")]
     kilobytes: Vec<usize>,
-    /// How Warmpath runs: `warmpath` for the filter, or `picker`.
+    /// How Warmpath runs: `warmpath` for the filter, `picker` or `buffered-picker`.
     #[arg(long, default_value = "warmpath")]
     router: Router,
     /// Flags for Warmpath's command, such as `--workers 2`.

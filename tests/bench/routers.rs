@@ -39,6 +39,8 @@ pub enum Router {
     AtOnce,
     /// `warmpath picker` behind Envoy's ext_proc filter, over TLS.
     Picker,
+    /// The same, with the request body mode `BUFFERED`.
+    BufferedPicker,
     Sglang,
     Vllm,
     /// vllm-router with program scheduling, which needs session headers.
@@ -68,6 +70,7 @@ impl Router {
             Self::RoundRobin => "Round robin",
             Self::AtOnce => "Bound at once",
             Self::Picker => "Warmpath as a picker",
+            Self::BufferedPicker => "The picker, buffered",
             Self::Sglang => SGLANG.package,
             Self::Vllm => VLLM.package,
             Self::VllmPrograms => "vllm-router, program scheduling",
@@ -117,16 +120,21 @@ impl Router {
         }
         let mut gateway = None;
         let mut command = match self {
-            Self::Warmpath | Self::RoundRobin | Self::AtOnce | Self::Picker => {
+            Self::Warmpath
+            | Self::RoundRobin
+            | Self::AtOnce
+            | Self::Picker
+            | Self::BufferedPicker => {
                 write_document(settings, &document, replicas, time_scale)?;
                 let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
                 let mut own_port = port;
-                if self == Self::Picker {
+                if matches!(self, Self::Picker | Self::BufferedPicker) {
                     own_port = free_port()?;
                     gateway = Some(envoy::gateway(
                         &files.path().join("envoy.yaml"),
                         port,
                         own_port,
+                        self == Self::BufferedPicker,
                     )?);
                     command.args(["picker", "--health-listen", "127.0.0.1:0"]);
                 } else {

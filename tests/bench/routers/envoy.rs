@@ -61,10 +61,16 @@ pub fn command(
 }
 
 /// The shipped configuration of an Envoy that calls a picker.
-pub fn gateway(bootstrap: &Path, port: u16, picker: u16) -> Result<Command> {
-    let yaml = include_str!("../../../envoy/gateways/picker.yaml")
+pub fn gateway(bootstrap: &Path, port: u16, picker: u16, is_buffered: bool) -> Result<Command> {
+    let mut yaml = include_str!("../../../envoy/gateways/picker.yaml")
         .replace("port_value: 8080", &format!("port_value: {port}"))
         .replace("port_value: 9002", &format!("port_value: {picker}"));
+    if is_buffered {
+        yaml = yaml.replace(
+            "request_body_mode: FULL_DUPLEX_STREAMED",
+            "request_body_mode: BUFFERED",
+        );
+    }
     fs::write(bootstrap, yaml)?;
     run(bootstrap)
 }
