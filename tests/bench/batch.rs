@@ -14,6 +14,8 @@ use crate::routers::{MODEL, Options, Router, Running, SCRATCH};
 
 const CHAT: &str = "/v1/chat/completions";
 const QUESTION_TOKENS: usize = 40;
+/// The request that showed Warmpath to be up was interactive, so it keeps replicas free for this long.
+const UNTIL_IDLE: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -55,6 +57,7 @@ pub async fn run(args: Args) -> Result<()> {
         let running = Router::Warmpath
             .start_with(options, &fleet.urls(), args.time_scale)
             .await?;
+        tokio::time::sleep(UNTIL_IDLE).await;
         let elapsed = run_job(&client, &running, &bodies).await?;
         args.report("Warmpath, as a job", "", elapsed, &fleet)
     };
