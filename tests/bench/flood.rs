@@ -75,7 +75,8 @@ pub async fn half_idle() -> Result<()> {
 
 async fn measure(document: &str, interactive_rate: f64, with_batch: bool) -> Result<Run> {
     let fleet = fresh_fleet(TIME_SCALE).await?;
-    let settings = parse_document(document.as_bytes())?;
+    let mut settings = parse_document(document.as_bytes())?;
+    settings["replicas"] = fleet.urls().into();
     let running = Router::Warmpath
         .start_with(
             Options {
