@@ -62,6 +62,8 @@ groups:
             A secret that the document names is empty or cannot be read. Put it back; no restart is needed.
             {{- else if eq $labels.part "batch" -}}
             Batch jobs are held up, and lose nothing meanwhile. Check that their store is reachable and has room.
+            {{- else if eq $labels.part "aliases" -}}
+            An alias names a model that no replica serves, so that side or fallback gets no requests. Check its spelling.
             {{- end }}
 
       # The second half finds a proxy that has Redis, but not the server or the keys that the others use.

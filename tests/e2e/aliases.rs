@@ -39,6 +39,29 @@ async fn the_guide_shifts_an_alias_to_a_new_model_and_falls_back() {
 }
 
 #[tokio::test]
+async fn a_misspelt_target_is_a_problem_until_it_is_mended() {
+    let fleet = quick_fleet(1).await;
+    let up = Proxy::start(json!({"replicas": fleet.urls()})).await;
+    let problem = "the alias coder has the target smi, which no replica serves";
+    for (alias, expected) in [
+        (json!({"targets": ["sim", "smi"]}), Some(problem)),
+        (
+            json!({"targets": ["sim", {"model": "smi", "weight": 0}]}),
+            None,
+        ),
+        (
+            json!({"targets": ["sim"], "fallbacks": ["smi"]}),
+            Some(problem),
+        ),
+        (json!("sim"), None),
+    ] {
+        assert_eq!(up.admin.put("/v1/aliases/coder", &alias).await.status, 200);
+        let is_shown = |state: &Value| state["problems"]["aliases"].as_str() == expected;
+        up.admin.state_shows(&alias.to_string(), is_shown).await;
+    }
+}
+
+#[tokio::test]
 async fn every_api_answers_under_the_name_that_was_asked_for() {
     let fleet = quick_fleet(2).await;
     let messages = json!([{"role": "user", "content": "Hello"}]);

@@ -96,7 +96,7 @@ impl Queue {
     async fn serve(&self, claim: &str, member: &[u8]) -> Result<()> {
         let Some(message) = Message::parse(member) else {
             tracing::warn!(
-                "a message in {} was dropped, as it is not a request with an id",
+                "a message in {} was dropped, as it is not a request with a data.id",
                 self.name
             );
             return self.call(("release", claim)).await;

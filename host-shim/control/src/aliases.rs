@@ -1,6 +1,6 @@
 //! The aliases in force, the live ones among them, and how each target has served its requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -9,13 +9,14 @@ use warmpath_core::Time;
 use warmpath_core::config::{
     Alias, Config, ConfigError, Discovery, LiveAliases, MAX_ALIASES, PoolConfig, Rewrites, WILDCARD,
 };
-use warmpath_core::model::FallbackCause;
 use warmpath_core::model::messages::{
     AliasOutcome, AliasReport, AliasUpdate, AliasedRequest, TargetId,
 };
+use warmpath_core::model::{FallbackCause, Fleet};
 
 use crate::event::Rewrite;
 use crate::histogram::Histogram;
+use crate::pool::Pool;
 
 /// The most rules that are named as left out.
 const MAX_PROBLEMS: usize = 20;
@@ -198,6 +199,39 @@ impl Aliases {
             self.publish(now);
         }
         problems
+    }
+
+    /// Describes the first target whose model none of its pools takes. Its requests go to the other
+    /// targets, so nothing else would show a misspelt name.
+    pub(crate) fn missing_target(&self, pools: &BTreeMap<String, Pool>) -> Option<String> {
+        let mut fleets: HashMap<&str, Fleet> = HashMap::new();
+        let targets = (self.in_force.iter())
+            .flat_map(|entry| entry.alias.all().map(move |target| (&entry.name, target)));
+        for (name, target) in targets.filter(|(_, target)| target.weight() > 0) {
+            let Some(model) = &target.model else { continue };
+            let own = (pools.values())
+                .filter(|pool| (target.pool.as_ref()).is_none_or(|it| *it == pool.config.name));
+            if own.clone().any(|pool| pool.models.contains(model)) {
+                continue;
+            }
+            // The filter's view knows the other names that engines take, but is costly to build.
+            let may_take = own.into_iter().any(|pool| {
+                pool.membership().is_none_or(|membership| {
+                    let fleet = fleets.entry(&pool.config.name).or_default();
+                    if fleet.membership().is_none() {
+                        fleet.adopt(membership.clone());
+                    }
+                    fleet.serving(Some(model)).is_some()
+                })
+            });
+            if !may_take {
+                let target = target.label(name);
+                return Some(format!(
+                    "the alias {name} has the target {target}, which no replica serves"
+                ));
+            }
+        }
+        None
     }
 
     pub(crate) fn report(&mut self, report: AliasReport) {

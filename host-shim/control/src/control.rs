@@ -405,6 +405,8 @@ impl Control {
             pool.publish(&self.options.locality, &mut self.link, now);
             self.is_revised |= std::mem::take(&mut pool.unpublished.jobs);
         }
+        let missing = self.aliases.missing_target(&self.pools);
+        self.problems.set(Part::Aliases, missing);
         if std::mem::take(&mut self.is_revised) {
             self.link.outputs.push(Output::Revised);
             let pools = self.pools.values();

@@ -51,7 +51,7 @@ pub static METRICS: &[Metric] = &[
     metric("build_info", Gauge, OfProxy(|_| by(env!("CARGO_PKG_VERSION"), by(VERSION, 1_u64))),
         "Always 1. The labels give the shim's release and the version of its link to the filters.").by(&["version", "link_version"]),
     metric("problems", Gauge, OfProxy(|c| each(PARTS.map(|part| (part, c.problems.0.contains_key(part))))),
-        "1 while a part has a problem, which /state describes: link (a filter is rejected), config (the watched file is rejected), tracing (spans cannot be exported), secrets (a secret cannot be read) or batch (batch jobs are held up).").by(&["part"]),
+        "1 while a part has a problem, which /state describes: link (a filter is rejected), config (the watched file is rejected), tracing (spans cannot be exported), secrets (a secret cannot be read), batch (batch jobs are held up) or aliases (a target does not exist).").by(&["part"]),
     metric("refusals", Counter, OfProxy(refusals),
         "Requests that Warmpath answered itself with an error. The reason is the error's code.").by(&["reason"]),
 

@@ -74,6 +74,10 @@ impl Models {
         self.existing().map(|(name, _)| name)
     }
 
+    pub fn contains(&self, name: &str) -> bool {
+        self.by_name.get(name).is_some_and(Entry::exists)
+    }
+
     /// The pool's base model, if it has exactly one.
     pub fn only_base(&self) -> Option<&String> {
         let mut bases = self.existing().filter(|(_, entry)| entry.base.is_none());
@@ -185,7 +189,7 @@ impl Models {
                     .or_insert(Some(name));
             }
         }
-        all.retain(|alias, _| !self.by_name.get(*alias).is_some_and(Entry::exists));
+        all.retain(|alias, _| !self.contains(alias));
         let unique =
             |(alias, model): (&String, Option<&String>)| Some((alias.clone(), model?.clone()));
         all.into_iter().filter_map(unique).collect()

@@ -15,10 +15,12 @@ pub enum Part {
     Secrets,
     /// Batch jobs cannot go on.
     Batch,
+    /// An alias names a model that does not exist.
+    Aliases,
 }
 
 /// The parts' names, in the order of [`Part`].
-pub(crate) const PARTS: [&str; 5] = ["link", "config", "tracing", "secrets", "batch"];
+pub(crate) const PARTS: [&str; 6] = ["link", "config", "tracing", "secrets", "batch", "aliases"];
 
 /// The current problems, by the name of their part.
 #[derive(Debug, Default)]

@@ -184,7 +184,7 @@ fn meaning(reason: &str) -> &'static str {
         "adapter" => "this replica has the adapter loaded",
         "prefix" => "no other holds more of the prompt in its cache",
         "locality" => "this replica is nearer than the others",
-        "balance" => "the policy chose this replica for its load, or in turn",
+        "balance" => "the policy chose this replica for its load, in turn or at random",
         "fleet_unknown" => "the filter has not received the list of replicas yet",
         "empty" => "no replica serves the model now",
         "full" => "every replica is at its limit, or backed off",

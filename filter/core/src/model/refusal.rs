@@ -57,7 +57,7 @@ pub enum Refusal {
     },
     /// The route is neither an inference route nor opened by the operator.
     #[error(
-        "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]."
+        "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]. For the Files and Batch APIs, start Warmpath with --batch-dir or --batch-redis instead."
     )]
     ControlRoute,
     /// The engines reject the client's key, on a route where they would not check it themselves.
