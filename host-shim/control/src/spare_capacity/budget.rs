@@ -13,9 +13,10 @@ use warmpath_core::model::messages::ReplySample;
 
 use super::demand::Load;
 
-/// The share of each bound that is used. First tokens vary more, so their estimate is less sure.
+/// The share of each bound that is aimed at, since the estimates are about a tenth off. First tokens vary
+/// more, so their estimate is less sure.
 const FIRST_TOKEN_MARGIN: f64 = 0.8;
-const PER_TOKEN_MARGIN: f64 = 0.95;
+const PER_TOKEN_MARGIN: f64 = 0.85;
 /// A new request waits for half of the step that is under way, and then takes one of its own.
 const STEPS_TO_FIRST_TOKEN: f64 = 1.5;
 /// The formulas hold only below saturation.

@@ -72,6 +72,8 @@ pub struct Group {
     /// From when until when batch requests have waited without a long break.
     backlog: Option<(Time, Time)>,
     next_dedication: Time,
+    /// When the work on a replica that was taken back last had gone.
+    cleared_at: Time,
 }
 
 impl Group {
@@ -92,7 +94,10 @@ impl Group {
     pub fn replied(&mut self, sample: &ReplySample, now: Time) {
         let replica = self.replicas.get(&(sample.slot as Slot));
         let has_batch_work = |it: &Replica| it.batch_requests() > 0 || it.seen.peers.requests > 0;
-        self.steps.add(sample, replica.is_some_and(has_batch_work));
+        // A sample tells the load only at its two ends, which misleads if most of it left in between.
+        if self.cleared_at + Duration::from_micros(sample.decode_micros) <= now {
+            self.steps.add(sample, replica.is_some_and(has_batch_work));
+        }
         self.demand.replied(sample);
         self.targets.add(sample, now);
         (self.budget).pay_for_miss(self.prefill(sample.forgone_tokens), self.interval);
@@ -160,7 +165,7 @@ impl Group {
         let load = self.demand.load(&self.costs);
         returned.extend(self.reclaim(load, bound, conditions, now));
         if !returned.is_empty() {
-            self.next_dedication = now + HOLD_DOWN;
+            (self.next_dedication, self.cleared_at) = (now + HOLD_DOWN, now + NOTICE);
         }
         self.dedicate(load, bound, conditions, now);
         self.accrue(load, bound, conditions, seconds);
