@@ -250,6 +250,7 @@ tests:
       - {series: 'warmpath_refusals_total{job="stopped", instance="a", reason="no_replica"}', values: 0+10x60}
       - {series: 'warmpath_num_router_requests_total{job="policed", instance="a", pool="p"}', values: 0+100x60}
       - {series: 'warmpath_refusals_total{job="policed", instance="a", reason="model_not_found"}', values: 0+50x60}
+      - {series: 'warmpath_refusals_total{job="policed", instance="a", reason="model_required"}', values: 0+50x60}
       - {series: 'warmpath_refusals_total{job="policed", instance="a", reason="quota_exhausted"}', values: 0+50x60}
       - {series: 'warmpath_refusals_total{job="policed", instance="a", reason="gate_closed"}', values: 0+50x60}
       - {series: 'warmpath_refusals_total{job="policed", instance="a", reason="queue_full"}', values: 0+2x60}

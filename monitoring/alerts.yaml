@@ -156,6 +156,7 @@ groups:
         expr: |
           sum by (job) (rate(warmpath_refusals_total{
             reason!~"no_bucket|invalid_slo|invalid_api_key|control_route_closed|model_not_found|no_pool|invalid_reservation|request_too_large",
+            reason!~"model_required|untrusted_field|unreadable_body|unsupported_.*|unknown_policy_class|invalid_encoding|upload_timeout",
             reason!~"quota_exhausted|quota_too_small|gate_closed|gate_dropped|queueing_declined"
           }[5m]))
 

@@ -7,11 +7,13 @@ mod drain;
 mod envoy_config;
 mod explain;
 mod flags;
+mod key;
 mod picker;
 mod record;
 mod shim;
 mod simulate;
 mod status;
+mod story;
 mod terminal;
 mod up;
 
@@ -44,9 +46,12 @@ enum Command {
     /// Validate a configuration file, or an Envoy configuration that contains one. Warnings do not
     /// make it fail.
     Check(check::Args),
-    /// Print the state of a running router: its replicas, queues, gates and problems.
+    /// Make an API key for a tenant, and print it with the hash that goes into `tenants`.
+    Key(key::Args),
+    /// Print the state of a running router: its alarms, replicas, tenants, queues and gates.
     Status(status::Args),
-    /// Ask a running router where it would send a request and why, without sending the request.
+    /// Ask a running router where it would send a request and why, without sending the request. Or,
+    /// with --request, what became of one that it has had.
     Explain(explain::Args),
     /// Record a running router's traffic as a trace for `simulate` and `bench`. A trace holds no
     /// prompts, and ends at a million requests or 500 MiB.
@@ -100,6 +105,7 @@ pub async fn run(module: &'static [u8]) -> Result<()> {
             std::fs::write(&out, module).with_context(|| format!("cannot write {}", out.display()))
         }
         Command::Check(args) => check::run(&args),
+        Command::Key(args) => key::run(&args),
         Command::Status(args) => status::run(&args).await,
         Command::Explain(args) => explain::run(args).await,
         Command::Record(args) => record::run(&args).await,

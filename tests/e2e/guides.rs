@@ -50,6 +50,11 @@ async fn a_team_over_its_quota_is_refused_and_another_is_not() {
 }
 
 #[tokio::test]
+async fn each_teams_key_opens_its_own_limits() {
+    Guide::read("how-to/teams.md").follow().await;
+}
+
+#[tokio::test]
 async fn a_full_queue_refuses_at_once() {
     Guide::read("how-to/overload.md").follow().await;
 }

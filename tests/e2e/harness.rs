@@ -26,7 +26,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 pub use self::admin::Admin;
 pub use self::authority::Authority;
 pub use self::batches::BatchClient;
-pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, text};
+pub use self::client::{CHAT, Client, Reply, chat, endless_chat, served_by, tenant, text};
 pub use self::fake_engine::{ANSWERED_BY, Call, FakeEngine, Health, Stream};
 pub use self::fake_fleet::FakeFleet;
 pub use self::guide::Guide;

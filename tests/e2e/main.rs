@@ -5,6 +5,7 @@
 
 mod addresses;
 mod admin;
+mod alarms;
 mod aliases;
 mod backpressure;
 mod batches;
@@ -53,8 +54,10 @@ mod spare_capacity;
 mod stages;
 mod start_up;
 mod steering;
+mod stories;
 #[cfg(feature = "system-tests")]
 mod system;
+mod tenants;
 mod tiers;
 mod transfers;
 mod trial;

@@ -1,10 +1,12 @@
 //! Tests that need system programs on `PATH`. `.ci/run` installs them.
 
 mod batches;
+mod browser;
 mod chart;
 mod cluster;
 mod faults;
 mod kubernetes;
+mod llama;
 mod manifests;
 mod monitoring;
 mod objectives;

@@ -20,7 +20,7 @@ const NAMED_TYPES: [(&str, &str); 5] = [
 
 /// What is said above the tables of some definitions.
 #[rustfmt::skip]
-const INTRODUCTIONS: [(&str, &str); 11] = [
+const INTRODUCTIONS: [(&str, &str); 12] = [
     ("Alias", "Each [alias](aliases.md) maps to the name of a model, or to these keys."),
     ("AliasTarget", "Each entry of `targets` and `fallbacks` is the name of a model, or a map with these keys."),
     ("Bucket", "Each entry is one [bucket](buckets.md#buckets)."),
@@ -32,6 +32,7 @@ const INTRODUCTIONS: [(&str, &str); 11] = [
     ("Pool", "Each entry takes the top-level keys of a pool, and also a name."),
     ("Profile", "In a policy file, each model's name maps to a profile of classes with these keys."),
     ("ReplicaConfig", "Each entry is a URL, or a map with these keys."),
+    ("Tenant", "Each [tenant's](tenants.md) name maps to these keys."),
 ];
 
 pub fn render() -> String {

@@ -23,6 +23,7 @@ mod schema;
 mod services;
 mod targets;
 mod telemetry;
+mod tenants;
 mod top_level;
 
 pub use self::admission::{Admission, MAX_QUEUED_REQUESTS, Objective};
@@ -39,5 +40,6 @@ pub use self::schema::schema;
 pub use self::services::{Peers, Prometheus, Redis};
 pub use self::targets::Targets;
 pub use self::telemetry::{Annotations, OtlpProtocol, Tracing};
+pub use self::tenants::Tenants;
 pub use self::top_level::{Config, DEFAULT_POOL, MAX_POOLS, Picker, Wiring};
 pub use crate::model::settings::{ConfigError, Settings};

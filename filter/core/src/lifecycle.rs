@@ -3,6 +3,7 @@
 //! The [`Router`] keeps one record for each open request. That record owns all that the request
 //! has booked, debited or buffered, and [`Router::close`] is the only way to be rid of it.
 
+mod description;
 mod in_flight;
 mod open;
 mod outcome;

@@ -16,6 +16,7 @@ mod refusal_code;
 mod request;
 pub(crate) mod settings;
 mod signature;
+mod tenant;
 mod time;
 mod unreadable;
 
@@ -32,6 +33,8 @@ pub use self::prompt::*;
 pub use self::refusal::*;
 pub use self::refusal_code::*;
 pub use self::request::*;
+pub use self::signature::request_key;
+pub use self::tenant::*;
 pub use self::time::*;
 pub use self::unreadable::*;
 

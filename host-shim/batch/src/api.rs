@@ -9,16 +9,16 @@ mod upload;
 
 use std::sync::Arc;
 
+use axum::middleware::map_response;
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 
 pub use self::caller::ClientAddress;
 use self::error::Error;
 use crate::catalog::Catalog;
-
-/// Every route is at or below one of these.
-pub const PATHS: [&str; 2] = ["/v1/files", "/v1/batches"];
+use crate::host::random_token;
 
 pub fn routes(catalog: Arc<Catalog>) -> Router {
     let no_route = |status| {
@@ -35,5 +35,13 @@ pub fn routes(catalog: Arc<Catalog>) -> Router {
         .fallback(no_route(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(no_route(StatusCode::METHOD_NOT_ALLOWED))
         .layer(Extension(upload::Slots::default()))
+        .layer(map_response(add_request_id))
         .with_state(catalog)
+}
+
+async fn add_request_id(mut reply: Response) -> Response {
+    if let Ok(id) = HeaderValue::try_from(format!("req_{}", random_token())) {
+        reply.headers_mut().insert("x-request-id", id);
+    }
+    reply
 }

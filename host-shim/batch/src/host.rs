@@ -16,8 +16,12 @@ pub trait Host: Send + Sync {
     /// How many replicas the proxy has.
     fn replicas(&self) -> usize;
 
-    /// Those of a request's headers that name its tenant. `None` until the configuration is known.
-    fn tenant(&self, headers: Headers<'_>) -> Option<BTreeMap<String, String>>;
+    /// Those of a request's headers that name its tenant, and the [name](warmpath_core::model::TENANT_NAME)
+    /// of its entry in `tenants`.
+    fn tenant(&self, headers: Headers<'_>) -> Result<BTreeMap<String, String>, TenantError>;
+
+    /// Shows the operator how far a running job has come, or with `None` that it no longer runs here.
+    fn set_progress(&self, id: &str, progress: Option<Progress>);
 
     /// Sends a request through the proxy. Its URI is a path. A reply's body is cut off once it is
     /// longer than `limit`.
@@ -38,6 +42,26 @@ pub trait Host: Send + Sync {
 
     /// Tells the operator why jobs cannot go on, or with `None` that they can.
     fn set_problem(&self, problem: Option<String>);
+}
+
+/// Why a request has no tenant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TenantError {
+    /// The configuration is not known yet.
+    NotConfigured,
+    /// The configuration has `tenants`, and the request is none of theirs.
+    Unknown,
+}
+
+/// How far a job has come.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "they are those of OpenAI's batch object")]
+pub struct Progress {
+    pub model: Option<String>,
+    pub total: usize,
+    pub completed: usize,
+    pub failed: usize,
+    pub expires_at: u64,
 }
 
 /// Why a request got no reply.

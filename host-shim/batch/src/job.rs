@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::catalog::Catalog;
 use crate::delivery::{deliver, marked_headers};
+use crate::host::Progress;
 use crate::input::{Input, Line, Request};
 use crate::order;
 use crate::records::{Batch, Errors, File, FileStatus, InputError, Job, Name, Sender, Status};
@@ -206,6 +207,15 @@ impl<'a> Run<'a> {
 
     /// Stores the progress, and says whether the job must stop.
     async fn check(&self) -> Option<Stop> {
+        let counts = &self.results.totals.counts;
+        let shown = Progress {
+            model: self.batch.model.clone(),
+            total: self.lines.len(),
+            completed: counts.completed,
+            failed: counts.failed,
+            expires_at: self.batch.expires_at,
+        };
+        self.catalog.host.set_progress(self.name.id(), Some(shown));
         let progress = |batch: &mut Batch| self.copy_totals(batch);
         match self.catalog.update(self.name, progress).await {
             Ok(Some(batch)) if batch.status == Status::InProgress => {}
@@ -270,6 +280,12 @@ impl<'a> Run<'a> {
         let insert = || self.catalog.insert(&results.name, &file);
         self.catalog.retry(insert).await?;
         Ok(Some(file.id))
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        self.catalog.host.set_progress(self.name.id(), None);
     }
 }
 

@@ -39,6 +39,6 @@ mod service;
 pub mod store;
 mod window;
 
-pub use self::api::{ClientAddress, PATHS};
-pub use self::host::{Host, SendError};
+pub use self::api::ClientAddress;
+pub use self::host::{Host, Progress, SendError, TenantError};
 pub use self::service::Service;

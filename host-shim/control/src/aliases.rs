@@ -1,6 +1,6 @@
 //! The aliases in force, the live ones among them, and how each target has served its requests.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -10,7 +10,7 @@ use warmpath_core::config::{
     Alias, Config, ConfigError, Discovery, LiveAliases, MAX_ALIASES, PoolConfig, Rewrites, WILDCARD,
 };
 use warmpath_core::model::messages::{
-    AliasOutcome, AliasReport, AliasUpdate, AliasedRequest, TargetId,
+    AliasFallback, AliasUpdate, RequestOutcome, RequestRecord, TargetId,
 };
 use warmpath_core::model::{FallbackCause, Fleet};
 
@@ -31,6 +31,10 @@ pub struct Aliases {
     config: Option<Arc<Config>>,
     live: LiveAliases,
     in_force: Vec<Entry>,
+    /// The names whose last change in the document has had no effect.
+    hidden_edits: BTreeSet<String>,
+    /// The sum of the memberships' versions when the problem was last looked for, and that problem.
+    checked: Option<(u64, Option<String>)>,
 }
 
 /// An alias in force.
@@ -66,7 +70,7 @@ pub(crate) struct Totals {
 impl Default for Totals {
     fn default() -> Self {
         Self {
-            outcomes: AliasOutcome::NAMES.map(|name| (name, 0)).into(),
+            outcomes: RequestOutcome::NAMES.map(|name| (name, 0)).into(),
             fallbacks: FallbackCause::ALL.map(|cause| (cause.name(), 0)).into(),
             first_tokens: Histogram::of_latencies(),
             durations: Histogram::of_latencies(),
@@ -78,20 +82,18 @@ impl Default for Totals {
 }
 
 impl Totals {
-    fn add(&mut self, request: &AliasedRequest) {
+    fn add(&mut self, request: &RequestRecord) {
         let outcome = request.outcome();
-        *self
-            .outcomes
-            .entry(AliasOutcome::NAMES[outcome as usize])
-            .or_default() += 1;
-        if let Some(micros) = request.first_token_micros {
-            self.first_tokens.observe(micros as f64 / 1e6);
+        *self.outcomes.entry(outcome.name()).or_default() += 1;
+        if let Some(first_token) = request.first_token() {
+            self.first_tokens.observe(first_token.as_secs_f64());
         }
         // A target that fails fast must not look quick.
-        if outcome == AliasOutcome::Answered {
-            self.durations.observe(request.duration_micros as f64 / 1e6);
+        if outcome == RequestOutcome::Answered {
+            let duration = request.elapsed(request.ended_nanos());
+            self.durations.observe(duration.as_secs_f64());
             self.prompt_tokens += u64::from(request.prompt_tokens);
-            self.cached_tokens += u64::from(request.cached_tokens);
+            self.cached_tokens += u64::from(request.cached_tokens());
             self.output_tokens += u64::from(request.output_tokens);
         }
     }
@@ -126,7 +128,6 @@ impl Aliases {
 
     /// Each alias in force, with its targets' figures since it last changed.
     pub fn status(&self) -> Vec<Value> {
-        let mean = |times: &Histogram| (times.count > 0).then(|| times.sum / times.count as f64);
         let entries = self.in_force.iter().map(|entry| {
             let Entry { name, alias, .. } = entry;
             let targets = alias.all().enumerate().map(|(place, target)| {
@@ -137,8 +138,8 @@ impl Aliases {
                     "weight": (place < alias.targets.len()).then(|| target.weight()),
                     "requests": totals.outcomes,
                     "fallbacks": totals.fallbacks,
-                    "first_token_seconds": mean(&totals.first_tokens),
-                    "request_seconds": mean(&totals.durations),
+                    "first_token_seconds": totals.first_tokens.mean(),
+                    "request_seconds": totals.durations.mean(),
                     "prompt_tokens": totals.prompt_tokens,
                     "predicted_cached_tokens": totals.cached_tokens,
                     "output_tokens": totals.output_tokens,
@@ -152,7 +153,12 @@ impl Aliases {
 
     /// Takes a new document. A pool's rewrites go when its source changes.
     pub(crate) fn configure(&mut self, config: Arc<Config>, now: Time) {
-        let before = self.config.replace(config);
+        let before = self.config.replace(config.clone());
+        let is_edited = |name: &&String| {
+            (before.as_ref()).is_some_and(|it| it.aliases.get(*name) != config.aliases.get(*name))
+        };
+        let edited = self.live.overrides.keys().filter(is_edited);
+        self.hidden_edits.extend(edited.cloned());
         self.drop_stray_rewrites(before.as_deref(), now);
     }
 
@@ -201,30 +207,56 @@ impl Aliases {
         problems
     }
 
+    /// What is wrong with the aliases, if anything is.
+    pub(crate) fn problem(&mut self, pools: &BTreeMap<String, Pool>) -> Option<String> {
+        let versions = pools.values().filter_map(Pool::membership);
+        let version = versions.fold(0, |sum: u64, it| sum.wrapping_add(it.version));
+        if self
+            .checked
+            .as_ref()
+            .is_none_or(|(known, _)| *known != version)
+        {
+            let problem = self.missing_target(pools).or_else(|| self.hidden_edit());
+            self.checked = Some((version, problem));
+        }
+        self.checked.as_ref()?.1.clone()
+    }
+
+    fn hidden_edit(&mut self) -> Option<String> {
+        let (overrides, config) = (&self.live.overrides, self.config.as_ref()?);
+        self.hidden_edits.retain(|name| {
+            (overrides.get(name)).is_some_and(|live| Some(live) != config.aliases.get(name))
+        });
+        let name = self.hidden_edits.first()?;
+        Some(format!(
+            "the file's change to the alias {name} has no effect, because the admin API has set it; DELETE /v1/aliases/{name} ends that"
+        ))
+    }
+
     /// Describes the first target whose model none of its pools takes. Its requests go to the other
     /// targets, so nothing else would show a misspelt name.
-    pub(crate) fn missing_target(&self, pools: &BTreeMap<String, Pool>) -> Option<String> {
-        let mut fleets: HashMap<&str, Fleet> = HashMap::new();
+    fn missing_target(&self, pools: &BTreeMap<String, Pool>) -> Option<String> {
+        // The filter's view knows the other names that engines take, but is costly to build.
+        let mut fleets = HashMap::new();
+        let mut may_take = |pool: &Pool, model: &str| {
+            pool.membership().is_none_or(|membership| {
+                let fleet = fleets.entry(pool.config.name.clone()).or_insert_with(|| {
+                    let mut fleet = Fleet::default();
+                    fleet.adopt(membership.clone());
+                    fleet
+                });
+                fleet.serving(Some(model)).is_some()
+            })
+        };
         let targets = (self.in_force.iter())
             .flat_map(|entry| entry.alias.all().map(move |target| (&entry.name, target)));
         for (name, target) in targets.filter(|(_, target)| target.weight() > 0) {
             let Some(model) = &target.model else { continue };
-            let own = (pools.values())
+            let mut own = (pools.values())
                 .filter(|pool| (target.pool.as_ref()).is_none_or(|it| *it == pool.config.name));
-            if own.clone().any(|pool| pool.models.contains(model)) {
-                continue;
-            }
-            // The filter's view knows the other names that engines take, but is costly to build.
-            let may_take = own.into_iter().any(|pool| {
-                pool.membership().is_none_or(|membership| {
-                    let fleet = fleets.entry(&pool.config.name).or_default();
-                    if fleet.membership().is_none() {
-                        fleet.adopt(membership.clone());
-                    }
-                    fleet.serving(Some(model)).is_some()
-                })
-            });
-            if !may_take {
+            if !own.clone().any(|pool| pool.models.contains(model))
+                && !own.any(|pool| may_take(pool, model))
+            {
                 let target = target.label(name);
                 return Some(format!(
                     "the alias {name} has the target {target}, which no replica serves"
@@ -234,11 +266,14 @@ impl Aliases {
         None
     }
 
-    pub(crate) fn report(&mut self, report: AliasReport) {
-        for request in &report.requests {
-            self.each_total(&request.target, |totals| totals.add(request));
+    pub(crate) fn add_request(&mut self, request: &RequestRecord) {
+        if let Some(target) = &request.alias {
+            self.each_total(target, |totals| totals.add(request));
         }
-        for fallback in &report.fallbacks {
+    }
+
+    pub(crate) fn add_fallbacks(&mut self, fallbacks: &[AliasFallback]) {
+        for fallback in fallbacks {
             self.each_total(&fallback.target, |totals| {
                 if let Some(count) = totals.fallbacks.get_mut(&*fallback.cause) {
                     *count += 1;
@@ -281,6 +316,7 @@ impl Aliases {
 
     /// Lists the aliases in force, in order of name. What has not changed keeps its figures.
     fn index(&mut self) {
+        self.checked = None;
         let document = self.config.iter().flat_map(|config| &config.aliases);
         let document = document.map(|(name, alias)| (&**name, (Source::Config, alias)));
         let overrides = self.live.overrides.iter();

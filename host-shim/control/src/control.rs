@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashSet;
+use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::config::{Config, MAX_POOLS};
 use warmpath_core::model::messages::{
-    EAGER_LINGER, Hello, Membership, Report, SILENCE, Task, ToFilterKind,
+    EAGER_LINGER, Hello, Membership, Report, RequestOutcome, RequestRecord, SILENCE, Task,
+    ToFilterKind,
 };
 
 use crate::aliases::Aliases;
@@ -18,13 +20,16 @@ use crate::endpoints::Endpoints;
 use crate::event::PoolEvent;
 use crate::link::{Link, Mismatch};
 use crate::membership::Locality;
+use crate::outcomes::Outcomes;
 use crate::output::{Output, StreamId};
 use crate::peers::PeerUpdate;
 use crate::pool::Pool;
 use crate::problems::{Part, Problems};
 use crate::quotas::{CallResult, Quotas};
 use crate::replica::Replica;
+use crate::requests::Requests;
 use crate::spans::Spans;
+use crate::tenants::Tenants;
 
 /// How often readings go out and load is sampled.
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
@@ -53,6 +58,17 @@ impl Default for Options {
     }
 }
 
+/// The progress of a batch job that this proxy runs.
+#[derive(Clone, Debug, Serialize)]
+#[expect(missing_docs, reason = "they are those of OpenAI's batch object")]
+pub struct BatchJob {
+    pub model: Option<String>,
+    pub total: usize,
+    pub completed: usize,
+    pub failed: usize,
+    pub expires_at: u64,
+}
+
 /// All that the shim knows and decides. Call [`Self::poll`] after every change.
 #[derive(Debug, Default)]
 pub struct Control {
@@ -66,6 +82,13 @@ pub struct Control {
     pub spans: Spans,
     /// The other names that clients may ask for.
     pub aliases: Aliases,
+    /// The records of open and recent requests.
+    pub requests: Requests,
+    /// The batch jobs that run here, by id.
+    pub batch_jobs: BTreeMap<String, BatchJob>,
+    pub(crate) outcomes: Outcomes,
+    pub(crate) tenants: Tenants,
+    pub(crate) quotas: Quotas,
     pub(crate) link: Link,
     pub(crate) board: Board,
     /// Totals by refusal code.
@@ -75,7 +98,6 @@ pub struct Control {
     /// The newest of the connected filters' configurations, or the last one if no filter is connected.
     config: Option<Arc<Config>>,
     pools: BTreeMap<String, Pool>,
-    quotas: Quotas,
     endpoints: Endpoints,
     /// The shared data of the last Envoy that came with an empty index.
     cold_table: Option<u64>,
@@ -216,6 +238,7 @@ impl Control {
             pool.disconnect(stream, was_last.then_some(filter.table), now);
         }
         self.quotas.disconnect(stream);
+        self.requests.disconnect(stream);
         // On a rollback Envoy reuses the filters that were still draining, with their old date.
         self.follow_newest_config(&[], now);
         self.drop_unused_pools();
@@ -246,6 +269,7 @@ impl Control {
             self.link.outputs.extend(served.chain(lookups));
             if let Some(pool) = self.pools.get_mut(&name) {
                 if let Some(gates) = &report.gates {
+                    self.quotas.is_alone = !pool.peers.is_connected;
                     self.quotas.report(stream, table, &pool.config, gates, now);
                 }
                 pool.report(stream, table, report, now);
@@ -254,13 +278,27 @@ impl Control {
         for result in report.commands {
             self.link.end_command(result);
         }
-        self.aliases.report(report.aliases.unwrap_or_default());
+        for record in report.requests {
+            if let Some(ended) = self.requests.add(stream, record) {
+                self.count_request(&ended, now);
+            }
+        }
+        self.requests.dropped = self
+            .requests
+            .dropped
+            .saturating_add(report.dropped_requests);
+        self.aliases.add_fallbacks(&report.fallbacks);
         self.spans.add(report.spans, report.dropped_spans);
         self.shared_data_retries = self.shared_data_retries.saturating_add(report.retries);
         for (code, count) in report.refusals {
             let total = self.refusals.entry(code).or_default();
             *total = total.saturating_add(count);
         }
+    }
+
+    /// How the requests of a pool, and those that reached no pool, have ended in the last ten minutes.
+    pub fn outcomes(&self, pool: &str, now: Time) -> impl Serialize + use<> {
+        self.outcomes.history(pool, now)
     }
 
     /// Takes what a driver has found. An unknown pool or replica is ignored.
@@ -385,6 +423,23 @@ impl Control {
             .fold(self.publish_at, Time::min)
     }
 
+    fn count_request(&mut self, record: &RequestRecord, now: Time) {
+        self.outcomes.add(record, now);
+        self.tenants.add(record);
+        self.aliases.add_request(record);
+        if let Some(pool) = record.pool.as_ref().and_then(|it| self.pools.get_mut(it)) {
+            pool.journal.add_request(record);
+        }
+        // A replica may well answer a health check, and fail every request.
+        for attempt in record.attempts.iter().filter(|_| !record.is_query) {
+            let is_answered =
+                record.outcome() == RequestOutcome::Answered && attempt.fault.is_none();
+            if let Some(pool) = self.pools.get_mut(&attempt.label.pool) {
+                pool.replicas.note_attempt(attempt, is_answered, now);
+            }
+        }
+    }
+
     fn publish_soon(&mut self, now: Time) {
         self.publish_at = self.publish_at.min(now + PUBLISH_DELAY);
     }
@@ -405,8 +460,9 @@ impl Control {
             pool.publish(&self.options.locality, &mut self.link, now);
             self.is_revised |= std::mem::take(&mut pool.unpublished.jobs);
         }
-        let missing = self.aliases.missing_target(&self.pools);
-        self.problems.set(Part::Aliases, missing);
+        self.outcomes.tick(now);
+        let problem = self.aliases.problem(&self.pools);
+        self.problems.set(Part::Aliases, problem);
         if std::mem::take(&mut self.is_revised) {
             self.link.outputs.push(Output::Revised);
             let pools = self.pools.values();
@@ -491,6 +547,7 @@ impl Control {
             self.pools.insert(name, pool);
         }
         self.aliases.configure(config.clone(), now);
+        self.tenants.configure(&config);
         (self.config, self.is_revised) = (Some(config), true);
         self.drop_unused_pools();
     }

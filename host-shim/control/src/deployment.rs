@@ -34,7 +34,9 @@ pub struct Deployment {
     /// Whether the pool has yet to follow a change.
     pub(crate) is_changed: bool,
     /// What is wrong now, by [`Part`].
-    problems: [Vec<String>; 4],
+    problems: [Vec<String>; 5],
+    /// The keys whose last change in the document has had no effect.
+    hidden_edits: BTreeSet<String>,
 }
 
 /// Whether a replica is out of service by an operator's wish.
@@ -54,6 +56,7 @@ enum Part {
     Targets,
     Settings,
     Rewrites,
+    Overrides,
 }
 
 /// What the filters keep for a shim that restarts.
@@ -80,6 +83,7 @@ impl Deployment {
             errors: 0,
             is_changed: false,
             problems: Default::default(),
+            hidden_edits: BTreeSet::new(),
         };
         deployment.changed();
         deployment
@@ -173,8 +177,14 @@ impl Deployment {
         {
             self.targets = None;
         }
+        let live = self.live_keys();
+        let edited = live.filter(|key| document.written(key) != self.document.written(key));
+        let mut edited = BTreeSet::from_iter(edited.cloned());
+        edited.extend((document.replicas != self.document.replicas).then(|| "replicas".into()));
+        self.hidden_edits.append(&mut edited);
         self.document = document;
         self.merge_objectives();
+        self.review_hidden_edits();
         self.changed();
     }
 
@@ -213,8 +223,14 @@ impl Deployment {
         self.set_problems(Part::Targets, skipped.clone());
         if self.targets.as_ref() != Some(&targets) {
             let (pool, count) = (&self.document.name, targets.replicas.len());
+            match (self.is_available(), targets.is_available) {
+                (true, false) => tracing::warn!("pool {pool} is unavailable, as its targets say"),
+                (false, true) => tracing::info!("pool {pool} is available again"),
+                _ => {}
+            }
             tracing::info!("pool {pool} has {count} targets");
             self.targets = Some(targets);
+            self.review_hidden_edits();
             self.changed();
         }
         Ok(skipped)
@@ -224,9 +240,46 @@ impl Deployment {
     pub fn set_settings(&mut self, settings: Value) -> Result<(), ConfigError> {
         self.document.with_settings(&settings)?;
         self.set_problems(Part::Settings, Vec::new());
-        self.is_changed |= self.settings.as_ref() != Some(&settings);
-        self.settings = Some(settings);
+        if self.settings.as_ref() != Some(&settings) {
+            let pool = &self.document.name;
+            tracing::info!("pool {pool} has these live settings over its file's: {settings}");
+            (self.settings, self.is_changed) = (Some(settings), true);
+            self.review_hidden_edits();
+        }
         Ok(())
+    }
+
+    /// The keys that a controller or the admin API overrides.
+    fn live_keys(&self) -> impl Iterator<Item = &String> {
+        // A source's objectives only add to the document's.
+        let live = self.settings.as_ref().filter(|_| self.objectives.is_none());
+        live.and_then(Value::as_object)
+            .into_iter()
+            .flat_map(|it| it.keys())
+    }
+
+    fn review_hidden_edits(&mut self) {
+        let mut edits = std::mem::take(&mut self.hidden_edits);
+        let live = self.settings.clone().unwrap_or_default();
+        edits.retain(|key| match &**key {
+            "replicas" => self.is_set_by_api() && self.replicas() != self.document.replicas,
+            _ => live
+                .get(key)
+                .is_some_and(|it| Some(it) != self.document.written(key)),
+        });
+        let pool = &self.document.name;
+        let problem = |key: &String| {
+            let (source, route) = match &**key {
+                "replicas" => ("targets that the admin API has set", "targets"),
+                _ => ("live settings", "config"),
+            };
+            format!(
+                "the file's change to `{key}` has no effect, because {source} override it; see /v1/pools/{pool}/{route}"
+            )
+        };
+        let problems = edits.iter().map(problem).collect();
+        self.hidden_edits = edits;
+        self.set_problems(Part::Overrides, problems);
     }
 
     /// Makes live settings of the source's objectives and the document's, which win. A source that
@@ -264,9 +317,12 @@ impl Deployment {
             *known = deadline.as_nanos().min(*known);
         }
         match drain {
-            Drain::No => self.drained.remove(&url),
-            Drain::Yes | Drain::Until(_) => self.drained.insert(url),
-        };
+            Drain::No if self.drained.remove(&url) => tracing::info!("{url} is resumed"),
+            Drain::Yes | Drain::Until(_) if self.drained.insert(url.clone()) => {
+                tracing::info!("{url} is drained, and gets no new requests until it is resumed")
+            }
+            _ => {}
+        }
         self.changed();
     }
 
@@ -282,7 +338,7 @@ impl Deployment {
     }
 
     fn set_problems(&mut self, part: Part, problems: Vec<String>) {
-        self.errors += u64::from(!problems.is_empty());
+        self.errors += u64::from(!problems.is_empty() && !matches!(part, Part::Overrides));
         let known = &mut self.problems[part as usize];
         for problem in problems.iter().filter(|problem| !known.contains(problem)) {
             tracing::warn!("pool {}: {problem}", self.document.name);

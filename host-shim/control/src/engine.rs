@@ -64,6 +64,10 @@ pub struct Answer {
     pub profile: Option<Profile>,
     /// SGLang's load on each rank.
     pub loads: Vec<loads::RankLoad>,
+    /// One line for each route that it should serve to the shim, and does not.
+    pub unread: Vec<String>,
+    /// The `authorization` header that the shim has sent it.
+    pub authorization: Option<String>,
 }
 
 /// What `/v1/models` says.
@@ -154,7 +158,7 @@ pub struct Offload {
     pub wait_seconds: f64,
 }
 
-/// An engine's set-up, from vLLM's `/kv_event_sources` or SGLang's `/server_info`.
+/// An engine's set-up, from vLLM's `/kv_event_sources`, SGLang's `/server_info` or llama.cpp's `/props`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
     /// Whether SGLang gave it.
@@ -177,6 +181,10 @@ pub struct Profile {
     pub hashes_pairs: bool,
     /// Whether SGLang can load adapters.
     pub has_lora: bool,
+    /// The size of its cache, which llama.cpp's metrics lack, and SGLang's unless they are turned on.
+    pub cache_tokens: Option<u64>,
+    /// Whether the cache may be larger than that.
+    pub may_cache_more: bool,
 }
 
 /// Where one rank's cache events are.

@@ -66,6 +66,15 @@ impl Gates {
         }
     }
 
+    /// One line for each gate that cannot read its source.
+    pub fn problems(&self, config: &PoolConfig) -> impl Iterator<Item = String> {
+        config.admission.gates.checks().iter().filter_map(|check| {
+            let cause = self.sources.get(&check.id)?.reading.as_ref().err()?;
+            let (name, rule) = (&check.name, check.in_an_outage());
+            Some(format!("gate {name} falls back ({rule}): {cause}"))
+        })
+    }
+
     pub fn are_all_read(&self, config: &PoolConfig) -> bool {
         meters(config).all(|(id, _)| self.sources.contains_key(&id))
     }
@@ -119,7 +128,7 @@ impl Gates {
         let is_serving = |replica: &&Replica| {
             matches!(
                 replica.state(config.warm_up, now),
-                State::Serving | State::Warming
+                State::Serving | State::Warming | State::Failing
             )
         };
         let serving = Vec::from_iter(replicas.iter().filter(is_serving));

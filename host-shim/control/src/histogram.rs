@@ -34,6 +34,10 @@ impl Histogram {
         Self::new((0..length).map(|power| start * factor.powf(power.into())))
     }
 
+    pub(crate) fn mean(&self) -> Option<f64> {
+        (self.count > 0).then(|| self.sum / self.count as f64)
+    }
+
     pub(crate) fn observe(&mut self, value: f64) {
         self.sum += value;
         self.count += 1;

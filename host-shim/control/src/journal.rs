@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use warmpath_core::Time;
-use warmpath_core::model::messages::{PoolReport, Trial};
+use warmpath_core::model::messages::{PoolReport, RequestOutcome, RequestRecord, Trial};
 
 use crate::decision::Decision;
 use crate::histogram::Histogram;
@@ -27,6 +27,8 @@ pub struct Journal {
     /// Seconds from each stream's arrival to its first token, as measured and as predicted.
     pub first_tokens: Histogram,
     pub predictions: Histogram,
+    /// Seconds from each unstreamed request's arrival to its answer.
+    pub whole_replies: Histogram,
     pub trial: Trial,
     current: Step,
     began: Time,
@@ -43,6 +45,10 @@ pub struct Step {
     observed_cache: CacheUse,
     predicted_first_token: Times,
     observed_first_token: Times,
+    /// The answers that were not streamed.
+    whole_reply: Times,
+    /// The requests that one replica prefilled for another.
+    splits: u64,
     /// The requests that waited at its end, and those that ran.
     queued: u64,
     running: u64,
@@ -76,6 +82,7 @@ impl Journal {
             routing_times: Histogram::exponential(1.0, 3.8, 11),
             first_tokens: Histogram::of_latencies(),
             predictions: Histogram::of_latencies(),
+            whole_replies: Histogram::of_latencies(),
             trial: Trial::default(),
             current: Step::default(),
             began: now,
@@ -109,6 +116,20 @@ impl Journal {
             &mut self.trial.forgone_cached_tokens,
             trial.forgone_cached_tokens,
         );
+    }
+
+    /// A request of the pool has ended.
+    pub fn add_request(&mut self, record: &RequestRecord) {
+        let is_split = record
+            .attempts
+            .iter()
+            .any(|it| it.label.prefiller.is_some());
+        self.current.splits += u64::from(is_split);
+        let is_whole = record.first_token_nanos.is_none() && !record.is_query;
+        if is_whole && record.outcome() == RequestOutcome::Answered {
+            let micros = record.elapsed(record.ended_nanos()).as_micros() as u64;
+            (self.current.whole_reply).add(&[micros], &mut self.whole_replies);
+        }
     }
 
     /// An engine's totals have grown from `before`.

@@ -64,6 +64,8 @@ pub fn build(
             return None;
         }
         let mut member = replica.member(&config.models, any_model_is_known)?;
+        // Without tenants, clients bring their own keys, and Envoy need not have the engines'.
+        member.authorization.take_if(|_| config.tenants.is_none());
         member.set_nearness(locality.nearness(&replica.config, config));
         Some((member, (address, replica.config.origin())))
     });

@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use warmpath_core::Time;
-use warmpath_core::model::messages::VERSION;
+use warmpath_core::model::messages::{RequestOutcome, VERSION};
 
 use self::Kind::{Counter, Gauge};
-use self::Read::{OfClass, OfGate, OfPool, OfProxy, OfReplica, OfTarget};
+use self::Read::{OfClass, OfGate, OfPool, OfProxy, OfReplica, OfTarget, OfTenant};
 use crate::aliases::Totals;
 use crate::control::Control;
 use crate::histogram::Histogram;
@@ -16,6 +16,7 @@ use crate::pool::Pool;
 use crate::problems::PARTS;
 use crate::replica::{Replica, State};
 use crate::status::{self, ClassStatus, GateStatus, trial};
+use crate::tenants;
 
 /// Every metric's name starts with this and an underscore.
 pub const PREFIX: &str = "warmpath";
@@ -51,9 +52,30 @@ pub static METRICS: &[Metric] = &[
     metric("build_info", Gauge, OfProxy(|_| by(env!("CARGO_PKG_VERSION"), by(VERSION, 1_u64))),
         "Always 1. The labels give the shim's release and the version of its link to the filters.").by(&["version", "link_version"]),
     metric("problems", Gauge, OfProxy(|c| each(PARTS.map(|part| (part, c.problems.0.contains_key(part))))),
-        "1 while a part has a problem, which /state describes: link (a filter is rejected), config (the watched file is rejected), tracing (spans cannot be exported), secrets (a secret cannot be read), batch (batch jobs are held up) or aliases (a target does not exist).").by(&["part"]),
+        "1 while a part has a problem, which /state describes: link (a filter is rejected), config (the watched file is rejected), tracing (spans cannot be exported), secrets (a secret cannot be read), batch (batch jobs are held up) or aliases (a target does not exist, or a change is overridden).").by(&["part"]),
     metric("refusals", Counter, OfProxy(refusals),
         "Requests that Warmpath answered itself with an error. The reason is the error's code.").by(&["reason"]),
+    metric("request_outcomes", Counter, OfProxy(|c| each(RequestOutcome::NAMES.into_iter().zip(c.outcomes.totals))),
+        "Clients' requests that have ended, each counted once, without the health checks and lists that were answered. The outcome is answered, failed (by the engine), declined (by the engine, as with a 400), refused (by Warmpath) or cancelled.").by(&["outcome"]),
+    metric("request_records_dropped", Counter, OfProxy(|c| c.requests.dropped.into()),
+        "Requests that the outcomes, the tenants' figures and the stories lack, because they ended while the shim was away."),
+    metric("tenant_quota_remaining", Gauge, OfProxy(remaining_quotas),
+        "What the tenant has left of one of its limits, such as tokens_per_day, as of its last request.").by(&["tenant", "quota"]),
+
+    metric("tenant_requests", Counter, OfTenant(|t| each(t.outcomes.clone())),
+        "The tenant's requests that have ended. The outcome is answered, failed, declined, refused or cancelled.").by(&["outcome"]),
+    metric("tenant_refusals", Counter, OfTenant(|t| each(t.refusals.clone())),
+        "The tenant's requests that Warmpath refused. The reason is the error's code.").by(&["reason"]),
+    metric("tenant_prompt_tokens", Counter, OfTenant(|t| t.prompt_tokens.into()),
+        "Prompt tokens of the tenant's requests that had output: as the reply's usage has them, or else estimated."),
+    metric("tenant_cached_tokens", Counter, OfTenant(|t| t.cached_tokens.into()),
+        "The cached part of those tokens: as the reply's usage has it, or else predicted."),
+    metric("tenant_output_tokens", Counter, OfTenant(|t| t.output_tokens.into()),
+        "Tokens generated for the tenant: as the reply's usage has them, or else a stream's events."),
+    metric("tenant_wait_seconds", Kind::Histogram, OfTenant(|t| Value::Histogram(t.waits.clone())),
+        "Seconds that each of the tenant's requests waited in the proxy for its first replica."),
+    metric("tenant_first_token_seconds", Kind::Histogram, OfTenant(|t| Value::Histogram(t.first_tokens.clone())),
+        "Seconds from the arrival of each of the tenant's streamed requests to its first token."),
 
     metric("requests", Counter, OfReplica(|r, _| r.traffic().requests.into()),
         "Requests sent to the replica."),
@@ -168,6 +190,10 @@ pub static METRICS: &[Metric] = &[
         "Milliseconds from a request's arrival until it got its first replica."),
     metric("first_token_seconds", Kind::Histogram, OfPool(|p, _| Value::Histogram(p.journal.first_tokens.clone())),
         "Seconds from a streamed request's arrival to its first token."),
+    metric("unstreamed_reply_seconds", Kind::Histogram, OfPool(|p, _| Value::Histogram(p.journal.whole_replies.clone())),
+        "Seconds from an unstreamed request's arrival to the end of its answer."),
+    metric("serving_replicas", Gauge, OfPool(|p, now| crate::alarms::serving(p, now).0.into()),
+        "Replicas that take requests, and do not fail them all."),
     metric("predicted_first_token_seconds", Kind::Histogram, OfPool(|p, _| Value::Histogram(p.journal.predictions.clone())),
         "Seconds from a streamed request's arrival to its first token, as predicted when the request was sent."),
 
@@ -186,8 +212,10 @@ pub static METRICS: &[Metric] = &[
     metric("queue_wait_seconds", Kind::Histogram, OfClass(|p, c| Value::Histogram(p.scheduler.stats(c.id).waits)),
         "Seconds from a waiting request's arrival until the scheduler let it start."),
 
-    metric("dispatch_budget", Gauge, OfGate(|g| g.budget.into()),
-        "The share of the pool that the gate admits, from 0 to 1."),
+    metric("dispatch_budget", Gauge, OfGate(|g| g.spent_by.map_or(g.budget, |_| 1.0).into()),
+        "The share of the pool that the gate admits, from 0 to 1. A quota closes the pool to no one else, and has 1."),
+    metric("gate_spent_quotas", Gauge, OfGate(|g| g.spent_by.into()),
+        "How many tenants have spent the gate's quota."),
     metric("gate_room", Gauge, OfGate(|g| g.room.map(|room| room as f64).into()),
         "How many more requests the gate admits now."),
     metric("gate_metric_value", Gauge, OfGate(|g| by(g.inference_pool.unwrap_or_default(), g.value)),
@@ -258,6 +286,7 @@ enum Read {
     OfClass(fn(&Pool, &ClassStatus<'_>) -> Value),
     OfGate(fn(&GateStatus<'_>) -> Value),
     OfTarget(fn(&Totals) -> Value),
+    OfTenant(fn(&tenants::Totals) -> Value),
 }
 
 /// A metric's current series, as a tree with one level for each label.
@@ -294,7 +323,7 @@ impl Metric {
         format!("{PREFIX}_{}{suffix}", self.name)
     }
 
-    /// What it describes: `proxy`, `pool`, `replica`, `class`, `gate` or `target of an alias`.
+    /// What it describes: `proxy`, `pool`, `replica`, `class`, `gate`, `tenant` or `target of an alias`.
     pub fn scope(&self) -> &'static str {
         self.scope_and_labels().0
     }
@@ -311,6 +340,7 @@ impl Metric {
             OfReplica(_) => ("replica", &["pool", "replica"]),
             OfClass(_) => ("class", &["pool", "profile", "policy_class"]),
             OfGate(_) => ("gate", &["pool", "profile", "policy_class", "gate"]),
+            OfTenant(_) => ("tenant", &["tenant"]),
             OfTarget(_) => ("target of an alias", &["alias", "target"]),
         }
     }
@@ -321,42 +351,53 @@ pub fn collect(control: &Control, now: Time) -> Vec<Value> {
     let pools = Vec::from_iter(control.pools().map(|pool| {
         let row = |replica: &Replica| (replica.label(), replica.state(pool.config.warm_up, now));
         let replicas = Vec::from_iter(pool.replicas().map(|replica| (replica, row(replica))));
-        (pool, replicas, Vec::from_iter(status::gates(pool)))
+        (
+            pool,
+            replicas,
+            Vec::from_iter(status::gates(pool, &control.quotas)),
+        )
     }));
     let values = METRICS.iter().map(|metric| {
+        let of_pools = |read: &dyn Fn(&PoolRows<'_>) -> Value| {
+            each(pools.iter().map(|rows| (&rows.0.config.name, read(rows))))
+        };
         match metric.read {
-            OfProxy(read) => return read(control),
-            OfTarget(read) => return of_targets(control, read),
-            _ => {}
-        }
-        each(pools.iter().map(|(pool, replicas, gates)| {
-            let value = match metric.read {
-                OfProxy(read) => read(control),
-                OfTarget(read) => of_targets(control, read),
-                OfPool(read) => read(pool, now),
-                OfReplica(read) => each(
-                    replicas
-                        .iter()
-                        .map(|(replica, (label, state))| (label, read(replica, *state))),
-                ),
-                OfClass(read) => each(status::classes(pool).map(|class| {
-                    (
-                        class.profile.unwrap_or_default(),
-                        by(class.name, read(pool, &class)),
-                    )
-                })),
-                OfGate(read) => each(gates.iter().map(|gate| {
-                    let value = by(
-                        gate.policy_class.unwrap_or_default(),
-                        by(gate.name, read(gate)),
-                    );
+            OfProxy(read) => read(control),
+            OfTenant(read) => each(control.tenants.0.iter().map(|(name, it)| (name, read(it)))),
+            OfTarget(read) => of_targets(control, read),
+            OfPool(read) => of_pools(&|(pool, ..)| read(pool, now)),
+            OfReplica(read) => of_pools(&|(_, replicas, _)| {
+                let replicas = replicas.iter();
+                each(replicas.map(|(replica, (label, state))| (label, read(replica, *state))))
+            }),
+            OfClass(read) => of_pools(&|(pool, ..)| {
+                each(status::classes(pool).map(|class| {
+                    let value = by(class.name, read(pool, &class));
+                    (class.profile.unwrap_or_default(), value)
+                }))
+            }),
+            OfGate(read) => of_pools(&|(.., gates)| {
+                each(gates.iter().map(|gate| {
+                    let class = gate.policy_class.unwrap_or_default();
+                    let value = by(class, by(gate.name, read(gate)));
                     (gate.profile.unwrap_or_default(), value)
-                })),
-            };
-            (&pool.config.name, value)
-        }))
+                }))
+            }),
+        }
     });
     values.collect()
+}
+
+/// A pool, its replicas with their labels and states, and its gates.
+type PoolRows<'a> = (
+    &'a Pool,
+    Vec<(&'a Replica, (String, State))>,
+    Vec<GateStatus<'a>>,
+);
+
+fn remaining_quotas(control: &Control) -> Value {
+    let quotas = status::tenant_quotas(control).into_iter();
+    each(quotas.map(|(quota, it)| (it.tenant, by(quota, it.remaining))))
 }
 
 fn each(series: impl IntoIterator<Item = (impl ToString, impl Into<Value>)>) -> Value {

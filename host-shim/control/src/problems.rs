@@ -15,7 +15,7 @@ pub enum Part {
     Secrets,
     /// Batch jobs cannot go on.
     Batch,
-    /// An alias names a model that does not exist.
+    /// An alias names a model that does not exist, or the admin API hides a change to it.
     Aliases,
 }
 

@@ -6,6 +6,7 @@
 //! requests it sends.
 
 mod accounts;
+mod balances;
 mod debit;
 mod request;
 
@@ -17,11 +18,13 @@ use hashbrown::HashMap;
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::RedisAddress;
+use warmpath_core::model::CheckId;
 use warmpath_core::model::messages::{
     GateReason, GateReport, QuotaFailure, QuotaRequest, QuotaResponse,
 };
 
-pub use self::accounts::{Accounts, Action, CallError, CallResult, Entry, MAX_WINDOWS};
+pub use self::accounts::{Accounts, Action, CallError, CallResult, Counted, Entry, MAX_WINDOWS};
+pub(crate) use self::balances::{Balances, Standing};
 use self::debit::Debit;
 use self::request::{Id, Phase, Request};
 use crate::throttle::Throttle;
@@ -56,6 +59,9 @@ pub(crate) struct Quotas {
     pub calls: Vec<Call>,
     /// For the filters, by stream.
     pub responses: Vec<(u64, QuotaResponse)>,
+    pub balances: Balances,
+    /// Whether the Redis server of the reporting pool's peers is out of reach.
+    pub is_alone: bool,
     accounts: Accounts,
     requests: HashMap<Id, Request>,
     /// By stream, pool and the filter's name for the request.
@@ -88,8 +94,8 @@ struct Line {
 enum Caller {
     /// A request, for the debit at this index.
     Request(Id, usize, Action),
-    /// A line, for which a correction may make room.
-    Line(String),
+    /// A line, for which a correction to this account of a check may make room.
+    Line(String, (CheckId, String)),
 }
 
 impl Quotas {
@@ -136,13 +142,16 @@ impl Quotas {
 
     pub fn call_ended(&mut self, call: u64, result: CallResult, now: Time) {
         self.set_clock(now);
-        self.log_failure(&result);
         match self.open_calls.remove(&call) {
-            Some(Caller::Request(id, debit, action)) => self.update(id, |request| {
-                request.open_calls -= 1;
-                request.debits[debit].record(action, &result);
-            }),
-            Some(Caller::Line(name)) => self.wake_head(&name),
+            Some(Caller::Request(id, debit, action)) => {
+                if let Some(mut request) = self.requests.remove(&id) {
+                    request.open_calls -= 1;
+                    self.record(&mut request, debit, action, &result);
+                    self.requests.insert(id, request);
+                    self.runnable.push_back(id);
+                }
+            }
+            Some(Caller::Line(name, account)) => self.corrected(&name, &account, &result),
             None => {}
         }
     }
@@ -163,6 +172,11 @@ impl Quotas {
                 self.requests.insert(id, request);
             }
         }
+    }
+
+    /// The time by which [`Self::balances`] go.
+    pub fn now(&self) -> Time {
+        self.now
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
@@ -204,7 +218,7 @@ impl Quotas {
         });
         let entry_id = entry_id(message.owner, message.request);
         let debits = Vec::from_iter(message.charges.iter().filter_map(|charge| {
-            let mut debit = Debit::new(pool, charge, &entry_id, message.used)?;
+            let mut debit = Debit::new(pool, charge, &entry_id, message.used, self.is_alone)?;
             if let Some((reserved, age)) = reserved
                 && let Some(reserved) = reserved.iter().find(|other| other.check == debit.check)
             {
@@ -309,13 +323,11 @@ impl Quotas {
                 false => self.call(request, asked, None, Action::Take),
             }
         } else {
-            let failed = Vec::from_iter(
-                request
-                    .debits
-                    .extract_if(.., |debit| debit.failure.is_some()),
-            );
-            let failures = failed.iter().filter_map(|debit| debit.failure).collect();
-            self.responses.push(request.response(failures, false));
+            let failures = request.debits.iter().filter_map(|debit| debit.failure);
+            self.responses
+                .push(request.response(failures.collect(), false));
+            let failed = request.debits.extract_if(.., |it| it.failure.is_some());
+            let failed = Vec::from_iter(failed);
             self.leave_line(request);
             self.abandon(request, failed);
             self.hold(request);
@@ -434,12 +446,11 @@ impl Quotas {
 
     /// Applies `action` to a debit's first entry, or to one of its `step`s.
     fn call(&mut self, request: &mut Request, index: usize, step: Option<Entry>, action: Action) {
-        let debit = &mut request.debits[index];
+        let debit = &request.debits[index];
         let entry = step.as_ref().unwrap_or(&debit.entry);
         let Some(address) = &debit.quota.address else {
             let result = self.accounts.apply(entry, action, self.now);
-            self.log_failure(&result);
-            return debit.record(action, &result);
+            return self.record(request, index, action, &result);
         };
         let caller = Caller::Request(request.id, index, action);
         self.call_redis(
@@ -453,20 +464,38 @@ impl Quotas {
 
     /// Applies corrections for which the request does not wait. They may make room for its line.
     fn correct(&mut self, request: &Request, debit: &Debit, operations: Vec<(Entry, Action)>) {
+        let account = (debit.check, debit.entry.account.clone());
         match &debit.quota.address {
             _ if operations.is_empty() => {}
             Some(address) => {
-                let caller = Caller::Line(request.line.clone());
+                let caller = Caller::Line(request.line.clone(), account);
                 self.call_redis(caller, &request.pool, address, operations);
             }
             None => {
                 for (entry, action) in operations {
                     let result = self.accounts.apply(&entry, action, self.now);
-                    self.log_failure(&result);
+                    self.corrected(&request.line, &account, &result);
                 }
-                self.wake_head(&request.line);
             }
         }
+    }
+
+    fn record(&mut self, request: &mut Request, index: usize, action: Action, result: &CallResult) {
+        self.log_failure(result);
+        let debit = &mut request.debits[index];
+        debit.record(action, result);
+        if let Ok(counted) = result {
+            self.balances
+                .note(&request.pool.name, debit, *counted, self.now);
+        }
+    }
+
+    fn corrected(&mut self, line: &str, account: &(CheckId, String), result: &CallResult) {
+        self.log_failure(result);
+        if let Ok(counted) = result {
+            self.balances.correct(account, *counted, self.now);
+        }
+        self.wake_head(line);
     }
 
     fn call_redis(
@@ -479,7 +508,7 @@ impl Quotas {
         let id = self.next_id();
         let correction = operations
             .first()
-            .filter(|_| matches!(caller, Caller::Line(_)));
+            .filter(|_| matches!(caller, Caller::Line(..)));
         self.calls.push(Call {
             id,
             pool: pool.clone(),

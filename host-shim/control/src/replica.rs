@@ -1,9 +1,11 @@
 //! All that the shim knows of one replica, from its polls and the filters' reports.
 
+mod failures;
 mod foreign;
 mod hangs;
 mod health;
 mod names;
+mod state;
 mod stats;
 mod tiers;
 
@@ -11,7 +13,6 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::Serialize;
 use warmpath_core::Time;
 use warmpath_core::config::{KvEvents, PoolConfig, ReplicaConfig};
 use warmpath_core::model::messages::{
@@ -19,6 +20,7 @@ use warmpath_core::model::messages::{
 };
 use warmpath_core::model::{DEFAULT_CACHE_TOKENS, ReplicaId, adapter_id};
 
+use self::failures::Failures;
 use self::foreign::OutsideLoad;
 use self::hangs::Limits;
 pub use self::hangs::silence_limit;
@@ -26,6 +28,7 @@ pub(crate) use self::health::Contact;
 use self::health::{Health, Pause};
 use self::names::{Listed, Names};
 pub(crate) use self::names::{is_unchecked, is_wildcard};
+pub(crate) use self::state::State;
 pub(crate) use self::stats::CacheUse;
 use self::stats::EngineStats;
 use self::tiers::Tiers;
@@ -66,6 +69,11 @@ pub struct Replica {
     pub(crate) joined_at: Option<Time>,
     pub(crate) restarts: u64,
     pub(crate) health: Health,
+    pub(crate) failures: Failures,
+    /// One line for each route that the shim could not read in its last poll.
+    pub(crate) unread: Vec<String>,
+    /// The header with its API key.
+    pub(crate) authorization: Option<String>,
     pub(crate) names: Names,
     pub(crate) stats: EngineStats,
     pub(crate) outside: OutsideLoad,
@@ -75,25 +83,6 @@ pub struct Replica {
     booked_at: Time,
     traffic: Traffic,
     cache_epoch: u32,
-}
-
-/// A replica's state in one word, as `/state` shows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum State {
-    Starting,
-    Warming,
-    Serving,
-    Ailing,
-    Frozen,
-    Loading,
-    Sleeping,
-    Unreachable,
-    Dead,
-    /// Its role is to encode only.
-    Standby,
-    Draining,
-    Drained,
 }
 
 impl Replica {
@@ -114,6 +103,9 @@ impl Replica {
             joined_at: None,
             restarts: 0,
             health: Health::default(),
+            failures: Failures::default(),
+            unread: Vec::new(),
+            authorization: None,
             names: Names::default(),
             stats: EngineStats::default(),
             outside: OutsideLoad::default(),
@@ -146,12 +138,13 @@ impl Replica {
                 ..Profile::default()
             },
             health: Health::inherit(member, now),
+            authorization: member.authorization.clone(),
             names: Names::inherit(member, membership),
             cache_epoch: member.cache_epoch,
             tiers: Tiers::new(Some(member.host_cache_tokens).filter(|tokens| *tokens > 0)),
             ..Self::new(config, member.id())
         };
-        replica.stats.cache_tokens = Some(member.cache_tokens);
+        replica.stats.cache_tokens = Some(member.cache_tokens).filter(|_| !member.is_cache_guessed);
         replica
     }
 
@@ -189,6 +182,15 @@ impl Replica {
 
     fn decodes(&self) -> bool {
         self.profile.decodes || (self.config.decodes() && !self.profile.prefills)
+    }
+
+    /// The stage that it runs, unless it runs both.
+    pub(crate) fn stage(&self) -> Option<&'static str> {
+        match (self.prefills(), self.decodes()) {
+            (true, false) => Some("prefill"),
+            (false, true) if self.profile.decodes || self.config.role.is_some() => Some("decode"),
+            _ => None,
+        }
     }
 
     /// Whether it runs a stage that filters route to, and is not on its way out.
@@ -251,7 +253,7 @@ impl Replica {
         self.known_cache_tokens().unwrap_or(DEFAULT_CACHE_TOKENS)
     }
 
-    fn known_cache_tokens(&self) -> Option<u64> {
+    pub(crate) fn known_cache_tokens(&self) -> Option<u64> {
         let configured = self.config.cache_tokens.map(u64::from);
         configured.or(self.stats.cache_tokens)
     }
@@ -325,8 +327,31 @@ impl Replica {
             _ if hangs.is_suspect() || self.booked.is_unhealthy(now.since(self.booked_at)) => {
                 State::Ailing
             }
+            _ if self.failures.is_failing(now) => State::Failing,
             _ if self.coldness(warm_up, now).is_some() => State::Warming,
             _ => State::Serving,
+        }
+    }
+
+    /// Why it is in a `state` other than serving, if there is more to say than the state.
+    pub(crate) fn problem(&self, state: State, now: Time) -> Option<String> {
+        let is_avoided = matches!(state, State::Ailing | State::Failing);
+        let failure = || self.failures.cause(now).filter(|_| is_avoided);
+        self.health.problem().or_else(failure)
+    }
+
+    /// Logs when it starts to fail its requests, and when it stops.
+    pub(crate) fn log_failures(&mut self, now: Time) {
+        let is_ejected = now.since(self.booked_at).as_micros() < self.booked.ejected_micros.into();
+        if !self.failures.is_logged
+            && (is_ejected || self.failures.is_failing(now))
+            && let Some(cause) = self.failures.cause(now)
+        {
+            tracing::warn!("{} is failing: {cause}", self.label());
+            self.failures.is_logged = true;
+        } else if self.failures.is_logged && !is_ejected && self.failures.has_recovered(now) {
+            tracing::info!("{} no longer fails its requests", self.label());
+            self.failures.is_logged = false;
         }
     }
 
@@ -363,7 +388,9 @@ impl Replica {
             bootstrap_port: bootstrap_port.map(Into::into),
             speaks_nixl: self.profile.speaks_nixl,
             serves_any_model: is_unlisted && declared.is_empty(),
+            authorization: self.authorization.clone(),
             cache_tokens: self.cache_tokens(),
+            is_cache_guessed: self.known_cache_tokens().is_none(),
             host_cache_tokens: self.host_cache_tokens().unwrap_or(0),
             p2p_port: self
                 .config
@@ -500,8 +527,10 @@ impl Replica {
             self.engine = answer.engine;
         }
         if let Some(profile) = answer.profile {
+            self.stats.cache_tokens = profile.cache_tokens.or(self.stats.cache_tokens);
             self.profile = profile;
         }
+        (self.unread, self.authorization) = (answer.unread, answer.authorization);
         let mut metrics = answer.metrics;
         if let Some(rank) = self.rank {
             metrics = metrics.and_then(|mut all| all.ranks.remove(&rank));
@@ -548,7 +577,7 @@ impl Replica {
         tracing::info!("{} has restarted; its cache is forgotten", self.config.url);
         self.restarts += 1;
         self.health.hangs.reset(now);
-        self.health.is_asleep = false;
+        (self.health.is_asleep, self.failures) = Default::default();
         (self.stats.metrics, self.stats.prompts, self.tiers) = Default::default();
         self.forget_cache(now);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use hashbrown::{HashMap, HashSet};
 use warmpath_core::Time;
 use warmpath_core::config::{PoolConfig, ReplicaConfig, ReplicaUrl};
-use warmpath_core::model::messages::{Membership, ReplicaLoad, Traffic};
+use warmpath_core::model::messages::{AttemptRecord, Membership, ReplicaLoad, Traffic};
 use warmpath_core::model::{MAX_REPLICAS, ReplicaId, Slot};
 
 use crate::engine::{MAX_RANKS, Observation, ProbeOutcome};
@@ -174,6 +174,17 @@ impl Replicas {
         self.update(id, |replica| replica.add_traffic(traffic, now));
     }
 
+    /// `is_answered` says that the attempt brought its request's answer.
+    pub fn note_attempt(&mut self, attempt: &AttemptRecord, is_answered: bool, now: Time) {
+        let slot = attempt
+            .label
+            .slot
+            .and_then(|slot| Slot::try_from(slot).ok());
+        if let Some(replica) = slot.and_then(|slot| self.by_slot.get_mut(&slot)) {
+            replica.failures.note(attempt, is_answered, now);
+        }
+    }
+
     /// A call of the shim's own may have changed an engine's models, or emptied its cache.
     pub fn called(&mut self, url: &ReplicaUrl, cleared_cache: bool, now: Time) {
         for replica in self
@@ -192,6 +203,7 @@ impl Replicas {
     /// Does what time alone calls for.
     pub fn tick(&mut self, hang_timeout: Duration, now: Time) {
         self.by_slot.retain(|_, replica| {
+            replica.log_failures(now);
             let hangs = &replica.health.hangs;
             if hangs.wants_poll(replica.hang_limits(hang_timeout), now) {
                 self.to_poll.push(replica.id);

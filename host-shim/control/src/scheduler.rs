@@ -655,6 +655,7 @@ impl Held {
             class: self.class.class,
             lane: openings.lane(ticket, self.warm_until, now),
             tenant: ticket.tenant,
+            share: ticket.share,
             arrived: self.since,
             raw: ticket.tokens,
             cached: ticket.cached_tokens,

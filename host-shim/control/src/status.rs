@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
-use serde_json::json;
+use serde_json::{Value, json};
 use warmpath_core::Time;
-use warmpath_core::config::Discovery;
 use warmpath_core::config::classes::Class;
 use warmpath_core::config::gate::{Check, Limit};
+use warmpath_core::config::{Admission, Discovery};
 use warmpath_core::model::ClassId;
 use warmpath_core::model::messages::{Engine, Explanation, GateReason, TierCosts, Trial};
 
+use crate::alarms;
 use crate::control::Control;
 use crate::decision::Decision;
+use crate::guesses;
 use crate::pool::Pool;
 use crate::queue::Usage;
+use crate::quotas::{Quotas, Standing};
 use crate::replica::Replica;
 
 /// The body of `/state`.
@@ -26,12 +29,14 @@ pub fn state(control: &Control, now: Time) -> impl Serialize {
 /// A filter's explanation with the replicas' names, and the gates that are shut for the request's class.
 pub fn explain(pool: &Pool, explanation: Explanation) -> (Decision, Vec<&str>) {
     let decision = Decision::new(explanation, &pool.config.name, &pool.replicas);
-    let applies = |gate: &GateStatus<'_>| {
-        gate.policy_class
-            .is_none_or(|class| class == decision.policy_class)
+    let Admission { classes, gates, .. } = &pool.config.admission;
+    let is_shut = |check: &&Check| {
+        let class = check.class.and_then(|id| classes.class(id));
+        pool.scheduler().room(check) == Some(0)
+            && class.is_none_or(|class| class.name == decision.policy_class)
     };
-    let shut = gates(pool).filter(|gate| gate.room == Some(0) && applies(gate));
-    let shut = shut.map(|gate| gate.name).collect();
+    let shut = gates.checks().iter().filter(is_shut);
+    let shut = shut.map(|check| &*check.name).collect();
     (decision, shut)
 }
 
@@ -42,14 +47,23 @@ impl Serialize for View<&Control> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (&Self(control, now), mut map) = (self, serializer.serialize_map(None)?);
         map.serialize_entry("ready", &control.is_ready())?;
+        let alarms = alarms::all(control, now);
+        map.serialize_entry("health", alarms::health(&alarms))?;
+        map.serialize_entry("alarms", &alarms)?;
         map.serialize_entry("filters", &control.filters())?;
         map.serialize_entry("waiting", &control.link.waiting())?;
         map.serialize_entry(
             "pools",
-            &Vec::from_iter(control.pools().map(|pool| View(pool, now))),
+            &Vec::from_iter(control.pools().map(|pool| View((control, pool), now))),
         )?;
         if let Some(aliases) = Some(control.aliases.status()).filter(|all| !all.is_empty()) {
             map.serialize_entry("aliases", &aliases)?;
+        }
+        if control.config().is_some_and(|it| it.tenants.is_some()) {
+            map.serialize_entry("tenants", &tenants(control))?;
+        }
+        if !control.batch_jobs.is_empty() {
+            map.serialize_entry("batch_jobs", &control.batch_jobs)?;
         }
         if !control.problems.0.is_empty() {
             map.serialize_entry("problems", &control.problems.0)?;
@@ -58,9 +72,9 @@ impl Serialize for View<&Control> {
     }
 }
 
-impl Serialize for View<&Pool> {
+impl Serialize for View<(&Control, &Pool)> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (&Self(pool, now), mut map) = (self, serializer.serialize_map(None)?);
+        let (&Self((control, pool), now), mut map) = (self, serializer.serialize_map(None)?);
         let Pool {
             config,
             deployment,
@@ -70,6 +84,7 @@ impl Serialize for View<&Pool> {
         map.serialize_entry("name", &config.name)?;
         map.serialize_entry("policy", config.policy.name())?;
         map.serialize_entry("is_available", &deployment.is_available())?;
+        map.serialize_entry("serving", &alarms::serving(pool, now).0)?;
         map.serialize_entry("observe_only", &config.observe_only)?;
         if let Some(trial) = trial(pool) {
             let trial = json!({
@@ -89,7 +104,8 @@ impl Serialize for View<&Pool> {
             map.serialize_entry("peers", &peers)?;
         }
         map.serialize_entry("discovery", &config.discovery.as_ref().map(Discovery::kind))?;
-        map.serialize_entry("problems", &deployment.problems())?;
+        let problems = [deployment.problems(), guesses::of_pool(pool)].concat();
+        map.serialize_entry("problems", &problems)?;
         map.serialize_entry("live_settings", &deployment.settings())?;
         map.serialize_entry("reservations", &pool.reservations())?;
         let ttl = pool.scheduler.conversations().ttl();
@@ -99,6 +115,16 @@ impl Serialize for View<&Pool> {
             "working_set_replicas": pool.autoscaler.working_set,
         });
         map.serialize_entry("conversations", &conversations)?;
+        let spare = pool.scheduler.spare();
+        if spare.was_used {
+            let running = pool.replicas().filter_map(|it| spare.load(it.id.slot));
+            let batch_work = json!({
+                "running": running.map(|load| load.requests).sum::<u32>(),
+                "dedicated_replicas": spare.dedicated().count(),
+                "evictions": spare.evictions,
+            });
+            map.serialize_entry("batch_work", &batch_work)?;
+        }
         map.serialize_entry("average_load", &pool.autoscaler.load.averages())?;
         map.serialize_entry("recommended_replicas", &pool.autoscaler.recommended)?;
         map.serialize_entry("models", &Vec::from_iter(pool.models.names()))?;
@@ -106,7 +132,7 @@ impl Serialize for View<&Pool> {
         let replicas = pool.replicas().map(|replica| View((pool, replica), now));
         map.serialize_entry("replicas", &Vec::from_iter(replicas))?;
         map.serialize_entry("classes", &Vec::from_iter(classes(pool)))?;
-        map.serialize_entry("gates", &Vec::from_iter(gates(pool)))?;
+        map.serialize_entry("gates", &Vec::from_iter(gates(pool, &control.quotas)))?;
         map.end()
     }
 }
@@ -125,8 +151,9 @@ impl Serialize for View<(&Pool, &Replica)> {
         }
         map.serialize_entry("address", &replica.address)?;
         map.serialize_entry("engine", &engine_name(replica.engine))?;
-        map.serialize_entry("state", &replica.state(pool.config.warm_up, now))?;
-        let problem = replica.health.problem();
+        let state = replica.state(pool.config.warm_up, now);
+        map.serialize_entry("state", &state)?;
+        let problem = replica.problem(state, now);
         let texts = [
             ("node", &config.node),
             ("zone", &config.zone),
@@ -138,6 +165,9 @@ impl Serialize for View<(&Pool, &Replica)> {
         }
         if let Some(adapters) = Some(replica.adapter_names()).filter(|names| !names.is_empty()) {
             map.serialize_entry("adapters", &adapters)?;
+        }
+        if replica.removed_at.is_some() {
+            map.serialize_entry("is_removed", &true)?;
         }
         map.serialize_entry("reachable", &is_up(replica))?;
         map.serialize_entry("models", &replica.models())?;
@@ -154,6 +184,8 @@ impl Serialize for View<(&Pool, &Replica)> {
             map.serialize_entry("conversations", &held)?;
         }
         map.serialize_entry("prefill_tokens_per_second", &booked.prefill_rate.round())?;
+        map.serialize_entry("guesses", &guesses::of_replica(replica))?;
+        map.serialize_entry("stage", &replica.stage())?;
         let load = BTreeMap::from([
             ("requests", booked.requests),
             ("prefill_tokens", booked.prefill_tokens),
@@ -164,6 +196,76 @@ impl Serialize for View<(&Pool, &Replica)> {
         map.serialize_entry("load", &load)?;
         map.end()
     }
+}
+
+fn tenants(control: &Control) -> Vec<Value> {
+    let mut open = BTreeMap::<_, [u64; 2]>::new();
+    for record in control.requests.open() {
+        open.entry(record.tenant()).or_default()[usize::from(record.waits_for.is_some())] += 1;
+    }
+    let mut quotas = BTreeMap::<_, Vec<Value>>::new();
+    for (quota, standing) in tenant_quotas(control) {
+        quotas.entry(standing.tenant).or_default().push(json!({
+            "name": quota,
+            "limit": standing.limit,
+            "remaining": standing.remaining,
+            "is_spent": standing.is_spent,
+        }));
+    }
+    let tenants = control.config().and_then(|config| config.tenants.as_ref());
+    let tenants = tenants.into_iter().flat_map(|tenants| tenants.iter());
+    let entries = tenants
+        .zip(control.tenants.0.values())
+        .map(|(tenant, totals)| {
+            let [running, waiting] = open.get(&*tenant.name).copied().unwrap_or_default();
+            json!({
+                "name": tenant.name,
+                "priority": tenant.priority.unwrap_or(0),
+                "share": tenant.share,
+                "running": running,
+                "waiting": waiting,
+                "requests": totals.outcomes,
+                "refusals": totals.refusals,
+                "prompt_tokens": totals.prompt_tokens,
+                "cached_tokens": totals.cached_tokens,
+                "output_tokens": totals.output_tokens,
+                "wait_seconds": totals.waits.mean(),
+                "first_token_seconds": totals.first_tokens.mean(),
+                "quotas": quotas.remove(&*tenant.name).unwrap_or_default(),
+            })
+        });
+    entries.collect()
+}
+
+/// Each limit in `tenants` by its name, with how its tenant stands.
+pub(crate) fn tenant_quotas(control: &Control) -> Vec<(&str, Standing<'_>)> {
+    // Every pool has the same limits, and they share their accounts.
+    let pool = control.config().and_then(|config| config.pools.first());
+    let checks = pool
+        .into_iter()
+        .flat_map(|pool| pool.admission.gates.checks());
+    let mut all = Vec::new();
+    for check in checks {
+        let Some(limits) = check.quota().and_then(|it| it.tenant_limits.as_ref()) else {
+            continue;
+        };
+        let used = control
+            .quotas
+            .balances
+            .of("", check.id, control.quotas.now());
+        let used = BTreeMap::from_iter(used.map(|standing| (standing.tenant, standing)));
+        all.extend(limits.iter().map(|(tenant, &limit)| {
+            let unused = Standing {
+                tenant,
+                remaining: limit,
+                limit,
+                is_spent: false,
+            };
+            let known = used.get(&**tenant).filter(|it| it.limit == limit);
+            (&*check.name, known.copied().unwrap_or(unused))
+        }));
+    }
+    all
 }
 
 fn engine_name(engine: Engine) -> Option<&'static str> {
@@ -238,7 +340,10 @@ pub(crate) struct GateStatus<'a> {
     queries: Vec<String>,
     closes_at: String,
     in_an_outage: String,
+    /// For a quota, that of the tenant with the least left.
     pub budget: f64,
+    /// For a quota, how many tenants have spent it.
+    pub spent_by: Option<usize>,
     /// How many more requests the gate admits now.
     pub room: Option<u64>,
     /// The last good reading of spare capacity.
@@ -252,12 +357,20 @@ pub(crate) struct GateStatus<'a> {
     pub inference_pool: Option<&'a str>,
 }
 
-pub(crate) fn gates(pool: &Pool) -> impl Iterator<Item = GateStatus<'_>> {
+pub(crate) fn gates<'a>(
+    pool: &'a Pool,
+    quotas: &'a Quotas,
+) -> impl Iterator<Item = GateStatus<'a>> {
     let checks = pool.config.admission.gates.checks().iter();
-    checks.map(|check| gate(pool, check))
+    checks.map(|check| gate(pool, check, quotas))
 }
 
-fn gate<'a>(pool: &'a Pool, check: &'a Check) -> GateStatus<'a> {
+fn gate<'a>(pool: &'a Pool, check: &'a Check, quotas: &Quotas) -> GateStatus<'a> {
+    let standings = || {
+        quotas
+            .balances
+            .of(&pool.config.name, check.id, quotas.now())
+    };
     let classes = &pool.config.admission.classes;
     let (source, meter) = (pool.gates.sources.get(&check.id), check.meter());
     let reading = source.map(|source| source.reading.as_ref());
@@ -286,8 +399,10 @@ fn gate<'a>(pool: &'a Pool, check: &'a Check) -> GateStatus<'a> {
             Limit::Quota(quota) if quota.leased_rate.is_some() => {
                 reading.and_then(Result::ok).copied().unwrap_or(0.0)
             }
-            Limit::Quota(_) => 1.0,
+            Limit::Quota(_) => standings().map(Standing::budget).fold(1.0, f64::min),
         },
+        spent_by: (check.quota().filter(|quota| quota.leased_rate.is_none()))
+            .map(|_| standings().filter(|it| it.is_spent).count()),
         room,
         value: meter.and(source).and_then(|source| source.value),
         threshold: meter.map(|meter| meter.threshold),

@@ -3,6 +3,7 @@
 //! Cache events give both figures for the same text. Without events, two counts are compared.
 //! The filters count the bytes of the prompts that they send to a replica, and the engine counts
 //! its prompts' tokens. While both count the same number of prompts, they count the same prompts.
+//! Failing that, the usage in a sample of the replies gives the tokens.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +16,10 @@ const MIN_PROMPTS: f64 = 8.0;
 const TOLERANCE: f64 = 0.1;
 /// The share of the counts that is kept at each poll that finds new prompts.
 const KEPT: f64 = 0.97;
-/// The ratio from cache events is that of about so many of the latest tokens.
-const EVENT_MEMORY_TOKENS: f64 = 200_000.0;
+/// The ratio from cache events, or from usage, is that of about so many of the latest tokens.
+const MEMORY_TOKENS: f64 = 200_000.0;
 /// That ratio is used once it rests on so many tokens.
-const MIN_EVENT_TOKENS: f64 = 256.0;
+const MIN_TOKENS: f64 = 256.0;
 
 /// The ratios of one pool's models.
 #[derive(Debug, Default)]
@@ -31,7 +32,7 @@ pub struct TokenRatios {
 
 impl TokenRatios {
     pub fn add_text(&mut self, model: String, text: TextSize) {
-        let kept = EVENT_MEMORY_TOKENS / (EVENT_MEMORY_TOKENS + text.tokens as f64);
+        let kept = MEMORY_TOKENS / (MEMORY_TOKENS + text.tokens as f64);
         let sums = self.from_events.entry(model).or_default();
         for (sum, more) in sums
             .iter_mut()
@@ -47,14 +48,14 @@ impl TokenRatios {
         for (model, counts) in counts {
             let [bytes, tokens, with_tools] =
                 self.from_events.get(model).copied().unwrap_or_default();
-            let read = (tokens >= MIN_EVENT_TOKENS).then(|| (bytes / tokens * 50.0).round() / 50.0);
-            let counted = bytes_per_token(counts.into_iter());
+            let read = (tokens >= MIN_TOKENS).then(|| (bytes / tokens * 50.0).round() / 50.0);
+            let counted = bytes_per_token(counts.iter().copied());
             // With tools, a template adds and drops much, so only the counts fit the filter's bytes.
             let ratio = match with_tools > tokens / 2.0 {
                 true => counted.or(read),
                 false => read.or(counted),
             };
-            if let Some(ratio) = ratio {
+            if let Some(ratio) = ratio.or_else(|| from_usage(&counts)) {
                 self.learned.insert(model.clone(), ratio);
             }
         }
@@ -69,10 +70,16 @@ pub struct PromptCounts {
     prefilled: f64,
     /// The engine's tokens, less those that were not text.
     text_tokens: f64,
+    /// The recent sums over the prompts whose usage was read.
+    sampled_bytes: f64,
+    sampled_tokens: f64,
 }
 
 impl PromptCounts {
     pub fn sent(&mut self, traffic: &Traffic) {
+        let kept = MEMORY_TOKENS / (MEMORY_TOKENS + traffic.sampled_tokens as f64);
+        self.sampled_bytes = self.sampled_bytes * kept + traffic.sampled_text_bytes as f64;
+        self.sampled_tokens = self.sampled_tokens * kept + traffic.sampled_tokens as f64;
         self.sent += traffic.prefilled_prompts as f64;
         self.text_bytes += traffic.prefilled_text_bytes as f64;
         self.text_tokens -= traffic.prefilled_known_tokens as f64;
@@ -85,6 +92,7 @@ impl PromptCounts {
                 text_bytes: self.text_bytes * KEPT,
                 prefilled: (self.prefilled + prompts as f64) * KEPT,
                 text_tokens: (self.text_tokens + tokens as f64) * KEPT,
+                ..*self
             };
         }
     }
@@ -102,6 +110,16 @@ fn bytes_per_token(replicas: impl Iterator<Item = PromptCounts>) -> Option<f64> 
         .fold((0.0, 0.0), |(bytes, tokens), counts| {
             (bytes + counts.text_bytes, tokens + counts.text_tokens)
         });
+    plausible(bytes, tokens)
+}
+
+fn from_usage(replicas: &[PromptCounts]) -> Option<f64> {
+    let tokens: f64 = replicas.iter().map(|it| it.sampled_tokens).sum();
+    let bytes = replicas.iter().map(|it| it.sampled_bytes).sum();
+    plausible(bytes, tokens).filter(|_| tokens >= MIN_TOKENS)
+}
+
+fn plausible(bytes: f64, tokens: f64) -> Option<f64> {
     Some((bytes / tokens * 20.0).round() / 20.0).filter(|ratio| (1.0..=10.0).contains(ratio))
 }
 
@@ -128,6 +146,8 @@ mod tests {
         failures: 0,
         short_request_tokens: 0,
         pulled_tokens: 0,
+        sampled_text_bytes: 0,
+        sampled_tokens: 0,
         prefilled_prompts: 20,
         prefilled_text_bytes: 30_000,
         prefilled_known_tokens: 2_000,
@@ -153,6 +173,20 @@ mod tests {
             ratios.add_text(model.clone(), text);
             ratios.update([(&model, vec![counts(SENT, 20, 12_000)])].into());
             assert_eq!(ratios.learned[&model], expected);
+        }
+    }
+
+    #[test]
+    fn without_metrics_the_usage_in_replies_gives_the_ratio_unless_it_is_absurd() {
+        for (sampled_tokens, expected) in [(1000, Some(3.5)), (100, None), (9000, None)] {
+            let (mut ratios, model) = (TokenRatios::default(), String::from("m"));
+            let sent = Traffic {
+                sampled_text_bytes: 3500,
+                sampled_tokens,
+                ..SENT
+            };
+            ratios.update([(&model, vec![counts(sent, 0, 0)])].into());
+            assert_eq!(ratios.learned.get(&model).copied(), expected);
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rand::{RngExt, SeedableRng};
 use warmpath_control::engine::{Answer, Listing, Metrics, Observation, Offload, ProbeOutcome};
 use warmpath_control::peers::{Batch, PeerUpdate};
-use warmpath_control::quotas::Accounts;
+use warmpath_control::quotas::{Accounts, Counted};
 use warmpath_control::{Output, PoolEvent, Replica};
 use warmpath_core::config::Config;
 use warmpath_core::config::gate::RedisAddress;
@@ -221,7 +221,7 @@ impl<'a> Warmpath<'a> {
             }
             Output::QuotaCall(call) => {
                 let accounts = self.redis.entry(call.address).or_default();
-                let mut result = Ok(None);
+                let mut result = Ok(Counted::default());
                 // No controller is simulated, so a leased rate limits nothing.
                 let operations = call.operations.into_iter();
                 for (entry, action) in operations.filter(|(entry, _)| entry.leased_rate.is_none()) {

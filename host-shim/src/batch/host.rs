@@ -8,8 +8,10 @@ use async_trait::async_trait;
 use axum::body::Bytes;
 use http::{Request, Response};
 use tokio::sync::OnceCell;
-use warmpath_batch::{Host, SendError};
+use warmpath_batch::{Host, Progress, SendError, TenantError};
+use warmpath_control::BatchJob;
 use warmpath_control::problems::Part;
+use warmpath_core::model::TENANT_NAME;
 use warmpath_core::{Headers, Time};
 
 use crate::peers::Key;
@@ -61,9 +63,29 @@ impl Host for ShimHost {
             .read(|control| control.pools().map(|pool| pool.replicas().count()).sum())
     }
 
-    fn tenant(&self, headers: Headers<'_>) -> Option<BTreeMap<String, String>> {
-        let config = self.shim.read(|control| control.config().cloned())?;
-        Some(config.tenant_headers(headers))
+    fn tenant(&self, headers: Headers<'_>) -> Result<BTreeMap<String, String>, TenantError> {
+        let config = self.shim.read(|control| control.config().cloned());
+        let config = config.ok_or(TenantError::NotConfigured)?;
+        let mut labels = config.tenant_headers(headers);
+        if let Some(tenants) = &config.tenants {
+            let tenant = tenants.identify(headers).ok_or(TenantError::Unknown)?;
+            labels.insert(TENANT_NAME.into(), tenant.name.clone());
+        }
+        Ok(labels)
+    }
+
+    fn set_progress(&self, id: &str, progress: Option<Progress>) {
+        let job = progress.map(|it| BatchJob {
+            model: it.model,
+            total: it.total,
+            completed: it.completed,
+            failed: it.failed,
+            expires_at: it.expires_at,
+        });
+        self.shim.update(|control| match job {
+            Some(job) => drop(control.batch_jobs.insert(id.into(), job)),
+            None => drop(control.batch_jobs.remove(id)),
+        });
     }
 
     async fn send(

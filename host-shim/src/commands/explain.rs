@@ -9,8 +9,10 @@ use anyhow::{Context, Result, ensure};
 use http::{HeaderName, HeaderValue, Method};
 use serde::Deserialize;
 use serde_json::Value;
+use warmpath_control::reasons::meaning;
 
 use super::admin_client::AdminClient;
+use super::story;
 use super::terminal::{self, Page};
 use crate::shim::{Decision, MAX_ADMIN_BODY_BYTES, Round};
 use crate::system::files::read_limited;
@@ -32,7 +34,11 @@ const TIER_COLUMNS: Range<usize> = 2..5;
 #[derive(clap::Args)]
 pub struct Args {
     /// A file with the request's JSON body, or - to read the body from standard input.
-    request: PathBuf,
+    #[arg(required_unless_present = "id")]
+    request: Option<PathBuf>,
+    /// Tell what became of the request whose reply had this x-request-id.
+    #[arg(long = "request", value_name = "ID", conflicts_with_all = ["request", "path", "headers", "pool"])]
+    id: Option<String>,
     /// The request's path, such as /v1/chat/completions [default: guessed from the body]
     #[arg(long)]
     path: Option<String>,
@@ -59,8 +65,10 @@ struct Answer {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let name = args.request.display();
-    let (body, keys) = read_request(&args.request).with_context(|| name.to_string())?;
+    let Some(file) = &args.request else {
+        return story::run(&args.id.unwrap_or_default(), args.json, &args.admin).await;
+    };
+    let (body, keys) = read_request(file).with_context(|| file.display().to_string())?;
     let path = args.path.as_deref().unwrap_or(likely_path(&keys));
     let request = args.admin.private_request(Method::POST, "/v1/explain")?;
     let request = request.headers(args.headers.into_iter().collect());
@@ -173,24 +181,5 @@ fn describe_round(round: &Round, page: &mut Page) {
             terminal::seconds(candidate.first_token_seconds),
             candidate.obstacle.clone().or(score).unwrap_or("-".into()),
         ]));
-    }
-}
-
-fn meaning(reason: &str) -> &'static str {
-    match reason {
-        "pinned" => "a hint names this replica, or the request continues a response stored there",
-        "session" => "the session is bound to this replica",
-        "only" => "no other replica is eligible",
-        "adapter" => "this replica has the adapter loaded",
-        "prefix" => "no other holds more of the prompt in its cache",
-        "locality" => "this replica is nearer than the others",
-        "balance" => "the policy chose this replica for its load, in turn or at random",
-        "fleet_unknown" => "the filter has not received the list of replicas yet",
-        "empty" => "no replica serves the model now",
-        "full" => "every replica is at its limit, or backed off",
-        "busy" => "every replica has too much prefill queued",
-        "behind" => "other requests are waiting, or it is another proxy's turn",
-        "warm" => "the replica that has the prefix cached is worth waiting for",
-        _ => "see the manual",
     }
 }

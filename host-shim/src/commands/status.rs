@@ -23,30 +23,87 @@ pub async fn run(Args { json, admin }: &Args) -> Result<()> {
         return terminal::print_json(&state);
     }
     let mut page = Page::default();
-    let readiness = if is_ready { "Ready" } else { "Not ready" };
+    let readiness = match state["health"].as_str() {
+        Some("outage") => "Outage",
+        _ if !is_ready => "Not ready",
+        Some("degraded") => "Degraded",
+        _ => "Ready",
+    };
     page.line(format!(
         "{readiness}. Filters attached: {}. Requests waiting: {}.",
         state["filters"], state["waiting"]
     ));
-    let problems = state["problems"].as_object().into_iter().flatten();
-    for (_, problem) in problems {
-        page.line(format!("Problem: {}", text(problem)));
+    for alarm in items(&state["alarms"]) {
+        let label = match alarm["severity"].as_str() {
+            Some("critical") => "Alarm",
+            Some("warning") => "Problem",
+            _ => "Note",
+        };
+        let is_ambiguous = items(&state["pools"]).count() > 1;
+        let pool = alarm["pool"].as_str().filter(|_| is_ambiguous);
+        let pool = pool
+            .map(|name| format!("pool {name}: "))
+            .unwrap_or_default();
+        page.line(format!("{label}: {pool}{}", text(&alarm["message"])));
     }
     for pool in items(&state["pools"]) {
         describe_pool(pool, &mut page);
         describe_replicas(pool, &mut page);
         describe_admission(pool, &mut page);
     }
+    describe_tenants(&state, &mut page);
     page.print()
+}
+
+fn describe_tenants(state: &Value, page: &mut Page) {
+    if items(&state["tenants"]).count() == 0 {
+        return;
+    }
+    page.line("");
+    page.row([
+        "TENANT",
+        "ANSWERED",
+        "FAILED",
+        "REFUSED",
+        "PROMPT",
+        "CACHED",
+        "OUTPUT",
+        "MEAN WAIT",
+        "LEFT",
+    ]);
+    for tenant in items(&state["tenants"]) {
+        let left = items(&tenant["quotas"]).map(|quota| match quota["is_spent"] == true {
+            true => format!("{} spent", text(&quota["name"])),
+            false => format!("{} {}", text(&quota["name"]), quota["remaining"]),
+        });
+        let wait = tenant["wait_seconds"].as_f64().map(terminal::seconds);
+        page.row([
+            text(&tenant["name"]),
+            text(&tenant["requests"]["answered"]),
+            text(&tenant["requests"]["failed"]),
+            text(&tenant["requests"]["refused"]),
+            text(&tenant["prompt_tokens"]),
+            share(
+                number(&tenant["cached_tokens"]),
+                number(&tenant["prompt_tokens"]),
+            ),
+            text(&tenant["output_tokens"]),
+            wait.unwrap_or("-".into()),
+            Vec::from_iter(left).join(", "),
+        ]);
+    }
 }
 
 fn describe_pool(pool: &Value, page: &mut Page) {
     let mode = (pool["observe_only"] == true).then_some(", only observing");
     let (name, policy) = (text(&pool["name"]), text(&pool["policy"]));
     page.line("");
+    let is_present = |replica: &&Value| replica["is_removed"] != true;
     page.line(format!(
-        "Pool {name}, policy {policy}{}",
-        mode.unwrap_or_default()
+        "Pool {name}, policy {policy}{}: {} of {} serving",
+        mode.unwrap_or_default(),
+        pool["serving"],
+        items(&pool["replicas"]).filter(is_present).count(),
     ));
     let (peers, trial) = (&pool["peers"], &pool["trial"]);
     if peers.is_object() {
@@ -69,15 +126,18 @@ fn describe_pool(pool: &Value, page: &mut Page) {
             conversations["parked"],
         ));
     }
-    let peers_problem = Some(&peers["problem"]).filter(|it| it.is_string());
-    for problem in items(&pool["problems"]).chain(peers_problem) {
-        page.line(format!("Problem: {}", text(problem)));
-    }
 }
 
 fn describe_replicas(pool: &Value, page: &mut Page) {
     page.row([
-        "REPLICA", "STATE", "RUNNING", "OTHERS'", "PREFILL", "PINNED", "CACHED", "TOKENS/S",
+        "REPLICA",
+        "STATE",
+        "RUNNING",
+        "OTHERS'",
+        "PREFILL",
+        "PINNED",
+        "CACHED",
+        "PREFILL/S",
         "MODELS",
     ]);
     for replica in items(&pool["replicas"]) {
@@ -85,18 +145,23 @@ fn describe_replicas(pool: &Value, page: &mut Page) {
         let rank = replica["rank"].as_u64().map(|rank| format!("@{rank}"));
         let models = Vec::from_iter(items(&replica["models"]).map(text)).join(", ");
         let problem = replica["problem"].as_str();
+        let is_guess = |key: &str| items(&replica["guesses"]).any(|it| it == key);
+        let doubt = if is_guess("cache_tokens") { "?" } else { "" };
         page.row([
             text(&replica["id"]) + &rank.unwrap_or_default(),
             text(&replica["state"]),
             text(&load["requests"]),
             text(&load["foreign_requests"]),
             text(&load["active_prefill_tokens"]),
-            share(number(&load["pinned_tokens"]), cache),
+            share(number(&load["pinned_tokens"]), cache) + doubt,
             share(
                 number(&replica["indexed_tokens"]),
                 cache.max(number(&replica["host_cache_tokens"])),
-            ),
-            number(&replica["prefill_tokens_per_second"]).to_string(),
+            ) + doubt,
+            match is_guess("prefill_tokens_per_second") || replica["reachable"] == false {
+                true => "-".into(),
+                false => number(&replica["prefill_tokens_per_second"]).to_string(),
+            },
             problem.map_or(models, |problem| format!("({problem})")),
         ]);
     }
@@ -118,7 +183,10 @@ fn describe_admission(pool: &Value, page: &mut Page) {
         for gate in items(&pool["gates"]) {
             let [name, class, room, problem] =
                 ["name", "policy_class", "room", "problem"].map(|key| text(&gate[key]));
-            let budget = share(number(&gate["budget"]), 1.0);
+            let budget = match gate["spent_by"].as_u64() {
+                Some(tenants @ 1..) => format!("spent by {tenants}"),
+                _ => share(number(&gate["budget"]), 1.0),
+            };
             page.row([name, class, budget, room, problem]);
         }
     }

@@ -1,10 +1,12 @@
 //! Text for a terminal.
 
 use std::io::{self, ErrorKind, Write};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
 use tabwriter::TabWriter;
+use warmpath_control::story;
 
 /// Lines of text. Consecutive rows are aligned as a table.
 #[derive(Default)]
@@ -44,10 +46,7 @@ pub fn print_json(value: &Value) -> Result<()> {
 }
 
 pub fn seconds(seconds: f64) -> String {
-    match seconds {
-        ..1.0 => format!("{:.0} ms", seconds * 1000.0),
-        _ => format!("{seconds:.2} s"),
-    }
+    story::time(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 pub fn share(part: f64, whole: f64) -> String {

@@ -178,6 +178,12 @@ impl Client {
         &self.access.url
     }
 
+    /// The header with the replica's API key, if it has one that can be read.
+    pub fn authorization(&self) -> Option<String> {
+        let header = self.access.authorization().ok()??;
+        Some(header.to_str().ok()?.into())
+    }
+
     pub async fn get(&self, path: &str) -> Reply {
         Reply::to(self.request(Method::GET, path)).await
     }

@@ -49,6 +49,10 @@ pub struct Poller {
     reported: Option<Profile>,
     /// Why the models could not be read, to log each cause only once.
     models_error: Option<String>,
+    /// Why the metrics could not be read, as a line for the operator.
+    metrics_error: Option<String>,
+    /// Whether the reason is the API key.
+    is_denied: bool,
 }
 
 impl Poller {
@@ -102,7 +106,8 @@ impl Poller {
             listing,
             metrics,
             is_ready: Some(true),
-            loads: Vec::new(),
+            authorization: client.authorization(),
+            ..Answer::default()
         });
         let is_sglang = self.engine == Engine::Sglang;
         // An engine that rejects the shim's key may be SGLang too.
@@ -120,6 +125,16 @@ impl Poller {
         {
             answer.loads = loads::parse(&text).unwrap_or_default();
         }
+        // llama.cpp's slots and SGLang's loads stand in for their metrics.
+        let has_load = self.engine == Engine::LlamaCpp || !answer.loads.is_empty();
+        let of_metrics = self
+            .metrics_error
+            .clone()
+            .filter(|_| !has_load || self.is_denied);
+        let of_models = list
+            .is_denied()
+            .then(|| unread("/v1/models", "models", &list));
+        answer.unread = of_models.into_iter().chain(of_metrics).collect();
         Observation::Answered { address, answer }
     }
 
@@ -179,14 +194,17 @@ impl Poller {
             let reply = client.get(path).await;
             let page = reply.body().unwrap_or_default();
             if let Some(metrics) = metrics::parse(page) {
-                self.lacks_metrics = false;
+                (self.lacks_metrics, self.metrics_error) = (false, None);
                 self.has_nixl = page.contains("vllm:nixl_");
                 return Some(self.take_metrics(metrics));
             } else if self.engine == Engine::Unknown && page.trim_start().starts_with('[') {
                 self.engine = Engine::TensorRtLlm;
                 return None;
             }
-            self.lacks_metrics = reply.is_permanent();
+            (self.lacks_metrics, self.is_denied) = (reply.is_permanent(), reply.is_denied());
+            self.metrics_error = self
+                .lacks_metrics
+                .then(|| unread(path, "load from other clients", &reply));
         }
         // Reading its slots keeps llama.cpp from sleeping, so an idle one is left alone.
         let wants_slots = self.polls == 0 || is_busy || self.had_busy_slot;
@@ -251,7 +269,9 @@ impl Poller {
 
     /// `None` if a read failed.
     async fn read_profile(&self, client: &Client) -> Option<Profile> {
-        if !matches!(self.engine, Engine::Vllm | Engine::Sglang | Engine::Unknown) {
+        if self.engine == Engine::LlamaCpp {
+            return Some(profile::of_llama_cpp(&read_json(client, "/props").await?));
+        } else if !matches!(self.engine, Engine::Vllm | Engine::Sglang | Engine::Unknown) {
             return Some(Profile::default());
         }
         let host = client.address.ip();
@@ -263,6 +283,19 @@ impl Poller {
         let info = read_json(client, "/server_info").await?;
         profile::of_sglang(&info, host).or(sources.map(|_| Profile::default()))
     }
+}
+
+/// Says that `what` is unknown, because of the `reply` at `path`.
+fn unread(path: &str, what: &str, reply: &Reply) -> String {
+    let advice = if reply.is_denied() {
+        "; set api_key"
+    } else {
+        ""
+    };
+    format!(
+        "cannot learn its {what} from {path}: {}{advice}",
+        reply.cause()
+    )
 }
 
 /// llm-d's sidecar passes on every poll, with the engine's `Server` header. Only `/health` does it

@@ -1,4 +1,5 @@
-//! Parses an engine's description of itself: vLLM's `/kv_event_sources`, SGLang's `/server_info`.
+//! Parses an engine's description of itself: vLLM's `/kv_event_sources`, SGLang's `/server_info`
+//! and llama.cpp's `/props`.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -63,7 +64,19 @@ pub fn of_sglang(info: &Value, host: IpAddr) -> Option<Profile> {
         hashes_pairs: speculation.to_uppercase().starts_with("EAGLE"),
         has_lora: info["enable_lora"] == true,
         speaks_nixl: false,
+        cache_tokens: info["max_total_num_tokens"].as_u64().filter(|it| *it > 0),
+        may_cache_more: false,
     })
+}
+
+pub fn of_llama_cpp(props: &Value) -> Profile {
+    let slot_tokens = props["default_generation_settings"]["n_ctx"].as_u64();
+    Profile {
+        cache_tokens: slot_tokens.filter(|it| *it > 0),
+        // It does not say whether its slots share those tokens, or have so many each.
+        may_cache_more: props["total_slots"].as_u64() > Some(1),
+        ..Profile::default()
+    }
 }
 
 /// Empty unless there are several. They are sorted, since a request to vLLM names a rank by its

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use warmpath_core::Attempt;
 use warmpath_core::admission::bodies::BUFFER_MARGIN;
 use warmpath_core::config::{Config, DEFAULT_POOL, parse_document};
+use warmpath_core::exchange::LOG_FIELDS;
+use warmpath_core::inspect::route::BATCH_PATHS;
 
 use crate::batch::CLIENT_ADDRESS_HEADER;
 use crate::shim::{LINK_TOKEN_VARIABLE, LinkAddress};
@@ -87,9 +89,10 @@ impl Bootstrap {
             module => self.module,
             admin_socket => self.admin_socket,
             batch_socket => self.batch_socket,
-            batch_paths => warmpath_batch::PATHS,
+            batch_paths => BATCH_PATHS,
             client_address_header => CLIENT_ADDRESS_HEADER,
             access_log => self.access_log,
+            log_fields => LOG_FIELDS.map(|(key, _)| key),
             waiting_seconds => self.waiting_timeout().as_secs_f64().ceil() as u64,
             ca_file => self.ca_file(),
             tls_ips => tls_ips(&self.config),

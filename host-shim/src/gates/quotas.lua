@@ -1,6 +1,7 @@
 -- One tenant's account, as a sorted set: `id:cost` by expiry, and `total` at minus their sum.
 -- It goes by the server's clock, so the shims' clocks need not agree.
--- Returns 0 when done, or else the milliseconds until the entry would fit.
+-- Returns the milliseconds until the entry would fit, or 0 when done, then the account's total, and
+-- the milliseconds until its last entry expires.
 ---@diagnostic disable: undefined-global
 local key, action, id = KEYS[1], ARGV[1], ARGV[2]
 local cost, limit = assert(tonumber(ARGV[3])), assert(tonumber(ARGV[4]))
@@ -88,4 +89,5 @@ else
 end
 
 store_total(key, total)
-return wait
+local last = redis.call("ZRANGE", key, -1, -1, "WITHSCORES")
+return { wait, math.max(total, 0), total > 0 and math.max(last[2] - now, 0) or 0 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use redis::Script;
-use warmpath_control::quotas::{Action, Call, CallError, CallResult, Entry, MAX_WINDOWS};
+use warmpath_control::quotas::{Action, Call, CallError, CallResult, Counted, Entry, MAX_WINDOWS};
 
 use super::leased_rate;
 use super::redis::{Server, Unanswered};
@@ -14,7 +14,7 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("quo
 
 /// Applies a call's operations in order, and returns the result of the last.
 pub async fn count(server: &Server, call: &Call) -> CallResult {
-    let mut result = Ok(None);
+    let mut result = Ok(Counted::default());
     for (entry, action) in &call.operations {
         result = apply(server, entry, *action).await;
         if let Some(limit) = call.retry_for {
@@ -32,7 +32,13 @@ pub async fn count(server: &Server, call: &Call) -> CallResult {
 
 async fn apply(server: &Server, entry: &Entry, action: Action) -> CallResult {
     let result = match &entry.leased_rate {
-        Some(rate) => leased_rate::apply(server, rate, entry, action).await,
+        Some(rate) => {
+            let wait = leased_rate::apply(server, rate, entry, action).await;
+            wait.map(|wait| Counted {
+                wait,
+                ..Counted::default()
+            })
+        }
         None => apply_to_account(server, entry, action).await,
     };
     result.map_err(|error| CallError {
@@ -41,11 +47,7 @@ async fn apply(server: &Server, entry: &Entry, action: Action) -> CallResult {
     })
 }
 
-async fn apply_to_account(
-    server: &Server,
-    entry: &Entry,
-    action: Action,
-) -> Result<Option<Duration>> {
+async fn apply_to_account(server: &Server, entry: &Entry, action: Action) -> Result<Counted> {
     let (name, used) = match action {
         Action::Take => ("take", 0),
         Action::Renew => ("renew", 0),
@@ -65,8 +67,12 @@ async fn apply_to_account(
         used,
         MAX_WINDOWS,
     ));
-    let millis: u64 = server
+    let (wait, used, reset): (u64, u64, u64) = server
         .call(|mut connection| async move { script.invoke_async(&mut connection).await })
         .await?;
-    Ok((millis > 0).then(|| Duration::from_millis(millis)))
+    Ok(Counted {
+        wait: (wait > 0).then(|| Duration::from_millis(wait)),
+        used,
+        reset: Duration::from_millis(reset),
+    })
 }

@@ -9,6 +9,7 @@ mod drain;
 mod guard;
 mod page;
 mod recording;
+mod requests;
 mod selection;
 
 use std::sync::Arc;
@@ -55,19 +56,20 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             guard::check_change,
         ))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
+    let private = Router::new()
+        .route("/v1/pools/{pool}/decisions", get(page::decisions))
+        .route("/v1/requests", get(requests::list))
+        .route_layer(middleware::from_fn_with_state(
+            guard.clone(),
+            guard::check_private_read,
+        ));
     let reading = Router::new()
         .route("/state", get(state))
         .route("/v1/aliases", get(aliases::list))
         .route(POLL_PATH, post(controller::poll))
         .route("/v1/pools/{pool}/targets", get(controller::targets))
         .route("/v1/pools/{pool}/config", get(controller::settings))
-        .route(
-            "/v1/pools/{pool}/decisions",
-            get(page::decisions).route_layer(middleware::from_fn_with_state(
-                guard.clone(),
-                guard::check_private_read,
-            )),
-        )
+        .merge(private)
         .merge(page::routes())
         .route_layer(middleware::from_fn_with_state(guard, guard::check_read));
     // Probes and scrapers call by whatever name they know the machine.

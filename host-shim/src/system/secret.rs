@@ -1,6 +1,7 @@
 //! Reads the secrets that a configuration names, and those in Warmpath's own environment variables.
 
 use std::fs::File;
+use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use http::HeaderValue;
@@ -21,20 +22,29 @@ pub fn bearer(secret: &Secret, key: &str) -> Result<HeaderValue> {
 
 /// The secret, which must be one line, without the white space around it.
 pub fn read(secret: &Secret, key: &str) -> Result<String> {
-    let (text, place) = match secret {
+    match secret {
         Secret::Env(name) => {
             let text = std::env::var(name).ok().with_context(|| {
                 format!("{key} names the variable {name}, which is not set; export it")
             })?;
-            (text, format!("the {key} variable {name}"))
+            one_line(&text, &format!("the {key} variable {name}"))
         }
         Secret::File(path) => {
             let place = format!("the {key} file {path}");
-            let text = read_file(path).with_context(|| format!("cannot read {place}"))?;
-            (text, place)
+            let file = File::open(path).with_context(|| format!("cannot read {place}"))?;
+            read_from(file, &place)
         }
-    };
-    let text = trim(&text);
+    }
+}
+
+/// The same for a secret in `source`, which errors call `place`.
+pub fn read_from(source: impl Read, place: &str) -> Result<String> {
+    let text = read_text(source).with_context(|| format!("cannot read {place}"))?;
+    one_line(&text, place)
+}
+
+fn one_line(text: &str, place: &str) -> Result<String> {
+    let text = trim(text);
     ensure!(!text.is_empty(), "{place} is empty; put the secret in it");
     ensure!(
         !text.contains(['\n', '\r']),
@@ -50,8 +60,8 @@ pub fn optional(variable: &str) -> Option<String> {
     Some(trim(&text.to_string_lossy()).to_owned()).filter(|text| !text.is_empty())
 }
 
-fn read_file(path: &str) -> Result<String> {
-    let bytes = read_limited(File::open(path)?, MAX_FILE_BYTES)?;
+fn read_text(source: impl Read) -> Result<String> {
+    let bytes = read_limited(source, MAX_FILE_BYTES)?;
     ensure!(bytes.len() <= MAX_FILE_BYTES, "the file is over 64 KiB");
     Ok(decode_text(&bytes)?)
 }

@@ -97,15 +97,37 @@ impl Admin {
         .await;
     }
 
-    /// Waits until one of the first pool's problems holds `phrase`, or there are none.
+    /// Waits until one of the first pool's problems holds `phrase`, or it has none but its guesses.
     pub async fn problem_becomes(&self, phrase: Option<&str>) {
         self.state_shows(&format!("the problem {phrase:?}"), |state| {
-            let problems = &state["pools"][0]["problems"];
-            phrase.map_or(*problems == json!([]), |phrase| {
-                problems.to_string().contains(phrase)
-            })
+            let problems = state["pools"][0]["problems"].as_array().into_iter();
+            let mut problems = problems.flatten();
+            match phrase {
+                Some(phrase) => problems.any(|it| it.as_str().unwrap().contains(phrase)),
+                None => problems.all(|it| alarms(state, "info").any(|guess| it == guess)),
+            }
         })
         .await;
+    }
+
+    /// Waits for an alarm of this `severity` whose message holds `phrase`.
+    pub async fn alarm_becomes(&self, severity: &str, phrase: &str) {
+        self.state_shows(&format!("the alarm {phrase:?}"), |state| {
+            alarms(state, severity).any(|message| message.contains(phrase))
+        })
+        .await;
+    }
+
+    /// The stories that a query of `/v1/requests` finds, once it finds `count`.
+    pub async fn stories(&self, query: &str, count: usize) -> Vec<Value> {
+        let mut found = Value::Null;
+        eventually(&format!("{count} stories for {query}"), async || {
+            let reply = self.client.get(&format!("/v1/requests?{query}")).await;
+            found = reply.json();
+            found.as_array().unwrap().len() == count
+        })
+        .await;
+        serde_json::from_value(found).unwrap()
     }
 
     /// Waits until a field of the first pool's first gate, such as `room`, has this value.
@@ -155,6 +177,12 @@ impl Admin {
         let what = format!("{prefix} to be {total}");
         eventually(&what, async || self.metric(prefix).await == total).await;
     }
+}
+
+fn alarms<'a>(state: &'a Value, severity: &str) -> impl Iterator<Item = &'a str> {
+    let all = state["alarms"].as_array().unwrap().iter();
+    all.filter(move |alarm| alarm["severity"] == severity)
+        .map(|alarm| alarm["message"].as_str().unwrap())
 }
 
 impl Drop for Admin {

@@ -9,6 +9,7 @@ use http::{HeaderMap, Method};
 use reqwest::{Body, ClientBuilder, RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
+use warmpath_core::model::KeyHash;
 
 use super::{DEADLINE, eventually, in_time};
 
@@ -158,6 +159,15 @@ impl Reply {
         serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
     }
 
+    #[track_caller]
+    pub fn header(&self, name: &str) -> &str {
+        let value = self.headers.get(name);
+        value
+            .unwrap_or_else(|| panic!("no {name} in {self:?}"))
+            .to_str()
+            .unwrap()
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.body).into_owned()
     }
@@ -191,6 +201,12 @@ impl Reply {
 pub fn served_by(headers: &HeaderMap) -> usize {
     let name = headers["x-simulated-replica"].to_str().unwrap();
     name.rsplit('-').next().unwrap().parse().unwrap()
+}
+
+/// The entry in `tenants` of a tenant that has this `key`, and these other `settings`.
+pub fn tenant(key: &str, mut settings: Value) -> Value {
+    settings["keys"] = json!([KeyHash::of(key.as_bytes()).to_string()]);
+    settings
 }
 
 pub fn chat(prompt: &str) -> Value {

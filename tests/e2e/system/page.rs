@@ -1,101 +1,16 @@
-//! The live page in Chromium, through `chromedriver`.
+//! The live page in a real browser.
 
-use http::Method;
+use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::Service;
-use crate::harness::{CHAT, Client, Proxy, Reply, chat, eventually, gate, quick_fleet, text};
+use super::browser::{Browser, ENTER, TAB};
+use crate::harness::{
+    BatchClient, CHAT, FakeEngine, FakeFleet, Proxy, Reply, Scratch, chat, eventually, gate,
+    quick_fleet, tenant, text,
+};
 
 const HOSTILE: &str = "<img src=x onerror=alert(1)>";
-
-struct Browser {
-    driver: Service,
-    session: String,
-}
-
-impl Browser {
-    async fn open(url: &str) -> Self {
-        let driver = Service::prepare();
-        let port = format!("--port={}", driver.address.port());
-        let mut browser = Self {
-            driver: driver.run("chromedriver", &port).await,
-            session: String::new(),
-        };
-        let mut flags = vec![
-            "--headless",
-            "--disable-gpu",
-            "--disable-background-networking",
-            "--disable-component-update",
-            // With a pipe, the browser ends with its driver.
-            "--remote-debugging-pipe",
-            "--window-size=1280,1400",
-        ];
-        flags.extend(
-            rustix::process::geteuid()
-                .is_root()
-                .then_some("--no-sandbox"),
-        );
-        let wanted = json!({"goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "SEVERE"}});
-        let session = browser
-            .call("", json!({"capabilities": {"alwaysMatch": wanted}}))
-            .await;
-        browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
-        browser.call("/url", json!({"url": url})).await;
-        browser
-    }
-
-    async fn call(&self, path: &str, body: Value) -> Value {
-        let request = Client::new(self.driver.address)
-            .request(Method::POST, &format!("/session{}{path}", self.session));
-        let reply = Reply::to(request.json(&body)).await;
-        assert_eq!(reply.status, 200, "{reply:?}");
-        serde_json::from_slice::<Value>(&reply.body).unwrap()["value"].take()
-    }
-
-    /// A property of each element that matches.
-    async fn read(&self, selector: &str, property: &str) -> Vec<Value> {
-        let script =
-            "return [...document.querySelectorAll(arguments[0])].map(it => it[arguments[1]])";
-        let found = self
-            .call(
-                "/execute/sync",
-                json!({"script": script, "args": [selector, property]}),
-            )
-            .await;
-        found.as_array().unwrap().clone()
-    }
-
-    async fn shows(&self, selector: &str, expected: &[&str]) {
-        let what = format!("{selector} to show {expected:?}");
-        eventually(&what, async || {
-            self.read(selector, "innerText").await == expected
-        })
-        .await;
-    }
-
-    /// With the mouse, as the element may be drawn anew at any time.
-    async fn click(&self, selector: &str) {
-        let script =
-            "const it = document.querySelector(arguments[0]); it.scrollIntoView({block: 'center'});
-            const box = it.getBoundingClientRect(); return [box.x + 9, box.y + 9].map(Math.round)";
-        let at = self
-            .call(
-                "/execute/sync",
-                json!({"script": script, "args": [selector]}),
-            )
-            .await;
-        let steps = json!([
-            {"type": "pointerMove", "x": at[0], "y": at[1]},
-            {"type": "pointerDown", "button": 0},
-            {"type": "pointerUp", "button": 0},
-        ]);
-        self.call(
-            "/actions",
-            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": steps}]}),
-        )
-        .await;
-    }
-}
+const NAMES: &str = "#replicas tbody td:first-child";
 
 #[tokio::test]
 async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
@@ -108,11 +23,9 @@ async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
         "pools": [{"name": "other", "replicas": [{"url": urls[2], "id": "gpu-2"}], "routes": ["/v1/embeddings"]}],
     }))
     .await;
-    let browser = Browser::open(&format!("http://{}/", up.admin.client.address)).await;
-    browser.shows("#readiness", &["Ready"]).await;
-    browser
-        .shows("#replicas td:first-child", &["gpu-0", HOSTILE])
-        .await;
+    let browser = Browser::open(&up).await;
+    browser.shows("#health", &["Healthy"]).await;
+    browser.shows(NAMES, &["gpu-0", HOSTILE]).await;
     browser
         .shows("#aliases td:first-child", &[HOSTILE; 3])
         .await;
@@ -134,17 +47,18 @@ async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
         .read("#candidates td:nth-child(2)", "innerText")
         .await;
     assert!(cached[0] != "0" && cached[1] == "0", "{cached:?}");
-    browser.click("#decisions tbody tr:last-child").await;
+    browser.click("#decisions tbody tr:last-child button").await;
     browser
         .shows("#candidates td:nth-child(2)", &["0", "0"])
         .await;
-    browser.click("#follow").await;
+    browser.click("#follow-decision").await;
 
     eventually("a figure and a line for each series", async || {
         drop(up.client.hold(&text(1, 2000)).await);
+        up.client.ask(&text(1, 2000)).await;
         let lines = browser.read(".plot path:not(.grid)", "outerHTML").await;
         let figures = browser.read(".legend b", "innerText").await;
-        figures.len() == 6
+        figures.len() == 10
             && !figures.contains(&json!("–"))
             && lines.iter().all(|line| line.to_string().contains('L'))
     })
@@ -160,19 +74,184 @@ async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
             .contains(&text(1, 2)[1..])
     );
 
+    // The menu, the address and the page agree, and each pool shows the other's trouble.
     browser
-        .call(
-            "/url",
-            json!({"url": format!("http://{}/#other", up.admin.client.address)}),
-        )
+        .run("document.querySelector('#pool').focus()", json!([]))
         .await;
-    browser.shows("#replicas td:first-child", &["gpu-2"]).await;
+    browser.press("o").await;
+    browser.shows(NAMES, &["gpu-2"]).await;
+    browser
+        .says("#alarms li", &["Pool default", "1 of 2 serving"])
+        .await;
+    browser.call("/back", json!({})).await;
+    browser.shows(NAMES, &["gpu-0", HOSTILE]).await;
+    assert_eq!(browser.read("#pool", "value").await, ["default"]);
     assert_eq!(
         browser.call("/se/log", json!({"type": "browser"})).await,
         json!([])
     );
     drop(up);
     browser
-        .shows("#readiness", &["The shim does not answer"])
+        .shows("#health", &["The shim does not answer"])
         .await;
+    browser.says("#age", &["These figures are", "s old"]).await;
+}
+
+#[tokio::test]
+async fn an_outage_and_a_wrong_name_show_with_their_causes() {
+    let engine = FakeEngine::serving("vllm", &["sim"]);
+    engine.on_request(|call| call.answer(StatusCode::UNAUTHORIZED));
+    let up = Proxy::start(json!({"replicas": [engine.url()]})).await;
+    let browser = Browser::open(&up).await;
+    up.client.post(CHAT, &json!({"model": "smi"})).await;
+    browser
+        .says("#errors tr", &["model_not_found", "refused"])
+        .await;
+    browser.says("#requests tr", &["smi", "refused 404"]).await;
+    for _ in 0..3 {
+        up.client.post(CHAT, &chat("hello")).await;
+    }
+    browser.shows("#health", &["Outage"]).await;
+    browser.says("#alarms li", &["0 of 1 serving", "401"]).await;
+    browser
+        .says("#replicas tr", &["failing", "401", "size unknown"])
+        .await;
+    browser.says("#errors tr", &["status_401", "\t3\t"]).await;
+    browser.assert_accessible().await;
+
+    let targets = json!({"replicas": [engine.url()], "is_available": false});
+    up.admin.put("/v1/pools/default/targets", &targets).await;
+    browser.says("#alarms li", &["is_available: false"]).await;
+}
+
+#[tokio::test]
+async fn the_token_opens_who_waits_for_what_on_a_phone_and_with_only_a_keyboard() {
+    let mut fleet = FakeFleet::start(1);
+    let tenants = json!({"team": tenant("t", json!({})), "small": tenant("s", json!({"requests_per_day": 1}))});
+    let document = fleet.one_at_a_time(json!({"max_queued_requests": 1, "tenants": tenants}));
+    let up = Proxy::start_with(document, 2, &[("WARMPATH_ADMIN_TOKEN", "secret")]).await;
+    let request = |id: &str, key: &str| {
+        up.client
+            .named(id)
+            .header("x-request-id", id)
+            .bearer_auth(key)
+    };
+    fleet.relay(request("first", "s")).await;
+    assert_eq!(Reply::to(request("spent", "s")).await.status, 429);
+    let _running = fleet.run(request("running", "t")).await;
+    let _line = up.admin.enqueue([request("patient", "t")]).await;
+    assert_eq!(Reply::to(request("late", "t")).await.status, 429);
+
+    let browser = Browser::open(&up).await;
+    let phone = json!({"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": true});
+    browser
+        .devtools("Emulation.setDeviceMetricsOverride", phone)
+        .await;
+    browser.says("#errors tr", &["queue_full"]).await;
+    browser.says("#tenants tr", &["small", "spent"]).await;
+    let tab_to = async |selector: &str| {
+        eventually(&format!("Tab to reach {selector}"), async || {
+            browser.press(TAB).await;
+            !browser
+                .read(&format!("{selector}:focus"), "id")
+                .await
+                .is_empty()
+        })
+        .await;
+    };
+    tab_to("#token").await;
+    browser.press(&format!("wrong{ENTER}")).await;
+    browser
+        .says("#login-reason", &["not this shim's token"])
+        .await;
+    browser.press(&format!("secret{ENTER}")).await;
+    browser
+        .says("#waiters tr", &["patient", "team", "(full)"])
+        .await;
+
+    tab_to("#waiters td button").await;
+    browser.press(ENTER).await;
+    browser.says("#story", &["patient"]).await;
+    tab_to("#search").await;
+    browser.press("spent").await;
+    browser
+        .says("#story", &["spent", "429", "requests_per_day"])
+        .await;
+    browser.press(&"\u{e003}".repeat(5)).await;
+    tab_to("#requests td button").await;
+    browser.press(ENTER).await;
+    // The list goes on under the focus.
+    Reply::to(up.client.request(Method::POST, CHAT)).await;
+    browser.says("#requests tr", &["refused 401"]).await;
+    assert_eq!(
+        browser.read("#requests .chosen :focus", "tagName").await,
+        ["BUTTON"]
+    );
+
+    let too_wide = "return [...document.querySelectorAll('html, .scroll')]
+        .filter(it => it.scrollWidth > 360 || it.scrollWidth > it.clientWidth).map(it => it.outerHTML)";
+    assert_eq!(browser.run(too_wide, json!([])).await, json!([]));
+    browser.assert_accessible().await;
+}
+
+#[tokio::test]
+async fn among_200_replicas_trouble_comes_first_and_a_name_can_be_found_and_copied() {
+    let fleet = quick_fleet(200).await;
+    let name = |index| format!("vllm-llama-3-70b-instruct-decode-7f9c6d5b8d-{index:05}");
+    let urls = fleet.urls().into_iter().enumerate();
+    let replicas = Vec::from_iter(urls.map(|(index, url)| json!({"url": url, "id": name(index)})));
+    let up = Proxy::start(json!({"replicas": replicas})).await;
+    let browser = Browser::open(&up).await;
+    browser
+        .says("#replicas tfoot", &["All 200", "200 serving"])
+        .await;
+    let select = "const it = document.querySelectorAll(arguments[0])[137];
+        getSelection().selectAllChildren(it); return it.scrollWidth <= it.clientWidth";
+    assert_eq!(browser.run(select, json!([NAMES])).await, true);
+
+    fleet[137].stop().await;
+    let first = "#replicas tbody tr:first-child";
+    browser
+        .says(first, &[&name(137), "dead", "Connection refused"])
+        .await;
+    browser.says("#summary", &["199 of 200 serving"]).await;
+    let selected = browser.run("return `${getSelection()}`", json!([])).await;
+    assert_eq!(selected, name(137));
+
+    for expected in [0, 199] {
+        browser.click("#replicas th button").await;
+        browser.says(first, &[&name(expected)]).await;
+    }
+    browser.click("#filter").await;
+    browser.press("-00042").await;
+    browser.shows(NAMES, &[&name(42)]).await;
+    browser.says("#replicas tfoot", &["1 of 200"]).await;
+}
+
+#[tokio::test]
+async fn conversations_and_batch_jobs_have_their_sections() {
+    let (fleet, scratch) = (quick_fleet(1).await, Scratch::new());
+    let stalled = FakeEngine::serving("vllm", &["sim"]);
+    let (calls, _held) = std::sync::mpsc::channel();
+    stalled.on_request(move |call| drop(calls.send(call)));
+    let directory = scratch.path("batches");
+    let document = json!({"replicas": fleet.urls()});
+    let up = Proxy::up_with(document, |it| it.args(["--batch-dir", &directory])).await;
+    let browser = Browser::open(&up).await;
+    let mut length = 20_000;
+    eventually("a conversation", async || {
+        length += 10;
+        up.client.ask(&text(1, length)).await;
+        browser
+            .read("#conversations td:first-child", "innerText")
+            .await
+            == ["1 in caches"]
+    })
+    .await;
+
+    up.admin.set_targets([stalled.url()]).await;
+    up.admin.serves(&[stalled.url()]).await;
+    let job = BatchClient(up.client.clone()).submit(3, 0).await;
+    let id = job.rsplit('/').next().unwrap();
+    browser.says("#batches tr", &[id, "0 of 3"]).await;
 }

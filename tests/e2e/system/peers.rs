@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::Service;
 use super::redis::{call, start};
 use crate::harness::{
-    CHAT, Guide, Proxy, Reply, Scratch, chat, eventually, quick_fleet, served_by, slow_fleet, text,
+    CHAT, Guide, Proxy, Reply, Scratch, chat, eventually, quick_fleet, served_by, slow_fleet,
+    tenant, text,
 };
 
 const CHOICES: &str = "warmpath:peers:{default}:choices";
@@ -347,4 +348,27 @@ async fn proxies_with_different_keys_say_so_and_share_prompts_once_they_agree() 
     problem_becomes(false).await;
     assert_a_conversation_crosses(&proxies[0], &proxies[1], 1).await;
     assert_a_conversation_crosses(&proxies[1], &proxies[0], 2).await;
+}
+
+#[tokio::test]
+async fn a_teams_limits_are_counted_over_all_proxies_and_stop_nobody_while_redis_is_down() {
+    let (fleet, mut redis) = (quick_fleet(2).await, start().await);
+    let mut document = document(fleet.urls(), &redis);
+    document["tenants"] = json!({"team": tenant("t", json!({"requests_per_minute": 3}))});
+    let proxies = pair(document).await;
+    let ask = async |index: usize| {
+        let request = proxies[index]
+            .client
+            .labelled_json(CHAT, chat("hello").to_string());
+        Reply::to(request.bearer_auth("t")).await
+    };
+    for (index, remaining) in [(0, "2"), (1, "1"), (0, "0")] {
+        assert_eq!(
+            ask(index).await.header("x-ratelimit-remaining-requests"),
+            remaining
+        );
+    }
+    ask(1).await.assert_openai_error(429, "quota_exhausted");
+    redis.kill();
+    eventually("a request to pass", async || ask(1).await.status == 200).await;
 }

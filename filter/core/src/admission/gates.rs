@@ -138,10 +138,11 @@ impl<'a> GatedRequest<'a> {
     fn new_pass(&self, id: RequestId, worker: WorkerId, cached_tokens: u32) -> Box<Pass> {
         let charges = self.checks().filter_map(|check| {
             let quota = check.quota()?;
+            let tenant = self.hints.tenant(quota, self.request, self.admission);
             Some(QuotaCharge {
                 check: check.id,
-                tenant: self.hints.tenant(quota, self.admission),
-                cost: quota.cost(self.request),
+                cost: quota.cost(self.request, quota.limit_of(&tenant)?),
+                tenant,
                 waits: self.waits_after(self.verdict(check, Some(Classification::Overflow))),
             })
         });

@@ -1,7 +1,8 @@
 //! Checks a client's API key where no engine would: when Warmpath lists the models itself, and on
 //! the routes that vLLM leaves open.
 //!
-//! Only the engines know their keys, so the driver asks some for their models with the client's key.
+//! Without `tenants`, only the engines know their keys. So the driver asks some for their models
+//! with the client's key.
 
 use std::time::Duration;
 
@@ -103,7 +104,9 @@ impl KeyChecker {
         match kind {
             _ if !request.tried.is_empty() => None,
             Kind::Models => check_for_models(pools, request, now),
-            Kind::Keyless => self.check_for_engine(pools, request, &key(), now),
+            Kind::Keyless if request.tenant.is_none() => {
+                self.check_for_engine(pools, request, &key(), now)
+            }
             _ => None,
         }
     }
@@ -183,10 +186,11 @@ fn check_for_models(pools: &Pools, request: &Request, now: Time) -> Option<KeyCh
         Some(model) => reachable().any(|(_, pool)| !pool.fleet.slots(Some(model)).is_empty()),
         None => !pools.needs_model(request.pool.as_deref()),
     };
-    if replica_can_answer {
+    if replica_can_answer && request.restricted_tenant().is_none() {
         return None;
     }
-    let probes = reachable().flat_map(|(index, pool)| {
+    let unchecked = reachable().filter(|_| request.tenant.is_none());
+    let probes = unchecked.flat_map(|(index, pool)| {
         let mut covered = HashSet::new();
         let mut members = members_to_ask(pool, pool.fleet.slots(None), now);
         members.retain(|member| {
@@ -207,20 +211,23 @@ fn check_for_models(pools: &Pools, request: &Request, now: Time) -> Option<KeyCh
 fn list_models(pools: &Pools, probes: &[Probe], request: &mut Request) -> KeyVerdict {
     let reachable = || pools.reachable(request.pool.as_deref());
     let asked = request.model.take();
+    let tenant = request.tenant.as_deref();
+    let admits =
+        &|index, slots: &[Slot]| tenant.is_some() || is_accepted(pools, probes, index, slots);
     let mut listed = HashSet::new();
     let cards = reachable().flat_map(|(index, pool)| {
         let catalog = pool.fleet.membership().into_iter().flat_map(|m| &m.catalog);
-        catalog.filter(move |card| admits(pools, probes, index, pool.fleet.slots(Some(&card.id))))
+        catalog.filter(move |card| admits(index, pool.fleet.slots(Some(&card.id))))
     });
     let cards: Vec<&ModelCard> = cards.filter(|card| listed.insert(&card.id)).collect();
-    let is_admitted =
-        !cards.is_empty() || reachable().any(|(index, _)| admits(pools, probes, index, &[]));
+    let is_admitted = !cards.is_empty() || reachable().any(|(index, _)| admits(index, &[]));
     let route_pool = request.pool.as_deref();
     let names = pools.aliases.names(route_pool).chain(&asked);
     let aliases = names.filter(|name| listed.insert(*name));
     let aliases =
-        Vec::from_iter(aliases.filter_map(|it| alias_card(pools, probes, it, route_pool)));
-    let cards = Vec::from_iter(cards.into_iter().chain(&aliases));
+        Vec::from_iter(aliases.filter_map(|it| alias_card(pools, admits, it, route_pool)));
+    let mut cards = Vec::from_iter(cards.into_iter().chain(&aliases));
+    cards.retain(|card| tenant.is_none_or(|tenant| tenant.may_use(&card.id)));
     match &asked {
         // An engine says why, in its own words, and the same for every name.
         _ if !is_admitted => KeyVerdict::Route,
@@ -238,7 +245,7 @@ fn list_models(pools: &Pools, probes: &[Probe], request: &mut Request) -> KeyVer
 /// The entry of the first of an alias's targets that the key is good for, under the alias's `name`.
 fn alias_card(
     pools: &Pools,
-    probes: &[Probe],
+    admits: &dyn Fn(PoolId, &[Slot]) -> bool,
     name: &str,
     route_pool: Option<&str>,
 ) -> Option<ModelCard> {
@@ -255,7 +262,7 @@ fn alias_card(
                     .catalog
                     .iter()
                     .find(|card| card.id == model)?;
-                admits(pools, probes, index, fleet.slots(Some(model))).then_some(card)
+                admits(index, fleet.slots(Some(model))).then_some(card)
             })
         })?;
     let mut fields: Map<String, Value> = serde_json::from_str(&card.json).ok()?;
@@ -268,7 +275,7 @@ fn alias_card(
 
 /// Whether the key is good for the replicas in `slots`: by their own answers, or else by those of
 /// the pools with the same `api_key`.
-fn admits(pools: &Pools, probes: &[Probe], index: PoolId, slots: &[Slot]) -> bool {
+fn is_accepted(pools: &Pools, probes: &[Probe], index: PoolId, slots: &[Slot]) -> bool {
     let key_of = |pool: PoolId| &pools[pool].config().api_key;
     let answer_of = |is_asked: &dyn Fn(&Probe) -> bool| {
         let asked = || probes.iter().filter(|probe| is_asked(probe));

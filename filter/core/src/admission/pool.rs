@@ -50,6 +50,9 @@ impl Pool {
         rng: &mut Rng,
     ) -> Result<Legs<Booking>, PlacementError> {
         let planner = Planner::new(&mut self.balancer, &self.queue.depth, request, context)?;
+        let admission = &planner.balancer.config.admission;
+        let class = (context.hints).classify(planner.request, planner.cached_tokens, admission);
+        planner.request.class = Some(class);
         self.gates.admit(id, pass, &planner)?;
         planner.book(rng)
     }

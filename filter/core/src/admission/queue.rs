@@ -186,6 +186,7 @@ impl Waiter {
             tokens: request.tokens,
             cached_tokens: wait.cached_tokens,
             tenant: hints.tenant,
+            share: request.tenant.as_ref().map_or(1, |tenant| tenant.share),
             priority: hints.priority,
             strict_priority: hints.strict_priority - i64::from(wait.is_deferred) * DEFERRAL,
             is_gated: wait.cause == WaitCause::Gate,

@@ -76,7 +76,8 @@ impl Conversations<'_> {
             ([whole @ .., _], None) => whole,
             (blocks, _) => blocks,
         };
-        let earlier = self.longest_known_prefix(blocks);
+        let mut in_last_cell = 0;
+        let earlier = self.longest_known_prefix(blocks, &mut in_last_cell);
         let side = earlier.and_then(|(key, [side, followers])| {
             self.update(key, |_| [side, followers.saturating_add(1)]);
             (followers < MAX_FOLLOWERS).then_some(side)
@@ -85,7 +86,7 @@ impl Conversations<'_> {
         let own = own.and_then(|cell| {
             let (first, last) = (cell.first()?, cell.last()?);
             let keys = [prompt_key(first, last), last.hash];
-            let is_full = self.table().neighbours(first.hash, self.now).len() >= FULL_CELL;
+            let is_full = in_last_cell >= FULL_CELL;
             let is_new = earlier.is_none_or(|(key, _)| !keys.contains(&key));
             keys.get(usize::from(is_full)).copied().filter(|_| is_new)
         });
@@ -103,14 +104,23 @@ impl Conversations<'_> {
         }
     }
 
-    /// The key of the longest prompt that `blocks` begin with, its side and its followers.
-    fn longest_known_prefix(&self, blocks: &[Block]) -> Option<(u64, Value)> {
-        let mut cells = blocks.chunks(CELL_BLOCKS).rev().take(MAX_CELLS);
-        cells.find_map(|cell| {
+    /// The key of the longest prompt that `blocks` begin with, its side and its followers. Also counts
+    /// the prompts that end in the same cell as `blocks`.
+    fn longest_known_prefix(
+        &self,
+        blocks: &[Block],
+        in_last_cell: &mut usize,
+    ) -> Option<(u64, Value)> {
+        let cells = blocks.chunks(CELL_BLOCKS).rev().take(MAX_CELLS);
+        cells.enumerate().find_map(|(from_end, cell)| {
             let first = cell.first()?;
             let known = self.table().neighbours(first.hash, self.now);
+            if from_end == 0 {
+                *in_last_cell = known.len();
+            }
             cell.iter().rev().find_map(|last| {
-                let in_cell = known.iter().find(|it| it.0 == prompt_key(first, last));
+                let key = prompt_key(first, last);
+                let in_cell = known.iter().find(|it| it.0 == key);
                 let apart = || Some((last.hash, self.table().value(last.hash, self.now)?));
                 (in_cell.copied()).or_else(|| (known.len() >= BUSY_CELL).then(apart)?)
             })

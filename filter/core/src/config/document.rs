@@ -19,7 +19,7 @@ pub(super) const POLICY_KEYS: [&str; 7] = [
 ];
 
 /// The keys that must hold maps. Serde would also fill their structs from a list, by position.
-const MAP_KEYS: [&str; 9] = [
+const MAP_KEYS: [&str; 10] = [
     "admission",
     "annotations",
     "autoscaling",
@@ -28,6 +28,7 @@ const MAP_KEYS: [&str; 9] = [
     "picker",
     "prometheus",
     "redis",
+    "tenants",
     "tracing",
 ];
 

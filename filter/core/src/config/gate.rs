@@ -16,6 +16,7 @@ pub mod promql;
 mod quota;
 #[cfg(feature = "schema")]
 mod schema;
+mod tenant_limits;
 mod types;
 
 pub use self::check::{Check, Classification, Limit, MAX_CHECKS, Verdict};

@@ -1,6 +1,7 @@
 //! One pool's settings.
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -14,10 +15,11 @@ use super::checks::{require_interval, require_name};
 use super::classes::Class;
 use super::discovery::Discovery;
 use super::document;
-use super::gate::{Check, Source};
+use super::gate::{Check, Gate, Source};
 use super::replica::{self, KvEvents, ReplicaConfig, Secret};
 use super::services::{Peers, Prometheus, Redis};
 use super::targets::Duplicates;
+use super::tenants::Tenants;
 use crate::model::MAX_REPLICAS;
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
@@ -57,6 +59,9 @@ pub struct PoolConfig {
     /// When requests wait, and when they are refused.
     #[serde(skip)]
     pub admission: Admission,
+    /// The document's tenants, which all pools share.
+    #[serde(skip)]
+    pub tenants: Option<Arc<Tenants>>,
     /// The settings as written, without the replicas.
     #[serde(skip)]
     settings: Settings,
@@ -120,7 +125,8 @@ pub struct PoolConfig {
     #[serde(with = "humantime_serde")]
     #[cfg_attr(feature = "schema", schemars(with = "schema::Duration"))]
     pub poll_interval: Duration,
-    /// The API key for the shim's own polls and probes of replicas. Clients send their own keys.
+    /// The engines' API key, for the shim's own polls and probes. With `tenants` it is also sent with
+    /// every request, in place of the client's key.
     pub api_key: Option<Secret>,
     /// The size of each replica's KV cache, in tokens. By default as reported, or else 500,000.
     cache_tokens: Option<NonZeroU64>,
@@ -167,10 +173,25 @@ impl PoolConfig {
                 "only the document may set this",
             )?;
         }
-        Ok(Self {
-            replicas: self.replicas.clone(),
-            ..Self::read(&self.name, overlay(self.settings.clone(), live), &[])?
-        })
+        let mut pool = Self::read(&self.name, overlay(self.settings.clone(), live), &[])?;
+        pool.replicas.clone_from(&self.replicas);
+        if let Some(tenants) = &self.tenants {
+            pool.set_tenants(tenants.clone());
+        }
+        Ok(pool)
+    }
+
+    /// Adds the tenants' limits to the pool's gates.
+    pub(super) fn set_tenants(&mut self, tenants: Arc<Tenants>) {
+        let shared = (self.peers.as_ref()).map(|peers| (&peers.address, &*peers.key_prefix));
+        let limits = Gate::of_tenants(&Vec::from_iter(tenants.iter()), shared);
+        (self.admission.gates).attach(&limits, None, "tenants", &self.name);
+        self.tenants = Some(tenants);
+    }
+
+    /// The value of a key as it is written, for the pool or at the top level.
+    pub fn written(&self, key: &str) -> Option<&Value> {
+        self.settings.get(key)
     }
 
     /// Whether the pool's policies or caps need the load that engines report.

@@ -16,7 +16,8 @@ use crate::model::settings::{ConfigError, check_url, require};
 pub struct Annotations {
     /// Whether to add the annotations to the reply as `x-warmpath-*` headers, which clients see.
     pub response_headers: bool,
-    /// Whether to put the annotations in Envoy's filter state, for its access log.
+    /// Whether to put the request's id, tenant, tokens, wait and attempts in Envoy's filter state,
+    /// for its access log.
     pub access_log: bool,
     /// Whether to add llm-d's `x-llm-d-flow-queue-duration-ms` to the reply, which clients see.
     pub queue_duration_header: bool,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
@@ -12,13 +13,14 @@ use super::aliases::{self, Alias, MAX_ALIASES};
 use super::gate::Check;
 use super::pool::PoolConfig;
 use super::telemetry::{Annotations, Tracing};
+use super::tenants::Tenants;
 use super::{document, protobuf_struct};
 use crate::inspect::route::{AllowedControlRoutes, Path, WAITING_SUFFIX};
 use crate::model::MAX_FALLBACKS;
 #[cfg(feature = "schema")]
 use crate::model::settings::schema;
 use crate::model::settings::{self, ConfigError, Settings, require, within};
-use crate::model::{CLASS_HEADER, CLIENT_ADDRESS, FAIRNESS_HEADERS, Headers};
+use crate::model::{CLASS_HEADER, CLIENT_ADDRESS, FAIRNESS_HEADERS, Headers, Tenant};
 
 /// The name of the pool whose keys are at the top level of the document.
 pub const DEFAULT_POOL: &str = "default";
@@ -46,6 +48,16 @@ pub struct Config {
         schemars(with = "BTreeMap<String, aliases::ModelOrMap<Alias>>")
     )]
     pub aliases: BTreeMap<String, Alias>,
+    /// The teams that may send requests. `None` if anyone may.
+    #[serde(skip)]
+    pub tenants: Option<Arc<Tenants>>,
+    /// Up to 4,096 teams by name, each with its own API keys, priority, share, limits and models. If
+    /// this key is there, a request that belongs to none of them gets 401.
+    #[serde(rename = "tenants")]
+    raw_tenants: BTreeMap<String, Option<Tenant>>,
+    /// A header whose value names a request's tenant, in place of an API key. Set it only behind a
+    /// gateway that overwrites this header in every request.
+    tenant_header: Option<String>,
     /// The largest request body, also after decompression, up to `1GiB`. A larger body gets 413.
     #[default(32 << 20)]
     #[serde(deserialize_with = "body_limit")]
@@ -139,6 +151,7 @@ impl Config {
     /// Validates a parsed document.
     pub fn from_document(document: &Value) -> Result<Self, ConfigError> {
         let mut settings = document::settings(document)?;
+        Tenants::reject_bare_keys(&document["tenants"])?;
         let mut config: Self = settings::take(&mut settings)?;
         let reentry = config.envoy.reentry_address;
         require(
@@ -156,6 +169,16 @@ impl Config {
             config.tracing.iter().try_for_each(Tracing::validate),
         )?;
         config.pools = read_pools(settings, &std::mem::take(&mut config.raw_pools))?;
+        // A list whose last tenant is commented out must not let everyone in.
+        let has_tenants = document.get("tenants").is_some();
+        require(
+            has_tenants || config.tenant_header.is_none(),
+            "tenant_header",
+            "needs `tenants`, with the names that the header may have",
+        )?;
+        if has_tenants {
+            config.read_tenants()?;
+        }
         let is_valid = config.aliases.len() <= MAX_ALIASES;
         require(is_valid, "aliases", "must be at most 1024")?;
         for (name, alias) in &config.aliases {
@@ -163,6 +186,17 @@ impl Config {
             within(&place, alias.validate(name, &config.pools))?;
         }
         Ok(config)
+    }
+
+    fn read_tenants(&mut self) -> Result<(), ConfigError> {
+        let classes = Vec::from_iter(self.pools.iter().map(|pool| &pool.admission.classes));
+        let written = std::mem::take(&mut self.raw_tenants);
+        let tenants = Arc::new(Tenants::new(written, self.tenant_header.take(), &classes)?);
+        for pool in &mut self.pools {
+            pool.set_tenants(tenants.clone());
+        }
+        self.tenants = Some(tenants);
+        Ok(())
     }
 
     /// The first pool that claims a request's path, or the name of its route in Envoy.
@@ -195,12 +229,18 @@ impl Config {
 
     /// One line for each setting that is valid but has no effect, or a surprising one.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(self.tenants.iter().flat_map(|it| it.warnings()));
         for pool in &self.pools {
             let admission = &pool.admission;
             warnings.extend_from_slice(&pool.warnings);
             warnings.extend(admission.gates.checks().iter().filter_map(Check::warning));
-            if !admission.trust_hints && admission.classes.are_declared() {
+            let is_anonymous = !admission.trust_hints && self.tenants.is_none();
+            let is_local = |check: &&Check| check.quota().is_some_and(|it| it.address.is_none());
+            let mut local = admission.gates.checks().iter().filter(is_local);
+            if let Some(Check { name, .. }) = local.next().filter(|_| pool.peers.is_some()) {
+                warnings.push(format!("gate {name}: each proxy counts by itself, so two proxies double the quota; give the gate the `address` of a Redis server"));
+            }
+            if is_anonymous && admission.classes.are_declared() {
                 warnings.push("class and priority hints are ignored; set trust_hints: true if clients may choose them".into());
             }
             if !admission.trust_objectives && !admission.objectives.is_empty() {
@@ -209,7 +249,7 @@ impl Config {
                         .into(),
                 );
             }
-            if !admission.trust_hints && !admission.gates.headers().is_empty() {
+            if is_anonymous && !admission.gates.headers().is_empty() {
                 warnings.push("gates ignore the headers of tenants and tiers, so each client address has its own quota; set trust_hints: true if a gateway sets them".into());
             }
         }

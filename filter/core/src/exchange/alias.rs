@@ -11,8 +11,8 @@ use crate::inspect::reply::Renamer;
 use crate::inspect::route::Kind;
 use crate::inspect::{FormSteering, Inspection};
 use crate::lifecycle::RESERVATION_HEADER;
-use crate::model::messages::{AliasOutcome, AliasReport, AliasedRequest};
-use crate::model::{Api, Attempt, BatchMark, End, FallbackCause, Purpose, Refusal, Request, Time};
+use crate::model::messages::TargetId;
+use crate::model::{Api, Attempt, BatchMark, FallbackCause, Purpose, Refusal, Request, Time};
 use crate::placement::hints;
 
 /// The reply's headers: the model and the pool that have served it, and why no earlier target has.
@@ -31,9 +31,6 @@ pub struct Aliased {
     may_be_too_long: bool,
     renamer: Option<Renamer>,
     arrived: Time,
-    /// Whether this exchange reports the request. A retry on the re-entry listener is a second one.
-    reports: bool,
-    record: AliasedRequest,
 }
 
 impl Aliased {
@@ -69,8 +66,6 @@ impl Aliased {
             may_be_too_long: false,
             renamer: None,
             arrived: request.arrived.unwrap_or_else(|| cx.host.now()),
-            reports: draft.failed_attempt.is_none(),
-            record: AliasedRequest::default(),
         }))
     }
 
@@ -162,13 +157,10 @@ impl Aliased {
         if self.renamer.is_some() {
             cx.reply().remove_header("content-length");
         }
-        self.reports = !cx.went_to_reentry();
         let label = cx.in_flight(|request| request.label());
-        let Some(label) = label.filter(|_| self.reports) else {
+        let Some(label) = label.filter(|_| !cx.went_to_reentry()) else {
             return;
         };
-        (self.record.prompt_tokens, self.record.cached_tokens) =
-            (label.tokens, label.cached_tokens);
         // A target without a model has the client's own text, and Envoy does not validate headers.
         let model = self.itinerary.model().replace(char::is_control, " ");
         cx.reply().set_header(MODEL_HEADER, &model);
@@ -197,33 +189,14 @@ impl Aliased {
         buffer.len()
     }
 
-    pub fn first_token(&mut self, now: Time) {
-        let micros = now.since(self.arrived).as_micros() as u64;
-        self.record.first_token_micros.get_or_insert(micros);
+    /// The name that the client asked for.
+    pub fn name(&self) -> &str {
+        &self.itinerary.asked
     }
 
-    /// Reports the request. `is_refused` says that Warmpath has answered it.
-    pub fn close(self, cx: &mut Context, end: End, is_refused: bool) {
-        let target = self.itinerary.id().filter(|_| self.reports || is_refused);
-        let (outcome, output_tokens) = match end {
-            _ if is_refused => (AliasOutcome::Refused, None),
-            End::Answered { output_tokens } => (AliasOutcome::Answered, output_tokens),
-            End::Relayed => (AliasOutcome::Answered, None),
-            End::Failed => (AliasOutcome::Failed, None),
-            End::Declined => (AliasOutcome::Declined, None),
-            End::Cancelled => (AliasOutcome::Cancelled, None),
-        };
-        let record = target.map(|target| AliasedRequest {
-            target,
-            outcome: outcome.into(),
-            duration_micros: cx.host.now().since(self.arrived).as_micros() as u64,
-            output_tokens: output_tokens.unwrap_or(0),
-            ..self.record
-        });
-        cx.router.report_aliases(AliasReport {
-            requests: record.into_iter().collect(),
-            fallbacks: Vec::new(),
-        });
+    /// The target that has the request now.
+    pub fn target(&self) -> Option<TargetId> {
+        self.itinerary.id()
     }
 
     fn choose(&mut self, cx: &mut Context, draft: &Draft) {
@@ -260,12 +233,8 @@ impl Aliased {
         mut body: Vec<u8>,
         has_moved: bool,
     ) -> Result<(), Refusal> {
-        if !self.itinerary.left.is_empty() {
-            cx.router.report_aliases(AliasReport {
-                requests: Vec::new(),
-                fallbacks: mem::take(&mut self.itinerary.left),
-            });
-        }
+        cx.router
+            .report_fallbacks(mem::take(&mut self.itinerary.left));
         let model = self.itinerary.model();
         if has_moved {
             draft.request.pool = self.itinerary.pool();

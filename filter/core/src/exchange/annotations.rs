@@ -1,24 +1,59 @@
-//! Writes a request's routing decision to its reply's headers and to the access log.
+//! Writes what is known of a request to its reply's headers and to the access log.
+
+use std::time::Duration;
 
 use super::context::Context;
-use super::host::{Headers, Property};
-use crate::model::{Attempt, Refusal};
+use crate::config::Annotations;
+use crate::model::messages::{Balance, RateLimits, RequestRecord};
 
-const QUEUE_DURATION: &str = "x-llm-d-flow-queue-duration-ms";
-const REASON: (&str, &str) = ("x-warmpath-reason", "warmpath_reason");
-/// Each header, with its key in the access log.
-const FIELDS: [(&str, &str); 4] = [
-    ("x-warmpath-replica", "warmpath_replica"),
-    REASON,
-    ("x-warmpath-cached-tokens", "warmpath_cached_tokens"),
-    ("x-warmpath-queue-ms", "warmpath_queue_ms"),
+pub type HeaderList = Vec<(&'static str, String)>;
+
+type Read = fn(&RequestRecord) -> Option<String>;
+
+/// Each field of the access log, under its key in Envoy's filter state.
+#[rustfmt::skip]
+pub const LOG_FIELDS: [(&str, Read); 12] = [
+    ("warmpath_request_id", |it| Some(it.id.clone())),
+    ("warmpath_model", |it| it.model.clone()),
+    ("warmpath_tenant", |it| it.tenant.clone()),
+    ("warmpath_class", |it| it.class.clone()),
+    ("warmpath_replica", replica),
+    ("warmpath_reason", reason),
+    ("warmpath_prompt_tokens", |it| it.pool.as_ref().map(|_| it.prompt_tokens.to_string())),
+    ("warmpath_cached_tokens", cached_tokens),
+    ("warmpath_queue_ms", queue_millis),
+    ("warmpath_queue_cause", |it| it.wait_cause().map(Into::into)),
+    ("warmpath_attempts", |it| Some(it.attempts.len().to_string())),
+    ("warmpath_first_token_ms", |it| it.first_token().map(millis)),
+];
+const RESPONSE_HEADERS: [(&str, Read); 4] = [
+    ("x-warmpath-replica", replica),
+    ("x-warmpath-reason", reason),
+    ("x-warmpath-cached-tokens", cached_tokens),
+    ("x-warmpath-queue-ms", queue_millis),
+];
+const QUEUE_DURATION: (&str, Read) = ("x-llm-d-flow-queue-duration-ms", queue_millis);
+#[rustfmt::skip]
+const RATE_LIMIT_HEADERS: [[&str; 3]; 2] = [
+    ["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"],
+    ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
 ];
 
-/// Logs the decision as soon as the request is sent, because its client may leave before the reply.
-pub fn annotate_request(cx: &mut Context) {
-    if cx.config.annotations.access_log {
-        for ((_, key), value) in FIELDS.into_iter().zip(values(cx).into_iter().flatten()) {
-            cx.host.set_log_field(cx.client, key, &value);
+/// The values that a stream's access log has. Envoy writes the log before a filter hears of the
+/// stream's end, so each value is stored as soon as it is known.
+#[derive(Default)]
+pub struct LogFields(Vec<Option<String>>);
+
+impl LogFields {
+    pub fn update(&mut self, cx: &Context, record: &RequestRecord) {
+        if !cx.config.annotations.access_log || record.is_reentry {
+            return;
+        }
+        self.0.resize(LOG_FIELDS.len(), None);
+        for ((key, read), logged) in LOG_FIELDS.into_iter().zip(&mut self.0) {
+            if let Some(value) = read(record).filter(|value| Some(value) != logged.as_ref()) {
+                cx.host.set_log_field(cx.client, key, logged.insert(value));
+            }
         }
     }
 }
@@ -31,61 +66,71 @@ pub fn annotate_leg(cx: &Context, address: &str) {
     }
 }
 
-pub fn annotate_reply(cx: &mut Context, headers: &Headers) {
-    let wanted = cx.config.annotations;
-    // The filter on the re-entry listener sets the header itself.
-    if wanted.queue_duration_header
-        && !cx.went_to_reentry()
-        && let Some(waited) = cx.in_flight(|request| request.waited())
-    {
-        let millis = waited.as_millis().to_string();
-        cx.reply().set_header(QUEUE_DURATION, &millis);
-    }
-    if !wanted.are_wanted() {
-        return;
-    }
-    // The filter on the re-entry listener has put its own decision in the headers.
-    let values = match cx.went_to_reentry() {
-        true => Some(FIELDS.map(|(header, _)| headers.text(header).into())),
-        false => values(cx),
+/// The headers that the operator has asked for.
+pub fn decision_headers(wanted: Annotations, record: &RequestRecord) -> HeaderList {
+    let own = RESPONSE_HEADERS.iter().filter(|_| wanted.response_headers);
+    let all = own.chain(wanted.queue_duration_header.then_some(&QUEUE_DURATION));
+    all.filter_map(|(name, read)| Some((*name, read(record)?)))
+        .collect()
+}
+
+/// OpenAI's headers for what is left of the client's quotas.
+pub fn rate_limit_headers(limits: &RateLimits) -> impl Iterator<Item = (&'static str, String)> {
+    let values = |balance: Balance| {
+        let reset = go_duration(Duration::from_millis(balance.reset_millis));
+        [
+            balance.limit.to_string(),
+            balance.remaining.to_string(),
+            reset,
+        ]
     };
-    let needs_headers = needs_headers(cx);
-    for ((header, key), value) in FIELDS.into_iter().zip(values.into_iter().flatten()) {
-        if wanted.access_log {
-            cx.host.set_log_field(cx.client, key, &value);
-        }
-        if !needs_headers {
-            cx.reply().remove_header(header);
-        } else if value != headers.text(header) {
-            cx.reply().set_header(header, &value);
-        }
+    let each = RATE_LIMIT_HEADERS.into_iter();
+    each.zip([limits.requests, limits.tokens])
+        .filter_map(move |(names, balance)| Some(names.into_iter().zip(values(balance?))))
+        .flatten()
+}
+
+/// As in `20ms`, `59s` and `6m0s`.
+fn go_duration(time: Duration) -> String {
+    let seconds = time.as_millis().div_ceil(1000);
+    match (time.as_millis(), seconds / 3600, seconds / 60 % 60) {
+        (millis @ 1..1000, ..) => format!("{millis}ms"),
+        (_, 0, 0) => format!("{seconds}s"),
+        (_, 0, minutes) => format!("{minutes}m{}s", seconds % 60),
+        (_, hours, minutes) => format!("{hours}h{minutes}m{}s", seconds % 60),
     }
 }
 
-/// Returns the header for the refusal's reply.
-pub fn annotate_refusal(cx: &Context, refusal: &Refusal) -> Option<(&'static str, String)> {
-    let (header, key) = REASON;
-    if cx.config.annotations.access_log {
-        cx.host.set_log_field(cx.client, key, refusal.code());
-    }
-    needs_headers(cx).then(|| (header, refusal.code().into()))
+fn replica(record: &RequestRecord) -> Option<String> {
+    let last = record
+        .attempts
+        .last()
+        .filter(|_| record.refusal.is_none())?;
+    // Discovery may give a replica any name, and Envoy does not validate a filter's headers.
+    Some(last.label.replica.replace(char::is_control, " "))
 }
 
-/// In the order of [`FIELDS`].
-fn values(cx: &mut Context) -> Option<[String; 4]> {
-    let label = cx.in_flight(|request| request.label())?;
-    Some([
-        // Discovery may give a replica any name, and Envoy does not validate a filter's headers.
-        label.replica.replace(char::is_control, " "),
-        label.reason,
-        label.cached_tokens.to_string(),
-        (label.waited_micros / 1000).to_string(),
-    ])
+fn reason(record: &RequestRecord) -> Option<String> {
+    let pick = record.attempts.last().map(|last| &last.label.reason);
+    record.refusal.as_ref().or(pick).cloned()
 }
 
-/// On the re-entry listener, headers are the only way to reach the first listener's log.
-fn needs_headers(cx: &Context) -> bool {
-    let wanted = cx.config.annotations;
-    wanted.response_headers
-        || (wanted.access_log && cx.property(Property::RouteName).starts_with(Attempt::ROUTE))
+fn cached_tokens(record: &RequestRecord) -> Option<String> {
+    let last = record
+        .attempts
+        .last()
+        .filter(|_| record.refusal.is_none())?;
+    Some(last.label.cached_tokens.to_string())
+}
+
+fn queue_millis(record: &RequestRecord) -> Option<String> {
+    let waited = match (record.attempts.last(), &record.waits_for) {
+        (_, Some(_)) => record.elapsed(record.ended_nanos?),
+        (last, None) => Duration::from_micros(last?.label.waited_micros),
+    };
+    Some(millis(waited))
+}
+
+fn millis(time: Duration) -> String {
+    time.as_millis().to_string()
 }

@@ -7,7 +7,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::context::{Context, WHOLE_BODY};
-use super::host::{Action, DESTINATION_HEADER, Event, Headers, Side};
+use super::host::{Action, DESTINATION_HEADER, Event, Headers, REQUEST_ID_HEADER, Side};
 use super::placeholder::Placeholder;
 use crate::model::{Attempt, Time};
 
@@ -19,12 +19,13 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 const MAX_WRITE_BYTES: usize = 256 << 10;
 
 pub struct Downstream {
+    request_id: String,
     placeholder: Option<Placeholder>,
     /// Whether the placeholder's byte has come, and whether that event has returned.
     has_buffer: bool,
     is_writable: bool,
-    /// Whether the reply's headers are chosen, and those headers until they are written.
-    has_headers: bool,
+    /// The reply's status once its headers are chosen, and those headers until they are written.
+    status: Option<u16>,
     headers: Option<Headers>,
     is_event_stream: bool,
     unwritten: Vec<u8>,
@@ -33,12 +34,13 @@ pub struct Downstream {
 }
 
 impl Downstream {
-    pub fn new(now: Time) -> Self {
+    pub fn new(request_id: &str, now: Time) -> Self {
         Self {
+            request_id: request_id.into(),
             placeholder: None,
             has_buffer: false,
             is_writable: false,
-            has_headers: false,
+            status: None,
             headers: None,
             is_event_stream: false,
             unwritten: Vec::new(),
@@ -63,10 +65,12 @@ impl Downstream {
         let reply = cx.client(Side::Reply);
         match event {
             Event::ReplyHeaders { .. } => {
-                self.placeholder = Placeholder::named_in(&reply.headers());
+                let headers = reply.headers();
+                self.placeholder = Placeholder::named_in(&headers);
                 if self.placeholder.is_some() {
                     return Action::Pause;
                 }
+                reply.set_header(REQUEST_ID_HEADER, &self.request_id);
             }
             Event::ReplyBody { is_last: false, .. } if self.placeholder.is_some() => {
                 reply.splice_body(WHOLE_BODY, &[]);
@@ -82,7 +86,7 @@ impl Downstream {
     /// Writes what came before the placeholder did, or did not fit into the last write.
     pub fn on_wake(&mut self, cx: &mut Context) {
         let was_writable = mem::replace(&mut self.is_writable, self.has_buffer);
-        if self.has_buffer && self.has_headers && (!was_writable || !self.unwritten.is_empty()) {
+        if self.has_buffer && self.has_headers() && (!was_writable || !self.unwritten.is_empty()) {
             let unwritten = mem::take(&mut self.unwritten);
             self.write(cx, &unwritten);
             if self.is_ended {
@@ -92,7 +96,12 @@ impl Downstream {
     }
 
     pub fn has_headers(&self) -> bool {
-        self.has_headers
+        self.status.is_some()
+    }
+
+    /// 0 until the client has headers.
+    pub fn status(&self) -> u16 {
+        self.status.unwrap_or(0)
     }
 
     pub fn is_event_stream(&self) -> bool {
@@ -106,7 +115,7 @@ impl Downstream {
     /// They go out with the next write.
     pub fn set_headers(&mut self, headers: Headers) {
         self.is_event_stream = headers.is_event_stream();
-        (self.has_headers, self.headers) = (true, Some(headers));
+        (self.status, self.headers) = (Some(headers.number(":status")), Some(headers));
     }
 
     pub fn write(&mut self, cx: &mut Context, bytes: &[u8]) {
@@ -117,7 +126,9 @@ impl Downstream {
         if let Some(headers) = self.headers.take() {
             // Events may be added or left out.
             let holds = |(name, _): &(&str, _)| !self.is_event_stream || *name != "content-length";
-            let headers = Vec::from_iter(headers.iter().filter(holds));
+            let id = (REQUEST_ID_HEADER, self.request_id.as_bytes());
+            let id = headers.get(id.0).is_none().then_some(id);
+            let headers = Vec::from_iter(headers.iter().filter(holds).chain(id));
             cx.host.set_headers(cx.client, Side::Reply, &headers);
         }
         let (bytes, rest) = bytes.split_at(bytes.len().min(MAX_WRITE_BYTES));
@@ -146,7 +157,7 @@ impl Downstream {
 
     /// Whether the client has had nothing for too long.
     pub fn is_idle(&self, now: Time) -> bool {
-        let limit = if self.has_headers {
+        let limit = if self.has_headers() {
             KEEP_ALIVE
         } else {
             MAX_HOLD

@@ -11,14 +11,15 @@ use crate::inspect::compression::Encoding;
 use crate::inspect::headers::{is_always_removed, steers};
 use crate::inspect::multipart::Form;
 use crate::inspect::objects::{self, MAX_BODY_BYTES, STREAM_PARAMETER};
-use crate::inspect::route::{self, Kind, Path, Route};
+use crate::inspect::route::{self, BATCH_PATHS, Kind, Path, Route};
 use crate::inspect::{FormSteering, Inspection};
-use crate::model::{Api, Attempt, BookingHolder, Purpose, Refusal, Request, response_key};
+use crate::model::{
+    Api, Attempt, BookingHolder, KEY_HEADERS, Purpose, Refusal, Request, response_key,
+};
 use crate::placement::hints;
 
 /// SGLang's own `content-encoding`.
 const SGLANG_ENCODING_HEADER: &str = "x-body-compressed";
-const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "api-key"];
 const KEY_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A request that has not been routed yet.
@@ -58,7 +59,13 @@ impl Draft {
     ) -> Result<Self, Refusal> {
         let path = Path::new(headers.get(":path").unwrap_or_default());
         let found = path.route(headers.text(":method"), &cx.config.allow_control_routes);
-        let (route, id) = found.ok_or(Refusal::ControlRoute)?;
+        let (route, id) =
+            found.ok_or_else(
+                || match BATCH_PATHS.iter().any(|start| path.starts_with(start)) {
+                    true => Refusal::BatchRoute,
+                    false => Refusal::ControlRoute,
+                },
+            )?;
         // The bytes after an upgrade are not inspected. An engine that declines the upgrade may read
         // them as more requests.
         if !matches!(route.kind, Kind::Socket | Kind::Opened) && headers.get("upgrade").is_some() {
@@ -177,13 +184,12 @@ impl Draft {
         Ok(())
     }
 
-    /// A search for the model, if the body is a form and its model decides where it goes.
+    /// A search for the model, if the body is a form and its model decides where, or whether, it goes.
     pub fn form(&self, cx: &Context) -> Option<Form> {
         let form = Form::new(self.headers.get("content-type")?)?;
         let pools = cx.router.pools();
-        pools
-            .needs_model(self.request.pool.as_deref())
-            .then_some(form)
+        let is_restricted = self.request.restricted_tenant().is_some();
+        (is_restricted || pools.needs_model(self.request.pool.as_deref())).then_some(form)
     }
 
     /// The last steps before routing, which depend on the model.

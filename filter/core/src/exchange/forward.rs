@@ -2,7 +2,6 @@
 
 use serde_json::json;
 
-use super::annotations;
 use super::context::{Context, WHOLE_BODY};
 use super::host::{DESTINATION_HEADER, Headers, MAX_RETRIES_HEADER, Property, RANK_HEADER};
 use super::prefill::PrefillLeg;
@@ -107,7 +106,6 @@ fn prepare_to_send(cx: &mut Context) {
     if cx.in_flight(|request| request.has_token_quota()) {
         cx.request().remove_header("accept-encoding");
     }
-    annotations::annotate_request(cx);
     if is_waiting_route(cx.property(Property::RouteName).as_bytes()) {
         cx.host.clear_route_cache(cx.stream);
     }

@@ -12,6 +12,7 @@ pub const MAX_CALL_REPLY_BYTES: usize = 16 << 20;
 
 /// The hosts that Envoy tries, in order and separated by commas.
 pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
+pub(super) const REQUEST_ID_HEADER: &str = "x-request-id";
 pub(super) const RANK_HEADER: &str = "x-data-parallel-rank";
 pub(super) const DECODE_URL_HEADER: &str = "x-sgl-decode-url";
 /// At 0, Envoy's router sends a request only once.

@@ -98,6 +98,7 @@ pub fn adopt(
     // It is a new decision, as on the re-entry listener.
     let earlier = mem::replace(exchange, *Exchange::new(leg));
     (exchange.relay, exchange.usage) = (earlier.relay, earlier.usage);
+    exchange.recorder = earlier.recorder;
     (exchange.rejection, exchange.alias, cx.id) = (earlier.rejection, earlier.alias, leg);
     // One reply never comes from two models.
     if let Some(alias) = exchange.alias.as_mut().filter(|_| has_headers) {
@@ -302,6 +303,7 @@ fn on_fault(exchange: &mut Exchange, cx: &mut Context) {
         let (fault, outputs) = (reader.progress.fault(), reader.progress.outputs());
         let (fault, now) = (fault.unwrap_or(Fault::Failed), cx.host.now());
         exchange.state = State::Settled(End::Failed);
+        exchange.recorder.fault(cx, fault);
         let retry = cx.in_flight(|request| request.carry_on(fault, outputs, now));
         exchange.retry = retry.map_or(RetryState::Impossible, RetryState::Marked);
     } else {

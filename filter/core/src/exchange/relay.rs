@@ -80,7 +80,7 @@ pub struct NextLeg {
 
 impl Relay {
     /// For the client's request, which is paused with its whole body. `None` if it cannot be relayed.
-    pub fn new(cx: &Context, api: Api, attempt: &Attempt) -> Option<Box<Self>> {
+    pub fn new(cx: &Context, api: Api, attempt: &Attempt, request_id: &str) -> Option<Box<Self>> {
         let cluster = cx.property(Property::ClusterName);
         let is_off = cx.relay_from.get(&cluster) > Some(&cx.ticked_at);
         // On the re-entry listener, the first listener's filter has the client.
@@ -97,7 +97,7 @@ impl Relay {
         }
         Some(Box::new(Self {
             transcript: Transcript::new(api)?,
-            downstream: Downstream::new(cx.ticked_at),
+            downstream: Downstream::new(request_id, cx.ticked_at),
             leg: None,
             attempt: attempt.clone(),
             cluster,

@@ -6,12 +6,13 @@ use super::context::Context;
 use super::downstream::MAX_HOLD;
 use super::host::{Action, DECODE_URL_HEADER, Headers, Property, Side, Visibility};
 use super::reader::{Expected, ReplyReader};
+use super::recorder::Recorder;
 use super::state::{Exchange, JSON, RetryState, State};
-use super::{annotations, forward, prefill};
+use super::{forward, prefill};
 use crate::inspect::headers::{reveals_replica, strip_replica_urls};
 use crate::inspect::reply::Fault;
 use crate::lifecycle::InFlight;
-use crate::model::{Attempt, Delivery, End, Overload, Refusal};
+use crate::model::{Attempt, Delivery, Dialect, End, Overload, Refusal};
 
 /// The most of a reply that is held. It is well under Envoy's buffer limit.
 const MAX_HELD_BYTES: usize = 256 << 10;
@@ -19,13 +20,21 @@ const MAX_HELD_BYTES: usize = 256 << 10;
 impl Exchange {
     pub fn on_reply_headers(&mut self, cx: &mut Context, has_body: bool) -> Action {
         let is_marked = matches!(self.retry, RetryState::Marked(_));
-        if is_marked || !matches!(self.state, State::Sent | State::Queued | State::Prefilling) {
+        if is_marked || matches!(self.state, State::Answered) {
             return Action::Continue;
         }
         let headers = cx.reply().headers();
         let status = headers.number(":status");
+        if !matches!(self.state, State::Sent | State::Queued | State::Prefilling) {
+            // Envoy has answered a request that was still being read.
+            self.recorder.set_status(status);
+            self.annotate_reply(cx);
+            return Action::Continue;
+        }
         self.begin_reply(cx, &headers, status);
-        if let Some(end) = self.end_by_status(cx, status) {
+        let end = self.end_by_status(cx, status);
+        self.annotate_reply(cx);
+        if let Some(end) = end {
             self.state = State::Settled(end);
             if !matches!(self.retry, RetryState::Marked(_)) {
                 self.retry = RetryState::Impossible;
@@ -121,6 +130,7 @@ impl Exchange {
             return true;
         };
         cx.in_flight(|request| request.prefill_failed());
+        self.recorder.fault(cx, fault);
         if fault != Fault::Rejected && self.retry_now(cx, fault, &Refusal::NoReplica) {
             return true;
         }
@@ -162,6 +172,7 @@ impl Exchange {
             && let RetryState::HeadersSent = self.retry
         {
             self.retry = RetryState::Impossible;
+            self.recorder.fault(cx, Fault::Hung);
             return cx.host.reset(cx.stream);
         }
         if is_stuck && self.retry_now(cx, Fault::Hung, &Refusal::NoReplica) {
@@ -185,6 +196,9 @@ impl Exchange {
         let refusal = Overload::Evicted.into();
         // Only the re-entry listener and a relay lead back to the queue. Otherwise the client resends.
         let can_queue = cx.config.envoy.eds || self.relay.is_some();
+        if is_unanswered {
+            self.recorder.fault(cx, Fault::Evicted);
+        }
         if is_unanswered && !(can_queue && self.retry_now(cx, Fault::Evicted, &refusal)) {
             cx.router.refuse(refusal.clone());
             self.send_refusal(cx, &refusal);
@@ -220,11 +234,13 @@ impl Exchange {
         let failed_host = match mem::replace(&mut self.state, state) {
             State::Restarting { retry, failed_host } => {
                 retry.note_in(&mut attempt);
+                self.recorder.restarted(cx);
                 failed_host
             }
             // A new configuration has taken over since the first stream.
             _ => {
                 attempt.runs = attempt.runs.saturating_add(1);
+                self.recorder = Recorder::new(cx, headers, Some(&attempt), Dialect::default());
                 String::new()
             }
         };
@@ -255,8 +271,9 @@ impl Exchange {
         if let Some(address) = address.filter(|address| !address.is_empty()) {
             let now = cx.host.now();
             cx.in_flight(|request| request.served_by(&address, now));
+            self.recorder.rebooked(cx);
         }
-        annotations::annotate_reply(cx, headers);
+        self.recorder.replied(cx, headers, status);
         if let Some(alias) = &mut self.alias {
             alias.begin_reply(cx, headers, status);
         }
@@ -272,6 +289,12 @@ impl Exchange {
         }
     }
 
+    fn annotate_reply(&self, cx: &Context) {
+        for (name, value) in self.recorder.reply_headers(cx) {
+            cx.reply().set_header(name, &value);
+        }
+    }
+
     /// How the request ends, unless only the reply's body can tell.
     fn end_by_status(&mut self, cx: &mut Context, status: u16) -> Option<End> {
         if matches!(status, 101 | 200..300) && self.expected == Expected::Unknown {
@@ -283,6 +306,9 @@ impl Exchange {
         }
         let details = cx.property(Property::ReplyDetails);
         let is_from_envoy = details != "via_upstream";
+        if is_from_envoy {
+            self.recorder.got_no_reply(&details);
+        }
         match Fault::of_status(status.into()) {
             _ if is_from_envoy && status < 500 => Some(End::Declined),
             Fault::Failed if !is_from_envoy && self.held_blocks.is_some() => {
@@ -335,6 +361,7 @@ impl Exchange {
             let looks_complete =
                 !reader.is_stream && reader.error_status.is_none() && fault.is_failure();
             self.state = State::Settled(reader.end(self.is_reply_complete, || false));
+            self.recorder.fault(cx, fault);
             if is_final {
                 self.retry = RetryState::Impossible;
             } else {
@@ -343,15 +370,14 @@ impl Exchange {
             // Even a marked reply reaches the client where nothing restarts the stream.
             if is_holding && looks_complete {
                 cx.reply().set_header(":status", "502");
+                self.recorder.set_status(502);
             }
         } else {
             (reader.has_succeeded, self.retry) = (true, RetryState::Impossible);
             self.held_blocks = None;
             if reader.is_stream && cx.host.reply_visibility(cx.stream) == Visibility::Chunks {
                 let now = cx.host.now();
-                if let Some(alias) = &mut self.alias {
-                    alias.first_token(now);
-                }
+                self.recorder.first_token(cx);
                 match self
                     .relay
                     .as_ref()
@@ -385,6 +411,7 @@ impl Exchange {
         };
         let Some(length) = length else {
             cx.reply().set_header(":status", "502");
+            self.recorder.set_status(502);
             return Action::Continue;
         };
         if holds_headers {
@@ -415,7 +442,9 @@ impl Exchange {
             RetryState::AwaitingReply if self.decide_retry(cx, fault) => {
                 // Without the `custom_response` filter, this reply tells the client to try again.
                 let (headers, body) = (refusal.headers(), refusal.body(self.dialect));
+                let headers = [headers, self.recorder.reply_headers(cx)].concat();
                 let headers = headers.iter().map(|(name, value)| (*name, &**value));
+                self.recorder.set_status(refusal.status());
                 let headers = Vec::from_iter(headers.chain([(Attempt::RETRY_HEADER, "true")]));
                 cx.host
                     .send_local_reply(cx.stream, refusal.status(), &headers, &body);
@@ -467,6 +496,10 @@ impl Exchange {
         let retry = (!is_decided).then(|| cx.in_flight(decide));
         let retry = retry.flatten().filter(|_| is_possible);
         self.retry = retry.map_or(RetryState::Impossible, RetryState::Marked);
+        // A request that cannot leave a frozen replica may yet be answered there.
+        if fault != Fault::Hung || retry.is_some() {
+            self.recorder.fault(cx, fault);
+        }
         if let Some(alias) = self
             .alias
             .as_mut()

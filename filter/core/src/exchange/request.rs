@@ -11,11 +11,12 @@ use super::forward::{self, Departure};
 use super::host::{Action, Headers, Property, Visibility};
 use super::objects::ObjectReader;
 use super::reader::Expected;
+use super::recorder::Recorder;
 use super::relay::{NextLeg, Relay};
 use super::release::Release;
 use super::state::{Exchange, JSON, RetryState, State};
-use super::transfer;
 use super::usage::UsageReader;
+use super::{tenant, transfer};
 use crate::admission::bodies::Progress;
 use crate::admission::keys::{KeyCheck, KeyVerdict};
 use crate::inspect::reply::{Fault, Prefilled};
@@ -95,6 +96,7 @@ impl Exchange {
     /// The router has decided on a queued request.
     pub fn on_released(&mut self, cx: &mut Context, outcome: Outcome) {
         if let State::Queued = self.state {
+            self.recorder.waits(cx);
             let action = self.fall_back(cx, &outcome);
             let action = action.unwrap_or_else(|| self.apply(cx, outcome));
             self.resume_if(cx, action);
@@ -121,7 +123,10 @@ impl Exchange {
                 transfer::set_params(cx, params);
                 self.held_blocks = Some(release);
             }
-            Err(fault) => transfer::prefill_locally(cx, fault),
+            Err(fault) => {
+                transfer::prefill_locally(cx, fault);
+                self.recorder.rebooked(cx);
+            }
         }
         self.state = State::Sent;
         cx.request().resume();
@@ -129,15 +134,21 @@ impl Exchange {
 
     /// Does what the router has decided.
     pub fn apply(&mut self, cx: &mut Context, outcome: Outcome) -> Action {
+        let target = self.alias.as_ref().and_then(|alias| alias.target());
+        self.recorder.decided(cx, target);
         match outcome {
             Outcome::Forward(forward) => return self.send(cx, forward),
-            Outcome::Hold => self.state = State::Queued,
+            Outcome::Hold => {
+                self.recorder.waits(cx);
+                self.state = State::Queued;
+            }
             Outcome::Refuse(refusal) => self.send_refusal(cx, &refusal),
         }
         Action::Pause
     }
 
     fn send(&mut self, cx: &mut Context, forward: Forward) -> Action {
+        tenant::authorize(cx);
         if let Some(relay) = &mut self.relay {
             let holder = relay.attempt.holder;
             relay.attempt = Attempt {
@@ -146,7 +157,7 @@ impl Exchange {
             };
             annotations::annotate_leg(cx, &forward.address);
         } else if self.may_relay
-            && let Some(relay) = Relay::new(cx, self.api, &forward.attempt)
+            && let Some(relay) = Relay::new(cx, self.api, &forward.attempt, self.recorder.id())
         {
             let next = NextLeg {
                 forward: Some(forward),
@@ -156,6 +167,7 @@ impl Exchange {
             cx.wake_later();
             return Action::Pause;
         }
+        self.recorder.sent(cx);
         match forward::to_replica(cx, &forward, self.api) {
             Departure::Now(prefill) => {
                 (self.prefill, self.state) = (prefill.map(Box::new), State::Sent);
@@ -179,7 +191,14 @@ impl Exchange {
         if path.is_anthropic() || headers.get("anthropic-version").is_some() {
             self.dialect = Dialect::Anthropic;
         }
-        let mut draft = Draft::new(cx, headers, attempt, has_body)?;
+        if self.relay.is_none() {
+            self.recorder = Recorder::new(cx, &headers, attempt.as_ref(), self.dialect);
+        }
+        let mut draft = Draft::new(cx, headers, attempt.clone(), has_body)?;
+        draft.request.key = self.recorder.key;
+        draft.request.tenant = tenant::identify(cx, &draft, attempt.as_ref())?;
+        self.recorder
+            .identify(&draft.request, draft.route.is_query());
         if draft.route.is_inference() && draft.headers.text(":method") == "POST" {
             self.retry = RetryState::Uploading;
         }
@@ -327,7 +346,17 @@ impl Exchange {
 
     /// Routes the request, after a check of its API key if it needs one.
     fn admit(&mut self, cx: &mut Context, mut draft: Draft) -> Action {
+        // An engine that finds no model in a body does not look in the query.
+        let ignores_url = self.upload.arrived > 0 && draft.request.model.is_none();
         draft.complete(cx);
+        let alias = self.alias.as_ref().map(|alias| alias.name());
+        let asked = alias.or(draft.request.model.as_deref());
+        self.recorder.read(cx, asked);
+        let asked = asked.filter(|_| !ignores_url);
+        if let Err(refusal) = tenant::check_model(&draft, asked) {
+            return self.refuse(cx, refusal);
+        }
+        tenant::remove_keys(cx, &draft);
         match draft.start_key_check(cx) {
             Some(check) => self.judge_key(cx, draft, check),
             None => self.route(cx, draft),
@@ -368,6 +397,7 @@ impl Exchange {
         if let Some(parent) = cx.router.open_span(id, &request, &header, now) {
             cx.request().set_header(TRACE_HEADER, &parent);
         }
+        let unsent = Attempt::unsent(&request, now);
         // A request re-enters when Envoy has no other host, so Envoy would only send it there again.
         if cx.router.pools().only_observes(&request, now)
             && cx.property(Property::RouteName) != Attempt::ROUTE
@@ -375,11 +405,19 @@ impl Exchange {
         {
             let header = |name: &str| draft.headers.copy(name);
             cx.router.observe(id, request, &header, now);
+            // Without the client's key, only this header could name the tenant of a request that re-enters.
+            if unsent.tenant.is_some() {
+                cx.request()
+                    .set_header(Attempt::HEADER, &unsent.sign(&cx.signing_key));
+                tenant::authorize(cx);
+            }
+            self.recorder
+                .decided(cx, self.alias.as_ref().and_then(|it| it.target()));
+            self.recorder.sent(cx);
             forward::to_any_host(cx);
             self.state = State::Sent;
             return Action::Continue;
         }
-        let (pool, subset) = (request.pool.clone(), request.subset.clone());
         let outcome = cx.router.route(id, request, &header, now);
         let (failed_attempt, is_post) = (
             draft.failed_attempt,
@@ -396,7 +434,7 @@ impl Exchange {
         if let Some(failed) = failed_attempt {
             cx.shim.cancel_booking(failed, is_queued);
         } else if is_queued && is_post {
-            let signed = Attempt::unsent(pool, subset, now).sign(&cx.signing_key);
+            let signed = unsent.sign(&cx.signing_key);
             cx.request().set_header(Attempt::HEADER, &signed);
         }
         action

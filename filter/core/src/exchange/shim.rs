@@ -9,7 +9,9 @@ use super::host::Host;
 use crate::config::Config;
 use crate::lifecycle::Router;
 use crate::link::session::{Session, Step};
-use crate::model::messages::{self, Hello, ToFilterKind, ToShim, ToShimKind};
+use crate::model::messages::{
+    self, Hello, Report, RequestOutcome, RequestRecord, ToFilterKind, ToShim, ToShimKind,
+};
 use crate::model::{BookingHolder, Time};
 
 /// A new worker counts as linked for this long. Otherwise its first waiters would bypass the shim's
@@ -17,6 +19,8 @@ use crate::model::{BookingHolder, Time};
 const FIRST_CONTACT: Duration = Duration::from_secs(1);
 /// The gRPC statuses with which the shim rejects a filter: a wrong version, a wrong token.
 const REJECTIONS: [u32; 2] = [9, 16];
+/// The most records that are kept for a shim that is away. Slow and failed requests have twice the room.
+const MAX_UNREPORTED: usize = 5000;
 
 pub struct ShimLink {
     host: Rc<dyn Host>,
@@ -29,6 +33,10 @@ pub struct ShimLink {
     reports_sent: u64,
     /// The bookings to cancel later, each with the number of reports sent before its request's ticket.
     deferred: Vec<(u64, BookingHolder)>,
+    /// How many links have been opened.
+    links: u64,
+    requests: Vec<RequestRecord>,
+    dropped_requests: u64,
 }
 
 impl ShimLink {
@@ -48,7 +56,27 @@ impl ShimLink {
             was_rejected: false,
             reports_sent: 0,
             deferred: Vec::new(),
+            links: 0,
+            requests: Vec::new(),
+            dropped_requests: 0,
         }
+    }
+
+    /// Tells the open link from earlier ones, whose shims may have gone.
+    pub fn link_number(&self) -> Option<u64> {
+        self.is_open().then_some(self.links)
+    }
+
+    /// Adds a record to the next report, and returns whether there was room. The end of a request that
+    /// `was_reported` as open always has room, or the shim would show it for ever.
+    pub fn report_request(&mut self, record: RequestRecord, was_reported: bool) -> bool {
+        let is_notable = record.outcome() != RequestOutcome::Answered || record.is_slow();
+        let has_room = was_reported || self.requests.len() < MAX_UNREPORTED << u8::from(is_notable);
+        match has_room {
+            true => self.requests.push(record),
+            false => self.dropped_requests += u64::from(record.ended_nanos.is_some()),
+        }
+        has_room
     }
 
     /// Asks the worker that holds a booking to cancel it. If the booking's request `is_queued` again, the
@@ -107,11 +135,19 @@ impl ShimLink {
     /// Connects, reports or gives up on the shim, if one of these is due.
     pub fn poll(&mut self, router: &mut Router, has_report: bool) {
         let now = self.host.now();
-        match self.session.poll(has_report, now) {
+        match self
+            .session
+            .poll(has_report || !self.requests.is_empty(), now)
+        {
             Some(Step::Connect) => self.connect(router),
             Some(Step::Report(link)) => {
                 self.reports_sent += 1;
-                self.send(link, ToShimKind::Report(router.take_report(now)));
+                let report = Report {
+                    requests: std::mem::take(&mut self.requests),
+                    dropped_requests: std::mem::take(&mut self.dropped_requests),
+                    ..router.take_report(now)
+                };
+                self.send(link, ToShimKind::Report(report));
             }
             Some(Step::Abandon(link)) => {
                 log::warn!("the shim is silent; routing continues with the last known replicas");
@@ -138,7 +174,7 @@ impl ShimLink {
         };
         self.session.opened(link, self.host.now());
         // A new link counts its reports from zero, and its first report has every ticket.
-        self.reports_sent = 0;
+        (self.reports_sent, self.links) = (0, self.links + 1);
         self.deferred.iter_mut().for_each(|(before, _)| *before = 0);
         let hello = Hello {
             version: messages::VERSION,

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::alias::Aliased;
-use super::annotations;
 use super::context::{CallKind, Context};
 use super::draft::Draft;
 use super::host::{Property, Visibility};
 use super::objects::ObjectReader;
 use super::prefill::PrefillLeg;
 use super::reader::{Expected, ReplyReader};
+use super::recorder::Recorder;
 use super::relay::{NextLeg, Relay};
 use super::release::Release;
 use super::transfer;
@@ -33,6 +33,7 @@ pub struct Exchange {
     pub api: Api,
     /// The error format that the client reads.
     pub dialect: Dialect,
+    pub recorder: Recorder,
     pub upload: Upload,
     pub prefill: Option<Box<PrefillLeg>>,
     /// Frees the blocks that vLLM's prefill replica holds, until the reply shows that they were fetched.
@@ -114,11 +115,19 @@ impl Exchange {
         matches!(self.state, State::Restarting { .. })
     }
 
+    /// Tells the shim where the request stands, if that has changed.
+    pub fn report_progress(&mut self, cx: &mut Context) {
+        if let State::Queued = self.state {
+            self.recorder.waits(cx);
+        }
+        self.recorder.report_open(cx);
+    }
+
     /// Answers with a refusal that the router has counted.
     pub fn send_refusal(&mut self, cx: &mut Context, refusal: &Refusal) {
         cx.router.close_span(cx.id, Some(refusal), cx.host.now());
-        let mut headers = refusal.headers();
-        headers.extend(annotations::annotate_refusal(cx, refusal));
+        self.recorder.refused(cx, refusal);
+        let headers = refusal.headers();
         let headers = Vec::from_iter(headers.iter().map(|(name, value)| (*name, &**value)));
         self.answer(cx, refusal.status(), &headers, &refusal.body(self.dialect));
     }
@@ -126,6 +135,10 @@ impl Exchange {
     /// Answers the client in place of a replica.
     pub fn answer(&mut self, cx: &mut Context, status: u16, headers: &[(&str, &str)], body: &str) {
         (self.state, self.retry) = (State::Answered, RetryState::Impossible);
+        self.recorder.set_status(status);
+        let own = self.recorder.reply_headers(cx);
+        let own = own.iter().map(|(name, value)| (*name, &**value));
+        let headers = &Vec::from_iter(headers.iter().copied().chain(own));
         match &mut self.relay {
             Some(relay) => relay.answer(cx, status, headers, body),
             None => cx.host.send_local_reply(cx.stream, status, headers, body),
@@ -145,6 +158,7 @@ impl Exchange {
     /// The attempt is over, and `retry` follows it.
     pub fn end_attempt(&mut self, cx: &mut Context, retry: Retry) {
         self.abort_prefill(cx);
+        self.recorder.fault(cx, retry.fault);
         if retry.fault == Fault::Rejected {
             self.rejection = Some(retry);
         } else if let State::Settled(End::Failed) = self.state {
@@ -180,16 +194,16 @@ impl Exchange {
         // An engine that keeps generating uses more than was seen, so the quota keeps its estimate.
         let keeps_generating =
             self.objects.is_resumable() && !self.is_reply_complete && end != End::Failed;
-        if !keeps_generating && !is_unseen {
-            self.usage.record(cx);
-        }
+        let usage = (!keeps_generating && !is_unseen).then(|| self.usage.record(cx));
         // A decode engine whose client leaves frees the blocks itself, once it has stopped reading them.
         if matches!(end, End::Failed | End::Declined) {
             self.abort_prefill(cx);
         }
-        if let Some(alias) = self.alias.take() {
-            alias.close(cx, end, matches!(self.state, State::Answered));
+        if let Some(relay) = &self.relay {
+            self.recorder.set_status(relay.downstream.status());
         }
+        let (is_own_reply, usage) = (matches!(self.state, State::Answered), usage.flatten());
+        std::mem::take(&mut self.recorder).close(cx, end, is_own_reply, usage.unwrap_or_default());
         cx.router.close(cx.id, end, cx.host.now());
         if let Some(relay) = &mut self.relay {
             relay.cancel_leg(cx);

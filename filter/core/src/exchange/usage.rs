@@ -1,4 +1,5 @@
-//! Reads a reply's token usage, for a quota, a recording or the estimate of a replica's cache.
+//! Reads a reply's token usage, for quotas, recordings, tenants' totals, and what is believed of the
+//! engine's cache and tokens.
 
 use super::context::Context;
 use super::host::Headers;
@@ -18,6 +19,8 @@ pub struct UsageReader {
     is_stream: bool,
     /// Whether the reply only confirms that the engine will do the work later.
     is_job: bool,
+    /// Whether the reply is known to end with its usage.
+    ends_with_usage: bool,
     /// Whether the reply's usage may be used to correct the estimate of the cache.
     is_sampled: bool,
     /// The size in tokens of a JSON body in which no prompt was found.
@@ -50,11 +53,13 @@ impl UsageReader {
     /// For a request with a JSON body of `json_bytes`.
     pub fn new(id: RequestId, api: Api, inspection: &Inspection, json_bytes: usize) -> Self {
         let streams_usage = inspection.includes_usage || api == Api::Responses;
+        let ends_with_usage = !inspection.stream || streams_usage || api.is_ollama();
         let is_job = api == Api::MessageBatches;
         Self {
             id,
             is_stream: inspection.stream && !is_job,
             is_job,
+            ends_with_usage,
             is_sampled: !inspection.stream || (streams_usage && id.is_multiple_of(SAMPLING)),
             unread_tokens: (inspection.prompt.size.weight() == 0)
                 .then_some((json_bytes as u64 / BYTES_PER_TOKEN) as u32),
@@ -66,17 +71,20 @@ impl UsageReader {
     pub fn begin(&mut self, cx: &mut Context, headers: &Headers) {
         // Neither a WebSocket's frames nor a compressed reply can be read as JSON.
         let is_json = || headers.text(":status") != "101" && !headers.is_compressed();
-        self.mode = match cx.router.in_flight(self.id) {
-            Some(request) if request.counts_tokens() && !self.is_job && is_json() => {
-                Mode::Counting {
-                    counter: Box::default(),
-                    reported: 0,
-                }
+        let Some(mut request) = cx.router.in_flight(self.id) else {
+            return self.mode = Mode::Ignoring;
+        };
+        self.mode = if request.counts_tokens() && !self.is_job && is_json() {
+            Mode::Counting {
+                counter: Box::default(),
+                reported: 0,
             }
-            Some(request) if self.is_sampled && request.doubts_cache() => {
-                Mode::KeepingTail(Vec::new())
-            }
-            _ => Mode::Ignoring,
+        } else if (self.ends_with_usage && request.wants_usage())
+            || (self.is_sampled && request.doubts_cache())
+        {
+            Mode::KeepingTail(Vec::new())
+        } else {
+            Mode::Ignoring
         };
     }
 
@@ -110,11 +118,13 @@ impl UsageReader {
         }
     }
 
-    /// Tells the router the usage of the whole reply, if anything is known of it.
-    pub fn record(&self, cx: &mut Context) {
-        if let Some((usage, mut request)) = self.total().zip(cx.router.in_flight(self.id)) {
+    /// Tells the router the usage of the whole reply, if anything is known of it, and returns that.
+    pub fn record(&self, cx: &mut Context) -> Option<Usage> {
+        let usage = self.total()?;
+        if let Some(mut request) = cx.router.in_flight(self.id) {
             request.record_usage(usage);
         }
+        Some(usage)
     }
 
     fn total(&self) -> Option<Usage> {

@@ -368,6 +368,7 @@ impl Worker {
             Some(_) => leg::check_for_stall(exchange, cx),
             None => exchange.check_for_stall(cx),
         });
+        self.visit(stream, Exchange::report_progress);
         // A restart follows at once, unless an earlier filter has answered the new stream.
         if self.visit(stream, |exchange, _| exchange.is_restarting()) {
             self.close(stream);

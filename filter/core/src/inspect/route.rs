@@ -18,6 +18,9 @@ use crate::model::{Api, Attempt};
 /// The most segments in front of a route.
 const MAX_PREFIX_SEGMENTS: usize = 16;
 
+/// Every route of OpenAI's Files and Batch APIs is at or below one of these.
+pub const BATCH_PATHS: [&str; 2] = ["/v1/files", "/v1/batches"];
+
 /// An open route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -35,7 +38,10 @@ impl Route {
 
     /// Whether requests on the route add no load, with or without a body.
     pub fn is_query(self) -> bool {
-        matches!(self.kind, Kind::Object | Kind::Models | Kind::Status)
+        matches!(
+            self.kind,
+            Kind::Object | Kind::Models | Kind::OllamaModels | Kind::Status
+        )
     }
 }
 

@@ -6,12 +6,12 @@ use super::open::{Open, Phase};
 use crate::admission::pool::Pool;
 use crate::inspect::objects::stream_keys;
 use crate::inspect::reply::{Fault, Usage};
-use crate::model::messages::Annotation;
 use crate::model::{End, FallbackCause, PickReason, Purpose, Time, response_key};
 use crate::placement::affinity;
 use crate::placement::split::Transfer;
 
-/// An open request, together with its pool. Its methods for retries are in `retry`.
+/// An open request, together with its pool. Its methods for retries are in `retry`, and those for
+/// operators in `description`.
 pub struct InFlight<'a> {
     pub(super) open: &'a mut Open,
     pub(super) pool: &'a mut Pool,
@@ -24,50 +24,22 @@ impl InFlight<'_> {
         matches!(self.open.phase, Phase::Observed(_))
     }
 
-    /// Where the request was sent and why. If it is only observed, where it would have been sent.
-    pub fn label(&self) -> Option<Annotation> {
-        let (balancer, request) = (&self.pool.balancer, &self.open.request);
-        let (replica, cached_tokens, reason, waited) = match (&self.open.phase, &self.open.booked) {
-            (Phase::Observed(pick), _) => {
-                let cached_tokens = pick.map_or(0, |leg| leg.cached_tokens);
-                (
-                    pick.map(|leg| leg.replica),
-                    cached_tokens,
-                    PickReason::Observed,
-                    Duration::ZERO,
-                )
-            }
-            (_, booked) => {
-                let booked = booked.as_ref()?;
-                let leg = booked.first_leg;
-                (
-                    Some(booked.booking.replica()),
-                    leg.cached_tokens,
-                    leg.reason,
-                    booked.waited,
-                )
-            }
-        };
-        let member = replica.and_then(|replica| balancer.fleet.member(replica.slot));
-        Some(Annotation {
-            pool: balancer.config.name.clone(),
-            replica: member.map(|member| member.name.clone()).unwrap_or_default(),
-            reason: reason.name().into(),
-            tokens: request.tokens,
-            cached_tokens,
-            waited_micros: waited.as_micros() as u64,
-            waited_for: request.waited_for.map(|cause| cause.name().into()),
-        })
-    }
-
     /// Why the request should go to another of its alias's targets, in place of getting its refusal.
     pub fn take_fallback_cause(&mut self) -> Option<FallbackCause> {
         self.open.fallback_cause.take()
     }
 
-    /// How long the request waited for its replica, if it has one.
-    pub fn waited(&self) -> Option<Duration> {
-        self.open.booked.as_ref().map(|booked| booked.waited)
+    /// The `authorization` header for the request's replica, if the request is a tenant's.
+    pub fn engine_authorization(&self) -> Option<String> {
+        let (balancer, _) = (&self.pool.balancer, self.open.request.tenant.as_ref()?);
+        match &self.open.booked {
+            Some(booked) => balancer
+                .member(booked.booking.replica())?
+                .authorization
+                .clone(),
+            None => (balancer.fleet.membership()?.members.iter())
+                .find_map(|member| member.authorization.clone()),
+        }
     }
 
     /// vLLM's prefill has ended with this `usage`, and the request goes on to fetch its blocks.
@@ -166,6 +138,12 @@ impl InFlight<'_> {
         booked.is_some_and(|booked| self.pool.balancer.doubts_cache(&booked.booking))
     }
 
+    /// Whether the reply's usage is wanted for its tenant's totals, or to learn the size of a token.
+    pub fn wants_usage(&mut self) -> bool {
+        let request = &self.open.request;
+        request.tenant.is_some() || self.pool.balancer.samples_usage(request)
+    }
+
     /// Says what the reply has used so far, so that quotas need not wait for its end.
     pub fn report_progress(&mut self, usage: Usage) {
         if let Some(pass) = &mut self.open.pass {
@@ -180,9 +158,13 @@ impl InFlight<'_> {
         }
         if let Some(booked) = &mut self.open.booked {
             booked.output_tokens = usage.output_tokens;
-            self.pool
-                .balancer
-                .correct_cache(&self.open.request, &booked.booking, usage);
+            let (request, balancer) = (&self.open.request, &mut self.pool.balancer);
+            balancer.correct_cache(request, &booked.booking, usage);
+            if let Some(tokens @ 1..) = usage.prompt_tokens.filter(|_| request.is_plain_text()) {
+                let traffic = balancer.report.traffic(booked.booking.replica().slot);
+                traffic.sampled_text_bytes += u64::from(request.prompt.size.text_bytes);
+                traffic.sampled_tokens += u64::from(tokens);
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use crate::admission::pool::Pool;
 use crate::admission::pools::PoolId;
 use crate::admission::queue::Waiter;
 use crate::link::commands::CommandState;
-use crate::model::messages::{CachedPrefix, ServedRequest, Span};
+use crate::model::messages::{CachedPrefix, RateLimits, ServedRequest, Span};
 use crate::model::{
     Attempt, BookingHolder, End, FallbackCause, Leg, Purpose, Request, RequestId, Rng, Time,
     WaitCause,
@@ -29,6 +29,8 @@ pub(super) struct Open {
     pub request: Request,
     pub body: Body,
     pub pass: Option<Box<Pass>>,
+    /// What the shim last said is left of its quotas.
+    pub rate_limits: Option<Box<RateLimits>>,
     pub booked: Option<Booked>,
     pub prefill: Option<Box<PrefillLeg>>,
     /// From the end of vLLM's prefill until the decode replica shows output.
@@ -212,6 +214,8 @@ impl Open {
             prefill: (prefill.as_ref()).and_then(|leg| leg.directions(balancer, waited, now, rng)),
             attempt: Attempt {
                 holder,
+                key: request.key,
+                tenant: request.tenant.as_ref().map(|tenant| tenant.name.clone()),
                 arrived,
                 runs: request.runs,
                 deaths: request.deaths,

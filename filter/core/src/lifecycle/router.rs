@@ -221,8 +221,7 @@ impl Router {
         headers: Headers<'_>,
         now: Time,
     ) -> Outcome {
-        let mark = (self.link.batch_key)
-            .and_then(|key| BatchMark::verify(&headers(BatchMark::HEADER)?, &key, now));
+        let mark = headers(BatchMark::HEADER).and_then(|header| self.batch_mark(&header, now));
         let headers = &|name: &str| match &mark {
             Some(mark) => hints::job_header(mark, headers, name),
             None => headers(name),

@@ -9,19 +9,20 @@ use crate::admission::pools::PoolId;
 use crate::inspect::Inspector;
 use crate::link::commands::{CommandState, MAX_OPEN_COMMANDS, request_of};
 use crate::model::messages::{
-    AliasReport, AliasUpdate, Command, Membership, PickRequest, PoolReport, QueueReport, Report,
+    AliasFallback, AliasUpdate, Command, Membership, PickRequest, PoolReport, QueueReport, Report,
     SILENCE, ShimCall, Task, ToFilterKind,
 };
 use crate::model::{
-    Delivery, End, Fleet, Overload, PickReason, Purpose, Refusal, Request, RequestId, Slot, Time,
+    BatchMark, Delivery, End, Fleet, Overload, PickReason, Purpose, Refusal, Request, RequestId,
+    Slot, Time,
 };
 use crate::placement::context::{DecisionContext, Trigger};
 use crate::placement::hints::{self, RoutingHints};
 use crate::placement::{batch, peers, planner};
 use crate::shared::reservations::{Reservation, Token};
 
-/// The most entries of one kind that are kept for the report on aliases, as the shim may be away.
-const MAX_ALIAS_ENTRIES: usize = 10_000;
+/// The most fallbacks that are kept for the next report, as the shim may be away.
+const MAX_UNREPORTED_FALLBACKS: usize = 10_000;
 
 impl Router {
     /// Says whether a shim is answering.
@@ -67,12 +68,14 @@ impl Router {
     }
 
     /// Adds to the next report.
-    pub(crate) fn report_aliases(&mut self, more: AliasReport) {
-        let report = self.link.aliases.get_or_insert_default();
-        report.requests.extend(more.requests);
-        report.requests.truncate(MAX_ALIAS_ENTRIES);
-        report.fallbacks.extend(more.fallbacks);
-        report.fallbacks.truncate(MAX_ALIAS_ENTRIES);
+    pub(crate) fn report_fallbacks(&mut self, more: Vec<AliasFallback>) {
+        self.link.fallbacks.extend(more);
+        self.link.fallbacks.truncate(MAX_UNREPORTED_FALLBACKS);
+    }
+
+    /// Reads the header of a batch job's line, if the shim has signed it.
+    pub(crate) fn batch_mark(&self, header: &[u8], now: Time) -> Option<BatchMark> {
+        BatchMark::verify(header, &self.link.batch_key?, now)
     }
 
     /// Takes a message from the shim.
@@ -135,7 +138,7 @@ impl Router {
         self.waiting() != self.link.reported_waiting
             || self.link.has_new_membership
             || !self.link.refusals.is_empty()
-            || self.link.aliases.is_some()
+            || !self.link.fallbacks.is_empty()
             || !self.tracer.ended.is_empty()
             || !self.commands.results.is_empty()
             || self.pools.iter().any(Pool::has_report)
@@ -194,7 +197,8 @@ impl Router {
             spans: std::mem::take(&mut self.tracer.ended),
             dropped_spans: std::mem::take(&mut self.tracer.dropped),
             known_pools,
-            aliases: self.link.aliases.take(),
+            fallbacks: std::mem::take(&mut self.link.fallbacks),
+            ..Report::default()
         }
     }
 

@@ -251,6 +251,7 @@ impl Router {
             .get_mut(&id)
             .filter(|open| open.pool == pool)?;
         let (pool, pass) = (&mut self.pools[pool], open.pass.as_mut()?);
+        open.rate_limits.clone_from(&response.rate_limits);
         let answer =
             pool.gates
                 .apply_response(pass, response, &pool.balancer.config.admission.gates)?;

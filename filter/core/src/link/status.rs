@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::model::Time;
-use crate::model::messages::AliasReport;
+use crate::model::messages::AliasFallback;
 
 #[derive(Default)]
 pub(crate) struct LinkStatus {
@@ -21,5 +21,5 @@ pub(crate) struct LinkStatus {
     pub has_new_membership: bool,
     /// The refusals since the last report, by code.
     pub refusals: BTreeMap<String, u64>,
-    pub aliases: Option<AliasReport>,
+    pub fallbacks: Vec<AliasFallback>,
 }

@@ -36,12 +36,16 @@ impl BookingHolder {
 
 /// Where a request was sent, and what a retry needs to know about it.
 ///
-/// The format is `mailbox.owner.request.arrived.runs[+deaths].slot.slot…;pool[;subset]`. The header lets a
-/// request skip the gates and the queue, so it ends with a signature.
+/// The format is `mailbox.owner.request.key.arrived.runs[+deaths].slot.slot…;pool;tenant[;subset]`.
+/// The header lets a request skip the gates and the queue, so it ends with a signature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     /// The attempt's booking.
     pub holder: BookingHolder,
+    /// The request's [key](super::request_key).
+    pub key: u64,
+    /// The name of the request's tenant.
+    pub tenant: Option<String>,
     /// When the request first arrived, which is its place in any queue.
     pub arrived: Time,
     /// The request's [runs](Request::runs).
@@ -79,21 +83,23 @@ impl Attempt {
 
     /// What a waiting request carries, so that Envoy can restart it if its filter crashes. It has
     /// tried no replica, and so lets the request skip nothing.
-    pub fn unsent(pool: Option<String>, subset: Option<String>, arrived: Time) -> Self {
+    pub fn unsent(request: &Request, arrived: Time) -> Self {
         Self {
             holder: BookingHolder::zeroed(),
+            key: request.key,
+            tenant: request.tenant.as_ref().map(|tenant| tenant.name.clone()),
             arrived,
             runs: 0,
             deaths: 0,
             tried: Vec::new(),
-            pool: pool.unwrap_or_default(),
-            subset,
+            pool: request.pool.clone().unwrap_or_default(),
+            subset: request.subset.clone(),
         }
     }
 
     /// The header's value, signed with a `key` that only the filters know.
     pub fn sign(&self, key: &[u8; 16]) -> String {
-        let mut text = String::with_capacity(96);
+        let mut text = String::with_capacity(128);
         let _ = write!(text, "{self}");
         signature::sign(text, key)
     }
@@ -105,7 +111,7 @@ impl Attempt {
 
     /// Reads the format that `Display` writes.
     pub fn parse(value: &[u8]) -> Option<Self> {
-        let mut parts = str::from_utf8(value).ok()?.splitn(3, ';');
+        let mut parts = str::from_utf8(value).ok()?.splitn(4, ';');
         let mut fields = parts.next()?.split('.');
         let mut number = || fields.next()?.parse().ok();
         let holder = BookingHolder {
@@ -113,12 +119,13 @@ impl Attempt {
             owner: WorkerId(number()?),
             request: number()?,
         };
-        let arrived = Time::from_nanos(number()?);
+        let (key, arrived) = (number()?, Time::from_nanos(number()?));
         let counts = fields.next()?;
         let (runs, deaths) = counts.split_once('+').unwrap_or((counts, "0"));
         let count = |text: &str| Some(text.parse::<u64>().ok()?.min(MAX_RUNS.into()) as u8);
         Some(Self {
             holder,
+            key,
             arrived,
             runs: count(runs)?,
             deaths: count(deaths)?,
@@ -127,6 +134,7 @@ impl Attempt {
                 .map(|slot| slot.parse().ok())
                 .collect::<Option<_>>()?,
             pool: parts.next()?.into(),
+            tenant: Some(parts.next()?.into()).filter(|name: &String| !name.is_empty()),
             subset: parts.next().map(Into::into),
         })
     }
@@ -145,14 +153,16 @@ impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (holder, arrived) = (self.holder, self.arrived.as_nanos());
         let (mailbox, owner, request) = (holder.mailbox, holder.owner.0, holder.request);
-        write!(f, "{mailbox}.{owner}.{request}.{arrived}.{}", self.runs)?;
+        let (key, runs) = (self.key, self.runs);
+        write!(f, "{mailbox}.{owner}.{request}.{key}.{arrived}.{runs}")?;
         if self.deaths > 0 {
             write!(f, "+{}", self.deaths)?;
         }
         for slot in &self.tried {
             write!(f, ".{slot}")?;
         }
-        write!(f, ";{}", self.pool)?;
+        let tenant = self.tenant.as_deref().unwrap_or_default();
+        write!(f, ";{};{tenant}", self.pool)?;
         match &self.subset {
             Some(subset) => write!(f, ";{subset}"),
             None => Ok(()),

@@ -12,6 +12,7 @@ mod decisions;
 mod fleet;
 mod gates;
 mod peers;
+mod requests;
 mod tickets;
 
 use std::collections::BTreeMap;
@@ -19,9 +20,7 @@ use std::time::Duration;
 
 use prost::{Message, Oneof};
 
-pub use self::aliases::{
-    AliasFallback, AliasOutcome, AliasReport, AliasUpdate, AliasedRequest, TargetId,
-};
+pub use self::aliases::{AliasFallback, AliasUpdate, TargetId};
 pub use self::batch::{BatchReading, BatchReport, BatchRequest, ReplySample};
 pub use self::caches::{
     CacheChanges, CachedPrefix, Lookup, Matches, SourceMatch, TierCosts, Watermarks,
@@ -40,10 +39,11 @@ pub use self::fleet::{
     Readings,
 };
 pub use self::gates::{
-    Allowance, Allowances, Debit, GateReason, GateReport, GateStops, PROGRESS_TOKENS, QuotaCharge,
-    QuotaFailure, QuotaRequest, QuotaRequestId, QuotaResponse, Settlement,
+    Allowance, Allowances, Balance, Debit, GateReason, GateReport, GateStops, PROGRESS_TOKENS,
+    QuotaCharge, QuotaFailure, QuotaRequest, QuotaRequestId, QuotaResponse, RateLimits, Settlement,
 };
 pub use self::peers::{AffinityBinding, PeerActivity, PlacedRequest, RoutingChoices};
+pub use self::requests::{AttemptRecord, RequestOutcome, RequestRecord};
 pub use self::tickets::{ClassLimit, Grant, QueueDecisions, QueueReport, Rejection, Ticket};
 
 /// The link's version, which changes when a filter and a shim could misread each other. [`Hello`]
@@ -186,9 +186,15 @@ pub struct Report {
     /// How many pools' memberships the filter has.
     #[prost(uint32, tag = "8")]
     pub known_pools: u32,
-    /// The use of aliases.
-    #[prost(message, optional, tag = "30")]
-    pub aliases: Option<AliasReport>,
+    /// The requests that have ended, and those that are open and have changed.
+    #[prost(message, repeated, tag = "9")]
+    pub requests: Vec<RequestRecord>,
+    /// The requests whose records were dropped because the buffer was full.
+    #[prost(uint64, tag = "10")]
+    pub dropped_requests: u64,
+    /// The requests that have left one target of an alias for another.
+    #[prost(message, repeated, tag = "31")]
+    pub fallbacks: Vec<AliasFallback>,
 }
 
 /// The part of a [`Report`] for one pool.
@@ -295,6 +301,9 @@ pub struct ReplicaLoad {
     /// The time until the replica counts as hung, unless it shows output.
     #[prost(uint64, optional, tag = "13")]
     pub answer_due_micros: Option<u64>,
+    /// Whether the replica's own first tokens have gone into `prefill_rate`.
+    #[prost(bool, tag = "14")]
+    pub is_rate_measured: bool,
 }
 
 impl ReplicaLoad {
@@ -346,6 +355,12 @@ pub struct Traffic {
     /// The tokens that requests too short to count as conversations have added to the replica's cache.
     #[prost(uint64, tag = "9")]
     pub short_request_tokens: u64,
+    /// The bytes of text in a sample of the prompts whose replies reported their usage.
+    #[prost(uint64, tag = "10")]
+    pub sampled_text_bytes: u64,
+    /// The tokens in those prompts, as the replies reported them.
+    #[prost(uint64, tag = "11")]
+    pub sampled_tokens: u64,
     /// Streams that broke on the replica, or were moved off it, and that another was asked to carry on.
     #[prost(uint64, tag = "15")]
     pub continued_streams: u64,

@@ -57,12 +57,22 @@ pub enum Refusal {
     },
     /// The route is neither an inference route nor opened by the operator.
     #[error(
-        "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]. For the Files and Batch APIs, start Warmpath with --batch-dir or --batch-redis instead."
+        "This route is closed. Check its method and path. To open it, list both in allow_control_routes, as in [POST /flush_cache]."
     )]
     ControlRoute,
-    /// The engines reject the client's key, on a route where they would not check it themselves.
+    /// The route is one of the Files and Batch APIs, which the shim does not serve.
+    #[error(
+        "This route is closed. To serve the Files and Batch APIs, start Warmpath with --batch-dir or --batch-redis. To pass it on to the engines, list it in allow_control_routes."
+    )]
+    BatchRoute,
+    /// The client's key is no tenant's, or the engines reject it on a route where they would not check it.
     #[error("The API key is missing or wrong.")]
     InvalidKey,
+    /// The tenant may use only some models, and the request leaves open which it would run on.
+    #[error(
+        "This API key may use only some models. Name one in `model`, and name no adapter elsewhere."
+    )]
+    ModelRequired,
     /// No pool declares the model or has served it.
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
@@ -302,7 +312,8 @@ impl Refusal {
             Self::UnsupportedEncoding(_) => RefusalCode::UnsupportedEncoding,
             Self::InvalidEncoding { .. } => RefusalCode::InvalidEncoding,
             Self::InvalidKey => RefusalCode::InvalidApiKey,
-            Self::ControlRoute => RefusalCode::ControlRouteClosed,
+            Self::ModelRequired => RefusalCode::ModelRequired,
+            Self::ControlRoute | Self::BatchRoute => RefusalCode::ControlRouteClosed,
             Self::UnknownModel(_) => RefusalCode::ModelNotFound,
             Self::UnknownClass(_) => RefusalCode::UnknownPolicyClass,
             Self::UnreadableBody(_) => RefusalCode::UnreadableBody,
@@ -358,6 +369,13 @@ impl Refusal {
                 retry_after,
                 ..
             } => (retry_after.as_secs(), "evicted"),
+            Self::Overloaded {
+                cause: Overload::Gate(gate),
+                retry_after,
+                ..
+            } if gate.reason == GateReason::QuotaExhausted => {
+                (retry_after.as_secs(), "rejected-quota-exhausted")
+            }
             Self::Overloaded { retry_after, .. } => (retry_after.as_secs(), "rejected-saturated"),
             _ => return headers,
         };
@@ -382,7 +400,7 @@ impl Refusal {
         };
         let message = self.to_string();
         let param = match self {
-            Self::UnknownModel(_) => Some("model"),
+            Self::UnknownModel(_) | Self::ModelRequired => Some("model"),
             Self::UntrustedField(field) | Self::UnsplittableField(field) => Some(*field),
             _ => None,
         };

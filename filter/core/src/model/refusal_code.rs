@@ -24,11 +24,15 @@ pub enum RefusalCode {
     UnknownPolicyClass,
     /// The body is not compressed as its `Content-Encoding` says.
     InvalidEncoding,
-    /// The engines reject the API key, on a route where vLLM would not check the key itself.
+    /// The tenant may use only some `models`, and the request names none, or names an adapter
+    /// outside its `model`.
+    ModelRequired,
+    /// The API key belongs to no tenant. Or, without `tenants`, the engines reject it on a route
+    /// where vLLM would not check it.
     InvalidApiKey,
     /// The route is closed to clients. To open it, list it in `allow_control_routes`.
     ControlRouteClosed,
-    /// No replica serves the model, and no pool declares it in `models`.
+    /// No replica serves the model, and no pool declares it in `models`. Or the tenant may not use it.
     ModelNotFound,
     /// Every pool has `routes`, and none of them matches the request.
     NoPool,
@@ -98,7 +102,7 @@ impl RefusalCode {
     pub fn status(self) -> u16 {
         use RefusalCode::*;
         match self {
-            UntrustedField | UnreadableBody | UnsupportedWhenSplit => 400,
+            UntrustedField | UnreadableBody | UnsupportedWhenSplit | ModelRequired => 400,
             NoBucket | InvalidSlo | UnknownPolicyClass | InvalidEncoding => 400,
             InvalidApiKey => 401,
             ControlRouteClosed => 403,

@@ -1,11 +1,14 @@
 //! A request as routing sees it.
 
+use std::sync::Arc;
+
 use super::api::{Api, Stage};
 use super::fallback::Fallback;
-use super::ids::{RequestId, Slot};
+use super::ids::{ClassId, RequestId, Slot};
 use super::messages::{CachedPrefix, Matches};
 use super::outcome::WaitCause;
 use super::prompt::{Anchor, Block, Prompt, Size};
+use super::tenant::Tenant;
 use super::time::Time;
 
 /// The name under which [`Headers`] gives the client's `ip:port`. No real header can have this
@@ -31,6 +34,14 @@ pub type Headers<'a> = &'a dyn Fn(&str) -> Option<Vec<u8>>;
 pub struct Request {
     /// The model that the request names.
     pub model: Option<String>,
+    /// Whether the body names an adapter apart from its model, as SGLang's `lora_path` does.
+    pub(crate) names_adapter: bool,
+    /// The team that has sent it, if the document has `tenants`.
+    pub tenant: Option<Arc<Tenant>>,
+    /// Its [key](super::request_key), which all its attempts share.
+    pub(crate) key: u64,
+    /// Its policy class. The router fills it in.
+    pub(crate) class: Option<ClassId>,
     /// What the engine must prefill.
     pub prompt: Prompt,
     /// The prompt's last anchors, the very last first. Only a prompt with tools has any.
@@ -160,6 +171,11 @@ impl Request {
         Some(self.max_tokens?.saturating_mul(self.sequences()))
     }
 
+    /// The request's tenant, if that may use only some models.
+    pub(crate) fn restricted_tenant(&self) -> Option<&Tenant> {
+        self.tenant.as_deref().filter(|it| it.models.is_some())
+    }
+
     /// Sets an adapter that the body does not name. The prompt then matches only that adapter's
     /// cache.
     pub(crate) fn multiplex(&mut self, adapter: u64) {
@@ -177,6 +193,13 @@ impl Request {
         let text_tokens = (f64::from(text_bytes) / bytes_per_token).ceil() as u32;
         let counted = self.matches.as_ref().and_then(|matches| matches.tokens);
         self.tokens = counted.unwrap_or(text_tokens.saturating_add(size.known_tokens()));
+    }
+
+    /// Whether the prompt is one text, long enough that its template adds little.
+    pub(crate) fn is_plain_text(&self) -> bool {
+        self.prompt.blocks.len() > 2
+            && self.prompt.size.known_tokens() == 0
+            && self.sequences() == 1
     }
 
     /// Whether the request has a prefill and an answer, which different replicas could run.

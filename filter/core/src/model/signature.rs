@@ -4,6 +4,13 @@ use std::fmt::Write;
 
 use siphasher::sip::SipHasher13;
 
+use super::ids::{RequestId, WorkerId};
+
+/// A number for a worker's request that is unique over all proxies, and says nothing of their traffic.
+pub fn request_key(key: &[u8; 16], worker: WorkerId, request: RequestId) -> u64 {
+    SipHasher13::new_with_key(key).hash(bytemuck::bytes_of(&[worker.0, request]))
+}
+
 /// Appends the signature of `text` to it.
 pub(super) fn sign(mut text: String, key: &[u8; 16]) -> String {
     let signature = SipHasher13::new_with_key(key).hash(text.as_bytes());

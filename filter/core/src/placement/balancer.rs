@@ -17,6 +17,10 @@ use crate::shared::index::{Index, Popularity};
 use crate::shared::ledger::Ledger;
 use crate::shared::store::{self, Store};
 
+/// The size of a token is read from the usage of so many replies, and then of one in so many.
+const FIRST_USAGE_SAMPLES: u64 = 32;
+const USAGE_SAMPLING: u64 = 16;
+
 /// Its methods for caches are in `cache`, and those for bookings in `booking`.
 pub(crate) struct Balancer {
     pub store: Rc<dyn Store>,
@@ -41,6 +45,8 @@ pub(crate) struct Balancer {
     pub(super) shortlist: Shortlist,
     /// The rate limit on sampled explanations: it moves ahead with each sample.
     pub(super) sampled_until: Time,
+    /// How many replies could have told the size of a token.
+    usage_offers: u64,
 }
 
 /// A group of replicas, with an instance of its policy.
@@ -95,6 +101,7 @@ impl Balancer {
             watermarks: HashMap::new(),
             shortlist: Shortlist::default(),
             sampled_until: Time::default(),
+            usage_offers: 0,
         };
         balancer.load_membership();
         balancer
@@ -129,6 +136,14 @@ impl Balancer {
         self.groups
             .iter()
             .filter_map(|group| group.policy.sessions())
+    }
+
+    /// Whether to read the usage of `request`'s reply, so that the shim learns the size of a token.
+    pub fn samples_usage(&mut self, request: &Request) -> bool {
+        self.usage_offers += u64::from(request.is_plain_text());
+        request.is_plain_text()
+            && (self.usage_offers <= FIRST_USAGE_SAMPLES
+                || self.usage_offers.is_multiple_of(USAGE_SAMPLING))
     }
 
     /// Why the pool can serve no request for `model`, however long that waits.

@@ -43,6 +43,10 @@ const AGENT_HEADER: &str = "x-claude-code-agent-id";
 /// The headers in which OpenAI's and Anthropic's SDKs give their time-out, in seconds.
 const CLIENT_TIMEOUT_HEADERS: [&str; 2] = ["x-stainless-read-timeout", "x-stainless-timeout"];
 
+/// Ray's header for a multiplexed model, and the same for proxies that drop names with underscores.
+pub(crate) const MULTIPLEX_HEADERS: [&str; 2] =
+    ["serve_multiplexed_model_id", "serve-multiplexed-model-id"];
+
 /// Envoy's note of the client's IP address, which a retry carries.
 const EXTERNAL_ADDRESS: &str = "x-envoy-external-address";
 
@@ -83,9 +87,7 @@ impl RoutingHints {
         request: &mut Request,
         balancer: &Balancer,
     ) -> Result<Self, Refusal> {
-        // Ray's name, and the same for proxies that drop names with underscores.
-        let names = ["serve_multiplexed_model_id", "serve-multiplexed-model-id"];
-        if let Some(model) = names
+        if let Some(model) = MULTIPLEX_HEADERS
             .into_iter()
             .find_map(|name| hint::<String>(headers, name))
         {
@@ -113,6 +115,9 @@ impl RoutingHints {
                 return Err(Refusal::UnknownClass(class));
             }
         }
+        if let Some(class) = request.tenant.as_ref().and_then(|it| it.class.as_ref()) {
+            hints.class = Some(class.clone());
+        }
         let (classes, model) = (&balancer.config.admission.classes, request.model.as_deref());
         request.is_batch = request.purpose == Purpose::Work
             && (headers(BatchMark::HEADER).is_some()
@@ -121,14 +126,13 @@ impl RoutingHints {
     }
 
     /// The tenant that is charged for `quota`. All requests that name none share the empty name.
-    pub fn tenant(&self, quota: &Quota, admission: &Admission) -> String {
+    pub fn tenant(&self, quota: &Quota, request: &Request, admission: &Admission) -> String {
+        let own = request.tenant.as_ref().map(|tenant| tenant.name.clone());
+        let address = || tenant_of_peer(self.labels.get(CLIENT_ADDRESS)?);
         let tenant = match (&quota.attribute, admission.trust_hints) {
-            (None, _) => None,
-            (Some(header), true) => self.labels.get(header).cloned(),
-            (_, false) => self
-                .labels
-                .get(CLIENT_ADDRESS)
-                .and_then(|peer| tenant_of_peer(peer)),
+            (None, _) => own.filter(|_| quota.tenant_limits.is_some()),
+            (Some(header), true) => self.labels.get(header).cloned().or(own),
+            (_, false) => own.or_else(address),
         };
         tenant.unwrap_or_default()
     }
@@ -176,13 +180,14 @@ impl QueueHints {
             .checks()
             .iter()
             .filter_map(Check::tenant_header);
-        let tenant = match admission.trust_hints {
-            true => llm_d(
+        let tenant = match (&request.tenant, admission.trust_hints) {
+            (Some(tenant), _) => Some(tenant.name.clone()),
+            (_, true) => llm_d(
                 "x-llm-d-inference-fairness-id",
                 "x-gateway-inference-fairness-id",
             )
             .or_else(|| of_quotas.find_map(|name| hint(headers, name))),
-            false => tenant_of_client(headers, request),
+            (_, false) => tenant_of_client(headers, request),
         };
         let mut hints = Self {
             tenant: xxh64(tenant.as_deref().unwrap_or("default-flow").as_bytes(), 0),
@@ -216,6 +221,9 @@ impl QueueHints {
                 .or(request.priority)
                 .unwrap_or(0);
             hints.strict_priority = strict.map_or(hints.strict_priority, i64::from);
+        }
+        if let Some(priority) = request.tenant.as_ref().and_then(|it| it.priority) {
+            (hints.objective_priority, hints.strict_priority) = (priority, priority.into());
         }
         if declines {
             hints.timeout = Some(Duration::ZERO);
@@ -288,7 +296,7 @@ pub(crate) fn session(headers: Headers<'_>) -> Option<u64> {
     Some(xxh64(&agent, xxh64(&session, 0)))
 }
 
-/// Without `trust_hints`, a request's tenant is the address that it came from. A client can invent
+/// Without `tenants` or `trust_hints`, a request's tenant is the address that it came from. A client can invent
 /// any header, and an API key too, since only an engine could tell and the request has reached none.
 fn tenant_of_client(headers: Headers<'_>, request: &Request) -> Option<String> {
     match request.tried.is_empty() {

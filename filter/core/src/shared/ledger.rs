@@ -558,6 +558,7 @@ fn report(page: &Page, slot: Slot, pool_rate: PoolRate, now: Time) -> Option<Rep
         pinned_tokens: total.pinned_tokens,
         indexed_tokens: row.cache.tokens(),
         prefill_rate,
+        is_rate_measured: row.prefill.has_samples(),
         active_prefill_tokens: total.active_tokens,
         headroom_tokens,
         max_headroom_tokens,

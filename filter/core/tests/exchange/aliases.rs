@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use warmpath_core::config::{Alias, Config, LiveAliases};
 use warmpath_core::exchange::StreamId;
 use warmpath_core::inspect::reply::Renamer;
-use warmpath_core::model::messages::{AliasOutcome, AliasUpdate, ToFilterKind};
+use warmpath_core::model::messages::{AliasUpdate, RequestOutcome, RequestRecord, ToFilterKind};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -55,10 +55,9 @@ pub fn set_live(envoy: &mut Envoy, live: Value) {
 }
 
 /// The target and the outcome of each request that was reported.
-pub fn outcomes(envoy: &mut Envoy) -> Vec<(String, AliasOutcome)> {
-    envoy.tick();
-    let requests = envoy.aliases.requests.iter();
-    Vec::from_iter(requests.map(|it| (it.target.target.clone(), it.outcome())))
+pub fn outcomes(envoy: &mut Envoy) -> Vec<(String, RequestOutcome)> {
+    let target = |it: RequestRecord| Some((it.alias.clone()?.target, it.outcome()));
+    envoy.ended().into_iter().filter_map(target).collect()
 }
 
 #[test]
@@ -98,7 +97,10 @@ fn only_the_model_changes_in_the_request_and_in_the_reply() {
         names.map(|it| reply.header(it)),
         [None, Some("m"), Some("default"), None]
     );
-    assert_eq!(outcomes(&mut envoy), [("m".into(), AliasOutcome::Answered)]);
+    assert_eq!(
+        outcomes(&mut envoy),
+        [("m".into(), RequestOutcome::Answered)]
+    );
     envoy.assert_idle();
 }
 
@@ -185,8 +187,11 @@ fn a_continued_stream_keeps_its_target_and_its_name() {
         reply_header(&envoy, client, "x-warmpath-model").unwrap(),
         "m"
     );
-    assert_eq!(outcomes(&mut envoy), [("m".into(), AliasOutcome::Answered)]);
-    assert!(envoy.aliases.requests[0].first_token_micros.is_some());
+    assert_eq!(
+        outcomes(&mut envoy),
+        [("m".into(), RequestOutcome::Answered)]
+    );
+    assert!(envoy.ended()[0].first_token().is_some());
     envoy.assert_idle();
 }
 
@@ -202,7 +207,10 @@ fn a_retry_is_not_resolved_twice_and_is_reported_once() {
     envoy.begin_reply(first, 200, &[JSON]);
     envoy.reply_chunk(first, r#"{"model":"m"}"#, true);
     assert_eq!(envoy.stream(first).reply.text(), r#"{"model":"coder"}"#);
-    assert_eq!(outcomes(&mut envoy), [("m".into(), AliasOutcome::Answered)]);
+    assert_eq!(
+        outcomes(&mut envoy),
+        [("m".into(), RequestOutcome::Answered)]
+    );
     envoy.assert_idle();
 }
 
@@ -237,8 +245,8 @@ fn an_exact_name_beats_a_model_which_beats_the_longest_pattern() {
         assert_eq!(sent_model(&envoy, id), sent, "{asked}");
         envoy.reply(id, 200, "{}");
     }
-    envoy.tick();
-    let reported = envoy.aliases.requests.iter().map(|it| &*it.target.alias);
+    let ended = envoy.ended().into_iter();
+    let reported = ended.filter_map(|it| Some(it.alias?.alias));
     assert_eq!(
         Vec::from_iter(reported),
         ["*", "claude-*", "claude-haiku-*", "claude-1", "c"]

@@ -11,8 +11,8 @@ use warmpath_core::TICK;
 use warmpath_core::config::Config;
 use warmpath_core::exchange::{Action, Call, Event, Property, Side, StreamId, Worker};
 use warmpath_core::model::messages::{
-    AliasReport, Grant, Member, Membership, ModelCard, PoolReport, QueueDecisions, ToFilter,
-    ToFilterKind, ToShimKind,
+    AliasFallback, Grant, Member, Membership, ModelCard, PoolReport, QueueDecisions, RequestRecord,
+    ToFilter, ToFilterKind, ToShimKind,
 };
 use warmpath_core::model::{Attempt, Time};
 
@@ -36,8 +36,9 @@ pub struct Envoy {
     membership: Membership,
     /// All that the shim has heard of the pool.
     pub reports: Vec<PoolReport>,
-    /// All that it has heard of aliases, and how many refusals it has been told of.
-    pub aliases: AliasReport,
+    /// All that it has heard of requests and fallbacks, and how many refusals it has been told of.
+    pub records: Vec<RequestRecord>,
+    pub fallbacks: Vec<AliasFallback>,
     pub refusals: u64,
     reports_read: u64,
     /// A frozen shim reads nothing.
@@ -83,7 +84,8 @@ impl Envoy {
                 ..Membership::default()
             },
             reports: Vec::new(),
-            aliases: AliasReport::default(),
+            records: Vec::new(),
+            fallbacks: Vec::new(),
             refusals: 0,
             reports_read: 0,
             is_shim_frozen: false,
@@ -185,6 +187,15 @@ impl Envoy {
         again
     }
 
+    /// The reply that the re-entry listener has made for `again` reaches the stream that was retried.
+    pub fn pass_back(&mut self, again: StreamId, id: StreamId) {
+        let Message { headers, body, .. } = self.stream(again).reply;
+        let headers = Vec::from_iter(headers.iter().map(|(name, value)| (&**name, &**value)));
+        self.redirect(id, REENTRY);
+        self.begin_reply(id, self.status(again).unwrap(), &headers[1..]);
+        self.reply_chunk(id, body, true);
+    }
+
     pub fn answer_call(&mut self, index: u32, status: u16, body: &str) {
         self.worker.on_call_reply(index, status, body.as_bytes());
         self.settle();
@@ -274,6 +285,13 @@ impl Envoy {
         let latest = BTreeMap::from_iter(loads.map(|load| (load.slot, load.requests)));
         let slots = self.membership.members.iter().map(|member| member.slot);
         Vec::from_iter(slots.map(|slot| latest.get(&slot).copied().unwrap_or(0)))
+    }
+
+    /// The records of the whole requests that have ended, after the next report.
+    pub fn ended(&mut self) -> Vec<RequestRecord> {
+        self.tick();
+        let is_whole = |it: &&RequestRecord| it.ended_nanos.is_some() && !it.is_reentry;
+        self.records.iter().filter(is_whole).cloned().collect()
     }
 
     /// The failures that have been counted against any replica.
@@ -498,9 +516,8 @@ impl Envoy {
             ToShimKind::Hello(_) => self.reports_read = 0,
             ToShimKind::Report(report) => {
                 self.reports.extend(report.pools.into_values());
-                let aliases = report.aliases.unwrap_or_default();
-                self.aliases.requests.extend(aliases.requests);
-                self.aliases.fallbacks.extend(aliases.fallbacks);
+                self.records.extend(report.requests);
+                self.fallbacks.extend(report.fallbacks);
                 self.refusals += report.refusals.values().sum::<u64>();
                 self.reports_read += 1;
                 self.tell(ToFilterKind::Acknowledged(self.reports_read));

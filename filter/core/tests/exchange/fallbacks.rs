@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use warmpath_core::exchange::StreamId;
 use warmpath_core::model::BatchMark;
-use warmpath_core::model::messages::{AliasOutcome, Member, Membership, ToFilterKind};
+use warmpath_core::model::messages::{Member, Membership, RequestOutcome, ToFilterKind};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -38,9 +38,9 @@ fn assert_fell_back(envoy: &mut Envoy, id: StreamId, cause: &str) {
     );
     assert_eq!(
         outcomes(envoy).pop(),
-        Some(("big".into(), AliasOutcome::Answered))
+        Some(("big".into(), RequestOutcome::Answered))
     );
-    let left = envoy.aliases.fallbacks.last().unwrap();
+    let left = envoy.fallbacks.last().unwrap();
     assert_eq!([&*left.target.target, &*left.cause], ["m", cause]);
     assert_eq!(envoy.refusals, 0);
 }
@@ -125,7 +125,7 @@ fn the_last_targets_refusal_reaches_the_client_and_counts_once() {
     assert_eq!(envoy.refusal(id), (429, "queue_full".into()));
     assert_eq!(
         outcomes(&mut envoy),
-        [("big".into(), AliasOutcome::Refused)]
+        [("big".into(), RequestOutcome::Refused)]
     );
     assert_eq!(envoy.refusals, 1);
     running
@@ -145,7 +145,7 @@ fn batch_work_and_a_request_that_awaits_its_quota_stay() {
         ask(&mut envoy, "m", &[]);
         let id = ask(&mut envoy, "coder", &[(header, "true")]);
         envoy.wait(3);
-        assert_eq!((envoy.status(id), envoy.aliases.fallbacks.len()), (None, 0));
+        assert_eq!((envoy.status(id), envoy.fallbacks.len()), (None, 0));
     }
 }
 

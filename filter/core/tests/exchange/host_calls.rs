@@ -18,7 +18,7 @@ fn a_stream_that_is_not_relayed_makes_only_these_calls() {
         "body set_header set_header property clear_route_cache"
     );
     envoy.begin_reply(id, 200, &[CHUNKED]);
-    assert_eq!(calls(&envoy), "headers");
+    assert_eq!(calls(&envoy), "headers set_header");
     for chunk in [TOKEN, TOKEN, DONE] {
         envoy.reply_chunk(id, chunk, false);
         assert_eq!(calls(&envoy), "body");

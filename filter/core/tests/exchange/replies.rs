@@ -104,17 +104,6 @@ fn the_decision_is_written_only_where_the_operator_asks() {
 }
 
 #[test]
-fn the_reentry_listeners_decision_reaches_the_log_but_not_the_client() {
-    let mut envoy = Envoy::new(json!({"annotations": {"access_log": true}}), 1);
-    let id = envoy.post(COMPLETIONS, &[], STREAMED);
-    envoy.redirect(id, crate::envoy::REENTRY);
-    envoy.begin_reply(id, 200, &[("x-warmpath-replica", "other")]);
-    let stream = envoy.stream(id);
-    assert_eq!(stream.log_fields["warmpath_replica"], "other");
-    assert_eq!(stream.reply.header("x-warmpath-replica"), None);
-}
-
-#[test]
 fn a_token_quota_is_charged_the_reported_usage_wherever_the_reply_is_split() {
     let quota = json!({"gate_type": "token-quota", "gate_params": {"limit": 1_000_000}});
     let mut envoy = Envoy::new(json!({"gate": quota}), 1);

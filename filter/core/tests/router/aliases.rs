@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use warmpath_control::{Aliases, PoolEvent, Rewrite, status};
 use warmpath_core::config::Config;
 use warmpath_core::model::messages::{
-    AliasOutcome, AliasReport, AliasedRequest, PickRequest, Report, TargetId, Task,
+    PickRequest, Report, RequestOutcome, RequestRecord, TargetId, Task,
 };
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -112,27 +112,23 @@ fn rewrites_outlive_the_shim_but_not_their_source() {
 #[test]
 fn only_configured_targets_are_counted_and_a_change_starts_the_comparison_anew() {
     let mut proxy = start(json!({"aliases": {"coder": {"targets": ["m", "v2"]}, "chat": "m"}}));
-    let request = |alias: &str, outcome: AliasOutcome, duration_micros| AliasedRequest {
-        target: TargetId {
+    let request = |alias: &str, outcome: RequestOutcome, micros: u64| RequestRecord {
+        alias: Some(TargetId {
             alias: alias.into(),
             target: "m".into(),
-        },
+        }),
         outcome: outcome.into(),
-        duration_micros,
-        ..AliasedRequest::default()
+        ended_nanos: Some(1000 * micros),
+        ..RequestRecord::default()
     };
     let requests = vec![
-        request("chat", AliasOutcome::Answered, 1),
-        request("coder", AliasOutcome::Answered, 2_000_000),
-        request("coder", AliasOutcome::Failed, 1),
-        request("unknown", AliasOutcome::Answered, 1),
+        request("chat", RequestOutcome::Answered, 1),
+        request("coder", RequestOutcome::Answered, 2_000_000),
+        request("coder", RequestOutcome::Failed, 1),
+        request("unknown", RequestOutcome::Answered, 1),
     ];
-    let fallbacks = Vec::new();
     let report = Report {
-        aliases: Some(AliasReport {
-            requests,
-            fallbacks,
-        }),
+        requests,
         ..Report::default()
     };
     proxy.rig.read_report(proxy.rig.stream(0).unwrap(), report);

@@ -328,3 +328,48 @@ fn cache_aware_is_not_the_policy_of_sglangs_released_router() {
     let page = include_str!("../../../../docs/reference/policies.md");
     assert!(page.contains("SGLang's experimental `sgl-router`"));
 }
+
+#[test]
+fn a_mistake_in_tenants_names_its_place_and_never_prints_a_key() {
+    let hash = format!("sha256:{}", "ab".repeat(32));
+    let twice = format!("tenants: {{a: {{keys: [{hash}]}}, b: {{keys: [{hash}]}}}}");
+    for (settings, expected) in [
+        (
+            "tenants: {a: {keys: [sk-secret]}}",
+            "tenants.a.keys: give a list of hashes",
+        ),
+        (
+            "tenants: {a: {keys: sk-secret}}",
+            "tenants.a.keys: give a list of hashes",
+        ),
+        ("tenants: {a: sk-secret}", "tenants.a: "),
+        (
+            "tenants: {a: {share: 0}}",
+            "tenants.a.share: must be from 1",
+        ),
+        (
+            "tenants: {a: {tokens_per_day: 0}}",
+            "tenants.a.tokens_per_day: ",
+        ),
+        (
+            "tenants: {a: {models: ['*b']}}",
+            "tenants.a.models: each must be a name",
+        ),
+        (
+            "tenants: {a: {class: gold}}",
+            "tenants.a.class: no policy file has",
+        ),
+        (
+            "tenants: {a: {}}\ntenant_header: X-Api-Key",
+            "tenant_header: must be the name",
+        ),
+        ("tenant_header: x-team", "tenant_header: "),
+        (&twice, "tenants.b.keys: one of them is a key of `a` too"),
+    ] {
+        let error = error(&format!("replicas: [http://a]\n{settings}"));
+        assert!(
+            error.contains(expected) && !error.contains("sk-secret"),
+            "{error}"
+        );
+    }
+}

@@ -98,6 +98,7 @@ impl Proxy {
             request: id,
             failures: reason.map(failure).into_iter().collect(),
             is_waiting,
+            rate_limits: None,
         };
         self.rig.workers[worker_of(id)]
             .receive(ToFilterKind::QuotaResponse(response), self.rig.now);

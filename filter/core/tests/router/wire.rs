@@ -63,10 +63,10 @@ fn usage_is_found_at_the_end_of_a_reply() {
 #[test]
 fn an_attempt_survives_its_header() {
     assert_eq!(
-        Attempt::parse(b"3.9.77.1500.0.4095;chat;1.2.3.4:5,::1")
+        Attempt::parse(b"3.9.77.8.1500.0.4095;chat;team;1.2.3.4:5,::1")
             .unwrap()
             .to_string(),
-        "3.9.77.1500.0.4095;chat;1.2.3.4:5,::1"
+        "3.9.77.8.1500.0.4095;chat;team;1.2.3.4:5,::1"
     );
     for garbled in [&b""[..], b"3.9", b"3.9.77.x", b"3.9.77.1500.70000", b"\xff"] {
         assert_eq!(Attempt::parse(garbled), None);

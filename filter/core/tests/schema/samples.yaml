@@ -6,6 +6,14 @@
     "claude-*": m
     coder: {targets: [m, {model: v2, pool: default, weight: 2, max_model_len: 8}], fallbacks: [big], max_wait: 2s}
   ca_file: ca.pem
+  tenant_header: x-team
+  tenants:
+    a: {keys: ["sha256:9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08"], priority: -1, share: 2,
+        models: ["m*"], requests_per_minute: 1, requests_per_day: 1, tokens_per_minute: 1, tokens_per_day: 1,
+        max_ongoing_requests: 1}
+    b:
+- {discovery: api, policy_classes: [{name: c, quantum: 1}], tenants: {a: {class: c}}}
+- replicas: [http://a]
   annotations: {response_headers: true, access_log: true, queue_duration_header: true}
   picker: {fallbacks: 2}
   tracing: {endpoint: "http://c:4317", protocol: grpc, sample_ratio: 0.5, service_name: s, headers: {key: {env: K}}}

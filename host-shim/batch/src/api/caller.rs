@@ -1,5 +1,7 @@
-//! Who a request comes from. An API key owns what it has made, and only the engines know if it is valid.
+//! Who a request comes from. A tenant owns what its keys have made. Without tenants, each API key
+//! owns what it has made, and only the engines know if it is valid.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,14 +10,14 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, Request, StatusCode, Uri};
 use warmpath_core::CLIENT_ADDRESS;
+use warmpath_core::model::{KEY_HEADERS, TENANT_NAME, api_key_in};
 
 use super::error::{Error, Result};
 use crate::catalog::Catalog;
 use crate::delivery::headers_of;
+use crate::host::TenantError;
 use crate::records::{Name, Sender};
 
-/// The headers in which engines look for a key. The first that a request has names the owner.
-const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "api-key"];
 const KEY_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The request extension that holds the client's `ip:port`, for its quotas and its fair share.
@@ -24,10 +26,10 @@ pub struct ClientAddress(pub String);
 
 pub struct Caller {
     pub catalog: Arc<Catalog>,
-    /// A keyed hash of the API key.
+    /// A keyed hash of the tenant's name, or else of the API key.
     pub owner: String,
     headers: HeaderMap,
-    address: Option<ClientAddress>,
+    tenant: BTreeMap<String, String>,
 }
 
 impl FromRequestParts<Arc<Catalog>> for Caller {
@@ -35,18 +37,28 @@ impl FromRequestParts<Arc<Catalog>> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, catalog: &Arc<Catalog>) -> Result<Self> {
         catalog.check_format().await?;
-        let header = KEY_HEADERS.iter().find_map(|name| parts.headers.get(*name));
-        let value = header.map_or(&[][..], |value| value.as_bytes());
-        let key = match value.split_at_checked("bearer ".len()) {
-            Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => key,
-            _ => value,
+        let address = parts.extensions.get::<ClientAddress>();
+        let header = |name: &str| match name {
+            CLIENT_ADDRESS => Some(address?.0.clone().into_bytes()),
+            name => Some(parts.headers.get(name)?.as_bytes().to_vec()),
         };
-        let owner = catalog.host.keyed_hash(&[b"owner ", key].concat());
+        let tenant = catalog.host.tenant(&header).map_err(|error| match error {
+            TenantError::Unknown => invalid_key("The API key is missing or wrong."),
+            TenantError::NotConfigured => Error::unavailable("The proxy is still starting."),
+        })?;
+        let key = KEY_HEADERS.into_iter().find_map(header).unwrap_or_default();
+        let owner = match tenant.get(TENANT_NAME) {
+            Some(name) => [b"tenant ", name.as_bytes()].concat(),
+            None => [b"owner ", api_key_in(&key)].concat(),
+        };
         Ok(Self {
             catalog: catalog.clone(),
-            owner: format!("{:032x}", u128::from_be_bytes(owner)),
+            owner: format!(
+                "{:032x}",
+                u128::from_be_bytes(catalog.host.keyed_hash(&owner))
+            ),
             headers: parts.headers.clone(),
-            address: parts.extensions.get().cloned(),
+            tenant,
         })
     }
 }
@@ -63,18 +75,15 @@ impl Caller {
 
     /// Asks the engines about the key, so that only their users can fill the store.
     pub async fn authenticate(&self) -> Result<Sender> {
-        let host = &self.catalog.host;
-        let header = |name: &str| match name {
-            CLIENT_ADDRESS => Some(self.address.clone()?.0.into_bytes()),
-            name => Some(self.headers.get(name)?.as_bytes().to_vec()),
-        };
-        let pair = |name: &str| Some((name.into(), String::from_utf8(header(name)?).ok()?));
-        let unchecked =
-            || Error::unavailable("The API key cannot be checked, as no replica answers.");
-        let sender = Sender {
-            headers: KEY_HEADERS.into_iter().filter_map(pair).collect(),
-            tenant: host.tenant(&header).ok_or_else(unchecked)?,
-        };
+        let (host, tenant) = (&self.catalog.host, self.tenant.clone());
+        // The job's mark names its tenant, so its lines need no key, and outlive the key's rotation.
+        if tenant.contains_key(TENANT_NAME) {
+            let headers = BTreeMap::new();
+            return Ok(Sender { headers, tenant });
+        }
+        let pair = |name: &str| Some((name.into(), self.headers.get(name)?.to_str().ok()?.into()));
+        let headers = KEY_HEADERS.into_iter().filter_map(pair).collect();
+        let sender = Sender { headers, tenant };
         let mut request = Request::new(Bytes::new());
         *request.uri_mut() = Uri::from_static("/v1/models");
         *request.headers_mut() = headers_of(&sender);
@@ -83,15 +92,14 @@ impl Caller {
         match status.map(|status| status.as_u16()) {
             // A server that lists no models has nothing against the key either.
             Some(200..300 | 404 | 405 | 501) => Ok(sender),
-            Some(401 | 403) => {
-                let message = "The engines reject this API key.";
-                Err(Error::new(
-                    StatusCode::UNAUTHORIZED,
-                    "invalid_api_key",
-                    message,
-                ))
-            }
-            _ => Err(unchecked()),
+            Some(401 | 403) => Err(invalid_key("The engines reject this API key.")),
+            _ => Err(Error::unavailable(
+                "The API key cannot be checked, as no replica answers.",
+            )),
         }
     }
+}
+
+fn invalid_key(message: &str) -> Error {
+    Error::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
 }

@@ -1,7 +1,7 @@
 -- Claims on the requests in the sorted set KEYS[1]. ARGV[1] names a call, and the rest are its arguments.
 --
 -- They are kept where llm-d-async keeps its own, so either consumer takes over from the other.
----@diagnostic disable: undefined-global, deprecated
+---@diagnostic disable: undefined-global
 
 local queue = KEYS[1]
 local messages, owners, expiries = queue .. ':claimed', queue .. ':claim-owners', queue .. ':claims-idx'

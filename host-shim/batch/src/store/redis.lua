@@ -2,7 +2,7 @@
 --
 -- A collection is a hash of values and a sorted set of their names. The value of a content is its
 -- length, and its bytes are in pages, since a string holds only 512 MB.
----@diagnostic disable: undefined-global, deprecated
+---@diagnostic disable: undefined-global
 
 local prefix = KEYS[1]
 -- A little under 64 KiB, so that a page and its header fill one allocation.

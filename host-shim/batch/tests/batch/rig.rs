@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 use warmpath_batch::store::{Collection, Directory, Store};
-use warmpath_batch::{ClientAddress, Host, SendError, Service};
+use warmpath_batch::{ClientAddress, Host, Progress, SendError, Service, TenantError};
 use warmpath_core::{CLIENT_ADDRESS, Headers, Time};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -79,10 +79,14 @@ impl Host for FakeProxy {
         4
     }
 
-    fn tenant(&self, headers: Headers<'_>) -> Option<BTreeMap<String, String>> {
-        let address = String::from_utf8(headers(CLIENT_ADDRESS)?).unwrap();
-        Some([(CLIENT_ADDRESS.into(), address)].into())
+    fn tenant(&self, headers: Headers<'_>) -> Result<BTreeMap<String, String>, TenantError> {
+        let address = headers(CLIENT_ADDRESS).map(|it| String::from_utf8(it).unwrap());
+        Ok(BTreeMap::from_iter(
+            address.map(|it| (CLIENT_ADDRESS.into(), it)),
+        ))
     }
+
+    fn set_progress(&self, _: &str, _: Option<Progress>) {}
 
     async fn send(&self, request: Request<Bytes>, _: usize) -> Sent {
         if request.uri() == "/v1/models" {

@@ -92,13 +92,13 @@ impl<K: Copy + Ord, L: Copy + Ord> ClassQueue<K, L> {
 
     /// Charges the tenant of a waiter that is about to be removed.
     pub fn charge(&mut self, waiter: &Waiter<L>) {
-        self.tenants.charge(waiter.tenant, waiter.cost());
+        self.tenants.charge(waiter.tenant, waiter.weighted_cost());
         self.reorder(waiter.tenant);
     }
 
     /// Repays the tenant of a waiter that is about to be inserted again.
     pub fn refund(&mut self, waiter: &Waiter<L>) {
-        self.tenants.refund(waiter.tenant, waiter.cost());
+        self.tenants.refund(waiter.tenant, waiter.weighted_cost());
         self.reorder(waiter.tenant);
     }
 

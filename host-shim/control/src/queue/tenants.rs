@@ -1,6 +1,6 @@
 //! Fair shares between a class's tenants, by start-time fair queueing.
 //!
-//! A tenant's virtual time counts the tokens that it was served, and the lowest goes first. The floor
+//! A tenant's virtual time counts the tokens that it was served, over its share, and the lowest goes first. The floor
 //! is the virtual time at which the latest dispatch started. A tenant that fell below the floor, by
 //! being idle or blocked, continues from there, so no tenant can save up for a burst.
 

@@ -14,6 +14,8 @@ pub struct Waiter<L> {
     pub lane: L,
     /// The hash of its tenant's name.
     pub tenant: u64,
+    /// Its tenant's weight. 0 counts as 1.
+    pub share: u32,
     /// Its first arrival, so that it keeps its place when pushed again. Ties go by key.
     pub arrived: Time,
     /// The tokens in its prompt.
@@ -35,9 +37,14 @@ impl<L> Waiter<L> {
         self.raw.saturating_sub(self.cached).into()
     }
 
-    /// What its class and its tenant pay for its dispatch.
+    /// What its class pays for its dispatch.
     pub(super) fn cost(&self) -> u64 {
         self.uncached().max(1)
+    }
+
+    /// What its tenant pays, in parts of a token so small that a large share loses nothing to rounding.
+    pub(super) fn weighted_cost(&self) -> u64 {
+        (self.cost() << 16) / u64::from(self.share.max(1))
     }
 }
 

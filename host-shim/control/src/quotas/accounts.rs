@@ -51,8 +51,19 @@ pub enum Action {
     Cancel,
 }
 
-/// The result of an action: `None` if it is done, or else how soon the entry will fit.
-pub type CallResult = Result<Option<Duration>, CallError>;
+/// The result of an action.
+pub type CallResult = Result<Counted, CallError>;
+
+/// An account after an action.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counted {
+    /// `None` if the action is done, or else how soon the entry will fit.
+    pub wait: Option<Duration>,
+    /// What the entries add up to.
+    pub used: u64,
+    /// The time until the last of them expires.
+    pub reset: Duration,
+}
 
 /// Why an action failed.
 #[derive(Clone, Debug)]
@@ -103,7 +114,7 @@ impl Accounts {
         {
             *total -= u128::from(cost);
         }
-        let mut needed = *total + u128::from(entry.cost);
+        let (mut needed, mut wait) = (*total + u128::from(entry.cost), None);
         match action {
             Action::Settle(used) => {
                 if let Some((.., cost)) = entries.iter_mut().rfind(|(_, id, _)| *id == entry.id) {
@@ -115,8 +126,7 @@ impl Accounts {
                     needed -= u128::from(*cost);
                     needed <= entry.limit.into()
                 });
-                let wait = enough.map_or(entry.lifetime, |(expiry, ..)| expiry.since(now));
-                return Ok(Some(wait));
+                wait = Some(enough.map_or(entry.lifetime, |(expiry, ..)| expiry.since(now)));
             }
             Action::Take | Action::Charge | Action::Renew => {
                 *total = needed;
@@ -128,7 +138,12 @@ impl Accounts {
             }
             Action::Cancel => {}
         }
-        Ok(None)
+        let last = entries.back().filter(|_| *total > 0);
+        Ok(Counted {
+            wait,
+            used: (*total).try_into().unwrap_or(u64::MAX),
+            reset: last.map_or(Duration::ZERO, |(expiry, ..)| expiry.since(now)),
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use warmpath_core::config::PoolConfig;
 use warmpath_core::config::gate::{Quota, Unit};
 use warmpath_core::model::CheckId;
 use warmpath_core::model::messages::{
-    GateReason, PROGRESS_TOKENS, QuotaCharge, QuotaFailure, Settlement,
+    Balance, GateReason, PROGRESS_TOKENS, QuotaCharge, QuotaFailure, Settlement,
 };
 
 use super::accounts::{Action, CallResult, Entry};
@@ -19,7 +19,11 @@ const MAX_STEPS: u64 = 4096;
 #[derive(Debug)]
 pub struct Debit {
     pub check: CheckId,
+    /// With the tenant's own limit.
     pub quota: Quota,
+    pub tenant: String,
+    /// What the tenant had left after the latest action.
+    pub balance: Option<Balance>,
     /// Whether the request waits if this quota stops it.
     pub waits: bool,
     pub entry: Entry,
@@ -34,17 +38,27 @@ pub struct Debit {
 
 impl Debit {
     /// `None` if the pool has no such quota. An earlier shim may have charged `used` tokens already.
-    pub fn new(pool: &PoolConfig, charge: &QuotaCharge, id: &str, used: u64) -> Option<Self> {
-        let quota = pool.admission.gates.check(charge.check)?.quota()?.clone();
-        let goes_by_address = !pool.admission.trust_hints;
+    /// While the proxy `is_alone`, it counts its tenants' limits by itself.
+    pub fn new(
+        pool: &PoolConfig,
+        charge: &QuotaCharge,
+        id: &str,
+        used: u64,
+        is_alone: bool,
+    ) -> Option<Self> {
+        let mut quota = pool.admission.gates.check(charge.check)?.quota()?.clone();
+        quota.limit = quota.limit_of(&charge.tenant)?;
+        let is_of_tenants = quota.tenant_limits.is_some();
+        quota.address.take_if(|_| is_of_tenants && is_alone);
+        let goes_by_address = !pool.admission.trust_hints && !is_of_tenants;
         let key = quota.key(match &*charge.tenant {
             "" if goes_by_address => UNKNOWN_ADDRESS,
             tenant => tenant,
         });
         let entry = Entry {
             account: match quota.address {
-                Some(_) => key,
-                None => format!("{}/{}/{key}", pool.name, charge.check),
+                None if !is_of_tenants => format!("{}/{}/{key}", pool.name, charge.check),
+                _ => key,
             },
             // Release 0.1 counts all untrusted clients there.
             shared_account: goes_by_address.then(|| quota.key("")),
@@ -57,6 +71,8 @@ impl Debit {
         let mut debit = Self {
             check: charge.check,
             quota,
+            tenant: charge.tenant.clone(),
+            balance: None,
             waits: charge.waits,
             entry,
             failure: None,
@@ -110,7 +126,14 @@ impl Debit {
 
     /// Takes the result of an action on one of its entries.
     pub fn record(&mut self, action: Action, result: &CallResult) {
-        match (action, result) {
+        if let (Ok(counted), None) = (result, &self.quota.leased_rate) {
+            self.balance = Some(Balance {
+                limit: self.quota.limit,
+                remaining: self.quota.limit.saturating_sub(counted.used),
+                reset_millis: counted.reset.as_millis() as u64,
+            });
+        }
+        match (action, &result.as_ref().map(|counted| counted.wait)) {
             (Action::Take, Ok(None)) => self.entry.limit = self.quota.limit,
             (Action::Take, Ok(room_in)) if self.entry.leased_rate.is_some() => {
                 self.set_failure(GateReason::GateClosed, *room_in);

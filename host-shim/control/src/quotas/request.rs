@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use warmpath_core::Time;
 use warmpath_core::config::PoolConfig;
+use warmpath_core::config::gate::Unit;
 use warmpath_core::model::CheckId;
-use warmpath_core::model::messages::{QuotaFailure, QuotaResponse, Settlement};
+use warmpath_core::model::messages::{QuotaFailure, QuotaResponse, RateLimits, Settlement};
 
 use super::debit::Debit;
 
@@ -55,7 +56,18 @@ pub enum Phase {
 impl Request {
     /// A response for the request's filter, with that filter's stream.
     pub fn response(&self, failures: Vec<QuotaFailure>, is_waiting: bool) -> (u64, QuotaResponse) {
+        let least = |is_wanted: fn(Unit) -> bool| {
+            let debits = self.debits.iter().filter(|it| is_wanted(it.quota.unit));
+            debits
+                .filter_map(|it| it.balance)
+                .min_by_key(|it| it.remaining)
+        };
+        let limits = RateLimits {
+            requests: least(|unit| unit == Unit::Requests),
+            tokens: least(|unit| matches!(unit, Unit::Tokens { .. })),
+        };
         let response = QuotaResponse {
+            rate_limits: (limits != RateLimits::default()).then(|| limits.into()),
             pool: self.pool.name.clone(),
             request: self.request,
             failures,

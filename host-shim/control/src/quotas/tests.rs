@@ -232,22 +232,28 @@ fn a_waiter_starts_when_the_window_has_room() {
 fn only_the_head_of_a_line_calls_redis_and_a_settlement_wakes_it() {
     let mut rig = Rig::with_a_lease();
     (0..3).for_each(|_| rig.send(&["a"], 1, true));
-    assert_eq!(rig.answer_call(Ok(None)), "Take");
-    assert_eq!(rig.answer_call(Ok(Some(Duration::from_secs(3)))), "Take");
+    assert_eq!(rig.answer_call(Ok(Counted::default())), "Take");
+    assert_eq!(
+        rig.answer_call(Ok(Counted {
+            wait: Some(Duration::from_secs(3)),
+            ..Counted::default()
+        })),
+        "Take"
+    );
     assert_eq!(
         Vec::from_iter(rig.answers.values().copied()),
         [GRANTED, WAITING, WAITING]
     );
 
     rig.settle(1, true, None);
-    assert_eq!(rig.answer_call(Ok(None)), "Settle(0)");
+    assert_eq!(rig.answer_call(Ok(Counted::default())), "Settle(0)");
     rig.settle(3, false, None);
-    assert_eq!(rig.answer_call(Ok(None)), "Take");
+    assert_eq!(rig.answer_call(Ok(Counted::default())), "Take");
     assert_eq!(rig.answers[&2], GRANTED);
 
     rig.quotas.disconnect(1);
     rig.wait(0);
-    assert_eq!(rig.answer_call(Ok(None)), "Settle(0)");
+    assert_eq!(rig.answer_call(Ok(Counted::default())), "Settle(0)");
     assert!(rig.is_idle());
 }
 
@@ -256,7 +262,7 @@ fn a_lease_is_renewed_in_time_although_the_clock_steps_back() {
     let mut rig = Rig::with_a_lease();
     rig.wait(3_600_000);
     rig.send(&["a"], 1, true);
-    rig.answer_call(Ok(None));
+    rig.answer_call(Ok(Counted::default()));
     rig.now = Time::default();
     rig.wait(0);
     assert_eq!(
@@ -264,7 +270,7 @@ fn a_lease_is_renewed_in_time_although_the_clock_steps_back() {
         Some(rig.now + Duration::from_secs(1))
     );
     rig.wait(1000);
-    assert_eq!(rig.answer_call(Ok(None)), "Renew");
+    assert_eq!(rig.answer_call(Ok(Counted::default())), "Renew");
 }
 
 #[test]
@@ -277,7 +283,7 @@ fn an_entry_whose_call_got_no_answer_is_cancelled() {
     };
     rig.answer_call(Err(error));
     assert_eq!(rig.answers[&1], (Some(GateReason::Error), false));
-    assert_eq!(rig.answer_call(Ok(None)), "Cancel");
+    assert_eq!(rig.answer_call(Ok(Counted::default())), "Cancel");
     rig.settle(1, true, None);
     assert!(rig.is_idle());
 }

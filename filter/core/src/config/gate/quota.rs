@@ -1,7 +1,9 @@
 //! What one tenant may use.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -9,6 +11,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::leased_rate::LeasedRate;
 use crate::model::Request;
 use crate::model::messages::GateReason;
+
+/// A crashed shim's concurrency slots are free again after this long, or after a shorter `window`.
+pub(super) const LEASE: Duration = Duration::from_secs(15);
 
 /// The characters that could end a tenant's part of a key, or are special to Redis's tools.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -21,7 +26,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Quota {
-    /// The header that names the tenant. `None` for a leased rate, which has no tenants.
+    /// The header that names the tenant. `None` for a leased rate, and for a limit in `tenants`.
     pub attribute: Option<String>,
     /// The rate that takes the place of `limit` and `window`, if there is one.
     pub leased_rate: Option<Box<LeasedRate>>,
@@ -29,6 +34,8 @@ pub struct Quota {
     pub unit: Unit,
     /// How many units a tenant may use.
     pub limit: u64,
+    /// For a limit in `tenants`: the tenants that have it, each with its own in place of `limit`.
+    pub tenant_limits: Option<Arc<BTreeMap<String, u64>>>,
     /// How long a request counts. Under [`Unit::Concurrency`], how long its lease lasts.
     pub window: Duration,
     /// Where the counts are kept, if not in the shim.
@@ -71,6 +78,14 @@ impl Quota {
         format!("{}{attribute}:{tenant}:v1-{counted}", self.prefix)
     }
 
+    /// How many units `tenant` may use. `None` if the quota does not apply to it.
+    pub fn limit_of(&self, tenant: &str) -> Option<u64> {
+        match &self.tenant_limits {
+            Some(limits) => limits.get(tenant).copied(),
+            None => Some(self.limit),
+        }
+    }
+
     /// Whether a request that was not charged, for this `reason`, counts as over quota.
     pub fn is_exceeded_by(&self, reason: GateReason) -> bool {
         reason != GateReason::Error || !self.fails_open
@@ -81,18 +96,18 @@ impl Quota {
         self.is_blocking && self.is_exceeded_by(reason)
     }
 
-    pub(crate) fn cost(&self, request: &Request) -> u64 {
+    pub(crate) fn cost(&self, request: &Request, limit: u64) -> u64 {
         match self.unit {
             Unit::Requests | Unit::Concurrency => 1,
             // A background request's output is never seen, so without a limit it is refused.
             Unit::Tokens { .. } if request.is_background && request.max_tokens.is_none() => {
-                self.limit.saturating_add(1)
+                limit.saturating_add(1)
             }
             Unit::Tokens { default_max_tokens } => {
                 let prompt = u64::from(request.tokens);
                 // A guess must not make a request too large for the whole quota.
                 let assumed = u64::from(default_max_tokens) * u64::from(request.sequences());
-                let assumed = assumed.min(self.limit.saturating_sub(prompt));
+                let assumed = assumed.min(limit.saturating_sub(prompt));
                 prompt + request.max_output_tokens().map_or(assumed, u64::from)
             }
         }
@@ -107,6 +122,9 @@ impl fmt::Display for Quota {
                 f,
                 "the rate that is leased to pool_id {pool:?}, with bursts of {burst} s"
             );
+        }
+        if self.tenant_limits.is_some() {
+            return write!(f, "each tenant's own limit");
         }
         let window = humantime_serde::re::humantime::format_duration(self.window);
         match self.unit {

@@ -10,14 +10,12 @@ use super::leased_rate::LeasedRate;
 use super::meter::{Meter, Reduce, Scrape, Source};
 use super::params::{Params, Result, missing};
 use super::promql::InferencePool;
-use super::quota::{Quota, RedisAddress, Unit};
+use super::quota::{LEASE, Quota, RedisAddress, Unit};
 use crate::config::checks::require_name;
 use crate::model::settings::{ConfigError, require, unknown, within};
 
 const MAX_DEPTH: usize = 8;
 const MAX_WINDOW: Duration = Duration::from_secs(366 * 24 * 3600);
-/// A crashed shim's concurrency slots are free again after this long, or after a shorter `window`.
-const LEASE: Duration = Duration::from_secs(15);
 const MIN_LEASE: Duration = Duration::from_secs(1);
 
 pub(super) const GATE_KEYS: &[&str] = &["gate_type", "gate_params", "name"];
@@ -272,6 +270,7 @@ fn quota(params: &Params) -> Result<Quota> {
         leased_rate: None,
         unit,
         limit: params.number("limit") as u64,
+        tenant_limits: None,
         window,
         address: params.optional("address").map(address).transpose()?,
         is_blocking: params.get("gating_mode") == "blocking",
@@ -301,6 +300,7 @@ fn leased_rate(params: &Params) -> Result<Quota> {
         // A request takes one token, which never expires.
         unit: Unit::Requests,
         limit: 1,
+        tenant_limits: None,
         window: MAX_WINDOW,
         address: Some(address(params.text("address"))?),
         is_blocking: true,

@@ -311,6 +311,7 @@ impl Fields {
             forbids_transfer: self.has_transfer_params
                 || self.stages.forbid_transfer()
                 || self.template.truncates(),
+            names_adapter: !self.adapter.is_blank(),
             model: self.model,
         }
     }

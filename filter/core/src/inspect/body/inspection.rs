@@ -8,6 +8,8 @@ use crate::model::{Anchor, Api, Delivery, Prompt, Request};
 pub struct Inspection {
     /// The model, if a non-empty string names one. Cut to 1,024 bytes.
     pub model: Option<String>,
+    /// Whether SGLang's `lora_path` names an adapter.
+    pub names_adapter: bool,
     /// Whether the reply will be streamed.
     pub stream: bool,
     /// The most tokens that one answer may have.
@@ -61,7 +63,7 @@ impl Request {
         self.unread_bytes = inspection.unread_bytes;
         self.unsplittable = inspection.unsplittable;
         self.forbids_transfer = inspection.forbids_transfer;
-        self.model = inspection.model;
+        (self.model, self.names_adapter) = (inspection.model, inspection.names_adapter);
         self.prompt = inspection.prompt;
         self.anchors = inspection.anchors;
         self.priority = inspection.priority;

@@ -4,9 +4,11 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 use serde_json::Value;
+use strum::{EnumString, IntoStaticStr};
 
 /// Why an attempt brought no answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fault {
     /// The engine says that it has no room, so it has not started on the request.
@@ -31,6 +33,11 @@ static ERROR_MARKERS: LazyLock<[Finder<'static>; 2]> =
     LazyLock::new(|| ["\"error\"", "\"abort\""].map(Finder::new));
 
 impl Fault {
+    /// The name in a request's record.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
     /// What an HTTP status, or the same number in an error, means.
     pub fn of_status(status: u64) -> Self {
         match status {

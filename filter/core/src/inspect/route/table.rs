@@ -18,7 +18,9 @@ pub enum Kind {
     Object,
     /// Lists the models in OpenAI's format, or describes one.
     Models,
-    /// Any replica can answer, at no cost.
+    /// Lists or describes models in Ollama's format.
+    OllamaModels,
+    /// Any replica can answer, at no cost, and anyone may ask.
     Status,
     /// The operator has opened the route with `allow_control_routes`.
     Opened,
@@ -128,8 +130,8 @@ pub(super) const ROUTES: &[(&str, &str, Kind, Api)] = &[
     ("GET", "/v1/models", Models, Api::Other),
     ("GET", "/v1/models/{*id}", Models, Api::Other),
     ("GET", "/models", Models, Api::Other),
-    ("GET", "/api/tags", Status, Api::Other),
-    ("POST", "/api/show", Status, Api::Other),
+    ("GET", "/api/tags", OllamaModels, Api::Other),
+    ("POST", "/api/show", OllamaModels, Api::Other),
     // What load balancers and clients ask first.
     ("GET", "/health", Status, Api::Other),
     ("GET", "/v1/health", Status, Api::Other),

@@ -199,4 +199,13 @@ pub struct Annotation {
     /// What the request last waited for.
     #[prost(string, optional, tag = "7")]
     pub waited_for: Option<String>,
+    /// The slot of the replica that has the request, if that is known.
+    #[prost(uint32, optional, tag = "8")]
+    pub slot: Option<u32>,
+    /// The name of the replica that prefills, if that is another.
+    #[prost(string, optional, tag = "9")]
+    pub prefiller: Option<String>,
+    /// The predicted time from sending the request to its first token.
+    #[prost(uint64, optional, tag = "10")]
+    pub predicted_micros: Option<u64>,
 }

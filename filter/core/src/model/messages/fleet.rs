@@ -186,6 +186,12 @@ pub struct Member {
     /// Whether the replica is a vLLM with NIXL's connector, and has no sidecar in front of it.
     #[prost(bool, tag = "40")]
     pub speaks_nixl: bool,
+    /// The `authorization` header for tenants' requests, if there are tenants and it needs a key.
+    #[prost(string, optional, tag = "41")]
+    pub authorization: Option<String>,
+    /// Whether `cache_tokens` is only the default.
+    #[prost(bool, tag = "42")]
+    pub is_cache_guessed: bool,
 }
 
 /// What the engines' metrics add to the ledger.

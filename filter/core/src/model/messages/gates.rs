@@ -111,8 +111,8 @@ pub struct QuotaCharge {
     /// The quota.
     #[prost(fixed64, tag = "1")]
     pub check: CheckId,
-    /// The value of the quota's header, or the client's address if headers are not trusted. Empty
-    /// if the tenant is unknown.
+    /// The value of the quota's header if that is trusted, or the tenant's name in `tenants`, or the
+    /// client's address. Empty if the tenant is unknown.
     #[prost(string, tag = "2")]
     pub tenant: String,
     /// The cost, in the quota's unit.
@@ -152,6 +152,34 @@ pub struct QuotaResponse {
     /// Whether the request is stopped for now, and another answer will follow.
     #[prost(bool, tag = "4")]
     pub is_waiting: bool,
+    /// What is left of the quotas that were asked.
+    #[prost(message, optional, boxed, tag = "5")]
+    pub rate_limits: Option<Box<RateLimits>>,
+}
+
+/// For each unit, the quota of which a tenant has least left.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct RateLimits {
+    /// Of the quotas of requests in a window.
+    #[prost(message, optional, tag = "1")]
+    pub requests: Option<Balance>,
+    /// Of the quotas of tokens.
+    #[prost(message, optional, tag = "2")]
+    pub tokens: Option<Balance>,
+}
+
+/// What is left of one tenant's quota.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Balance {
+    /// The whole quota.
+    #[prost(uint64, tag = "1")]
+    pub limit: u64,
+    /// The part that is not used.
+    #[prost(uint64, tag = "2")]
+    pub remaining: u64,
+    /// The time until all of it is free again.
+    #[prost(uint64, tag = "3")]
+    pub reset_millis: u64,
 }
 
 /// A quota that did not charge a request.

@@ -86,6 +86,9 @@ pub struct Ticket {
     /// Whether the request is batch work.
     #[prost(bool, tag = "21")]
     pub is_batch: bool,
+    /// The tenant's weight among other tenants. 0 counts as 1.
+    #[prost(uint32, tag = "22")]
+    pub share: u32,
 }
 
 impl Ticket {

@@ -185,6 +185,10 @@ impl PrefillEstimator {
         }
     }
 
+    pub fn has_samples(&self) -> bool {
+        self.samples.tokens > 0.0
+    }
+
     /// The tokens ahead of a new request. `awaited` tokens belong to streams without a first token.
     pub fn backlog(&self, rate: f64, awaited: u64, now: Time) -> f64 {
         let drained = self.booked - self.done - rate * now.seconds_since(self.as_of);

@@ -4,15 +4,23 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use warmpath_control::Output;
-use warmpath_control::quotas::{CallError, CallResult};
+use warmpath_control::quotas::{CallError, CallResult, Counted};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::gate_config::gate;
 use crate::proxy::{CLASS, Proxy};
 
-const TOKEN: CallResult = Ok(None);
-const NO_TOKEN: CallResult = Ok(Some(Duration::from_millis(250)));
+const TOKEN: CallResult = counted(None);
+const NO_TOKEN: CallResult = counted(Some(Duration::from_millis(250)));
+
+const fn counted(wait: Option<Duration>) -> CallResult {
+    Ok(Counted {
+        wait,
+        used: 0,
+        reset: Duration::ZERO,
+    })
+}
 
 fn leased() -> Value {
     gate(
