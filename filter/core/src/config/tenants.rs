@@ -49,7 +49,7 @@ impl Tenants {
         tenants.try_for_each(|(name, tenant)| {
             let place = format!("tenants.{}", name.escape_debug());
             let cure = "must be a map, such as {keys: [sha256:9f86…]}";
-            require(!tenant.is_string(), &place, cure)
+            require(tenant.is_object() || tenant.is_null(), &place, cure)
         })
     }
 

@@ -27,9 +27,18 @@ fn with_tokens(tokens: usize, stream: bool) -> String {
 /// Answers a request that has fallen back on `big`, and checks that all are told why.
 #[track_caller]
 fn assert_fell_back(envoy: &mut Envoy, id: StreamId, cause: &str) {
-    assert_eq!(sent_model(envoy, id), "big");
-    envoy.begin_reply(id, 200, &[JSON]);
-    envoy.reply_chunk(id, r#"{"model":"big"}"#, true);
+    assert_retry_fell_back(envoy, id, id, cause);
+}
+
+/// The same where Envoy has sent the client's stream `id` to the re-entry listener, as `last`.
+#[track_caller]
+fn assert_retry_fell_back(envoy: &mut Envoy, id: StreamId, last: StreamId, cause: &str) {
+    assert_eq!(sent_model(envoy, last), "big");
+    envoy.begin_reply(last, 200, &[JSON]);
+    envoy.reply_chunk(last, r#"{"model":"big"}"#, true);
+    if last != id {
+        envoy.pass_back(last, id);
+    }
     assert_eq!(envoy.stream(id).reply.text(), r#"{"model":"coder"}"#);
     let headers = ["x-warmpath-model", "x-warmpath-fallback"];
     assert_eq!(
@@ -70,7 +79,7 @@ fn a_retry_leaves_when_its_replica_was_the_last() {
     let first = ask(&mut envoy, "coder", &[]);
     envoy.publish(|members| members[0].reachable = false);
     let again = envoy.reenter(first);
-    assert_fell_back(&mut envoy, again, "no_replica");
+    assert_retry_fell_back(&mut envoy, first, again, "no_replica");
     assert_eq!(envoy.loads(), [0, 0]);
 }
 
@@ -169,8 +178,7 @@ fn an_engines_400_near_the_limit_sends_the_request_on() {
     envoy.reply(first, 400, "{}");
     let restarted = envoy.stream(first).restarted_as.unwrap();
     let again = envoy.reenter(restarted);
-    assert_fell_back(&mut envoy, again, "too_long");
-    envoy.reply(restarted, 200, "{}");
+    assert_retry_fell_back(&mut envoy, restarted, again, "too_long");
     assert_eq!((outcomes(&mut envoy).len(), envoy.failures()), (2, 0));
     envoy.assert_idle();
 }

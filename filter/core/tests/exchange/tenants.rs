@@ -106,10 +106,13 @@ fn a_trusted_header_names_the_tenant_and_overrules_the_key() {
 
 #[test]
 fn a_retry_keeps_its_tenant_and_the_engines_key() {
-    let mut envoy = start(
-        json!({"models": ["coder"]}),
-        json!({"aliases": {"coder": "m"}}),
-    );
+    let start = || {
+        start(
+            json!({"models": ["coder"]}),
+            json!({"aliases": {"coder": "m"}}),
+        )
+    };
+    let mut envoy = start();
     let first = envoy.post(COMPLETIONS, &[KEY], STREAMED.replace("\"m\"", "\"coder\""));
     let again = envoy.reenter(first);
     assert_eq!(keys(&envoy, again), [ENGINE_KEY]);
@@ -118,6 +121,7 @@ fn a_retry_keeps_its_tenant_and_the_engines_key() {
     let [record] = envoy.ended().try_into().unwrap();
     assert_eq!((record.tenant(), record.model()), ("team", "coder"));
 
+    let mut envoy = start();
     envoy.host.has_relay.set(true);
     envoy.post(COMPLETIONS, &[KEY], STREAMED.replace("\"m\"", "\"coder\""));
     envoy.reply(envoy.legs[0], 503, "{}");
