@@ -15,6 +15,14 @@ static_resources:
                 generate_request_id: false
                 # A client's address is its tenant, so it must not come from x-forwarded-for.
                 use_remote_address: true
+                # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
+                http_protocol_options:
+                  accept_http_10: true
+                  default_host_for_http_10: warmpath
+                  # Ignore an offer to upgrade to anything but a WebSocket, instead of refusing it.
+                  ignore_http_11_upgrade: [{safe_regex: {regex: "[^wW].*"}}]
+                max_request_headers_kb: 128
+                common_http_protocol_options: {max_headers_count: 1000}
                 http_filters:
                   - name: envoy.filters.http.ext_proc
                     typed_config:
@@ -22,8 +30,8 @@ static_resources:
                       grpc_service: {envoy_grpc: {cluster_name: picker}}
                       # Leave this false: without the picker, a client could name any host to dial.
                       failure_mode_allow: false
-                      # Above the longest wait in a queue. It applies to BUFFERED bodies.
-                      message_timeout: 600s
+                      # Above the longest wait that a queue can have. It applies to BUFFERED bodies.
+                      message_timeout: 1202s
                       request_attributes: [source.address]
                       processing_mode:
                         request_header_mode: SEND
@@ -53,7 +61,7 @@ static_resources:
       connect_timeout: 2s
       circuit_breakers: &limits
         thresholds:
-          - {max_connections: 100000, max_pending_requests: 100000, max_requests: 100000}
+          - {max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

@@ -4,7 +4,7 @@ metadata:
   name: warmpath
   labels: {app.kubernetes.io/name: warmpath}
 spec:
-  # Each has its own queues and prefix index, so keep them few.
+  # They share their prefix index through redis.yaml. Each has its own queues, so keep them few.
   replicas: 2
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
@@ -20,8 +20,8 @@ spec:
       # From examples/kubernetes/rbac.yaml. Only the shim gets its token.
       serviceAccountName: warmpath
       automountServiceAccountToken: false
-      # The longest that an answer may go on once its pod is told to stop.
-      terminationGracePeriodSeconds: 600
+      # A pod stops once its requests have ended. This allows the longest wait, and a long answer.
+      terminationGracePeriodSeconds: 1800
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -58,6 +58,10 @@ spec:
             # Without this Secret, the admin address changes nothing.
             - name: WARMPATH_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {name: warmpath-admin, key: token, optional: true}}
+            - name: PEERS_KEY
+              valueFrom: {secretKeyRef: {name: warmpath-peers, key: PEERS_KEY}}
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: warmpath-peers, key: REDIS_PASSWORD}}
           ports:
             - {name: admin, containerPort: 9190}
           # Not /ready: that waits for Envoy, which waits for this probe.

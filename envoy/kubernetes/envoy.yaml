@@ -1,5 +1,7 @@
-# envoy/envoy.yaml for a pod: it listens on every address, takes its filter from filter.yaml, and
-# has an admin address for `drain`.
+# Envoy for a pod. It takes its filter from filter.yaml, and has an admin address for `drain`.
+# To write this file again, in place of any edits:
+#
+#   warmpath envoy-config --kubernetes filter.yaml > envoy.yaml
 
 node: {id: warmpath, cluster: warmpath}
 
@@ -32,6 +34,31 @@ static_resources:
                 # A client's address is its tenant, so it must not come from x-forwarded-for.
                 use_remote_address: true
                 skip_xff_append: true
+                access_log:
+                  - name: envoy.access_loggers.file
+                    # Log one line for each request, even if it was retried.
+                    filter:
+                      extension_filter:
+                        name: envoy.access_loggers.extension_filters.cel
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                          expression: "response.code_details != 'internal_redirect'"
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog
+                      path: "/dev/stdout"
+                      log_format:
+                        json_format:
+                          time: "%START_TIME%"
+                          method: "%REQ(:METHOD)%"
+                          path: "%PATH(NQ)%"
+                          status: "%RESPONSE_CODE%"
+                          flags: "%RESPONSE_FLAGS%"
+                          duration_ms: "%DURATION%"
+                          upstream: '%COALESCE({"operators": [{"command": "FILTER_STATE", "param": "wasm.warmpath_upstream:PLAIN"}, "UPSTREAM_HOST"]})%'
+                          replica: "%FILTER_STATE(wasm.warmpath_replica:PLAIN)%"
+                          reason: "%FILTER_STATE(wasm.warmpath_reason:PLAIN)%"
+                          cached_tokens: "%FILTER_STATE(wasm.warmpath_cached_tokens:PLAIN)%"
+                          queue_ms: "%FILTER_STATE(wasm.warmpath_queue_ms:PLAIN)%"
                 upgrade_configs: [{upgrade_type: websocket}]
                 # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
                 http_protocol_options:
@@ -59,7 +86,7 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.custom_response.v3.CustomResponse
                       custom_response_matcher:
                         matcher_tree:
-                          input:
+                          input: &mark
                             name: mark
                             typed_config:
                               "@type": type.googleapis.com/envoy.type.matcher.v3.HttpResponseHeaderMatchInput
@@ -131,7 +158,7 @@ static_resources:
                             cluster: warmpath
                             # Just over the longest wait in a queue. It frees the requests that a
                             # crashed filter was holding.
-                            idle_timeout: 482s
+                            idle_timeout: 1202s
                             # For an older module, which leaves requests on this route.
                             timeout: 0s
                             auto_host_rewrite: true

@@ -1,4 +1,4 @@
-# The filter of both listeners. Warmpath's document is at the end.
+# The filter of every listener. Warmpath's document is at the end.
 # Envoy takes up a change without closing a connection, and refuses an invalid one.
 resources:
   - "@type": type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig
@@ -40,3 +40,8 @@ resources:
               value: |
                 discovery:
                   kubernetes: {service: vllm}
+                # The pods tell each other where they have sent each conversation.
+                peers: {address: "warmpath-redis:6379", key: {env: PEERS_KEY}}
+                redis: {password: {env: REDIS_PASSWORD}}
+                # The access log then has each request's replica, and the reason for it.
+                annotations: {access_log: true}

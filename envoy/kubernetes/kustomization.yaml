@@ -1,5 +1,8 @@
 # Envoy with Warmpath, in front of the Service `vllm` of the same namespace. See docs/how-to/kubernetes.md.
 #
+#   kubectl create secret generic warmpath-peers \
+#     --from-literal PEERS_KEY="$(openssl rand -hex 32)" \
+#     --from-literal REDIS_PASSWORD="$(openssl rand -hex 32)"
 #   kubectl apply -f examples/kubernetes/rbac.yaml
 #   kubectl apply -k envoy/kubernetes
 apiVersion: kustomize.config.k8s.io/v1beta1
@@ -13,6 +16,7 @@ resources:
   - deployment.yaml
   - service.yaml
   - disruption-budget.yaml
+  - redis.yaml
 
 configMapGenerator:
   # Its name follows its content, so a change replaces the pods.

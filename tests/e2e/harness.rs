@@ -70,6 +70,20 @@ pub async fn eventually_always(what: &str, mut holds: impl AsyncFnMut() -> bool)
     .await;
 }
 
+/// Runs `warmpath check` on a file named `file`.
+pub async fn check(content: impl AsRef<[u8]>) -> Outcome {
+    let scratch = Scratch::new();
+    scratch.write("file", content);
+    scratch.run(&["check", "file"]).await
+}
+
+/// `text` with its first `old` replaced.
+#[track_caller]
+pub fn edited(text: &str, old: &str, new: &str) -> String {
+    assert!(text.contains(old), "there is no `{old}` to replace");
+    text.replacen(old, new, 1)
+}
+
 /// Makes the shim poll quickly, and keeps a slow test from looking like a hung replica.
 /// Keys that `document` sets itself stay.
 fn fit_for_tests(document: &mut serde_json::Value) {

@@ -12,6 +12,7 @@ mod monitoring;
 mod objectives;
 mod page;
 mod peers;
+mod pods;
 mod prometheus;
 mod redis;
 

@@ -1,16 +1,18 @@
 //! `warmpath envoy-config`
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde_json::Value;
 use warmpath_core::config::Config;
 
 use super::flags::{DEFAULT_LISTEN, DocumentArgs};
 use super::terminal;
-use crate::envoy::Bootstrap;
+use crate::envoy::{Bootstrap, Filter, MAX_WAIT};
 use crate::shim::LinkAddress;
+use crate::system::files::read_document;
 use crate::system::net;
 
 #[derive(clap::Args)]
@@ -32,9 +34,16 @@ pub struct Args {
     /// closing connections.
     #[arg(long, value_name = "DIRECTORY")]
     watched: Option<PathBuf>,
+    /// Print the envoy.yaml of the Kubernetes manifests that goes with this filter.yaml. It logs
+    /// requests to standard output, and allows the longest wait that a later edit may set.
+    #[arg(long, value_name = "FILE", exclusive = true)]
+    kubernetes: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if let Some(filter) = &args.kubernetes {
+        return terminal::print(for_pod(filter)?.render_for_pod()?.as_bytes());
+    }
     let mut document = args.document.load()?;
     if !args.document.has_source() {
         document["replicas"] = ["http://127.0.0.1:8000", "http://127.0.0.1:8001"].into();
@@ -57,4 +66,23 @@ pub fn run(args: Args) -> Result<()> {
         None => bootstrap.render()?,
     };
     terminal::print(yaml.as_bytes())
+}
+
+/// The port and the socket are those of `envoy/kubernetes/deployment.yaml`.
+fn for_pod(path: &Path) -> Result<Bootstrap> {
+    let file = read_document(path)?;
+    let filter = Filter::read_watched(&file).with_context(|| path.display().to_string())?;
+    Ok(Bootstrap {
+        config: filter.config,
+        // The filter stays in its own file, and names the module there.
+        document: Value::Null,
+        module: PathBuf::new(),
+        listen: (Ipv4Addr::UNSPECIFIED, 8080).into(),
+        link: LinkAddress::Unix("/run/warmpath/link.sock".into()),
+        admin_socket: None,
+        access_log: Some("/dev/stdout".into()),
+        batch_socket: None,
+        // Running pods load a new filter.yaml, but keep their routes.
+        live_wait: MAX_WAIT,
+    })
 }

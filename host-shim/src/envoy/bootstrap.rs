@@ -26,6 +26,8 @@ const SYSTEM_CA_FILES: [&str; 4] = [
     "/etc/ssl/cert.pem",
 ];
 
+/// The longest wait that any configuration can set.
+pub const MAX_WAIT: Duration = Duration::from_secs(20 * 60);
 /// Envoy waits this much longer than the filter, so that the filter is the one to refuse.
 const WAIT_MARGIN: Duration = Duration::from_secs(2);
 /// The same time-out applies to a client that pauses in the middle of its body, so it has a floor.
@@ -51,15 +53,21 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     pub fn render(&self) -> Result<String> {
-        self.render_with(&self.document)
+        self.render_with(&self.document, false)
+    }
+
+    /// For the pod in `envoy/kubernetes`, which takes the filter from a ConfigMap.
+    pub fn render_for_pod(&self) -> Result<String> {
+        self.render_with(&self.document, true)
     }
 
     /// Envoy's configuration as a tree, with an empty document in the filters.
     pub(super) fn skeleton(&self) -> Result<Value> {
-        Ok(parse_document(self.render_with(&json!({}))?.as_bytes())?)
+        let yaml = self.render_with(&json!({}), false)?;
+        Ok(parse_document(yaml.as_bytes())?)
     }
 
-    fn render_with(&self, document: &Value) -> Result<String> {
+    fn render_with(&self, document: &Value, pod: bool) -> Result<String> {
         let link = match &self.link {
             LinkAddress::Unix(path) => context! { path },
             LinkAddress::Tcp(address) => {
@@ -73,6 +81,7 @@ impl Bootstrap {
         templates.set_keep_trailing_newline(true);
         let values = context! {
             document => serde_saphyr::to_string(document)?.trim_end(),
+            pod,
             listen => socket(self.listen),
             reentry => socket(self.config.envoy.reentry_address),
             reentry_route => Attempt::ROUTE,
@@ -129,7 +138,8 @@ pub fn tls_ips(config: &Config) -> BTreeSet<IpAddr> {
     replicas.filter_map(|replica| replica.tls_ip()).collect()
 }
 
-pub(super) fn longest_wait(config: &Config) -> Duration {
+/// The longest that a request waits in any pool.
+pub fn longest_wait(config: &Config) -> Duration {
     let waits = config.pools.iter().map(|it| it.admission.longest_wait());
     waits.max().unwrap_or_default()
 }

@@ -7,14 +7,16 @@
 mod cluster;
 mod http;
 mod listener;
-mod node;
+mod picker;
 mod relay;
+mod timeouts;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use warmpath_core::config::Config;
 
-use self::node::Node;
+pub use self::picker::{is_picker_gateway, lint_picker_gateway};
+use super::node::Node;
 
 /// Whether a parsed file is Envoy's and not Warmpath's own.
 pub fn is_bootstrap(file: &Value) -> bool {
@@ -35,7 +37,7 @@ pub fn lint(bootstrap: &Value) -> Result<(Config, Vec<String>)> {
             "no static listener has a wasm filter named warmpath; `warmpath envoy-config` prints one that does"
         );
     };
-    let config = first.config.clone();
+    let config = first.filter.config.clone();
     let mut warnings = Vec::new();
     let mut clusters = Vec::new();
     for listener in listeners.iter().filter(|listener| !listener.is_relay()) {
@@ -43,6 +45,9 @@ pub fn lint(bootstrap: &Value) -> Result<(Config, Vec<String>)> {
     }
     listener::lint_reentry(&listeners, &config, &mut warnings);
     relay::lint(Node(bootstrap), &listeners, &config, &mut warnings)?;
+    if resources.mentions("FILTER_STATE(wasm.warmpath_") && !config.annotations.access_log {
+        warnings.push("the access log has no replicas or reasons; set annotations: {access_log: true} in the filter's configuration".into());
+    }
     let released = Node(bootstrap).get("memory_allocator_manager/bytes_to_release");
     if released.number().unwrap_or(0.0) == 0.0 {
         warnings.push("Envoy keeps the memory of its largest burst of bodies; set memory_allocator_manager: {bytes_to_release: 67108864}".into());

@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::bootstrap::Bootstrap;
+use super::filter::RESOURCE_TYPE;
 use crate::system::files::{self, read_document};
 
 const FILTER_FILE: &str = "filter.json";
 /// The position of Warmpath's filter among the template's HTTP filters.
 const FILTER_POSITION: usize = 1;
-const FILTER_TYPE: &str = "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig";
 const ROUTES_TYPE: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
 
 impl Bootstrap {
@@ -28,7 +28,7 @@ impl Bootstrap {
         let document = format!("# {written}\n{}", serde_saphyr::to_string(&self.document)?);
         let wasm = &mut filter["typed_config"]["extension_config"]["typed_config"];
         wasm["config"]["configuration"]["value"] = document.into();
-        write_resource(&directory.join(FILTER_FILE), FILTER_TYPE, filter)?;
+        write_resource(&directory.join(FILTER_FILE), RESOURCE_TYPE, filter)?;
         Ok(bootstrap)
     }
 

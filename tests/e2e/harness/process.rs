@@ -193,6 +193,15 @@ impl Drop for Process {
 }
 
 impl Outcome {
+    /// Asserts exit code 0, with nothing but warnings, of which one holds `phrase`.
+    #[track_caller]
+    pub fn assert_warns_of(&self, phrase: &str) {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        assert!(self.stderr.contains(phrase), "no `{phrase}` in {self:?}");
+        let mut lines = self.stderr.lines();
+        assert!(lines.all(|line| line.starts_with("warning: ")), "{self:?}");
+    }
+
     /// Asserts exit code 2, and one line of error that holds each of `phrases`.
     #[track_caller]
     pub fn assert_stops_with(&self, phrases: &[&str]) {

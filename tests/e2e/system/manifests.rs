@@ -63,7 +63,7 @@ fn bootstrap_with(filter: &Value) -> Value {
 }
 
 /// Moves the pod's directories into `scratch`.
-fn localize(text: &str, scratch: &Scratch) -> String {
+pub fn localize(text: &str, scratch: &Scratch) -> String {
     let directory = scratch.path("");
     text.replace("/run/warmpath/", &directory)
         .replace("/etc/warmpath/", &directory)
@@ -137,7 +137,7 @@ async fn a_restricted_namespace_accepts_the_manifests() {
         .apply(["--kustomize", &format!("{DIRECTORY}/kubernetes")])
         .await;
     assert_accepted(&applied);
-    assert_eq!(applied.stdout.lines().count(), 5, "{applied:?}");
+    assert_eq!(applied.stdout.lines().count(), 8, "{applied:?}");
 }
 
 #[tokio::test]
@@ -179,13 +179,15 @@ fn every_image_is_of_this_version() {
 }
 
 #[tokio::test]
-async fn the_pods_envoy_is_the_one_that_envoy_config_prints() {
+async fn the_pods_envoy_and_filter_add_up_to_a_plain_envoy_config() {
     let (scratch, filter) = (Scratch::new(), filter());
     let shown = Guide::read("how-to/kubernetes.md").configuration("warmpath.yaml");
     assert_eq!(parse(document(&filter)), shown);
-    let config = scratch.write("warmpath.yaml", document(&filter));
+    let config = format!("{}queue_timeout: 20m", document(&filter));
+    let config = scratch.write("warmpath.yaml", config);
     let mut command = scratch.warmpath(&["envoy-config", "--config", &config]);
     command.args(["--listen", "0.0.0.0:8080", "--link", LINK, "--wasm", MODULE]);
+    command.args(["--access-log", "/dev/stdout"]);
     let mut printed = parse(&Process::spawn(&mut command).exit().await.stdout);
     let bootstrap = bootstrap_with(&filter);
     assert_valid(&bootstrap).await;
@@ -197,7 +199,7 @@ async fn the_pods_envoy_is_the_one_that_envoy_config_prints() {
     }
     assert_eq!(
         bootstrap, printed,
-        "bring envoy/kubernetes in line with envoy/envoy.yaml"
+        "bring filter.yaml in line with the filter in envoy/envoy.yaml"
     );
 }
 
@@ -219,7 +221,11 @@ async fn the_recipes_patch_in_the_same_filter_and_clusters() {
         let mut expected = filter().pointer(WASM).unwrap().clone();
         *expected.pointer_mut(DOCUMENT).unwrap() = document(patched).into();
         assert_eq!(*patched, expected);
-        assert_valid(&bootstrap_with(patched)).await;
+        // The recipes leave the access log to the gateway.
+        let mut bootstrap = bootstrap_with(patched);
+        let listener = &mut bootstrap["static_resources"]["listeners"][0];
+        listener["filter_chains"][0]["filters"][0]["typed_config"]["access_log"] = json!([]);
+        assert_valid(&bootstrap).await;
     }
 }
 

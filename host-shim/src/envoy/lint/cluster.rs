@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use warmpath_core::config::Config;
 
-use super::node::Node;
 use crate::envoy::bootstrap::tls_ips;
+use crate::envoy::node::Node;
 
 const HTTP_OPTIONS: &str =
     "typed_extension_protocol_options/envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
@@ -20,6 +20,11 @@ const BREAKERS: [(&str, f64); 4] = [
     ("max_retries", 3.0),
 ];
 
+pub fn named<'a>(bootstrap: Node<'a>, name: &str) -> Option<Node<'a>> {
+    let mut clusters = bootstrap.get("static_resources/clusters").items();
+    clusters.find(|cluster| cluster.get("name").text() == Some(name))
+}
+
 /// Checks the shim's cluster, and those named in `targets`.
 pub fn lint(
     bootstrap: Node<'_>,
@@ -27,17 +32,13 @@ pub fn lint(
     config: &Config,
     warnings: &mut Vec<String>,
 ) -> Result<()> {
-    let named = |name: &str| {
-        let mut clusters = bootstrap.get("static_resources/clusters").items();
-        clusters.find(|cluster| cluster.get("name").text() == Some(name))
-    };
     let shim = &config.envoy.shim_cluster;
     ensure!(
-        named(shim).is_some_and(|cluster| cluster.mentions("http2")),
+        named(bootstrap, shim).is_some_and(|cluster| cluster.mentions("http2")),
         "the filter cannot reach the shim; add a static HTTP/2 cluster named {shim}, or set envoy.shim_cluster"
     );
     for name in targets {
-        if let Some(cluster) = named(name) {
+        if let Some(cluster) = named(bootstrap, name) {
             lint_replicas(cluster, config, |message| {
                 warnings.push(format!("cluster {name}: {message}"))
             });
@@ -64,27 +65,8 @@ fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String
         warn("Envoy starts slowly while the shim is down; set initial_fetch_timeout: 1s".into());
     }
 
-    let mut thresholds = cluster.get("circuit_breakers/thresholds").items();
-    let thresholds =
-        thresholds.find(|it| matches!(it.get("priority").text(), None | Some("DEFAULT")));
-    for (breaker, default) in BREAKERS {
-        let limit = thresholds.and_then(|thresholds| thresholds.get(breaker).number());
-        let limit = limit.unwrap_or(default);
-        if limit < OPEN_STREAMS {
-            warn(format!(
-                "circuit_breakers allows only {limit} for {breaker}; raise it to {OPEN_STREAMS} or more"
-            ));
-        }
-    }
-
-    let idle = |node: Node<'_>| {
-        node.get("common_http_protocol_options/idle_timeout")
-            .timeout()
-    };
-    let idle = idle(cluster.get(HTTP_OPTIONS)).or(idle(cluster));
-    if idle.unwrap_or(3600.0) >= UVICORN_KEEP_ALIVE {
-        warn("engines close idle connections after 5 s, which fails a request now and then; set idle_timeout: 4s in common_http_protocol_options".into());
-    }
+    lint_breakers(cluster, &mut warn);
+    lint_keep_alive(cluster, &mut warn);
     let mut replicas = config.pools.iter().flat_map(|pool| &pool.replicas);
     let sockets = cluster.get("transport_socket_matches");
     let has_socket = !sockets.is_absent() || !cluster.get("transport_socket").is_absent();
@@ -101,5 +83,31 @@ fn lint_replicas(cluster: Node<'_>, config: &Config, mut warn: impl FnMut(String
                 "https replicas at {ip} need their own entry in transport_socket_matches; `warmpath envoy-config` prints it"
             ));
         }
+    }
+}
+
+pub fn lint_breakers(cluster: Node<'_>, mut warn: impl FnMut(String)) {
+    let mut thresholds = cluster.get("circuit_breakers/thresholds").items();
+    let thresholds =
+        thresholds.find(|it| matches!(it.get("priority").text(), None | Some("DEFAULT")));
+    for (breaker, default) in BREAKERS {
+        let limit = thresholds.and_then(|thresholds| thresholds.get(breaker).number());
+        let limit = limit.unwrap_or(default);
+        if limit < OPEN_STREAMS {
+            warn(format!(
+                "circuit_breakers allows only {limit} for {breaker}; raise it to {OPEN_STREAMS} or more"
+            ));
+        }
+    }
+}
+
+pub fn lint_keep_alive(cluster: Node<'_>, mut warn: impl FnMut(String)) {
+    let idle = |node: Node<'_>| {
+        node.get("common_http_protocol_options/idle_timeout")
+            .timeout()
+    };
+    let idle = idle(cluster.get(HTTP_OPTIONS)).or(idle(cluster));
+    if idle.unwrap_or(3600.0) >= UVICORN_KEEP_ALIVE {
+        warn("engines close idle connections after 5 s, which fails a request now and then; set idle_timeout: 4s in common_http_protocol_options".into());
     }
 }

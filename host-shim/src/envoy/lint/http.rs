@@ -1,10 +1,27 @@
-//! Checks for requests that engines accept, but that Envoy refuses by default.
+//! Finds connection managers, and checks how they take requests. By default, Envoy refuses some
+//! that engines accept.
 
-use super::node::Node;
+use crate::envoy::node::Node;
 
 /// uvicorn, the strictest of the engines' servers, accepts headers of this size, in any number.
 const HEADER_KIB: f64 = 64.0;
 const HEADERS: f64 = 500.0;
+
+/// The settings of a listener's network filters.
+pub fn managers(listener: Node<'_>) -> impl Iterator<Item = Node<'_>> {
+    let chains = ["filter_chains", "default_filter_chain"].map(|key| listener.get(key).items());
+    let filters = chains
+        .into_iter()
+        .flatten()
+        .flat_map(|chain| chain.get("filters").items());
+    filters.map(|filter| filter.get("typed_config"))
+}
+
+/// A connection manager's routes, each after its virtual host.
+pub fn routes(manager: Node<'_>) -> impl Iterator<Item = (Node<'_>, Node<'_>)> {
+    let hosts = manager.get("route_config/virtual_hosts").items();
+    hosts.flat_map(|host| host.get("routes").items().map(move |route| (host, route)))
+}
 
 /// Checks the connection manager of a listener. Only Envoy itself calls the re-entry listener.
 pub fn lint(manager: Node<'_>, is_reentry: bool, mut warn: impl FnMut(String)) {
@@ -27,6 +44,9 @@ pub fn lint(manager: Node<'_>, is_reentry: bool, mut warn: impl FnMut(String)) {
     }
     if is_reentry {
         return;
+    }
+    if manager.get("use_remote_address").0 != true {
+        warn("all requests with an x-forwarded-for header are one tenant; set use_remote_address: true".into());
     }
     let http1 = manager.get("http_protocol_options");
     if http1.get("accept_http_10").0 != true {

@@ -2,19 +2,17 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::Result;
 use warmpath_core::Attempt;
 use warmpath_core::config::Config;
 use warmpath_core::inspect::route::is_waiting_route;
 
-use super::http;
-use super::node::Node;
+use super::{http, timeouts};
 use crate::envoy::bootstrap::longest_wait;
+use crate::envoy::filter::{Filter, plugin};
+use crate::envoy::node::Node;
 
-const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
-/// The longest reply that a configuration should allow, in seconds.
-const LONG_REPLY: f64 = 600.0;
+pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 const DEFAULT_BUFFER_LIMIT: f64 = 1_048_576.0;
 /// Retry conditions that hold only when no replica has started on the request.
 const SAFE_RETRIES: [&str; 4] = [
@@ -28,57 +26,26 @@ const TOO_MANY_REQUESTS: f64 = 429.0;
 
 /// One connection manager that runs the filter.
 pub struct Listener<'a> {
-    pub config: Config,
+    pub filter: Filter<'a>,
     name: &'a str,
     node: Node<'a>,
     manager: Node<'a>,
-    plugin: Node<'a>,
 }
 
 /// The connection managers of the listener `node` that run Warmpath's filter.
 pub fn find<'a>(node: Node<'a>, name: &'a str) -> Result<Vec<Listener<'a>>> {
-    let chains = ["filter_chains", "default_filter_chain"].map(|key| node.get(key).items());
-    let filters = chains
-        .into_iter()
-        .flatten()
-        .flat_map(|chain| chain.get("filters").items());
-    let managers = filters.map(|filter| filter.get("typed_config"));
     let mut found = Vec::new();
-    for manager in managers {
+    for manager in http::managers(node) {
         for filter in manager.get("http_filters").items() {
-            let plugin = plugin(filter);
-            let vm = plugin.get("vm_config");
-            let names = [filter.get("name"), plugin.get("name"), vm];
-            if vm.is_absent() || !names.iter().any(|name| name.mentions("warmpath")) {
-                continue;
-            }
-            ensure!(
-                plugin.get("allow_on_headers_stop_iteration").0 == &Value::Bool(true),
-                "requests would hang; set allow_on_headers_stop_iteration: true in the filter's config"
-            );
-            let config = match plugin.get("configuration/value").0 {
-                Value::String(document) => Config::parse(document.as_bytes()),
-                Value::Null => Config::parse(b""),
-                document => Config::from_document(document),
-            };
-            found.push(Listener {
-                config: config.context("the filter's configuration")?,
+            found.extend(Filter::read(filter)?.map(|filter| Listener {
+                filter,
                 name,
                 node,
                 manager,
-                plugin,
-            });
+            }));
         }
     }
     Ok(found)
-}
-
-/// The settings of a wasm filter, which may be wrapped in a matcher.
-fn plugin(filter: Node<'_>) -> Node<'_> {
-    match filter.get("typed_config/extension_config") {
-        wrapped if wrapped.is_absent() => filter.get("typed_config/config"),
-        wrapped => wrapped.get("typed_config/config"),
-    }
 }
 
 impl<'a> Listener<'a> {
@@ -91,20 +58,15 @@ impl<'a> Listener<'a> {
                 warnings.push(warning);
             }
         };
-        if self.config != *first {
+        if self.filter.config != *first {
             warn("its filter's configuration differs from the first listener's; share one with a YAML anchor".into());
         }
-        if self.plugin.get("failure_policy").text() != Some("FAIL_RELOAD") {
-            warn("a crashed filter would stay down; set failure_policy: FAIL_RELOAD".into());
-        }
+        self.filter.warning().into_iter().for_each(&mut warn);
         let mutations = self.manager.get("early_header_mutation_extensions");
         if !mutations.mentions(DESTINATION_HEADER) && !self.is_reentry() {
             warn("remove x-gateway-destination-endpoint in early_header_mutation_extensions, or clients choose a replica wherever the filter is off".into());
         }
         http::lint(self.manager, self.is_reentry(), &mut warn);
-        if self.manager.get("use_remote_address").0 != true && !self.is_reentry() {
-            warn("all requests with an x-forwarded-for header are one tenant; set use_remote_address: true".into());
-        }
         self.lint_retry_filter(&mut warn);
         let mut clusters = Vec::new();
         let mut follows_destination_route = false;
@@ -135,9 +97,9 @@ impl<'a> Listener<'a> {
     /// Checks the filter that restarts a failed request, and the route that the retry takes.
     fn lint_retry_filter(&self, mut warn: impl FnMut(String)) {
         let filters = self.manager.get("http_filters").items();
-        let mut ahead = filters.take_while(|filter| plugin(*filter).0 != self.plugin.0);
+        let mut ahead = filters.take_while(|filter| plugin(*filter).0 != self.filter.plugin.0);
         let Some(retry_filter) = ahead.find(|filter| filter.mentions(Attempt::RETRY_HEADER)) else {
-            if self.config.envoy.eds {
+            if self.filter.config.envoy.eds {
                 warn("a request whose replica fails or hangs is not sent to another; copy the warmpath-retry filter from `warmpath envoy-config`".into());
             }
             return;
@@ -169,19 +131,13 @@ impl<'a> Listener<'a> {
         if !is_waiting_route(route.get("name").text().unwrap_or_default().as_bytes()) {
             warn("requests never leave it; end its name with -waiting".into());
         }
-        let idle = self.idle_timeout(route);
-        let longest = longest_wait(&self.config).as_secs_f64();
+        let idle = timeouts::idle(self.manager, route);
+        let longest = longest_wait(&self.filter.config).as_secs_f64();
         if idle <= longest {
             warn(format!(
                 "waiting requests are cut off after {idle} s; set its idle_timeout above their deadline of {longest} s"
             ));
         }
-    }
-
-    fn idle_timeout(&self, route: Node<'_>) -> f64 {
-        let own = route.get("route/idle_timeout").timeout();
-        own.or(self.manager.get("stream_idle_timeout").timeout())
-            .unwrap_or(300.0)
     }
 
     fn lint_buffer(&self, host: Node<'_>, route: Node<'_>, mut warn: impl FnMut(String)) {
@@ -193,7 +149,7 @@ impl<'a> Listener<'a> {
         let limit = limits.into_iter().find_map(Node::number);
         let (limit, wanted) = (
             limit.unwrap_or(DEFAULT_BUFFER_LIMIT),
-            self.config.max_body_bytes,
+            self.filter.config.max_body_bytes,
         );
         if limit < wanted as f64 {
             warn(format!(
@@ -204,23 +160,7 @@ impl<'a> Listener<'a> {
 
     fn lint_route(&self, host: Node<'_>, route: Node<'_>, mut warn: impl FnMut(String)) {
         let action = route.get("route");
-        let timeout = action.get("timeout").timeout().unwrap_or(15.0);
-        if timeout < LONG_REPLY {
-            warn(format!(
-                "answers are cut off after {timeout} s; set timeout: 0s"
-            ));
-        }
-        let key = match action.get("idle_timeout").is_absent() {
-            true => "stream_idle_timeout",
-            false => "idle_timeout",
-        };
-        match self.idle_timeout(route) {
-            f64::INFINITY => warn(format!("nothing ends a stuck request; set {key}: 1800s")),
-            idle if idle < LONG_REPLY => warn(format!(
-                "unstreamed answers are cut off after {idle} s; set {key}: 1800s"
-            )),
-            _ => {}
-        }
+        timeouts::lint(self.manager, route, &mut warn);
 
         let own = action.get("retry_policy");
         let policy = if own.is_absent() {
@@ -239,7 +179,7 @@ impl<'a> Listener<'a> {
         }
         let statuses = policy.get("retriable_status_codes").items();
         if let Some(status) = statuses.filter_map(Node::number).find(|status| {
-            *status != TOO_MANY_REQUESTS && (*status != 503.0 || self.config.envoy.eds)
+            *status != TOO_MANY_REQUESTS && (*status != 503.0 || self.filter.config.envoy.eds)
         }) {
             warn(format!(
                 "a retry on {status} replays work that a replica has accepted; use retriable_status_codes: [429]"
@@ -251,8 +191,7 @@ impl<'a> Listener<'a> {
     }
 
     fn routes(&self) -> impl Iterator<Item = (Node<'a>, Node<'a>)> {
-        let hosts = self.manager.get("route_config/virtual_hosts").items();
-        hosts.flat_map(|host| host.get("routes").items().map(move |route| (host, route)))
+        http::routes(self.manager)
     }
 
     pub fn is_relay(&self) -> bool {
@@ -275,7 +214,7 @@ impl<'a> Listener<'a> {
     pub fn is_for_clients(&self) -> bool {
         !self.is_relay()
             && !self.is_reentry()
-            && self.address() != Some(self.config.envoy.reentry_address)
+            && self.address() != Some(self.filter.config.envoy.reentry_address)
     }
 
     fn is_reentry(&self) -> bool {

@@ -5,7 +5,7 @@ use warmpath_core::Attempt;
 use warmpath_core::config::Config;
 
 use super::listener::Listener;
-use super::node::Node;
+use crate::envoy::node::Node;
 
 pub fn lint(
     bootstrap: Node<'_>,
@@ -43,7 +43,7 @@ pub fn lint(
         for_clients.all(Listener::relays),
         "streams would fail; put the route warmpath-relayed from `warmpath envoy-config` first in each listener that clients use"
     );
-    if relay.config != *config {
+    if relay.filter.config != *config {
         warnings.push(format!(
             "listener {name}: no stream is continued, because its filter's configuration differs from the first listener's"
         ));

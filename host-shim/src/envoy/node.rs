@@ -28,6 +28,19 @@ impl<'a> Node<'a> {
         .map(Self)
     }
 
+    /// This node and all that is below it, each with its path from here, such as `.spec.rules[0]`.
+    pub fn descendants(self) -> Vec<(String, Self)> {
+        let (mut found, mut next) = (vec![(String::new(), self)], 0);
+        while let Some((path, node)) = found.get(next).cloned() {
+            let entries = node.0.as_object().into_iter().flatten();
+            found.extend(entries.map(|(key, value)| (format!("{path}.{key}"), Self(value))));
+            let items = node.0.as_array().into_iter().flatten().enumerate();
+            found.extend(items.map(|(index, value)| (format!("{path}[{index}]"), Self(value))));
+            next += 1;
+        }
+        found
+    }
+
     pub fn is_absent(self) -> bool {
         self.0.is_null()
     }
