@@ -14,12 +14,15 @@ imagePullSecrets: []
 # A proxy needs `discovery`, `replicas` or `pools`. A picker follows its InferencePool by default.
 config: {}
 
-# Several pods lose cache hits, unless `config.peers` connects them.
+# Several pods lose cache hits, unless `config.peers` connects them and gives them one key.
 replicaCount: 1
 # Threads in each pod. One handles thousands of requests a second.
 workers: 2
-# The longest that a reply may go on once its pod has stopped taking requests.
-drainSeconds: 600
+# How long a pod that has stopped taking requests waits for those that it has. The default allows
+# the longest wait in a queue, and a long reply.
+drainSeconds: 1800
+# Whether a proxy logs each request to standard output. A picker's gateway has its own log.
+accessLog: true
 
 # The proxy's Service. A picker's is always of the type ClusterIP.
 service:

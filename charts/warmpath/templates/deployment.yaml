@@ -58,6 +58,9 @@ spec:
             {{- else }}
             - up
             - --listen=0.0.0.0:8080
+            {{- if and .Values.accessLog (not (contains "--access-log" (join " " .Values.extraArgs))) }}
+            - --access-log=/dev/stdout
+            {{- end }}
             {{- end }}
             - --admin=0.0.0.0:9190
             - --config=/etc/warmpath/config/warmpath.yaml

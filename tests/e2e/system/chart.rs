@@ -106,6 +106,12 @@ async fn the_guides_proxy_serves_a_service_and_takes_up_an_upgrade_in_place() {
     up.admin.ready().await;
     up.client.reaches(&[0]).await;
     up.admin.problem_becomes(None).await;
+    eventually("a line of the access log", async || {
+        up.process
+            .log()
+            .contains(r#""path":"/v1/chat/completions""#)
+    })
+    .await;
 
     let deployed = async || cluster.get("apps/v1", "Deployment", NAME).await["spec"].take();
     let before = deployed().await;
@@ -209,6 +215,23 @@ async fn every_option_gives_objects_that_the_api_server_takes_and_flags_that_exi
         for (flag, _) in arguments.iter().filter_map(|it| it.split_once('=')) {
             assert!(help.contains(&format!("{flag} <")), "no {flag} in {help}");
         }
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_has_one_access_log_at_most() {
+    for (change, expected) in [
+        (json!({}), &["--access-log=/dev/stdout"][..]),
+        (json!({"accessLog": false}), &[]),
+        (
+            json!({"extraArgs": ["--access-log=/tmp/log"]}),
+            &["--access-log=/tmp/log"],
+        ),
+    ] {
+        let objects = render(&[&proxy_values(), &change]).await;
+        let mut flags = arguments(of_kind(&objects, "Deployment"));
+        flags.retain(|flag| flag.starts_with("--access-log"));
+        assert_eq!(flags, expected);
     }
 }
 
