@@ -43,7 +43,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
-    /// Validate a configuration file, or an Envoy configuration that contains one. Warnings do not
+    /// Validate a configuration, or another file that you edit: a policy file, targets, Envoy's
+    /// configuration, the Kubernetes manifests, a gateway's recipe or Helm values. Warnings do not
     /// make it fail.
     Check(check::Args),
     /// Make an API key for a tenant, and print it with the hash that goes into `tenants`.

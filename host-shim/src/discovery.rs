@@ -14,6 +14,7 @@ use warmpath_control::discovery::Update;
 use warmpath_core::config::Discovery;
 
 pub use self::controller::Controller;
+pub use self::kubernetes::check_spec;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 

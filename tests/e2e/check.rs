@@ -1,30 +1,23 @@
 //! `warmpath check`, which reads files and contacts nothing.
 
-use crate::harness::{Outcome, SHIPPED_YAML, Scratch};
+mod kinds;
+mod shipped;
 
-async fn check(content: impl AsRef<[u8]>) -> Outcome {
-    let scratch = Scratch::new();
-    scratch.write("file", content);
-    scratch.run(&["check", "file"]).await
-}
+use crate::harness::{SHIPPED_YAML, Scratch, check, edited};
 
 /// The shipped YAML with its first `old` replaced.
 fn mutated(old: &str, new: &str) -> String {
-    assert!(
-        SHIPPED_YAML.contains(old),
-        "the shipped YAML has no `{old}`"
-    );
-    SHIPPED_YAML.replacen(old, new, 1)
+    edited(SHIPPED_YAML, old, new)
 }
 
 #[tokio::test]
 async fn a_document_loads_the_same_however_it_was_saved() {
     let yaml = "replicas:\n  - http://gpu-1:8000\n  - url: https://gpu-2\npolicy: round-robin\n";
     let json = "{\n\t\"replicas\": [\"http:\\/\\/gpu-1:8000\", {\"url\": \"https://gpu-2\"}],\n\t\"policy\": \"round-robin\"\n}";
-    for (text, policy) in [
-        (yaml, "round-robin"),
-        (json, "round-robin"),
-        (SHIPPED_YAML, "eta"),
+    for (text, kind, policy) in [
+        (yaml, "a configuration", "round-robin"),
+        (json, "a configuration", "round-robin"),
+        (SHIPPED_YAML, "an Envoy configuration", "eta"),
     ] {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
@@ -39,7 +32,7 @@ async fn a_document_loads_the_same_however_it_was_saved() {
             assert_eq!((outcome.code, &*outcome.stderr), (Some(0), ""));
             assert_eq!(
                 outcome.stdout,
-                format!("valid: 2 replicas, policy {policy}\n")
+                format!("file: {kind}\nvalid: 2 replicas, policy {policy}\n")
             );
         }
     }
@@ -144,18 +137,7 @@ async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
     ];
     let cases = cases.map(|(old, new, warning)| (mutated(old, new), warning));
     for (content, warning) in cases.into_iter().chain(whole_files) {
-        let outcome = check(content).await;
-        assert_eq!(outcome.code, Some(0), "{outcome:?}");
-        assert!(
-            outcome.stderr.contains(warning),
-            "no `{warning}` in {outcome:?}"
-        );
-        assert!(
-            outcome
-                .stderr
-                .lines()
-                .all(|line| line.starts_with("warning: "))
-        );
+        check(content).await.assert_warns_of(warning);
     }
 }
 

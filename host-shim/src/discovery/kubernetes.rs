@@ -19,6 +19,7 @@ use warmpath_control::discovery::Update;
 use warmpath_core::config::Kubernetes;
 
 use self::attached::Attached;
+pub use self::specs::check_spec;
 use self::specs::{POOL_GROUP, POOL_KIND, Pool};
 use self::targets::InferencePool;
 use self::watch::Watch;

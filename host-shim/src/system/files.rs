@@ -6,8 +6,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
+use serde_saphyr::UserMessageFormatter;
 use tokio::task::block_in_place;
 use warmpath_core::config::{MAX_DOCUMENT_BYTES, decode_text, parse_document};
 
@@ -24,6 +25,26 @@ pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
 /// Reads a YAML or JSON file.
 pub fn read_document(path: &Path) -> Result<Value> {
     parse_document(&read_settings(path)?).with_context(|| path.display().to_string())
+}
+
+/// Reads a YAML file that may hold several documents. Empty ones among them are left out.
+pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
+    let text = read_text(path)?;
+    let documents = parse_document(text.as_bytes())
+        .map(|one| vec![one])
+        .or_else(|error| {
+            // The message for a single document has more hints.
+            if !text.contains("\n---") && !text.contains("\r---") {
+                bail!(error);
+            }
+            serde_saphyr::from_multiple(&text).map_err(|error| {
+                let cause = error
+                    .without_snippet()
+                    .render_with_formatter(&UserMessageFormatter);
+                anyhow!("not valid YAML: {}", cause.replace('\n', " "))
+            })
+        });
+    documents.with_context(|| path.display().to_string())
 }
 
 /// Reads a text file, however it was saved.

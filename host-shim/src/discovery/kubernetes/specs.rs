@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use warmpath_control::Rewrite;
+use warmpath_core::config::{Alias, DEFAULT_POOL, PoolConfig};
 
 pub const POOL_GROUP: &str = "inference.networking.k8s.io";
 pub const POOL_KIND: &str = "InferencePool";
@@ -110,13 +113,44 @@ pub fn rewrites(
 ) -> Vec<Rewrite> {
     let mut specs = read::<RewriteSpec>(pool, objects, REWRITE, problems);
     specs.sort_by_key(|(object, _)| (object.creation_timestamp(), object.name_any()));
-    let target = |target: Target| (target.model_rewrite, target.weight.unwrap_or(1));
-    let rewrite = |rule: Rule| Rewrite {
-        models: rule.matches.into_iter().map(|it| it.model.value).collect(),
-        targets: rule.targets.into_iter().map(target).collect(),
-    };
     let rules = specs.into_iter().flat_map(|(_, spec)| spec.rules);
     rules.map(rewrite).collect()
+}
+
+fn rewrite(rule: Rule) -> Rewrite {
+    let target = |target: Target| (target.model_rewrite, target.weight.unwrap_or(1));
+    Rewrite {
+        models: rule.matches.into_iter().map(|it| it.model.value).collect(),
+        targets: rule.targets.into_iter().map(target).collect(),
+    }
+}
+
+/// Fails if a shim would skip an object of `kind` with this spec. Any other kind passes.
+pub fn check_spec(kind: &str, spec: &Value) -> Result<()> {
+    fn parse<T: DeserializeOwned>(spec: &Value) -> Result<T> {
+        serde_path_to_error::deserialize(spec).map_err(|it| anyhow!("spec.{it}"))
+    }
+    if ![OBJECTIVE, REWRITE].contains(&kind) {
+        return Ok(());
+    }
+    ensure!(spec.is_object(), "spec: must be a map");
+    let to: Attachment = parse(spec)?;
+    ensure!(
+        to.pool_ref.is_some() || !to.pool_refs.is_empty() || to.pool_selector.is_some(),
+        "spec.poolRef: missing; name the InferencePool that it is for"
+    );
+    if kind == OBJECTIVE {
+        return parse::<ObjectiveSpec>(spec).map(drop);
+    }
+    let rules = parse::<RewriteSpec>(spec)?.rules.into_iter().map(rewrite);
+    for (index, rule) in rules.enumerate() {
+        let mut pool = PoolConfig::default();
+        pool.name = DEFAULT_POOL.into();
+        let names = rule.models.iter().try_for_each(|it| Alias::check_name(it));
+        let alias = names.and_then(|()| Alias::of_rewrite(&pool, &rule.targets));
+        alias.with_context(|| format!("spec.rules[{index}]"))?;
+    }
+    Ok(())
 }
 
 /// The objects that are attached to `pool`, with their specs. One that cannot be read is skipped.
@@ -163,7 +197,7 @@ impl Attachment {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
