@@ -9,7 +9,10 @@ async fn a_shim_without_an_envoy_is_not_ready() {
     let deployment = Deployment::new().await;
     let shim = deployment.shim().await;
     assert_eq!(shim.admin.client.get("/ready").await.status, 503);
-    let empty = json!({"ready": false, "filters": 0, "waiting": 0, "pools": []});
+    let alarm = json!({"severity": "warning", "pool": null, "message": "no Envoy is attached"});
+    let empty = json!({
+        "ready": false, "health": "degraded", "alarms": [alarm], "filters": 0, "waiting": 0, "pools": [],
+    });
     assert_eq!(shim.admin.state().await, empty);
 }
 

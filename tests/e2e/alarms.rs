@@ -10,7 +10,8 @@ use crate::harness::{
 #[tokio::test]
 async fn replicas_that_fail_every_request_are_an_outage_until_they_answer_again() {
     let engines = [FakeEngine::start(None), FakeEngine::start(None)];
-    let mut up = Proxy::start(json!({"replicas": engines.each_ref().map(FakeEngine::url)})).await;
+    let urls = engines.each_ref().map(FakeEngine::url);
+    let mut up = Proxy::start(json!({"replicas": urls, "policy": "round-robin"})).await;
     let answer_with = |status: u16| {
         for engine in &engines {
             let status = StatusCode::from_u16(status).unwrap();
@@ -163,7 +164,7 @@ async fn overrides_and_drains_are_logged_and_an_edit_that_they_hide_is_called_ou
     up.admin
         .put(
             "/v1/aliases/chat",
-            &json!({"targets": ["sim"], "max_wait": "1s"}),
+            &json!({"targets": [{"model": "sim", "weight": 2}]}),
         )
         .await;
     for (command, line) in [("drain", "is drained"), ("resume", "is resumed")] {
@@ -175,7 +176,7 @@ async fn overrides_and_drains_are_logged_and_an_edit_that_they_hide_is_called_ou
     assert_eq!(up.admin.state().await["health"], "healthy");
 
     document["policy"] = "least-request".into();
-    document["aliases"]["chat"] = json!({"targets": ["sim"], "max_wait": "2s"});
+    document["aliases"]["chat"] = json!({"targets": [{"model": "sim", "weight": 3}]});
     up.edit(document);
     up.admin
         .alarm_becomes("warning", "change to `policy` has no effect")

@@ -61,7 +61,7 @@ async fn each_team_has_its_own_limits_over_all_pools_and_a_spent_one_says_so() {
     let left = 1500 - usage["total_tokens"].as_u64().unwrap();
     let series = r#"warmpath_tenant_quota_remaining{tenant="thrifty",quota="tokens_per_day"}"#;
     up.admin.metric_becomes(series, left).await;
-    let refused = ask(&up.client, "t", &chat(&text(2, 1000))).await;
+    let refused = ask(&up.client, "t", &chat(&text(2, 600))).await;
     assert!(
         refused.status == 429 && refused.header("x-ratelimit-remaining-tokens") == left.to_string()
     );

@@ -143,6 +143,13 @@ async fn the_token_opens_who_waits_for_what_on_a_phone_and_with_only_a_keyboard(
     assert_eq!(Reply::to(request("late", "t")).await.status, 429);
 
     let browser = Browser::open(&up).await;
+    // The operator's own browser needs no token.
+    let elsewhere = json!({"headers": {"x-forwarded-for": "192.0.2.1"}});
+    browser.devtools("Network.enable", json!({})).await;
+    browser
+        .devtools("Network.setExtraHTTPHeaders", elsewhere)
+        .await;
+    browser.says("#login", &["Admin token"]).await;
     let phone = json!({"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": true});
     browser
         .devtools("Emulation.setDeviceMetricsOverride", phone)

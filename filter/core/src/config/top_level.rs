@@ -238,7 +238,7 @@ impl Config {
             let is_local = |check: &&Check| check.quota().is_some_and(|it| it.address.is_none());
             let mut local = admission.gates.checks().iter().filter(is_local);
             if let Some(Check { name, .. }) = local.next().filter(|_| pool.peers.is_some()) {
-                warnings.push(format!("gate {name}: each proxy counts by itself, so two proxies double the quota; give the gate the `address` of a Redis server"));
+                warnings.push(format!("gate {name}: peers do not share a quota, so each proxy allows the whole limit; give it the `address` of their Redis"));
             }
             if is_anonymous && admission.classes.are_declared() {
                 warnings.push("class and priority hints are ignored; set trust_hints: true if clients may choose them".into());

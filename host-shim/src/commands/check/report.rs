@@ -45,14 +45,10 @@ impl Report {
             ));
             for check in pool.admission.gates.checks() {
                 self.lines.push(format!("  {check}"));
-                let is_local = check.quota().is_some_and(|quota| quota.address.is_none());
-                if is_local && pool.peers.is_some() {
-                    self.warn(format!(
-                        "gate {}: peers do not share a quota, so each proxy allows the whole limit; give it the `address` of their Redis",
-                        check.name
-                    ));
-                }
             }
+        }
+        if let Some(tenants) = &config.tenants {
+            self.valid(counted(tenants.iter().count(), "tenant", "tenants"));
         }
     }
 }
