@@ -186,6 +186,8 @@ pub struct Engine {
     config: EngineConfig,
     cache: BlockCache,
     host: Option<HostTier>,
+    /// The requests that are still in the API server, each with the time when it leaves, in that order.
+    tokenizing: VecDeque<(Duration, Request)>,
     waiting: VecDeque<Request>,
     /// The requests that wait for a peer, and those that wait for a load. Each has the time when
     /// its transfer ends.
@@ -209,6 +211,7 @@ impl Engine {
             config,
             cache: BlockCache::new(config.cache_blocks()),
             host: HostTier::new(config),
+            tokenizing: VecDeque::new(),
             waiting: VecDeque::new(),
             pulling: VecDeque::new(),
             loading: VecDeque::new(),
@@ -231,13 +234,21 @@ impl Engine {
     ) -> Result<(), Rejection> {
         self.advance(now);
         self.check(&prompt, output_tokens)?;
-        self.waiting.push_back(Request {
+        let delay = self.config.request_base + self.config.per_tokenized_token * prompt.tokens();
+        let request = Request {
             id,
             arrived: self.now,
             prompt,
             output_tokens,
             pulled_tokens: 0,
-        });
+        };
+        if delay.is_zero() {
+            self.waiting.push_back(request);
+        } else {
+            let end = self.now + delay;
+            let place = self.tokenizing.partition_point(|(other, _)| *other <= end);
+            self.tokenizing.insert(place, (end, request));
+        }
         if self.step_ends.is_none() {
             self.begin_step(self.now);
         }
@@ -258,6 +269,8 @@ impl Engine {
             self.waiting.remove(index);
         } else if let Some(index) = self.pulling.iter().position(|(_, it)| it.id == id) {
             self.pulling.remove(index);
+        } else if let Some(index) = self.tokenizing.iter().position(|(_, it)| it.id == id) {
+            self.tokenizing.remove(index);
         } else {
             return false;
         }
@@ -300,12 +313,13 @@ impl Engine {
         result
     }
 
-    /// When the current step ends, or else a transfer. `None` if the engine is idle.
+    /// When the current step ends, or else a transfer or a tokenization. `None` if the engine is idle.
     pub fn next_deadline(&self) -> Option<Duration> {
         self.step_ends.or_else(|| {
             let pull = self.pulling.front().map(|(end, _)| *end);
             let load = self.loading.front().map(|(end, _)| *end);
-            pull.into_iter().chain(load).min()
+            let tokenized = self.tokenizing.front().map(|(end, _)| *end);
+            [pull, load, tokenized].into_iter().flatten().min()
         })
     }
 
@@ -393,6 +407,9 @@ impl Engine {
         };
         for running in &mut self.running {
             running.join(&mut batch, &mut self.cache);
+        }
+        while let Some((_, request)) = self.tokenizing.pop_front_if(|(end, _)| *end <= at) {
+            self.waiting.push_back(request);
         }
         self.end_pulls(at);
         while batch.budget_left() > 0

@@ -55,6 +55,24 @@ fn hits(engine: &mut Engine, prompt: Prompt) -> u32 {
 }
 
 #[test]
+fn a_request_is_tokenized_beside_the_steps_and_a_short_one_overtakes() {
+    let config = EngineConfig {
+        request_base: ms(5),
+        per_tokenized_token: ms(2),
+        ..small()
+    };
+    let mut engine = Engine::new(config).unwrap();
+    for (id, tokens) in [(1, 20), (2, 4), (3, 8)] {
+        engine.submit(START, id, prompt(id, tokens), 1).unwrap();
+    }
+    assert!(engine.abort(ms(1), 3));
+    let events = drain(&mut engine);
+    assert_eq!(token_times(&events, 2), [5 + 8 + 14]);
+    assert_eq!(token_times(&events, 1), [5 + 40 + 30]);
+    assert_eq!(token_times(&events, 3), []);
+}
+
+#[test]
 fn prefill_runs_in_chunks_and_speed_divides_the_time() {
     for (speed, expected) in [(1.0, [110, 121]), (0.5, [220, 242])] {
         let mut engine = Engine::new(EngineConfig { speed, ..small() }).unwrap();

@@ -112,7 +112,10 @@ fn peak_prefill_throughput(config: &EngineConfig) -> Option<f64> {
     let tokens = config.max_num_batched_tokens.min(config.max_model_len - 1);
     let prompt = Prompt::from_segments([(0, tokens)], config.block_size);
     engine.submit(Duration::ZERO, 0, prompt, 1).ok()?;
-    Some(f64::from(tokens) / engine.next_deadline()?.as_secs_f64())
+    while let Some(deadline) = engine.next_deadline() {
+        engine.advance(deadline);
+    }
+    Some(f64::from(tokens) / engine.poll_event()?.at.as_secs_f64())
 }
 
 impl Dispatcher for LlmD {

@@ -50,6 +50,12 @@ pub struct EngineConfig {
     /// The time added to a step for each token in its requests' contexts.
     #[arg(long = "per-context-token-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "0.02", default_value_ifs = by_preset(|it| in_micros(it.per_context_token)))]
     pub per_context_token: Duration,
+    /// The time that every request spends in the API server before it can join a step.
+    #[arg(long = "request-base-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "0")]
+    pub request_base: Duration,
+    /// The time added to that for each token of the prompt, cached or not.
+    #[arg(long = "per-tokenized-token-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "0")]
+    pub per_tokenized_token: Duration,
     /// The time to load a token from host memory.
     #[arg(long = "per-loaded-token-us", value_name = "MICROSECONDS", value_parser = micros, default_value = "1.2")]
     pub per_loaded_token: Duration,
@@ -77,6 +83,8 @@ const DEFAULT: EngineConfig = EngineConfig {
     per_prefill_position_ns: 0.0,
     per_decoding_request: Duration::from_micros(100),
     per_context_token: Duration::from_nanos(20),
+    request_base: Duration::ZERO,
+    per_tokenized_token: Duration::ZERO,
     per_loaded_token: Duration::from_nanos(1200),
     pull_base: Duration::from_millis(26),
     per_pulled_token: Duration::from_micros(3),
@@ -163,7 +171,8 @@ impl EngineConfig {
         self.cache_tokens - self.cache_tokens % self.block_size
     }
 
-    pub(super) fn validate(&self) -> Result<(), InvalidConfig> {
+    /// Checks that an engine can run with these settings.
+    pub fn validate(&self) -> Result<(), InvalidConfig> {
         check_factor("speed", self.speed)?;
         let (max_model_len, max_num_seqs) = (self.max_model_len, self.max_num_seqs);
         let max_num_batched_tokens = self.max_num_batched_tokens;
@@ -173,6 +182,8 @@ impl EngineConfig {
             self.per_prefill_token,
             self.per_decoding_request,
             self.per_context_token,
+            self.request_base,
+            self.per_tokenized_token,
             self.per_loaded_token,
             self.pull_base,
             self.per_pulled_token,
@@ -190,10 +201,11 @@ impl EngineConfig {
                  max_num_batched_tokens, which is {max_num_batched_tokens}"
             )
         } else if costs.iter().any(|&cost| cost > Duration::from_secs(3600)) {
-            "each part of the cost of a step or a transfer must be at most an hour".to_owned()
-        } else if !(0.0..=1e3).contains(&self.per_prefill_position_ns) {
+            "each part of the cost of a request, a step or a transfer must be at most an hour"
+                .to_owned()
+        } else if !(0.0..=1e6).contains(&self.per_prefill_position_ns) {
             let cost = self.per_prefill_position_ns;
-            format!("per_prefill_position_ns is {cost}; it must be from 0 to 1000")
+            format!("per_prefill_position_ns is {cost}; it must be from 0 to 1000000")
         } else {
             return Ok(());
         };
