@@ -65,7 +65,8 @@ enum Command {
     Demo(demo::Args),
     /// Send a trace or a generated workload to any OpenAI-style server, and report its latency.
     Bench(warmpath_loadgen::cli::Args),
-    /// Predict how a configuration and a fleet size would serve a workload, on virtual time.
+    /// Predict how a configuration and a fleet size would serve a workload, on virtual time, or
+    /// find the fewest replicas that meet a latency target.
     Simulate(simulate::Args),
     /// Run simulated vLLM replicas until Ctrl-C, and print their URLs, one on each line.
     Fleet(warmpath_fleet::cli::Args),
@@ -114,7 +115,7 @@ pub async fn run(module: &'static [u8]) -> Result<()> {
         Command::Resume(target) => drain::resume(&target).await,
         Command::Demo(args) => demo::run(args, module).await,
         Command::Bench(args) => warmpath_loadgen::cli::run(args).await,
-        Command::Simulate(args) => simulate::run(args),
+        Command::Simulate(args) => simulate::run(&args),
         Command::Fleet(args) => warmpath_fleet::cli::run(args).await,
         Command::Schema => terminal::print_json(&warmpath_core::config::schema()),
         Command::Completions { shell } => {

@@ -122,6 +122,71 @@ async fn users_replay_a_conversation_that_is_longer_than_the_default_context() {
     assert!(refused.stderr.contains("only with --users"), "{refused:?}");
 }
 
+/// Five prompts at once, each of which takes an engine about 0.2 s.
+fn scratch_with_a_burst() -> Scratch {
+    let scratch = Scratch::new();
+    let line = |id| {
+        format!(
+            r#"{{"timestamp": 0, "input_length": 2048, "output_length": 1, "hash_ids": [{id}, 7, 8, 9]}}"#
+        )
+    };
+    scratch.write("trace", [1, 2, 3, 4, 5].map(line).join("\n"));
+    scratch
+}
+
+#[tokio::test]
+async fn a_target_gives_the_fewest_replicas_that_meet_it() {
+    let scratch = scratch_with_a_burst();
+    for (targets, fewest) in [
+        ("first-token-max=2s", 1),
+        ("first-token-max=450ms", 3),
+        ("first-token-max=2s --target end-to-end-p95=250ms", 5),
+    ] {
+        let found = reports(&scratch, &format!("--target {targets}")).await;
+        assert_eq!(found["warmpath"]["replicas"], fewest, "{found}");
+        assert!(found["round-robin"]["tried"].is_array(), "{found}");
+    }
+
+    let line = "simulate --trace trace --target first-token-max=450ms --plot sizes.svg --against";
+    let outcome = scratch.run(&Vec::from_iter(line.split(' '))).await;
+    assert!(outcome.stdout.contains("█|█"), "{outcome:?}");
+    assert!(outcome.stdout.ends_with("Warmpath: 3 replicas\n"));
+    let plot = std::fs::read_to_string(scratch.path("sizes.svg")).unwrap();
+    assert!(plot.contains("Warmpath: 3 replicas"), "{plot}");
+}
+
+#[tokio::test]
+async fn a_refused_request_misses_the_target() {
+    let scratch = scratch_with_a_burst();
+    scratch.write("limited", "max_ongoing_requests: 1\nmax_queued_requests: 0");
+    let found = reports(&scratch, "--config limited --target first-token-p50=1h").await;
+    assert_eq!(found["warmpath"]["replicas"], 5, "{found}");
+}
+
+#[tokio::test]
+async fn a_target_that_no_size_meets_is_reported_with_the_reason() {
+    let scratch = scratch_with_a_burst();
+    for (flags, cause) in [
+        (
+            "=100ms",
+            "with 16 replicas, first-token-p50 is still 194 ms",
+        ),
+        ("=1h --max-model-len 100", "5 requests still fail"),
+        ("=1h --no-stream", "--no-stream"),
+        ("=1h --plot plot.png", ".svg"),
+        ("=1h --plot absent/plot.svg", "no directory"),
+        ("=0s", "above zero"),
+        ("=2", "unit"),
+        ("0=2s", "-p95"),
+        ("", "METRIC=DURATION"),
+    ] {
+        let line = format!("simulate --trace trace --target first-token-p50{flags}");
+        let outcome = scratch.run(&Vec::from_iter(line.split(' '))).await;
+        assert_eq!(outcome.code, Some(2), "{outcome:?}");
+        assert!(outcome.stderr.contains(cause), "{outcome:?}");
+    }
+}
+
 #[tokio::test]
 async fn bad_input_is_named() {
     let scratch = scratch_with_a_trace();

@@ -163,7 +163,7 @@ fn parse_max_pause(text: &str) -> Result<Duration, &'static str> {
 
 /// Runs the benchmark and prints its report. Fails if it cannot start or no request succeeds.
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    check_json_path(args.json.as_deref())?;
+    check_output_path("--json", args.json.as_deref())?;
     let options = &args.options;
     let report = match args.source.load(ClosedLoop::DEFAULT_CONTEXT)? {
         Traffic::Open(workload) => replay(&workload, options).await?,
@@ -197,13 +197,13 @@ pub fn check_answered(report: &Report) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Checks that the directory of `--json` exists, so that a long run is not lost at its end.
-pub fn check_json_path(path: Option<&Path>) -> anyhow::Result<()> {
+/// Checks that the directory of `flag`'s file exists, so that a long run is not lost at its end.
+pub fn check_output_path(flag: &str, path: Option<&Path>) -> anyhow::Result<()> {
     let directory = path.and_then(Path::parent);
     if let Some(directory) = directory.filter(|directory| !directory.as_os_str().is_empty()) {
         ensure!(
             directory.is_dir(),
-            "--json: there is no directory {}",
+            "{flag}: there is no directory {}",
             directory.display()
         );
     }
@@ -216,18 +216,28 @@ pub fn publish(
     report: &impl serde::Serialize,
     json_path: Option<&Path>,
 ) -> anyhow::Result<()> {
+    publish_with(|| print(&table.to_string()), report, json_path)
+}
+
+/// Like [`publish`], for figures that `print_text` prints.
+pub fn publish_with(
+    print_text: impl FnOnce() -> anyhow::Result<()>,
+    report: &impl serde::Serialize,
+    json_path: Option<&Path>,
+) -> anyhow::Result<()> {
     let json = serde_json::to_string_pretty(report)? + "\n";
-    let table = table.to_string();
-    let (printed, file) = match json_path {
-        Some(path) if path == "-" => (&json, None),
-        path => (&table, path),
-    };
     // Try both before failing, so that one broken output does not lose the run.
-    let printing = io::stdout()
-        .write_all(printed.as_bytes())
-        .context("cannot print the report");
+    let (printing, file) = match json_path {
+        Some(path) if path == "-" => (print(&json), None),
+        path => (print_text(), path),
+    };
     if let Some(path) = file {
         fs::write(path, &json).with_context(|| format!("cannot write {}", path.display()))?;
     }
     printing
+}
+
+fn print(text: &str) -> anyhow::Result<()> {
+    let printing = io::stdout().write_all(text.as_bytes());
+    printing.context("cannot print the report")
 }

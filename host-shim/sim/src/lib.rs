@@ -27,6 +27,7 @@ mod llm_d;
 mod request;
 mod run;
 mod simulation;
+mod sizing;
 mod warmpath;
 
 pub use self::batch::{BatchTrial, Sharing};
@@ -34,3 +35,4 @@ pub use self::deployment::fleet_size;
 pub use self::dispatcher::{Call, Decision, Destination, Dispatcher};
 pub use self::fleet::{Fleet, Load};
 pub use self::simulation::{Error, Router, Run, Simulation};
+pub use self::sizing::{Metric, Sizing, Target, Trial};

@@ -1,19 +1,24 @@
 //! `warmpath simulate`: runs a workload through Warmpath and its baselines, on virtual time.
 
+mod plot;
+mod target;
+
+use std::collections::HashMap;
+use std::fs;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::builder::ArgPredicate;
 use clap::{Arg, ValueEnum};
 use serde_json::{Map, json};
 use warmpath_core::config::{Config, PoolConfig};
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::cli::{
-    Source, Traffic, check_answered, check_json_path, parse_header, publish,
+    Source, Traffic, check_answered, check_output_path, parse_header, publish, publish_with,
 };
-use warmpath_loadgen::{ClosedLoop, Table, Workload};
-use warmpath_sim::{Router, Simulation, fleet_size};
+use warmpath_loadgen::{ClosedLoop, Report, Table, Workload};
+use warmpath_sim::{Router, Run, Simulation, Sizing, Target, fleet_size};
 
 use super::flags::DocumentArgs;
 
@@ -32,6 +37,12 @@ pub struct Args {
     /// The number of simulated replicas over all pools, up to 4,096. If the file lists fewer, their settings repeat [default: those listed, and 8 for each pool that lists none]
     #[arg(long, short = 'n', value_name = "N")]
     replicas: Option<NonZeroU16>,
+    /// Find the fewest replicas with which no request fails and this figure is within the duration, such as first-token-p95=2s. A metric is first-token or end-to-end, and then -mean, -p50, -p90, -p95, -p99 or -max. Repeat the flag for more targets.
+    #[arg(long = "target", value_name = "METRIC=DURATION", value_parser = target::parse, conflicts_with = "replicas")]
+    targets: Vec<Target>,
+    /// With --target, also draw the sizes that were tried in this SVG file.
+    #[arg(long, value_name = "FILE", value_parser = plot::parse_path, requires = "targets", conflicts_with = "replicas")]
+    plot: Option<PathBuf>,
     /// Each replica's relative speed. The list repeats: 1,0.5 makes every second replica half as fast.
     #[arg(
         long,
@@ -43,8 +54,8 @@ pub struct Args {
     /// The number of proxies, up to 64. Each request goes to a random one, and each user stays on one. They share their state if the file has `peers`.
     #[arg(long, value_name = "N", default_value_t = 1)]
     proxies: usize,
-    /// The baselines to compare with. Each ignores the file and uses the whole fleet. Without a value, only Warmpath runs.
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 0.., default_value = "round-robin,llm-d,pooled")]
+    /// The baselines to compare with. Each ignores the file and uses the whole fleet. Without a value, only Warmpath runs. With --target, the default is round-robin.
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 0.., default_value = "round-robin,llm-d,pooled", default_value_if("targets", ArgPredicate::IsPresent, "round-robin"))]
     against: Vec<Baseline>,
     /// Multiply the arrival rate.
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
@@ -81,8 +92,7 @@ enum Baseline {
 }
 
 impl Baseline {
-    /// Its key in the JSON, its heading in the table, and its router.
-    fn column(self) -> Result<(&'static str, &'static str, Router)> {
+    fn column(self) -> Result<Column> {
         Ok(match self {
             Self::RoundRobin => (
                 "round-robin",
@@ -95,63 +105,128 @@ impl Baseline {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
-    check_json_path(args.json.as_deref())?;
-    let config = args.config()?;
-    let engine = args.engine;
-    let traffic = args.source.load(engine.max_model_len)?;
-    let count = args
-        .replicas
-        .map_or_else(|| fleet_size(&config), |count| count.get().into());
-    let speeds = args.replica_speed.iter().cycle().take(count);
-    let mut simulation = Simulation::new(
-        speeds
-            .map(|&speed| EngineConfig { speed, ..engine })
-            .collect(),
-    );
-    simulation.proxies = args.proxies;
-    simulation.baseline_pulls = config.pools.iter().any(PoolConfig::pulls);
-    (simulation.models, simulation.routes) = (args.models, args.routes);
-    let headers = |_, wanted: &str| {
-        let (_, value) = args
-            .headers
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
-        Some(value.clone().into_bytes())
-    };
-    (simulation.stream, simulation.headers) = (!args.no_stream, &headers);
+/// A router's key in the JSON, its heading in the table, and the router.
+type Column = (&'static str, &'static str, Router);
 
+pub fn run(args: &Args) -> Result<()> {
+    check_output_path("--json", args.json.as_deref())?;
+    check_output_path("--plot", args.plot.as_deref())?;
+    let config = args.config()?;
+    let traffic = match args.source.load(args.engine.max_model_len)? {
+        Traffic::Open(workload) => Traffic::Open(workload.at_speed(args.speed)?),
+        users @ Traffic::Closed(_) => users,
+    };
+    let size = (args.replicas).map_or_else(|| fleet_size(&config), |count| count.get().into());
+    let scenario = Scenario {
+        args,
+        traffic,
+        pulls: config.pools.iter().any(PoolConfig::pulls),
+    };
     let mut routers = vec![("warmpath", "Warmpath", Router::Warmpath(Box::new(config)))];
     for baseline in Baseline::value_variants() {
         if args.against.contains(baseline) {
             routers.push(baseline.column()?);
         }
     }
-    let (mut columns, mut by_key) = (Vec::new(), Map::new());
-    for (key, heading, router) in routers {
-        let (run, report) = match &traffic {
+    match args.targets.is_empty() {
+        true => scenario.compare(&routers, size),
+        false => scenario.size(&routers, size),
+    }
+}
+
+/// What all runs have in common.
+struct Scenario<'a> {
+    args: &'a Args,
+    traffic: Traffic,
+    /// Whether replicas pull from their peers.
+    pulls: bool,
+}
+
+impl Scenario<'_> {
+    fn simulate(&self, router: &Router, replicas: usize) -> Result<(Run, Report)> {
+        let (args, engine) = (self.args, self.args.engine);
+        let speeds = args.replica_speed.iter().cycle().take(replicas);
+        let engines = speeds.map(|&speed| EngineConfig { speed, ..engine });
+        let mut simulation = Simulation::new(engines.collect());
+        simulation.proxies = args.proxies;
+        simulation.baseline_pulls = self.pulls;
+        (simulation.models, simulation.routes) = (args.models.clone(), args.routes.clone());
+        let headers = |_, wanted: &str| {
+            let (_, value) = args
+                .headers
+                .iter()
+                .find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+            Some(value.clone().into_bytes())
+        };
+        (simulation.stream, simulation.headers) = (!args.no_stream, &headers);
+        Ok(match &self.traffic {
             Traffic::Open(workload) => {
-                let run = simulation.run(&router, &workload.at_speed(args.speed)?)?;
+                let run = simulation.run(router, workload)?;
                 let report = run.report();
                 (run, report)
             }
             Traffic::Closed(users) => {
-                let run = simulation.run_users(&router, users, &Workload::default())?;
+                let run = simulation.run_users(router, users, &Workload::default())?;
                 let report = run.report_users(users);
                 (run, report)
             }
-        };
-        run.notes.iter().for_each(|note| eprintln!("note: {note}"));
-        by_key.insert(key.into(), json!(report));
-        columns.push((heading, report));
+        })
     }
-    let table = Table::new(columns.iter().map(|(heading, report)| (*heading, report)));
-    publish(&table, &by_key, args.json.as_deref())?;
-    let (_, own) = &columns[0];
-    for (cause, failures) in &own.errors {
+
+    fn compare(&self, routers: &[Column], replicas: usize) -> Result<()> {
+        let (mut columns, mut by_key) = (Vec::new(), Map::new());
+        for (key, heading, router) in routers {
+            let (run, report) = self.simulate(router, replicas)?;
+            print_notes(&run.notes);
+            by_key.insert((*key).into(), json!(report));
+            columns.push((*heading, report));
+        }
+        let table = Table::new(columns.iter().map(|(heading, report)| (*heading, report)));
+        publish(&table, &by_key, self.args.json.as_deref())?;
+        let (_, own) = &columns[0];
+        print_errors(own);
+        check_answered(own)
+    }
+
+    /// `listed` is the size of the fleet in the configuration.
+    fn size(&self, routers: &[Column], listed: usize) -> Result<()> {
+        let (args, targets) = (self.args, &self.args.targets);
+        ensure!(
+            !(args.no_stream && targets.iter().any(|it| it.metric.needs_stream())),
+            "with --no-stream there are no first-token times; use a target for end-to-end"
+        );
+        let (mut sizings, mut by_key) = (Vec::new(), Map::new());
+        for (key, heading, router) in routers {
+            let mut notes = HashMap::new();
+            let sizing = Sizing::search(targets, listed, |replicas| {
+                let (run, report) = self.simulate(router, replicas)?;
+                notes.insert(replicas, run.notes.clone());
+                anyhow::Ok((run, report))
+            })?;
+            print_notes(&notes[&sizing.outcome().replicas]);
+            by_key.insert((*key).into(), target::to_json(&sizing));
+            sizings.push((*heading, sizing));
+        }
+        let page = target::page(targets, &sizings);
+        publish_with(|| page.print(), &by_key, args.json.as_deref())?;
+        if let Some(path) = &args.plot {
+            fs::write(path, plot::svg(targets, &sizings)?)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let (_, own) = &sizings[0];
+        print_errors(&own.outcome().report);
+        target::check_met(targets, own)
+    }
+}
+
+fn print_notes(notes: &[String]) {
+    notes.iter().for_each(|note| eprintln!("note: {note}"));
+}
+
+fn print_errors(report: &Report) {
+    for (cause, failures) in &report.errors {
         eprintln!("{cause}, for example: {}", failures.example);
     }
-    check_answered(own)
 }
 
 /// Agents need a longer context than the default engine has.
