@@ -1,6 +1,7 @@
 //! The command line, with one module for each command.
 
 mod admin_client;
+mod calibrate;
 mod check;
 mod demo;
 mod drain;
@@ -9,6 +10,7 @@ mod explain;
 mod flags;
 mod key;
 mod picker;
+mod profile;
 mod record;
 mod shim;
 mod simulate;
@@ -65,10 +67,14 @@ enum Command {
     Demo(demo::Args),
     /// Send a trace or a generated workload to any OpenAI-style server, and report its latency.
     Bench(warmpath_loadgen::cli::Args),
+    /// Measure a real engine, and write the profile with which `simulate` and `fleet` imitate it.
+    Calibrate(calibrate::Args),
     /// Predict how a configuration and a fleet size would serve a workload, on virtual time, or
     /// find the fewest replicas that meet a latency target.
+    #[command(arg = profile::flag())]
     Simulate(simulate::Args),
     /// Run simulated vLLM replicas until Ctrl-C, and print their URLs, one on each line.
+    #[command(arg = profile::flag())]
     Fleet(warmpath_fleet::cli::Args),
     /// Print the JSON Schema of the configuration file.
     Schema,
@@ -85,16 +91,21 @@ pub fn command() -> clap::Command {
     Command::command()
 }
 
-/// Reports a bad value in one line, like a bad setting. Other mistakes get clap's usage text.
 fn parse() -> Result<Command> {
-    Command::try_parse().map_err(|error| {
-        if error.kind() != ErrorKind::ValueValidation {
-            error.exit();
-        }
-        let message = error.to_string();
-        let cause = message.lines().next().unwrap_or_default();
-        anyhow!("{}", cause.trim_start_matches("error: "))
-    })
+    let given = command().try_get_matches().map_err(usage_error)?;
+    let added = given.subcommand().map(|(_, flags)| profile::flags(flags));
+    let added = added.transpose()?.into_iter().flatten().map(Into::into);
+    Command::try_parse_from(std::env::args_os().chain(added)).map_err(usage_error)
+}
+
+/// Reports a bad value in one line, like a bad setting. Other mistakes get clap's usage text.
+fn usage_error(error: clap::Error) -> anyhow::Error {
+    if error.kind() != ErrorKind::ValueValidation {
+        error.exit();
+    }
+    let message = error.to_string();
+    let cause = message.lines().next().unwrap_or_default();
+    anyhow!("{}", cause.trim_start_matches("error: "))
 }
 
 pub async fn run(module: &'static [u8]) -> Result<()> {
@@ -115,6 +126,7 @@ pub async fn run(module: &'static [u8]) -> Result<()> {
         Command::Resume(target) => drain::resume(&target).await,
         Command::Demo(args) => demo::run(args, module).await,
         Command::Bench(args) => warmpath_loadgen::cli::run(args).await,
+        Command::Calibrate(args) => calibrate::run(args).await,
         Command::Simulate(args) => simulate::run(&args),
         Command::Fleet(args) => warmpath_fleet::cli::run(args).await,
         Command::Schema => terminal::print_json(&warmpath_core::config::schema()),

@@ -13,6 +13,7 @@ mod bodies;
 mod broken_replicas;
 mod cache_aware;
 mod cache_events;
+mod calibrate;
 mod check;
 mod continuation;
 mod controller;

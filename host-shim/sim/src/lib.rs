@@ -17,6 +17,7 @@
 //! ```
 
 mod batch;
+mod calibration;
 mod clients;
 mod deployment;
 mod dispatcher;
@@ -31,6 +32,9 @@ mod sizing;
 mod warmpath;
 
 pub use self::batch::{BatchTrial, Sharing};
+pub use self::calibration::{
+    Calibration, CalibrationError, Check, EngineLimits, Server, calibrate,
+};
 pub use self::deployment::fleet_size;
 pub use self::dispatcher::{Call, Decision, Destination, Dispatcher};
 pub use self::fleet::{Fleet, Load};

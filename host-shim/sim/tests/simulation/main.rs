@@ -2,6 +2,7 @@
 
 mod admission;
 mod baselines;
+mod calibration;
 mod documents;
 mod late_binding;
 mod proxies;
