@@ -102,6 +102,15 @@ async fn simulate_shows_the_gain_over_round_robin_and_bench_reports() {
     assert_eq!(row("warmpath bench", "Errors"), [0.0]);
 }
 
+#[tokio::test]
+async fn an_engine_is_measured_and_a_fleet_is_sized() {
+    let mut guide = Guide::read("how-to/size-a-fleet.md");
+    guide.follow().await;
+    let profile = fs::read_to_string(guide.scratch.path("profile.yaml")).unwrap();
+    assert!(profile.contains("cache_tokens: 400000"), "{profile}");
+    assert!(fs::exists(guide.scratch.path("sizes.svg")).unwrap());
+}
+
 /// One Envoy takes the four configurations in turn, with simulated replicas in place of their own.
 #[tokio::test]
 async fn each_migrated_configuration_keeps_a_conversation_on_its_replica() {
