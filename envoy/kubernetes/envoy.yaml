@@ -55,10 +55,18 @@ static_resources:
                           flags: "%RESPONSE_FLAGS%"
                           duration_ms: "%DURATION%"
                           upstream: '%COALESCE({"operators": [{"command": "FILTER_STATE", "param": "wasm.warmpath_upstream:PLAIN"}, "UPSTREAM_HOST"]})%'
+                          request_id: "%FILTER_STATE(wasm.warmpath_request_id:PLAIN)%"
+                          model: "%FILTER_STATE(wasm.warmpath_model:PLAIN)%"
+                          tenant: "%FILTER_STATE(wasm.warmpath_tenant:PLAIN)%"
+                          class: "%FILTER_STATE(wasm.warmpath_class:PLAIN)%"
                           replica: "%FILTER_STATE(wasm.warmpath_replica:PLAIN)%"
                           reason: "%FILTER_STATE(wasm.warmpath_reason:PLAIN)%"
+                          prompt_tokens: "%FILTER_STATE(wasm.warmpath_prompt_tokens:PLAIN)%"
                           cached_tokens: "%FILTER_STATE(wasm.warmpath_cached_tokens:PLAIN)%"
                           queue_ms: "%FILTER_STATE(wasm.warmpath_queue_ms:PLAIN)%"
+                          queue_cause: "%FILTER_STATE(wasm.warmpath_queue_cause:PLAIN)%"
+                          attempts: "%FILTER_STATE(wasm.warmpath_attempts:PLAIN)%"
+                          first_token_ms: "%FILTER_STATE(wasm.warmpath_first_token_ms:PLAIN)%"
                 upgrade_configs: [{upgrade_type: websocket}]
                 # Accept the requests that engines accept. nginx sends HTTP/1.0 by default.
                 http_protocol_options:
