@@ -185,7 +185,8 @@ impl Teller<'_> {
         let record = self.record;
         match record.outcome() {
             RequestOutcome::Refused => format!(
-                "Warmpath refused it ({}): {}",
+                "Warmpath refused it with {} ({}): {}",
+                record.status,
                 record.refusal(),
                 record.message()
             ),

@@ -24,7 +24,8 @@ async fn the_page_follows_the_fleet_and_shows_each_decisions_estimates() {
     }))
     .await;
     let browser = Browser::open(&up).await;
-    browser.shows("#health", &["Healthy"]).await;
+    browser.shows("#health", &["Degraded"]).await;
+    browser.says("#alarms li", &[HOSTILE, "target new"]).await;
     browser.shows(NAMES, &["gpu-0", HOSTILE]).await;
     browser
         .shows("#aliases td:first-child", &[HOSTILE; 3])
@@ -237,27 +238,23 @@ async fn among_200_replicas_trouble_comes_first_and_a_name_can_be_found_and_copi
 
 #[tokio::test]
 async fn conversations_and_batch_jobs_have_their_sections() {
-    let (fleet, scratch) = (quick_fleet(1).await, Scratch::new());
-    let stalled = FakeEngine::serving("vllm", &["sim"]);
-    let (calls, _held) = std::sync::mpsc::channel();
-    stalled.on_request(move |call| drop(calls.send(call)));
+    let (mut fleet, scratch) = (FakeFleet::start(1), Scratch::new());
     let directory = scratch.path("batches");
-    let document = json!({"replicas": fleet.urls()});
+    let tenants = json!({"team": tenant(BatchClient::KEY, json!({}))});
+    let document = json!({"replicas": fleet.urls(), "cache_tokens": 200_000, "tenants": tenants});
     let up = Proxy::up_with(document, |it| it.args(["--batch-dir", &directory])).await;
     let browser = Browser::open(&up).await;
-    let mut length = 20_000;
-    eventually("a conversation", async || {
-        length += 10;
-        up.client.ask(&text(1, length)).await;
-        browser
-            .read("#conversations td:first-child", "innerText")
-            .await
-            == ["1 in caches"]
-    })
-    .await;
+    browser
+        .says("#replicas tr", &["serving", "0% filled"])
+        .await;
+    let turn = |tokens| {
+        let request = up.client.named_with("turn", &chat(&"one ".repeat(tokens)));
+        request.bearer_auth(BatchClient::KEY)
+    };
+    // The second turn shows that conversations return.
+    let _turns = (fleet.run(turn(50_000)).await, fleet.run(turn(51_000)).await);
+    browser.says("#conversations tr", &["1 in caches"]).await;
 
-    up.admin.set_targets([stalled.url()]).await;
-    up.admin.serves(&[stalled.url()]).await;
     let job = BatchClient(up.client.clone()).submit(3, 0).await;
     let id = job.rsplit('/').next().unwrap();
     browser.says("#batches tr", &[id, "0 of 3"]).await;
