@@ -36,12 +36,16 @@ export function charts(history, outcomes) {
   const splits = history.some((step) => step.splits > 0)
     ? [{ name: "split a second", colour: "good", ratio: (step) => [step.splits, step.seconds] }]
     : [];
+  /** @type {Series<Step>[]} */
+  const unstreamed = history.some((step) => step.whole_reply.count > 0)
+    ? [{ name: "unstreamed", colour: "good", ratio: ({ whole_reply: it }) => [it.seconds, it.count] }]
+    : [];
   return [
     chart("Requests a second", count, outcomes, [rate("answered", "good"), rate("failed", "bad"), rate("refused", "wary", "declined")]),
     chart("Mean latency", duration, history, [
       { name: "first token", colour: "warm", ratio: ({ observed_first_token: it }) => [it.seconds, it.count] },
       { name: "predicted", colour: "cool", ratio: ({ predicted_first_token: it }) => [it.seconds, it.count] },
-      { name: "unstreamed reply", colour: "good", ratio: ({ whole_reply: it }) => [it.seconds, it.count] },
+      ...unstreamed,
     ]),
     chart("Open requests", count, history, [
       { name: "running", colour: "warm", ratio: (step) => [step.running, 1], steps: 1 },

@@ -50,7 +50,7 @@ export function conversations({ conversations: { parked, ttl_seconds: ttl, worki
     key: () => "",
     whenEmpty: "",
     columns: [
-      { title: "In caches", help: "The long conversations that are running, or are expected back.", cell: () => `${count(held)} in caches` },
+      { title: "In caches", help: "The long conversations that are running, or are expected back.", cell: () => count(held) },
       { title: "Parked", help: "Long prompts that wait until a cache has room for them.", kind: "number", cell: () => count(parked) },
       { title: "Caches needed", help: "How many replicas' caches all of them would fill.", cell: () => bar([[needed / serving, "warm"]], `${needed.toFixed(1)} of ${serving}`) },
       { title: "Time to live", help: "How long an idle conversation keeps its room, as learned from the pauses between turns.", kind: "number", cell: () => duration(ttl) },

@@ -99,3 +99,30 @@ async fn a_request_that_waited_and_was_retried_tells_both_in_its_story_and_in_th
         .await
         .assert_stops_with(&["knows no request"]);
 }
+
+#[tokio::test]
+async fn a_request_that_outlives_its_configuration_has_its_story_and_is_counted() {
+    let mut fleet = FakeFleet::start(1);
+    let mut document =
+        json!({"replicas": fleet.urls(), "tenants": {"team": tenant("k", json!({}))}});
+    let up = Proxy::up(document.clone()).await;
+    for (count, policy) in (1..).zip(["random", "round-robin", "least-request"]) {
+        let request = up.client.named("a").header("x-request-id", policy);
+        let running = fleet.run(request.bearer_auth("k")).await;
+        document["policy"] = policy.into();
+        up.edit(document.clone());
+        up.admin
+            .state_shows("the new configuration, and one old filter", |state| {
+                state["pools"][0]["policy"] == policy && state["filters"] == 4
+            })
+            .await;
+        running.finish().await;
+        up.admin
+            .state_shows("the answer", |it| {
+                it["tenants"][0]["requests"]["answered"] == count
+            })
+            .await;
+        let story = &up.admin.stories(&format!("id={policy}"), 1).await[0];
+        assert_eq!(story["outcome"], "answered");
+    }
+}

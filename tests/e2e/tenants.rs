@@ -61,6 +61,11 @@ async fn each_team_has_its_own_limits_over_all_pools_and_a_spent_one_says_so() {
     let left = 1500 - usage["total_tokens"].as_u64().unwrap();
     let series = r#"warmpath_tenant_quota_remaining{tenant="thrifty",quota="tokens_per_day"}"#;
     up.admin.metric_becomes(series, left).await;
+    let huge = json!({"model": "sim", "messages": short["messages"], "max_tokens": 2000});
+    ask(&up.client, "t", &huge)
+        .await
+        .assert_openai_error(429, "quota_too_small");
+    up.admin.alarm_becomes("info", "quota_too_small").await;
     let refused = ask(&up.client, "t", &chat(&text(2, 600))).await;
     assert!(
         refused.status == 429 && refused.header("x-ratelimit-remaining-tokens") == left.to_string()

@@ -148,7 +148,13 @@ fn of_requests(ending: &Ending, count: u64, total: u64) -> Option<(Severity, Str
     let code = reason.parse::<RefusalCode>().ok();
     let status = reasons::status_in(reason).or(code.map(|code| code.status().into()));
     let severity = match status {
-        _ if code == Some(RefusalCode::QuotaExhausted) => Severity::Info,
+        _ if matches!(
+            code,
+            Some(RefusalCode::QuotaExhausted | RefusalCode::QuotaTooSmall)
+        ) =>
+        {
+            Severity::Info
+        }
         Some(429) => Severity::Warning,
         Some(..500) => Severity::Info,
         // One failure on a quiet pool is no outage.

@@ -22,7 +22,7 @@ const MEANINGS: &[(&str, &str)] = &[
     // Why a request waits.
     ("fleet_unknown", "the filter has not received the list of replicas yet"),
     ("indexer", "a remote indexer has not answered yet"),
-    ("quota", "its tenant's quotas have not been granted yet"),
+    ("quota", "its tenant's quotas have no room, or have not been checked yet"),
     ("gate", "a gate has no room"),
     ("empty", "no replica serves the model now"),
     ("full", "every replica is at its limit, or backed off"),

@@ -123,29 +123,28 @@ impl Teller<'_> {
             self.say(read, "Its body was there.".into());
         }
         for (index, attempt) in record.attempts.iter().enumerate() {
-            self.wait(attempt.sent_nanos, attempt.label.waited_for.as_deref());
+            self.wait(
+                attempt.sent_nanos,
+                attempt.label.waited_for.as_deref(),
+                attempt.gate.as_deref(),
+            );
             self.say(attempt.sent_nanos, sending(&attempt.label));
             let next = record.attempts.get(index + 1).map(|next| next.sent_nanos);
             self.follow(attempt, attempt.failed_nanos.or(next).unwrap_or(end));
         }
         if record.waits_for.is_some() {
-            self.wait(end, record.waits_for.as_deref());
+            self.wait(end, record.waits_for.as_deref(), record.gate.as_deref());
         }
         if record.ended_nanos.is_some() {
             self.say(end, self.ending());
         }
     }
 
-    fn wait(&mut self, until: u64, cause: Option<&str>) {
+    fn wait(&mut self, until: u64, cause: Option<&str>, gate: Option<&str>) {
         let Some(cause) = cause else {
             self.pass(until, "being routed".into());
             return;
         };
-        let gate = self
-            .record
-            .gate
-            .as_ref()
-            .filter(|_| until >= self.last_sent());
         let gate = gate.map(|name| format!(" at the gate {name}"));
         let why = format!("{}: {} ({cause})", gate.unwrap_or_default(), meaning(cause));
         let since = self.at;
@@ -218,11 +217,15 @@ impl Teller<'_> {
         };
         if let Some(at) = record.first_token_nanos {
             let first_token = time(between(record.arrived_nanos, at));
-            summary += &format!(" Its first token took {first_token}.");
+            let output = time(between(at, end));
+            summary += &format!(" Its output took {output}, and its first token {first_token}.");
         }
         let longest = self.spans.iter().max_by_key(|(span, _)| *span);
         if let Some((span, what)) = longest.filter(|(span, _)| *span >= BRIEF) {
-            summary += &format!(" The longest part, {}, was spent {what}.", time(*span));
+            summary += &format!(
+                " The longest part of that, {}, was spent {what}.",
+                time(*span)
+            );
         }
         summary
     }
@@ -240,13 +243,6 @@ impl Teller<'_> {
     fn say(&mut self, at: u64, text: String) {
         let seconds = between(self.record.arrived_nanos, at).as_secs_f64();
         self.events.push(Event { seconds, text });
-    }
-
-    fn last_sent(&self) -> u64 {
-        self.record
-            .attempts
-            .last()
-            .map_or(0, |it| it.sent_nanos + 1)
     }
 }
 

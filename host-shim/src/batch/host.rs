@@ -68,7 +68,7 @@ impl Host for ShimHost {
         let config = config.ok_or(TenantError::NotConfigured)?;
         let mut labels = config.tenant_headers(headers);
         if let Some(tenants) = &config.tenants {
-            let tenant = tenants.identify(headers).ok_or(TenantError::Unknown)?;
+            let tenant = tenants.identify(headers).or(Err(TenantError::Unknown))?;
             labels.insert(TENANT_NAME.into(), tenant.name.clone());
         }
         Ok(labels)

@@ -91,6 +91,10 @@ fn check(kind: Kind, mut documents: Vec<Value>, beside: &Path) -> Result<Report>
         }
         (Kind::Kustomization, [file]) => kustomization::check(file, beside, &mut report)?,
         (Kind::Helm, [file]) => helm::check(file, &mut report)?,
+        (Kind::Profile, [file]) => {
+            let settings = super::profile::read(file)?.len();
+            report.valid(report::counted(settings, "setting", "settings"));
+        }
         (_, several) => bail!(
             "it has {} YAML documents; keep one, without `---` inside it",
             several.len()

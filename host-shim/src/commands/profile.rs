@@ -2,12 +2,12 @@
 //!
 //! Its keys are the flags' names, so it is read by turning it into flags.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, Command};
+use clap::{Arg, ArgMatches, Args, Command, Id};
 use serde_json::Value;
 use warmpath_fleet::engine::EngineConfig;
 
@@ -31,28 +31,36 @@ pub fn flags(given: &ArgMatches) -> Result<Vec<String>> {
         return Ok(Vec::new());
     };
     let is_absent = |id: &str| given.value_source(id) != Some(ValueSource::CommandLine);
-    let settings = read(path)?.into_iter().filter(|(id, _)| is_absent(id));
+    let settings = read(&read_document(path)?).with_context(|| path.display().to_string())?;
+    let settings = settings.into_iter().filter(|(id, _)| is_absent(id));
     Ok(settings.map(|(_, flag)| flag).collect())
 }
 
 /// Each setting as its argument's id, and as a flag with its value.
-fn read(path: &Path) -> Result<Vec<(String, String)>> {
-    let (document, name) = (read_document(path)?, path.display());
+pub fn read(document: &Value) -> Result<Vec<(String, String)>> {
     let settings = document.as_object().filter(|it| !it.is_empty());
-    let settings = settings.with_context(|| {
-        format!("{name}: a profile must be a map of settings, such as `cache_tokens: 400000`")
-    })?;
-    let engine = EngineConfig::augment_args(Command::new(FLAG).no_binary_name(true));
-    let settings = settings
+    let settings =
+        settings.context("a profile must be a map of settings, such as `cache_tokens: 400000`")?;
+    settings
         .iter()
-        .map(|(key, value)| setting(&engine, key, value));
-    (settings.collect::<Result<_>>()).with_context(|| name.to_string())
+        .map(|(key, value)| setting(key, value))
+        .collect()
 }
 
-fn setting(engine: &Command, key: &str, value: &Value) -> Result<(String, String)> {
+/// Each key that a profile may have, with its argument's id.
+pub fn keys() -> Vec<(String, Id)> {
+    let key = |flag: &Arg| Some((flag.get_long()?.replace('-', "_"), flag.get_id().clone()));
+    let engine = engine();
     let arguments = engine.get_arguments().filter(|it| it.get_id() != "preset");
-    let keys = arguments.filter_map(|it| Some((it.get_long()?.replace('-', "_"), it.get_id())));
-    let keys = Vec::from_iter(keys);
+    arguments.filter_map(key).collect()
+}
+
+fn engine() -> Command {
+    EngineConfig::augment_args(Command::new(FLAG).no_binary_name(true))
+}
+
+fn setting(key: &str, value: &Value) -> Result<(String, String)> {
+    let keys = keys();
     let Some((_, id)) = keys.iter().find(|(known, _)| known == key) else {
         let known = Vec::from_iter(keys.iter().map(|(known, _)| known.as_str())).join(", ");
         bail!("unknown key {key:?}; the keys are {known}");
@@ -65,7 +73,7 @@ fn setting(engine: &Command, key: &str, value: &Value) -> Result<(String, String
     let number = number
         .with_context(|| format!("{key} is {value}; write a plain number, such as 2048 or 0.5"))?;
     let flag = format!("--{}={number}", key.replace('_', "-"));
-    if let Err(error) = engine.clone().try_get_matches_from([&flag]) {
+    if let Err(error) = engine().try_get_matches_from([&flag]) {
         let cause = std::error::Error::source(&error).map(ToString::to_string);
         let cause = cause.unwrap_or_else(|| error.kind().to_string());
         return Err(anyhow!("{key} cannot be {number}: {cause}"));

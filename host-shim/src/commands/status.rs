@@ -76,11 +76,13 @@ fn describe_tenants(state: &Value, page: &mut Page) {
             true => format!("{} spent", text(&quota["name"])),
             false => format!("{} {}", text(&quota["name"]), quota["remaining"]),
         });
+        let left = Some(Vec::from_iter(left).join(", ")).filter(|it| !it.is_empty());
+        let ended = |outcome: &str| number(&tenant["requests"][outcome]);
         let wait = tenant["wait_seconds"].as_f64().map(terminal::seconds);
         page.row([
             text(&tenant["name"]),
             text(&tenant["requests"]["answered"]),
-            text(&tenant["requests"]["failed"]),
+            (ended("failed") + ended("declined")).to_string(),
             text(&tenant["requests"]["refused"]),
             text(&tenant["prompt_tokens"]),
             share(
@@ -89,7 +91,7 @@ fn describe_tenants(state: &Value, page: &mut Page) {
             ),
             text(&tenant["output_tokens"]),
             wait.unwrap_or("-".into()),
-            Vec::from_iter(left).join(", "),
+            left.unwrap_or("-".into()),
         ]);
     }
 }

@@ -74,6 +74,7 @@ async fn an_error_names_the_kind_the_document_and_the_key() {
         (ALIAS, "pool: large", "weight: 0", "as an alias: targets: give 1 to 16"),
         ("policy: random\n", "random", "randon", "as a configuration without replicas: policy"),
         (PEERS, "peers", "workers: 2\npeers", "as a configuration: workers: unknown key"),
+        ("block_size: 16\nstep_base_us: 9\n", "9", "fast", "as an engine's profile: step_base_us is"),
         (PEERS, "peers", "---\npeers", "it has 2 YAML documents"),
         (FILTER, "service: vllm", "servise: vllm", "resources[0]: the filter's configuration: discovery.kubernetes.servise"),
         (FILTER, "iteration: true", "iteration: false", "requests would hang"),

@@ -253,7 +253,7 @@ async fn conversations_and_batch_jobs_have_their_sections() {
     };
     // The second turn shows that conversations return.
     let _turns = (fleet.run(turn(50_000)).await, fleet.run(turn(51_000)).await);
-    browser.says("#conversations tr", &["1 in caches"]).await;
+    browser.shows("#conversations td:first-child", &["1"]).await;
 
     let job = BatchClient(up.client.clone()).submit(3, 0).await;
     let id = job.rsplit('/').next().unwrap();

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::checks::require_name;
 use super::classes::Classes;
 use crate::model::settings::{ConfigError, require, within};
-use crate::model::{Headers, KEY_HEADERS, KeyHash, Tenant, api_key_in};
+use crate::model::{Headers, KEY_HEADERS, KeyHash, Refusal, Tenant, api_key_in};
 
 const MAX_TENANTS: usize = 4096;
 const MAX_KEYS: usize = 1024;
@@ -34,13 +34,17 @@ impl Tenants {
     }
 
     /// The tenant that a request's trusted header names or, without that header, its key belongs to.
-    pub fn identify(&self, headers: Headers<'_>) -> Option<&Arc<Tenant>> {
-        if let Some(name) = self.header.as_deref().and_then(headers) {
-            return self.named(str::from_utf8(&name).ok()?);
+    pub fn identify(&self, headers: Headers<'_>) -> Result<&Arc<Tenant>, Refusal> {
+        if let Some(header) = &self.header
+            && let Some(name) = headers(header)
+        {
+            let tenant = self.named(&String::from_utf8_lossy(&name));
+            return tenant.ok_or_else(|| Refusal::UnknownTenant(header.clone()));
         }
         // Claude Code may send a placeholder in one header, and its key in another.
         let mut values = KEY_HEADERS.into_iter().filter_map(headers);
-        values.find_map(|value| self.by_key.get(&KeyHash::of(api_key_in(&value))))
+        let tenant = values.find_map(|value| self.by_key.get(&KeyHash::of(api_key_in(&value))));
+        tenant.ok_or(Refusal::InvalidKey)
     }
 
     /// Serde's error would print the text in a tenant's place, which may be its key.
@@ -91,11 +95,17 @@ impl Tenants {
         if self.by_name.is_empty() {
             return vec!["tenants lists none, so every request gets 401; to let all clients in, remove the key".into()];
         }
-        let is_locked_out = |tenant: &&Tenant| tenant.keys.is_empty() && self.header.is_none();
-        let warning = |Tenant { name, .. }: &Tenant| {
-            format!("tenant {name} has no keys, so nobody can use it; `warmpath key` makes one")
+        let warning = |tenant: &Tenant| {
+            let cause = if tenant.keys.is_empty() && self.header.is_none() {
+                "has no keys, so nobody can use it; `warmpath key` makes one"
+            } else if tenant.models.as_ref().is_some_and(Vec::is_empty) {
+                "lists no models, so it can use none; to allow all, remove the key"
+            } else {
+                return None;
+            };
+            Some(format!("tenant {} {cause}", tenant.name))
         };
-        self.iter().filter(is_locked_out).map(warning).collect()
+        self.iter().filter_map(warning).collect()
     }
 
     fn add(&mut self, tenant: Arc<Tenant>, classes: &[&Classes]) -> Result<(), ConfigError> {

@@ -21,7 +21,7 @@ pub const LOG_FIELDS: [(&str, Read); 12] = [
     ("warmpath_reason", reason),
     ("warmpath_prompt_tokens", |it| it.pool.as_ref().map(|_| it.prompt_tokens.to_string())),
     ("warmpath_cached_tokens", cached_tokens),
-    ("warmpath_queue_ms", queue_millis),
+    ("warmpath_queue_ms", wait_millis),
     ("warmpath_queue_cause", |it| it.wait_cause().map(Into::into)),
     ("warmpath_attempts", |it| Some(it.attempts.len().to_string())),
     ("warmpath_first_token_ms", |it| it.first_token().map(millis)),
@@ -116,11 +116,13 @@ fn reason(record: &RequestRecord) -> Option<String> {
 }
 
 fn cached_tokens(record: &RequestRecord) -> Option<String> {
-    let last = record
-        .attempts
-        .last()
-        .filter(|_| record.refusal.is_none())?;
-    Some(last.label.cached_tokens.to_string())
+    let is_sent = !record.attempts.is_empty() && record.refusal.is_none();
+    is_sent.then(|| record.cached_tokens().to_string())
+}
+
+fn wait_millis(record: &RequestRecord) -> Option<String> {
+    let is_known = !record.attempts.is_empty() || record.waits_for.is_some();
+    is_known.then(|| millis(record.waited()))
 }
 
 fn queue_millis(record: &RequestRecord) -> Option<String> {

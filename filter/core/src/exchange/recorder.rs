@@ -89,7 +89,10 @@ impl Recorder {
     /// Takes what the router knows of the request, which has gone to this `target` of its alias.
     pub fn decided(&mut self, cx: &mut Context, target: Option<TargetId>) {
         self.record.alias = target;
-        cx.in_flight(|request| request.describe(&mut self.record));
+        // The prompt of a continuation is not the client's.
+        if self.record.first_token_nanos.is_none() {
+            cx.in_flight(|request| request.describe(&mut self.record));
+        }
         let limits = cx.in_flight(|request| request.take_rate_limits());
         self.rate_limits = limits.or(self.rate_limits.take());
     }
@@ -108,12 +111,14 @@ impl Recorder {
 
     /// The request leaves for its replica.
     pub fn sent(&mut self, cx: &mut Context) {
-        (self.record.waits_for, self.record.gate) = (None, None);
+        self.record.waits_for = None;
+        let gate = self.record.gate.take();
         self.is_reply_recorded = false;
         if let Some(label) = cx.in_flight(|request| request.label()) {
             self.record.attempts.push(AttemptRecord {
                 label,
                 sent_nanos: cx.host.now().as_nanos(),
+                gate,
                 ..AttemptRecord::default()
             });
         }
@@ -242,10 +247,15 @@ impl Recorder {
             End::Answered { output_tokens } => output_tokens,
             _ => None,
         };
+        let last = self.record.attempts.last();
+        let continued = last.filter(|last| self.record.is_continued_by(last));
+        let earlier = continued.map_or(0, |it| {
+            it.label.tokens.saturating_sub(self.record.prompt_tokens)
+        });
         let record = RequestRecord {
             outcome: outcome.into(),
             ended_nanos: Some(cx.host.now().as_nanos()),
-            output_tokens: usage.output_tokens.or(events).unwrap_or(0),
+            output_tokens: usage.output_tokens.unwrap_or(earlier + events.unwrap_or(0)),
             // Engines that do not count report a prompt of no tokens.
             counted_prompt_tokens: usage.prompt_tokens.filter(|tokens| *tokens > 0),
             counted_cached_tokens: usage.cached_tokens,
@@ -261,6 +271,10 @@ impl Recorder {
         let last = self.record.attempts.last();
         let fault = last.and_then(|last| last.fault.as_ref()?.parse().ok());
         match (end, self.record.status) {
+            // No replica would carry on a stream that had begun.
+            _ if self.record.refusal.is_some() && self.record.first_token_nanos.is_some() => {
+                RequestOutcome::Failed
+            }
             _ if self.record.refusal.is_some() => RequestOutcome::Refused,
             (_, 200..300) if is_own_reply => RequestOutcome::Answered,
             (End::Answered { .. } | End::Relayed, _) => RequestOutcome::Answered,

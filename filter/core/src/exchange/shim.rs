@@ -112,9 +112,11 @@ impl ShimLink {
         self.session.closed(link, self.host.now());
     }
 
-    pub fn shut_down(&mut self) {
+    /// The worker's last request may have ended only now, so a last report goes out first.
+    pub fn shut_down(&mut self, router: &mut Router) {
         self.cancel_deferred(u64::MAX);
         if let Some(link) = self.session.handle() {
+            self.report(link, router);
             self.host.close_link(link);
         }
     }
@@ -140,21 +142,23 @@ impl ShimLink {
             .poll(has_report || !self.requests.is_empty(), now)
         {
             Some(Step::Connect) => self.connect(router),
-            Some(Step::Report(link)) => {
-                self.reports_sent += 1;
-                let report = Report {
-                    requests: std::mem::take(&mut self.requests),
-                    dropped_requests: std::mem::take(&mut self.dropped_requests),
-                    ..router.take_report(now)
-                };
-                self.send(link, ToShimKind::Report(report));
-            }
+            Some(Step::Report(link)) => self.report(link, router),
             Some(Step::Abandon(link)) => {
                 log::warn!("the shim is silent; routing continues with the last known replicas");
                 self.host.close_link(link);
             }
             None => {}
         }
+    }
+
+    fn report(&mut self, link: u32, router: &mut Router) {
+        self.reports_sent += 1;
+        let report = Report {
+            requests: std::mem::take(&mut self.requests),
+            dropped_requests: std::mem::take(&mut self.dropped_requests),
+            ..router.take_report(self.host.now())
+        };
+        self.send(link, ToShimKind::Report(report));
     }
 
     fn is_linked(&self, now: Time) -> bool {

@@ -25,12 +25,12 @@ pub fn identify(
     };
     let signed = attempt.and_then(|attempt| attempt.tenant.clone());
     let tenant = match signed.or_else(of_job) {
-        Some(name) => tenants.named(&name),
+        Some(name) => tenants.named(&name).ok_or(Refusal::InvalidKey),
         None => tenants.identify(&|name| draft.headers.copy(name)),
     };
     match tenant {
-        None if draft.route.kind != Kind::Status => Err(Refusal::InvalidKey),
-        tenant => Ok(tenant.cloned()),
+        Err(refusal) if draft.route.kind != Kind::Status => Err(refusal),
+        tenant => Ok(tenant.ok().cloned()),
     }
 }
 

@@ -211,7 +211,7 @@ impl Worker {
 
     /// The host is dropping this worker, whose streams have all ended.
     pub fn shut_down(&mut self) {
-        self.cx.shim.shut_down();
+        self.cx.shim.shut_down(&mut self.cx.router);
     }
 
     fn on_client_event(&mut self, stream: StreamId, event: Event) -> Action {

@@ -68,6 +68,9 @@ pub enum Refusal {
     /// The client's key is no tenant's, or the engines reject it on a route where they would not check it.
     #[error("The API key is missing or wrong.")]
     InvalidKey,
+    /// The value of this `tenant_header` is no tenant's name.
+    #[error("The header `{0}` names no tenant.")]
+    UnknownTenant(String),
     /// The tenant may use only some models, and the request leaves open which it would run on.
     #[error(
         "This API key may use only some models. Name one in `model`, and name no adapter elsewhere."
@@ -311,7 +314,7 @@ impl Refusal {
             Self::UploadTooSlow => RefusalCode::UploadTimeout,
             Self::UnsupportedEncoding(_) => RefusalCode::UnsupportedEncoding,
             Self::InvalidEncoding { .. } => RefusalCode::InvalidEncoding,
-            Self::InvalidKey => RefusalCode::InvalidApiKey,
+            Self::InvalidKey | Self::UnknownTenant(_) => RefusalCode::InvalidApiKey,
             Self::ModelRequired => RefusalCode::ModelRequired,
             Self::ControlRoute | Self::BatchRoute => RefusalCode::ControlRouteClosed,
             Self::UnknownModel(_) => RefusalCode::ModelNotFound,

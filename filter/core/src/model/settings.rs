@@ -92,6 +92,7 @@ pub(crate) fn deserialize_value<T: DeserializeOwned>(
         let cause = error.inner().to_string();
         let other_keys = if depth == 1 { other_keys } else { &[] };
         let cause = reword(&cause, other_keys)
+            .or_else(|| without_rust_types(&cause))
             .unwrap_or(cause)
             .replace('\n', " ");
         match depth {
@@ -113,6 +114,24 @@ fn reword(message: &str, other_keys: &[&str]) -> Option<String> {
         ("unknown variant", written) => Some(unknown("value", written, &known)),
         _ => None,
     }
+}
+
+fn without_rust_types(message: &str) -> Option<String> {
+    let (found, expected) = message.rsplit_once(", expected ")?;
+    let wanted = match expected.trim_end_matches(char::is_numeric) {
+        "u" | "usize" => "a whole number of 0 or more, written in digits alone",
+        "a nonzero u" | "a nonzero usize" => "a whole number above 0, written in digits alone",
+        "i" => "a whole number",
+        "f" => "a number",
+        "a sequence" => "a list, such as [a, b]",
+        _ => return None,
+    };
+    // A whole number above 0 can be wrong only by its size.
+    let is_large = found.starts_with("invalid value: integer")
+        && !found.contains("`-")
+        && !found.contains("`0`");
+    let wanted = if is_large { "a smaller number" } else { wanted };
+    Some(format!("{found}, expected {wanted}"))
 }
 
 /// Says that `written` is not one of `known`, and suggests the nearest.

@@ -41,6 +41,7 @@ pub struct Tenant {
     /// what a trusted header says.
     pub class: Option<String>,
     /// The models and aliases that the tenant may ask for. A name may end in `*`. By default, all.
+    #[serde(deserialize_with = "model_names")]
     pub models: Option<Vec<String>>,
     /// The most requests in any minute. Further requests get 429.
     pub requests_per_minute: Option<NonZeroU64>,
@@ -96,6 +97,13 @@ pub fn api_key_in(value: &[u8]) -> &[u8] {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => key.trim_ascii_start(),
         _ => value,
     }
+}
+
+// A list whose last name is commented out must not allow every model.
+fn model_names<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<String>>, D::Error> {
+    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
 }
 
 // By hand, because serde's errors would print a key that was written here by mistake.

@@ -141,12 +141,16 @@ fn a_continued_stream_is_one_record_with_each_leg() {
     let client = envoy.post(COMPLETIONS, &[], body);
     envoy.begin_reply(envoy.legs[0], 200, &headers);
     (0..3).for_each(|_| envoy.reply_chunk(envoy.legs[0], token, false));
+    envoy.wait(2);
     envoy.break_off(envoy.legs[0]);
     envoy.answer_call(envoy.calls().len() as u32 - 1, 200, r#"{"count": 3}"#);
     envoy.begin_reply(envoy.legs[1], 200, &headers);
     envoy.reply_chunk(envoy.legs[1], [token, DONE].concat(), true);
     let record = only_record(&mut envoy);
     assert_eq!(faults(&record), [(200, Some("died")), (200, None)]);
+    let [first, second] = [0, 1].map(|index| record.attempts[index].label.tokens);
+    assert!(record.prompt_tokens == first && first < second && record.output_tokens > 1);
+    assert!(record.waited().is_zero(), "{record:?}");
     assert_eq!(
         (record.outcome(), &record.id),
         (RequestOutcome::Answered, &id_of(&envoy, client))

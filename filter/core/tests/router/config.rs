@@ -342,6 +342,15 @@ fn a_mistake_in_tenants_names_its_place_and_never_prints_a_key() {
             "tenants: {a: {keys: sk-secret}}",
             "tenants.a.keys: give a list of hashes",
         ),
+        (
+            "tenants: {a: {tokens_per_day: 5M}}",
+            "written in digits alone",
+        ),
+        (
+            "tenants: {a: {share: 5000000000}}",
+            "expected a smaller number",
+        ),
+        ("tenants: {a: {models: m}}", "expected a list"),
         ("tenants: {a: sk-secret}", "tenants.a: "),
         (
             "tenants: {a: {share: 0}}",
@@ -349,7 +358,7 @@ fn a_mistake_in_tenants_names_its_place_and_never_prints_a_key() {
         ),
         (
             "tenants: {a: {tokens_per_day: 0}}",
-            "tenants.a.tokens_per_day: ",
+            "tenants.a.tokens_per_day: invalid value: integer `0`, expected a whole number above 0",
         ),
         (
             "tenants: {a: {models: ['*b']}}",
@@ -371,5 +380,20 @@ fn a_mistake_in_tenants_names_its_place_and_never_prints_a_key() {
             error.contains(expected) && !error.contains("sk-secret"),
             "{error}"
         );
+    }
+}
+
+#[test]
+fn a_list_whose_entries_are_commented_out_allows_nothing_and_says_so() {
+    for (settings, warning) in [
+        ("tenants:\n  # a: {}", "every request gets 401"),
+        (
+            "tenant_header: x-team\ntenants:\n  a:\n    models:\n      # - m",
+            "lists no models",
+        ),
+    ] {
+        let config = Config::parse(format!("replicas: [http://a]\n{settings}").as_bytes()).unwrap();
+        assert!(config.warnings()[0].contains(warning), "{settings}");
+        assert!(!config.tenants.unwrap().iter().any(|it| it.may_use("m")));
     }
 }

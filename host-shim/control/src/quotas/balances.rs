@@ -83,7 +83,9 @@ impl Balances {
             tenant: &account.tenant,
             remaining: account.limit.saturating_sub(account.used),
             limit: account.limit,
-            is_spent: account.spent_until > now || account.used >= account.limit,
+            // One request that asks for nearly all of a quota does not spend it.
+            is_spent: account.used >= account.limit
+                || (account.spent_until > now && account.used > account.limit / 2),
         })
     }
 }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::helm;
 use super::settings::SOURCE_KEYS;
+use crate::commands::profile;
 use crate::envoy;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -22,6 +23,7 @@ pub enum Kind {
     Kubernetes,
     Kustomization,
     Helm,
+    Profile,
 }
 
 impl Kind {
@@ -64,6 +66,7 @@ impl Kind {
         let targets = count(file, |key| {
             ["replicas", "is_available", "config"].contains(&key)
         });
+        let of_profile = profile::keys();
         // Of those that tie, the first wins.
         let counts = [
             (Self::Configuration, 0),
@@ -72,6 +75,10 @@ impl Kind {
             (Self::Helm, known(&helm::SCHEMA)),
             (Self::Targets, targets),
             (Self::Alias, known(definition("Alias"))),
+            (
+                Self::Profile,
+                count(file, |key| of_profile.iter().any(|(own, _)| own == key)),
+            ),
         ];
         let best = counts.into_iter().rev().max_by_key(|(_, count)| *count);
         best.map_or(Self::Configuration, |(kind, _)| kind)
@@ -101,6 +108,7 @@ impl fmt::Display for Kind {
             Self::Kubernetes => "Kubernetes objects",
             Self::Kustomization => "a kustomization",
             Self::Helm => "Helm values",
+            Self::Profile => "an engine's profile",
         })
     }
 }

@@ -114,6 +114,9 @@ pub struct AttemptRecord {
     /// Envoy's `response.code_details`, if Envoy answered in the replica's place.
     #[prost(string, optional, tag = "6")]
     pub envoy_details: Option<String>,
+    /// The gate that last held the request before this attempt.
+    #[prost(string, optional, tag = "7")]
+    pub gate: Option<String>,
 }
 
 /// How a request ended.
@@ -148,13 +151,16 @@ impl RequestRecord {
         Duration::from_nanos(nanos.saturating_sub(self.read_nanos.unwrap_or(self.arrived_nanos)))
     }
 
-    /// How long it waited for its first replica, or until it ended without one.
+    /// How long it waited for replicas, without the time that its attempts took.
     pub fn waited(&self) -> Duration {
-        match self.attempts.first() {
-            Some(first) => Duration::from_micros(first.label.waited_micros),
-            None => (self.waits_for.as_ref().and(self.ended_nanos))
-                .map_or(Duration::ZERO, |ended| self.elapsed(ended)),
-        }
+        let refused_at = self.waits_for.as_ref().and(self.ended_nanos);
+        let Some(first) = self.attempts.first() else {
+            return refused_at.map_or(Duration::ZERO, |ended| self.elapsed(ended));
+        };
+        let ends = self.attempts.iter().skip(1).map(|next| next.sent_nanos);
+        let later = self.attempts.iter().zip(ends.chain(refused_at));
+        let later = later.filter_map(|(attempt, end)| end.checked_sub(attempt.failed_nanos?));
+        Duration::from_micros(first.label.waited_micros) + Duration::from_nanos(later.sum())
     }
 
     /// What it waits for, or else what it last waited for.
@@ -169,9 +175,16 @@ impl RequestRecord {
         self.first_token_nanos.map(|nanos| self.elapsed(nanos))
     }
 
-    /// The prompt's tokens that were predicted to be cached on its last replica.
+    /// The prompt's tokens that were predicted to be cached on the replica that began its reply.
     pub fn cached_tokens(&self) -> u32 {
-        (self.attempts.last()).map_or(0, |last| last.label.cached_tokens)
+        let mut attempts = self.attempts.iter();
+        let began = attempts.rfind(|attempt| !self.is_continued_by(attempt));
+        began.map_or(0, |attempt| attempt.label.cached_tokens)
+    }
+
+    /// Whether the prompt of `attempt` includes output that the client already had.
+    pub fn is_continued_by(&self, attempt: &AttemptRecord) -> bool {
+        (self.first_token_nanos).is_some_and(|first_token| first_token < attempt.sent_nanos)
     }
 
     /// Whether it has ended, and its client was kept waiting or it needed a second attempt.
