@@ -41,7 +41,7 @@ async fn measure(workload: &Workload, load: &Load, follows_events: bool) -> Resu
         .start_with(
             Options {
                 settings: json!({"kv_events": follows_events}),
-                flags: "",
+                ..Options::default()
             },
             &fleet.urls(),
             load.time_scale,

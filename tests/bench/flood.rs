@@ -81,7 +81,7 @@ async fn measure(document: &str, interactive_rate: f64, with_batch: bool) -> Res
         .start_with(
             Options {
                 settings,
-                flags: "",
+                ..Options::default()
             },
             &fleet.urls(),
             TIME_SCALE,

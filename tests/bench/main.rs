@@ -44,6 +44,8 @@ enum Benchmark {
     Agents(Box<agents::Args>),
     /// Three proxies before one fleet, with and without Redis, beside one proxy.
     Proxies(suite::proxies::Args),
+    /// Every router in turn before real engines.
+    Race(suite::race::Args),
     /// The router's CPU time for each request.
     Cpu(cpu::Args),
     /// The hot path piece by piece, natively and in V8.
@@ -81,6 +83,7 @@ async fn main() -> Result<()> {
         Benchmark::Lane { orders } => suite::lane::run(&orders).await,
         Benchmark::Agents(args) => agents::run(*args).await,
         Benchmark::Proxies(args) => suite::proxies::run(args).await,
+        Benchmark::Race(args) => suite::race::run(args).await,
         Benchmark::Micro(args) => micro::run(args).await,
         Benchmark::Memory => memory::prompts().await,
         Benchmark::Bodies => memory::bodies().await,

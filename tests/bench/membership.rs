@@ -30,7 +30,7 @@ pub async fn run() -> Result<()> {
             .start_with(
                 Options {
                     settings: json!({"trust_hints": true}),
-                    flags: "",
+                    ..Options::default()
                 },
                 &idle[..replicas],
                 1.0,

@@ -61,6 +61,8 @@ pub struct Options<'a> {
     /// Keys of Warmpath's document, or of the configuration of program scheduling.
     pub settings: Value,
     pub flags: &'a str,
+    /// The replicas' model, unless it is [`MODEL`].
+    pub model: Option<&'a str>,
 }
 
 impl Router {
@@ -104,6 +106,7 @@ impl Router {
         Options {
             mut settings,
             flags,
+            model,
         }: Options<'_>,
         replicas: &[String],
         time_scale: f64,
@@ -180,10 +183,13 @@ impl Router {
             admin: format!("http://{admin}"),
             _files: files,
         };
-        running.wait_until_it_routes().await.with_context(|| {
-            let log = fs::read_to_string(log_path).unwrap_or_default();
-            format!("{} logged: {log}", self.name())
-        })?;
+        running
+            .wait_until_it_routes(model.unwrap_or(MODEL))
+            .await
+            .with_context(|| {
+                let log = fs::read_to_string(log_path).unwrap_or_default();
+                format!("{} logged: {log}", self.name())
+            })?;
         Ok(running)
     }
 }
@@ -250,9 +256,9 @@ impl Running {
         Ok(sum)
     }
 
-    async fn wait_until_it_routes(&mut self) -> Result<()> {
+    async fn wait_until_it_routes(&mut self, model: &str) -> Result<()> {
         let client = reqwest::Client::builder().no_proxy().build()?;
-        let hello = json!({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1});
+        let hello = json!({"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1});
         for _ in 0..START_ATTEMPTS {
             let reply = client
                 .post(format!("{}/v1/chat/completions", self.url))

@@ -9,6 +9,7 @@ mod heat;
 pub mod lane;
 mod plots;
 pub mod proxies;
+pub mod race;
 mod scenarios;
 mod tables;
 

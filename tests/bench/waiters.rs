@@ -24,7 +24,7 @@ pub async fn run() -> Result<()> {
         .start_with(
             Options {
                 settings,
-                flags: "",
+                ..Options::default()
             },
             &fleet.urls()[..1],
             1.0,

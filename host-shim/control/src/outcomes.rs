@@ -123,7 +123,7 @@ pub(crate) fn reason_of_attempt(attempt: &AttemptRecord) -> String {
     match attempt.status {
         _ if attempt.fault.as_deref() == Some(Fault::Hung.name()) => "hung".into(),
         0 => "no_reply".into(),
-        ..300 => "broken_reply".into(),
+        1..300 => "broken_reply".into(),
         status => reasons::of_status(status),
     }
 }
