@@ -573,7 +573,15 @@ impl Scheduler {
         stats.waits.observe(waited.as_secs_f64());
         let (request, slot) = (id.1, slot.into());
         let decisions = self.decisions.entry(id.0).or_default();
-        decisions.grants.push(Grant { request, slot });
+        decisions.grants.push(Grant {
+            request,
+            slot,
+            due_nanos: Some(
+                self.next_deadline
+                    .map_or(now, |due| due.min(now))
+                    .as_nanos(),
+            ),
+        });
     }
 
     /// The filter found no room after all. The waiter goes back to its place.

@@ -21,6 +21,9 @@ pub struct Simulation<'a> {
     pub proxies: usize,
     /// How long an update takes to reach the other proxies, if the document has `peers`. Default 2 ms.
     pub peer_delay: Duration,
+    /// How long a message takes between a filter and its shim. Default 250 µs, and more on a
+    /// machine whose cores are full.
+    pub link_delay: Duration,
     /// A request takes a random time up to this to reach its engine, as behind a busy tokenizer. Default 0.
     pub jitter: Duration,
     /// Looks up a header of a request, by the request's index. The users' tries are numbered after
@@ -46,6 +49,7 @@ impl Simulation<'_> {
             workers: 2,
             proxies: 1,
             peer_delay: Duration::from_millis(2),
+            link_delay: Duration::from_micros(250),
             jitter: Duration::ZERO,
             headers: &|_, _| None,
             models: Vec::new(),

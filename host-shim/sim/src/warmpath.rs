@@ -26,8 +26,6 @@ use crate::gates::Sensor;
 use crate::request::RequestBuilder;
 use crate::simulation::{Run, Simulation};
 
-/// About how long a message takes between a filter and the shim.
-const LINK_DELAY: Duration = Duration::from_micros(250);
 /// The filter reads the usage of one stream in this many, when it doubts a replica's cache.
 const USAGE_SAMPLING: usize = 8;
 
@@ -85,7 +83,7 @@ impl<'a> Warmpath<'a> {
         let config = &deployment.config;
         let proxy = |sender: u64| {
             let mut rig = Rig::new(config.clone(), simulation.workers, sender, Time::default());
-            rig.link_delay = LINK_DELAY;
+            rig.link_delay = simulation.link_delay;
             rig.start_shim();
             for pool in config.pools.iter().filter(|pool| pool.peers.is_some()) {
                 let joined = [PoolEvent::PeersJoined { sender }, PoolEvent::PeersWritten];
@@ -382,7 +380,7 @@ impl Dispatcher for Warmpath<'_> {
     fn summarize(&mut self, run: &mut Run) {
         for Proxy { rig, .. } in &mut self.proxies {
             (0..rig.workers.len()).for_each(|worker| rig.send_report(worker));
-            rig.now = rig.now + LINK_DELAY;
+            rig.now = rig.now + rig.link_delay;
             rig.settle();
             for pool in &self.deployment.config.pools {
                 let replicas = replicas(rig, &pool.name);

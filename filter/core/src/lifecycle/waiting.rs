@@ -191,6 +191,9 @@ impl Router {
     /// Carries out the scheduler's grants, evictions and rejections.
     pub(super) fn apply_verdicts(&mut self, pool: PoolId, verdicts: QueueDecisions, now: Time) {
         for grant in verdicts.grants {
+            if let Some(due) = grant.due_nanos.map(Time::from_nanos) {
+                self.pools[pool].balancer.ledger.granted(due, now);
+            }
             let trigger = Trigger::Grant(Some(grant.slot as Slot));
             if self.is_in(pool, grant.request) && !self.retry_waiter(grant.request, trigger, now) {
                 self.pools[pool].queue.return_grant(grant.request);

@@ -28,6 +28,9 @@ const MAX_DECISIONS: usize = 32;
 /// Proxies take turns to send prompts whose prefill lasts this many rounds of turns. A shorter
 /// prompt does little harm where it meets another proxy's, and would feel the wait.
 const LONG_PREFILL_ROUNDS: f64 = 10.0;
+/// A prefill that is shorter than this many round trips to the shim may pass the queue to an open
+/// window. Otherwise a slow shim would keep a queue alive that has no other cause.
+const SLIGHT_ROUND_TRIPS: f64 = 3.0;
 
 /// The placement of one request, from its candidates to its booking.
 pub(crate) struct Planner<'a> {
@@ -439,12 +442,15 @@ impl<'a> Planner<'a> {
             return Turn::Granted;
         }
         let Balancer { fleet, ledger, .. } = &*self.balancer;
-        // With no threshold and no limit, it competes with no waiting request for anything.
-        let competes = threshold.exists() || fleet.has_request_limits();
         let uncached = self.request.tokens.saturating_sub(self.cached_tokens);
-        let awaits_proxys_turn = fleet.round().is_some_and(|round| {
-            f64::from(uncached) / ledger.pool_rate() > LONG_PREFILL_ROUNDS * round.as_secs_f64()
-        });
+        let prefill_seconds = f64::from(uncached) / ledger.pool_rate();
+        let is_slight = self.balancer.config.admission.is_classless
+            && prefill_seconds < SLIGHT_ROUND_TRIPS * ledger.round_trip(self.context.now);
+        // With no threshold and no limit, it competes with no waiting request for anything.
+        let competes = (threshold.exists() && !is_slight) || fleet.has_request_limits();
+        let awaits_proxys_turn = fleet
+            .round()
+            .is_some_and(|round| prefill_seconds > LONG_PREFILL_ROUNDS * round.as_secs_f64());
         Turn::Arriving {
             is_behind: (competes && self.others_wait())
                 || (threshold.binds_late && awaits_proxys_turn),

@@ -17,18 +17,19 @@ use crate::model::{Request, Rng};
 /// The charge for repeated prefill, which evicts another prefix.
 const REPEAT_CHARGE: f64 = 0.5;
 /// Repeated prefill also delays later requests. This is added when every replica has a backlog.
-const CONGESTION_CHARGE: f64 = 4.0;
+const CONGESTION_CHARGE: f64 = 5.0;
 /// The share of this request's prefill that is charged for each request whose decoding it stalls.
-const STALL_CHARGE: f64 = 0.06;
+const STALL_CHARGE: f64 = 0.12;
 /// An uncached prompt stalls some requests wherever it goes. Its charge levels off at this many
 /// requests, so that in large batches it does not outweigh the wait for the first token.
-const COLD_STALL_REQUESTS: f64 = 100.0;
+const COLD_STALL_REQUESTS: f64 = 50.0;
 /// What a running request, and each token that it pins, add to an engine's step, in tokens.
 const REQUEST_CHARGE: f64 = 2.0;
 const PINNED_CHARGE: f64 = 0.005;
 /// Past this share of pinned cache, an engine soon has to queue or preempt.
 const CROWDED: f64 = 0.8;
-/// The charge for each pinned token beyond `CROWDED`.
+/// The charge for each pinned token beyond `CROWDED`, if the whole prompt is new there. A cached one
+/// would take as much room on any other replica, and be prefilled again too.
 const CROWDING_CHARGE: f64 = 0.3;
 /// The charge for each token that evicts a conversation which is expected back. That conversation
 /// must be prefilled again, and evicts another when it is.
@@ -62,8 +63,8 @@ impl Policy for Eta {
         let is_as_good = |other: &Candidate| {
             estimate.cached(other) >= estimate.cached(best)
                 // A larger batch hardly delays the first token, but it slows the rest of the
-                // answer.
-                && other.requests <= best.requests.saturating_add(best.requests / 4 + 2)
+                // answer, and may meet the engine's `max_num_seqs`.
+                && other.requests <= best.requests.saturating_add(best.requests / 16)
                 && estimate.cost(other) <= bound
         };
         cheapest(
@@ -80,7 +81,7 @@ impl Policy for Eta {
             .collect()
     }
 
-    /// Half of the prefill time that `chosen` saves. Waiters are not in its backlog, so with longer
+    /// The prefill time that `chosen` saves. Waiters are not in its backlog, so with longer
     /// waits they would pile up there unseen.
     fn patience(
         &self,
@@ -96,7 +97,7 @@ impl Policy for Eta {
         let saved = f64::from(chosen.saved_tokens().saturating_sub(elsewhere));
         // A short prefill goes first in any order, so it may as well wait in the engine.
         let is_long = chosen.uncached_tokens(request) > SHORT_TOKENS;
-        Duration::try_from_secs_f64(0.5 * saved / chosen.prefill_rate)
+        Duration::try_from_secs_f64(saved / chosen.prefill_rate)
             .ok()
             .filter(|_| is_long && saved > STEP_TOKENS)
     }
@@ -159,7 +160,7 @@ impl<'a> Estimate<'a> {
             + uncached * (1.0 + STALL_CHARGE * stalled)
             + REQUEST_CHARGE * requests
             + PINNED_CHARGE * pinned
-            + CROWDING_CHARGE * crowding
+            + CROWDING_CHARGE * crowding * uncached / f64::from(tokens.max(1))
             + EVICTION_CHARGE * eviction_risk * uncached
             + f64::from(candidate.transfer_tokens())
             + PULL_CHARGE * pulled

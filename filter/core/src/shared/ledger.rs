@@ -9,8 +9,10 @@
 mod health;
 mod load;
 mod page;
+mod peak;
 mod prefill;
 mod row;
+mod speed;
 
 use std::time::Duration;
 
@@ -20,9 +22,11 @@ use self::health::HangTimeout;
 pub(crate) use self::health::PREFILL_SLACK;
 use self::load::Load;
 use self::page::{Page, ROWS, page_of};
+use self::peak::Peak;
 pub(crate) use self::prefill::DECODE_TOKEN_COST;
-use self::prefill::{Place, PoolRate};
+use self::prefill::Place;
 use self::row::Row;
+use self::speed::PoolRate;
 use super::eviction::{Reuse, Stamp};
 use super::leases::LeaseTable;
 use crate::model::messages::{Member, PageLoad, ReplicaLoad, ReplySample};
@@ -31,6 +35,9 @@ use crate::model::{
     WorkerId,
 };
 use crate::shared::store::Store;
+
+/// A grant that is later than this shows a stall or a step of the clock, and not how the next will be.
+const MAX_GRANT_SECONDS: f64 = 2.0;
 
 /// One request's load on one replica. [`Ledger::settle`] consumes it, so it ends only once.
 #[derive(Debug)]
@@ -140,6 +147,8 @@ pub(crate) struct Ledger {
     mine: HashMap<ReplicaId, Load>,
     pages: Vec<Page>,
     pool_rate: PoolRate,
+    /// The seconds that a grant takes to reach this worker.
+    grant_delay: Peak,
     hang_timeout: HangTimeout,
     /// Whether other proxies' requests also join the replicas' prefill queues.
     has_peers: bool,
@@ -155,11 +164,23 @@ impl Ledger {
             mine: HashMap::new(),
             pages: Vec::new(),
             pool_rate: PoolRate::default(),
+            grant_delay: Peak::default(),
         }
     }
 
     pub fn set_hang_timeout(&mut self, hang_timeout: Duration) {
         self.hang_timeout = HangTimeout(hang_timeout);
+    }
+
+    /// Records that a grant which was `due` has come.
+    pub fn granted(&mut self, due: Time, now: Time) {
+        let seconds = now.seconds_since(due).min(MAX_GRANT_SECONDS);
+        self.grant_delay.add(seconds, now);
+    }
+
+    /// The seconds that a ticket and its grant take together.
+    pub fn round_trip(&self, now: Time) -> f64 {
+        2.0 * self.grant_delay.at(now)
     }
 
     /// Reads the pages of `slots` again. Slots of one page must be adjacent.
@@ -184,7 +205,10 @@ impl Ledger {
         let prefill_rate = row.prefill.rate(self.pool_rate, now);
         Candidate {
             backlog_tokens: row.prefill.backlog(prefill_rate, total.awaited_tokens, now),
-            headroom_tokens: row.prefill.headroom(prefill_rate, total, now).0,
+            headroom_tokens: row
+                .prefill
+                .headroom(prefill_rate, total, self.round_trip(now), now)
+                .0,
             active_prefill_tokens: total.active_tokens,
             prefill_rate,
             delay_seconds: row.prefill.delay(prefill_rate),
@@ -460,7 +484,7 @@ impl Ledger {
     /// Recomputes the pool's typical prefill rate from the rows as last read.
     pub fn update_pool_rate(&mut self, fleet: &Fleet) {
         let rows = fleet.slots(None).iter().filter_map(|slot| self.row(*slot));
-        self.pool_rate = PoolRate::of(rows.map(|row| &row.prefill));
+        self.pool_rate = PoolRate::of(rows.map(|row| row.prefill.speed));
     }
 
     pub fn has_changes(&self) -> bool {
@@ -471,13 +495,13 @@ impl Ledger {
 
     /// The pages that changed since the last call.
     pub fn take_changes(&mut self, now: Time) -> Vec<PageLoad> {
-        let mut changes = Vec::new();
+        let (mut changes, round_trip) = (Vec::new(), self.round_trip(now));
         for (number, page) in self.pages.iter_mut().enumerate() {
             let version = page.version();
             if page.reported.replace(version) != Some(version) {
                 let slots = (number * ROWS..).take(ROWS);
-                let loads =
-                    slots.filter_map(|slot| report(page, slot as Slot, self.pool_rate, now));
+                let loads = slots
+                    .filter_map(|slot| report(page, slot as Slot, self.pool_rate, round_trip, now));
                 changes.push(PageLoad {
                     page: number as u32,
                     version,
@@ -543,12 +567,19 @@ impl Ledger {
 }
 
 /// What the shim is told about `slot`, unless the slot has never had a replica.
-fn report(page: &Page, slot: Slot, pool_rate: PoolRate, now: Time) -> Option<ReplicaLoad> {
+fn report(
+    page: &Page,
+    slot: Slot,
+    pool_rate: PoolRate,
+    round_trip: f64,
+    now: Time,
+) -> Option<ReplicaLoad> {
     let row = Some(page.row(slot)).filter(|row| row.generation > 0)?;
     let generation = row.generation;
     let total = page.total(ReplicaId { slot, generation });
     let prefill_rate = row.prefill.rate(pool_rate, now);
-    let (headroom_tokens, max_headroom_tokens) = row.prefill.headroom(prefill_rate, total, now);
+    let (headroom_tokens, max_headroom_tokens) =
+        row.prefill.headroom(prefill_rate, total, round_trip, now);
     let micros_until = |time: Time| time.since(now).as_nanos().div_ceil(1000) as u64;
     Some(ReplicaLoad {
         slot: slot.into(),
@@ -558,7 +589,7 @@ fn report(page: &Page, slot: Slot, pool_rate: PoolRate, now: Time) -> Option<Rep
         pinned_tokens: total.pinned_tokens,
         indexed_tokens: row.cache.tokens(),
         prefill_rate,
-        is_rate_measured: row.prefill.has_samples(),
+        is_rate_measured: row.prefill.speed.is_measured(),
         active_prefill_tokens: total.active_tokens,
         headroom_tokens,
         max_headroom_tokens,

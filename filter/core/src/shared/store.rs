@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 
 /// The prefix of every key. A new module inherits the old module's data, so change this whenever a
 /// stored layout changes.
-const LAYOUT: &str = "warmpath/3";
+const LAYOUT: &str = "warmpath/4";
 
 /// A value as it was read.
 #[derive(Clone, Debug, Default)]

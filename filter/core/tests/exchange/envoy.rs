@@ -228,7 +228,10 @@ impl Envoy {
     pub fn grant(&mut self, request: StreamId) {
         self.tell(ToFilterKind::QueueDecisions(QueueDecisions {
             pool: "default".into(),
-            grants: vec![Grant { request, slot: 0 }],
+            grants: vec![Grant {
+                request,
+                ..Grant::default()
+            }],
             ..QueueDecisions::default()
         }));
     }

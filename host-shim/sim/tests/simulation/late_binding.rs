@@ -137,6 +137,25 @@ fn it_fails_no_request_unless_a_deadline_or_a_limit_was_asked_for() {
 }
 
 #[test]
+fn neither_uneven_delays_nor_a_slow_shim_make_it_lose() {
+    let cold = workload(Shape::NoSharing, 14.5, 1500);
+    let short = prompts(100.0, 3000, 20, |_| 0.1);
+    for (jitter, link_delay, workload) in [(300, 0, &cold), (0, 100, &cold), (20, 100, &short)] {
+        let mut simulation = Simulation::new(fleet("").engines);
+        simulation.jitter = Duration::from_millis(jitter);
+        simulation.link_delay = Duration::from_millis(link_delay);
+        let [at_once, late] = ["late_binding: false", ""].map(|settings| {
+            let run = simulation.run(&Router::warmpath(settings).unwrap(), workload);
+            Run(run.unwrap()).first_token().mean
+        });
+        assert!(
+            late < 1.05 * at_once,
+            "{late} s against {at_once} s, with {jitter} ms to the engines and {link_delay} ms to the shim"
+        );
+    }
+}
+
+#[test]
 fn uneven_delays_on_the_way_to_the_engines_cost_no_throughput() {
     let workload = workload(Shape::NoSharing, 13.0, 1200);
     let mut simulation = Simulation::new(fleet("").engines);

@@ -136,6 +136,28 @@ fn a_slow_replica_gets_less_even_when_nothing_queues() {
 }
 
 #[test]
+fn agents_do_not_pile_up_on_replicas_that_are_many_times_slower() {
+    for (seed, speed) in [(1, 0.3), (2, 0.15), (3, 0.07)] {
+        let mut setup = fleet("policy: eta");
+        (setup.engines[1].speed, setup.engines[3].speed) = (speed, speed);
+        let workload = Workload::generate(Shape::Agents, 5.0, Length::Requests(500), seed).unwrap();
+        let first_token = setup.run(&workload).first_token();
+        assert!(first_token.mean < 1.5, "{first_token:?} at {speed}");
+    }
+}
+
+#[test]
+fn long_answers_fill_no_engines_batch_while_another_has_room() {
+    let mut setup = fleet("policy: eta");
+    for engine in &mut setup.engines {
+        engine.max_num_seqs = 16;
+    }
+    let workload = workload(Shape::LongDecodes, 1.6, 400);
+    let first_token = setup.run(&workload).first_token();
+    assert!(first_token.p95 < 0.25, "{first_token:?}");
+}
+
+#[test]
 fn the_index_forgets_as_the_engines_do() {
     let workload = workload(Shape::SystemPrompts, 8.0, 1200);
     let cached_with = |cache_tokens| {

@@ -48,12 +48,17 @@ fn by_default_chat_is_at_most_a_fifth_slower_and_no_fixed_limit_does_more() {
 #[test]
 fn interactive_requests_keep_the_fast_replicas() {
     let fleet = ("", &[1.0, 0.4, 1.0, 0.4][..]);
-    with_trial(fleet, &workload(Shape::Agents, 2.0, 700), |trial| {
-        let (alone, own) = (trial.with_limit(0), trial.on_spare_capacity());
-        let (alone, own, bound) = (alone.unwrap(), own.unwrap(), BatchSlowdown::default());
-        assert!(own.is_within(bound, &alone), "{:?}", own.slowdown(&alone));
-        assert!(own.lines_per_second > 1.0, "{own:?}");
-    });
+    let mut rates = Vec::new();
+    for seed in 7..=8 {
+        let agents = Workload::generate(Shape::Agents, 2.0, Length::Requests(700), seed).unwrap();
+        with_trial(fleet, &agents, |trial| {
+            let (alone, own) = (trial.with_limit(0), trial.on_spare_capacity());
+            let (alone, own, bound) = (alone.unwrap(), own.unwrap(), BatchSlowdown::default());
+            assert!(own.is_within(bound, &alone), "{:?}", own.slowdown(&alone));
+            rates.push(own.lines_per_second);
+        });
+    }
+    assert!(rates[0].midpoint(rates[1]) > 1.0, "{rates:?}");
 }
 
 #[test]

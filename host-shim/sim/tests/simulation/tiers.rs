@@ -20,9 +20,9 @@ fn offloading() -> EngineConfig {
     }
 }
 
-fn report(engine: EngineConfig, settings: &str) -> Report {
+fn report(engine: EngineConfig, settings: &str, seed: u64) -> Report {
     let users = ClosedLoop::new(
-        Conversations::coding_agents(1),
+        Conversations::coding_agents(seed),
         56,
         Duration::from_secs(800),
     );
@@ -37,7 +37,7 @@ fn mean(report: &Report) -> f64 {
 
 #[test]
 fn conversations_that_fit_in_host_memory_are_not_parked() {
-    let [learned, ignored] = ["", "host_cache_tokens: 1"].map(|it| report(offloading(), it));
+    let [learned, ignored] = ["", "host_cache_tokens: 1"].map(|it| report(offloading(), it, 1));
     assert!(
         mean(&learned) < 0.5 * mean(&ignored) && learned.hit_rate > Some(0.9),
         "{learned:?} {ignored:?}"
@@ -51,7 +51,12 @@ fn pulling_shortens_the_wait_and_does_little_harm_where_it_is_slow() {
         ..offloading()
     };
     let [without, fast, slow] = [(offloading(), ""), (offloading(), PULL), (slow, PULL)]
-        .map(|(engine, settings)| mean(&report(engine, settings)));
+        // A few long prefills sway one run's mean by a tenth.
+        .map(|(engine, settings)| {
+            (1..=3)
+                .map(|seed| mean(&report(engine, settings, seed)))
+                .sum::<f64>()
+        });
     assert!(
         fast < 0.75 * without && slow < 1.25 * without,
         "{without} {fast} {slow}"

@@ -129,6 +129,9 @@ pub struct Grant {
     /// A replica that can take the request. The policy may pick another, unless the request was parked or is batch work.
     #[prost(uint32, tag = "2")]
     pub slot: u32,
+    /// When the scheduler should have given it, from which the filter learns how late grants come.
+    #[prost(uint64, optional, tag = "3")]
+    pub due_nanos: Option<u64>,
 }
 
 /// A request that may not wait. If no reason is given, it declined to.

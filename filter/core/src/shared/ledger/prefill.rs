@@ -1,4 +1,4 @@
-//! Estimates how much prefill a replica has queued, and how fast it prefills.
+//! Estimates how much prefill a replica has queued, and how much more it should be sent.
 //!
 //! Engines prefill in order of arrival, so the work is a queue: `booked` tokens have joined it and
 //! `done` tokens have left. Between replies, `done` advances at the learned rate. A first token
@@ -8,26 +8,14 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::load::Load;
+use super::peak::Peak;
+use super::speed::{PoolRate, Speed, weight};
 use crate::model::Time;
 
-/// Tokens a second, assumed until any replica of the pool has been measured.
-const DEFAULT_RATE: f64 = 10_000.0;
-/// The pool's rate is the prior for each replica, with the weight of this many tokens.
-const PRIOR_TOKENS: f64 = 4096.0;
-/// Samples fade as about this many newer tokens come in.
-const MEMORY_TOKENS: f64 = 131_072.0;
-/// Samples also fade with time, so that a replica that was once slow gets another chance.
-const MEMORY_SECONDS: f64 = 60.0;
-/// Below this size a sample measures an engine's step and the network more than its speed.
-const SMALL_SAMPLE_TOKENS: f64 = 1024.0;
-/// Rates within this factor of the pool's are noise, and must not decide between equal replicas.
-const SAME_SPEED: f64 = 1.25;
 /// Decoding a token takes about as long as prefilling this many, on any hardware.
 pub(crate) const DECODE_TOKEN_COST: f64 = 200.0;
 /// The weight of a sample from an unstreamed reply, which is only a guess.
 const WHOLE_REPLY_WEIGHT: f64 = 0.25;
-/// A reply that takes this many times as long as expected, and a step more, may have missed the cache.
-const LATE: f64 = 4.0;
 /// A transfer that takes less than this share of its request's prefill does not spoil the sample.
 const NEGLIGIBLE_TRANSFER: f64 = 0.1;
 /// This share of the awaited prefill stays in the backlog, however overdue it is.
@@ -36,8 +24,16 @@ const OVERDUE_SHARE: f64 = 0.02;
 const STEP_TOKENS: f64 = 2048.0;
 /// The next request is sent when this share of a typical request is left, as a margin for error.
 const LEAD: f64 = 0.03;
-/// The next request is also sent this much earlier, to cover the grant and the way to the engine.
-const GRANT_SECONDS: f64 = 0.004;
+/// It is also sent this much earlier for the way to the engine, beside the time that grants take.
+const SEND_SECONDS: f64 = 0.004;
+/// An engine that is ahead of the estimate runs dry, so the window holds this multiple of that error.
+const ERROR_GAIN: f64 = 3.0;
+/// This share of a long wait is put down to the learned speed, and not counted as an error.
+const RATE_TOLERANCE: f64 = 0.1;
+/// Requests that overtake each other show uneven delays, so the window lasts this multiple of their lead.
+const OVERTAKING_GAIN: f64 = 2.0;
+/// A request that fills this share of a step is worth a step of its own, which ends sooner.
+const OWN_STEP_SHARE: f64 = 1.0 / 3.0;
 /// The window holds at least this multiple of an engine's fixed delay, so that its steps stay full.
 const OVERHEAD_GAIN: f64 = 9.0;
 /// The more requests decode in a step, the more a half-empty step costs. So the window holds this
@@ -64,23 +60,31 @@ pub(super) struct PrefillEstimator {
     proved_at: Time,
     /// The tokens of all requests that have shown a first token or a whole reply.
     answered: f64,
-    samples: Samples,
+    pub speed: Speed,
     last_weight: f64,
+    /// The last sample, if it was left out.
+    skipped: Sample,
     /// The highest speed that any single request has seen, and the size of a typical request.
     solo_rate: f64,
     typical_tokens: f64,
     /// The shortest time that any request has taken, and that request's size.
     quickest_seconds: f64,
     quickest_tokens: f64,
+    /// How much sooner than predicted first tokens come, in tokens. Uneven delays raise it.
+    error: Peak,
+    /// The seconds by which a request was sent before another that overtook it.
+    lost_lead: Peak,
+    /// When the request at `proved` joined.
+    proved_joined: Time,
 }
 
-/// Tokens prefilled and the seconds that they took.
+/// The work that a first token has proved, its time, and the cached tokens that were counted on.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Samples {
+struct Sample {
     tokens: f64,
     seconds: f64,
-    as_of: Time,
+    assumed: f64,
 }
 
 /// A request's place in the prefill queue.
@@ -113,86 +117,16 @@ impl Place {
     }
 }
 
-/// The speed of a pool's typical replica.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct PoolRate(f64);
-
-impl Default for PoolRate {
-    fn default() -> Self {
-        Self(DEFAULT_RATE)
-    }
-}
-
-impl PoolRate {
-    pub fn tokens_per_second(self) -> f64 {
-        self.0
-    }
-
-    /// The median of the measured replicas, which one outlier cannot move.
-    pub fn of<'a>(estimators: impl Iterator<Item = &'a PrefillEstimator>) -> Self {
-        let measured = estimators
-            .map(|prefill| prefill.samples)
-            .filter(|seen| seen.tokens > 0.0 && seen.seconds > 0.0);
-        // A few small samples can understate a speed, but hardly overstate it.
-        let mut rates: Vec<f64> = measured
-            .map(|seen| {
-                seen.rate(DEFAULT_RATE, SMALL_SAMPLE_TOKENS)
-                    .max(seen.tokens / seen.seconds)
-            })
-            .collect();
-        if rates.is_empty() {
-            return Self::default();
-        }
-        let middle = rates.len() / 2;
-        Self(*rates.select_nth_unstable_by(middle, f64::total_cmp).1)
-    }
-}
-
-impl Samples {
-    /// The measured rate, averaged with `prior_tokens` tokens at the rate `prior`.
-    fn rate(self, prior: f64, prior_tokens: f64) -> f64 {
-        (self.tokens + prior_tokens) / (self.seconds + prior_tokens / prior)
-    }
-
-    fn add(&mut self, tokens: f64, seconds: f64, weight: f64, now: Time) {
-        let kept = MEMORY_TOKENS / (MEMORY_TOKENS + tokens);
-        let seen = self.faded(now);
-        *self = Self {
-            tokens: seen.tokens * kept + tokens * weight,
-            seconds: seen.seconds * kept + seconds * weight,
-            as_of: now,
-        };
-    }
-
-    fn faded(self, now: Time) -> Self {
-        let kept = (-now.seconds_since(self.as_of) / MEMORY_SECONDS).exp();
-        Self {
-            tokens: self.tokens * kept,
-            seconds: self.seconds * kept,
-            as_of: now,
-        }
-    }
-}
-
 impl PrefillEstimator {
     /// Tokens a second.
-    pub fn rate(&self, PoolRate(pool): PoolRate, now: Time) -> f64 {
-        let rate = self.samples.faded(now).rate(pool, PRIOR_TOKENS);
-        if (pool / SAME_SPEED..pool * SAME_SPEED).contains(&rate) {
-            pool
-        } else {
-            rate
-        }
-    }
-
-    pub fn has_samples(&self) -> bool {
-        self.samples.tokens > 0.0
+    pub fn rate(&self, pool: PoolRate, now: Time) -> f64 {
+        self.speed.rate(pool, now)
     }
 
     /// The tokens ahead of a new request. `awaited` tokens belong to streams without a first token.
     pub fn backlog(&self, rate: f64, awaited: u64, now: Time) -> f64 {
         let drained = self.booked - self.done - rate * now.seconds_since(self.as_of);
-        drained.max(awaited as f64 * OVERDUE_SHARE)
+        drained.max(self.least_backlog(awaited))
     }
 
     /// The position that the queue has reached.
@@ -207,9 +141,10 @@ impl PrefillEstimator {
     }
 
     /// The room in the late-binding window now, and the most that it can grow to without a reply.
-    pub fn headroom(&self, rate: f64, load: Load, now: Time) -> (f64, f64) {
+    /// The shim takes a `round_trip` of so many seconds to fill it.
+    pub fn headroom(&self, rate: f64, load: Load, round_trip: f64, now: Time) -> (f64, f64) {
         let awaited = load.awaited_tokens;
-        if self.samples.tokens == 0.0 && awaited == 0 {
+        if !self.speed.is_measured() && awaited == 0 {
             // The engine's speed is unknown, and no stream is about to measure it.
             return (f64::MAX, f64::MAX);
         }
@@ -224,15 +159,20 @@ impl PrefillEstimator {
             true => 0.0,
             false => rate * self.delay(rate),
         };
+        let step = STEP_TOKENS.max(OVERHEAD_GAIN * overhead);
         // Small requests must fill a step between them, while a large one fills several alone.
-        let batch = (STEP_TOKENS.max(OVERHEAD_GAIN * overhead) - self.typical_tokens).max(1.0);
+        let batch = match self.typical_tokens < OWN_STEP_SHARE * step {
+            true => step - self.typical_tokens,
+            false => 1.0,
+        };
         let decoding = (DECODING_GAIN * (load.requests as f64 - SMALL_BATCH)).min(STEP_TOKENS);
         let window = batch.max(decoding)
             + (LEAD + OVERLAP_GAIN * overlap) * self.typical_tokens
-            + GRANT_SECONDS * rate;
+            + (SEND_SECONDS + round_trip + OVERTAKING_GAIN * self.lost_lead.at(now)) * rate
+            + ERROR_GAIN * self.error.at(now);
         (
             window - self.backlog(rate, awaited, now),
-            window - awaited as f64 * OVERDUE_SHARE,
+            window - self.least_backlog(awaited),
         )
     }
 
@@ -261,6 +201,7 @@ impl PrefillEstimator {
         now: Time,
     ) {
         self.advance(pool, now);
+        self.record_unevenness(place, pool, now);
         let since_proof = (place.position - self.proved).max(0.0);
         let (tokens, seconds, least_weight) = if self.proved_at >= place.joined {
             // The request was queued throughout, so the engine was never idle since the last proof.
@@ -277,10 +218,26 @@ impl PrefillEstimator {
                 0.0,
             )
         };
-        let spent = seconds * self.rate(pool, now);
-        if !place.awaits_transfer && !is_cache_miss(tokens, spent, assumed) {
+        let rate = self.rate(pool, now);
+        // Of one step's first tokens, the first has all the time. The others alone would overstate the speed.
+        let is_same_step = self.proved_at >= place.joined && 2.0 * seconds * rate < tokens;
+        let skipped = std::mem::take(&mut self.skipped);
+        let earlier = if is_same_step {
+            skipped
+        } else {
+            Sample::default()
+        };
+        let (tokens, seconds) = (earlier.tokens + tokens, earlier.seconds + seconds);
+        let (spent, assumed) = (seconds * rate, earlier.assumed.max(assumed as f64));
+        if place.awaits_transfer || self.speed.suspects_miss(tokens, spent, assumed) {
+            self.skipped = Sample {
+                tokens,
+                seconds,
+                assumed,
+            };
+        } else {
             self.last_weight = weight(tokens.max(spent)).max(least_weight);
-            self.samples.add(tokens, seconds, self.last_weight, now);
+            self.speed.add(tokens, seconds, self.last_weight, now);
             self.record_latency(place, place.tokens, now);
         }
         self.proved = self.proved.max(place.position);
@@ -306,14 +263,17 @@ impl PrefillEstimator {
         self.answered += place.tokens;
         if let Some(output_tokens) = output_tokens {
             // While it ran, the engine also prefilled for others, which stalled its decoding.
-            let work =
-                self.answered - place.answered + DECODE_TOKEN_COST * f64::from(output_tokens);
+            // The replies that ended meanwhile understate that when load rises, and the new requests overstate it.
+            let sent = place.ahead + place.tokens + self.booked - place.position;
+            let prefilled = sent.midpoint(self.answered - place.answered);
+            let work = prefilled + DECODE_TOKEN_COST * f64::from(output_tokens);
             let elapsed = now.seconds_since(place.joined);
-            if is_cache_miss(work, elapsed * self.rate(pool, now), assumed) {
+            let spent = elapsed * self.rate(pool, now);
+            if self.speed.suspects_miss(work, spent, assumed as f64) {
                 return;
             }
             let seconds = elapsed * place.tokens / work.max(1.0);
-            self.samples.add(
+            self.speed.add(
                 place.tokens,
                 seconds,
                 WHOLE_REPLY_WEIGHT * weight(work),
@@ -340,7 +300,7 @@ impl PrefillEstimator {
 
     /// Falls back to the pool's speed.
     pub fn forget_speed(&mut self) {
-        self.samples = Samples::default();
+        self.speed = Speed::default();
         (self.solo_rate, self.quickest_seconds, self.quickest_tokens) = (0.0, 0.0, 0.0);
     }
 
@@ -348,6 +308,23 @@ impl PrefillEstimator {
     pub fn shorten_to(&mut self, tokens: u64, pool: PoolRate, now: Time) {
         self.advance(pool, now);
         self.done = self.done.max(self.booked - tokens as f64);
+    }
+
+    /// Compares the first token of the request at `place` with the queue's order and its prediction.
+    fn record_unevenness(&mut self, place: &Place, pool: PoolRate, now: Time) {
+        // The last step of the work ahead may have been done beside an earlier request's.
+        let least = (place.ahead - STEP_TOKENS).max(0.0) + place.tokens;
+        let tolerance = RATE_TOLERANCE * (place.ahead + place.tokens - 2.0 * STEP_TOKENS).max(0.0);
+        let worked = self.rate(pool, now) * now.seconds_since(place.joined);
+        self.error.add((least - tolerance - worked).max(0.0), now);
+        if place.position < self.proved {
+            // The first tokens of one step come in any order, but hardly apart.
+            let lead = self.proved_joined.seconds_since(place.joined);
+            self.lost_lead
+                .raise_to(lead.min(now.seconds_since(self.proved_at)), now);
+        } else {
+            self.proved_joined = place.joined;
+        }
     }
 
     /// The request at `place`, whose own `work` was this many tokens, took until now.
@@ -362,6 +339,16 @@ impl PrefillEstimator {
         self.typical_tokens += weight * (work - self.typical_tokens);
     }
 
+    /// What stays of the `awaited` tokens, however long they have waited. At an unknown speed, all do.
+    fn least_backlog(&self, awaited: u64) -> f64 {
+        let share = if self.speed.is_measured() {
+            OVERDUE_SHARE
+        } else {
+            1.0
+        };
+        share * awaited as f64
+    }
+
     /// Only first tokens can show the delay, so an engine that streams nothing is not probed.
     fn is_probing(&self) -> bool {
         self.proved > 0.0 && self.answered % PROBE_PERIOD < PROBE_REQUESTS * self.typical_tokens
@@ -372,14 +359,43 @@ impl PrefillEstimator {
     }
 }
 
-/// Whether `expected` tokens of work that took the time of `spent` tokens is better explained by
-/// the loss of the `assumed` cache than by a slow engine.
-fn is_cache_miss(expected: f64, spent: f64, assumed: u64) -> bool {
-    let bound = |tokens: f64| LATE * tokens + STEP_TOKENS;
-    spent > bound(expected) && spent <= bound(expected + assumed as f64)
-}
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
 
-/// The weight of a sample of this many tokens.
-fn weight(tokens: f64) -> f64 {
-    tokens / (tokens + SMALL_SAMPLE_TOKENS)
+    use super::*;
+
+    /// Runs `count` steps of so many warm `requests` of 500 tokens, at a true `rate`. Returns the learned one.
+    fn run(queue: &mut PrefillEstimator, count: usize, requests: usize, rate: f64) -> f64 {
+        let (pool, mut now) = (PoolRate::default(), queue.as_of);
+        for _ in 0..count {
+            now = now + Duration::from_secs(1);
+            let places = Vec::from_iter((0..requests).map(|_| queue.join(500, pool, now)));
+            now = now + Duration::from_secs_f64(500.0 * requests as f64 / rate);
+            for (left, place) in (0..requests as u64).rev().zip(&places) {
+                queue.first_token(place, 500 * left, 20_000 * (left + 1), pool, now);
+            }
+        }
+        queue.rate(pool, now)
+    }
+
+    #[test]
+    fn warm_requests_show_the_speed_of_a_slow_engine_however_many_share_a_step() {
+        for (requests, rate) in [(1, 500.0), (4, 500.0), (4, 3000.0), (8, 3000.0)] {
+            let learned = run(&mut PrefillEstimator::default(), 40, requests, rate);
+            assert!(
+                (0.8..2.0).contains(&(learned / rate)),
+                "{learned} for {requests} at {rate}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_few_late_replies_are_cache_misses_and_many_are_slowness() {
+        let queue = &mut PrefillEstimator::default();
+        run(queue, 40, 1, 10_000.0);
+        assert_eq!(run(queue, 4, 1, 500.0), 10_000.0);
+        let learned = run(queue, 60, 1, 500.0);
+        assert!(learned < 1000.0, "{learned}");
+    }
 }

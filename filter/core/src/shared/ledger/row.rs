@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::health::{HangTimeout, Health};
 use super::load::Load;
-use super::prefill::{PoolRate, PrefillEstimator};
+use super::prefill::PrefillEstimator;
+use super::speed::PoolRate;
 use crate::model::messages::Member;
 use crate::model::{End, Time};
 use crate::shared::eviction::EvictionModel;
