@@ -18,6 +18,8 @@ static_resources:
       address:
         socket_address: {address: "127.0.0.1", port_value: 8080}
       traffic_direction: INBOUND
+      # Envoy reads this much from each connection in turn, so small requests wait less behind uploads.
+      per_connection_buffer_limit_bytes: 131072
       # A relayed stream does not wait for its client, so one that stops reading is dropped.
       per_connection_buffer_high_watermark_timeout: 60s
       filter_chains:

@@ -85,7 +85,7 @@ async fn each_setting_that_hurts_llm_traffic_draws_its_warning() {
         ("idle_timeout: 482s", "idle_timeout: 62s", "waiting requests are cut off after 62 s"),
         ("name: warmpath-waiting", "name: other", "end its name with -waiting"),
         (" idle_timeout: 1800s", " idle_timeout: 0s", "nothing ends a stuck request"),
-        ("request_body_buffer_limit: 35651584", "", "refuses bodies over 1048576 bytes"),
+        ("request_body_buffer_limit: 35651584", "", "refuses bodies over 131072 bytes"),
         ("retry_on: connect-failure", "retry_on: connect-failure,5xx", "5xx replays work"),
         ("retry_on: connect-failure,retriable-status-codes", "", "set retry_policy"),
         ("[429]", "[429, 503]", "a retry on 503 replays work"),

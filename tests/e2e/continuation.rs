@@ -305,7 +305,8 @@ async fn a_stream_is_continued_after_an_edit_has_removed_its_replica() {
 #[tokio::test]
 async fn a_request_whose_replica_dies_is_sent_once_more() {
     const DEAD: &str = r#"{"error": {"message": "EngineCore encountered an issue.", "code": 500}}"#;
-    let mut engines = FakeFleet::start(6);
+    // So many that the deaths cannot eject all but one, which would then get both attempts.
+    let mut engines = FakeFleet::start(12);
     let up = Proxy::start(json!({"replicas": engines.urls()})).await;
     let deaths: [fn(Call); 3] = [
         drop,

@@ -9,6 +9,7 @@
 //! | `state` | The record of an exchange, its states, and the only way to end it |
 //! | `request`, `reply` | The state changes before and after the request is sent |
 //! | `draft` | Reads and checks the request |
+//! | `pacer` | Makes large bodies take turns |
 //! | `tenant` | Finds its tenant, and swaps the client's key for the engines' |
 //! | `alias` | Gives a request for an alias its target's model, and its reply the alias again |
 //! | `forward` | Addresses the request to its replica |
@@ -28,6 +29,7 @@ mod forward;
 mod host;
 mod leg;
 mod objects;
+mod pacer;
 mod placeholder;
 mod prefill;
 mod reader;

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use hashbrown::HashMap;
 
 use super::host::{Call, Headers, Host, Property, Side, StreamId};
+use super::pacer::Pacer;
 use super::release::Release;
 use super::shim::ShimLink;
 use crate::admission::keys::KeyChecker;
@@ -28,6 +29,7 @@ pub struct Context {
     pub config: Config,
     pub router: Router,
     pub inspector: Inspector,
+    pub pacer: Pacer,
     pub key_checker: KeyChecker,
     pub shim: ShimLink,
     /// proxy-wasm drops a call's reply if the stream that made the call has ended. So calls wait here

@@ -79,6 +79,15 @@ impl Exchange {
         action
     }
 
+    /// The [pacer](super::pacer) has room for a body that is whole.
+    pub fn on_turn_to_read(&mut self, cx: &mut Context) {
+        if let (State::Reading(_), Some(length)) = (&self.state, self.upload.buffered) {
+            let read = self.read_chunk(cx, length..length);
+            let action = read.unwrap_or_else(|refusal| self.refuse(cx, refusal));
+            self.resume_if(cx, action);
+        }
+    }
+
     /// An engine has answered a probe of the key check. `status` is 0 if the call failed.
     pub fn on_key_probe_reply(&mut self, cx: &mut Context, index: usize, status: u16) {
         match mem::take(&mut self.state) {
@@ -295,7 +304,7 @@ impl Exchange {
             Needs::WholeBody { encoding, is_json } => (*encoding, *is_json),
         };
         check_size(cx, length as u64)?;
-        if !self.upload.is_complete {
+        if !self.upload.is_complete || !cx.pacer.admits(cx.client, length) {
             return Ok(false);
         }
         let mut body = draft.inflate(cx, cx.request().body(0..length), encoding)?;

@@ -16,6 +16,7 @@ use super::state::Exchange;
 use super::transfer;
 use super::{leg, prefill};
 use crate::config::Config;
+use crate::inspect::Inspector;
 use crate::inspect::reply::{Fault, Prefilled};
 use crate::lifecycle::{Outcome, Router};
 use crate::model::messages::{ToFilter, ToFilterKind};
@@ -78,10 +79,11 @@ impl Worker {
             shim: ShimLink::new(host.clone(), &config, document, configured_at),
             signing_key: shared_key.try_into().unwrap_or(drawn),
             reentry_address: config.envoy.reentry_address.to_string(),
+            inspector: Inspector::with_memo(&host.random()),
             host,
             config,
             router,
-            inspector: Default::default(),
+            pacer: Default::default(),
             key_checker: Default::default(),
             unsent_calls: Vec::new(),
             to_wake: Vec::new(),
@@ -154,6 +156,10 @@ impl Worker {
             self.ticks_until_sweep = TICKS_PER_SWEEP;
         }
         self.work_off_backlog();
+        self.cx.pacer.tick();
+        while let Some(stream) = self.cx.pacer.next() {
+            self.visit(stream, Exchange::on_turn_to_read);
+        }
         self.ticks_until_sweep -= 1;
         let has_report = self.cx.router.has_report();
         self.cx.shim.poll(&mut self.cx.router, has_report);

@@ -6,7 +6,7 @@
 //! [blocks](crate::model::Block), which takes one hash for each block and none of the text.
 //!
 //! Start reading at `inspector.rs`. `fields.rs` reads the top-level keys, `content.rs` cuts the
-//! prompt into pieces, and `section.rs` chains them.
+//! prompt into pieces, and `section.rs` chains them. `memo.rs` skips what an earlier turn has brought.
 
 mod anchors;
 mod content;
@@ -17,6 +17,7 @@ mod hash;
 mod inspection;
 mod inspector;
 mod json;
+mod memo;
 mod output;
 mod section;
 mod splice;

@@ -50,6 +50,26 @@ fn a_json_body_is_routed_by_its_model_wherever_it_is_split() {
 }
 
 #[test]
+fn a_burst_of_large_bodies_is_read_over_several_ticks_and_lets_small_ones_pass() {
+    let mut envoy = Envoy::new(json!({"late_binding": false}), 1);
+    let body = format!(r#"{{"prompt": "a"}}{}"#, " ".repeat(22 << 20));
+    let ids = [(); 8].map(|()| envoy.post(COMPLETIONS, &[], &body));
+    let sent = |envoy: &Envoy| ids.map(|id| envoy.destination(id).is_some() as u8);
+    assert_eq!(sent(&envoy), [1, 1, 1, 0, 0, 0, 0, 0]);
+    let small = envoy.post(COMPLETIONS, &[], r#"{"prompt": "a"}"#);
+    envoy.reply(small, 200, "{}");
+    envoy.leave(ids[4]);
+    envoy.tick();
+    assert_eq!(sent(&envoy), [1, 1, 1, 1, 0, 1, 1, 0]);
+    envoy.tick();
+    assert_eq!(envoy.request(ids[7]).text().len(), body.len());
+    for id in ids.into_iter().filter(|id| *id != ids[4]) {
+        envoy.reply(id, 200, "{}");
+    }
+    envoy.assert_idle();
+}
+
+#[test]
 fn trailers_end_a_body() {
     let mut envoy = Envoy::new(json!({}), 1);
     let id = envoy.open("POST", COMPLETIONS, &[], true);

@@ -74,6 +74,35 @@ proptest! {
     }
 
     #[test]
+    fn a_memo_changes_nothing(
+        (api, mut body, key) in conversation(),
+        turns in vec((message(), 0..6000_usize), 1..12),
+        damage in vec((any::<Index>(), select(SYNTAX)), 4),
+    ) {
+        let mut inspector = Inspector::with_memo(&[7; 16]);
+        let mut check = |body: &[u8]| {
+            let mut plain = Inspector::default();
+            let (seen, expected) = (inspector.inspect(api, body), plain.inspect(api, body));
+            prop_assert_eq!(&seen, &expected);
+            prop_assert!(seen.is_err() || inspector.opening() == plain.opening());
+            Ok(())
+        };
+        let padded = |role, bytes| json!({"role": role, "content": "a\n".repeat(bytes)});
+        let tool = |bytes| json!({"name": "run", "description": "b".repeat(bytes)});
+        body["tools"] = turns.iter().map(|(_, bytes)| tool(*bytes)).collect();
+        for (message, bytes) in turns {
+            let turn = [padded("user", bytes), padded("assistant", bytes / 9), message];
+            body[key].as_array_mut().unwrap().extend(turn);
+            check(body.to_string().as_bytes())?;
+        }
+        for (index, byte) in damage {
+            let mut body = body.to_string().into_bytes();
+            *index.get_mut(&mut body) = byte;
+            check(&body)?;
+        }
+    }
+
+    #[test]
     fn texts_share_exactly_the_whole_blocks_before_they_differ(
         start in text(), end in text(), spelling in spelling(),
     ) {

@@ -10,6 +10,7 @@ use super::anchors::OpenText;
 use super::digest::Keys;
 use super::hash::{self, Digest};
 use super::json::{Kind, Reader, Result};
+use super::memo::{List, Memo};
 use super::section::{Mark, Section, sum};
 use super::values::each;
 use crate::inspect::limits::BLOCK_WEIGHT;
@@ -64,9 +65,24 @@ pub enum Shape {
 }
 
 /// Consumes the value of a top-level field into its `section`.
-pub fn read_field(json: &mut Reader, shape: Shape, section: &mut Section) -> Result<()> {
+pub fn read_field(
+    json: &mut Reader,
+    shape: Shape,
+    section: &mut Section,
+    memo: Option<&mut Memo>,
+) -> Result<()> {
     let before = json.unread();
-    read(json, shape, section)?;
+    let list = match shape {
+        Shape::Tools => Some((List::Tools, Shape::Tool)),
+        Shape::Messages | Shape::ResponsesInput => Some((List::Messages, Shape::Message)),
+        _ => None,
+    };
+    match memo.zip(list) {
+        Some((memo, (list, element))) if json.peek()? == Kind::Array => {
+            memo.read_list(json, list, section, |json, run| read(json, element, run))?;
+        }
+        _ => read(json, shape, section)?,
+    }
     section.written_bytes = u32::try_from(before - json.unread()).unwrap_or(u32::MAX);
     if shape == Shape::Ids {
         section.prompts = 0;

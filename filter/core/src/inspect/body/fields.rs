@@ -6,6 +6,7 @@ use super::engines::Engines;
 use super::hash::{self, Digest};
 use super::inspection::Inspection;
 use super::json::{Kind, Reader, Result};
+use super::memo::Memo;
 use super::output::{Limit, Output, samples};
 use super::section::{Part, Sections};
 use super::stages::{self, Stages};
@@ -131,7 +132,13 @@ pub struct Fields {
 
 impl Fields {
     /// Consumes a value that should be an object. The prompt goes to `sections`.
-    pub fn read(json: &mut Reader, api: Api, case: Case, sections: &mut Sections) -> Result<Self> {
+    pub fn read(
+        json: &mut Reader,
+        api: Api,
+        case: Case,
+        sections: &mut Sections,
+        mut memo: Option<&mut Memo>,
+    ) -> Result<Self> {
         let mut fields = Self {
             case,
             ..Self::default()
@@ -146,17 +153,25 @@ impl Fields {
                 (case == Case::Ignored).then_some(field)
             });
             match field {
-                Some(field) => fields.read_one(field, json, sections)?,
+                Some(field) => fields.read_one(field, json, sections, memo.as_deref_mut())?,
                 None => json.skip()?,
             }
         }
         Ok(fields)
     }
 
-    fn read_one(&mut self, name: Field, json: &mut Reader, sections: &mut Sections) -> Result<()> {
+    fn read_one(
+        &mut self,
+        name: Field,
+        json: &mut Reader,
+        sections: &mut Sections,
+        memo: Option<&mut Memo>,
+    ) -> Result<()> {
         let digest = |json| Digest::of_field(json, Keys::Protocol);
         match name {
-            Field::Prompt(part, shape) => content::read_field(json, shape, sections.restart(part))?,
+            Field::Prompt(part, shape) => {
+                content::read_field(json, shape, sections.restart(part), memo)?
+            }
             Field::Model => self.model = short_text(json)?,
             Field::Stream => self.stream = flag(json)?,
             Field::StreamOptions => self.includes_usage = field(json, b"include_usage", is_true)?,
@@ -172,7 +187,7 @@ impl Fields {
                 each(json, |json| self.read_sampling(json, limit))?;
             }
             Field::Parameters => {
-                let inner = Self::read(json, Api::Generate, self.case, sections)?;
+                let inner = Self::read(json, Api::Generate, self.case, sections, None)?;
                 self.steering.add_nested(inner.steering);
                 (self.output, self.stream) = (inner.output, inner.stream);
             }
@@ -220,7 +235,7 @@ impl Fields {
     }
 
     fn read_batched(&mut self, json: &mut Reader, sections: &mut Sections) -> Result<()> {
-        let inner = Self::read(json, Api::Messages, self.case, sections)?;
+        let inner = Self::read(json, Api::Messages, self.case, sections, None)?;
         self.model = self.model.take().or(inner.model);
         self.steering.add_nested(inner.steering);
         self.output.add_nested(inner.output.max_tokens);
@@ -241,11 +256,11 @@ impl Fields {
         match name {
             "keep_alive" => self.has_zero_keep_alive |= steering::is_zero_duration(text),
             "kv_transfer_params" => {
-                json.rewind(start);
+                json.seek(start);
                 self.has_transfer_params |= !Digest::of_field(json, Keys::Data)?.is_blank();
-                json.rewind(start);
+                json.seek(start);
                 field(json, b"prompt_token_ids", |json| {
-                    content::read_field(json, Shape::Ids, sections.restart(Part::PromptIds))
+                    content::read_field(json, Shape::Ids, sections.restart(Part::PromptIds), None)
                 })?;
             }
             _ => {}

@@ -4,6 +4,7 @@ use super::engines::Engines;
 use super::fields::{Case, Fields};
 use super::inspection::Inspection;
 use super::json::{BYTE_ORDER_MARK, Kind, Reader, Result};
+use super::memo::Memo;
 use super::section::{Opening, Sections};
 use super::string::Page;
 use crate::model::messages::Engine;
@@ -14,9 +15,18 @@ use crate::model::{Api, Unreadable};
 pub struct Inspector {
     pub(super) page: Box<Page>,
     sections: Sections,
+    memo: Option<Box<Memo>>,
 }
 
 impl Inspector {
+    /// One that is quicker on a conversation's later turns, for up to 16 MiB more. No client may know `key`.
+    pub fn with_memo(key: &[u8; 16]) -> Self {
+        Self {
+            memo: Some(Box::new(Memo::new(key))),
+            ..Self::default()
+        }
+    }
+
     /// Reads a whole body for an unknown engine, in time linear in its length.
     pub fn inspect(&mut self, api: Api, body: &[u8]) -> Result<Inspection> {
         self.inspect_for(api, body, &|_| Engines::default())
@@ -64,7 +74,13 @@ impl Inspector {
             return Err(Unreadable::NotAnObject);
         }
         self.sections.clear();
-        let fields = Fields::read(json, api, case, &mut self.sections)?;
+        let fields = Fields::read(
+            json,
+            api,
+            case,
+            &mut self.sections,
+            self.memo.as_deref_mut(),
+        )?;
         json.finish().or(Err(Unreadable::TrailingData))?;
         Ok(fields)
     }

@@ -57,13 +57,13 @@ impl<'a> Reader<'a> {
         self.rest.len()
     }
 
-    /// Where the next value is, for [`rewind`](Self::rewind).
+    /// Where the next value is, for [`seek`](Self::seek).
     pub fn position(&self) -> &'a [u8] {
         self.rest
     }
 
-    /// Goes back to the start of the value that was just consumed.
-    pub fn rewind(&mut self, position: &'a [u8]) {
+    /// Goes back to the start of the value that was just consumed, or past values that are known.
+    pub fn seek(&mut self, position: &'a [u8]) {
         self.rest = position;
     }
 

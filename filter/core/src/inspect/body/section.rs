@@ -110,6 +110,36 @@ pub struct Section {
 }
 
 impl Section {
+    /// An empty section for [`Self::append`], whose messages come too late to be part of the opening.
+    pub fn after_a_reply() -> Self {
+        Self {
+            opening: 1,
+            replies: 1,
+            ..Self::default()
+        }
+    }
+
+    /// Adds all that was read into a section made by [`Self::after_a_reply`].
+    pub fn append(&mut self, later: &Self) {
+        let room = MAX_BLOCKS - self.pieces.len();
+        self.pieces.extend(later.pieces.iter().take(room));
+        for &(mut text) in &later.texts {
+            text.end = text.end.saturating_add(self.size.weight());
+            self.keep_text(Some(text));
+        }
+        self.size = sum(self.size, later.size);
+        self.rejected |= later.rejected;
+        self.replies = self.replies.saturating_add(later.replies - 1);
+    }
+
+    pub fn has_replies(&self) -> bool {
+        self.replies > 0
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.pieces.capacity() * size_of::<Piece>() + self.texts.capacity() * size_of::<Text>()
+    }
+
     fn clear(&mut self) {
         self.pieces.clear();
         self.texts.clear();
@@ -156,10 +186,14 @@ impl Section {
 
     /// Notes a text whose full blocks have just been pushed. `rest` is the remainder, trimmed.
     pub fn close_text(&mut self, text: OpenText, rest: Digest) {
+        self.keep_text(text.close(rest, self.size.weight()));
+    }
+
+    fn keep_text(&mut self, text: Option<Text>) {
         if self.texts.len() == 2 * KEPT_TEXTS {
             self.texts.drain(..KEPT_TEXTS);
         }
-        self.texts.extend(text.close(rest, self.size.weight()));
+        self.texts.extend(text);
     }
 
     /// Keeps the texts after `mark` out of anchors.
