@@ -10,7 +10,7 @@ mod explain;
 mod flags;
 mod key;
 mod picker;
-mod profile;
+pub(crate) mod profile;
 mod record;
 mod shim;
 mod simulate;

@@ -37,6 +37,7 @@ mod telemetry;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
+pub use self::commands::profile::read_engine as read_profile;
 pub use self::commands::{command, default_workers};
 pub use self::envoy::locate as locate_envoy;
 

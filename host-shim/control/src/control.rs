@@ -269,8 +269,9 @@ impl Control {
             self.link.outputs.extend(served.chain(lookups));
             if let Some(pool) = self.pools.get_mut(&name) {
                 if let Some(gates) = &report.gates {
-                    self.quotas.is_alone = !pool.peers.is_connected;
-                    self.quotas.report(stream, table, &pool.config, gates, now);
+                    let is_alone = !pool.peers.is_connected;
+                    self.quotas
+                        .report(stream, table, &pool.config, gates, is_alone, now);
                 }
                 pool.report(stream, table, report, now);
             }

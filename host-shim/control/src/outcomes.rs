@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use serde::Serialize;
 use serde_json::{Value, json};
 use warmpath_core::Time;
 use warmpath_core::inspect::reply::Fault;
@@ -29,10 +28,9 @@ struct Step {
 }
 
 /// One way in which requests end.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ending {
     /// `None` for a request that was refused before it had a pool.
-    #[serde(skip)]
     pub pool: Option<String>,
     pub outcome: &'static str,
     pub reason: Option<String>,
@@ -40,8 +38,7 @@ pub(crate) struct Ending {
 
 impl Outcomes {
     pub fn add(&mut self, record: &RequestRecord, now: Time) {
-        // Health checks would hide what becomes of the real requests.
-        if record.is_query && record.outcome() == RequestOutcome::Answered {
+        if !record.is_counted() {
             return;
         }
         self.tick(now);

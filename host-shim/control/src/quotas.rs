@@ -60,8 +60,6 @@ pub(crate) struct Quotas {
     /// For the filters, by stream.
     pub responses: Vec<(u64, QuotaResponse)>,
     pub balances: Balances,
-    /// Whether the Redis server of the reporting pool's peers is out of reach.
-    pub is_alone: bool,
     accounts: Accounts,
     requests: HashMap<Id, Request>,
     /// By stream, pool and the filter's name for the request.
@@ -99,13 +97,15 @@ enum Caller {
 }
 
 impl Quotas {
-    /// Takes a filter's report on one pool. `table` names the filter's Envoy.
+    /// Takes a filter's report on one pool. `table` names the filter's Envoy. The proxy `is_alone`
+    /// while the Redis server of the pool's peers is out of reach.
     pub fn report(
         &mut self,
         stream: u64,
         table: u64,
         pool: &Arc<PoolConfig>,
         report: &GateReport,
+        is_alone: bool,
         now: Time,
     ) {
         self.set_clock(now);
@@ -124,7 +124,7 @@ impl Quotas {
             }
         }
         for message in &report.quota_requests {
-            let id = self.open(stream, table, pool, message);
+            let id = self.open(stream, table, pool, message, is_alone);
             if let Some(replaced) = self.unsettled.insert(key(message.request), id) {
                 self.update(replaced, |request| request.end = Some(None));
             }
@@ -207,6 +207,7 @@ impl Quotas {
         table: u64,
         pool: &Arc<PoolConfig>,
         message: &QuotaRequest,
+        is_alone: bool,
     ) -> Id {
         let id = self.next_id();
         let entry_id = |owner, request| format!("{table:x}.{owner:x}.{request:x}");
@@ -218,7 +219,7 @@ impl Quotas {
         });
         let entry_id = entry_id(message.owner, message.request);
         let debits = Vec::from_iter(message.charges.iter().filter_map(|charge| {
-            let mut debit = Debit::new(pool, charge, &entry_id, message.used, self.is_alone)?;
+            let mut debit = Debit::new(pool, charge, &entry_id, message.used, is_alone)?;
             if let Some((reserved, age)) = reserved
                 && let Some(reserved) = reserved.iter().find(|other| other.check == debit.check)
             {

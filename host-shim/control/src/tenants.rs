@@ -51,8 +51,7 @@ impl Tenants {
     pub fn add(&mut self, record: &RequestRecord) {
         let outcome = record.outcome();
         let totals = record.tenant.as_ref().and_then(|name| self.0.get_mut(name));
-        let is_counted = !record.is_query || outcome != RequestOutcome::Answered;
-        let Some(totals) = totals.filter(|_| is_counted) else {
+        let Some(totals) = totals.filter(|_| record.is_counted()) else {
             return;
         };
         *totals.outcomes.entry(outcome.name()).or_default() += 1;

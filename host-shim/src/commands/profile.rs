@@ -2,12 +2,12 @@
 //!
 //! Its keys are the flags' names, so it is read by turning it into flags.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, Command, Id};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, Id};
 use serde_json::Value;
 use warmpath_fleet::engine::EngineConfig;
 
@@ -41,10 +41,16 @@ pub fn read(document: &Value) -> Result<Vec<(String, String)>> {
     let settings = document.as_object().filter(|it| !it.is_empty());
     let settings =
         settings.context("a profile must be a map of settings, such as `cache_tokens: 400000`")?;
-    settings
-        .iter()
-        .map(|(key, value)| setting(key, value))
-        .collect()
+    let (keys, mut engine) = (keys(), engine());
+    let read = |(key, value): (&String, _)| setting(key, value, &keys, &mut engine);
+    settings.iter().map(read).collect()
+}
+
+/// The engine that the profile in this file describes.
+pub fn read_engine(path: &Path) -> Result<EngineConfig> {
+    let settings = read(&read_document(path)?).with_context(|| path.display().to_string())?;
+    let given = engine().try_get_matches_from(settings.into_iter().map(|(_, flag)| flag))?;
+    Ok(EngineConfig::from_arg_matches(&given)?)
 }
 
 /// Each key that a profile may have, with its argument's id.
@@ -59,8 +65,12 @@ fn engine() -> Command {
     EngineConfig::augment_args(Command::new(FLAG).no_binary_name(true))
 }
 
-fn setting(key: &str, value: &Value) -> Result<(String, String)> {
-    let keys = keys();
+fn setting(
+    key: &str,
+    value: &Value,
+    keys: &[(String, Id)],
+    engine: &mut Command,
+) -> Result<(String, String)> {
     let Some((_, id)) = keys.iter().find(|(known, _)| known == key) else {
         let known = Vec::from_iter(keys.iter().map(|(known, _)| known.as_str())).join(", ");
         bail!("unknown key {key:?}; the keys are {known}");
@@ -73,7 +83,7 @@ fn setting(key: &str, value: &Value) -> Result<(String, String)> {
     let number = number
         .with_context(|| format!("{key} is {value}; write a plain number, such as 2048 or 0.5"))?;
     let flag = format!("--{}={number}", key.replace('_', "-"));
-    if let Err(error) = engine().try_get_matches_from([&flag]) {
+    if let Err(error) = engine.try_get_matches_from_mut([&flag]) {
         let cause = std::error::Error::source(&error).map(ToString::to_string);
         let cause = cause.unwrap_or_else(|| error.kind().to_string());
         return Err(anyhow!("{key} cannot be {number}: {cause}"));

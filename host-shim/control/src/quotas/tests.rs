@@ -90,7 +90,8 @@ impl Rig {
     }
 
     fn report(&mut self, report: GateReport) {
-        self.quotas.report(1, 0, &self.pool, &report, self.now);
+        self.quotas
+            .report(1, 0, &self.pool, &report, false, self.now);
         self.wait(0);
     }
 

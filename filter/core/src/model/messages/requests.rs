@@ -151,6 +151,11 @@ impl RequestRecord {
         Duration::from_nanos(nanos.saturating_sub(self.read_nanos.unwrap_or(self.arrived_nanos)))
     }
 
+    /// False for a query that was answered. Health checks would hide what becomes of real requests.
+    pub fn is_counted(&self) -> bool {
+        !self.is_query || self.outcome() != RequestOutcome::Answered
+    }
+
     /// How long it waited for replicas, without the time that its attempts took.
     pub fn waited(&self) -> Duration {
         let refused_at = self.waits_for.as_ref().and(self.ended_nanos);
