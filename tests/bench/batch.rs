@@ -15,7 +15,7 @@ use crate::routers::{MODEL, Options, Router, Running, SCRATCH};
 const CHAT: &str = "/v1/chat/completions";
 const QUESTION_TOKENS: usize = 40;
 /// The request that showed Warmpath to be up was interactive, so it keeps replicas free for this long.
-const UNTIL_IDLE: Duration = Duration::from_secs(30);
+pub const UNTIL_IDLE: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -119,7 +119,7 @@ impl Args {
 }
 
 /// The time from the upload's start until the results have been downloaded.
-async fn run_job(client: &Client, running: &Running, bodies: &[Value]) -> Result<Duration> {
+pub async fn run_job(client: &Client, running: &Running, bodies: &[Value]) -> Result<Duration> {
     let part = "--edge\r\ncontent-disposition: form-data; name=";
     let mut form = format!("{part}purpose\r\n\r\nbatch\r\n{part}file; filename=in.jsonl\r\n\r\n");
     for (index, body) in bodies.iter().enumerate() {

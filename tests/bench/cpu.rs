@@ -10,6 +10,7 @@ use crate::median;
 use crate::routers::{Options, Router};
 
 const CONNECTIONS: usize = 8;
+const CONVERSATIONS: u64 = 16;
 const STREAMS: usize = 64;
 /// The routers take turns this short, so that a slow spell of the machine meets them all.
 const TURN: Duration = Duration::from_millis(700);
@@ -20,12 +21,18 @@ pub struct Args {
     #[arg(long, default_value_t = 9)]
     rounds: usize,
     /// The prompts' sizes. With 0, the cost of a streamed chunk is measured.
-    #[arg(long, value_delimiter = ',', default_value = "2,48,512,0")]
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "2,48,512,0")]
     kilobytes: Vec<usize>,
+    /// The sizes of the agents' conversations whose next turn is measured.
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "400")]
+    turn_kilobytes: Vec<usize>,
+    /// The worker threads of Warmpath and of every other Envoy [default: Warmpath's]
+    #[arg(long)]
+    workers: Option<u32>,
     /// How Warmpath runs: `warmpath` for the filter, `picker` or `buffered-picker`.
     #[arg(long, default_value = "warmpath")]
     router: Router,
-    /// Flags for Warmpath's command, such as `--workers 2`.
+    /// Flags for Warmpath's command, such as `--policy round-robin`.
     #[arg(long, default_value = "", allow_hyphen_values = true)]
     flags: String,
     /// Warmpath is compared with these.
@@ -46,21 +53,30 @@ pub async fn run(args: Args) -> Result<()> {
         names.join(" | "),
         "|---".repeat(names.len())
     );
-    for kilobytes in args.kilobytes.iter().copied() {
-        let (label, body, connections, units) = match kilobytes {
-            0 => (
-                "A streamed chunk".into(),
-                instant::streamed_body(),
-                STREAMS,
-                CHUNKS,
-            ),
-            _ => (
-                format!("A request of {kilobytes} KB"),
-                chat_body(kilobytes << 10),
-                CONNECTIONS,
-                1,
-            ),
-        };
+    let requests = args.kilobytes.iter().map(|kilobytes| match kilobytes {
+        0 => (
+            "A streamed chunk".into(),
+            vec![instant::streamed_body()],
+            STREAMS,
+            CHUNKS,
+        ),
+        _ => (
+            format!("A request of {kilobytes} KB"),
+            vec![chat_body(kilobytes << 10)],
+            CONNECTIONS,
+            1,
+        ),
+    });
+    let turns = args.turn_kilobytes.iter().map(|kilobytes| {
+        let bodies = (0..CONVERSATIONS).map(|id| instant::turn_body(id, kilobytes << 10));
+        (
+            format!("An agent's next turn of {kilobytes} KB"),
+            bodies.collect(),
+            CONNECTIONS,
+            1,
+        )
+    });
+    for (label, bodies, connections, units) in requests.chain(turns) {
         let start = |router: &Router| {
             let flags = if *router == args.router {
                 &args.flags
@@ -70,6 +86,7 @@ pub async fn run(args: Args) -> Result<()> {
             router.start_with(
                 Options {
                     flags,
+                    workers: args.workers,
                     ..Options::default()
                 },
                 &replicas,
@@ -83,7 +100,7 @@ pub async fn run(args: Args) -> Result<()> {
             for (router, costs) in running.iter().zip(&mut costs) {
                 let (before, deadline) = (router.cpu_time()?, Instant::now() + TURN);
                 let requests =
-                    drive(router, &body, connections, |_| Instant::now() < deadline).await?;
+                    drive(router, &bodies, connections, |_| Instant::now() < deadline).await?;
                 let micros = (router.cpu_time()? - before).as_secs_f64() * 1e6;
                 costs.extend((round > 0).then_some(micros / requests as f64 / units as f64));
             }

@@ -13,7 +13,7 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use futures::future::try_join_all;
 use futures::{StreamExt, stream};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 use warmpath_loadgen::Segment;
 
@@ -31,9 +31,13 @@ const MAX_STREAMED_BYTES: usize = 4096;
 
 /// It has the newlines and quotes that JSON must escape.
 pub fn prose(bytes: usize) -> String {
-    let mut text = SERIAL.to_owned();
+    text(SERIAL, 1, bytes)
+}
+
+fn text(start: &str, id: u64, bytes: usize) -> String {
+    let mut text = start.to_owned();
     Segment {
-        id: 1,
+        id,
         tokens: bytes as u32 / 3,
     }
     .write_text(&mut text);
@@ -52,26 +56,63 @@ pub fn chat_body(prompt_bytes: usize) -> String {
     json!({"model": MODEL, "messages": [{"role": "user", "content": prose(prompt_bytes)}], "max_tokens": 8}).to_string()
 }
 
+/// The next turn of an agent's conversation with this `id`: tools, a system prompt, and calls with
+/// results of 100 bytes to 8 KB, which have a line break in every 50 bytes or so. Only the last is new.
+pub fn turn_body(id: u64, bytes: usize) -> String {
+    let tool = |number| {
+        let property = |name: u64| {
+            (
+                format!("argument_{name}"),
+                json!({"type": "string", "description": text("", 100 * number + name, 120)}),
+            )
+        };
+        let parameters =
+            json!({"type": "object", "properties": Map::from_iter((0..4).map(property))});
+        json!({"type": "function", "function": {"name": format!("tool_{number}"), "description": text("", number, 800), "parameters": parameters}})
+    };
+    let tools = Value::from_iter((0..20).map(tool));
+    let mut rng = fastrand::Rng::with_seed(id);
+    let mut messages = vec![
+        json!({"role": "system", "content": text("", 0, 12_000)}),
+        json!({"role": "user", "content": text("", rng.u64(..), 600)}),
+    ];
+    let mut size = json!([tools, messages]).to_string().len();
+    while size < bytes {
+        let call = format!("call_{:x}", rng.u64(..));
+        let function = json!({"name": "tool_0", "arguments": json!({"argument_0": text("", rng.u64(..), 80)}).to_string()});
+        let result = text("", rng.u64(..), 100 + (8000.0 * rng.f64().powi(2)) as usize);
+        let pair = [
+            json!({"role": "assistant", "content": text("", rng.u64(..), 200), "tool_calls": [{"id": call, "type": "function", "function": function}]}),
+            json!({"role": "tool", "tool_call_id": call, "content": result.replace(", ", ",\n")}),
+        ];
+        size += json!(pair).to_string().len();
+        messages.extend(pair);
+    }
+    messages.push(json!({"role": "user", "content": prose(2 << 10)}));
+    json!({"model": MODEL, "tools": tools, "messages": messages, "max_tokens": 8}).to_string()
+}
+
 pub fn client() -> Result<reqwest::Client> {
     Ok(reqwest::Client::builder().no_proxy().build()?)
 }
 
-/// Sends on each connection for as long as `goes_on` says, given the requests so far. Returns their number.
+/// Sends the `bodies` in turn on each connection for as long as `goes_on` says, given the requests so
+/// far. Returns their number.
 pub async fn drive(
     router: &Running,
-    body: &str,
+    bodies: &[impl AsRef<str>],
     connections: usize,
     goes_on: impl Fn(u64) -> bool,
 ) -> Result<u64> {
     static SERIALS: AtomicU64 = AtomicU64::new(0);
-    let (head, tail) = body
-        .split_once(SERIAL)
-        .expect("the body has a place for it");
+    let parts = bodies.iter().map(|body| body.as_ref().split_once(SERIAL));
+    let parts = Vec::from_iter(parts.map(|parts| parts.expect("the body has a place for it")));
     let (client, sent) = (client()?, AtomicU64::new(0));
     let url = format!("{}/v1/chat/completions", router.url);
     let connection = |_| async {
         while goes_on(sent.load(Ordering::Relaxed)) {
-            sent.fetch_add(1, Ordering::Relaxed);
+            let index = sent.fetch_add(1, Ordering::Relaxed) as usize % bodies.len();
+            let (body, (head, tail)) = (bodies[index].as_ref(), parts[index]);
             // Scrambled, so that prompts differ from their first bytes.
             let serial = SERIALS
                 .fetch_add(1, Ordering::Relaxed)

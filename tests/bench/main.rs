@@ -4,6 +4,7 @@
 
 mod agents;
 mod batch;
+mod burst;
 mod bypass;
 mod cpu;
 mod events;
@@ -11,6 +12,7 @@ mod first_token;
 mod flood;
 mod grants;
 mod instant;
+mod interfaces;
 mod membership;
 mod memory;
 mod micro;
@@ -35,6 +37,8 @@ struct Args {
 enum Benchmark {
     /// Every router on every workload, from light load to overload, with tables and plots.
     Suite(suite::Args),
+    /// One of the suite's workloads at one rate, beside the peers that you name.
+    Heat(suite::single::Args),
     /// One router's part in the suite, which starts these itself.
     #[command(hide = true)]
     Lane { orders: String },
@@ -50,10 +54,14 @@ enum Benchmark {
     Cpu(cpu::Args),
     /// The hot path piece by piece, natively and in V8.
     Micro(micro::Args),
+    /// The admin API, the Batch API and `simulate`, as the fleet and the input grow.
+    Interfaces,
     /// Memory over a million distinct prompts.
     Memory,
     /// Time and memory as bodies grow.
     Bodies,
+    /// Small requests beside a burst of large bodies.
+    Burst(burst::Args),
     /// Writes to shared data that eight workers make again.
     Retries,
     /// An interactive class beside a flood of batch traffic.
@@ -80,13 +88,16 @@ enum Benchmark {
 async fn main() -> Result<()> {
     match Args::parse().benchmark {
         Benchmark::Suite(args) => suite::run(args).await,
+        Benchmark::Heat(args) => suite::single::run(args).await,
         Benchmark::Lane { orders } => suite::lane::run(&orders).await,
         Benchmark::Agents(args) => agents::run(*args).await,
         Benchmark::Proxies(args) => suite::proxies::run(args).await,
         Benchmark::Race(args) => suite::race::run(args).await,
         Benchmark::Micro(args) => micro::run(args).await,
+        Benchmark::Interfaces => interfaces::run().await,
         Benchmark::Memory => memory::prompts().await,
         Benchmark::Bodies => memory::bodies().await,
+        Benchmark::Burst(args) => burst::run(args).await,
         Benchmark::Retries => memory::retries().await,
         Benchmark::FirstToken(args) => first_token::run(args).await,
         Benchmark::Cpu(args) => cpu::run(args).await,

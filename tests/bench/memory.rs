@@ -19,7 +19,7 @@ pub async fn prompts() -> Result<()> {
     let (body, mut sent) = (chat_body(2 << 10), 0);
     println!("| Distinct prompts | Resident, MiB |\n|---|---|");
     for _ in 0..STEPS {
-        sent += drive(&proxy, &body, 32, |sent| sent < PROMPTS / STEPS).await?;
+        sent += drive(&proxy, &[&body], 32, |sent| sent < PROMPTS / STEPS).await?;
         println!("| {sent} | {:.1} |", proxy.resident_bytes()? as f64 / MIB);
     }
     Ok(())
@@ -37,7 +37,7 @@ pub async fn bodies() -> Result<()> {
         let proxy = Router::Warmpath.start_with(options, &replicas, 1.0).await?;
         let body = chat_body(mebibytes << 20);
         let (resident, cpu) = (proxy.resident_bytes()?, proxy.cpu_time()?);
-        let requests = drive(&proxy, &body, 1, |sent| sent < 1000 / mebibytes as u64).await?;
+        let requests = drive(&proxy, &[&body], 1, |sent| sent < 1000 / mebibytes as u64).await?;
         let millis = (proxy.cpu_time()? - cpu).as_secs_f64() * 1e3 / requests as f64;
         let growth = proxy.resident_bytes()?.saturating_sub(resident) as f64;
         println!(
@@ -58,7 +58,7 @@ pub async fn retries() -> Result<()> {
     let proxy = Router::Warmpath
         .start_with(options, &instant::fleet().await?, 1.0)
         .await?;
-    let requests = drive(&proxy, &chat_body(2 << 10), 64, |sent| sent < 100_000).await?;
+    let requests = drive(&proxy, &[chat_body(2 << 10)], 64, |sent| sent < 100_000).await?;
     // For the filters' last reports.
     tokio::time::sleep(Duration::from_secs(1)).await;
     let metrics = instant::client()?

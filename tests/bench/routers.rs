@@ -63,6 +63,8 @@ pub struct Options<'a> {
     pub flags: &'a str,
     /// The replicas' model, unless it is [`MODEL`].
     pub model: Option<&'a str>,
+    /// The worker threads of Warmpath and of Envoy, unless they are Warmpath's default.
+    pub workers: Option<u32>,
 }
 
 impl Router {
@@ -107,6 +109,7 @@ impl Router {
             mut settings,
             flags,
             model,
+            workers,
         }: Options<'_>,
         replicas: &[String],
         time_scale: f64,
@@ -146,6 +149,7 @@ impl Router {
                 let listen = format!("127.0.0.1:{own_port}");
                 command.args(["--admin", &admin, "--listen", &listen, "--config"]);
                 command.arg(&document).args(flags.split_whitespace());
+                command.args(workers.map(|workers| format!("--workers={workers}")));
                 command
             }
             Self::Sglang => SGLANG.command(port, replicas, time_scale, flags)?,
@@ -168,6 +172,14 @@ impl Router {
                 envoy::command(&document, port, replicas, "ROUND_ROBIN", Some("measure"))?
             }
         };
+        let is_envoy = matches!(
+            self,
+            Self::EnvoyRoundRobin | Self::EnvoyLeastRequest | Self::Buffering | Self::Probe
+        );
+        if let Some(envoy) = gateway.as_mut().or(is_envoy.then_some(&mut command)) {
+            let workers = workers.unwrap_or_else(warmpath::default_workers);
+            envoy.args(["--concurrency", &workers.to_string()]);
+        }
         let log_path = files.path().join("log");
         let log = File::create(&log_path)?;
         let spawn = |command: &mut Command| {

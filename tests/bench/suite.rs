@@ -11,6 +11,7 @@ mod plots;
 pub mod proxies;
 pub mod race;
 mod scenarios;
+pub mod single;
 mod tables;
 
 use std::fs;
@@ -24,7 +25,7 @@ use self::scenarios::{NEAR_SATURATION, SCENARIOS, Scenario};
 use crate::routers::SCRATCH;
 
 /// The part of the machine that is kept busy. The rest absorbs bursts.
-const CORE_SHARE: f64 = 0.55;
+const CORE_SHARE: f64 = 0.35;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -79,6 +80,10 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+fn cores() -> Result<f64> {
+    Ok(CORE_SHARE * std::thread::available_parallelism()?.get() as f64)
+}
+
 impl Args {
     fn includes(&self, scenario: &Scenario) -> bool {
         match &self.workloads {
@@ -88,7 +93,7 @@ impl Args {
     }
 
     async fn heats(&self, scenario: &Scenario) -> Result<Vec<Heat>> {
-        let cores = CORE_SHARE * std::thread::available_parallelism()?.get() as f64;
+        let cores = cores()?;
         let run =
             async |plans: &[Plan]| heat::run(scenario, plans, self.trace.as_deref(), cores).await;
         let mut heats = run(&[Plan {

@@ -82,8 +82,6 @@ fn run(bootstrap: &Path) -> Result<Command> {
             "--disable-hot-restart",
             "--log-level",
             "error",
-            "--concurrency",
-            &warmpath::default_workers().to_string(),
             "--config-path",
         ])
         .arg(bootstrap);

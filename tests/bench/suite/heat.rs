@@ -143,7 +143,14 @@ impl Plan {
             / requests.len() as f64;
         // `vllm-router` has every prompt tokenised twice, and parses the ids.
         let seconds = |peer: Peer| {
+            // Warmpath relays streams.
+            let relay = if peer.router == Router::Warmpath {
+                1.5e-3
+            } else {
+                0.0
+            };
             0.7e-3
+                + relay
                 + tokens
                     * if peer.router == Router::Vllm {
                         400e-9

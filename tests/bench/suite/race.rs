@@ -1,13 +1,12 @@
 //! The routers take turns in front of real engines, beside what the simulator predicts for them.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 use serde_json::Value;
-use warmpath_core::config::parse_document;
+use warmpath::read_profile;
 use warmpath_fleet::engine::EngineConfig;
 use warmpath_loadgen::{Length, ReplayOptions, Request, Shape, Workload, replay_each};
 use warmpath_sim::{Router as Simulated, Simulation};
@@ -26,7 +25,7 @@ pub struct Args {
     /// The URL of an engine with no API key and no other traffic. Give two or more that are alike.
     #[arg(long = "replica", value_name = "URL", required = true)]
     replicas: Vec<String>,
-    /// The engines' profile, by its absolute path [default: calibrate the first replica]
+    /// The engines' profile, by its absolute path [default: calibrate them]
     #[arg(long)]
     profile: Option<PathBuf>,
     /// Warmpath is compared with these.
@@ -47,13 +46,6 @@ pub struct Args {
     requests: u32,
 }
 
-#[derive(Parser)]
-#[command(no_binary_name = true)]
-struct Profile {
-    #[command(flatten)]
-    engine: EngineConfig,
-}
-
 pub async fn run(args: Args) -> Result<()> {
     ensure!(args.replicas.len() > 1, "give --replica at least twice");
     let routers = [&[Router::Warmpath], &args.peers[..]].concat();
@@ -61,7 +53,7 @@ pub async fn run(args: Args) -> Result<()> {
     let model = first_model(&args.replicas[0]).await?;
     let engine = match &args.profile {
         Some(path) => read_profile(path)?,
-        None => calibrate(&args.replicas[0])?,
+        None => calibrate(&args.replicas)?,
     };
     let simulation = Simulation::new(vec![engine; args.replicas.len()]);
     for shape in &args.workloads {
@@ -172,21 +164,25 @@ async fn first_model(url: &str) -> Result<String> {
     Ok(id.with_context(|| format!("{url} lists no model"))?.into())
 }
 
-fn calibrate(url: &str) -> Result<EngineConfig> {
+/// The first replica's profile. All are measured at once, since engines on one machine slow each other.
+fn calibrate(replicas: &[String]) -> Result<EngineConfig> {
     let directory = tempfile::tempdir_in(SCRATCH)?;
-    let path = directory.path().join("profile.yaml");
-    let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
-    command.args(["calibrate", url, "--out"]).arg(&path);
-    ensure!(command.status()?.success(), "the calibration failed");
-    read_profile(&path)
-}
-
-fn read_profile(path: &Path) -> Result<EngineConfig> {
-    let bytes = fs::read(path).with_context(|| path.display().to_string())?;
-    let document = parse_document(&bytes)?;
-    let settings = document.as_object().context("a profile is a map")?.iter();
-    let flags = settings.map(|(key, value)| format!("--{}={value}", key.replace('_', "-")));
-    Ok(Profile::try_parse_from(flags)?.engine)
+    let path = |index: usize| directory.path().join(format!("{index}.yaml"));
+    let start = |(index, url): (usize, &String)| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_warmpath"));
+        command.args(["calibrate", url, "--out"]).arg(path(index));
+        if index > 0 {
+            command.stdout(Stdio::null());
+        }
+        command.spawn()
+    };
+    let children = replicas.iter().enumerate().map(start);
+    let mut children = children.collect::<Result<Vec<_>, _>>()?;
+    let ends = Vec::from_iter(children.iter_mut().map(Child::wait));
+    for (end, url) in ends.into_iter().zip(replicas) {
+        ensure!(end?.success(), "the calibration of {url} failed");
+    }
+    read_profile(&path(0))
 }
 
 fn print_row(name: &str, figures: Figures) {

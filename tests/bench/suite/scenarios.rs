@@ -20,6 +20,8 @@ pub struct Scenario {
     pub requests: usize,
     /// The replicas' speeds, repeating. All else is the simulated fleet's default.
     pub speeds: &'static [f64],
+    /// Each request's system prompt is one of this many, all equally likely, in place of the shape's.
+    pub prefixes: Option<u64>,
     pub stream: bool,
     /// Requests a second that no router sustains.
     pub overload: f64,
@@ -34,13 +36,36 @@ const PLAIN: Scenario = Scenario {
     shape: None,
     requests: 4000,
     speeds: &[1.0],
+    prefixes: None,
     stream: true,
     overload: 0.0,
     bound: 1.0,
     max_time_scale: 4.0,
 };
 
-pub static SCENARIOS: [Scenario; 8] = [
+pub static SCENARIOS: [Scenario; 10] = [
+    Scenario {
+        key: "agents",
+        shape: Some(Shape::Agents),
+        overload: 44.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "mixed-speeds",
+        shape: Some(Shape::Agents),
+        speeds: &[1.0, 0.5],
+        overload: 34.0,
+        ..PLAIN
+    },
+    Scenario {
+        key: "slow-replicas",
+        shape: Some(Shape::Agents),
+        requests: 2000,
+        speeds: &[0.81, 0.27],
+        overload: 26.0,
+        bound: 2.0,
+        ..PLAIN
+    },
     Scenario {
         key: "chat-trace",
         requests: 3000,
@@ -57,16 +82,10 @@ pub static SCENARIOS: [Scenario; 8] = [
         ..PLAIN
     },
     Scenario {
-        key: "agents",
-        shape: Some(Shape::Agents),
-        overload: 44.0,
-        ..PLAIN
-    },
-    Scenario {
-        key: "mixed-speeds",
-        shape: Some(Shape::Agents),
-        speeds: &[1.0, 0.5],
-        overload: 34.0,
+        key: "equal-prefixes",
+        shape: Some(Shape::HotPrefix),
+        prefixes: Some(150),
+        overload: 170.0,
         ..PLAIN
     },
     Scenario {
@@ -144,6 +163,12 @@ impl Scenario {
             }
         };
         let mut requests = steady.requests().to_vec();
+        if let Some(prefixes) = self.prefixes {
+            let mut rng = fastrand::Rng::with_seed(SEED);
+            for request in &mut requests {
+                request.messages[0].segments[0].id = rng.u64(..prefixes);
+            }
+        }
         let warm = requests[requests.len() / WARM_UP_FRACTION].arrival;
         requests
             .iter_mut()
