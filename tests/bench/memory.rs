@@ -31,7 +31,7 @@ pub async fn bodies() -> Result<()> {
     println!("| Body, MiB | CPU, ms a MiB | Resident growth, over the body |\n|---|---|---|");
     for mebibytes in [2, 8, 31] {
         let options = Options {
-            flags: "--workers 1",
+            workers: Some(1),
             ..Options::default()
         };
         let proxy = Router::Warmpath.start_with(options, &replicas, 1.0).await?;
@@ -52,7 +52,7 @@ pub async fn bodies() -> Result<()> {
 /// Writes to shared data that are made again, with eight workers flat out on eight replicas.
 pub async fn retries() -> Result<()> {
     let options = Options {
-        flags: "--workers 8",
+        workers: Some(8),
         ..Options::default()
     };
     let proxy = Router::Warmpath

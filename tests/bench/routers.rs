@@ -124,6 +124,9 @@ impl Router {
             Self::AtOnce => settings["late_binding"] = false.into(),
             _ => {}
         }
+        let workers = workers.unwrap_or_else(warmpath::default_workers);
+        let plain_envoy =
+            |balancer, probe| envoy::command(&document, port, workers, replicas, balancer, probe);
         let mut gateway = None;
         let mut command = match self {
             Self::Warmpath
@@ -140,6 +143,7 @@ impl Router {
                         &files.path().join("envoy.yaml"),
                         port,
                         own_port,
+                        workers,
                         self == Self::BufferedPicker,
                     )?);
                     command.args(["picker", "--health-listen", "127.0.0.1:0"]);
@@ -149,7 +153,7 @@ impl Router {
                 let listen = format!("127.0.0.1:{own_port}");
                 command.args(["--admin", &admin, "--listen", &listen, "--config"]);
                 command.arg(&document).args(flags.split_whitespace());
-                command.args(workers.map(|workers| format!("--workers={workers}")));
+                command.arg(format!("--workers={workers}"));
                 command
             }
             Self::Sglang => SGLANG.command(port, replicas, time_scale, flags)?,
@@ -159,27 +163,11 @@ impl Router {
                 VLLM.command(port, replicas, time_scale, &flags)?
             }
             Self::Smg => SMG.command(port, replicas, time_scale, flags)?,
-            Self::EnvoyRoundRobin => {
-                envoy::command(&document, port, replicas, "ROUND_ROBIN", None)?
-            }
-            Self::EnvoyLeastRequest => {
-                envoy::command(&document, port, replicas, "LEAST_REQUEST", None)?
-            }
-            Self::Buffering => {
-                envoy::command(&document, port, replicas, "ROUND_ROBIN", Some("buffer"))?
-            }
-            Self::Probe => {
-                envoy::command(&document, port, replicas, "ROUND_ROBIN", Some("measure"))?
-            }
+            Self::EnvoyRoundRobin => plain_envoy("ROUND_ROBIN", None)?,
+            Self::EnvoyLeastRequest => plain_envoy("LEAST_REQUEST", None)?,
+            Self::Buffering => plain_envoy("ROUND_ROBIN", Some("buffer"))?,
+            Self::Probe => plain_envoy("ROUND_ROBIN", Some("measure"))?,
         };
-        let is_envoy = matches!(
-            self,
-            Self::EnvoyRoundRobin | Self::EnvoyLeastRequest | Self::Buffering | Self::Probe
-        );
-        if let Some(envoy) = gateway.as_mut().or(is_envoy.then_some(&mut command)) {
-            let workers = workers.unwrap_or_else(warmpath::default_workers);
-            envoy.args(["--concurrency", &workers.to_string()]);
-        }
         let log_path = files.path().join("log");
         let log = File::create(&log_path)?;
         let spawn = |command: &mut Command| {

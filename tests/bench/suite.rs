@@ -24,9 +24,6 @@ use self::heat::{Heat, Plan};
 use self::scenarios::{NEAR_SATURATION, SCENARIOS, Scenario};
 use crate::routers::SCRATCH;
 
-/// The part of the machine that is kept busy. The rest absorbs bursts.
-const CORE_SHARE: f64 = 0.35;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Mooncake's conversation trace, by its absolute path. Without it, that workload is left out.
@@ -80,10 +77,6 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn cores() -> Result<f64> {
-    Ok(CORE_SHARE * std::thread::available_parallelism()?.get() as f64)
-}
-
 impl Args {
     fn includes(&self, scenario: &Scenario) -> bool {
         match &self.workloads {
@@ -93,9 +86,7 @@ impl Args {
     }
 
     async fn heats(&self, scenario: &Scenario) -> Result<Vec<Heat>> {
-        let cores = cores()?;
-        let run =
-            async |plans: &[Plan]| heat::run(scenario, plans, self.trace.as_deref(), cores).await;
+        let run = async |plans: &[Plan]| heat::run(scenario, plans, self.trace.as_deref()).await;
         let mut heats = run(&[Plan {
             load: None,
             rate: scenario.overload,

@@ -16,6 +16,7 @@ const TYPES: &str = "type.googleapis.com/envoy.extensions";
 pub fn command(
     bootstrap: &Path,
     port: u16,
+    workers: u32,
     replicas: &[String],
     balancer: &str,
     probe: Option<&str>,
@@ -57,11 +58,17 @@ pub fn command(
         bootstrap,
         json!({"static_resources": {"listeners": [listener], "clusters": [cluster]}}).to_string(),
     )?;
-    run(bootstrap)
+    run(bootstrap, workers)
 }
 
 /// The shipped configuration of an Envoy that calls a picker.
-pub fn gateway(bootstrap: &Path, port: u16, picker: u16, is_buffered: bool) -> Result<Command> {
+pub fn gateway(
+    bootstrap: &Path,
+    port: u16,
+    picker: u16,
+    workers: u32,
+    is_buffered: bool,
+) -> Result<Command> {
     let mut yaml = include_str!("../../../envoy/gateways/picker.yaml")
         .replace("port_value: 8080", &format!("port_value: {port}"))
         .replace("port_value: 9002", &format!("port_value: {picker}"));
@@ -72,16 +79,18 @@ pub fn gateway(bootstrap: &Path, port: u16, picker: u16, is_buffered: bool) -> R
         );
     }
     fs::write(bootstrap, yaml)?;
-    run(bootstrap)
+    run(bootstrap, workers)
 }
 
-fn run(bootstrap: &Path) -> Result<Command> {
+fn run(bootstrap: &Path, workers: u32) -> Result<Command> {
     let mut command = Command::new(warmpath::locate_envoy()?);
     command
         .args([
             "--disable-hot-restart",
             "--log-level",
             "error",
+            "--concurrency",
+            &workers.to_string(),
             "--config-path",
         ])
         .arg(bootstrap);

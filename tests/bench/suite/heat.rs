@@ -23,6 +23,8 @@ const WARMPATH: Peer = Peer {
     router: Router::Warmpath,
     flags: "",
 };
+/// The part of the machine that is kept busy. The rest absorbs bursts.
+const CORE_SHARE: f64 = 0.35;
 /// Keeps the routers' bursts apart.
 const STAGGER: Duration = Duration::from_millis(137);
 /// Once Warmpath and this many peers are done, the rest get a part of that time more.
@@ -49,13 +51,8 @@ pub struct Heat {
     pub pooled: Figures,
 }
 
-/// Runs heats at the same time, with the fleets' clocks as fast as `cores` allow.
-pub async fn run(
-    scenario: &Scenario,
-    plans: &[Plan],
-    trace: Option<&Path>,
-    cores: f64,
-) -> Result<Vec<Heat>> {
+/// Runs heats at the same time, with the fleets' clocks as fast as the cores allow.
+pub async fn run(scenario: &Scenario, plans: &[Plan], trace: Option<&Path>) -> Result<Vec<Heat>> {
     let (started, requests) = (Instant::now(), read_trace(trace)?);
     let workloads = plans
         .iter()
@@ -66,6 +63,7 @@ pub async fn run(
         .zip(&workloads)
         .map(|(plan, workload)| plan.cores(workload))
         .sum();
+    let cores = CORE_SHARE * std::thread::available_parallelism()?.get() as f64;
     let time_scale = (cores / demand).min(scenario.max_time_scale);
 
     let orders = |plan: &Plan, Peer { router, flags }| Orders {

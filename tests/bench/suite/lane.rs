@@ -15,7 +15,7 @@ use warmpath_fleet::{Fleet, ReplicaConfig};
 use warmpath_loadgen::{ReplayOptions, replay_each};
 
 use super::figures::Figures;
-use super::scenarios::{SCENARIOS, read_trace, warm_at};
+use super::scenarios::{Scenario, read_trace, warm_at};
 use crate::routers::{MODEL, Options, Router};
 
 #[derive(Serialize, Deserialize)]
@@ -78,10 +78,7 @@ pub async fn run(orders: &str) -> Result<()> {
         router,
         flags,
     } = serde_json::from_str(orders)?;
-    let scenario = SCENARIOS
-        .iter()
-        .find(|known| known.key == scenario)
-        .context("no such scenario")?;
+    let scenario = Scenario::named(&scenario)?;
     let workload = scenario.workload(rate, load, read_trace(trace.as_deref())?.as_ref())?;
     let replica = |engine| ReplicaConfig {
         engine,

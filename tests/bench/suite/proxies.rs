@@ -44,10 +44,7 @@ struct Setup {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let scenario = SCENARIOS
-        .iter()
-        .find(|known| known.key == args.workload)
-        .context("no such workload")?;
+    let scenario = Scenario::named(&args.workload)?;
     let workload =
         scenario.workload(args.rate, None, read_trace(args.trace.as_deref())?.as_ref())?;
     let port = free_port()?.to_string();

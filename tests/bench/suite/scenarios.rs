@@ -121,6 +121,11 @@ pub static SCENARIOS: [Scenario; 10] = [
 ];
 
 impl Scenario {
+    pub fn named(key: &str) -> Result<&'static Self> {
+        let found = SCENARIOS.iter().find(|scenario| scenario.key == key);
+        found.with_context(|| format!("no workload is called {key}"))
+    }
+
     pub fn engines(&self) -> Vec<EngineConfig> {
         // Fewer chunks leave the cores to the routers.
         let stream_interval = if self.shape == Some(Shape::LongDecodes) {

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 
 use super::field::Peer;
 use super::figures::Figures;
 use super::heat::{self, Plan};
-use super::scenarios::SCENARIOS;
+use super::scenarios::Scenario;
 use super::tables::mean;
 use crate::routers::Router;
 
@@ -37,15 +37,14 @@ fn parse_peer(text: &str) -> Result<Peer, String> {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let scenario = SCENARIOS.iter().find(|it| it.key == args.workload);
-    let scenario = scenario.with_context(|| format!("no workload is called {}", args.workload))?;
+    let scenario = Scenario::named(&args.workload)?;
     (args.peers.iter()).try_for_each(|peer| peer.router.install())?;
     let plan = Plan {
         load: None,
         rate: args.rate,
         peers: args.peers,
     };
-    for heat in heat::run(scenario, &[plan], args.trace.as_deref(), super::cores()?).await? {
+    for heat in heat::run(scenario, &[plan], args.trace.as_deref()).await? {
         let end_to_end = |figures: &Figures| figures.end_to_end;
         println!(
             "| `{}` | {} | {:.3} | {:.2} | {:.2} | {:.2} | {:.2} | {} |",
